@@ -1,0 +1,1 @@
+"""Measures evenfeed beside its peers: `python -m benchmarks`."""

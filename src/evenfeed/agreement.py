@@ -1,0 +1,83 @@
+"""Catches ranks whose loaders differ, through the process group's key-value store.
+
+There is no collective and nothing waits, so one rank may build or use a loader alone.
+"""
+
+import contextlib
+import json
+import os
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from evenfeed.errors import ConfigError
+from evenfeed.plan.hashing import derive_key
+from evenfeed.ranks import Ranks, process_group
+
+_built: Counter[int] = Counter()
+
+
+class Agreement:
+    """Loaders of different ranks are compared if they were built by the same calls."""
+
+    def __init__(self) -> None:
+        # A plain count of loaders would pair the wrong ones once a rank had built an extra one.
+        self._site = _call_site()
+        self._key: str | None = None
+        self._done = False
+
+    def announce(self, ranks: Ranks, identity: Mapping[str, Any]) -> None:
+        store = _store(ranks)
+        if store is None or self._key is not None:
+            return
+        _built[self._site] += 1
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives restarts
+        key = f"evenfeed/{attempt}/{ranks.world_size}/{self._site}/{_built[self._site]}"
+        self._key = key
+        with contextlib.suppress(RuntimeError):  # the rank that hosts the store has finished
+            mine = json.dumps([ranks.rank, identity])
+            first_rank, first = json.loads(store.compare_set(key, "", mine))
+            if conflicts := [
+                f"{name} ({first.get(name)!r} on rank {first_rank}, {value!r} on rank {ranks.rank})"
+                for name, value in identity.items()
+                if first.get(name) != value
+            ]:
+                store.set(f"{key}/conflict", " and ".join(conflicts))
+            store.add(f"{key}/announced", 1)
+
+    def check(self, ranks: Ranks) -> None:
+        """Raise if any rank has announced something else so far."""
+        store = None if self._done or self._key is None else _store(ranks)
+        if store is None:
+            return
+        try:
+            everyone = store.add(f"{self._key}/announced", 0) >= ranks.world_size
+            key = f"{self._key}/conflict"
+            conflict = store.get(key).decode() if store.check([key]) else None
+        except RuntimeError:
+            everyone, conflict = True, None
+        if conflict:
+            raise ConfigError(
+                f"The ranks' loaders disagree on {conflict}, so samples would be lost and "
+                "repeated. Give every rank the same dataset and arguments: the loader splits the "
+                "data and varies the augmentation itself, so do not add the rank to the seed."
+            )
+        self._done = everyone
+
+
+def _store(ranks: Ranks) -> Any:
+    """The store, if the loader spans the whole group. Smaller worlds may differ on purpose."""
+    group = process_group()
+    if group is None or ranks.world_size == 1 or ranks.world_size != group.get_world_size():
+        return None
+    return group.distributed_c10d._get_default_store()
+
+
+def _call_site() -> int:
+    lines: list[str] = []
+    frame = sys._getframe().f_back
+    while frame is not None:
+        lines.append(f"{frame.f_code.co_qualname}:{frame.f_lineno}")
+        frame = frame.f_back
+    return derive_key(*lines)

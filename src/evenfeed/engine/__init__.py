@@ -1,0 +1,1 @@
+"""Runs the fetcher: in the caller, in threads or in processes, and always in order."""

@@ -1,0 +1,71 @@
+"""The contracts between the loader, an engine, and an engine's pool of workers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.context import BaseContext
+from typing import Any, Literal, NamedTuple, Protocol
+
+from evenfeed.errors import EvenfeedError
+from evenfeed.fetch.collate import Array
+
+# Called once with each stretch of memory that batches will be written to, again and again.
+MemoryHook = Callable[[Array], None]
+
+
+@dataclass(frozen=True)
+class Workers:
+    """How batches are made. None of this changes what they hold."""
+
+    count: int
+    type: Literal["process", "thread"]
+    persistent: bool
+    timeout: float | None
+    prefetch_factor: int | None = None  # batches a worker; None leaves it to the engine
+    context: BaseContext | None = None
+    on_memory: MemoryHook | None = None
+
+
+class Engine(Protocol):
+    def get(self, number: int) -> Any:
+        """Any batch, by number. Asking for them in order is what is fast."""
+
+    def ready(self, number: int) -> bool:
+        """Whether `get` would return this batch without waiting."""
+
+    def close(self) -> None:
+        """Give up workers and memory. The next `get` starts anew."""
+
+
+class Task(NamedTuple):
+    """Consecutive batches that one worker makes and returns together."""
+
+    serial: int
+    first: int
+    batches: int
+
+
+class Result(NamedTuple):
+    """What came of a task. There are fewer batches after an error, or if it ran long."""
+
+    batches: list[Any]
+    error: EvenfeedError | None
+    seconds: float
+    nbytes: int
+
+
+class Pool(Protocol):
+    def has_room(self) -> bool: ...
+
+    def submit(self, task: Task) -> None: ...
+
+    def wait(self, seconds: float) -> None:
+        """Note the tasks that have finished, waiting up to `seconds` for one."""
+
+    def finished(self, task: Task) -> bool: ...
+
+    def take(self, task: Task) -> Result: ...
+
+    def discard(self) -> None:
+        """Forget every task submitted so far."""
+
+    def close(self, *, patient: bool) -> None: ...

@@ -1,0 +1,58 @@
+"""Reused memory for batches that never leave this process."""
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from evenfeed.engine.base import MemoryHook
+from evenfeed.fetch.collate import Array
+
+# malloc gives larger blocks back to the system, so each batch would fault in fresh pages.
+_SMALLEST = 256 << 10
+_SPARE_BUFFERS = 16
+
+
+def lend(memory: Array, on_return: Callable[..., object], *arguments: Any) -> Array:
+    """A view of `memory`; `on_return` is called once it and all views cut from it are gone.
+
+    NumPy points a view's base at the first array over foreign memory. The memoryview makes
+    that the array returned here; a plain slice would die while views of it lived on.
+    """
+    root = np.frombuffer(memory.data, np.uint8)
+    weakref.finalize(root, on_return, *arguments).atexit = False
+    return root
+
+
+class Buffers:
+    """Hands out arrays, and takes their memory back when the last view of one dies."""
+
+    def __init__(self, on_memory: MemoryHook | None) -> None:
+        self._on_memory = on_memory
+        # Finalisers run at any moment in any thread, so only a deque's atomic calls are used.
+        self._spare: deque[Array] = deque(maxlen=_SPARE_BUFFERS)
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes < _SMALLEST:
+            return np.empty(shape, dtype)
+        memory = self._reuse(nbytes)
+        if memory is None:
+            memory = np.empty(nbytes, np.uint8)
+            if self._on_memory is not None:
+                self._on_memory(memory)
+        return np.ndarray(shape, dtype, lend(memory, self._spare.append, memory))
+
+    def _reuse(self, nbytes: int) -> Array | None:
+        for _ in range(len(self._spare)):
+            try:
+                memory = self._spare.pop()
+            except IndexError:
+                break
+            if nbytes <= len(memory) <= 2 * nbytes:
+                return memory
+            self._spare.appendleft(memory)
+        return None

@@ -1,0 +1,70 @@
+"""How much work goes in one task, and how many tasks are in flight."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from evenfeed.engine.base import Result, Task, Workers
+from evenfeed.errors import EvenfeedError
+
+_TASKS_PER_WORKER = 4
+_BYTES_IN_FLIGHT = 256 << 20
+
+# A message costs tens of microseconds at each end, so cheap batches travel together.
+_TASK_SECONDS = 0.004
+_TASK_BYTES = 2 << 20
+_TASK_BATCHES = 64
+
+# Batches can turn dear without notice. A task this far over its aim returns what it has.
+_OVERRUN_SECONDS = 0.25
+_OVERRUN_BYTES = 16 << 20
+
+
+class Pace:
+    """Learns the cost of a batch from the results that come back."""
+
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self.most_tasks = min(
+            workers.count * (workers.prefetch_factor or _TASKS_PER_WORKER),
+            max(2 * workers.count, 64),  # each takes descriptors
+        )
+        self.tasks = workers.count  # until the size of a batch is known
+        self.batches_per_task = 1
+        self._seconds = 0.0
+
+    def learn(self, result: Result) -> None:
+        if not result.batches:
+            return
+        seconds = result.seconds / len(result.batches)
+        nbytes = max(result.nbytes // len(result.batches), 1)
+        # Quick to believe that batches have become cheap: the first ones never are.
+        self._seconds = min(seconds, self._seconds + (seconds - self._seconds) / 2) or seconds
+
+        if self._workers.prefetch_factor is not None:
+            self.tasks = self.most_tasks  # the caller has said how many batches; keep to that
+            return
+        fit = min(_TASK_SECONDS / max(self._seconds, 1e-9), _TASK_BYTES / nbytes, _TASK_BATCHES)
+        self.batches_per_task = max(min(int(fit), 2 * self.batches_per_task), 1)
+        affordable = _BYTES_IN_FLIGHT // (nbytes * self.batches_per_task)
+        self.tasks = min(max(affordable, self._workers.count + 1), self.most_tasks)
+
+
+def run_task(
+    task: Task,
+    make: Callable[[int], Any],
+    used_bytes: Callable[[], int],
+    wanted: Callable[[], bool],
+) -> Result:
+    """Make a task's batches, in a worker of either type."""
+    start, batches, error = time.perf_counter(), [], None
+    try:
+        for number in range(task.first, task.first + task.batches):
+            if not wanted():
+                break
+            batches.append(make(number))
+            if time.perf_counter() - start > _OVERRUN_SECONDS or used_bytes() > _OVERRUN_BYTES:
+                break
+    except EvenfeedError as caught:
+        error = caught
+    return Result(batches, error, time.perf_counter() - start, used_bytes())

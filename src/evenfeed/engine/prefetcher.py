@@ -1,0 +1,153 @@
+"""The engine with workers: keeps a pool busy ahead of the caller, and keeps the order."""
+
+import itertools
+import math
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from evenfeed.engine.base import Pool, Task, Workers
+from evenfeed.engine.pace import Pace
+from evenfeed.errors import EvenfeedError, SampleError, WorkerError
+from evenfeed.plan.plan import Plan
+
+_LOOK_EVERY = 0.5  # seconds
+
+
+class Prefetcher:
+    def __init__(
+        self,
+        plan: Plan,
+        workers: Workers,
+        open_pool: Callable[[int], Pool],
+        *,
+        crosses_epochs: bool,
+    ) -> None:
+        """`open_pool` is given the most tasks that will be in flight."""
+        self._plan, self._workers = plan, workers
+        self._open_pool, self._crosses_epochs = open_pool, crosses_epochs
+        self._pool: Pool | None = None
+        self._pace = Pace(workers)
+        self._serials = itertools.count(1)
+
+        # From `_next` on, batches are in `_made`, then in `_tasks`, and from `_unasked` nowhere.
+        self._next: int | None = None
+        self._made: deque[Any] = deque()
+        self._error: EvenfeedError | None = None  # comes after `_made`
+        self._tasks: deque[Task] = deque()
+        self._unasked = 0
+
+    def get(self, number: int) -> Any:
+        if number != self._next or not self._made:
+            try:
+                self._make_available(number)
+            except SampleError:
+                self._next = None
+                raise
+            except BaseException:
+                # A dead worker, a timeout or Ctrl-C: the books may be half kept, so start over.
+                self.close(patient=False)
+                raise
+        self._next = number + 1
+        return self._made.popleft()
+
+    def ready(self, number: int) -> bool:
+        if number != self._next or self._pool is None:
+            return False
+        if not self._made and self._tasks:
+            try:
+                self._pool.wait(0)
+                if self._pool.finished(self._tasks[0]):
+                    self._take(self._pool)
+            except BaseException as error:
+                self.close(patient=False)
+                if not isinstance(error, EvenfeedError):
+                    raise
+                self._next, self._error = number, error  # it is raised when its turn comes
+        return bool(self._made)
+
+    def close(self, *, patient: bool = True) -> None:
+        pool, self._pool = self._pool, None
+        self._next = self._error = None
+        self._made.clear()
+        self._tasks.clear()
+        if pool is not None:
+            self._finalizer.detach()
+            pool.close(patient=patient)
+
+    def _make_available(self, number: int) -> None:
+        if number == self._next and self._error is not None:
+            self._raise()
+        if self._pool is None:
+            self._pace = Pace(self._workers)
+            self._pool = self._open_pool(self._pace.most_tasks)
+            self._finalizer = weakref.finalize(self, self._pool.close, patient=True)
+        if number != self._next:
+            self._made.clear()
+            self._next, self._error = number, None
+            self._ask_from(self._pool, number)
+        self._await_first_task(self._pool, number)
+        self._take(self._pool)
+        if not self._made:
+            self._raise()
+
+    def _raise(self) -> None:
+        error, self._error = self._error, None
+        assert error is not None, "a task returns a batch or an error"
+        try:
+            raise error
+        finally:
+            del error  # a cycle through this frame would keep the workers alive
+
+    def _await_first_task(self, pool: Pool, number: int) -> None:
+        deadline = time.monotonic() + (self._workers.timeout or math.inf)
+        pause = 0.0
+        while True:
+            pool.wait(pause)
+            self._top_up(pool)
+            if self._tasks and pool.finished(self._tasks[0]):
+                return
+            pause = min(deadline - time.monotonic(), _LOOK_EVERY)
+            if pause <= 0:
+                raise self._timed_out(number)
+
+    def _take(self, pool: Pool) -> None:
+        task = self._tasks.popleft()
+        result = pool.take(task)
+        self._pace.learn(result)
+        self._made.extend(result.batches)
+        self._error = result.error
+        if len(result.batches) < task.batches:
+            self._ask_from(pool, task.first + len(result.batches))
+        if result.error is None:
+            self._top_up(pool)
+
+    def _ask_from(self, pool: Pool, number: int) -> None:
+        pool.discard()
+        self._tasks.clear()
+        self._unasked = number
+
+    def _top_up(self, pool: Pool) -> None:
+        assert self._next is not None
+        end = (self._next // self._plan.batches + 1) * self._plan.batches
+        while len(self._tasks) < self._pace.tasks and pool.has_room():
+            batches = self._pace.batches_per_task
+            if not self._crosses_epochs:
+                batches = min(batches, end - self._unasked)
+            if batches <= 0:
+                return
+            task = Task(next(self._serials), self._unasked, batches)
+            pool.submit(task)
+            self._tasks.append(task)
+            self._unasked += batches
+
+    def _timed_out(self, number: int) -> WorkerError:
+        epoch, index = divmod(number, self._plan.batches)
+        ids = self._plan.ids(epoch, index).tolist()
+        return WorkerError(
+            f"Rank {self._plan.split.rank} waited timeout={self._workers.timeout} seconds for "
+            f"batch {index} of epoch {epoch}, whose ids start with {ids[:16]}. Raise the timeout, "
+            "or find the sample that hangs with num_workers=0. The loader stays at this batch."
+        )

@@ -1,0 +1,125 @@
+"""Shared memory that batches are written into: nameless files that vanish with their users."""
+
+import contextlib
+import math
+import mmap
+import os
+import sys
+import tempfile
+from multiprocessing import reduction
+from typing import Any
+
+import numpy as np
+
+from evenfeed.errors import WorkerError
+from evenfeed.fetch.collate import SMALL, Array
+
+_ALIGNMENT = 64
+_FIRST_SIZE = 1 << 16  # room to report an error even if the slot cannot grow
+_MADV_POPULATE_WRITE = 23  # Linux 5.14; not in the mmap module
+
+
+class Descriptor:
+    """A file descriptor that can be handed to a process as it is spawned."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _adopt, (reduction.DupFd(self.fd),)
+
+    def close(self) -> None:
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+
+def _adopt(duplicate: Any) -> Descriptor:
+    return Descriptor(duplicate.detach())
+
+
+def shared_file() -> Descriptor:
+    if hasattr(os, "memfd_create"):
+        # Unlike a file in /dev/shm, it is not limited by that mount's size.
+        file = Descriptor(os.memfd_create("evenfeed"))
+    else:
+        with tempfile.TemporaryFile() as temporary:
+            file = Descriptor(os.dup(temporary.fileno()))
+    os.ftruncate(file.fd, _FIRST_SIZE)
+    return file
+
+
+def map_file(file: Descriptor, access: int = mmap.ACCESS_WRITE) -> Array:
+    """The whole file as bytes. The mapping is never closed: it goes with its last view."""
+    return np.frombuffer(mmap.mmap(file.fd, 0, access=access), np.uint8)
+
+
+class Slot:
+    """One process's handle on a shared file. One process at a time fills it from the start."""
+
+    def __init__(self, file: Descriptor) -> None:
+        self.file = file
+        self.memory: Array = np.empty(0, np.uint8)
+        self.used = 0
+        self._touched = 0
+        self._mappings: list[tuple[int, Array]] = []  # address and memory, since the last rewind
+
+    def reach(self, end: int) -> bool:
+        """Have `memory` hold at least `end` bytes. Returns whether that took a new mapping."""
+        if end <= len(self.memory):
+            return False
+        try:
+            if os.fstat(self.file.fd).st_size < end:
+                # Pages that are never written cost nothing, so leave room.
+                os.ftruncate(self.file.fd, end + end // 4)
+            self.memory = map_file(self.file)
+        except OSError as error:
+            raise WorkerError(
+                f"Could not map the {end:,} bytes of shared memory that a batch needs: {error}. "
+                'Raise the limit (see ulimit -a), or use smaller batches or worker_type="thread".'
+            ) from error
+        self._mappings.append((self.memory.ctypes.data, self.memory))
+        self._touched = 0
+        return True
+
+    def rewind(self) -> None:
+        self.used = 0
+        del self._mappings[:-1]
+
+    def reserve(self, nbytes: int) -> int:
+        """Set `nbytes` aside, and return their offset."""
+        offset = -(-self.used // _ALIGNMENT) * _ALIGNMENT
+        self.reach(offset + nbytes)
+        self.used = offset + nbytes
+        if self.used > self._touched:
+            self._prefault(max(self._touched, offset))
+        return offset
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes < SMALL:
+            return np.empty(shape, dtype)
+        offset = self.reserve(nbytes)
+        return np.ndarray(shape, dtype, self.memory, offset)
+
+    def write(self, data: bytes) -> int:
+        offset = self.reserve(len(data))
+        self.memory.data[offset : offset + len(data)] = data
+        return offset
+
+    def offset_of(self, array: Array) -> int | None:
+        """Where `array` lies in the file, if it does. It may be a view of an outgrown mapping."""
+        address = array.ctypes.data
+        for start, memory in self._mappings:
+            if start <= address < start + len(memory):
+                return address - start
+        return None
+
+    def _prefault(self, start: int) -> None:
+        """Map the pages about to be written with one call, not one fault each."""
+        self._touched = self.used
+        start -= start % mmap.PAGESIZE
+        if sys.platform == "linux" and self.used - start >= SMALL:
+            view: Any = self.memory.base
+            with contextlib.suppress(OSError):
+                view.obj.madvise(_MADV_POPULATE_WRITE, start, self.used - start)

@@ -1,0 +1,136 @@
+"""The life of a worker process: take a task, fill its slot, report."""
+
+import contextlib
+import os
+import pickle
+import struct
+import sys
+import traceback
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from evenfeed.engine.base import Result, Task
+from evenfeed.engine.forking import Inheritance, settle_in
+from evenfeed.engine.pace import run_task
+from evenfeed.engine.packing import Packed, Packer
+from evenfeed.engine.parcel import Delivery
+from evenfeed.engine.slots import Descriptor, Slot, map_file
+from evenfeed.errors import EvenfeedError, WorkerError
+from evenfeed.fetch.fetcher import Fetcher
+from evenfeed.fetch.framework import Worker
+from evenfeed.fetch.generators import global_generators
+from evenfeed.fetch.seeding import reseeder
+from evenfeed.plan.hashing import derive_key
+
+# All workers share one pipe each way. Records of a fixed size are read and written atomically,
+# so there is no lock that a killed worker could leave held.
+REQUEST = struct.Struct("q16sqq")  # serial (0 means stop), first batch, batches, slot
+REPLY = struct.Struct("qqq")  # serial, and the start and end of the pickled Report in the slot
+
+
+class Wiring(NamedTuple):
+    requests: Descriptor
+    replies: Descriptor
+    board: Descriptor  # starts with the serial up to which tasks are discarded
+    slots: list[Descriptor]
+
+
+class Report(NamedTuple):
+    result: Result  # whose batches are still Packed
+    cause: bytes | None  # the pickled exception behind the result's error
+    mask_seen: bool
+
+
+def encode_request(task: Task, slot: int) -> bytes:
+    return REQUEST.pack(task.serial, task.first.to_bytes(16), task.batches, slot)
+
+
+def describe_worker(fetcher: Fetcher, id: int, count: int, first: Task) -> Worker:
+    plan = fetcher.plan
+    key = derive_key(plan.order.seed, first.first // plan.batches, plan.split.rank, "worker")
+    return Worker(id, count, (key >> 2) + id)
+
+
+def worker_failure(id: int, what: str, cause: BaseException) -> Result:
+    error = WorkerError(f"Worker {id} {what}: {type(cause).__name__}: {cause}")
+    error.__cause__ = cause
+    return Result([], error, 0, 0)
+
+
+def work(
+    id: int,
+    count: int,
+    job: Fetcher | Delivery,
+    wiring: Wiring,
+    inheritance: Inheritance,
+    request: bytes,
+) -> None:
+    """The first request comes as an argument, so every worker that is started gets one."""
+    settle_in(inheritance)
+    slots = [Slot(file) for file in wiring.slots]
+    discarded = map_file(wiring.board).data.cast("q")
+    fetcher = None
+    while request:
+        serial, first, batches, number = REQUEST.unpack(request)
+        if not serial:
+            return
+        task, slot = Task(serial, int.from_bytes(first), batches), slots[number]
+        slot.rewind()
+        try:
+            fetcher = fetcher or _start(job, id, count, task)
+            result = _run(fetcher, task, slot, discarded)
+        except Exception as error:
+            result = worker_failure(id, "failed" if fetcher else "could not start", error)
+        mask_seen = fetcher is not None and fetcher.style.watch.seen
+        os.write(wiring.replies.fd, REPLY.pack(serial, *_report(result, mask_seen, slot)))
+        request = os.read(wiring.requests.fd, REQUEST.size)
+
+
+def _start(job: Fetcher | Delivery, id: int, count: int, first: Task) -> Fetcher:
+    fetcher: Fetcher = job.open() if isinstance(job, Delivery) else job
+    worker = describe_worker(fetcher, id, count, first)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and would compete
+    reseeder(global_generators(), np.zeros(1, np.int64), worker.seed)(0)
+    fetcher.framework.enter_process(worker, fetcher.reader.dataset)
+    fetcher.framework.init_worker(worker)
+    return fetcher
+
+
+def _run(fetcher: Fetcher, task: Task, slot: Slot, discarded: Any) -> Result:
+    pickled = 0
+
+    def make(number: int) -> Packed:
+        nonlocal pickled
+        batch = fetcher.fetch(number, slot.allocate)
+        try:
+            # At once, since a collate_fn may reuse its objects for the next batch.
+            packed = Packer(slot).pack(batch)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise WorkerError(
+                f"A batch cannot leave its worker process: {error}. Return arrays and other "
+                'values that can be pickled, or use worker_type="thread".'
+            ) from error
+        pickled += len(packed.payload)
+        return packed
+
+    return run_task(task, make, lambda: slot.used + pickled, lambda: task.serial > discarded[0])
+
+
+def _report(result: Result, mask_seen: bool, slot: Slot) -> tuple[int, int]:
+    cause = None
+    if result.error is not None and result.error.__cause__ is not None:
+        # Pickling drops tracebacks, so this one travels as text.
+        text = "".join(traceback.format_exception(result.error.__cause__))
+        result.error.args = (f"{result.error}\n\nIn the worker:\n{text}",)
+        with contextlib.suppress(Exception):
+            cause = pickle.dumps(result.error.__cause__)
+    report = pickle.dumps(Report(result, cause, mask_seen), 5)
+    try:
+        start = slot.write(report)
+    except EvenfeedError as error:  # the slot cannot grow
+        slot.rewind()
+        report = pickle.dumps(Report(Result([], error, 0, 0), None, mask_seen))
+        start = slot.write(report)
+    return start, start + len(report)

@@ -1,0 +1,1 @@
+"""From ids to a batch: read, transform, collate."""

@@ -1,0 +1,59 @@
+"""Datasets that are arrays, or dicts and tuples of arrays, and so need no call per sample."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from evenfeed.errors import ConfigError
+
+
+def map_columns(function: Callable[[Any], Any], columns: Any) -> Any:
+    """Apply `function` to each column. A tuple of columns comes back as a list, as in PyTorch."""
+    if isinstance(columns, tuple):
+        return [function(column) for column in columns]
+    if isinstance(columns, dict):
+        return {
+            key: map_columns(function, item) if isinstance(item, dict) else function(item)
+            for key, item in columns.items()
+        }
+    return function(columns)
+
+
+def read_row(columns: Any, id: int) -> Any:
+    """One sample, copied so that a transform that works in place cannot edit the dataset."""
+
+    def read(column: Any) -> Any:
+        value = column[id]
+        if isinstance(value, np.ndarray):
+            return np.array(value)
+        return value.clone() if hasattr(value, "clone") else value
+
+    row = map_columns(read, columns)
+    return tuple(row) if isinstance(columns, tuple) else row
+
+
+def count_rows(columns: Any) -> int:
+    lengths = dict(_lengths(columns, "dataset"))
+    if len(set(lengths.values())) > 1:
+        listed = ", ".join(f"{path} has {length}" for path, length in lengths.items())
+        raise ConfigError(
+            f"The dataset's columns differ in length: {listed}. Give each one row per sample."
+        )
+    return next(iter(lengths.values()), 0)
+
+
+def _lengths(columns: Any, path: str) -> Iterator[tuple[str, int]]:
+    if isinstance(columns, dict):
+        for key, item in columns.items():
+            yield from _lengths(item, f"{path}[{key!r}]")
+    elif isinstance(columns, tuple) and path == "dataset":
+        for i, item in enumerate(columns):
+            yield from _lengths(item, f"{path}[{i}]")
+    elif isinstance(columns, list | tuple) or getattr(columns, "ndim", 0) > 0:
+        yield path, len(columns)
+    else:
+        raise ConfigError(
+            f"{path} is a {type(columns).__name__}, not an array or list with one row per sample. "
+            "If the dataset is a dict of splits, pass one of them."
+        )

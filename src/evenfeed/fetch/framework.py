@@ -1,0 +1,49 @@
+"""The few places where fetching depends on the caller's kind of array."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from evenfeed.fetch.collate import Allocate, Array, collate
+from evenfeed.plan.hashing import Ids
+
+
+class Worker(NamedTuple):
+    id: int
+    num_workers: int
+    seed: int
+
+
+class Framework:
+    """NumPy's answers. An adapter overrides them; instances travel to workers."""
+
+    def convert(self, array: Array) -> Any:
+        """One of a step's arrays, as the caller wants it."""
+        return array
+
+    def collate(self, samples: Sequence[Any], allocate: Allocate) -> Any:
+        return collate(samples, allocate)
+
+    def columns(self, dataset: Any) -> Any:
+        """The array, or dict or tuple of arrays, that `dataset` amounts to; else None."""
+        if isinstance(dataset, dict) and all(isinstance(key, str) for key in dataset):
+            # A subclass with a length of its own is an ordinary dataset that happens to be a dict.
+            return dataset if type(dataset).__len__ is dict.__len__ else None
+        return dataset if type(dataset) in (np.ndarray, np.memmap) else None
+
+    def gather(self, column: Any, ids: Ids, allocate: Allocate) -> Any:
+        """Rows `ids` of one column, collated."""
+        if type(column) not in (np.ndarray, np.memmap) or column.dtype.hasobject:
+            return self.collate([column[id] for id in ids.tolist()], allocate)
+        if not (column.flags.c_contiguous and column.flags.aligned):
+            return np.asarray(column[ids])  # np.take would first copy the whole column
+        out = allocate((len(ids), *column.shape[1:]), column.dtype)
+        # The ids are in range, and the default mode would go through a buffer.
+        return np.asarray(column).take(ids, axis=0, out=out, mode="clip")
+
+    def enter_process(self, worker: Worker, dataset: Any) -> None:
+        """Prepare a new worker process."""
+
+    def init_worker(self, worker: Worker) -> None:
+        """Run the caller's set-up in a new worker process or thread."""

@@ -1,0 +1,145 @@
+"""Checks the loader's arguments, so that a mistake is reported before any work starts."""
+
+import numbers
+import operator
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from evenfeed.engine.base import Workers
+from evenfeed.errors import ConfigError
+from evenfeed.fetch.fetcher import Recipe
+from evenfeed.plan.batching import FixedBatches, LastBatch
+from evenfeed.plan.plan import Split
+from evenfeed.ranks import ALONE, Ranks
+
+
+def integer(name: str, value: Any, least: int | None = None) -> int:
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or (least is not None and number < least):
+        bound = "" if least is None else f" of at least {least}"
+        raise ConfigError(f"{name} must be an integer{bound}, not {value!r}.")
+    return number
+
+
+def flag(name: str, value: Any) -> bool:
+    return bool(one_of(name, value, (False, True)))
+
+
+def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
+    if value not in choices:
+        raise ConfigError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+def function(name: str, value: Any) -> Any:
+    if value is not None and not callable(value):
+        raise ConfigError(f"{name} must be a function or None, not {value!r}.")
+    return value
+
+
+@dataclass(frozen=True)
+class Sizes:
+    batch_size: int | None
+    global_batch_size: int | None
+    micro_batches: int
+    last_batch: LastBatch
+    uneven: bool
+
+    def batching(self, samples: int, split: Split) -> FixedBatches:
+        size = self.global_batch_size or (self.batch_size or 1) * split.blocks
+        if size % split.blocks and not self.uneven:
+            below = size - size % split.blocks
+            sizes = " or ".join(str(n) for n in (below, below + split.blocks) if n)
+            raise ConfigError(
+                f"global_batch_size={size} does not divide among {split.world_size} rank(s) with "
+                f"micro_batches={split.micro_batches}, so every step would carry filler. Use "
+                f"{sizes}, or pass uneven=True and weight the loss with step.weights."
+            )
+        batching = FixedBatches(samples, size, self.last_batch)
+        if not batching.steps_after(0):
+            raise ConfigError(
+                f"Dropping the last batch leaves nothing: an epoch has {samples} sample(s) and a "
+                f"step takes {size}. Keep the last batch, or use a smaller batch size."
+            )
+        return batching
+
+
+def check_sizes(
+    batch_size: Any,
+    global_batch_size: Any,
+    batching: Any,
+    micro_batches: Any,
+    last_batch: Any,
+    uneven: Any,
+) -> Sizes:
+    named = {"batch_size": batch_size, "global_batch_size": global_batch_size, "batching": batching}
+    given = [name for name, value in named.items() if value is not None]
+    if len(given) != 1:
+        raise ConfigError(
+            "Pass exactly one of batch_size (rows per rank and batch), global_batch_size (rows per "
+            f"update over all ranks) and batching; got {' and '.join(given) or 'none'}."
+        )
+    if batching is not None:
+        raise ConfigError(
+            f"batching={batching!r} is not supported: this version makes batches of a fixed size "
+            "only. Pass global_batch_size."
+        )
+    size = integer(given[0], named[given[0]], 1)
+    return Sizes(
+        None if batch_size is None else size,
+        None if global_batch_size is None else size,
+        integer("micro_batches", micro_batches, 1),
+        one_of("last_batch", last_batch, ("short", "pad", "drop")),
+        flag("uneven", uneven),
+    )
+
+
+def check_ranks(distributed: Any, rank: Any, world_size: Any) -> Ranks | None:
+    """The ranks that the arguments fix, or None if they are to be detected."""
+    one_of("distributed", distributed, (None, False, True))
+    alone = distributed is not None and not distributed
+    if rank is None and world_size is None:
+        return ALONE if alone else None
+    if world_size is None or (rank is None and world_size != 1):
+        raise ConfigError("Pass rank and world_size together, or neither to have them detected.")
+    ranks = Ranks(integer("rank", rank or 0), integer("world_size", world_size, 1))
+    if not 0 <= ranks.rank < ranks.world_size:
+        raise ConfigError(
+            f"rank={rank} is outside world_size={world_size}. Pass this process's place in the "
+            f"data-parallel group, from 0 to {ranks.world_size - 1}."
+        )
+    if alone and ranks != ALONE:
+        raise ConfigError(f"distributed=False contradicts world_size={world_size}. Remove one.")
+    return ranks
+
+
+def check_recipe(transform: Any, collate_fn: Any, batch_transform: Any, mask_key: Any) -> Recipe:
+    if mask_key is not None and not isinstance(mask_key, str):
+        raise ConfigError(f"mask_key must be a string or None, not {mask_key!r}.")
+    return Recipe(
+        function("transform", transform),
+        function("collate_fn", collate_fn),
+        function("batch_transform", batch_transform),
+        mask_key,
+    )
+
+
+def check_workers(count: Any, type: Any, persistent: Any, timeout: Any) -> Workers:
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
+        raise ConfigError(f"timeout must be a positive number of seconds or None, not {timeout!r}.")
+    workers = Workers(
+        integer("num_workers", count, 0),
+        one_of("worker_type", type, ("process", "thread")),
+        flag("persistent_workers", persistent),
+        None if timeout is None else float(timeout),
+    )
+    if workers.count and workers.type == "process" and os.name != "posix":
+        raise ConfigError(
+            'Worker processes need Linux or macOS. Use worker_type="thread" or num_workers=0.'
+        )
+    return workers

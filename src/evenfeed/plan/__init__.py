@@ -1,0 +1,1 @@
+"""Which ids each batch holds: pure functions of (configuration, epoch, step)."""

@@ -1,0 +1,35 @@
+"""Keyed hashing, from which all of evenfeed's randomness comes.
+
+Saved states rely on these exact values, so they use neither NumPy's generators nor `hash`.
+"""
+
+import hashlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int64]
+Words = NDArray[np.uint64]
+
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+
+
+def derive_key(*parts: int | str) -> int:
+    """A 64-bit key. Parts are hashed, not added, so (seed 1, epoch 2) is unrelated to (2, 1)."""
+    digest = hashlib.blake2b(ascii(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
+
+
+def mix(words: Words) -> Words:
+    """Scramble `words` in place with SplitMix64's finaliser, a bijection on 64 bits."""
+    words ^= words >> np.uint64(30)
+    words *= np.uint64(0xBF58476D1CE4E5B9)
+    words ^= words >> np.uint64(27)
+    words *= np.uint64(0x94D049BB133111EB)
+    words ^= words >> np.uint64(31)
+    return words
+
+
+def hash_counters(key: int | Words, counters: Ids) -> Words:
+    """One random word for each counter. Under one key, distinct counters never collide."""
+    return mix(counters.astype(np.uint64) * _GOLDEN_RATIO + np.asarray(key, np.uint64))

@@ -1,0 +1,18 @@
+"""The order of an epoch: which id stands at each position."""
+
+from dataclasses import dataclass
+
+from evenfeed.plan.hashing import Ids, derive_key
+from evenfeed.plan.permutation import permute
+
+
+@dataclass(frozen=True)
+class Order:
+    length: int
+    seed: int
+    shuffle: bool
+
+    def ids(self, epoch: int, positions: Ids) -> Ids:
+        if not self.shuffle:
+            return positions
+        return permute(positions, self.length, derive_key(self.seed, epoch, "order"))

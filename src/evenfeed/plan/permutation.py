@@ -1,0 +1,46 @@
+"""A keyed permutation of range(size) that is evaluated at any position, with no table."""
+
+import numpy as np
+
+from evenfeed.plan.hashing import Ids, Words, hash_counters, mix
+
+# A Feistel network on halves of a few bits is far from uniform. Sorting by hash is exactly so.
+_LARGEST_SORTED = 4096
+_ROUNDS = 8
+_HALF_WORD = np.uint64(32)
+
+
+def permute(positions: Ids, size: int, key: int) -> Ids:
+    """Where the permutation chosen by `key` sends each of `positions`."""
+    if size <= _LARGEST_SORTED:
+        table = np.argsort(hash_counters(key, np.arange(size, dtype=np.int64)))
+        return table[positions].astype(np.int64, copy=False)
+
+    round_keys = hash_counters(key, np.arange(_ROUNDS, dtype=np.int64))
+    values = _feistel(positions.astype(np.uint64), size, round_keys)
+    # The network's domain is a little larger than size. Following a stray value's cycle
+    # until it comes back into range keeps the map a bijection.
+    strays = np.flatnonzero(values >= np.uint64(size))
+    while strays.size:
+        values[strays] = _feistel(values[strays], size, round_keys)
+        strays = strays[values[strays] >= np.uint64(size)]
+    return values.view(np.int64)
+
+
+def _feistel(values: Words, size: int, round_keys: Words) -> Words:
+    """Permute the smallest grid of (high, low) pairs that holds `size` values.
+
+    The high half has any radix, not only a power of two, so under 2% of values stray.
+    """
+    width = (size - 1).bit_length() // 2
+    low_bits, low_mask = np.uint64(width), np.uint64((1 << width) - 1)
+    radix = np.uint64(((size - 1) >> width) + 1)
+
+    high, low = values >> low_bits, values & low_mask
+    for high_key, low_key in round_keys.reshape(-1, 2):
+        high += (mix(low ^ high_key) >> _HALF_WORD) * radix >> _HALF_WORD
+        # Modulo without a division: below the radix, the difference wraps to a huge number.
+        np.minimum(high, high - radix, out=high)
+        low ^= mix(high ^ low_key) & low_mask
+    permuted: Words = high << low_bits | low
+    return permuted

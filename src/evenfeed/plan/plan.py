@@ -1,0 +1,156 @@
+"""An order, a batching and a split, joined to say what any batch of any rank holds.
+
+Kinds of index:
+    id        a sample's index in the dataset
+    position  a place in one epoch's order
+    step      a global batch within an epoch: one optimiser update
+    index     one rank's batch within an epoch: step * micro_batches + part
+    update    a step counted from the start of training
+    number    one rank's batch counted from the start of training: epoch * len + index
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from evenfeed.errors import ConfigError
+from evenfeed.plan.batching import Cut, FixedBatches, ceil_div
+from evenfeed.plan.hashing import Ids
+from evenfeed.plan.order import Order
+
+# Ids are worked out for a run of steps at once, which spreads NumPy's cost per call.
+_RUN_ROWS = 8192
+_RUN_STEPS = 256
+
+
+class Split(NamedTuple):
+    """How a step is shared out. Rank r takes blocks r * micro_batches onward."""
+
+    rank: int
+    world_size: int
+    micro_batches: int
+
+    @property
+    def blocks(self) -> int:
+        return self.world_size * self.micro_batches
+
+
+class Mark(NamedTuple):
+    """A place between two steps, in terms that outlive a change of batch size."""
+
+    epoch: int = 0
+    offset: int = 0  # positions consumed in this epoch
+    update: int = 0
+
+
+class Plan:
+    """Steps are laid out from `origin`: the start of training, or where it was resized."""
+
+    def __init__(
+        self, order: Order, batching: FixedBatches, split: Split, origin: Mark | None = None
+    ) -> None:
+        self.order, self.batching, self.split = order, batching, split
+        self.origin = origin or Mark()
+        self.steps = batching.steps_after(0)
+        self.batches = self.steps * split.micro_batches
+        self.full_rows = ceil_div(batching.global_size, split.blocks)
+        # The rest of a resized epoch is numbered so that it ends where every epoch ends.
+        self._first_step = self.steps - batching.steps_after(self.origin.offset)
+        rank_rows = self.full_rows * split.micro_batches
+        self._run_steps = min(max(_RUN_ROWS // rank_rows, 1), _RUN_STEPS)
+        self._runs: dict[tuple[int, int], list[Ids]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_runs": {}}
+
+    def cut(self, epoch: int, step: int) -> Cut:
+        return self.batching.cut(self._offset(epoch, step), self.split.blocks)
+
+    def real_rows(self, epoch: int, index: int) -> int:
+        """How many of a batch's rows are real. Its filler comes after them."""
+        step, part = divmod(index, self.split.micro_batches)
+        cut = self.cut(epoch, step)
+        block = self.split.rank * self.split.micro_batches + part
+        return min(max(cut.size - block * cut.rows, 0), cut.rows)
+
+    def has_filler(self, epoch: int, index: int) -> bool:
+        step = index // self.split.micro_batches
+        if step + 1 < self.steps and not self.batching.global_size % self.split.blocks:
+            return False  # asked for every batch, so answer the usual case cheaply
+        return self.real_rows(epoch, index) < self.cut(epoch, step).rows
+
+    def ids(self, epoch: int, index: int) -> Ids:
+        """The ids of one of this rank's batches, filler included; read-only."""
+        step, part = divmod(index, self.split.micro_batches)
+        skipped = self._skipped(epoch)
+        within = (step - skipped) % self._run_steps
+        key, runs = (epoch, step - within), self._runs
+        run = runs.get(key)
+        if run is None:
+            run = self._run_ids(*key)
+            # Threads straddle two runs, so keep two. Rebinding the dict needs no lock.
+            self._runs = dict([*list(runs.items())[-1:], (key, run)])
+        rows = len(run[within]) // self.split.micro_batches
+        return run[within][part * rows : (part + 1) * rows]
+
+    def step_ids(self, epoch: int, step: int) -> Ids:
+        """The real ids of all ranks."""
+        cut = self.cut(epoch, step)
+        return self.order.ids(epoch, np.arange(cut.start, cut.start + cut.size, dtype=np.int64))
+
+    def update(self, epoch: int, step: int) -> int:
+        epochs = epoch - self.origin.epoch
+        return self.origin.update + epochs * self.steps + step - self._first_step
+
+    def find(self, update: int) -> tuple[int, int]:
+        """The epoch and step of an update."""
+        if update < self.origin.update:
+            raise ConfigError(
+                f"Update {update} lies before update {self.origin.update}, when the batch size or "
+                "the dataset's length was another. Ask a loader that has the earlier settings."
+            )
+        epochs, step = divmod(update - self.origin.update + self._first_step, self.steps)
+        return self.origin.epoch + epochs, step
+
+    def mark(self, epoch: int, index: int) -> Mark:
+        """The start of the update that a batch belongs to."""
+        step = index // self.split.micro_batches
+        return Mark(epoch, self._offset(epoch, step), self.update(epoch, step))
+
+    def resume(self, mark: Mark) -> "Plan":
+        """A plan whose update `mark.update` starts at `mark`, whichever plan that came from."""
+        if not self.batching.steps_after(mark.offset):
+            mark = Mark(mark.epoch + 1, 0, mark.update)
+        if mark.update >= self.origin.update:
+            epoch, step = self.find(mark.update)
+            if (epoch, self._offset(epoch, step)) == (mark.epoch, mark.offset):
+                return self
+        if self.origin == Mark():
+            return Plan(self.order, self.batching, self.split, mark)
+        return self.from_start().resume(mark)
+
+    def from_start(self) -> "Plan":
+        """This plan as it would be had it never been resized."""
+        return Plan(self.order, self.batching, self.split)
+
+    def _skipped(self, epoch: int) -> int:
+        return self._first_step if epoch == self.origin.epoch else 0
+
+    def _offset(self, epoch: int, step: int) -> int:
+        if epoch == self.origin.epoch:
+            return self.origin.offset + (step - self._first_step) * self.batching.global_size
+        return step * self.batching.global_size
+
+    def _run_ids(self, epoch: int, first: int) -> list[Ids]:
+        """This rank's ids in each step of the run that begins at step `first`."""
+        steps = range(first, min(first + self._run_steps, self.steps))
+        starts, sizes, rows = np.array([self.cut(epoch, step) for step in steps], np.int64).T
+        counts = rows * self.split.micro_batches
+        ends = np.cumsum(counts)
+        global_rows = np.arange(ends[-1]) + np.repeat((self.split.rank + 1) * counts - ends, counts)
+        # Rows past the real ones wrap around, so filler copies samples of its own step.
+        positions = np.repeat(starts, counts) + global_rows % np.repeat(sizes, counts)
+        ids = self.order.ids(epoch, positions)
+        ids.flags.writeable = False
+        bounds = [0, *ends.tolist()]
+        return [ids[bounds[i] : bounds[i + 1]] for i in range(len(steps))]

@@ -1,0 +1,115 @@
+"""What the caller is told about a batch."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evenfeed.errors import ConfigError
+from evenfeed.plan.hashing import derive_key, hash_counters
+from evenfeed.plan.plan import Plan
+
+# The largest float32 below 1, so that a narrowed draw stays inside [0, 1).
+_BELOW_ONE = 1 - 2.0**-24
+
+
+@dataclass
+class MaskWatch:
+    """Whether anyone has asked a loader's steps for their mask or weights."""
+
+    seen: bool = False
+
+
+@dataclass(frozen=True)
+class StepStyle:
+    """What the steps of one loader share, beyond their plan."""
+
+    convert: Callable[[NDArray[Any]], Any]  # into the caller's kind of array
+    loss_scale: int
+    watch: MaskWatch
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Step:
+    """A batch's place in training, and which of its rows count.
+
+    Arrays are of the loader's kind (NumPy, or tensors on its device) and made on demand.
+    """
+
+    epoch: int
+    index: int
+    _plan: Plan
+    _style: StepStyle
+
+    @property
+    def update(self) -> int:
+        """Global steps since the start of training. A skipped step keeps its number."""
+        return self._plan.update(self.epoch, self._step)
+
+    @property
+    def ids(self) -> Any:
+        """The sample id of each row, as int64. Filler repeats real ids."""
+        return self._style.convert(self._plan.ids(self.epoch, self.index))
+
+    @property
+    def mask(self) -> Any:
+        """True for real rows, False for filler."""
+        return self._style.convert(self._read_mask())
+
+    @property
+    def global_size(self) -> int:
+        """Real samples in the whole update, over all ranks and micro-batches."""
+        return self._plan.cut(self.epoch, self._step).size
+
+    @property
+    def weights(self) -> Any:
+        """`mask / global_size`: they sum to 1 over the update."""
+        return self._style.convert(self._read_mask() / self.global_size)
+
+    @property
+    def loss_scale(self) -> int:
+        """The factor that undoes the framework's own averaging of gradients."""
+        return self._style.loss_scale
+
+    @property
+    def spec(self) -> Any:
+        """What the batching chose for this step. Batches of a fixed size choose nothing."""
+        return None
+
+    @property
+    def ends_update(self) -> bool:
+        """Whether this is the last micro-batch of its update."""
+        return (self.index + 1) % self._plan.split.micro_batches == 0
+
+    @property
+    def is_last(self) -> bool:
+        """Whether this is the last batch of its epoch."""
+        return self.index + 1 == self._plan.batches
+
+    def random(self, n: int, *, key: str | int) -> Any:
+        """`[rows, n]` uniform numbers in [0, 1) that depend on (seed, epoch, id, key) alone."""
+        if n < 0:
+            raise ConfigError(f"step.random cannot draw n={n} numbers a row. Pass 0 or more.")
+        name = str(key) if isinstance(key, str) else operator.index(key)
+        step_key = derive_key(self._plan.order.seed, self.epoch, "step.random", name)
+        row_keys = hash_counters(step_key, self._plan.ids(self.epoch, self.index))
+        words = hash_counters(row_keys[:, None], np.arange(n, dtype=np.int64))
+        return self._style.convert(np.minimum((words >> np.uint64(11)) * 2.0**-53, _BELOW_ONE))
+
+    def __repr__(self) -> str:
+        return (
+            f"Step(epoch={self.epoch}, index={self.index}, update={self.update}, "
+            f"global_size={self.global_size})"
+        )
+
+    @property
+    def _step(self) -> int:
+        return self.index // self._plan.split.micro_batches
+
+    def _read_mask(self) -> NDArray[np.bool_]:
+        self._style.watch.seen = True
+        rows = self._plan.cut(self.epoch, self._step).rows
+        return np.arange(rows) < self._plan.real_rows(self.epoch, self.index)

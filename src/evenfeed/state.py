@@ -1,0 +1,112 @@
+"""The saved form of a position: a flat dict of JSON scalars with fixed keys."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from evenfeed.errors import StateError
+from evenfeed.plan.hashing import derive_key
+from evenfeed.plan.plan import Mark, Plan
+
+State = dict[str, bool | int | str]
+
+_FORMAT, _VERSION = "evenfeed", 1
+_FIELDS: dict[str, type] = {
+    "source": str,
+    "length": int,
+    "seed": int,
+    "shuffle": bool,
+    "batching": str,
+    "global_batch_size": int,
+    "last_batch": str,
+    "epoch": int,
+    "offset": int,
+    "update": int,
+}
+_RESIZABLE = ("global_batch_size", "last_batch")
+
+
+def identity(plan: Plan) -> State:
+    """What decides the samples of each step. The ranks and the workers do not."""
+    return {
+        "source": "indexed",
+        "length": plan.order.length,
+        "seed": plan.order.seed,
+        "shuffle": plan.order.shuffle,
+        "batching": "fixed",
+        "global_batch_size": plan.batching.global_size,
+        # "short" and "pad" differ only in filler.
+        "last_batch": "drop" if plan.batching.last_batch == "drop" else "keep",
+    }
+
+
+def write_state(plan: Plan, mark: Mark) -> State:
+    fields = {**identity(plan), **mark._asdict()}
+    return {"format": _FORMAT, "version": _VERSION, **fields, "checksum": _checksum(fields)}
+
+
+def read_state(state: object, plan: Plan, *, resize: bool, any_seed: bool) -> tuple[Mark, int]:
+    """The position and the seed in `state`, if it is whole and fits `plan`."""
+    if not isinstance(state, Mapping) or _scalar(state.get("format")) != _FORMAT:
+        found = f"keys {list(state)[:8]}" if isinstance(state, Mapping) else type(state).__name__
+        raise StateError(
+            f"This is not an evenfeed state: it has no format={_FORMAT!r} (found {found}). Pass "
+            "what loader.state_dict() returned. For another loader's checkpoint, use "
+            "loader.set_epoch(epoch) or loader.seek(update)."
+        )
+    version = _field(state, "version", int)
+    if version > _VERSION:
+        raise StateError(
+            f"This state has version {version}, from a newer evenfeed; this one reads up to "
+            f"version {_VERSION}. Upgrade evenfeed."
+        )
+    if version < 1:
+        raise _damaged(f"its version is {version}")
+
+    fields = {name: _field(state, name, kind) for name, kind in _FIELDS.items()}
+    free = {*(_RESIZABLE if resize else ()), *(("seed",) if any_seed else ())}
+    mine = identity(plan)
+    if differing := [name for name in mine if name not in free and fields[name] != mine[name]]:
+        raise _does_not_fit(differing, fields, mine)
+    if _field(state, "checksum", str) != _checksum(fields):
+        raise _damaged("its checksum does not match, so a value has changed since it was saved")
+    return Mark(fields["epoch"], fields["offset"], fields["update"]), fields["seed"]
+
+
+def _checksum(fields: Mapping[str, Any]) -> str:
+    return f"{derive_key(*(fields[name] for name in _FIELDS)):016x}"
+
+
+def _scalar(value: Any) -> Any:
+    """Checkpoint libraries may hand scalars back as arrays or tensors of no dimensions."""
+    if not hasattr(value, "shape"):
+        return value
+    return value.item() if value.shape == () else list(value)
+
+
+def _field(state: Mapping[str, Any], name: str, kind: type) -> Any:
+    if name not in state:
+        raise _damaged(f"{name!r} is missing")
+    value = _scalar(state[name])
+    if type(value) is not kind:
+        raise _damaged(f"{name!r} is {value!r}, not of type {kind.__name__}")
+    return value
+
+
+def _damaged(how: str) -> StateError:
+    return StateError(
+        f"This state is damaged: {how}. Load an earlier checkpoint, or move the loader with "
+        "loader.seek(update)."
+    )
+
+
+def _does_not_fit(names: list[str], saved: State, mine: State) -> StateError:
+    listed = "; ".join(f"{name} was {saved[name]!r} and is now {mine[name]!r}" for name in names)
+    remedy = "Build the loader with the dataset and arguments that it was saved with"
+    if "global_batch_size" in names:
+        remedy += (
+            f" (global_batch_size={saved['global_batch_size']} keeps the steps on any number of "
+            "ranks)"
+        )
+    if set(names) <= set(_RESIZABLE):
+        remedy += ", or pass resize=True to go on with the new size"
+    return StateError(f"This state belongs to another loader: {listed}. {remedy}.")

@@ -1,0 +1,163 @@
+"""Delivers batches to a device, or to pinned memory, one batch ahead of the caller."""
+
+import copy
+import dataclasses
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+from evenfeed.engine.base import Engine
+from evenfeed.errors import WorkerError
+from evenfeed.fetch.collate import Array, like
+
+_COPIES_IN_FLIGHT = 2
+_PORTABLE = 1  # cudaHostRegisterPortable: locked for every device
+
+
+def map_tensors(batch: Any, function: Callable[[Any], Any], method: str) -> Any:
+    """Apply `function` to each tensor, and to each other object that has `method` of its own."""
+    if isinstance(batch, torch.Tensor):
+        return function(batch)
+    if isinstance(batch, MutableMapping) and not (
+        method == "pin_memory" and hasattr(batch, method)
+    ):
+        mapped = copy.copy(batch)
+        for key, item in batch.items():
+            mapped[key] = map_tensors(item, function, method)
+        return mapped
+    if callable(getattr(batch, method, None)):
+        return function(batch)
+    if isinstance(batch, Mapping):
+        return {key: map_tensors(item, function, method) for key, item in batch.items()}
+    if isinstance(batch, tuple | list):
+        return like(batch, [map_tensors(item, function, method) for item in batch])
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        record = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            item = map_tensors(getattr(batch, field.name), function, method)
+            object.__setattr__(record, field.name, item)
+        return record
+    return batch
+
+
+class Transfer:
+    """A copy that is complete when `start` returns."""
+
+    def __init__(self, function: Callable[[Any], Any], method: str) -> None:
+        self._function, self._method = function, method
+
+    def start(self, batch: Any) -> Any:
+        return map_tensors(batch, self._function, self._method)
+
+    def finish(self, started: Any) -> Any:
+        return started
+
+    def close(self) -> None:
+        pass
+
+
+def to_pinned() -> Transfer:
+    # PyTorch's own pinned memory, not a locked slot: the caller's asynchronous copy may outlive
+    # its last view of the batch, and only PyTorch's allocator waits for that.
+    return Transfer(lambda value: value.pin_memory(), "pin_memory")
+
+
+def to_device(device: torch.device) -> Transfer:
+    if device.type == "cuda":
+        return _CudaTransfer(device)
+    return Transfer(lambda value: value.to(device), "to")
+
+
+class _CudaTransfer(Transfer):
+    """Copies from page-locked slots on a side stream, beside the model's work."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        # Holding a source batch keeps its slot from being refilled while the copy reads it.
+        self._sources: deque[tuple[Any, Any]] = deque()  # event, batch
+
+    def start(self, batch: Any) -> Any:
+        while self._sources and (
+            len(self._sources) >= _COPIES_IN_FLIGHT or self._sources[0][0].query()
+        ):
+            self._release()
+        copies: list[torch.Tensor] = []
+
+        def move(value: Any) -> Any:
+            if isinstance(value, torch.Tensor) and value.is_cpu:
+                with torch.cuda.stream(self._stream):
+                    copies.append(value.to(self._device, non_blocking=True))
+                return copies[-1]
+            return value.to(self._device)  # its tensors are hidden, so use the caller's stream
+
+        moved = map_tensors(batch, move, "to")
+        done = self._stream.record_event()
+        self._sources.append((done, batch))
+        return moved, copies, done
+
+    def finish(self, started: Any) -> Any:
+        moved, copies, done = started
+        stream = torch.cuda.current_stream(self._device)
+        stream.wait_event(done)
+        for tensor in copies:
+            tensor.record_stream(stream)  # else its memory could be reused while the model reads
+        return moved
+
+    def close(self) -> None:
+        while self._sources:
+            self._release()
+
+    def _release(self) -> None:
+        self._sources[0][0].synchronize()
+        self._sources.popleft()
+
+
+def lock_pages(device: torch.device, memory: Array) -> None:
+    """Page-lock `memory` for as long as it lives, so that copies from it are asynchronous."""
+    runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    address = memory.ctypes.data
+    with torch.cuda.device(device):
+        failed = int(runtime.cudaHostRegister(address, memory.nbytes, _PORTABLE))
+    if failed:
+        raise WorkerError(
+            f"CUDA could not page-lock {memory.nbytes:,} bytes for batches (error {failed}). Use "
+            "pin_memory=True in place of device=, or fewer workers."
+        )
+    weakref.finalize(memory, _unlock_pages, os.getpid(), device, address).atexit = False
+
+
+def _unlock_pages(pid: int, device: torch.device, address: int) -> None:
+    if os.getpid() == pid:  # a forked worker must not touch CUDA
+        with torch.cuda.device(device):
+            torch.cuda.cudart().cudaHostUnregister(address)  # type: ignore[no-untyped-call]
+
+
+class Delivering:
+    """An engine whose batches are transferred, the next one as soon as it exists."""
+
+    def __init__(self, engine: Engine, transfer: Transfer) -> None:
+        self._engine, self._transfer = engine, transfer
+        self._ahead: dict[int, Any] = {}
+
+    def get(self, number: int) -> Any:
+        ahead, self._ahead = self._ahead, {}
+        started = ahead[number] if number in ahead else self._start(number)
+        if self._engine.ready(number + 1):
+            self._ahead = {number + 1: self._start(number + 1)}
+        return self._transfer.finish(started)
+
+    def ready(self, number: int) -> bool:
+        return number in self._ahead
+
+    def close(self) -> None:
+        self._ahead = {}
+        self._transfer.close()
+        self._engine.close()
+
+    def _start(self, number: int) -> Any:
+        return self._transfer.start(self._engine.get(number))

@@ -1,0 +1,304 @@
+"""`Loader` behind the arguments and attributes of PyTorch's `DataLoader`."""
+
+import multiprocessing
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from multiprocessing.context import BaseContext
+from types import GenericAlias
+from typing import Any, Literal
+
+import torch
+from torch.utils.data import IterableDataset, default_collate, default_convert
+
+from evenfeed import options
+from evenfeed.engine.base import Engine
+from evenfeed.errors import ConfigError, warn
+from evenfeed.fetch.collate import Array
+from evenfeed.fetch.context import Context
+from evenfeed.loader import Loader, Settings
+from evenfeed.plan.batching import LastBatch
+from evenfeed.plan.step import Step, StepStyle
+from evenfeed.ranks import Ranks
+from evenfeed.torch import device as devices
+from evenfeed.torch.framework import Torch
+from evenfeed.torch.samplers import (
+    BatchView,
+    SamplerView,
+    Sampling,
+    understand,
+    unwrap_batch_sampler,
+)
+
+_UNSET: Any = ...  # PyTorch gives batch_size=None a meaning of its own
+
+
+class DataLoader(Loader):
+    """Takes the arguments of `torch.utils.data.DataLoader` and of `evenfeed.Loader`.
+
+    It is not a subclass of PyTorch's, which Accelerate would split a second time.
+
+    Args:
+        sampler: A `DistributedSampler`, `RandomSampler` or `SequentialSampler`. Its settings
+            are taken over; it is never iterated.
+        persistent_workers: False, as in PyTorch, so that edits to the dataset reach the workers.
+        seed: If None, it comes from the sampler, `generator` or, in one process, torch's global
+            generator, and a loaded state replaces it.
+        device: Deliver batches and the step's tensors there, one batch ahead.
+    """
+
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = _UNSET,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        batch_sampler: Any = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float | None = None,
+        worker_init_fn: Callable[[int], object] | None = None,
+        multiprocessing_context: BaseContext | str | None = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        device: torch.device | str | int | None = None,
+        global_batch_size: int | None = None,
+        batching: None = None,
+        micro_batches: int = 1,
+        seed: int | None = None,
+        last_batch: LastBatch | None = None,
+        uneven: bool = False,
+        transform: Callable[[Any, Context], Any] | None = None,
+        batch_transform: Callable[[Any, Step], Any] | None = None,
+        mask_key: str | None = None,
+        worker_type: Literal["process", "thread"] = "process",
+        on_error: Literal["raise"] = "raise",
+        distributed: bool | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        if isinstance(dataset, IterableDataset):
+            raise ConfigError(
+                f"{type(dataset).__name__} is an IterableDataset, which cannot be read by id. Pass "
+                "a dataset with __len__ and __getitem__."
+            )
+        sized_otherwise = global_batch_size is not None or batching is not None
+        if batch_sampler is not None:
+            if batch_size not in (_UNSET, 1) or sized_otherwise or drop_last or sampler is not None:
+                raise ConfigError(
+                    "batch_sampler excludes a batch size, sampler and drop_last. Remove those."
+                )
+            sampler, batch_size, drop_last = unwrap_batch_sampler(batch_sampler)
+        self._unbatched = batch_size is None and not sized_otherwise
+        if batch_size is _UNSET or batch_size is None:
+            batch_size = None if sized_otherwise else 1
+        if drop_last and last_batch not in (None, "drop"):
+            raise ConfigError(f"drop_last=True contradicts last_batch={last_batch!r}. Remove one.")
+
+        if sampler is not None and shuffle:
+            raise ConfigError("The sampler decides whether to shuffle. Remove shuffle=True.")
+        sampling = (
+            Sampling(options.flag("shuffle", shuffle or False))
+            if sampler is None
+            else understand(sampler, dataset)
+        )
+        self._followed, self._followed_epoch = sampling.distributed, 0
+        if (followed := sampling.distributed) is not None:
+            seed = _agree("seed", seed, followed.seed)
+            rank = _agree("rank", rank, followed.rank)
+            world_size = _agree("world_size", world_size, followed.num_replicas)
+
+        self._seed_given = seed is not None
+        self._generator = _check_generator(sampling.generator or generator)
+        self._worker_init_fn = options.function("worker_init_fn", worker_init_fn)
+        self._context = _check_context(multiprocessing_context)
+        self._prefetch_factor = (
+            None
+            if prefetch_factor is None
+            else options.integer("prefetch_factor", prefetch_factor, 1)
+        )
+        self._device = _check_device(device)
+        self._pin_memory = bool(pin_memory)
+        self._collate_fn = options.function("collate_fn", collate_fn) or (
+            default_convert if self._unbatched else default_collate
+        )
+        super().__init__(
+            dataset,
+            batch_size,
+            global_batch_size=global_batch_size,
+            batching=batching,
+            micro_batches=micro_batches,
+            shuffle=sampling.shuffle,
+            seed=0 if seed is None else seed,
+            last_batch=last_batch or ("drop" if drop_last else "short"),
+            uneven=uneven,
+            transform=transform,
+            collate_fn=self._effective_collate_fn(),
+            batch_transform=batch_transform,
+            mask_key=mask_key,
+            num_workers=num_workers,
+            worker_type=worker_type,
+            persistent_workers=persistent_workers,
+            on_error=on_error,
+            timeout=timeout or None,
+            distributed=distributed,
+            rank=rank,
+            world_size=world_size,
+        )
+
+    # PyTorch's attributes. They are read-only: a change would silently do nothing.
+
+    @property
+    def batch_size(self) -> int | None:
+        """Rows in each full batch of this rank."""
+        return None if self._unbatched else self._plan().full_rows
+
+    @property
+    def sampler(self) -> SamplerView:
+        return SamplerView(self)
+
+    @property
+    def batch_sampler(self) -> BatchView:
+        return BatchView(self)
+
+    @property
+    def collate_fn(self) -> Any:
+        return self._collate_fn
+
+    @property
+    def drop_last(self) -> bool:
+        return self._settings.intent.sizes.last_batch == "drop"
+
+    @property
+    def num_workers(self) -> int:
+        return self._settings.workers.count
+
+    @property
+    def persistent_workers(self) -> bool:
+        return self._settings.workers.persistent
+
+    @property
+    def pin_memory(self) -> bool:
+        return self._pin_memory
+
+    @property
+    def prefetch_factor(self) -> int | None:
+        return self._prefetch_factor
+
+    @property
+    def generator(self) -> torch.Generator | None:
+        return self._generator
+
+    @property
+    def worker_init_fn(self) -> Any:
+        return self._worker_init_fn
+
+    def _effective_collate_fn(self) -> Any:
+        if self._unbatched:
+            return partial(_convert_one, self._collate_fn)
+        return None if self._collate_fn is default_collate else self._collate_fn
+
+    def _adapt(self, settings: Settings) -> Settings:
+        intent = settings.intent
+        if not self._seed_given:
+            seed: Any = (
+                partial(_default_seed, warns=intent.shuffle and intent.may_split)
+                if self._generator is None
+                else _draw_seed(self._generator)
+            )
+            intent = replace(intent, seed=seed, adopts_seed=True)
+        if self._followed is not None:
+            intent = replace(intent, equal_shares=bool(self._followed.drop_last))
+        cuda = self._device if self._device and self._device.type == "cuda" else None
+        workers = replace(
+            settings.workers,
+            prefetch_factor=self._prefetch_factor,
+            context=self._context,
+            on_memory=partial(devices.lock_pages, cuda) if cuda else None,
+        )
+        return replace(
+            settings, intent=intent, workers=workers, framework=Torch(self._worker_init_fn)
+        )
+
+    def _catch_up(self) -> None:
+        if self._followed is not None and self._followed.epoch != self._followed_epoch:
+            self._followed_epoch = self._followed.epoch
+            self.set_epoch(self._followed_epoch)
+
+    def _deliver(self, engine: Engine, style: StepStyle) -> tuple[Engine, StepStyle]:
+        if self._device is not None:
+            placed = replace(style, convert=partial(_place, style.convert, self._device))
+            return devices.Delivering(engine, devices.to_device(self._device)), placed
+        if self._pin_memory and torch.cuda.is_available():  # else there is nothing to pin for
+            return devices.Delivering(engine, devices.to_pinned()), style
+        return engine, style
+
+
+def _convert_one(convert: Callable[[Any], Any], samples: list[Any]) -> Any:
+    return convert(samples[0])
+
+
+def _place(convert: Callable[[Array], torch.Tensor], device: torch.device, array: Array) -> Any:
+    # A blocking copy would wait for the model's queued work. From pageable memory, CUDA has
+    # read the source by the time it returns.
+    return convert(array).to(device, non_blocking=device.type == "cuda")
+
+
+def _draw_seed(generator: torch.Generator | None) -> int:
+    device = "cpu" if generator is None else generator.device
+    # 53 bits survive JSON readers that keep numbers as doubles.
+    return int(torch.randint(2**53, (), generator=generator, device=device))
+
+
+def _default_seed(ranks: Ranks, *, warns: bool) -> int:
+    if ranks.world_size == 1:
+        return _draw_seed(None)
+    if warns:
+        warn(
+            "This loader shuffles with seed 0, whatever torch.manual_seed says, since the ranks "
+            "must share a seed and their global generators may differ. Pass seed= to choose it."
+        )
+    return 0
+
+
+def _agree(name: str, given: int | None, sampled: int) -> int:
+    if given is not None and given != sampled:
+        raise ConfigError(f"{name}={given} contradicts the sampler's {sampled}. Remove one.")
+    return sampled
+
+
+def _check_generator(generator: Any) -> torch.Generator | None:
+    if generator is None or isinstance(generator, torch.Generator):
+        return generator
+    raise ConfigError(f"generator must be a torch.Generator or None, not {generator!r}.")
+
+
+def _check_context(context: Any) -> BaseContext | None:
+    if context is None or isinstance(context, BaseContext):
+        return context
+    methods = multiprocessing.get_all_start_methods()
+    method: str = options.one_of("multiprocessing_context", context, methods)
+    return multiprocessing.get_context(method)
+
+
+def _check_device(name: Any) -> torch.device | None:
+    if name is None:
+        return None
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError) as error:
+        raise ConfigError(f'device={name!r} is not a device, such as "cuda:0": {error}') from error
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ConfigError(
+            f"device={name!r} does not exist: this process sees {torch.cuda.device_count()} CUDA "
+            'device(s). Check CUDA_VISIBLE_DEVICES, or pass device="cpu".'
+        )
+    return device

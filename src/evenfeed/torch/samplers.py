@@ -1,0 +1,114 @@
+"""Reads PyTorch's samplers as settings. Applying one on top of the plan would split twice."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
+
+from evenfeed.errors import ConfigError
+from evenfeed.loader import Loader
+from evenfeed.plan.batching import ceil_div
+
+
+@dataclass(frozen=True)
+class Sampling:
+    shuffle: bool
+    generator: torch.Generator | None = None
+    distributed: DistributedSampler[Any] | None = None
+
+
+def understand(sampler: Any, dataset: Any) -> Sampling:
+    if _acts_as(sampler, DistributedSampler):
+        _require_whole(sampler, sampler.dataset, dataset)
+        return Sampling(bool(sampler.shuffle), distributed=sampler)
+    if _acts_as(sampler, SequentialSampler):
+        _require_whole(sampler, sampler.data_source, dataset)
+        return Sampling(False)
+    if _acts_as(sampler, RandomSampler):
+        _require_whole(sampler, sampler.data_source, dataset)
+        if sampler.replacement or sampler.num_samples != len(dataset):
+            raise ConfigError(
+                "A RandomSampler with replacement or num_samples does not give every sample once. "
+                "Use shuffle=True, with a torch.utils.data.Subset to take fewer samples."
+            )
+        return Sampling(True, sampler.generator)
+    raise ConfigError(
+        f"evenfeed decides the order itself and cannot apply a {type(sampler).__name__}. Use "
+        "shuffle=True for a random order, and torch.utils.data.Subset(dataset, indices) to select, "
+        "repeat or order samples. DistributedSampler, RandomSampler and SequentialSampler work."
+    )
+
+
+def unwrap_batch_sampler(batch_sampler: Any) -> tuple[Any, int, bool]:
+    """Its sampler, batch size and drop_last."""
+    if not _acts_as(batch_sampler, BatchSampler):
+        raise ConfigError(
+            f"evenfeed forms the batches itself and cannot apply a {type(batch_sampler).__name__}. "
+            "Use batch_size or global_batch_size, with shuffle=True for a random order."
+        )
+    return batch_sampler.sampler, batch_sampler.batch_size, batch_sampler.drop_last
+
+
+def _acts_as(sampler: Any, kind: Any) -> bool:
+    return isinstance(sampler, kind) and type(sampler).__iter__ is kind.__iter__
+
+
+def _require_whole(sampler: Any, source: Any, dataset: Any) -> None:
+    if len(source) != len(dataset):
+        raise ConfigError(
+            f"The {type(sampler).__name__} covers {len(source)} samples, but the dataset has "
+            f"{len(dataset)}. Build it on the same dataset, or take a torch.utils.data.Subset."
+        )
+
+
+class BatchView:
+    """`loader.batch_sampler`: the ids of this rank's batches in the current epoch."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    @property
+    def sampler(self) -> "SamplerView":
+        return SamplerView(self._loader)
+
+    @property
+    def batch_size(self) -> int:
+        return self._loader._plan().full_rows
+
+    @property
+    def drop_last(self) -> bool:
+        return self._loader._plan().batching.last_batch == "drop"
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        plan, epoch = self._loader._plan().from_start(), self._loader.epoch
+        return (plan.ids(epoch, index).tolist() for index in range(plan.batches))
+
+
+class SamplerView:
+    """`loader.sampler`: the ids of this rank's rows in the current epoch, filler included."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    @property
+    def epoch(self) -> int:
+        return self._loader.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        """A rank's share of an epoch, as PyTorch's samplers count it."""
+        plan = self._loader._plan()
+        return ceil_div(plan.batching.samples, plan.split.world_size)
+
+    def __iter__(self) -> Iterator[int]:
+        return (id for ids in BatchView(self._loader) for id in ids)
