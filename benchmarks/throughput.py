@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from statistics import median
 from typing import Any
@@ -72,13 +73,33 @@ def samples_per_second(work: str, loader_type: Any, workers: int) -> float:
     return run(SECONDS)
 
 
+def copies_per_second(work: str) -> float:
+    """Only read each sample and copy its array into a reused batch: no loader can do less."""
+    dataset = WORK[work]()
+    key = "tokens" if isinstance(dataset, Tokens) else 0
+    ring = np.stack([dataset[0][key]] * (2 * BATCH_SIZE))
+    start, samples = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < SECONDS:
+        for row in range(len(ring)):
+            ring[row] = dataset[(samples + row) * 7919 % len(dataset)][key]
+        samples += len(ring)
+    return samples / elapsed
+
+
+def bare_loops(work: str) -> float:
+    with ProcessPoolExecutor(max(WORKERS)) as pool:
+        return sum(pool.map(copies_per_second, [work] * max(WORKERS)))
+
+
 def main() -> None:
     loaders = {"PyTorch": torch.utils.data.DataLoader, "evenfeed": evenfeed.torch.DataLoader}
     settings = [(name, workers) for workers in WORKERS for name in loaders]
-    print_header("Samples/s", *(f"{n}, {w} workers" for n, w in settings), "Best over best (range)")
+    columns = [f"{name}, {workers} workers" for name, workers in settings]
+    print_header("Samples/s", *columns, f"{max(WORKERS)} bare loops", "Best over best (range)")
     for work in WORK:
         rounds = [
             {(n, w): isolated(samples_per_second, work, loaders[n], w) for n, w in settings}
+            | {"bare": bare_loops(work)}
             for _ in range(ROUNDS)
         ]
         ratios = [
@@ -87,6 +108,6 @@ def main() -> None:
         ]
         print_row(
             work,
-            *(f"{median(r[setting] for r in rounds) / 1000:,.1f}k" for setting in settings),
+            *(f"{median(r[key] for r in rounds) / 1000:,.1f}k" for key in [*settings, "bare"]),
             f"**{median(ratios):.1f}x** ({min(ratios):.1f} to {max(ratios):.1f})",
         )

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from multiprocessing.context import BaseContext
 from typing import Any, Literal, NamedTuple, Protocol
 
 from evenfeed.errors import EvenfeedError
@@ -21,7 +20,7 @@ class Workers:
     persistent: bool
     timeout: float | None
     prefetch_factor: int | None = None  # batches a worker; None leaves it to the engine
-    context: BaseContext | None = None
+    context: Any = None  # of multiprocessing
     on_memory: MemoryHook | None = None
 
 

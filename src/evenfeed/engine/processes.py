@@ -105,12 +105,13 @@ class ProcessPool:
             with contextlib.suppress(Exception):  # not every exception can be rebuilt
                 result.error.__cause__ = pickle.loads(report.cause)
         try:
-            return result._replace(batches=[unpack(b, memory, copy=copy) for b in result.batches])
+            lists = [unpack(packed, memory, copy=copy) for packed in result.batches]
         except Exception as error:
             raise WorkerError(
                 f"A worker's batch could not be unpickled: {error}. Return arrays and plain "
                 'containers, or use worker_type="thread".'
             ) from error
+        return result._replace(batches=[batch for batches in lists for batch in batches])
 
     def discard(self) -> None:
         self._discarded[0] = self._latest

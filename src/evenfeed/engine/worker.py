@@ -80,6 +80,8 @@ def work(
         try:
             fetcher = fetcher or _start(job, id, count, task)
             result = _run(fetcher, task, slot, discarded)
+        except EvenfeedError as error:
+            result = Result([], error, 0, 0)
         except Exception as error:
             result = worker_failure(id, "failed" if fetcher else "could not start", error)
         mask_seen = fetcher is not None and fetcher.style.watch.seen
@@ -95,18 +97,18 @@ def _start(job: Fetcher | Delivery, id: int, count: int, first: Task) -> Fetcher
     reseeder(global_generators(), np.zeros(1, np.int64), worker.seed)(0)
     fetcher.framework.enter_process(worker, fetcher.reader.dataset)
     fetcher.framework.init_worker(worker)
+    fetcher.claim_generators()
     return fetcher
 
 
 def _run(fetcher: Fetcher, task: Task, slot: Slot, discarded: Any) -> Result:
+    """The result's `batches` are `Packed` lists of batches."""
     pickled = 0
 
-    def make(number: int) -> Packed:
+    def pack(batches: list[Any]) -> Packed:
         nonlocal pickled
-        batch = fetcher.fetch(number, slot.allocate)
         try:
-            # At once, since a collate_fn may reuse its objects for the next batch.
-            packed = Packer(slot).pack(batch)
+            packed = Packer(slot).pack(batches)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise WorkerError(
                 f"A batch cannot leave its worker process: {error}. Return arrays and other "
@@ -115,7 +117,16 @@ def _run(fetcher: Fetcher, task: Task, slot: Slot, discarded: Any) -> Result:
         pickled += len(packed.payload)
         return packed
 
-    return run_task(task, make, lambda: slot.used + pickled, lambda: task.serial > discarded[0])
+    # One pickle for all is much cheaper, but the caller's code may reuse a batch's objects.
+    together = fetcher.builds_batches
+
+    def make(number: int) -> Any:
+        batch = fetcher.fetch(number, slot.allocate)
+        return batch if together else pack([batch])
+
+    result = run_task(task, make, lambda: slot.used + pickled, lambda: task.serial > discarded[0])
+    batches = [pack(result.batches)] if together else result.batches
+    return result._replace(batches=batches, nbytes=slot.used + pickled)
 
 
 def _report(result: Result, mask_seen: bool, slot: Slot) -> tuple[int, int]:

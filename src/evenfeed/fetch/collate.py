@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from evenfeed.fetch.staging import Staged, collate_staged
+
 Array = NDArray[Any]
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
@@ -20,6 +22,8 @@ def collate(samples: Sequence[Any], allocate: Allocate) -> Any:
     first = samples[0]
     if isinstance(first, np.ndarray):
         return _stack(samples, allocate)
+    if isinstance(first, Staged):
+        return collate_staged(samples, lambda column: collate(column, allocate))
     if isinstance(first, str | bytes):
         return list(samples)
     if isinstance(first, int | float | complex | np.generic):

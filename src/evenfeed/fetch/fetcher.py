@@ -11,16 +11,19 @@ from evenfeed.fetch.framework import Framework
 from evenfeed.fetch.mismatch import find_mismatch
 from evenfeed.fetch.reader import Reader, failure, is_sample_list
 from evenfeed.fetch.seeding import NoSeeding, Seeding
+from evenfeed.fetch.staging import Staging
 from evenfeed.plan.hashing import Ids, derive_key
 from evenfeed.plan.plan import Plan
 from evenfeed.plan.step import Step, StepStyle
+
+Transform = Callable[[Any, Context], Any]
 
 
 @dataclass(frozen=True)
 class Recipe:
     """What the caller wants done to samples on their way into a batch."""
 
-    transform: Callable[[Any, Context], Any] | None
+    transform: Transform | None
     collate_fn: Callable[[list[Any]], Any] | None
     batch_transform: Callable[[Any, Step], Any] | None
     mask_key: str | None
@@ -39,10 +42,12 @@ class Fetcher:
     ) -> None:
         self.reader, self.framework, self.plan, self.style = reader, framework, plan, style
         self.follows_epochs = callable(getattr(reader.dataset, "set_epoch", None))
+        self.builds_batches = recipe.collate_fn is None and recipe.batch_transform is None
         self._recipe = recipe
-        self._seeding = Seeding(plan.order.seed) if seeded else NoSeeding()
+        self._seeding = Seeding(plan.order.seed, borrowed=True) if seeded else NoSeeding()
         self._epoch: int | None = None
         self._gathers = reader.has_columns and not (recipe.transform or recipe.collate_fn)
+        self._stages = recipe.collate_fn is None  # until a batch turns out to have no use for it
 
     def fetch(self, number: int, allocate: Allocate) -> Any:
         epoch, index = divmod(number, self.plan.batches)
@@ -64,14 +69,18 @@ class Fetcher:
             self._seeding.run_seeded(lambda: dataset.set_epoch(epoch), "set_epoch", epoch)
             self._epoch = epoch
 
+    def claim_generators(self) -> None:
+        """In a worker process nobody else draws, so the generators need not be put back."""
+        self._seeding = Seeding(self.plan.order.seed, borrowed=False)
+
     def start_pass(self) -> None:
         """Have the dataset told its epoch again: a loader that shares it may have moved it."""
         self._epoch = None
 
     def _make(self, step: Step, ids: Ids, allocate: Allocate) -> Any:
         recipe, seeding = self._recipe, self._seeding
-        samples = None if self._gathers else self._samples(step, ids)
-        if recipe.collate_fn is None and recipe.batch_transform is None:
+        samples = None if self._gathers else self._samples(step, ids, allocate)
+        if self.builds_batches:
             return self._collate(samples, ids, allocate)
 
         if reseed := seeding.begin("batch", step.epoch, ids[:1]):
@@ -87,25 +96,35 @@ class Fetcher:
         seeding.end("batch")
         return batch
 
-    def _samples(self, step: Step, ids: Ids) -> Any:
-        seeding, transform, id_list = self._seeding, self._recipe.transform, ids.tolist()
-        samples = self.reader.read(id_list, seeding.begin("read", step.epoch, ids))
+    def _samples(self, step: Step, ids: Ids, allocate: Allocate) -> Any:
+        seeding, transform = self._seeding, self._recipe.transform
+        staging = None
+        if self._stages:
+            staging = Staging(lambda value: self.framework.empty_batch(value, len(ids), allocate))
+        reseed = seeding.begin("read", step.epoch, ids)
+        samples = self.reader.read(ids.tolist(), reseed, None if transform else staging)
         seeding.end("read")
-        if transform is None:
-            return samples
+        if transform is not None:
+            samples = self._transform(transform, samples, step, ids, staging)
+        self._stages = staging is not None and staging.found_any
+        return samples
 
-        _require_samples(samples, id_list)
-        reseed = seeding.begin("transform", step.epoch, ids)
+    def _transform(
+        self, transform: Transform, samples: Any, step: Step, ids: Ids, staging: Staging | None
+    ) -> list[Any]:
+        _require_samples(samples, ids.tolist())
+        reseed = self._seeding.begin("transform", step.epoch, ids)
         key, spec = derive_key(self.plan.order.seed, step.epoch, "context.rng"), step.spec
         transformed = []
-        for row, id in enumerate(id_list):
+        for row, id in enumerate(ids.tolist()):
             if reseed is not None:
                 reseed(row)
             try:
-                transformed.append(transform(samples[row], Context(id, step.epoch, spec, key)))
+                sample = transform(samples[row], Context(id, step.epoch, spec, key))
+                transformed.append(sample if staging is None else staging.take(sample))
             except Exception as error:
                 raise failure("Transforming", [id], error) from error
-        seeding.end("transform")
+        self._seeding.end("transform")
         return transformed
 
     def _gather(self, ids: Ids, allocate: Allocate) -> Any:
@@ -114,7 +133,7 @@ class Fetcher:
         except EvenfeedError:
             raise
         except Exception:  # sample by sample, the same fault gets a name
-            return self._collate(self.reader.read(ids.tolist(), None), ids, allocate)
+            return self._collate(self.reader.read(ids.tolist(), None, None), ids, allocate)
 
     def _collate(self, samples: Any, ids: Ids, allocate: Allocate) -> Any:
         if type(samples) is not list or len(samples) != len(ids):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from evenfeed.fetch.collate import Allocate, Array, collate
+from evenfeed.fetch.staging import LARGE
 from evenfeed.plan.hashing import Ids
 
 
@@ -24,6 +25,17 @@ class Framework:
 
     def collate(self, samples: Sequence[Any], allocate: Allocate) -> Any:
         return collate(samples, allocate)
+
+    def empty_batch(self, value: Any, rows: int, allocate: Allocate) -> Any:
+        """Room to stack `rows` values like this one, if it is a large array; else None."""
+        large = type(value) in (np.ndarray, np.memmap) and value.nbytes >= LARGE
+        if not large or value.dtype.kind not in "biufc":
+            return None
+        return allocate((rows, *value.shape), value.dtype)
+
+    def reads_many(self, dataset: Any) -> bool:
+        """Whether to ask the dataset for all of a batch's samples at once."""
+        return callable(getattr(dataset, "__getitems__", None))
 
     def columns(self, dataset: Any) -> Any:
         """The array, or dict or tuple of arrays, that `dataset` amounts to; else None."""

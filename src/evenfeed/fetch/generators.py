@@ -8,6 +8,7 @@ import ctypes
 import random
 import sys
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,52 +27,52 @@ class GlobalGenerator(NamedTuple):
 def global_generators() -> tuple[GlobalGenerator, ...]:
     """Those in use. Torch's counts from the moment that something imports torch."""
     if hasattr(sys.modules.get("torch"), "default_generator"):
-        return _PYTHON, _NUMPY, _TORCH
-    return _PYTHON, _NUMPY
+        return _python(), _numpy(), _torch()
+    return _python(), _numpy()
 
 
-def _fields(instance: object, size: int) -> bytes:
-    """A copy of the C struct behind an object. It is only ever compared, never written back."""
-    return ctypes.string_at(id(instance) + _HEADER, size - _HEADER)
+def _fields(instance: object, struct: type) -> Any:
+    """A window on the C struct behind an object. It is only ever read."""
+    return (ctypes.c_char * (struct.__basicsize__ - _HEADER)).from_address(id(instance) + _HEADER)
 
 
-_python: Any = random.random.__self__  # type: ignore[attr-defined]
-_PYTHON_SIZE = random.Random.__mro__[1].__basicsize__
-_PYTHON = GlobalGenerator(
-    "random",
-    lambda: (_fields(_python, _PYTHON_SIZE), _python.gauss_next),
-    random.getstate,
-    random.setstate,
-    random.seed,
-)
-
-_numpy: Any = np.random.random.__self__  # type: ignore[attr-defined]
-
-
-def _numpy_fingerprint() -> object:
-    # The RandomState caches a normal, which a draw can consume without moving the bits.
-    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    return _fields(_numpy, type(_numpy).__basicsize__), _fields(bits, type(bits).__basicsize__)
+@cache
+def _python() -> GlobalGenerator:
+    instance = random.random.__self__  # type: ignore[attr-defined]
+    fields = _fields(instance, random.Random.__mro__[1])
+    return GlobalGenerator(
+        "random",
+        lambda: (fields.raw, instance.gauss_next),
+        random.getstate,
+        random.setstate,
+        random.seed,
+    )
 
 
-_NUMPY = GlobalGenerator(
-    "numpy.random",
-    _numpy_fingerprint,
-    lambda: np.random.get_state(legacy=False),
-    np.random.set_state,
-    np.random.seed,
-)
+@cache
+def _numpy() -> GlobalGenerator:
+    module: Any = np.random
+    instance = module.random.__self__
+    fields = _fields(instance, type(instance))
+
+    def fingerprint() -> object:
+        # The RandomState caches a normal, which a draw can consume without moving the bits.
+        bits = module.get_bit_generator()
+        return fields.raw, _fields(bits, type(bits)).raw
+
+    get_state = partial(module.get_state, legacy=False)
+    return GlobalGenerator("numpy.random", fingerprint, get_state, module.set_state, module.seed)
 
 
-def _torch() -> Any:
+@cache
+def _torch() -> GlobalGenerator:
+    generator = sys.modules["torch"].default_generator
+    window = ctypes.c_char * len(generator.get_state())
+
+    def fingerprint() -> object:
+        state = generator.get_state()
+        return window.from_address(state.data_ptr()).raw
+
     # Not torch.manual_seed, which also seeds every accelerator and is far slower.
-    return sys.modules["torch"].default_generator
-
-
-_TORCH = GlobalGenerator(
-    "torch",
-    lambda: _torch().get_state().numpy().tobytes(),
-    lambda: _torch().get_state(),
-    lambda state: _torch().set_state(state),
-    lambda seed: _torch().manual_seed(seed),
-)
+    seed = generator.manual_seed
+    return GlobalGenerator("torch", fingerprint, generator.get_state, generator.set_state, seed)

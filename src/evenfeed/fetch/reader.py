@@ -8,6 +8,7 @@ from evenfeed.fetch.collate import Allocate
 from evenfeed.fetch.columns import count_rows, map_columns, read_row
 from evenfeed.fetch.framework import Framework
 from evenfeed.fetch.seeding import Reseed
+from evenfeed.fetch.staging import Staging
 from evenfeed.plan.hashing import Ids
 
 
@@ -22,7 +23,7 @@ class Reader:
             )
         self.dataset, self._framework = dataset, framework
         self.has_columns = framework.columns(dataset) is not None
-        self._reads_many = callable(getattr(dataset, "__getitems__", None))
+        self._reads_many = framework.reads_many(dataset)
 
     def __len__(self) -> int:
         if self.has_columns:
@@ -35,10 +36,10 @@ class Reader:
         columns = framework.columns(self.dataset)
         return map_columns(lambda column: framework.gather(column, ids, allocate), columns)
 
-    def read(self, ids: list[int], reseed: Reseed | None) -> Any:
+    def read(self, ids: list[int], reseed: Reseed | None, staging: Staging | None) -> Any:
         """A list of samples, or the whole batch if the dataset's `__getitems__` builds its own."""
         if not self._reads_many:
-            return self._read_each(ids, reseed)
+            return self._read_each(ids, reseed, staging)
         if reseed is None:
             return self._read_many(ids)
         samples = []
@@ -51,7 +52,9 @@ class Reader:
             samples.append(one[0])
         return samples
 
-    def _read_each(self, ids: list[int], reseed: Reseed | None) -> list[Any]:
+    def _read_each(
+        self, ids: list[int], reseed: Reseed | None, staging: Staging | None
+    ) -> list[Any]:
         dataset = self.dataset
         samples: list[Any] = []
         try:
@@ -59,13 +62,14 @@ class Reader:
                 columns = self._framework.columns(dataset)
                 for id in ids:
                     samples.append(read_row(columns, id))
-            elif reseed is None:
+            elif reseed is None and staging is None:
                 for id in ids:
                     samples.append(dataset[id])
             else:
                 for row, id in enumerate(ids):
-                    reseed(row)
-                    samples.append(dataset[id])
+                    if reseed is not None:
+                        reseed(row)
+                    samples.append(dataset[id] if staging is None else staging.take(dataset[id]))
         except Exception as error:
             raise failure("Reading", [ids[len(samples)]], error) from error
         return samples

@@ -34,8 +34,10 @@ class NoSeeding:
 
 
 class Seeding(NoSeeding):
-    def __init__(self, seed: int) -> None:
-        self._seed = seed
+    """`borrowed` generators are the caller's, and are left exactly as they were."""
+
+    def __init__(self, seed: int, *, borrowed: bool) -> None:
+        self._seed, self._borrowed = seed, borrowed
         self._drawn: dict[str, set[str]] = {}  # stage -> the generators that it has moved
         self._saved: dict[str, tuple[object, Any]] = {}  # generator -> fingerprint, state
         self._latest: dict[str, object] = {}  # generator -> fingerprint
@@ -43,7 +45,7 @@ class Seeding(NoSeeding):
         self._seed_all = False
 
     def run(self, make: Callable[[], T]) -> T:
-        """Call `make`, at most twice, and leave the generators as they were."""
+        """Call `make`, at most twice."""
         self._save()
         self._missed = self._seed_all = False
         try:
@@ -60,7 +62,7 @@ class Seeding(NoSeeding):
         return result
 
     def run_seeded(self, work: Callable[[], object], stage: str, epoch: int) -> None:
-        """Call `work` exactly once, with every generator seeded, and leave them as they were."""
+        """Call `work` exactly once, with every generator seeded."""
         self._save()
         try:
             reseeder(global_generators(), np.zeros(1, np.int64), self._seed, epoch, stage)(0)
@@ -84,6 +86,8 @@ class Seeding(NoSeeding):
             drawn.update(moved)
 
     def _save(self) -> None:
+        if self._latest and not self._borrowed:
+            return
         for generator in global_generators():
             fingerprint = self._latest[generator.name] = generator.fingerprint()
             saved = self._saved.get(generator.name)
@@ -101,6 +105,8 @@ class Seeding(NoSeeding):
         return moved
 
     def _restore(self) -> None:
+        if not self._borrowed:
+            return
         for generator in global_generators():
             saved = self._saved.get(generator.name)
             if saved is not None and saved[0] != self._latest[generator.name]:

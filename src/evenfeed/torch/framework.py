@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import TensorDataset
+from torch.utils.data import Subset, TensorDataset
 from torch.utils.data._utils import collate as torch_collate
 from torch.utils.data._utils import worker as torch_worker
 
 from evenfeed.fetch.collate import SMALL, Allocate, Array, collate_fields, stack_alike
 from evenfeed.fetch.framework import Framework, Worker
+from evenfeed.fetch.staging import LARGE, Staged, collate_staged
 from evenfeed.plan.hashing import Ids
 
 _RULES: dict[Any, Callable[..., Any]] = torch_collate.default_collate_fn_map
@@ -41,15 +42,34 @@ class Torch(Framework):
         return tensor.to(torch.get_default_dtype()) if tensor.is_floating_point() else tensor
 
     def collate(self, samples: Sequence[Any], allocate: Allocate) -> Any:
-        rules = dict(_RULES)  # read each time, since callers may register types of their own
-        if rules[torch.Tensor] in (torch_collate.collate_tensor_fn, _stack_privately):
-            rules[torch.Tensor] = lambda tensors, **_: _stack_tensors(tensors, allocate)
-        if rules[np.ndarray] is torch_collate.collate_numpy_array_fn:
-            rules[np.ndarray] = lambda arrays, **_: _stack_arrays(arrays, allocate)
-        rules[_Record] = lambda records, **_: collate_fields(
-            records, lambda column: self.collate(column, allocate)
-        )
+        def again(column: list[Any]) -> Any:
+            return self.collate(column, allocate)
+
+        faster: dict[Any, Callable[..., Any]] = {
+            torch_collate.collate_tensor_fn: lambda items, **_: _stack_tensors(items, allocate),
+            _stack_privately: lambda items, **_: _stack_tensors(items, allocate),
+            torch_collate.collate_numpy_array_fn: lambda items, **_: _stack_arrays(items, allocate),
+            torch_collate.collate_int_fn: _stack_integers,
+        }
+        # Read each time, since callers may register rules of their own.
+        rules = {kind: faster.get(rule, rule) for kind, rule in _RULES.items()}
+        rules[Staged] = lambda items, **_: torch.as_tensor(collate_staged(items, again))
+        rules[_Record] = lambda items, **_: collate_fields(items, again)
         return torch_collate.collate(samples, collate_fn_map=rules)
+
+    def empty_batch(self, value: Any, rows: int, allocate: Allocate) -> Any:
+        if not _is_plain(value):
+            stock = _RULES[np.ndarray] is torch_collate.collate_numpy_array_fn
+            return super().empty_batch(value, rows, allocate) if stock else None
+        stock = _RULES[torch.Tensor] in (torch_collate.collate_tensor_fn, _stack_privately)
+        if not stock or value.nbytes < LARGE:
+            return None
+        return _empty((rows, *value.shape), value.dtype, allocate)
+
+    def reads_many(self, dataset: Any) -> bool:
+        while type(dataset) is Subset:  # it has __getitems__ whether or not that saves anything
+            dataset = dataset.dataset
+        return super().reads_many(dataset)
 
     def columns(self, dataset: Any) -> Any:
         if type(dataset) is TensorDataset:
@@ -108,6 +128,12 @@ def _stack_tensors(tensors: Sequence[torch.Tensor], allocate: Allocate) -> torch
 
 def _stack_privately(tensors: Sequence[torch.Tensor], **_: Any) -> torch.Tensor:
     return torch.stack(list(tensors))
+
+
+def _stack_integers(values: Sequence[Any], **_: Any) -> torch.Tensor:
+    if set(map(type, values)) == {int}:
+        return torch.from_numpy(np.array(values, np.int64))  # a third of torch.tensor's time
+    return torch.tensor(values)
 
 
 def _stack_arrays(arrays: Sequence[Array], allocate: Allocate) -> torch.Tensor:
