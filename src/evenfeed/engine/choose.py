@@ -11,7 +11,7 @@ def choose_engine(fetcher: Fetcher, workers: Workers) -> Engine:
     if workers.count == 0:
         return Inline(fetcher, workers.on_memory)
 
-    # These bring in multiprocessing and cloudpickle, which `import evenfeed` should not pay for.
+    # These bring in multiprocessing, which `import evenfeed` should not pay for.
     from evenfeed.engine.prefetcher import Prefetcher
     from evenfeed.engine.processes import ProcessPool
     from evenfeed.engine.threads import ThreadEngine

@@ -57,7 +57,7 @@ def run_task(
     wanted: Callable[[], bool],
 ) -> Result:
     """Make a task's batches, in a worker of either type."""
-    start, batches, error = time.perf_counter(), [], None
+    start, batches = time.perf_counter(), []
     try:
         for number in range(task.first, task.first + task.batches):
             if not wanted():
@@ -65,6 +65,6 @@ def run_task(
             batches.append(make(number))
             if time.perf_counter() - start > _OVERRUN_SECONDS or used_bytes() > _OVERRUN_BYTES:
                 break
-    except EvenfeedError as caught:
-        error = caught
-    return Result(batches, error, time.perf_counter() - start, used_bytes())
+    except EvenfeedError as error:
+        return Result(batches, error, time.perf_counter() - start, used_bytes())
+    return Result(batches, None, time.perf_counter() - start, used_bytes())

@@ -6,7 +6,6 @@ import sys
 import types
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 
 from evenfeed.engine.slots import Slot
@@ -22,7 +21,7 @@ class Packed(NamedTuple):
     spans: list[tuple[int, int]]  # the start and end of each array in the slot
 
 
-class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class Packer(pickle.Pickler):
     """Packs one object. Arrays that already lie in the slot are not copied."""
 
     def __init__(self, slot: Slot) -> None:
@@ -45,8 +44,14 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is self._tensor:
             return reduce_tensor(value)
         if isinstance(value, type | types.FunctionType) and not self.found_by_name(value):
-            return super().reducer_override(value)  # lambdas, closures and local classes
+            return self.reduce_code(value)
         return NotImplemented
+
+    def reduce_code(self, value: Any) -> Any:
+        """For lambdas, closures and local classes."""
+        import cloudpickle
+
+        return pickle.loads, (cloudpickle.dumps(value),)
 
     def place(self, array: Array) -> int:
         """Have the array's bytes in the slot, and return their offset."""

@@ -7,6 +7,7 @@ import sys
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from evenfeed.engine.packing import Packer, unpack
@@ -39,7 +40,7 @@ class Delivery:
         return unpack(pickle.loads(memory[self._span].data), memory, copy=False)
 
 
-class _ParcelPacker(Packer):
+class _ParcelPacker(Packer, cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, slot: Slot, placed: _Placed) -> None:
         super().__init__(slot)
         self._placed = placed
@@ -53,6 +54,10 @@ class _ParcelPacker(Packer):
         if kind in self._sharing and not private_tensor:
             return self._sharing[kind](value)
         return super().reducer_override(value)
+
+    def reduce_code(self, value: Any) -> Any:
+        # Within this pickle, so that what a closure holds is shared like the rest.
+        return cloudpickle.Pickler.reducer_override(self, value)
 
     def place(self, array: Array) -> int:
         key = array.ctypes.data, array.shape, array.strides, array.dtype

@@ -15,7 +15,6 @@ from evenfeed.engine.base import Result, Task, Workers
 from evenfeed.engine.buffers import lend
 from evenfeed.engine.forking import note_inheritance
 from evenfeed.engine.packing import unpack
-from evenfeed.engine.parcel import Parcel
 from evenfeed.engine.slots import Descriptor, Slot, map_file, shared_file
 from evenfeed.engine.worker import REPLY, Report, Wiring, encode_request, work
 from evenfeed.errors import WorkerError
@@ -148,8 +147,11 @@ class ProcessPool:
         self._discarded = map_file(board).data.cast("q")
         self._poll = select.poll()
         self._poll.register(self._replies.fd, select.POLLIN)
-        forks = self._context.get_start_method() == "fork"
-        self._job: Fetcher | Parcel = self._fetcher if forks else Parcel(self._fetcher, parcel)
+        self._job: object = self._fetcher
+        if self._context.get_start_method() != "fork":
+            from evenfeed.engine.parcel import Parcel  # only this needs cloudpickle
+
+            self._job = Parcel(self._fetcher, parcel)
 
     def _start(self, request: bytes) -> None:
         id, count = len(self._processes), self._workers.count

@@ -6,7 +6,7 @@ import pickle
 import struct
 import sys
 import traceback
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from evenfeed.engine.base import Result, Task
 from evenfeed.engine.forking import Inheritance, settle_in
 from evenfeed.engine.pace import run_task
 from evenfeed.engine.packing import Packed, Packer
-from evenfeed.engine.parcel import Delivery
 from evenfeed.engine.slots import Descriptor, Slot, map_file
 from evenfeed.errors import EvenfeedError, WorkerError
 from evenfeed.fetch.fetcher import Fetcher
@@ -22,6 +21,9 @@ from evenfeed.fetch.framework import Worker
 from evenfeed.fetch.generators import global_generators
 from evenfeed.fetch.seeding import reseeder
 from evenfeed.plan.hashing import derive_key
+
+if TYPE_CHECKING:
+    from evenfeed.engine.parcel import Delivery
 
 # All workers share one pipe each way. Records of a fixed size are read and written atomically,
 # so there is no lock that a killed worker could leave held.
@@ -61,7 +63,7 @@ def worker_failure(id: int, what: str, cause: BaseException) -> Result:
 def work(
     id: int,
     count: int,
-    job: Fetcher | Delivery,
+    job: "Fetcher | Delivery",
     wiring: Wiring,
     inheritance: Inheritance,
     request: bytes,
@@ -89,8 +91,8 @@ def work(
         request = os.read(wiring.requests.fd, REQUEST.size)
 
 
-def _start(job: Fetcher | Delivery, id: int, count: int, first: Task) -> Fetcher:
-    fetcher: Fetcher = job.open() if isinstance(job, Delivery) else job
+def _start(job: "Fetcher | Delivery", id: int, count: int, first: Task) -> Fetcher:
+    fetcher: Fetcher = job if isinstance(job, Fetcher) else job.open()
     worker = describe_worker(fetcher, id, count, first)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and would compete

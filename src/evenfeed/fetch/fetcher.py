@@ -4,7 +4,7 @@ from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
-from evenfeed.errors import ConfigError, EvenfeedError, SampleError
+from evenfeed.errors import ConfigError, SampleError, WorkerError
 from evenfeed.fetch.collate import Allocate
 from evenfeed.fetch.context import Context
 from evenfeed.fetch.framework import Framework
@@ -122,6 +122,8 @@ class Fetcher:
             try:
                 sample = transform(samples[row], Context(id, step.epoch, spec, key))
                 transformed.append(sample if staging is None else staging.take(sample))
+            except WorkerError:
+                raise
             except Exception as error:
                 raise failure("Transforming", [id], error) from error
         self._seeding.end("transform")
@@ -130,7 +132,7 @@ class Fetcher:
     def _gather(self, ids: Ids, allocate: Allocate) -> Any:
         try:
             return self.reader.gather(ids, allocate)
-        except EvenfeedError:
+        except WorkerError:
             raise
         except Exception:  # sample by sample, the same fault gets a name
             return self._collate(self.reader.read(ids.tolist(), None, None), ids, allocate)
@@ -140,7 +142,7 @@ class Fetcher:
             _require_samples(samples, ids.tolist())
         try:
             return self.framework.collate(samples, allocate)
-        except EvenfeedError:
+        except WorkerError:
             raise
         except Exception as error:
             id_list = ids.tolist()

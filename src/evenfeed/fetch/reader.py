@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from evenfeed.errors import ConfigError, SampleError
+from evenfeed.errors import ConfigError, SampleError, WorkerError
 from evenfeed.fetch.collate import Allocate
 from evenfeed.fetch.columns import count_rows, map_columns, read_row
 from evenfeed.fetch.framework import Framework
@@ -70,6 +70,8 @@ class Reader:
                     if reseed is not None:
                         reseed(row)
                     samples.append(dataset[id] if staging is None else staging.take(dataset[id]))
+        except WorkerError:  # staging found no memory, which is not the sample's fault
+            raise
         except Exception as error:
             raise failure("Reading", [ids[len(samples)]], error) from error
         return samples

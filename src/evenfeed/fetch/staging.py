@@ -52,7 +52,9 @@ class Staging:
         if self._row == 0 and (batch := self._empty_batch(value)) is not None:
             self._batches[path] = kind, batch
 
-        staged_kind, batch = self._batches.get(path, (None, None))
+        if path not in self._batches:
+            return value
+        staged_kind, batch = self._batches[path]
         if kind is not staged_kind or (value.shape, value.dtype) != (batch.shape[1:], batch.dtype):
             return value
         batch[self._row] = value

@@ -49,7 +49,7 @@ class Torch(Framework):
             torch_collate.collate_tensor_fn: lambda items, **_: _stack_tensors(items, allocate),
             _stack_privately: lambda items, **_: _stack_tensors(items, allocate),
             torch_collate.collate_numpy_array_fn: lambda items, **_: _stack_arrays(items, allocate),
-            torch_collate.collate_int_fn: _stack_integers,
+            torch_collate.collate_int_fn: lambda items, **_: _stack_integers(items),
         }
         # Read each time, since callers may register rules of their own.
         rules = {kind: faster.get(rule, rule) for kind, rule in _RULES.items()}
@@ -130,7 +130,7 @@ def _stack_privately(tensors: Sequence[torch.Tensor], **_: Any) -> torch.Tensor:
     return torch.stack(list(tensors))
 
 
-def _stack_integers(values: Sequence[Any], **_: Any) -> torch.Tensor:
+def _stack_integers(values: Sequence[Any]) -> torch.Tensor:
     if set(map(type, values)) == {int}:
         return torch.from_numpy(np.array(values, np.int64))  # a third of torch.tensor's time
     return torch.tensor(values)

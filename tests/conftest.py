@@ -1,0 +1,22 @@
+import os
+
+from hypothesis import HealthCheck, settings
+
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    GLOO_SOCKET_IFNAME="lo",
+    OMP_NUM_THREADS="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+)
+for name in ("RANK", "WORLD_SIZE"):
+    os.environ.pop(name, None)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=120,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")

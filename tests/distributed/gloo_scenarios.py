@@ -1,0 +1,130 @@
+"""What each rank of test_gloo.py does."""
+
+import os
+import warnings
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DistributedSampler, TensorDataset
+
+from evenfeed import EvenfeedWarning
+from evenfeed.torch import DataLoader
+from tests.distributed.launch import error_of, run_scenarios
+from tests.support import flat, lists, updates
+
+
+def built_before_the_group():
+    """As under multiprocessing.spawn, where nothing in the environment tells of other ranks."""
+    rank, world_size = int(os.environ.pop("RANK")), int(os.environ.pop("WORLD_SIZE"))
+    untouched = DataLoader(range(12), 2, distributed=True)
+    looked_at = DataLoader(range(12), global_batch_size=6)
+    next(iter(looked_at))
+    running = iter(DataLoader(range(12), global_batch_size=6))
+    next(running)
+    measured = DataLoader(range(12), 2, distributed=True)
+    len(measured)
+    unasked = DataLoader(range(12), 2)
+
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
+    dist.init_process_group("gloo")
+    del os.environ["WORLD_SIZE"]  # so that only the group can be the source
+    return {
+        "untouched": updates([untouched]),
+        "looked_at": updates([looked_at]),
+        "running": next(running).tolist(),
+        "measured": error_of(measured.peek),
+        "unasked": error_of(unasked.peek),
+    }
+
+
+def uneven_epoch_then_validation():
+    dist.barrier()
+    group = dist.new_group(timeout=timedelta(seconds=10))
+    phases = []
+    for shuffle in (True, False):
+        loader = DataLoader(range(17), 4, shuffle, seed=0, distributed=True, num_workers=1)
+        phases.append([])
+        for batch, step in loader.steps():
+            dist.all_reduce(torch.ones(1), group=group)
+            phases[-1].append(batch[step.mask].tolist())
+    return phases
+
+
+def global_generators_differ():
+    torch.manual_seed(dist.get_rank())
+    with warnings.catch_warnings(action="ignore", category=EvenfeedWarning):
+        loader = DataLoader(range(64), 4, shuffle=True, distributed=True)
+    epochs = []
+    for _ in range(2):
+        epochs.append(flat(updates([loader])))
+        if dist.get_rank() == 0:
+            torch.rand(100)
+    return epochs
+
+
+def loaders_disagree():
+    rank, errors = dist.get_rank(), {}
+    for field, options in {
+        "seed": {"seed": rank},
+        "length": {"dataset": range(60 + rank)},
+        "global_batch_size": {"batch_size": 2 + rank},
+    }.items():
+        common = {"dataset": range(60), "batch_size": 2, "seed": 0, "distributed": True}
+        loader = DataLoader(**common | options)
+        dist.barrier()
+        errors[field] = error_of(loader.peek)
+    return errors
+
+
+def one_rank_works_alone():
+    alone = None
+    if dist.get_rank() == 0:
+        DataLoader(range(7), global_batch_size=6).peek()
+        alone = flat(lists(DataLoader(range(5), 2, distributed=False)))
+    together = DataLoader(range(12), global_batch_size=6)
+    dist.barrier()
+    return alone, flat(lists(together))
+
+
+def sampler_from_the_group():
+    loader = DataLoader(range(25), 4, sampler=DistributedSampler(range(25)))
+    return flat(updates([loader]))
+
+
+def train(**options):
+    torch.manual_seed(0)
+    dataset = TensorDataset(torch.randn(37, 3), torch.randn(37))
+    model = torch.nn.Linear(3, 1)
+    parallel = torch.nn.parallel.DistributedDataParallel(model) if not options else model
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    options = options or {"micro_batches": 2}
+    loader = DataLoader(dataset, global_batch_size=12, shuffle=True, seed=1, **options)
+    for (x, y), step in loader.steps(epochs=2):
+        losses = (parallel(x)[:, 0] - y) ** 2
+        weighted = (losses * step.weights).sum() * step.loss_scale
+        (losses.mean() if parallel is model else weighted).backward()
+        if step.ends_update:
+            optimizer.step()
+            optimizer.zero_grad()
+    return model.weight[0].tolist()
+
+
+def ddp_with_accumulation():
+    return train(), train(distributed=False)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("error", EvenfeedWarning)
+    run_scenarios(
+        [
+            built_before_the_group,
+            uneven_epoch_then_validation,
+            global_generators_differ,
+            loaders_disagree,
+            one_rank_works_alone,
+            sampler_from_the_group,
+            ddp_with_accumulation,
+        ]
+    )
+    dist.destroy_process_group()

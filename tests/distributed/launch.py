@@ -1,0 +1,54 @@
+"""Runs a module's scenarios on real ranks. A launch takes seconds, so it serves many tests."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+from tests.support import ROOT
+
+
+class Results:
+    def __init__(self, folder, world_size):
+        self.folder, self.world_size = folder, world_size
+        self._ranks = [json.loads((folder / f"{r}.json").read_text()) for r in range(world_size)]
+
+    def __getitem__(self, scenario):
+        """What the scenario returned on each rank."""
+        outcomes = [rank[scenario] for rank in self._ranks]
+        for outcome in outcomes:
+            assert "raised" not in outcome, outcome["raised"]
+        return [outcome["returned"] for outcome in outcomes]
+
+
+def launch(module, world_size, folder):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world_size}"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", module, folder]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=280)
+    assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-6000:]
+    return Results(folder, world_size)
+
+
+def run_scenarios(scenarios):
+    """The main program of a rank."""
+    outcomes = {}
+    for scenario in scenarios:
+        try:
+            outcomes[scenario.__name__] = {"returned": scenario()}
+        except Exception:
+            outcomes[scenario.__name__] = {"raised": traceback.format_exc()}
+            traceback.print_exc()
+    Path(sys.argv[1], f"{os.environ['RANK']}.json").write_text(json.dumps(outcomes))
+
+
+def error_of(action):
+    try:
+        action()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None

@@ -1,0 +1,57 @@
+import pytest
+
+from tests.distributed.launch import launch
+from tests.support import flat
+
+
+@pytest.fixture(scope="module", params=[2, 3])
+def ranks(request, tmp_path_factory):
+    return launch(
+        "tests.distributed.gloo_scenarios", request.param, tmp_path_factory.mktemp("gloo")
+    )
+
+
+def gathered(steps_of_ranks):
+    return flat(flat(step) for step in zip(*steps_of_ranks, strict=True))
+
+
+def test_a_loader_built_before_the_group_does_not_go_on_alone(ranks):
+    results = ranks["built_before_the_group"]
+    for name in ("untouched", "looked_at"):
+        assert gathered(result[name] for result in results) == list(range(12))
+    assert flat(result["running"] for result in results) == list(range(6, 12))
+    for result in results:
+        assert "after init_process_group" in result["measured"]
+        assert "distributed=True" in result["unasked"]
+
+
+def test_an_uneven_epoch_ends_on_all_ranks_at_once(ranks):
+    for phase in zip(*ranks["uneven_epoch_then_validation"], strict=True):
+        assert {len(steps) for steps in phase} == {{2: 3, 3: 2}[ranks.world_size]}
+        assert sorted(gathered(phase)) == list(range(17))
+
+
+def test_ranks_stay_disjoint_whatever_their_global_generators_do(ranks):
+    for epoch in zip(*ranks["global_generators_differ"], strict=True):
+        assert sorted(flat(epoch)) == list(range(64))
+
+
+def test_every_rank_is_told_which_field_differs(ranks):
+    for errors in ranks["loaders_disagree"]:
+        for field, error in errors.items():
+            assert error.startswith(f"ConfigError: The ranks' loaders disagree on {field} ")
+
+
+def test_one_rank_may_peek_and_evaluate_alone(ranks):
+    alone, together = zip(*ranks["one_rank_works_alone"], strict=True)
+    assert alone[0] == list(range(5))
+    assert sorted(flat(together)) == list(range(12))
+
+
+def test_a_distributed_sampler_splits_once(ranks):
+    assert sorted(flat(ranks["sampler_from_the_group"])) == list(range(25))
+
+
+def test_ddp_with_accumulation_and_filler_equals_one_process_with_a_plain_mean(ranks):
+    for distributed, alone in ranks["ddp_with_accumulation"]:
+        assert distributed == pytest.approx(alone, abs=1e-6)

@@ -1,0 +1,207 @@
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from evenfeed import Loader, WorkerError
+from tests.support import Calls, Counter, flat, is_gone, lists, run_script, take, wait_until
+
+
+@pytest.mark.parametrize(
+    ("die", "match"),
+    [
+        (lambda: os._exit(7), "exited with code 7"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL.*memory"),
+        (lambda: os.kill(os.getpid(), signal.SIGTERM), "signal 15"),
+    ],
+)
+def test_a_dead_worker_is_an_error_and_the_position_survives(die, match, tmp_path):
+    def read(id):
+        if id == 21 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            die()
+        return id
+
+    loader, seen = Loader(Calls(40, read), 2, num_workers=2), []
+    with pytest.raises(WorkerError, match=match):
+        seen.extend(loader)
+    assert loader.index == len(seen)
+    assert flat(lists([*seen, *loader])) == list(range(40))
+
+
+def test_a_worker_whose_child_outlives_it_is_still_missed():
+    def read(id):
+        if os.fork() == 0:
+            time.sleep(5)
+        os._exit(1)
+
+    with pytest.raises(WorkerError, match="exited with code 1"):
+        Loader(Calls(1, read), 1, num_workers=1, timeout=4).peek()
+
+
+def test_ctrl_c_while_waiting_keeps_the_position():
+    trainer, interrupted = os.getpid(), Counter()
+
+    def read(id):
+        if id == 6 and not interrupted.value:
+            interrupted.add()
+            time.sleep(0.5)
+            os.kill(trainer, signal.SIGINT)
+            time.sleep(30)
+        return id
+
+    loader, seen = Loader(Calls(12, read), 2, num_workers=2), []
+    with pytest.raises(KeyboardInterrupt):
+        seen.extend(loader)
+    assert flat(lists([*seen, *loader])) == list(range(12))
+
+
+def test_a_batch_that_cannot_be_pickled_says_so():
+    with pytest.raises(WorkerError, match=r"cannot leave its worker.*lock"):
+        Loader(Calls(2, lambda _: threading.Lock()), 2, num_workers=1).peek()
+
+
+def test_a_collate_fn_may_reuse_its_buffer():
+    buffer = np.zeros(2)
+
+    def collate_fn(ids):
+        buffer[:] = ids
+        return buffer
+
+    assert flat(lists(Loader(range(900), 2, collate_fn=collate_fn, num_workers=1))) == [*range(900)]
+
+
+def test_a_slow_batch_holds_up_only_its_own_worker():
+    later = Counter()
+
+    def read(id):
+        if id == 3:
+            wait_until(lambda: later.value >= 4)
+        elif id > 3:
+            later.add()
+        time.sleep(0.01)
+        return id
+
+    assert flat(lists(Loader(Calls(12, read), 1, num_workers=2))) == list(range(12))
+
+
+def test_large_batches_are_prefetched_within_a_byte_limit():
+    reads = Counter()
+    dataset = Calls(50, lambda _: reads.add() or np.zeros(100 << 20, np.uint8))
+    with Loader(dataset, 1, num_workers=2) as loader:
+        next(iter(loader))
+        wait_until(lambda: reads.value >= 4)
+        time.sleep(0.5)
+        assert reads.value == 4  # the one handed out, and one more than there are workers
+
+
+def test_workers_outlive_the_thread_that_started_them():
+    loader = Loader(Calls(400, lambda id: time.sleep(0.001) or id), 2, num_workers=2)
+    batches, first = iter(loader), []
+    thread = threading.Thread(target=lambda: first.extend(take(batches, 2)))
+    thread.start()
+    thread.join()
+    assert flat(lists([*first, *batches])) == list(range(400))
+
+
+@pytest.mark.parametrize("from_thread", [False, True])
+def test_workers_die_with_a_killed_trainer(from_thread):
+    source = f"""if True:
+        import threading, time, evenfeed
+        loader = evenfeed.Loader(range(8), 2, num_workers=2)
+        thread = threading.Thread(target=loader.peek)
+        (thread.start(), thread.join()) if {from_thread} else loader.peek()
+        print(flush=True)
+        time.sleep(60)
+    """
+    with subprocess.Popen([sys.executable, "-c", source], stdout=subprocess.PIPE) as trainer:
+        trainer.stdout.readline()
+        pids = [child.pid for child in psutil.Process(trainer.pid).children()]
+        trainer.kill()
+    assert len(pids) == 2
+    wait_until(lambda: all(map(is_gone, pids)))
+
+
+def test_a_lock_held_at_the_fork_does_not_hang_numpys_generator():
+    held, done = threading.Event(), threading.Event()
+
+    def hold():
+        with np.random.get_bit_generator().lock:
+            held.set()
+            done.wait()
+
+    thread = threading.Thread(target=hold)
+    thread.start()
+    held.wait()
+    try:
+        batch = Loader(Calls(2, lambda _: np.random.rand()), 2, num_workers=1, timeout=20).peek()
+    finally:
+        done.set()
+        thread.join()
+    assert batch[0] != batch[1]
+
+
+def test_workers_keep_sharing_the_offset_of_a_log(tmp_path):
+    with open(tmp_path / "log", "wb", buffering=0) as log:
+        dataset = Calls(20, lambda id: log.write(b"x"))
+        list(Loader(dataset, 2, num_workers=2, persistent_workers=False))
+    assert (tmp_path / "log").read_bytes() == b"x" * 20
+
+
+def test_descriptors_are_given_back():
+    def cycle():
+        list(Loader(np.zeros((8, 9000)), 2, num_workers=2))
+        return psutil.Process().num_fds()
+
+    first = cycle()
+    assert max(cycle() for _ in range(3)) <= first
+
+
+def test_without_memfd_a_nameless_file_serves(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create")
+    data = np.random.default_rng(0).random((8, 90_000))
+    assert np.array_equal(np.concatenate(list(Loader(data, 2, num_workers=2))), data)
+
+
+def test_shared_memory_that_cannot_be_had_is_an_error_with_the_bytes(tmp_path):
+    source = """
+        import resource, numpy as np, evenfeed
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+        try:
+            evenfeed.Loader([np.zeros(4_000_000, np.uint8)] * 2, 2, num_workers=1).peek()
+        except evenfeed.WorkerError as error:
+            print(error)
+    """
+    assert "8,000,000 bytes of shared memory" in run_script(tmp_path, source)
+
+
+def test_beside_a_running_jax_workers_start_clean_and_share_arrays(tmp_path):
+    source = """
+        import sys, warnings, dataclasses
+        import numpy as np, psutil, evenfeed
+
+        @dataclasses.dataclass
+        class Sample:
+            total: float
+            has_jax: bool
+
+        if __name__ == "__main__":
+            import jax
+            jax.jit(lambda x: x + 1)(1)
+            warnings.simplefilter("error")
+            offset, data = 5, np.ones((256, 1 << 20), np.uint8)
+            describe = lambda row, _: Sample(int(row.sum()) + offset, "jax" in sys.modules)
+            with evenfeed.Loader(data, 8, transform=describe, num_workers=2) as loader:
+                for batch in loader:
+                    assert type(batch) is Sample and not batch.has_jax.any()
+                    assert batch.total.tolist() == [2**20 + 5] * 8
+                maps = [m for p in psutil.Process().children() for m in p.memory_maps()]
+                print(sum(m.anonymous for m in maps) < data.nbytes)
+    """
+    assert run_script(tmp_path, source) == "True\n"

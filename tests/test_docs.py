@@ -1,0 +1,69 @@
+"""The manual's examples run, also from an installed package, and so does the demo."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page):
+    """Blocks marked `python` are whole programs; those marked `py` are fragments."""
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run(*command, cwd):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run_and_links_lead_somewhere(page):
+    for example in examples(page):
+        exec(example, {"__name__": "example"})
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_first_example_runs_from_a_wheel_and_from_a_git_url(tmp_path):
+    source, python = tmp_path / "source", tmp_path / "venv/bin/python"
+    shutil.copytree(ROOT / "src", source / "src")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):
+        run("git", *command, cwd=source)
+    run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    program = [python, "-c", examples(PAGES[0])[0]]
+
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", source, cwd=tmp_path)
+    run(
+        *pip, "install", "--no-compile", "--no-deps", "numpy", *tmp_path.glob("*.whl"), cwd=tmp_path
+    )
+    assert run(*program, cwd=tmp_path) == "0 10\n"
+    with_workers = "import evenfeed; print(evenfeed.Loader(range(4), 2, num_workers=1).peek())"
+    assert run(python, "-c", with_workers, cwd=tmp_path) == "[0 1]\n"
+    assert list(tmp_path.glob("venv/lib/*/site-packages/evenfeed/py.typed"))
+
+    run(*pip, "uninstall", "--yes", "evenfeed", cwd=tmp_path)
+    run(*pip, "install", f"git+{source.as_uri()}", cwd=tmp_path)
+    assert run(*program, cwd=tmp_path) == "0 10\n"
+
+
+def test_the_demo_survives_a_kill_and_proves_it(tmp_path):
+    demo = ROOT / "examples/resume_on_other_ranks.py"
+    output = run(sys.executable, demo, "--epochs=3", "--resume-ranks=1", cwd=tmp_path)
+    assert "resumed at epoch 1, batch 11 of 30" in output
+    assert "Trained on 3 times: 1437 of 1437 samples" in output
+    assert "Tested on 360 of 360 samples" in output

@@ -1,0 +1,80 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from evenfeed import Loader, StateError
+from tests.support import lists, take
+
+OPTIONS = {"dataset": range(100), "global_batch_size": 10, "shuffle": True, "seed": 7}
+
+
+def saved():
+    loader = Loader(**OPTIONS)
+    loader.seek(13)
+    return loader.state_dict()
+
+
+def assert_refused(state, match, **options):
+    loader = Loader(**OPTIONS | options)
+    loader.seek(2)
+    with pytest.raises(StateError, match=match):
+        loader.load_state_dict(state)
+    assert (loader.epoch, loader.index) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("change", "match"),
+    [
+        ({"dataset": range(101)}, "length was 100 and is now 101"),
+        ({"seed": 8}, "seed was 7 and is now 8"),
+        ({"shuffle": False}, "shuffle was True"),
+        ({"global_batch_size": 20}, "global_batch_size was 10.*resize=True"),
+        ({"last_batch": "drop"}, "last_batch"),
+    ],
+)
+def test_another_loaders_state_names_the_field(change, match):
+    assert_refused(saved(), match, **change)
+
+
+def test_resize_accepts_only_the_size():
+    with pytest.raises(StateError, match="seed"):
+        Loader(**OPTIONS | {"seed": 8}).load_state_dict(saved(), resize=True)
+
+
+@pytest.mark.parametrize("state", [None, [], "state.json", {}, {"_snapshot": 1, "version": 1}])
+def test_a_foreign_state_is_refused(state):
+    assert_refused(state, "not an evenfeed state")
+
+
+def test_a_newer_state_is_refused():
+    assert_refused({"format": "evenfeed", "version": 2}, "newer evenfeed.*Upgrade")
+
+
+@pytest.mark.parametrize("key", saved())
+def test_any_damage_is_noticed(key):
+    state = saved()
+    assert_refused({k: v for k, v in state.items() if k != key}, key)
+    for value in (None, -1, 10**30, 1.5, "x", [1], np.zeros(2)):
+        assert_refused(state | {key: value}, "damaged|another loader|newer|not an evenfeed")
+
+
+def test_scalars_may_come_back_as_arrays():
+    loader = Loader(**OPTIONS)
+    loader.load_state_dict({key: np.array(value) for key, value in saved().items()})
+    assert loader.state_dict() == saved()
+
+
+def test_padding_does_not_change_the_state():
+    loader = Loader(**OPTIONS, last_batch="pad")
+    loader.load_state_dict(saved())
+    assert (loader.epoch, loader.index) == (1, 3)
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).with_name("fixtures").glob("state-*.json")))
+def test_states_of_every_format_version_continue_in_the_same_order(path):
+    for case in json.loads(path.read_text()):
+        loader = Loader(range(case["length"]), **case["options"])
+        loader.load_state_dict(case["state"])
+        assert lists(take(loader.forever(), len(case["batches"]))) == case["batches"]

@@ -1,0 +1,63 @@
+import time
+
+import pytest
+import torch
+
+from evenfeed import SampleError
+from evenfeed.torch import DataLoader
+from tests.support import Calls, flat, lists
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+class Movable:
+    """A batch type with a `to` of its own, like a graph library's."""
+
+    moved = []  # noqa: RUF012
+
+    def __init__(self, ids):
+        self.ids = ids
+
+    def to(self, device):
+        self.moved.append(self.ids)
+        return self
+
+
+def test_the_next_batch_is_moved_ahead_without_moving_the_position():
+    Movable.moved.clear()
+    loader = DataLoader(range(400), collate_fn=Movable, num_workers=2, device="cpu")
+    batches, ahead = iter(loader), []
+    for index in range(20):
+        assert next(batches).ids == [index]
+        assert loader.index == index + 1
+        ahead.append(len(Movable.moved) - loader.index)
+        time.sleep(0.01)
+    assert max(ahead) == 1
+
+
+def test_an_error_in_the_batch_ahead_waits_for_its_turn():
+    loader, seen = DataLoader(Calls(9, lambda i: i + 0 / (i - 6)), num_workers=2, device="cpu"), []
+    with pytest.raises(SampleError, match="sample 6"):
+        seen.extend(time.sleep(0.02) or batch for batch in loader)
+    assert (flat(lists(seen)), loader.index) == (list(range(6)), 6)
+
+
+def test_pin_memory_pins_where_there_is_a_gpu():
+    batch = DataLoader(torch.arange(4), 2, pin_memory=True, num_workers=1).peek()
+    assert (batch.tolist(), batch.is_pinned()) == ([0, 1], torch.cuda.is_available())
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "engine", [{}, {"num_workers": 2}, {"num_workers": 2, "worker_type": "thread"}]
+)
+@pytest.mark.parametrize("delivery", [{"device": "cuda"}, {"pin_memory": True}])
+def test_batches_reach_a_busy_gpu_intact(engine, delivery):
+    dataset = Calls(800, lambda id: torch.full((3, 224, 224), float(id)))
+    work, extremes = torch.randn(4096, 4096, device="cuda"), []
+    for batch in DataLoader(dataset, 8, **engine, **delivery):
+        assert batch.is_cuda or batch.is_pinned()
+        rows = batch.cuda(non_blocking=True).flatten(1)
+        work @ work
+        extremes.append(torch.stack(rows.aminmax(dim=1)))
+    assert torch.cat(extremes, 1).tolist() == [list(range(800))] * 2
