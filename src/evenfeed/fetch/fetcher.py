@@ -106,7 +106,7 @@ class Fetcher:
         seeding.end("read")
         if transform is not None:
             samples = self._transform(transform, samples, step, ids, staging)
-        self._stages = staging is not None and staging.found_any
+        self._stages = staging is not None and staging.helped
         return samples
 
     def _transform(

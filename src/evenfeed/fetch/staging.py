@@ -4,8 +4,11 @@ The array is then still in the cache, and its memory is free for the next sample
 Collecting all samples first would write each to main memory, in fresh pages, and read it back.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 LARGE = 64 << 10  # bytes; below this the walk costs more than it saves
 _LONGEST_WALKED = 16  # a longer list holds numbers, not images
@@ -32,11 +35,13 @@ class Staging:
     def __init__(self, empty_batch: Callable[[Any], Any]) -> None:
         self._empty_batch = empty_batch
         self._batches: dict[tuple[Any, ...], tuple[type, Any]] = {}  # by path within a sample
+        self._owners: list[weakref.ref[Any]] = []  # of the first row's memory
         self._row = -1
 
     @property
-    def found_any(self) -> bool:
-        return bool(self._batches)
+    def helped(self) -> bool:
+        """Whether any memory was freed. Views of what the dataset keeps gain nothing here."""
+        return any(owner() is None for owner in self._owners)
 
     def take(self, sample: Any) -> Any:
         """The next row's sample, with its large arrays moved out."""
@@ -51,6 +56,7 @@ class Staging:
             return kind(self._walk(item, (*path, i)) for i, item in enumerate(value))
         if self._row == 0 and (batch := self._empty_batch(value)) is not None:
             self._batches[path] = kind, batch
+            self._owners.append(weakref.ref(_owner(value)))
 
         if path not in self._batches:
             return value
@@ -59,3 +65,8 @@ class Staging:
             return value
         batch[self._row] = value
         return Staged(batch, self._row)
+
+
+def _owner(array: Any) -> Any:
+    base = array.base if isinstance(array, np.ndarray) else array._base
+    return base if isinstance(base, type(array)) else array

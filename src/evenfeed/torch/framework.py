@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.random  # else the first batch would wait for it
 import torch
 from torch.utils.data import Subset, TensorDataset
 from torch.utils.data._utils import collate as torch_collate
