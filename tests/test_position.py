@@ -151,9 +151,17 @@ def test_leaving_a_pass_on_several_ranks_warns_once():
 def test_setting_the_current_epoch_keeps_the_position():
     loader = restored(7)
     loader.set_epoch(1)
-    assert lists(take(loader, 2)) == epoch(1)[2:4]
+    batches = iter(loader)
+    assert lists(take(batches, 2)) == epoch(1)[2:4]
     loader.set_epoch(1)
-    assert lists(loader) == epoch(1)[4:]
+    assert lists(batches) == epoch(1)[4:]
+
+
+def test_a_validation_after_a_cut_short_one_is_whole_even_if_the_epoch_is_set():
+    loader = Loader(range(20), 4)
+    for count in (2, 5):  # Lightning's sanity check, then its first validation
+        loader.set_epoch(0)
+        assert flat(lists(take(loader, count))) == list(range(4 * count))
 
 
 @pytest.mark.parametrize("looks", [False, True])

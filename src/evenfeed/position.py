@@ -64,8 +64,8 @@ class Position:
                 self._undo(peek)
             return False  # a peek at this epoch stays a peek
         if epoch == self.epoch:
-            if self.current is not None:
-                self.keep(self.current)
+            if peek is not None:
+                self.keep(peek)  # it ended the last epoch, and the caller has moved on
             return False
         if self._restored or (peek is not None and peek.restored):
             warn(
