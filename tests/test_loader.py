@@ -147,8 +147,8 @@ def test_repr_says_where_the_loader_is():
     loader = Loader(range(1000), 8, shuffle=True, rank=1, world_size=2)
     loader.seek(70)
     assert repr(loader) == (
-        "<Loader of 1,000 samples, shuffled, seed 0, global batch 16, rank 1 of 2, 0 workers, "
-        "at epoch 1, batch 7 of 63>"
+        "<Loader of 1,000 samples in 63 batches, global batch 16, shuffled, seed 0, rank 1 of 2, "
+        "0 workers, at epoch 1, batch 7>"
     )
 
 

@@ -164,6 +164,31 @@ def test_a_validation_after_a_cut_short_one_is_whole_even_if_the_epoch_is_set():
         assert flat(lists(take(loader, count))) == list(range(4 * count))
 
 
+def test_a_short_look_between_set_epochs_takes_nothing_from_them():
+    loader = make()
+    for number in range(3):
+        loader.set_epoch(number)
+        assert lists(loader) == epoch(number)
+        take(loader, 3)
+
+
+def test_drawing_batches_from_ever_new_iterators_warns():
+    loader = make()
+    for _ in range(10):
+        next(iter(loader))
+    with pytest.warns(EvenfeedWarning, match="forever"):
+        next(iter(loader))
+
+
+def test_a_set_epoch_that_changes_the_length_is_refused():
+    class Grows(list):
+        def set_epoch(self, epoch):
+            self.extend([0] * epoch)
+
+    with pytest.raises(ConfigError, match=r"set_epoch\(1\) changed its length from 4 to 5"):
+        list(Loader(Grows(range(4)), 2).steps(2))
+
+
 @pytest.mark.parametrize("looks", [False, True])
 def test_throwing_a_restored_position_away_warns(looks):
     loader = restored(7)

@@ -1,5 +1,7 @@
 """Feeds training data to many GPUs: split once, every sample once, resume anywhere."""
 
+from typing import TYPE_CHECKING, Any
+
 from evenfeed.errors import (
     ConfigError,
     EvenfeedError,
@@ -11,6 +13,11 @@ from evenfeed.errors import (
 from evenfeed.fetch.context import Context
 from evenfeed.loader import Loader
 from evenfeed.plan.step import Step
+from evenfeed.sources.presplit import Presplit
+from evenfeed.sources.stream import Stream
+
+if TYPE_CHECKING:
+    from evenfeed.auditing.audit import audit
 
 __version__ = "0.1.0"
 
@@ -20,8 +27,19 @@ __all__ = [
     "EvenfeedError",
     "EvenfeedWarning",
     "Loader",
+    "Presplit",
     "SampleError",
     "StateError",
     "Step",
+    "Stream",
     "WorkerError",
+    "audit",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "audit":  # imported on first use, to keep `import evenfeed` quick
+        from evenfeed.auditing.audit import audit
+
+        return audit
+    raise AttributeError(f"module 'evenfeed' has no attribute {name!r}")

@@ -5,15 +5,14 @@ There is no collective and nothing waits, so one rank may build or use a loader 
 
 import contextlib
 import json
-import os
 import sys
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from evenfeed.errors import ConfigError
+from evenfeed.errors import ConfigError, warn
 from evenfeed.plan.hashing import derive_key
-from evenfeed.ranks import Ranks, process_group
+from evenfeed.ranks import Ranks, group_store, process_group, store_key
 
 _built: Counter[int] = Counter()
 
@@ -26,15 +25,14 @@ class Agreement:
         self._site = _call_site()
         self._key: str | None = None
         self._done = False
+        self._loops: set[int] = set()
 
     def announce(self, ranks: Ranks, identity: Mapping[str, Any]) -> None:
         store = _store(ranks)
         if store is None or self._key is not None:
             return
         _built[self._site] += 1
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives restarts
-        key = f"evenfeed/{attempt}/{ranks.world_size}/{self._site}/{_built[self._site]}"
-        self._key = key
+        key = self._key = store_key(ranks.world_size, self._site, _built[self._site])
         with contextlib.suppress(RuntimeError):  # the rank that hosts the store has finished
             mine = json.dumps([ranks.rank, identity])
             first_rank, first = json.loads(store.compare_set(key, "", mine))
@@ -65,13 +63,28 @@ class Agreement:
             )
         self._done = everyone
 
+    def compare_position(self, ranks: Ranks, epoch: int, index: int) -> None:
+        """Warn if another rank was elsewhere when it first came to the loop that is starting."""
+        store = None if self._key is None else _store(ranks)
+        if store is None or (loop := _call_site()) in self._loops:
+            return
+        self._loops.add(loop)
+        mine = f"batch {index} of epoch {epoch}"
+        with contextlib.suppress(RuntimeError):
+            first = store.compare_set(f"{self._key}/{loop}", "", mine).decode()
+            if first != mine:
+                warn(
+                    f"Rank {ranks.rank} starts at {mine}, but another rank at {first}, so they "
+                    "will overlap or fall out of step. Load the state, and call set_epoch, on all."
+                )
+
 
 def _store(ranks: Ranks) -> Any:
     """The store, if the loader spans the whole group. Smaller worlds may differ on purpose."""
     group = process_group()
     if group is None or ranks.world_size == 1 or ranks.world_size != group.get_world_size():
         return None
-    return group.distributed_c10d._get_default_store()
+    return group_store()
 
 
 def _call_site() -> int:

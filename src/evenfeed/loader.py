@@ -1,45 +1,23 @@
-"""The loader: a plan, an engine that makes its batches, and a position in it."""
+"""The loader: a feed of batches, and a position in it."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 from evenfeed import options
-from evenfeed.engine.base import Engine, Workers
-from evenfeed.engine.choose import choose_engine
+from evenfeed.engine.delivering import Destination
 from evenfeed.errors import ConfigError, warn
+from evenfeed.feed import Feed, PlannedFeed
 from evenfeed.fetch.context import Context
-from evenfeed.fetch.fetcher import Fetcher, Recipe
 from evenfeed.fetch.framework import Framework
-from evenfeed.fetch.reader import Reader
 from evenfeed.plan.batching import LastBatch
 from evenfeed.plan.hashing import Ids
-from evenfeed.plan.plan import Plan
-from evenfeed.plan.step import MaskWatch, Step, StepStyle
-from evenfeed.planner import Intent, Planner
+from evenfeed.plan.step import MaskWatch, Step
 from evenfeed.position import Pass, Position
-from evenfeed.state import State, write_state
+from evenfeed.ranks import Ranks
+from evenfeed.settings import Intent, Settings
 
-
-@dataclass(frozen=True)
-class Settings:
-    """A loader's checked arguments, in the form in which an adapter amends them."""
-
-    intent: Intent
-    recipe: Recipe
-    workers: Workers
-    framework: Framework
-
-
-@dataclass(frozen=True)
-class _Running:
-    """What a loader makes when first asked for a batch. It serves one plan in one process."""
-
-    fetcher: Fetcher
-    engine: Engine
-    style: StepStyle
-    pid: int
+_PEEKS_BEFORE_WARNING = 10
 
 
 class Loader:
@@ -49,7 +27,8 @@ class Loader:
     of ranks or workers, on timing, or on any global random generator.
 
     Args:
-        dataset: An object with `__len__` and `__getitem__`, an array, or a dict of arrays.
+        dataset: An object with `__len__` and `__getitem__`, an array, a dict of arrays, or a
+            `Presplit`.
         batch_size: Rows per rank and batch.
         global_batch_size: Rows per update over all ranks. Pass this or `batch_size`.
         batching: Reserved for batches of varying size.
@@ -111,14 +90,12 @@ class Loader:
         )
         recipe = options.check_recipe(transform, collate_fn, batch_transform, mask_key)
         workers = options.check_workers(num_workers, worker_type, persistent_workers, timeout)
-        self._settings = self._adapt(Settings(intent, recipe, workers, Framework()))
+        settings = Settings(intent, recipe, workers, Framework(), Destination())
 
-        self._reader = Reader(dataset, self._settings.framework)
-        self._planner = Planner(self._reader, self._settings.intent)
-        self._position = Position()
-        self._running: _Running | None = None
-        self._step: Step | None = None
+        self._dataset, self._position = dataset, Position()
         self._watch = MaskWatch(seen=mask_key is not None)
+        self._feed = self._open(dataset, settings)
+        self._step: Step | None = None
         self._filler_is_out = self._warned_of_abandoning = False
 
     # Batches
@@ -138,13 +115,11 @@ class Loader:
 
     def peek(self) -> Any:
         """The next batch. The position stays where it is."""
-        plan = self._plan()
-        self._planner.check()
         try:
-            return self._run(plan).engine.get(self.epoch * plan.batches + self.index)
+            return self._current().peek()
         finally:
             if self._position.current is None or not self._position.current.open:
-                self._rest()
+                self._feed.rest()
 
     @property
     def step(self) -> Step | None:
@@ -170,49 +145,42 @@ class Loader:
         epoch = options.integer("epoch", epoch, 0)
         self._catch_up()
         if self._position.set_epoch(epoch):
-            self._planner.enter(epoch)
+            self._feed.enter(epoch)
 
     def seek(self, update: int) -> None:
         """Move to the start of an update."""
-        self._plan()
-        self._position.move(*self._planner.place(options.integer("update", update, 0)))
+        self._position.move(*self._current().find(options.integer("update", update, 0)))
 
-    def state_dict(self, after: Step | None = None) -> State:
+    def state_dict(self, after: Step | None = None) -> dict[str, Any]:
         """The position after the last whole update handed out, or after the batch of `after`."""
-        plan = self._plan()
-        epoch, index = self._position.epoch, self._position.index
-        if after is not None:
-            if not isinstance(after, Step):
-                raise ConfigError(f"after must be a Step from loader.steps(), not {after!r}.")
-            plan = after._plan
-            epoch, index = divmod(after.epoch * plan.batches + after.index + 1, plan.batches)
-        return write_state(plan, plan.mark(epoch, index))
+        if after is not None and not isinstance(after, Step):
+            raise ConfigError(f"after must be a Step from loader.steps(), not {after!r}.")
+        return self._current().state(after)
 
     def load_state_dict(self, state: Mapping[str, Any], resize: bool = False) -> None:
         """Go on from a saved position. `resize=True` accepts another global batch size."""
-        self._plan()
-        self._position.move(*self._planner.load(state, resize=resize), restored=True)
+        self._position.move(*self._current().load(state, resize=resize), restored=True)
 
     def ids_at(self, update: int) -> Ids:
         """The real ids of all ranks in an update, in row order. No data is read."""
-        plan = self._plan()
-        return plan.step_ids(*plan.find(options.integer("update", update, 0)))
+        return self._current().ids_at(options.integer("update", update, 0))
 
     # Shape and life
 
     @property
     def dataset(self) -> Any:
-        return self._reader.dataset
+        return self._dataset
 
     def __len__(self) -> int:
         """Batches in a whole epoch, on every rank."""
-        return self._plan().batches
+        return self._current().batches()
+
+    def __bool__(self) -> bool:
+        return True
 
     def close(self) -> None:
         """Stop the workers and free their memory. The position stays, and use starts them anew."""
-        running, self._running = self._running, None
-        if running is not None:
-            running.engine.close()
+        self._feed.close()
 
     def __enter__(self) -> Self:
         return self
@@ -220,43 +188,48 @@ class Loader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_running": None}
-
     def __repr__(self) -> str:
-        plan, position = self._planner.plan, self._position
+        feed, world, position = self._feed, self._feed.world, self._position
         return (
-            f"<{type(self).__name__} of {plan.order.length:,} samples, "
-            f"{'shuffled' if plan.order.shuffle else 'in order'}, seed {plan.order.seed}, "
-            f"global batch {plan.batching.global_size}, "
-            f"rank {plan.split.rank} of {plan.split.world_size}, "
-            f"{self._settings.workers.count} workers, "
-            f"at epoch {position.epoch}, batch {position.index} of {plan.batches}>"
+            f"<{type(self).__name__} of {feed.describe()}, "
+            f"{'shuffled' if world.intent.shuffle else 'in order'}, seed {world.seed}, "
+            f"rank {world.ranks.rank} of {world.ranks.world_size}, "
+            f"{feed.settings.workers.count} workers, "
+            f"at epoch {position.epoch}, batch {position.index}>"
         )
 
-    # What an adapter overrides
+    # For adapters
 
-    def _adapt(self, settings: Settings) -> Settings:
-        return settings
+    def _open(self, dataset: Any, settings: Settings) -> Feed:
+        return PlannedFeed(dataset, settings, self._position, self._watch)
 
     def _catch_up(self) -> None:
         """Follow whatever else the caller may have used to set the position."""
 
-    def _deliver(self, engine: Engine, style: StepStyle) -> tuple[Engine, StepStyle]:
-        """Turn the batches and steps that workers see into those that the caller gets."""
-        return engine, style
+    def _current(self) -> Feed:
+        self._catch_up()
+        self._feed.world.refresh()
+        return self._feed
 
-    # What an iterator does
+    def _amend(self, ranks: Ranks | None, *, trims_filler: bool = False, **changes: Any) -> None:
+        """Ask for the split, among `ranks` unless the caller named them, and change `Settings`."""
+        feed, intent = self._feed, self._feed.settings.intent
+        intent = replace(
+            intent, ranks=intent.ranks or ranks, may_split=True, trims_filler=trims_filler
+        )
+        feed.close()
+        feed.settings = replace(feed.settings, intent=intent, **changes)
+        feed.world.amend(intent)
+        self._watch.seen |= trims_filler
+
+    # For iterators
 
     def _begin(self) -> Pass:
-        self._catch_up()
+        feed = self._current()
         gave_up = self._position.settle()
-        plan = self._plan()
-        self._planner.check()
-        self._rest()
-        if self._running is not None:
-            self._running.fetcher.start_pass()
-        shared_order = plan.split.world_size > 1 and plan.order.shuffle
+        feed.rest()
+        feed.begin()
+        shared_order = feed.world.ranks.world_size > 1 and feed.world.intent.shuffle
         if gave_up and shared_order and not self._warned_of_abandoning:
             self._warned_of_abandoning = True
             warn(
@@ -264,26 +237,27 @@ class Loader:
                 "ranks must do the same, or their samples will overlap. To be explicit, call "
                 "set_epoch on every rank; to go on with the old pass, keep its iterator."
             )
+        if self._position.peeks == _PEEKS_BEFORE_WARNING and feed.world.intent.shuffle:
+            warn(
+                "next(iter(loader)) is taken for a look at the next batch, so it keeps giving the "
+                "same one. To draw batches one by one, keep one iterator: it = loader.forever()."
+            )
         return self._position.begin()
 
     def _hand_out(self, run: Pass) -> tuple[Any, Step]:
-        position = self._position
-        position.require_current(run)
+        self._position.require_current(run)
         try:
-            fresh = position.index == 0 or self._planner.group_appeared
-            plan = self._planner.current(position) if fresh else self._planner.plan
-            running, epoch, index = self._run(plan), position.epoch, position.index
-            batch = running.engine.get(epoch * plan.batches + index)
+            batch, step = self._feed.get()
         except BaseException:
-            position.keep(run)
+            self._position.keep(run)
             raise
-        step = self._step = Step(epoch, index, plan, running.style)
-        is_last = index + 1 == plan.batches
-        position.advance(run, ends_epoch=is_last)
-        if not self._watch.seen and plan.has_filler(epoch, index):
-            self._filler_is_out = True
+        self._step, is_last = step, step.is_last
+        self._position.advance(run, ends_epoch=is_last)
+        if not self._watch.seen:
+            rows, real = step._rows
+            self._filler_is_out |= real < rows
         if is_last:
-            self._rest()
+            self._feed.rest()
         return batch, step
 
     def _check_filler(self) -> None:
@@ -296,29 +270,6 @@ class Loader:
                 "metrics. Iterate over loader.steps() and weight the loss, pass mask_key, or drop "
                 "the last batch."
             )
-
-    def _plan(self) -> Plan:
-        self._catch_up()
-        return self._planner.current(self._position)
-
-    def _run(self, plan: Plan) -> _Running:
-        running = self._running
-        if running is None or running.fetcher.plan is not plan or running.pid != os.getpid():
-            self.close()
-            settings, workers = self._settings, self._settings.workers
-            style = StepStyle(settings.framework.convert, plan.split.world_size, self._watch)
-            seeded = workers.count == 0 or workers.type == "process"
-            fetcher = Fetcher(
-                self._reader, settings.recipe, settings.framework, plan, style, seeded=seeded
-            )
-            delivery = self._deliver(choose_engine(fetcher, workers), style)
-            running = self._running = _Running(fetcher, *delivery, os.getpid())
-        return running
-
-    def _rest(self) -> None:
-        """Between passes, workers that are not persistent go, and their copy of the dataset."""
-        if self._settings.workers.count and not self._settings.workers.persistent:
-            self.close()
 
 
 class _Iterator:
@@ -359,4 +310,4 @@ class _Iterator:
 
     def __del__(self) -> None:
         if self._pass is not None and self._pass is self._loader._position.current:
-            self._loader._rest()
+            self._loader._feed.rest()

@@ -9,9 +9,9 @@ from typing import Any
 
 from evenfeed.engine.base import Workers
 from evenfeed.errors import ConfigError
-from evenfeed.fetch.fetcher import Recipe
-from evenfeed.plan.batching import FixedBatches, LastBatch
-from evenfeed.plan.plan import Split
+from evenfeed.fetch.recipe import Recipe
+from evenfeed.plan.batching import LastBatch
+from evenfeed.plan.split import Split
 from evenfeed.ranks import ALONE, Ranks
 
 
@@ -24,6 +24,12 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
         bound = "" if least is None else f" of at least {least}"
         raise ConfigError(f"{name} must be an integer{bound}, not {value!r}.")
     return number
+
+
+def seconds(name: str, value: Any) -> float:
+    if not (isinstance(value, numbers.Real) and float(value) > 0):
+        raise ConfigError(f"{name} must be a positive number of seconds, not {value!r}.")
+    return float(value)
 
 
 def flag(name: str, value: Any) -> bool:
@@ -50,23 +56,23 @@ class Sizes:
     last_batch: LastBatch
     uneven: bool
 
-    def batching(self, samples: int, split: Split) -> FixedBatches:
+    def global_size(self, split: Split, *, evenly_for: str | None = None) -> int:
+        """`evenly_for` names a source that cannot have an uneven step."""
         size = self.global_batch_size or (self.batch_size or 1) * split.blocks
-        if size % split.blocks and not self.uneven:
+        if size % split.blocks and (evenly_for or not self.uneven):
             below = size - size % split.blocks
             sizes = " or ".join(str(n) for n in (below, below + split.blocks) if n)
+            otherwise = (
+                f": a {evenly_for} cannot be uneven"
+                if evenly_for
+                else ", or pass uneven=True and weight the loss with step.weights"
+            )
             raise ConfigError(
                 f"global_batch_size={size} does not divide among {split.world_size} rank(s) with "
                 f"micro_batches={split.micro_batches}, so every step would carry filler. Use "
-                f"{sizes}, or pass uneven=True and weight the loss with step.weights."
+                f"{sizes}{otherwise}."
             )
-        batching = FixedBatches(samples, size, self.last_batch)
-        if not batching.steps_after(0):
-            raise ConfigError(
-                f"Dropping the last batch leaves nothing: an epoch has {samples} sample(s) and a "
-                f"step takes {size}. Keep the last batch, or use a smaller batch size."
-            )
-        return batching
+        return size
 
 
 def check_sizes(
@@ -130,13 +136,11 @@ def check_recipe(transform: Any, collate_fn: Any, batch_transform: Any, mask_key
 
 
 def check_workers(count: Any, type: Any, persistent: Any, timeout: Any) -> Workers:
-    if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
-        raise ConfigError(f"timeout must be a positive number of seconds or None, not {timeout!r}.")
     workers = Workers(
         integer("num_workers", count, 0),
         one_of("worker_type", type, ("process", "thread")),
         flag("persistent_workers", persistent),
-        None if timeout is None else float(timeout),
+        None if timeout is None else seconds("timeout", timeout),
     )
     if workers.count and workers.type == "process" and os.name != "posix":
         raise ConfigError(

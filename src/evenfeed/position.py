@@ -13,6 +13,7 @@ class Pass:
     index: int
     restored: bool
     handed_out: int = 0
+    repeats: bool = False  # its epoch was set again, so abandoning it does not end that epoch
     open: bool = False  # between batches, where the caller may abandon it
 
 
@@ -21,21 +22,26 @@ class Position:
 
     def __init__(self) -> None:
         self.epoch = self.index = 0
+        self.peeks = 0  # passes in a row that were undone
         self.current: Pass | None = None
-        self._restored = False  # loaded from a state, and nothing handed out since
+        self.restored = False  # loaded from a state, and nothing handed out since
 
     def settle(self) -> bool:
         """Deal with an abandoned pass. Returns whether the rest of its epoch was given up."""
         if peek := self._peek():
             self._undo(peek)
+        self.peeks = self.peeks + 1 if peek else 0
         last, self.current = self.current, None
         if last is None or not last.open or self.index == 0:
             return False
-        self.epoch, self.index = self.epoch + 1, 0
-        return True
+        if last.repeats:
+            self.index = last.index if last.epoch == self.epoch else 0
+        else:
+            self.epoch, self.index = self.epoch + 1, 0
+        return not last.repeats
 
     def begin(self) -> Pass:
-        self.current = Pass(self.epoch, self.index, self._restored)
+        self.current = Pass(self.epoch, self.index, self.restored)
         return self.current
 
     def require_current(self, run: Pass) -> None:
@@ -49,8 +55,8 @@ class Position:
         # Roll over now, not when the iterator is exhausted: trainers count batches instead.
         self.epoch, self.index = (self.epoch + 1, 0) if ends_epoch else (self.epoch, self.index + 1)
         run.handed_out += 1
-        run.open = True
-        self._restored = False
+        run.open, run.repeats = True, False
+        self.restored = False
 
     def keep(self, run: Pass) -> None:
         """The pass ended or failed rather than being abandoned, so the next goes on from here."""
@@ -66,8 +72,10 @@ class Position:
         if epoch == self.epoch:
             if peek is not None:
                 self.keep(peek)  # it ended the last epoch, and the caller has moved on
+            elif self.current is not None:
+                self.current.repeats = True
             return False
-        if self._restored or (peek is not None and peek.restored):
+        if self.restored or (peek is not None and peek.restored):
             warn(
                 f"set_epoch({epoch}) throws away the position restored from a state, in epoch "
                 f"{self.epoch}. To resume, loop over range(loader.epoch, epochs)."
@@ -77,7 +85,7 @@ class Position:
 
     def move(self, epoch: int, index: int, *, restored: bool = False) -> None:
         self.epoch, self.index = epoch, index
-        self.current, self._restored = None, restored
+        self.current, self.restored = None, restored
 
     def _peek(self) -> Pass | None:
         """The current pass, if it is no more than `next(iter(loader))` so far."""

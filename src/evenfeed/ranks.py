@@ -27,6 +27,17 @@ def group_ranks() -> Ranks | None:
     return None if group is None else Ranks(group.get_rank(), group.get_world_size())
 
 
+def group_store() -> Any:
+    """The key-value store through which the default group was set up, if there is one."""
+    group = process_group()
+    return None if group is None else group.distributed_c10d._get_default_store()
+
+
+def store_key(*parts: object) -> str:
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives restarts
+    return "/".join(map(str, ("evenfeed", attempt, *parts)))
+
+
 def environment_ranks() -> Ranks:
     """What a launcher such as torchrun has announced; one process if it has not."""
     rank, world_size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")

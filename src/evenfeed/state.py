@@ -1,51 +1,56 @@
 """The saved form of a position: a flat dict of JSON scalars with fixed keys."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from evenfeed.errors import StateError
+from evenfeed.plan.batching import LastBatch
 from evenfeed.plan.hashing import derive_key
 from evenfeed.plan.plan import Mark, Plan
 
 State = dict[str, bool | int | str]
 
 _FORMAT, _VERSION = "evenfeed", 1
-_FIELDS: dict[str, type] = {
-    "source": str,
-    "length": int,
-    "seed": int,
-    "shuffle": bool,
-    "batching": str,
-    "global_batch_size": int,
-    "last_batch": str,
-    "epoch": int,
-    "offset": int,
-    "update": int,
-}
+_MARK: dict[str, type] = dict.fromkeys(Mark._fields, int)
 _RESIZABLE = ("global_batch_size", "last_batch")
 
 
 def identity(plan: Plan) -> State:
     """What decides the samples of each step. The ranks and the workers do not."""
     return {
-        "source": "indexed",
+        "source": plan.order.source,
         "length": plan.order.length,
         "seed": plan.order.seed,
         "shuffle": plan.order.shuffle,
         "batching": "fixed",
         "global_batch_size": plan.batching.global_size,
-        # "short" and "pad" differ only in filler.
-        "last_batch": "drop" if plan.batching.last_batch == "drop" else "keep",
+        "last_batch": kept_or_dropped(plan.batching.last_batch),
     }
 
 
+def kept_or_dropped(last_batch: LastBatch) -> str:
+    return "drop" if last_batch == "drop" else "keep"  # "short" and "pad" differ only in filler
+
+
 def write_state(plan: Plan, mark: Mark) -> State:
-    fields = {**identity(plan), **mark._asdict()}
-    return {"format": _FORMAT, "version": _VERSION, **fields, "checksum": _checksum(fields)}
+    return seal({**identity(plan), **mark._asdict()})
 
 
 def read_state(state: object, plan: Plan, *, resize: bool, any_seed: bool) -> tuple[Mark, int]:
     """The position and the seed in `state`, if it is whole and fits `plan`."""
+    free = {*(_RESIZABLE if resize else ()), *(("seed",) if any_seed else ())}
+    fields = unseal(state, identity(plan), _MARK, free)
+    return Mark(*(fields[name] for name in _MARK)), fields["seed"]
+
+
+def seal(fields: State) -> State:
+    return {"format": _FORMAT, "version": _VERSION, **fields, "checksum": _checksum(fields)}
+
+
+def unseal(
+    state: object, mine: State, position: Mapping[str, type], free: Collection[str]
+) -> dict[str, Any]:
+    """The fields of `state`. Those of `mine` must be equal to it, unless they are `free`."""
     if not isinstance(state, Mapping) or _scalar(state.get("format")) != _FORMAT:
         found = f"keys {list(state)[:8]}" if isinstance(state, Mapping) else type(state).__name__
         raise StateError(
@@ -62,18 +67,19 @@ def read_state(state: object, plan: Plan, *, resize: bool, any_seed: bool) -> tu
     if version < 1:
         raise _damaged(f"its version is {version}")
 
-    fields = {name: _field(state, name, kind) for name, kind in _FIELDS.items()}
-    free = {*(_RESIZABLE if resize else ()), *(("seed",) if any_seed else ())}
-    mine = identity(plan)
+    if _field(state, "source", str) != mine["source"]:  # which decides the other fields
+        raise _does_not_fit(["source"], dict(state), mine)
+    kinds = {**{name: type(value) for name, value in mine.items()}, **position}
+    fields = {name: _field(state, name, kind) for name, kind in kinds.items()}
     if differing := [name for name in mine if name not in free and fields[name] != mine[name]]:
         raise _does_not_fit(differing, fields, mine)
     if _field(state, "checksum", str) != _checksum(fields):
         raise _damaged("its checksum does not match, so a value has changed since it was saved")
-    return Mark(fields["epoch"], fields["offset"], fields["update"]), fields["seed"]
+    return fields
 
 
 def _checksum(fields: Mapping[str, Any]) -> str:
-    return f"{derive_key(*(fields[name] for name in _FIELDS)):016x}"
+    return f"{derive_key(*fields.values()):016x}"
 
 
 def _scalar(value: Any) -> Any:
@@ -102,11 +108,16 @@ def _damaged(how: str) -> StateError:
 def _does_not_fit(names: list[str], saved: State, mine: State) -> StateError:
     listed = "; ".join(f"{name} was {saved[name]!r} and is now {mine[name]!r}" for name in names)
     remedy = "Build the loader with the dataset and arguments that it was saved with"
-    if "global_batch_size" in names:
+    if mine["source"] == saved["source"] == "stream":
+        remedy += (
+            ". Within an epoch, a Stream also needs the same ranks and workers, and each rank "
+            "needs its own state"
+        )
+    elif "presplit" in f"{mine['source']}" and "source" in names:
+        remedy += ". A Presplit needs the same number of ranks, with the same shares"
+    elif set(names) <= set(_RESIZABLE):
         remedy += (
             f" (global_batch_size={saved['global_batch_size']} keeps the steps on any number of "
-            "ranks)"
+            "ranks), or pass resize=True to go on with the new size"
         )
-    if set(names) <= set(_RESIZABLE):
-        remedy += ", or pass resize=True to go on with the new size"
     return StateError(f"This state belongs to another loader: {listed}. {remedy}.")

@@ -77,6 +77,13 @@ def loaders_disagree():
     return errors
 
 
+def only_one_rank_moves():
+    loader = DataLoader(range(60), global_batch_size=6)
+    if dist.get_rank() == 0:
+        loader.seek(3)
+    return error_of(lambda: list(loader))
+
+
 def one_rank_works_alone():
     alone = None
     if dist.get_rank() == 0:
@@ -122,6 +129,7 @@ if __name__ == "__main__":
             uneven_epoch_then_validation,
             global_generators_differ,
             loaders_disagree,
+            only_one_rank_moves,
             one_rank_works_alone,
             sampler_from_the_group,
             ddp_with_accumulation,

@@ -42,6 +42,10 @@ def test_every_rank_is_told_which_field_differs(ranks):
             assert error.startswith(f"ConfigError: The ranks' loaders disagree on {field} ")
 
 
+def test_ranks_at_different_positions_are_told(ranks):
+    assert any("Load the state" in (warning or "") for warning in ranks["only_one_rank_moves"])
+
+
 def test_one_rank_may_peek_and_evaluate_alone(ranks):
     alone, together = zip(*ranks["one_rank_works_alone"], strict=True)
     assert alone[0] == list(range(5))

@@ -1,3 +1,5 @@
+import gc
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -9,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
-from evenfeed import Loader, WorkerError
+from evenfeed import Loader, SampleError, WorkerError
 from tests.support import Calls, Counter, flat, is_gone, lists, run_script, take, wait_until
 
 
@@ -46,6 +48,7 @@ def test_a_worker_whose_child_outlives_it_is_still_missed():
 
 
 def test_ctrl_c_while_waiting_keeps_the_position():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     trainer, interrupted = os.getpid(), Counter()
 
     def read(id):
@@ -161,6 +164,53 @@ def test_descriptors_are_given_back():
 
     first = cycle()
     assert max(cycle() for _ in range(3)) <= first
+
+
+def test_a_batch_that_a_forked_child_holds_is_not_overwritten():
+    context = multiprocessing.get_context("fork")
+    finished, intact = context.Event(), Counter()
+
+    def save(batch):
+        finished.wait()
+        if batch[:, 0].tolist() == [6, 7]:
+            intact.add()
+
+    loader = Loader(Calls(400, lambda id: np.full(200_000, id)), 2, num_workers=1)
+    for batch in loader:
+        if loader.step.index == 3:
+            child = context.Process(target=save, args=(batch,))
+            child.start()
+    finished.set()
+    child.join()
+    assert intact.value == 1
+
+
+def test_a_worker_holds_no_slots_of_other_loaders():
+    def count_slots(_):
+        links = [os.readlink(entry) for entry in os.scandir("/proc/self/fd")]
+        return sum("memfd:evenfeed" in link for link in links)
+
+    gc.collect()
+    alone = Loader(Calls(1, count_slots), 1, num_workers=1).peek()
+    with Loader(range(99), 1, num_workers=3) as other:
+        list(other)
+        assert Loader(Calls(1, count_slots), 1, num_workers=1).peek() == alone
+
+
+def test_a_stall_among_cheap_batches_costs_no_other_work():
+    stalls = Counter()
+    dataset = Calls(1200, lambda id: stalls.add() or time.sleep(0.3) if id % 200 == 199 else None)
+    list(Loader(dataset, 1, num_workers=2, persistent_workers=False))
+    assert stalls.value == 6
+
+
+def test_a_retry_sees_the_mended_dataset():
+    dataset = [1, 0]
+    loader = Loader(dataset, 2, transform=lambda x, _: 1 // x, num_workers=1)
+    with pytest.raises(SampleError):
+        loader.peek()
+    dataset[1] = 1
+    assert loader.peek().tolist() == [1, 1]
 
 
 def test_without_memfd_a_nameless_file_serves(monkeypatch):

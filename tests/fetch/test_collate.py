@@ -2,6 +2,7 @@ from collections import namedtuple
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from evenfeed import Loader, SampleError
@@ -97,6 +98,13 @@ def test_columns_of_any_layout_are_gathered(first_batch, tmp_path):
     for key in ("plain", "fortran", "mapped"):
         assert type(batch[key]) is np.ndarray
         assert np.array_equal(batch[key], table[ids])
+
+
+@pytest.mark.parametrize("options", [{}, {"transform": lambda sample, _: sample}])
+def test_pandas_columns_are_read_by_position(first_batch, options):
+    series = pd.Series([0, 1, 2])[::-1]
+    batch = first_batch({"x": series.to_numpy(), "y": series}, **options)
+    assert batch["x"].tolist() == batch["y"].tolist() == [2, 1]
 
 
 def test_a_transform_cannot_edit_an_array_dataset(first_batch):

@@ -132,6 +132,12 @@ class TestDistributedSampler:
         loader.sampler.set_epoch(7)
         assert loader.epoch == 7
 
+    def test_setting_the_epoch_that_it_has_moves_the_loader_too(self):
+        [sampler], [loader] = distributed(range(20), 1, 5)
+        first = lists(loader)
+        sampler.set_epoch(0)
+        assert lists(loader) == first
+
     def test_its_epoch_keeps_a_restored_position(self):
         _, [source] = distributed(range(20), 1, 5)
         source.seek(9)
@@ -153,6 +159,14 @@ def test_step_arrays_are_tensors_on_the_device():
     arrays = [batch, step.ids, step.mask, step.weights, step.random(2, key=0)]
     assert {array.device.type for array in arrays} == {"meta"}
     assert [a.dtype for a in arrays[1:]] == [torch.int64, torch.bool, torch.float32, torch.float32]
+
+
+def test_weights_are_never_narrower_than_float32():
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert next(DataLoader(TEN, 3).steps())[1].weights.dtype == torch.float32
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 @pytest.mark.parametrize(("persistent", "second"), [(False, 1), (True, 0)])

@@ -48,8 +48,8 @@ class Result(NamedTuple):
 
     batches: list[Any]
     error: EvenfeedError | None
-    seconds: float
-    nbytes: int
+    seconds: float = 0
+    nbytes: int = 0
 
 
 class Pool(Protocol):

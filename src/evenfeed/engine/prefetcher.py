@@ -43,12 +43,9 @@ class Prefetcher:
         if number != self._next or not self._made:
             try:
                 self._make_available(number)
-            except SampleError:
-                self._next = None
-                raise
-            except BaseException:
-                # A dead worker, a timeout or Ctrl-C: the books may be half kept, so start over.
-                self.close(patient=False)
+            except BaseException as error:
+                # Start over: the books may be half kept, and the caller may mend the dataset.
+                self.close(patient=isinstance(error, SampleError))
                 raise
         self._next = number + 1
         return self._made.popleft()
@@ -119,8 +116,13 @@ class Prefetcher:
         self._pace.learn(result)
         self._made.extend(result.batches)
         self._error = result.error
-        if len(result.batches) < task.batches:
-            self._ask_from(pool, task.first + len(result.batches))
+        done = len(result.batches)
+        if done < task.batches and result.error is None and pool.has_room():
+            rest = Task(next(self._serials), task.first + done, task.batches - done)
+            pool.submit(rest)
+            self._tasks.appendleft(rest)
+        elif done < task.batches:
+            self._ask_from(pool, task.first + done)
         if result.error is None:
             self._top_up(pool)
 

@@ -11,6 +11,7 @@ import time
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from evenfeed.engine import heirs
 from evenfeed.engine.base import Result, Task, Workers
 from evenfeed.engine.buffers import lend
 from evenfeed.engine.forking import note_inheritance
@@ -96,6 +97,8 @@ class ProcessPool:
         copy = len(self._lent) >= _SLOTS_TO_LEND
         self._lent.add(number)
         memory = lend(slot.memory, _give_back, self._lent, self._free, number)
+        if not copy:
+            heirs.protect(memory)
 
         report: Report = pickle.loads(memory[start:end].data)
         result = report.result
@@ -163,7 +166,8 @@ class ProcessPool:
             daemon=True,
         )
         try:
-            process.start()
+            with heirs.starting_worker():
+                process.start()
         except Exception as error:
             raise _cannot_start(error) from error
         self._processes.append(process)

@@ -6,6 +6,8 @@ import mmap
 import os
 import sys
 import tempfile
+import weakref
+from collections.abc import Collection
 from multiprocessing import reduction
 from typing import Any
 
@@ -18,12 +20,16 @@ _ALIGNMENT = 64
 _FIRST_SIZE = 1 << 16  # room to report an error even if the slot cannot grow
 _MADV_POPULATE_WRITE = 23  # Linux 5.14; not in the mmap module
 
+_descriptors: "weakref.WeakSet[Descriptor]" = weakref.WeakSet()
+_slots: "weakref.WeakSet[Slot]" = weakref.WeakSet()
+
 
 class Descriptor:
     """A file descriptor that can be handed to a process as it is spawned."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
+        _descriptors.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _adopt, (reduction.DupFd(self.fd),)
@@ -32,6 +38,16 @@ class Descriptor:
         fd, self.fd = self.fd, -1
         if fd >= 0:
             os.close(fd)
+
+
+def disown_all_but(kept: Collection[Descriptor]) -> None:
+    """In a forked worker, let go of other loaders' memory, so that closing them frees it."""
+    for slot in list(_slots):
+        if slot.file not in kept:
+            slot.memory, slot._mappings = np.empty(0, np.uint8), []
+    for descriptor in list(_descriptors):
+        if descriptor not in kept:
+            descriptor.close()
 
 
 def _adopt(duplicate: Any) -> Descriptor:
@@ -59,6 +75,7 @@ class Slot:
 
     def __init__(self, file: Descriptor) -> None:
         self.file = file
+        _slots.add(self)
         self.memory: Array = np.empty(0, np.uint8)
         self.used = 0
         self._touched = 0

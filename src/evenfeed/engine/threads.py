@@ -109,7 +109,7 @@ class ThreadPool:
             worker = describe_worker(self._fetcher, id, self._workers.count, first)
             self._fetcher.framework.init_worker(worker)
         except BaseException as error:
-            failure = worker_failure(id, "could not start", error)
+            failure = Result([], worker_failure(id, "could not start", error))
 
         task: Task | None = first
         while task is not None:
@@ -132,4 +132,4 @@ class ThreadPool:
                 lambda: task.serial > self._unwanted,
             )
         except BaseException as error:  # even SystemExit: a silent thread would hang the caller
-            return worker_failure(id, "failed", error)
+            return Result([], worker_failure(id, "failed", error))

@@ -14,7 +14,7 @@ from evenfeed.engine.base import Result, Task
 from evenfeed.engine.forking import Inheritance, settle_in
 from evenfeed.engine.pace import run_task
 from evenfeed.engine.packing import Packed, Packer
-from evenfeed.engine.slots import Descriptor, Slot, map_file
+from evenfeed.engine.slots import Descriptor, Slot, disown_all_but, map_file
 from evenfeed.errors import EvenfeedError, WorkerError
 from evenfeed.fetch.fetcher import Fetcher
 from evenfeed.fetch.framework import Worker
@@ -50,14 +50,21 @@ def encode_request(task: Task, slot: int) -> bytes:
 
 def describe_worker(fetcher: Fetcher, id: int, count: int, first: Task) -> Worker:
     plan = fetcher.plan
-    key = derive_key(plan.order.seed, first.first // plan.batches, plan.split.rank, "worker")
+    key = derive_key(plan.seed, first.first // plan.batches, plan.split.rank, "worker")
     return Worker(id, count, (key >> 2) + id)
 
 
-def worker_failure(id: int, what: str, cause: BaseException) -> Result:
+def worker_failure(id: int, what: str, cause: BaseException) -> WorkerError:
     error = WorkerError(f"Worker {id} {what}: {type(cause).__name__}: {cause}")
     error.__cause__ = cause
-    return Result([], error, 0, 0)
+    return error
+
+
+def put_traceback_in_message(error: EvenfeedError) -> None:
+    """Pickling drops causes and tracebacks, so they travel as text."""
+    if error.__cause__ is not None:
+        text = "".join(traceback.format_exception(error.__cause__))
+        error.args = (f"{error}\n\nIn the worker:\n{text}",)
 
 
 def work(
@@ -70,6 +77,8 @@ def work(
 ) -> None:
     """The first request comes as an argument, so every worker that is started gets one."""
     settle_in(inheritance)
+    if inheritance.forked:
+        disown_all_but({wiring.requests, wiring.replies, wiring.board, *wiring.slots})
     slots = [Slot(file) for file in wiring.slots]
     discarded = map_file(wiring.board).data.cast("q")
     fetcher = None
@@ -83,9 +92,11 @@ def work(
             fetcher = fetcher or _start(job, id, count, task)
             result = _run(fetcher, task, slot, discarded)
         except EvenfeedError as error:
-            result = Result([], error, 0, 0)
+            result = Result([], error)
         except Exception as error:
-            result = worker_failure(id, "failed" if fetcher else "could not start", error)
+            result = Result(
+                [], worker_failure(id, "failed" if fetcher else "could not start", error)
+            )
         mask_seen = fetcher is not None and fetcher.style.watch.seen
         os.write(wiring.replies.fd, REPLY.pack(serial, *_report(result, mask_seen, slot)))
         request = os.read(wiring.requests.fd, REQUEST.size)
@@ -134,9 +145,7 @@ def _run(fetcher: Fetcher, task: Task, slot: Slot, discarded: Any) -> Result:
 def _report(result: Result, mask_seen: bool, slot: Slot) -> tuple[int, int]:
     cause = None
     if result.error is not None and result.error.__cause__ is not None:
-        # Pickling drops tracebacks, so this one travels as text.
-        text = "".join(traceback.format_exception(result.error.__cause__))
-        result.error.args = (f"{result.error}\n\nIn the worker:\n{text}",)
+        put_traceback_in_message(result.error)
         with contextlib.suppress(Exception):
             cause = pickle.dumps(result.error.__cause__)
     report = pickle.dumps(Report(result, cause, mask_seen), 5)
@@ -144,6 +153,6 @@ def _report(result: Result, mask_seen: bool, slot: Slot) -> tuple[int, int]:
         start = slot.write(report)
     except EvenfeedError as error:  # the slot cannot grow
         slot.rewind()
-        report = pickle.dumps(Report(Result([], error, 0, 0), None, mask_seen))
+        report = pickle.dumps(Report(Result([], error), None, mask_seen))
         start = slot.write(report)
     return start, start + len(report)

@@ -20,11 +20,15 @@ def map_columns(function: Callable[[Any], Any], columns: Any) -> Any:
     return function(columns)
 
 
+def cell(column: Any, index: int) -> Any:
+    return getattr(column, "iloc", column)[index]  # pandas would look a label up
+
+
 def read_row(columns: Any, id: int) -> Any:
     """One sample, copied so that a transform that works in place cannot edit the dataset."""
 
     def read(column: Any) -> Any:
-        value = column[id]
+        value = cell(column, id)
         if isinstance(value, np.ndarray):
             return np.array(value)
         return value.clone() if hasattr(value, "clone") else value

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from evenfeed.fetch.collate import Allocate, Array, collate
+from evenfeed.fetch.columns import cell
 from evenfeed.fetch.staging import LARGE
 from evenfeed.plan.hashing import Ids
 
@@ -47,7 +48,7 @@ class Framework:
     def gather(self, column: Any, ids: Ids, allocate: Allocate) -> Any:
         """Rows `ids` of one column, collated."""
         if type(column) not in (np.ndarray, np.memmap) or column.dtype.hasobject:
-            return self.collate([column[id] for id in ids.tolist()], allocate)
+            return self.collate([cell(column, id) for id in ids.tolist()], allocate)
         if not (column.flags.c_contiguous and column.flags.aligned):
             return np.asarray(column[ids])  # np.take would first copy the whole column
         out = allocate((len(ids), *column.shape[1:]), column.dtype)

@@ -1,6 +1,5 @@
 """Reads samples from a dataset, and names the one that fails."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from evenfeed.errors import ConfigError, SampleError, WorkerError
@@ -19,7 +18,8 @@ class Reader:
         ):
             raise ConfigError(
                 f"A {type(dataset).__name__} is not a dataset that can be read by id. Pass an "
-                "object with __len__ and __getitem__, an array, or a dict of arrays."
+                "object with __len__ and __getitem__, an array, or a dict of arrays. For an "
+                "iterable, give evenfeed.Stream(dataset) to evenfeed.torch.DataLoader."
             )
         self.dataset, self._framework = dataset, framework
         self.has_columns = framework.columns(dataset) is not None
@@ -30,67 +30,71 @@ class Reader:
             return count_rows(self._framework.columns(self.dataset))
         return len(self.dataset)
 
-    def gather(self, ids: Ids, allocate: Allocate) -> Any:
+    def gather(self, indices: Ids, allocate: Allocate) -> Any:
         """A collated batch, straight from the dataset's columns."""
         framework = self._framework
         columns = framework.columns(self.dataset)
-        return map_columns(lambda column: framework.gather(column, ids, allocate), columns)
+        return map_columns(lambda column: framework.gather(column, indices, allocate), columns)
 
-    def read(self, ids: list[int], reseed: Reseed | None, staging: Staging | None) -> Any:
-        """A list of samples, or the whole batch if the dataset's `__getitems__` builds its own."""
+    def read(
+        self, indices: Ids, ids: Ids, reseed: Reseed | None = None, staging: Staging | None = None
+    ) -> Any:
+        """A list of samples, or the whole batch if the dataset's `__getitems__` builds its own.
+
+        `indices` say where the samples are in this dataset, and `ids` name them in errors.
+        """
         if not self._reads_many:
-            return self._read_each(ids, reseed, staging)
+            return self._read_each(indices.tolist(), ids, reseed, staging)
         if reseed is None:
-            return self._read_many(ids)
+            return self._read_many(indices, ids)
         samples = []
-        for row, id in enumerate(ids):
+        for row in range(len(ids)):
             reseed(row)
-            one = self._read_many([id])
+            one = self._read_many(indices[row : row + 1], ids[row : row + 1])
             if not is_sample_list(one, 1):
                 reseed(0)
-                return self._read_many(ids)
+                return self._read_many(indices, ids)
             samples.append(one[0])
         return samples
 
     def _read_each(
-        self, ids: list[int], reseed: Reseed | None, staging: Staging | None
+        self, indices: list[int], ids: Ids, reseed: Reseed | None, staging: Staging | None
     ) -> list[Any]:
         dataset = self.dataset
         samples: list[Any] = []
         try:
             if self.has_columns:
                 columns = self._framework.columns(dataset)
-                for id in ids:
-                    samples.append(read_row(columns, id))
+                for index in indices:
+                    samples.append(read_row(columns, index))
             elif reseed is None and staging is None:
-                for id in ids:
-                    samples.append(dataset[id])
+                for index in indices:
+                    samples.append(dataset[index])
             else:
-                for row, id in enumerate(ids):
+                take = staging.take if staging else lambda sample: sample
+                for row, index in enumerate(indices):
                     if reseed is not None:
                         reseed(row)
-                    samples.append(dataset[id] if staging is None else staging.take(dataset[id]))
+                    samples.append(take(dataset[index]))
         except WorkerError:  # staging found no memory, which is not the sample's fault
             raise
         except Exception as error:
-            raise failure("Reading", [ids[len(samples)]], error) from error
+            raise failure("Reading", [int(ids[len(samples)])], error) from error
         return samples
 
-    def _read_many(self, ids: list[int]) -> Any:
+    def _read_many(self, indices: Ids, ids: Ids) -> Any:
         try:
-            return self.dataset.__getitems__(list(ids))
+            return self.dataset.__getitems__(indices.tolist())
         except Exception as error:
-            if len(ids) > 1:
-                for id in ids:  # raises for the sample at fault, if it is a single one
-                    self._read_many([id])
-            raise failure("Reading", ids, error) from error
+            for row in range(len(ids)) if len(ids) > 1 else ():
+                # Raises for the sample at fault, if it is a single one.
+                self._read_many(indices[row : row + 1], ids[row : row + 1])
+            raise failure("Reading", ids.tolist(), error) from error
 
 
 def is_sample_list(samples: Any, rows: int) -> bool:
     """Whether `__getitems__` returned one sample per id rather than a finished batch."""
-    if isinstance(samples, Mapping) or not isinstance(samples, Sequence):
-        return False
-    return len(samples) == rows
+    return isinstance(samples, list | tuple) and len(samples) == rows
 
 
 def failure(action: str, ids: list[int], error: Exception) -> SampleError:

@@ -22,8 +22,8 @@ class NoSeeding:
     def run(self, make: Callable[[], T]) -> T:
         return make()
 
-    def run_seeded(self, work: Callable[[], object], stage: str, epoch: int) -> None:
-        work()
+    def run_seeded(self, work: Callable[[], T], stage: str, epoch: int) -> T:
+        return work()
 
     def begin(self, stage: str, epoch: int, ids: Ids) -> Reseed | None:
         """Start a stage. Returns what to call before each row, if anything."""
@@ -54,19 +54,24 @@ class Seeding(NoSeeding):
                 # Other numbers may take another branch and reach another generator.
                 self._seed_all = True
                 result = make()
-        except BaseException:
+        except BaseException as error:
+            if self._seed_all:
+                error.add_note(
+                    "This batch drew random numbers, so it was being made a second time, seeded. "
+                    "If it worked the first time, some code edits the dataset's own samples."
+                )
             self._look()
             raise
         finally:
             self._restore()
         return result
 
-    def run_seeded(self, work: Callable[[], object], stage: str, epoch: int) -> None:
+    def run_seeded(self, work: Callable[[], T], stage: str, epoch: int) -> T:
         """Call `work` exactly once, with every generator seeded."""
         self._save()
         try:
             reseeder(global_generators(), np.zeros(1, np.int64), self._seed, epoch, stage)(0)
-            work()
+            return work()
         finally:
             self._look()
             self._restore()

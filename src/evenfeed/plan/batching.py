@@ -1,21 +1,28 @@
-"""How the positions of an epoch are cut into steps, and a step into blocks of rows."""
+"""How the positions of an epoch are cut into steps."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import numpy as np
+
+from evenfeed.plan.hashing import Ids
+from evenfeed.plan.split import Split, ceil_div, clamp
+
 LastBatch = Literal["short", "pad", "drop"]
 
 
-def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
-
-
 class Cut(NamedTuple):
-    """One step's stretch of the order."""
+    """One step, as one rank sees it.
 
-    start: int
-    size: int  # real samples
+    The rank's row j is at position `base + (shift + j) % period`, so filler wraps around.
+    """
+
+    size: int  # real samples of all ranks
     rows: int  # in each block, filler included
+    real: int  # of this rank's rows; they come first
+    base: int
+    shift: int
+    period: int
 
 
 @dataclass(frozen=True)
@@ -28,12 +35,20 @@ class FixedBatches:
 
     def steps_after(self, offset: int) -> int:
         """How many steps remain once `offset` positions are consumed."""
-        left = max(self.samples - offset, 0)
-        if self.last_batch == "drop":
-            return left // self.global_size
-        return ceil_div(left, self.global_size)
+        return self._steps_in(self.samples - offset)
 
-    def cut(self, start: int, blocks: int) -> Cut:
-        size = min(self.global_size, self.samples - start)
-        shape = self.global_size if self.last_batch == "pad" else size
-        return Cut(start, size, ceil_div(shape, blocks))
+    def cut(self, offset: int, split: Split) -> Cut:
+        size = min(self.global_size, self.samples - offset)
+        rows = ceil_div(self.global_size if self.last_batch == "pad" else size, split.blocks)
+        share = rows * split.micro_batches
+        before = split.rank * share
+        return Cut(size, rows, clamp(size - before, share), offset, before, size)
+
+    def positions(self, offset: int) -> Ids:
+        """Those of the step's real samples, in the order of the ranks."""
+        return np.arange(offset, min(offset + self.global_size, self.samples), dtype=np.int64)
+
+    def _steps_in(self, positions: int) -> int:
+        if self.last_batch == "drop":
+            return max(positions, 0) // self.global_size
+        return ceil_div(max(positions, 0), self.global_size)

@@ -12,7 +12,16 @@ class Order:
     seed: int
     shuffle: bool
 
+    @property
+    def source(self) -> str:
+        """Names the kind of order in a state."""
+        return "indexed"
+
     def ids(self, epoch: int, positions: Ids) -> Ids:
         if not self.shuffle:
             return positions
         return permute(positions, self.length, derive_key(self.seed, epoch, "order"))
+
+    def indices(self, ids: Ids) -> Ids:
+        """Where samples are in this rank's dataset."""
+        return ids

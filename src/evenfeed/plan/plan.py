@@ -14,25 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from evenfeed.errors import ConfigError
-from evenfeed.plan.batching import Cut, FixedBatches, ceil_div
+from evenfeed.plan.batching import Cut, FixedBatches
 from evenfeed.plan.hashing import Ids
 from evenfeed.plan.order import Order
+from evenfeed.plan.split import Split, ceil_div, clamp
 
 # Ids are worked out for a run of steps at once, which spreads NumPy's cost per call.
 _RUN_ROWS = 8192
 _RUN_STEPS = 256
-
-
-class Split(NamedTuple):
-    """How a step is shared out. Rank r takes blocks r * micro_batches onward."""
-
-    rank: int
-    world_size: int
-    micro_batches: int
-
-    @property
-    def blocks(self) -> int:
-        return self.world_size * self.micro_batches
 
 
 class Mark(NamedTuple):
@@ -63,21 +52,22 @@ class Plan:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_runs": {}}
 
-    def cut(self, epoch: int, step: int) -> Cut:
-        return self.batching.cut(self._offset(epoch, step), self.split.blocks)
+    @property
+    def seed(self) -> int:
+        return self.order.seed
 
-    def real_rows(self, epoch: int, index: int) -> int:
-        """How many of a batch's rows are real. Its filler comes after them."""
+    def size(self, epoch: int, step: int) -> int:
+        return self._cut(epoch, step).size
+
+    def rows(self, epoch: int, index: int) -> tuple[int, int]:
+        """How many rows a batch has, and how many are real. Its filler comes after those."""
         step, part = divmod(index, self.split.micro_batches)
-        cut = self.cut(epoch, step)
-        block = self.split.rank * self.split.micro_batches + part
-        return min(max(cut.size - block * cut.rows, 0), cut.rows)
+        cut = self._cut(epoch, step)
+        real = clamp(cut.real - part * cut.rows, cut.rows)
+        return self.split.rows_kept(cut.rows, real), real
 
-    def has_filler(self, epoch: int, index: int) -> bool:
-        step = index // self.split.micro_batches
-        if step + 1 < self.steps and not self.batching.global_size % self.split.blocks:
-            return False  # asked for every batch, so answer the usual case cheaply
-        return self.real_rows(epoch, index) < self.cut(epoch, step).rows
+    def is_last(self, epoch: int, index: int) -> bool:
+        return index + 1 == self.batches
 
     def ids(self, epoch: int, index: int) -> Ids:
         """The ids of one of this rank's batches, filler included; read-only."""
@@ -91,12 +81,12 @@ class Plan:
             # Threads straddle two runs, so keep two. Rebinding the dict needs no lock.
             self._runs = dict([*list(runs.items())[-1:], (key, run)])
         rows = len(run[within]) // self.split.micro_batches
-        return run[within][part * rows : (part + 1) * rows]
+        ids = run[within][part * rows : (part + 1) * rows]
+        return ids[: self.rows(epoch, index)[0]] if self.split.trims_filler else ids
 
     def step_ids(self, epoch: int, step: int) -> Ids:
         """The real ids of all ranks."""
-        cut = self.cut(epoch, step)
-        return self.order.ids(epoch, np.arange(cut.start, cut.start + cut.size, dtype=np.int64))
+        return self.order.ids(epoch, self.batching.positions(self._offset(epoch, step)))
 
     def update(self, epoch: int, step: int) -> int:
         epochs = epoch - self.origin.epoch
@@ -133,6 +123,9 @@ class Plan:
         """This plan as it would be had it never been resized."""
         return Plan(self.order, self.batching, self.split)
 
+    def _cut(self, epoch: int, step: int) -> Cut:
+        return self.batching.cut(self._offset(epoch, step), self.split)
+
     def _skipped(self, epoch: int) -> int:
         return self._first_step if epoch == self.origin.epoch else 0
 
@@ -144,13 +137,12 @@ class Plan:
     def _run_ids(self, epoch: int, first: int) -> list[Ids]:
         """This rank's ids in each step of the run that begins at step `first`."""
         steps = range(first, min(first + self._run_steps, self.steps))
-        starts, sizes, rows = np.array([self.cut(epoch, step) for step in steps], np.int64).T
+        cuts = np.array([self._cut(epoch, step) for step in steps], np.int64)
+        _, rows, _, base, shift, period = cuts.T
         counts = rows * self.split.micro_batches
         ends = np.cumsum(counts)
-        global_rows = np.arange(ends[-1]) + np.repeat((self.split.rank + 1) * counts - ends, counts)
-        # Rows past the real ones wrap around, so filler copies samples of its own step.
-        positions = np.repeat(starts, counts) + global_rows % np.repeat(sizes, counts)
-        ids = self.order.ids(epoch, positions)
+        shifted = np.arange(ends[-1]) + np.repeat(shift + counts - ends, counts)
+        ids = self.order.ids(epoch, np.repeat(base, counts) + shifted % np.repeat(period, counts))
         ids.flags.writeable = False
         bounds = [0, *ends.tolist()]
         return [ids[bounds[i] : bounds[i + 1]] for i in range(len(steps))]

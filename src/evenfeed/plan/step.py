@@ -3,17 +3,33 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evenfeed.errors import ConfigError
-from evenfeed.plan.hashing import derive_key, hash_counters
-from evenfeed.plan.plan import Plan
+from evenfeed.plan.hashing import Ids, derive_key, hash_counters
+from evenfeed.plan.split import Split
 
 # The largest float32 below 1, so that a narrowed draw stays inside [0, 1).
 _BELOW_ONE = 1 - 2.0**-24
+
+
+class StepPlan(Protocol):
+    """What a step asks of its plan. A stream answers for one update at a time."""
+
+    @property
+    def seed(self) -> int: ...
+    @property
+    def split(self) -> Split: ...
+    @property
+    def full_rows(self) -> int: ...
+    def update(self, epoch: int, step: int) -> int: ...
+    def size(self, epoch: int, step: int) -> int: ...
+    def ids(self, epoch: int, index: int) -> Ids: ...
+    def rows(self, epoch: int, index: int) -> tuple[int, int]: ...
+    def is_last(self, epoch: int, index: int) -> bool: ...
 
 
 @dataclass
@@ -30,6 +46,7 @@ class StepStyle:
     convert: Callable[[NDArray[Any]], Any]  # into the caller's kind of array
     loss_scale: int
     watch: MaskWatch
+    peers_share_batches: bool  # processes of one rank hold the same rows, not their own
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -41,7 +58,7 @@ class Step:
 
     epoch: int
     index: int
-    _plan: Plan
+    _plan: StepPlan
     _style: StepStyle
 
     @property
@@ -62,7 +79,7 @@ class Step:
     @property
     def global_size(self) -> int:
         """Real samples in the whole update, over all ranks and micro-batches."""
-        return self._plan.cut(self.epoch, self._step).size
+        return self._plan.size(self.epoch, self._step)
 
     @property
     def weights(self) -> Any:
@@ -87,14 +104,14 @@ class Step:
     @property
     def is_last(self) -> bool:
         """Whether this is the last batch of its epoch."""
-        return self.index + 1 == self._plan.batches
+        return self._plan.is_last(self.epoch, self.index)
 
     def random(self, n: int, *, key: str | int) -> Any:
         """`[rows, n]` uniform numbers in [0, 1) that depend on (seed, epoch, id, key) alone."""
         if n < 0:
             raise ConfigError(f"step.random cannot draw n={n} numbers a row. Pass 0 or more.")
         name = str(key) if isinstance(key, str) else operator.index(key)
-        step_key = derive_key(self._plan.order.seed, self.epoch, "step.random", name)
+        step_key = derive_key(self._plan.seed, self.epoch, "step.random", name)
         row_keys = hash_counters(step_key, self._plan.ids(self.epoch, self.index))
         words = hash_counters(row_keys[:, None], np.arange(n, dtype=np.int64))
         return self._style.convert(np.minimum((words >> np.uint64(11)) * 2.0**-53, _BELOW_ONE))
@@ -109,7 +126,12 @@ class Step:
     def _step(self) -> int:
         return self.index // self._plan.split.micro_batches
 
+    @property
+    def _rows(self) -> tuple[int, int]:
+        """How many rows the batch has, and how many of them are real."""
+        return self._plan.rows(self.epoch, self.index)
+
     def _read_mask(self) -> NDArray[np.bool_]:
         self._style.watch.seen = True
-        rows = self._plan.cut(self.epoch, self._step).rows
-        return np.arange(rows) < self._plan.real_rows(self.epoch, self.index)
+        rows, real = self._rows
+        return np.arange(rows) < real

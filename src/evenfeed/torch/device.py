@@ -1,4 +1,4 @@
-"""Delivers batches to a device, or to pinned memory, one batch ahead of the caller."""
+"""Destinations for batches of tensors: a device, or pinned memory."""
 
 import copy
 import dataclasses
@@ -6,13 +6,16 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
+from functools import partial
 from typing import Any
 
 import torch
 
-from evenfeed.engine.base import Engine
+from evenfeed.engine.base import MemoryHook
+from evenfeed.engine.delivering import Destination, Transfer
 from evenfeed.errors import WorkerError
 from evenfeed.fetch.collate import Array, like
+from evenfeed.torch.framework import is_plain
 
 _COPIES_IN_FLIGHT = 2
 _PORTABLE = 1  # cudaHostRegisterPortable: locked for every device
@@ -44,32 +47,46 @@ def map_tensors(batch: Any, function: Callable[[Any], Any], method: str) -> Any:
     return batch
 
 
-class Transfer:
-    """A copy that is complete when `start` returns."""
+class Device(Destination):
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def memory_hook(self) -> MemoryHook | None:
+        if self._device.type != "cuda":
+            return None
+        # Resolved in the caller's thread: a worker thread's current device is always the first.
+        index = torch.cuda.current_device() if self._device.index is None else self._device.index
+        return partial(lock_pages, torch.device("cuda", index))
+
+    def open(self) -> Transfer:
+        if self._device.type == "cuda":
+            return _CudaTransfer(self._device)
+        return _Copy(lambda value: value.to(self._device), "to")
+
+    def place(self, array: torch.Tensor) -> torch.Tensor:
+        # A blocking copy would wait for the model's queued work. From pageable memory, CUDA has
+        # read the source by the time it returns.
+        return array.to(self._device, non_blocking=self._device.type == "cuda")
+
+
+class Pinned(Destination):
+    """PyTorch's own pinned memory, not a locked slot: the caller's asynchronous copy may outlive
+    its last view of the batch, and only PyTorch's allocator waits for that."""
+
+    def open(self) -> Transfer | None:
+        if not torch.cuda.is_available():
+            return None
+        return _Copy(lambda value: value.pin_memory(), "pin_memory")
+
+
+class _Copy(Transfer):
+    """Complete when `start` returns."""
 
     def __init__(self, function: Callable[[Any], Any], method: str) -> None:
         self._function, self._method = function, method
 
     def start(self, batch: Any) -> Any:
         return map_tensors(batch, self._function, self._method)
-
-    def finish(self, started: Any) -> Any:
-        return started
-
-    def close(self) -> None:
-        pass
-
-
-def to_pinned() -> Transfer:
-    # PyTorch's own pinned memory, not a locked slot: the caller's asynchronous copy may outlive
-    # its last view of the batch, and only PyTorch's allocator waits for that.
-    return Transfer(lambda value: value.pin_memory(), "pin_memory")
-
-
-def to_device(device: torch.device) -> Transfer:
-    if device.type == "cuda":
-        return _CudaTransfer(device)
-    return Transfer(lambda value: value.to(device), "to")
 
 
 class _CudaTransfer(Transfer):
@@ -89,11 +106,11 @@ class _CudaTransfer(Transfer):
         copies: list[torch.Tensor] = []
 
         def move(value: Any) -> Any:
-            if isinstance(value, torch.Tensor) and value.is_cpu:
+            if is_plain(value):
                 with torch.cuda.stream(self._stream):
                     copies.append(value.to(self._device, non_blocking=True))
                 return copies[-1]
-            return value.to(self._device)  # its tensors are hidden, so use the caller's stream
+            return value.to(self._device)  # record_stream cannot reach it: the caller's stream
 
         moved = map_tensors(batch, move, "to")
         done = self._stream.record_event()
@@ -135,29 +152,3 @@ def _unlock_pages(pid: int, device: torch.device, address: int) -> None:
     if os.getpid() == pid:  # a forked worker must not touch CUDA
         with torch.cuda.device(device):
             torch.cuda.cudart().cudaHostUnregister(address)  # type: ignore[no-untyped-call]
-
-
-class Delivering:
-    """An engine whose batches are transferred, the next one as soon as it exists."""
-
-    def __init__(self, engine: Engine, transfer: Transfer) -> None:
-        self._engine, self._transfer = engine, transfer
-        self._ahead: dict[int, Any] = {}
-
-    def get(self, number: int) -> Any:
-        ahead, self._ahead = self._ahead, {}
-        started = ahead[number] if number in ahead else self._start(number)
-        if self._engine.ready(number + 1):
-            self._ahead = {number + 1: self._start(number + 1)}
-        return self._transfer.finish(started)
-
-    def ready(self, number: int) -> bool:
-        return number in self._ahead
-
-    def close(self) -> None:
-        self._ahead = {}
-        self._transfer.close()
-        self._engine.close()
-
-    def _start(self, number: int) -> Any:
-        return self._transfer.start(self._engine.get(number))

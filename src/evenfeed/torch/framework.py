@@ -40,7 +40,8 @@ class Torch(Framework):
 
     def convert(self, array: Array) -> torch.Tensor:
         tensor = torch.from_numpy(array.copy())
-        return tensor.to(torch.get_default_dtype()) if tensor.is_floating_point() else tensor
+        narrow = tensor.is_floating_point() and torch.get_default_dtype() is not torch.float64
+        return tensor.float() if narrow else tensor  # never less, or weights would not sum to 1
 
     def collate(self, samples: Sequence[Any], allocate: Allocate) -> Any:
         def again(column: list[Any]) -> Any:
@@ -59,7 +60,7 @@ class Torch(Framework):
         return torch_collate.collate(samples, collate_fn_map=rules)
 
     def empty_batch(self, value: Any, rows: int, allocate: Allocate) -> Any:
-        if not _is_plain(value):
+        if not is_plain(value):
             stock = _RULES[np.ndarray] is torch_collate.collate_numpy_array_fn
             return super().empty_batch(value, rows, allocate) if stock else None
         stock = _RULES[torch.Tensor] in (torch_collate.collate_tensor_fn, _stack_privately)
@@ -78,7 +79,7 @@ class Torch(Framework):
         return dataset if type(dataset) is torch.Tensor else super().columns(dataset)
 
     def gather(self, column: Any, ids: Ids, allocate: Allocate) -> Any:
-        if _is_plain(column):
+        if is_plain(column):
             out = _empty((len(ids), *column.shape[1:]), column.dtype, allocate)
             return torch.index_select(column, 0, torch.from_numpy(ids.copy()), out=out)
         if isinstance(column, np.ndarray) and column.dtype.kind in "US":
@@ -100,7 +101,7 @@ class Torch(Framework):
             self._worker_init_fn(worker.id)
 
 
-def _is_plain(tensor: Any) -> bool:
+def is_plain(tensor: Any) -> bool:
     return (
         type(tensor) is torch.Tensor
         and tensor.is_cpu
@@ -114,12 +115,12 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype, allocate: Allocate) -> to
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < SMALL:
         return None
-    return torch.from_numpy(allocate((nbytes,), _BYTE)).view(dtype).view(shape)
+    return torch.from_numpy(allocate((nbytes,), _BYTE)).view(dtype).view(shape).detach()
 
 
 def _stack_tensors(tensors: Sequence[torch.Tensor], allocate: Allocate) -> torch.Tensor:
     first = tensors[0]
-    if _is_plain(first) and first.nbytes * len(tensors) >= SMALL:
+    if is_plain(first) and first.nbytes * len(tensors) >= SMALL:
         dtype = first.dtype
         if all(tensor.dtype is dtype and not tensor.requires_grad for tensor in tensors):
             out = _empty((len(tensors), *first.shape), dtype, allocate)

@@ -12,23 +12,27 @@ import torch
 from torch.utils.data import IterableDataset, default_collate, default_convert
 
 from evenfeed import options
-from evenfeed.engine.base import Engine
 from evenfeed.errors import ConfigError, warn
-from evenfeed.fetch.collate import Array
+from evenfeed.feed import Feed
 from evenfeed.fetch.context import Context
-from evenfeed.loader import Loader, Settings
+from evenfeed.loader import Loader
 from evenfeed.plan.batching import LastBatch
-from evenfeed.plan.step import Step, StepStyle
+from evenfeed.plan.step import Step
 from evenfeed.ranks import Ranks
-from evenfeed.torch import device as devices
+from evenfeed.settings import Settings
+from evenfeed.sources.presplit import Presplit
+from evenfeed.sources.stream import Stream
+from evenfeed.torch.device import Device, Pinned
 from evenfeed.torch.framework import Torch
 from evenfeed.torch.samplers import (
     BatchView,
+    EpochCalls,
     SamplerView,
     Sampling,
     understand,
     unwrap_batch_sampler,
 )
+from evenfeed.torch.stream.feed import StreamFeed
 
 _UNSET: Any = ...  # PyTorch gives batch_size=None a meaning of its own
 
@@ -87,8 +91,8 @@ class DataLoader(Loader):
     ) -> None:
         if isinstance(dataset, IterableDataset):
             raise ConfigError(
-                f"{type(dataset).__name__} is an IterableDataset, which cannot be read by id. Pass "
-                "a dataset with __len__ and __getitem__."
+                f"{type(dataset).__name__} is an IterableDataset, which cannot be read by id. Wrap "
+                "it in evenfeed.Stream, and say there whether it splits itself."
             )
         sized_otherwise = global_batch_size is not None or batching is not None
         if batch_sampler is not None:
@@ -105,13 +109,17 @@ class DataLoader(Loader):
 
         if sampler is not None and shuffle:
             raise ConfigError("The sampler decides whether to shuffle. Remove shuffle=True.")
+        if sampler is not None and isinstance(dataset, Presplit | Stream):
+            raise ConfigError(f"A {type(dataset).__name__} takes no sampler. Use shuffle=.")
         sampling = (
             Sampling(options.flag("shuffle", shuffle or False))
             if sampler is None
             else understand(sampler, dataset)
         )
-        self._followed, self._followed_epoch = sampling.distributed, 0
+        self._follows_sampler_view = True  # until an adapter takes charge of the epoch
+        self._followed, self._last_seen = sampling.distributed, (0, 0)  # its epoch and calls
         if (followed := sampling.distributed) is not None:
+            self._last_seen = 0, EpochCalls.of(followed).count
             seed = _agree("seed", seed, followed.seed)
             rank = _agree("rank", rank, followed.rank)
             world_size = _agree("world_size", world_size, followed.num_replicas)
@@ -159,7 +167,7 @@ class DataLoader(Loader):
     @property
     def batch_size(self) -> int | None:
         """Rows in each full batch of this rank."""
-        return None if self._unbatched else self._plan().full_rows
+        return None if self._unbatched else BatchView(self).batch_size
 
     @property
     def sampler(self) -> SamplerView:
@@ -175,15 +183,15 @@ class DataLoader(Loader):
 
     @property
     def drop_last(self) -> bool:
-        return self._settings.intent.sizes.last_batch == "drop"
+        return self._feed.settings.intent.sizes.last_batch == "drop"
 
     @property
     def num_workers(self) -> int:
-        return self._settings.workers.count
+        return self._feed.settings.workers.count
 
     @property
     def persistent_workers(self) -> bool:
-        return self._settings.workers.persistent
+        return self._feed.settings.workers.persistent
 
     @property
     def pin_memory(self) -> bool:
@@ -192,6 +200,14 @@ class DataLoader(Loader):
     @property
     def prefetch_factor(self) -> int | None:
         return self._prefetch_factor
+
+    @property
+    def timeout(self) -> float:
+        return self._feed.settings.workers.timeout or 0
+
+    @property
+    def multiprocessing_context(self) -> BaseContext | None:
+        return self._context
 
     @property
     def generator(self) -> torch.Generator | None:
@@ -206,50 +222,45 @@ class DataLoader(Loader):
             return partial(_convert_one, self._collate_fn)
         return None if self._collate_fn is default_collate else self._collate_fn
 
-    def _adapt(self, settings: Settings) -> Settings:
+    def _open(self, dataset: Any, settings: Settings) -> Feed:
         intent = settings.intent
         if not self._seed_given:
-            seed: Any = (
-                partial(_default_seed, warns=intent.shuffle and intent.may_split)
+            seed = (
+                partial(_default_seed, warns=intent.shuffle)
                 if self._generator is None
-                else _draw_seed(self._generator)
+                else partial(_drawn_seed, _draw_seed(self._generator))
             )
-            intent = replace(intent, seed=seed, adopts_seed=True)
+            intent = replace(intent, seed=seed)
         if self._followed is not None:
             intent = replace(intent, equal_shares=bool(self._followed.drop_last))
-        cuda = self._device if self._device and self._device.type == "cuda" else None
-        workers = replace(
-            settings.workers,
-            prefetch_factor=self._prefetch_factor,
-            context=self._context,
-            on_memory=partial(devices.lock_pages, cuda) if cuda else None,
+        destination = Pinned() if self._pin_memory else settings.destination
+        settings = replace(
+            settings,
+            intent=intent,
+            workers=replace(
+                settings.workers, prefetch_factor=self._prefetch_factor, context=self._context
+            ),
+            framework=Torch(self._worker_init_fn),
+            destination=destination if self._device is None else Device(self._device),
         )
-        return replace(
-            settings, intent=intent, workers=workers, framework=Torch(self._worker_init_fn)
-        )
+        if isinstance(dataset, Stream):
+            return StreamFeed(dataset, settings, self._position, self._watch)
+        return super()._open(dataset, settings)
 
     def _catch_up(self) -> None:
-        if self._followed is not None and self._followed.epoch != self._followed_epoch:
-            self._followed_epoch = self._followed.epoch
-            self.set_epoch(self._followed_epoch)
-
-    def _deliver(self, engine: Engine, style: StepStyle) -> tuple[Engine, StepStyle]:
-        if self._device is not None:
-            placed = replace(style, convert=partial(_place, style.convert, self._device))
-            return devices.Delivering(engine, devices.to_device(self._device)), placed
-        if self._pin_memory and torch.cuda.is_available():  # else there is nothing to pin for
-            return devices.Delivering(engine, devices.to_pinned()), style
-        return engine, style
+        if self._followed is not None:
+            seen = self._followed.epoch, EpochCalls.of(self._followed).count
+            if seen != self._last_seen:
+                self._last_seen = seen
+                self.set_epoch(self._followed.epoch)
 
 
 def _convert_one(convert: Callable[[Any], Any], samples: list[Any]) -> Any:
     return convert(samples[0])
 
 
-def _place(convert: Callable[[Array], torch.Tensor], device: torch.device, array: Array) -> Any:
-    # A blocking copy would wait for the model's queued work. From pageable memory, CUDA has
-    # read the source by the time it returns.
-    return convert(array).to(device, non_blocking=device.type == "cuda")
+def _drawn_seed(seed: int, ranks: Ranks) -> int:
+    return seed
 
 
 def _draw_seed(generator: torch.Generator | None) -> int:

@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from evenfeed.errors import ConfigError
-from evenfeed.loader import Loader
-from evenfeed.plan.batching import ceil_div
+from evenfeed.feed import PlannedFeed
+from evenfeed.plan.plan import Plan
+from evenfeed.plan.split import ceil_div
+
+if TYPE_CHECKING:
+    from evenfeed.torch.loader import DataLoader
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,24 @@ def unwrap_batch_sampler(batch_sampler: Any) -> tuple[Any, int, bool]:
     return batch_sampler.sampler, batch_sampler.batch_size, batch_sampler.drop_last
 
 
+class EpochCalls:
+    """Counts the calls of a sampler's `set_epoch`, since one may repeat the epoch that it has."""
+
+    def __init__(self, sampler: DistributedSampler[Any]) -> None:
+        self._sampler, self.count = sampler, 0
+
+    @classmethod
+    def of(cls, sampler: Any) -> "EpochCalls":
+        if not isinstance(sampler.set_epoch, cls):
+            sampler.set_epoch = cls(sampler)
+        calls: EpochCalls = sampler.set_epoch
+        return calls
+
+    def __call__(self, epoch: int) -> None:
+        type(self._sampler).set_epoch(self._sampler, epoch)
+        self.count += 1
+
+
 def _acts_as(sampler: Any, kind: Any) -> bool:
     return isinstance(sampler, kind) and type(sampler).__iter__ is kind.__iter__
 
@@ -66,7 +88,7 @@ def _require_whole(sampler: Any, source: Any, dataset: Any) -> None:
 class BatchView:
     """`loader.batch_sampler`: the ids of this rank's batches in the current epoch."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: "DataLoader") -> None:
         self._loader = loader
 
     @property
@@ -75,27 +97,27 @@ class BatchView:
 
     @property
     def batch_size(self) -> int:
-        return self._loader._plan().full_rows
+        return self._loader._current().world.rows
 
     @property
     def drop_last(self) -> bool:
-        return self._loader._plan().batching.last_batch == "drop"
+        return self._loader.drop_last
 
     def set_epoch(self, epoch: int) -> None:
-        self._loader.set_epoch(epoch)
+        self.sampler.set_epoch(epoch)
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[list[int]]:
-        plan, epoch = self._loader._plan().from_start(), self._loader.epoch
+        plan, epoch = _plan(self._loader).from_start(), self._loader.epoch
         return (plan.ids(epoch, index).tolist() for index in range(plan.batches))
 
 
 class SamplerView:
     """`loader.sampler`: the ids of this rank's rows in the current epoch, filler included."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: "DataLoader") -> None:
         self._loader = loader
 
     @property
@@ -103,12 +125,20 @@ class SamplerView:
         return self._loader.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        self._loader.set_epoch(epoch)
+        if self._loader._follows_sampler_view:
+            self._loader.set_epoch(epoch)
 
     def __len__(self) -> int:
         """A rank's share of an epoch, as PyTorch's samplers count it."""
-        plan = self._loader._plan()
+        plan = _plan(self._loader)
         return ceil_div(plan.batching.samples, plan.split.world_size)
 
     def __iter__(self) -> Iterator[int]:
         return (id for ids in BatchView(self._loader) for id in ids)
+
+
+def _plan(loader: "DataLoader") -> Plan:
+    feed = loader._current()
+    if not isinstance(feed, PlannedFeed):
+        raise TypeError("A Stream has no length and no ids known ahead.")
+    return feed.plan()

@@ -1,0 +1,5 @@
+import sys
+
+from evenfeed.cli import main
+
+sys.exit(main())

@@ -1,0 +1,5 @@
+"""evenfeed under Hugging Face Accelerate."""
+
+from evenfeed.accelerate.preparing import prepare
+
+__all__ = ["prepare"]

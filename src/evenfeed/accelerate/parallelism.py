@@ -1,0 +1,59 @@
+"""The data-parallel ranks of an accelerator, and DeepSpeed's batch size."""
+
+from typing import Any
+
+from accelerate import Accelerator
+
+from evenfeed.errors import ConfigError
+from evenfeed.ranks import Ranks
+
+# Peers along these mesh axes work on the same batch. Those along DeepSpeed's "sp" do not.
+_MODEL_AXES = ("tp", "cp")
+_MICRO_BATCH = "train_micro_batch_size_per_gpu"
+
+
+def data_parallel_ranks(accelerator: Accelerator, tensor_parallel: int = 1) -> Ranks:
+    """`tensor_parallel` is for a model that is split without the accelerator's knowledge."""
+    mesh = accelerator.torch_device_mesh
+    if mesh is not None:
+        rank, world_size = 0, 1
+        for name, size, at in zip(
+            mesh.mesh_dim_names, mesh.shape, mesh.get_coordinate(), strict=True
+        ):
+            if name not in _MODEL_AXES:
+                rank, world_size = rank * size + at, world_size * size
+        return Ranks(rank, world_size)
+
+    # Without a mesh, model-parallel peers are neighbours.
+    config = _deepspeed_config(accelerator)
+    peers = max(config.get("tensor_parallel", {}).get("autotp_size", 0), tensor_parallel)
+    return Ranks(accelerator.process_index // peers, accelerator.num_processes // peers)
+
+
+def tell_deepspeed(accelerator: Accelerator, rows: int) -> None:
+    """Accelerate fills this in only from PyTorch's own loader. The first loader decides."""
+    config = _deepspeed_config(accelerator)
+    if config.get(_MICRO_BATCH) == "auto":
+        config[_MICRO_BATCH] = rows
+
+
+def accumulation_steps(accelerator: Accelerator, micro_batches: int) -> int:
+    """What the accelerator divides a loss by that the loader's weights have divided already."""
+    configured = _deepspeed_config(accelerator).get("gradient_accumulation_steps")
+    steps: int = (
+        configured if isinstance(configured, int) else accelerator.gradient_accumulation_steps
+    )
+    if micro_batches == 1:
+        return 1  # each batch is a step, and the accelerator rightly averages them
+    if steps not in (1, micro_batches):
+        raise ConfigError(
+            f"The loader has micro_batches={micro_batches}, but the accelerator has "
+            f"gradient_accumulation_steps={steps}. Make them equal."
+        )
+    return steps
+
+
+def _deepspeed_config(accelerator: Accelerator) -> dict[str, Any]:
+    plugin = accelerator.state.deepspeed_plugin
+    config: dict[str, Any] = {} if plugin is None else plugin.deepspeed_config
+    return config

@@ -1,0 +1,44 @@
+"""Everything that evenfeed uses of Accelerate beyond its public interface. A test pins each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from accelerate import Accelerator
+
+from evenfeed.plan.step import Step
+
+
+@dataclass(eq=False)
+class Progress:
+    """Stands in for a loader in Accelerate's `GradientState`, which reads the first two fields."""
+
+    end_of_dataloader: bool = False
+    remainder: int = 0  # no trimming by Accelerate, which can only cut the end off a last batch
+    step: Step | None = None
+
+
+def activate(accelerator: Accelerator, progress: Progress) -> None:
+    if accelerator.gradient_state.active_dataloader is not progress:
+        deactivate(accelerator, progress)
+        accelerator.gradient_state._add_dataloader(progress)
+
+
+def deactivate(accelerator: Accelerator, progress: Progress) -> None:
+    if accelerator.gradient_state.initialized:  # else it was reset, and has forgotten it
+        accelerator.gradient_state._remove_dataloader(progress)
+
+
+def active_step(accelerator: Accelerator) -> Step | None:
+    active = accelerator.gradient_state.active_dataloader
+    return active.step if isinstance(active, Progress) else None
+
+
+def set_batches_accumulated(accelerator: Accelerator, count: int) -> None:
+    accelerator.step = count
+
+
+def replace_gather_for_metrics(accelerator: Accelerator, gather: Callable[..., Any]) -> None:
+    """On this instance only. `gather` takes the accelerator first."""
+    accelerator.gather_for_metrics = partial(gather, accelerator)

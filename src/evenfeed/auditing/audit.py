@@ -1,0 +1,69 @@
+"""The audit's entry point."""
+
+import contextlib
+import inspect
+import os
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from evenfeed import options
+from evenfeed.auditing.diagnosis import diagnose
+from evenfeed.auditing.launch import run_ranks
+from evenfeed.auditing.report import Report
+from evenfeed.errors import ConfigError
+
+
+def audit(
+    function: Callable[[Any], Any] | str,
+    *,
+    ranks: int = 2,
+    samples: int = 1000,
+    timeout: float = 120,
+) -> Report:
+    """Run a loader on real ranks, and report samples missed or repeated, and other faults.
+
+    Args:
+        function: Takes a dataset whose sample i is i, and returns the loader that a rank would
+            train on. Either the function, or `"FILE.py:FUNCTION"`.
+        ranks: How many processes to start, on this machine's CPU.
+        samples: The length of the dataset.
+        timeout: Seconds after which the loader is reported as hanging.
+    """
+    ranks, samples = options.integer("ranks", ranks, 1), options.integer("samples", samples, 1)
+    timeout = options.seconds("timeout", timeout)
+    if os.name != "posix":
+        raise ConfigError("The audit needs Linux or macOS.")
+    target = _pickled(function) if callable(function) else _located(function)
+    logs = run_ranks(target, ranks, samples, timeout)
+    for log in logs:
+        if log.end == "wrong use":
+            raise ConfigError(log.detail)
+    return diagnose(logs, samples, timeout)
+
+
+def _pickled(function: Any) -> bytes:
+    # A test module often cannot be imported by its name, so send its code along.
+    module = inspect.getmodule(function) if inspect.isfunction(function) else None
+    with contextlib.ExitStack() as stack:
+        if module and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        try:
+            return bytes(cloudpickle.dumps(function))
+        except (pickle.PicklingError, TypeError) as error:
+            raise ConfigError(
+                f'The function cannot be sent to the ranks: {error}. Pass "FILE.py:FUNCTION".'
+            ) from error
+
+
+def _located(function: object) -> tuple[str, str]:
+    path, _, name = str(function).rpartition(":")
+    if not (path and name.isidentifier()):
+        raise ConfigError(f"Name the function as FILE.py:FUNCTION, not {function!r}.")
+    if not Path(path).expanduser().is_file():
+        raise ConfigError(f"There is no file {path}. Name the function as FILE.py:FUNCTION.")
+    return str(Path(path).expanduser().resolve()), name

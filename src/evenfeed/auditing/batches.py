@@ -1,0 +1,65 @@
+"""Finds the samples in a batch of any form, and which of them are marked as filler."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from evenfeed.errors import ConfigError
+from evenfeed.fetch.collate import Array
+from evenfeed.plan.step import Step
+
+_MASK_KEYS = ("mask", "weight", "weights", "valid")
+
+
+class Numbers:
+    """The audit's dataset: sample i is i."""
+
+    def __init__(self, length: int) -> None:
+        self._numbers = range(length)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, index: Any) -> int:
+        return self._numbers[int(index)]
+
+
+def real_samples(batch: Any, step: Step | None, length: int) -> list[int]:
+    """The first numbers in the batch, less those that a mask or a negative value marks."""
+    leaves = list(_leaves(batch, ""))
+    values = next((v for key, v in leaves if v.dtype.kind in "iuf" and key not in _MASK_KEYS), None)
+    if values is None or (values != np.floor(values)).any() or (values >= length).any():
+        raise ConfigError(
+            f"Cannot tell the samples in this batch: {batch!r:.200}. Its first numbers must be "
+            "the dataset's samples themselves, so leave out transforms that change them."
+        )
+    masks = [v for key, v in leaves if v.dtype.kind == "b" or key in _MASK_KEYS]
+    masks += [] if step is None else [_array(step.mask)]
+    real = values >= 0
+    for mask in masks:
+        if mask.shape == values.shape:
+            real &= mask.astype(bool)
+    samples: list[int] = values[real].astype(np.int64).tolist()
+    return samples
+
+
+def _leaves(value: Any, key: str) -> Iterator[tuple[str, Array]]:
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _leaves(item, str(name))
+    elif isinstance(value, tuple | list) and not all(map(_is_number, value)):
+        for item in value:
+            yield from _leaves(item, key)
+    else:
+        yield key, _array(value)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.number) or getattr(value, "shape", None) == ()
+
+
+def _array(value: Any) -> Array:
+    """One value for each row."""
+    array = np.atleast_1d(np.asarray(value.tolist() if hasattr(value, "tolist") else value))
+    return array.reshape(len(array), -1)[:, 0] if array.size else array.ravel()

@@ -1,0 +1,154 @@
+"""One rank of an audit: uses the loader as a careful training loop would, and logs what came.
+
+It logs as it goes, so that a rank which hangs or dies has still said how far it got.
+"""
+
+import copy
+import importlib.machinery
+import importlib.util
+import json
+import os
+import pickle
+import sys
+import traceback
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from evenfeed.auditing.batches import Numbers, real_samples
+from evenfeed.errors import ConfigError, EvenfeedWarning
+from evenfeed.plan.step import Step
+
+_ENDLESS = 20  # times the dataset, in one pass
+
+
+class _WrongUse(Exception):
+    pass
+
+
+class Auditor:
+    def __init__(self, build: Callable[[Any], Any], samples: int, log: Callable[..., None]) -> None:
+        self._build, self._samples, self._log = build, samples, log
+
+    def run(self) -> None:
+        loader = self._loader("building the loader")
+        try:
+            self._log(length=len(loader))
+        except (TypeError, NotImplementedError):
+            self._log(length=None)
+        steps = sum(1 for _ in self._pass(loader, 0, "epoch 0"))
+
+        state = None
+        for done, step in enumerate(self._pass(loader, 1, "epoch 1"), 1):
+            if state is None and steps // 2 <= done < steps and (step is None or step.ends_update):
+                state = _state_of(loader)
+                self._log(saved_after=None if state is None else done)
+        if state is not None:
+            resumed = self._loader("resuming")
+            resumed.load_state_dict(state)
+            for _ in self._pass(resumed, 1, "resuming"):
+                pass
+
+    def _loader(self, phase: str) -> Any:
+        self._log(phase=phase)
+        loader = self._build(Numbers(self._samples))
+        if not hasattr(loader, "__iter__") or isinstance(loader, tuple):
+            raise _WrongUse(f"The function must return one loader, not a {type(loader).__name__}.")
+        return loader
+
+    def _pass(self, loader: Any, epoch: int, phase: str) -> Iterator[Step | None]:
+        self._log(phase=phase)
+        _set_epoch(loader, epoch)
+        rows = 0
+        for batch in loader:
+            step = getattr(loader, "step", None)
+            step = step if isinstance(step, Step) else None
+            try:
+                samples = real_samples(batch, step, self._samples)
+            except ConfigError as error:
+                raise _WrongUse(str(error)) from None
+            self._log(batch=samples)
+            rows += max(len(samples), 1)
+            if rows > _ENDLESS * self._samples:
+                raise _WrongUse(
+                    "The loader's epoch does not end. Return one that stops after each."
+                )
+            yield step
+
+
+def _set_epoch(loader: Any, epoch: int) -> None:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    holders = [loader, getattr(loader, "sampler", None), batch_sampler]
+    # Accelerate wraps the batch sampler that holds the sampler.
+    for inner in (batch_sampler, getattr(batch_sampler, "batch_sampler", None)):
+        holders.append(getattr(inner, "sampler", None))
+    if not hasattr(loader, "steps"):  # evenfeed tells its dataset itself
+        holders.append(getattr(loader, "dataset", None))
+    for holder in holders:
+        if callable(getattr(holder, "set_epoch", None)):
+            holder.set_epoch(epoch)
+
+
+def _state_of(loader: Any) -> Any:
+    try:
+        return copy.deepcopy(loader.state_dict()) if hasattr(loader, "load_state_dict") else None
+    except (AttributeError, NotImplementedError):  # a wrapper around a loader that has none
+        return None
+
+
+def _load_function(target: bytes | tuple[str, str]) -> Any:
+    if isinstance(target, bytes):
+        return pickle.loads(target)
+    path, name = target
+    sys.path.insert(0, str(Path(path).parent))
+    sys.argv = [path]
+    try:
+        # Under its own name if that is free, so that spawned workers can import its classes.
+        stem = Path(path).stem
+        loader = importlib.machinery.SourceFileLoader(
+            "audited" if stem in sys.modules else stem, path
+        )
+        module = sys.modules[loader.name] = types.ModuleType(loader.name)
+        module.__file__ = path
+        loader.exec_module(module)
+        function = getattr(module, name, None)
+    except Exception:
+        raise _WrongUse(f"{path} could not be imported:\n{traceback.format_exc()}") from None
+    if not callable(function):
+        raise _WrongUse(
+            f"{path} has no function {name}. Define {name}(dataset) to return a loader."
+        )
+    return function
+
+
+def _join_group() -> None:
+    """Samplers and Accelerate look for a process group. A function that makes one finds it made."""
+    if importlib.util.find_spec("torch") is not None:
+        distributed: Any = importlib.import_module("torch.distributed")
+        distributed.init_process_group("gloo")
+        distributed.init_process_group = lambda *args, **kwargs: None
+
+
+def main(folder: Path) -> None:
+    sys.path[:], target, samples = pickle.loads((folder / "job").read_bytes())
+    with open(folder / f"{os.environ['RANK']}.jsonl", "w", buffering=1) as file:
+
+        def log(**event: object) -> None:
+            file.write(json.dumps(event) + "\n")
+
+        try:
+            _join_group()
+            warnings.simplefilter("ignore", EvenfeedWarning)
+            Auditor(_load_function(target), samples, log).run()
+            log(end="finished")
+        except _WrongUse as error:
+            log(end="wrong use", detail=str(error))
+        except BaseException:
+            log(end="crashed", detail=traceback.format_exc())
+    sys.stdin.read()  # the others may still need this rank's sockets; the audit ends it
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

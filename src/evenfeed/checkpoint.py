@@ -1,0 +1,43 @@
+"""Keeps a loader's state as a file in a training framework's checkpoint folder."""
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from evenfeed.errors import StateError
+from evenfeed.loader import Loader
+from evenfeed.sources.stream import Stream
+
+
+def save_state(
+    loader: Loader, state: dict[str, Any], folder: str, name: str, *, leads_node: bool
+) -> None:
+    """One process of each node writes it, unless it differs by rank. Nothing waits."""
+    if leads_node or isinstance(loader.dataset, Stream):
+        path = _path(loader, folder, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = path.with_suffix(f".{uuid.uuid4().hex}.tmp")  # nodes may share the folder
+        unfinished.write_text(json.dumps(state, indent=2) + "\n")
+        os.replace(unfinished, path)
+
+
+def find_state(loader: Loader, folder: str, name: str) -> Any:
+    """The saved state, or None if the checkpoint has none."""
+    # Another rank's, or another kind, lets the loader say exactly what does not fit.
+    for path in _path(loader, folder, name), *sorted(Path(folder).glob(f"{name}.*json")):
+        if path.exists():
+            try:
+                return json.loads(path.read_text(encoding="utf-8-sig"))
+            except ValueError as error:
+                raise StateError(
+                    f"{path} is damaged: {error}. Use an earlier checkpoint."
+                ) from error
+    return None
+
+
+def _path(loader: Loader, folder: str, name: str) -> Path:
+    if isinstance(loader.dataset, Stream):
+        return Path(folder, f"{name}.rank{loader._current().world.ranks.rank}.json")
+    return Path(folder, f"{name}.json")

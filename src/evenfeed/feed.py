@@ -1,0 +1,177 @@
+"""What a loader draws its batches from. The loader owns the position; a feed reads it."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from evenfeed.engine.base import Engine
+from evenfeed.engine.choose import choose_engine
+from evenfeed.engine.delivering import Delivering
+from evenfeed.fetch.fetcher import Fetcher
+from evenfeed.fetch.reader import Reader
+from evenfeed.plan.hashing import Ids
+from evenfeed.plan.plan import Plan
+from evenfeed.plan.step import MaskWatch, Step, StepStyle
+from evenfeed.planner import Planner
+from evenfeed.position import Position
+from evenfeed.settings import Settings
+from evenfeed.sources.presplit import Presplit
+from evenfeed.state import write_state
+from evenfeed.world import World
+
+
+class Feed(Protocol):
+    settings: Settings
+    world: World
+
+    def batches(self) -> int:
+        """In a whole epoch."""
+
+    def begin(self) -> None:
+        """A pass starts."""
+
+    def get(self) -> tuple[Any, Step]:
+        """The batch at the position."""
+
+    def peek(self) -> Any: ...
+
+    def state(self, after: Step | None) -> dict[str, Any]: ...
+
+    def load(self, state: object, *, resize: bool) -> tuple[int, int]:
+        """Take up a saved state, and return its epoch and index."""
+
+    def find(self, update: int) -> tuple[int, int]:
+        """The epoch and index at which an update starts."""
+
+    def ids_at(self, update: int) -> Ids: ...
+
+    def enter(self, epoch: int) -> None:
+        """The position has been moved to the start of `epoch`."""
+
+    def rest(self) -> None:
+        """No pass is running."""
+
+    def close(self) -> None: ...
+
+    def describe(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class _Running:
+    """What is made for the first batch. It serves one plan in one process."""
+
+    fetcher: Fetcher
+    engine: Engine
+    style: StepStyle
+    pid: int
+
+
+class PlannedFeed:
+    """For datasets that are read by id: a plan, and an engine that makes its batches."""
+
+    def __init__(
+        self, dataset: Any, settings: Settings, position: Position, watch: MaskWatch
+    ) -> None:
+        presplit = dataset if isinstance(dataset, Presplit) else None
+        intent = settings.intent if presplit is None else replace(settings.intent, may_split=True)
+        self.settings, self._position, self._watch = (
+            replace(settings, intent=intent),
+            position,
+            watch,
+        )
+        self._reader = Reader(dataset if presplit is None else dataset.dataset, settings.framework)
+        self.world = World(intent)
+        self._planner = Planner(self._reader, presplit, self.world)
+        self._running: _Running | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_running": None}
+
+    def plan(self) -> Plan:
+        return self._planner.current(self._position)
+
+    def batches(self) -> int:
+        return self.plan().batches
+
+    def begin(self) -> None:
+        self.plan()
+        self._planner.check()
+        self._planner.compare(self._position)
+        if self._running is not None:
+            self._running.fetcher.start_pass()
+
+    def get(self) -> tuple[Any, Step]:
+        plan, epoch, index = self._planner.plan, self._position.epoch, self._position.index
+        if plan is None or index == 0 or self.world.group_appeared:
+            plan = self.plan()
+        running = self._run(plan)
+        return running.engine.get(epoch * plan.batches + index), Step(
+            epoch, index, plan, running.style
+        )
+
+    def peek(self) -> Any:
+        self.plan()
+        self._planner.check()
+        return self.get()[0]
+
+    def state(self, after: Step | None) -> dict[str, Any]:
+        plan, epoch, index = self.plan(), self._position.epoch, self._position.index
+        if after is not None:
+            plan = after._plan if isinstance(after._plan, Plan) else plan
+            epoch, index = divmod(after.epoch * plan.batches + after.index + 1, plan.batches)
+        return write_state(plan, plan.mark(epoch, index))
+
+    def load(self, state: object, *, resize: bool) -> tuple[int, int]:
+        plan, mark = self._planner.load(self._position, state, resize=resize)
+        return _start_of(plan, mark.update)
+
+    def find(self, update: int) -> tuple[int, int]:
+        return _start_of(self.plan(), update)
+
+    def ids_at(self, update: int) -> Ids:
+        plan = self.plan()
+        return plan.step_ids(*plan.find(update))
+
+    def enter(self, epoch: int) -> None:
+        self._planner.enter(epoch)
+
+    def rest(self) -> None:
+        # Workers that are not persistent go, and with them their copy of the dataset.
+        if self.settings.workers.count and not self.settings.workers.persistent:
+            self.close()
+
+    def close(self) -> None:
+        running, self._running = self._running, None
+        if running is not None:
+            running.engine.close()
+
+    def describe(self) -> str:
+        plan = self._planner.plan
+        if plan is None:
+            return f"a share of {len(self._reader):,} samples"
+        return (
+            f"{plan.order.length:,} samples in {plan.batches:,} batches, "
+            f"global batch {plan.batching.global_size}"
+        )
+
+    def _run(self, plan: Plan) -> _Running:
+        running = self._running
+        if running is None or running.fetcher.plan is not plan or running.pid != os.getpid():
+            self.close()
+            settings = self.settings
+            workers = replace(settings.workers, on_memory=settings.destination.memory_hook())
+            made, delivered = settings.styles(plan.split.world_size, self._watch)
+            seeded = workers.count == 0 or workers.type == "process"
+            fetcher = Fetcher(
+                self._reader, settings.recipe, settings.framework, plan, made, seeded=seeded
+            )
+            engine = choose_engine(fetcher, workers)
+            if transfer := settings.destination.open():
+                engine = Delivering(engine, transfer)
+            running = self._running = _Running(fetcher, engine, delivered, os.getpid())
+        return running
+
+
+def _start_of(plan: Plan, update: int) -> tuple[int, int]:
+    epoch, step = plan.find(update)
+    return epoch, step * plan.split.micro_batches

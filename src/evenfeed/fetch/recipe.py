@@ -1,0 +1,95 @@
+"""What the caller wants done to samples on their way into a batch, with failures named."""
+
+from collections.abc import Callable, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+from evenfeed.errors import ConfigError, SampleError, WorkerError
+from evenfeed.fetch.collate import Allocate
+from evenfeed.fetch.context import Context
+from evenfeed.fetch.framework import Framework
+from evenfeed.fetch.mismatch import find_mismatch
+from evenfeed.fetch.reader import failure, is_sample_list
+from evenfeed.fetch.seeding import Reseed
+from evenfeed.fetch.staging import Staging
+from evenfeed.plan.hashing import Ids, derive_key
+from evenfeed.plan.step import Step
+
+
+@dataclass(frozen=True)
+class Recipe:
+    transform: Callable[[Any, Context], Any] | None
+    collate_fn: Callable[[list[Any]], Any] | None
+    batch_transform: Callable[[Any, Step], Any] | None
+    mask_key: str | None
+
+    def transform_samples(
+        self,
+        samples: Any,
+        ids: Ids,
+        seed: int,
+        epoch: int,
+        reseed: Reseed | None = None,
+        staging: Staging | None = None,
+    ) -> Any:
+        if self.transform is None:
+            return samples
+        _require_samples(samples, ids)
+        key, transformed = derive_key(seed, epoch, "context.rng"), []
+        for row, id in enumerate(ids.tolist()):
+            if reseed is not None:
+                reseed(row)
+            try:
+                sample = self.transform(samples[row], Context(id, epoch, None, key))
+                transformed.append(sample if staging is None else staging.take(sample))
+            except WorkerError:  # staging found no memory, which is not the sample's fault
+                raise
+            except Exception as error:
+                raise failure("Transforming", [id], error) from error
+        return transformed
+
+    def collate(self, samples: Any, ids: Ids, framework: Framework, allocate: Allocate) -> Any:
+        if self.collate_fn is not None:
+            return _call("collate_fn on", ids, self.collate_fn, samples)
+        _require_samples(samples, ids)
+        try:
+            return framework.collate(samples, allocate)
+        except WorkerError:
+            raise
+        except Exception as error:
+            id_list = ids.tolist()
+            raise find_mismatch(samples, id_list) or failure("Collating", id_list, error) from error
+
+    def transform_batch(self, batch: Any, ids: Ids, step: Step) -> Any:
+        if self.batch_transform is None:
+            return batch
+        return _call("batch_transform on", ids, self.batch_transform, batch, step)
+
+    def add_mask(self, batch: Any, step: Step) -> None:
+        if self.mask_key is None:
+            return
+        if not isinstance(batch, MutableMapping):
+            raise ConfigError(
+                f"mask_key needs batches that are dicts, and this one is a {type(batch).__name__}. "
+                "Return dicts from the dataset, or read step.mask from loader.steps()."
+            )
+        if self.mask_key in batch:
+            raise ConfigError(f"Batches already have a {self.mask_key!r}. Choose another mask_key.")
+        batch[self.mask_key] = step.mask
+
+
+def _call(action: str, ids: Ids, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except Exception as error:
+        raise failure(action, ids.tolist(), error) from error
+
+
+def _require_samples(samples: Any, ids: Ids) -> None:
+    if not is_sample_list(samples, len(ids)):
+        raise SampleError(
+            f"The dataset's __getitems__ got {len(ids)} ids, starting with {ids[0]}, but did not "
+            "return a list of as many samples. Return one, or, if it builds the batch itself, "
+            "pass collate_fn=lambda batch: batch and no transform.",
+            tuple(ids.tolist()),
+        )

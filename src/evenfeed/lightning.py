@@ -1,0 +1,95 @@
+"""evenfeed under PyTorch Lightning."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch.utils._pytree import tree_leaves
+
+from evenfeed.errors import ConfigError, StateError
+from evenfeed.loader import Loader
+from evenfeed.sources.stream import Stream
+from evenfeed.torch import DataLoader
+
+__all__ = ["LoaderCheckpoint"]
+
+
+class LoaderCheckpoint(Callback):  # type: ignore[misc]
+    """Keeps the training loader's position in every checkpoint, and moves it from epoch to epoch.
+
+    Lightning restores a loader's state from some checkpoints only, but a callback's from all.
+
+    Args:
+        loader: The training loader, which is then split among the ranks even if it has only a
+            `batch_size`. The callback finds the trainer's evenfeed loaders without it.
+    """
+
+    def __init__(self, loader: Loader | None = None) -> None:
+        if loader is not None and not isinstance(loader, Loader):
+            raise ConfigError(
+                f"LoaderCheckpoint takes an evenfeed loader, not a {type(loader).__name__}. Build "
+                "it with evenfeed.torch.DataLoader."
+            )
+        self._loaders: list[Loader] = []
+        self._states: list[dict[str, Any]] | None = None  # loaded before the loaders exist
+        if loader is not None:
+            _take_charge(loader)
+            loader._amend(None)
+
+    def state_dict(self) -> dict[str, Any]:
+        states = [loader.state_dict() for loader in self._loaders]
+        return {"loaders": states if self._states is None else self._states}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._states = state_dict["loaders"]
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._loaders = self._find(trainer)
+        states, self._states = self._states, None
+        if trainer.ckpt_path is None or trainer.global_step == 0:
+            return
+        if states is None or len(states) != len(self._loaders):
+            raise StateError(
+                f"The checkpoint has {len(states or ())} positions from LoaderCheckpoint, for "
+                f"{len(self._loaders)} loader(s). To go on from a checkpoint made without it, "
+                "load the weights alone, or resume once without this callback."
+            )
+        for loader, state in zip(self._loaders, states, strict=True):
+            loader.load_state_dict(state)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # With reload_dataloaders_every_n_epochs, new loaders go on where the old ones were.
+        old, self._loaders = self._loaders, self._find(trainer)
+        for before, loader in zip(old, self._loaders, strict=False):
+            if loader is not before:
+                loader.set_epoch(before.epoch)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        # Now, before any checkpoint is saved: under limit_train_batches the epoch ends early.
+        if batch_idx + 1 >= trainer.num_training_batches:
+            for loader in self._loaders:
+                if loader.step is not None:
+                    loader.set_epoch(loader.step.epoch + 1)
+
+    def _find(self, trainer: Trainer) -> list[Loader]:
+        found = [leaf for leaf in tree_leaves(trainer.train_dataloader) if isinstance(leaf, Loader)]
+        if not found:
+            raise ConfigError(
+                "LoaderCheckpoint found no evenfeed loader among the training loaders. Build them "
+                "with evenfeed.torch.DataLoader, or remove the callback."
+            )
+        for loader in found:
+            _take_charge(loader)
+        return found
+
+
+def _take_charge(loader: Loader) -> None:
+    if isinstance(loader.dataset, Stream):
+        raise ConfigError(
+            "Lightning reads ahead of a loader that has no length and saves only rank 0's state, "
+            "so a Stream cannot resume under it. Use a dataset with a length."
+        )
+    if isinstance(loader, DataLoader):
+        # Lightning's own epoch count is off by one after some resumes.
+        loader._follows_sampler_view = False

@@ -1,0 +1,50 @@
+"""A loader's checked arguments, in the form in which an adapter amends them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from evenfeed.engine.base import Workers
+from evenfeed.engine.delivering import Destination
+from evenfeed.fetch.collate import Array
+from evenfeed.fetch.framework import Framework
+from evenfeed.fetch.recipe import Recipe
+from evenfeed.options import Sizes
+from evenfeed.plan.step import MaskWatch, StepStyle
+from evenfeed.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Intent:
+    """What decides the contents of this rank's batches."""
+
+    sizes: Sizes
+    shuffle: bool
+    seed: int | Callable[[Ranks], int]  # a function if none was given; a state's then replaces it
+    ranks: Ranks | None  # None: detect them
+    may_split: bool
+    equal_shares: bool = False  # leave out length % world_size samples of each epoch
+    trims_filler: bool = False
+
+
+@dataclass(frozen=True)
+class Settings:
+    intent: Intent
+    recipe: Recipe
+    workers: Workers
+    framework: Framework
+    destination: Destination
+    loss_divisor: int = 1  # what the training framework divides each loss by
+    peers_share_batches: bool = False
+
+    def styles(self, world_size: int, watch: MaskWatch) -> tuple[StepStyle, StepStyle]:
+        """For the steps that workers see, and for those that the caller gets."""
+        convert, scale = self.framework.convert, world_size * self.loss_divisor
+        placed = partial(_convert_and_place, convert, self.destination)
+        made = StepStyle(convert, scale, watch, self.peers_share_batches)
+        return made, replace(made, convert=placed)
+
+
+def _convert_and_place(convert: Callable[[Array], Any], to: Destination, array: Array) -> Any:
+    return to.place(convert(array))

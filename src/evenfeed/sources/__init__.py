@@ -1,0 +1,1 @@
+"""Wrappers that tell the loader what kind of dataset it has."""

@@ -1,0 +1,73 @@
+"""The saved form of a place in a stream. The lanes' cursors travel as one string."""
+
+import base64
+import io
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from evenfeed.errors import StateError
+from evenfeed.state import State, kept_or_dropped, seal, unseal
+from evenfeed.torch.stream.lane import Cursor, Lanes
+from evenfeed.torch.stream.turns import Place
+
+_PLACE: dict[str, type] = {"epoch": int, "step": int, "update": int, "turn": int, "cursors": str}
+
+
+def identity(lanes: Lanes) -> State:
+    """What all ranks share."""
+    return {
+        "source": "stream",
+        "seed": lanes.seed,
+        "shuffle": lanes.shuffle,
+        "shuffle_buffer": lanes.source.stream.shuffle_buffer if lanes.shuffle else 0,
+        "global_batch_size": lanes.rows * lanes.split.blocks,
+        "last_batch": kept_or_dropped(lanes.last_batch),
+        "world_size": lanes.split.world_size,
+        "micro_batches": lanes.split.micro_batches,
+        "num_workers": lanes.count,  # none reads as one does
+    }
+
+
+def write_place(lanes: Lanes, place: Place) -> State:
+    file = io.BytesIO()
+    try:
+        torch.save([tuple(cursor) for cursor in place.cursors], file)
+        cursors = base64.b64encode(file.getvalue()).decode()
+        _read_cursors(cursors)  # so that it fails now, not when the job has to resume
+    except (pickle.PickleError, TypeError, AttributeError) as error:
+        raise StateError(
+            "The stream's own state_dict() holds objects that cannot be saved and loaded safely. "
+            "Return only numbers, strings, containers, arrays and tensors."
+        ) from error
+    return seal({**_owner(lanes), **place._asdict(), "cursors": cursors})
+
+
+def read_place(state: object, lanes: Lanes, *, resize: bool, any_seed: bool) -> tuple[Place, int]:
+    free = {"seed"} if any_seed else set()
+    if isinstance(state, Mapping) and state.get("step") == 0:  # no lane has a place yet
+        free |= {"rank", "world_size", "micro_batches", "num_workers", "shuffle_buffer"}
+        free |= {"global_batch_size", "last_batch"} if resize else set()
+    fields = unseal(state, _owner(lanes), _PLACE, free)
+    values = {
+        **{name: fields[name] for name in _PLACE},
+        "cursors": _read_cursors(fields["cursors"]),
+    }
+    return Place(**values), fields["seed"]
+
+
+def _owner(lanes: Lanes) -> State:
+    return {**identity(lanes), "rank": lanes.split.rank}
+
+
+def _read_cursors(text: str) -> tuple[Cursor, ...]:
+    # Datasets keep NumPy generators' states here. Nothing that could run code is let in.
+    examples: list[Any] = [np.zeros(1), np.int64(0)]
+    allowed = [np.ndarray, np.dtype, *(example.__reduce__()[0] for example in examples)]
+    allowed += {type(np.dtype(code)) for code in "?bBhHiIlLqQefdSU"}
+    with torch.serialization.safe_globals(allowed):
+        saved = torch.load(io.BytesIO(base64.b64decode(text)), weights_only=True)
+    return tuple(Cursor(*cursor) for cursor in saved)

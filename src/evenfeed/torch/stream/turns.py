@@ -1,0 +1,119 @@
+"""Takes batches from a rank's lanes in turn, in the caller or through PyTorch's workers."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from evenfeed.engine.base import Workers
+from evenfeed.engine.forking import Inheritance, note_inheritance, settle_in
+from evenfeed.engine.processes import default_context
+from evenfeed.engine.worker import put_traceback_in_message, worker_failure
+from evenfeed.errors import EvenfeedError, WorkerError
+from evenfeed.fetch.framework import Worker
+from evenfeed.plan.hashing import derive_key
+from evenfeed.torch.stream.lane import Cursor, Lanes, Made
+
+
+class Place(NamedTuple):
+    """Where a rank is between two updates."""
+
+    epoch: int
+    step: int
+    update: int
+    turn: int = 0  # the lane that gives the next batch
+    cursors: tuple[Cursor, ...] = ()  # none at the start of an epoch
+
+
+class Turns:
+    def __init__(self, lanes: Lanes, workers: Workers, place: Place) -> None:
+        self.place = place
+        self._cursors = list(place.cursors or [Cursor()] * lanes.count)
+        self._ahead: deque[Made | EvenfeedError] = deque()
+        self._batches: Iterator[Made | EvenfeedError]
+        if workers.count == 0:
+            self._batches = _with_errors(lanes.read(0, place.epoch, self._cursors[0]))
+            return
+        context = workers.context or default_context()
+        inheritance = note_inheritance(context.get_start_method())
+        loader: DataLoader[Any] = DataLoader(
+            _LaneDataset(lanes, place, self._cursors, inheritance),
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=workers.count,
+            timeout=workers.timeout or 0,
+            prefetch_factor=workers.prefetch_factor,
+            multiprocessing_context=context,
+            generator=torch.Generator(),  # or it would draw from the caller's
+        )
+        self._batches = iter(loader)
+
+    def look(self, count: int) -> list[Made | EvenfeedError]:
+        """The next `count` batches, or as many as remain. An error is the last that is given."""
+        while len(self._ahead) < count and (not self._ahead or isinstance(self._ahead[-1], Made)):
+            try:
+                self._ahead.append(next(self._batches))
+            except StopIteration:
+                break
+            except RuntimeError as error:  # how PyTorch reports a death or a timeout
+                self._ahead.append(
+                    WorkerError(f"{error}. The loader keeps its position; iterate again to retry.")
+                )
+        return list(self._ahead)[:count]
+
+    def following(self, taken: list[Made], *, ends_epoch: bool) -> Place:
+        place = self.place
+        if ends_epoch:
+            return Place(place.epoch + 1, 0, place.update + 1)
+        cursors, turn = list(place.cursors or self._cursors), place.turn
+        for made in taken:
+            cursors[made.lane], turn = made.cursor, (made.lane + 1) % len(cursors)
+        return Place(place.epoch, place.step + 1, place.update + 1, turn, tuple(cursors))
+
+    def advance(self, count: int, place: Place) -> None:
+        for _ in range(min(count, len(self._ahead))):
+            self._ahead.popleft()
+        self.place = place
+
+
+class _LaneDataset(IterableDataset[Any]):
+    def __init__(
+        self, lanes: Lanes, place: Place, cursors: list[Cursor], inheritance: Inheritance
+    ) -> None:
+        self._lanes, self._place, self._cursors = lanes, place, cursors
+        self._inheritance = inheritance
+
+    def __iter__(self) -> Iterator[Any]:
+        info, lanes, epoch = get_worker_info(), self._lanes, self._place.epoch
+        assert info is not None
+        settle_in(self._inheritance)
+        # PyTorch starts with its worker 0, so give that the lane whose turn it is.
+        lane = (self._place.turn + info.id) % lanes.count
+        seed = derive_key(lanes.seed, epoch, lanes.split.rank, lane, "worker") >> 2
+        worker = Worker(lane, lanes.count, seed)
+        try:
+            # A dataset that is not to split itself is told that it is the only worker.
+            shown = worker if lanes.source.splits_workers else Worker(0, 1, seed)
+            lanes.framework.enter_process(shown, lanes.source.stream.dataset)
+            lanes.framework.init_worker(worker)
+            batches = _with_errors(lanes.read(lane, epoch, self._cursors[lane]))
+        except Exception as error:
+            batches = iter([worker_failure(lane, "could not start", error)])
+        for made in batches:
+            if isinstance(made, EvenfeedError):
+                put_traceback_in_message(made)
+            yield made
+
+
+def _with_errors(batches: Iterator[Made]) -> Iterator[Made | EvenfeedError]:
+    """Batches are read ahead, so an error has to wait for its turn."""
+    try:
+        yield from batches
+    except EvenfeedError as error:
+        yield error
+
+
+def _unchanged(made: Any) -> Any:
+    return made

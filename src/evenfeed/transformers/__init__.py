@@ -1,0 +1,5 @@
+"""evenfeed under Hugging Face's `Trainer`: change one import, or add one base class."""
+
+from evenfeed.transformers.trainer import Trainer, TrainerMixin
+
+__all__ = ["Trainer", "TrainerMixin"]
