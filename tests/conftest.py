@@ -1,5 +1,7 @@
 import os
+import sys
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.update(
@@ -7,6 +9,7 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     OMP_NUM_THREADS="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_OFFLINE="1",
 )
 for name in ("RANK", "WORLD_SIZE"):
     os.environ.pop(name, None)
@@ -20,3 +23,11 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def forget_accelerators():
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()

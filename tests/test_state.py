@@ -1,12 +1,16 @@
+import itertools
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from evenfeed import Loader, StateError
+from evenfeed import Loader, Presplit, StateError, Stream
+from evenfeed.torch import DataLoader
+from tests.streams import Stateful
 from tests.support import lists, take
 
+FIXTURES = Path(__file__).with_name("fixtures")
 OPTIONS = {"dataset": range(100), "global_batch_size": 10, "shuffle": True, "seed": 7}
 
 
@@ -72,9 +76,22 @@ def test_padding_does_not_change_the_state():
     assert (loader.epoch, loader.index) == (1, 3)
 
 
-@pytest.mark.parametrize("path", sorted(Path(__file__).with_name("fixtures").glob("state-*.json")))
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("state-*.json")))
 def test_states_of_every_format_version_continue_in_the_same_order(path):
     for case in json.loads(path.read_text()):
         loader = Loader(range(case["length"]), **case["options"])
         loader.load_state_dict(case["state"])
         assert lists(take(loader.forever(), len(case["batches"]))) == case["batches"]
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("sources-*.json")))
+def test_states_of_shares_and_streams_continue_in_the_same_order(path):
+    options = {"shuffle": True, "seed": 5}
+    loaders = {
+        "presplit": Loader(Presplit(range(9), [4, 9]), 2, rank=1, world_size=2, **options),
+        "stream": DataLoader(Stream(Stateful(30), shuffle_buffer=6), 3, **options),
+    }
+    for name, case in json.loads(path.read_text()).items():
+        loaders[name].load_state_dict(case["state"])
+        steps = itertools.islice(loaders[name].steps(None), 9)
+        assert [batch.tolist() for batch, step in steps if step.mask.any()] == case["batches"]

@@ -66,6 +66,7 @@ class LoaderCheckpoint(Callback):  # type: ignore[misc]
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        self._loaders = self._find(trainer)  # a resume can reload them and skip the epoch's hook
         # Now, before any checkpoint is saved: under limit_train_batches the epoch ends early.
         if batch_idx + 1 >= trainer.num_training_batches:
             for loader in self._loaders:

@@ -34,6 +34,10 @@ def launch(module, world_size, folder):
     return Results(folder, world_size)
 
 
+def shared_folder():
+    return Path(sys.argv[1])
+
+
 def run_scenarios(scenarios):
     """The main program of a rank."""
     outcomes = {}
@@ -43,7 +47,7 @@ def run_scenarios(scenarios):
         except Exception:
             outcomes[scenario.__name__] = {"raised": traceback.format_exc()}
             traceback.print_exc()
-    Path(sys.argv[1], f"{os.environ['RANK']}.json").write_text(json.dumps(outcomes))
+    (shared_folder() / f"{os.environ['RANK']}.json").write_text(json.dumps(outcomes))
 
 
 def error_of(action):

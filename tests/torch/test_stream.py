@@ -2,6 +2,7 @@
 
 import os
 import random
+import threading
 from pathlib import Path
 
 import datasets
@@ -164,6 +165,17 @@ def test_the_rules_of_position_hold():
     assert {step.epoch for _, step in loader.steps()} == {1}
     loader.set_epoch(7)
     assert flat(lists(loader)) == list(range(20))
+
+
+def test_a_dataset_is_left_at_its_start_for_the_next_loader():
+    dataset = streams.Stateful(9)
+    take(make(Stream(dataset)), 2)
+    assert [flat(lists(make(Stream(dataset)))) for _ in range(2)] == [list(range(9))] * 2
+
+
+def test_a_batch_that_cannot_leave_its_worker_is_an_error_not_a_hang():
+    with pytest.raises(WorkerError, match="could not pickle a batch"):
+        list(make(Stream([1]), collate_fn=lambda _: threading.Lock(), num_workers=1))
 
 
 def test_the_callers_generators_are_left_alone():

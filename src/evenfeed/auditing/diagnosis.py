@@ -77,7 +77,7 @@ def _stoppages(logs: list[RankLog], timeout: float) -> Iterator[Fault]:
         yield Fault(
             "hang",
             len(stuck),
-            f"The loader hung: after {timeout:g} s, {', '.join(map(where, stuck))} had not finished.",
+            f"The loader hung: {', '.join(map(where, stuck))} took over {timeout:g} s.",
             "A rank waits for another that has taken fewer steps, or a worker is stuck.",
             "Give all ranks the same number of batches. If it is merely slow, raise the timeout.",
         )
@@ -159,7 +159,7 @@ def _same_order(samples: int) -> Fault:
     return Fault(
         "same_order",
         samples,
-        "Two epochs came in the same shuffled order, although set_epoch was called where it exists.",
+        "Two epochs came in the same shuffled order, even with set_epoch where it exists.",
         "The shuffle's seed does not depend on the epoch, or set_epoch does not reach the workers.",
         f"Seed the shuffle with the epoch. {_EVENFEED} advances by itself.",
     )

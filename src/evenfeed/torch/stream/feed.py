@@ -187,9 +187,11 @@ class StreamFeed:
         if not enough(has_this) and (together or lanes.split.world_size == 1):
             raise _ran_dry(place, drops)
         after = turns.following(taken, ends_epoch=not enough(has_next))
-        while len(taken) < parts:
-            self._spare = self._spare or [lanes.spare_sample(place.epoch)]
+        if not taken:
+            self._spare = self._spare or [lanes.first_sample()]
             taken.append(lanes.filler(self._spare[0], place.epoch))
+        while len(taken) < parts:
+            taken.append(taken[0]._replace(batch=copy.deepcopy(taken[0].batch), real=0))
         shapes = [(made.ids, made.real) for made in taken]
         update = Update(lanes.seed, lanes.split, lanes.rows, sum(sizes), shapes, place, after)
         return update, [made.batch for made in taken]

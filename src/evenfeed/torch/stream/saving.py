@@ -11,7 +11,8 @@ import torch
 
 from evenfeed.errors import StateError
 from evenfeed.state import State, kept_or_dropped, seal, unseal
-from evenfeed.torch.stream.lane import Cursor, Lanes
+from evenfeed.torch.stream.blocks import Cursor
+from evenfeed.torch.stream.lane import Lanes
 from evenfeed.torch.stream.turns import Place
 
 _PLACE: dict[str, type] = {"epoch": int, "step": int, "update": int, "turn": int, "cursors": str}

@@ -1,8 +1,10 @@
 """Opens one lane's part of a stream: split once, by whoever can do it best."""
 
+import contextlib
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from evenfeed.plan.hashing import derive_key
@@ -22,6 +24,7 @@ class Source:
         # Not every dataset rewinds itself, and none does after a pass that was cut short.
         rewinds = has_state(stream.dataset) and not self.is_hugging_face
         self._start = copy.deepcopy(stream.dataset.state_dict()) if rewinds else None
+        self._openings = 0
 
     def stride(self, ranks: Ranks, lane: int, lanes: int) -> tuple[int, int]:
         """The first sample and the step of a lane, in what the dataset has not split itself."""
@@ -29,8 +32,26 @@ class Source:
         lane, lanes = (0, 1) if self.splits_workers else (lane, lanes)
         return lane * world_size + rank, lanes * world_size
 
-    def open(self, ranks: Ranks, epoch: int, seed: int | None, state: SourceState | None) -> "Open":
-        """`seed` is None unless the loader shuffles."""
+    @contextlib.contextmanager
+    def opened(
+        self, ranks: Ranks, epoch: int, seed: int | None, state: SourceState | None
+    ) -> Iterator[Callable[[], "Open"]]:
+        """Gives a function that opens the stream. `seed` is None unless the loader shuffles."""
+        self._openings += 1
+        mine = self._openings
+        try:
+            yield partial(self._open, ranks, epoch, seed, state)
+        finally:
+            if mine == self._openings:  # else a newer reader has the dataset
+                self._rewind()  # so that the next loader over it finds its start
+
+    def _rewind(self) -> None:
+        if self._start is not None:
+            self.stream.dataset.load_state_dict(copy.deepcopy(self._start))
+
+    def _open(
+        self, ranks: Ranks, epoch: int, seed: int | None, state: SourceState | None
+    ) -> "Open":
         dataset = self.stream.dataset
         if self.is_hugging_face:
             varies = hugging_face.has_shuffle_buffer(dataset)
@@ -40,8 +61,7 @@ class Source:
             elif varies:
                 dataset.set_epoch(epoch)
         else:
-            if self._start is not None:
-                dataset.load_state_dict(copy.deepcopy(self._start))
+            self._rewind()
             if callable(getattr(dataset, "set_epoch", None)):
                 dataset.set_epoch(epoch)
 

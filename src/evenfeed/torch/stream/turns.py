@@ -1,5 +1,7 @@
 """Takes batches from a rank's lanes in turn, in the caller or through PyTorch's workers."""
 
+import io
+import pickle
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,11 +12,13 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from evenfeed.engine.base import Workers
 from evenfeed.engine.forking import Inheritance, note_inheritance, settle_in
 from evenfeed.engine.processes import default_context
+from evenfeed.engine.tensors import reduce_tensor
 from evenfeed.engine.worker import put_traceback_in_message, worker_failure
 from evenfeed.errors import EvenfeedError, WorkerError
 from evenfeed.fetch.framework import Worker
 from evenfeed.plan.hashing import derive_key
-from evenfeed.torch.stream.lane import Cursor, Lanes, Made
+from evenfeed.torch.stream.blocks import Cursor
+from evenfeed.torch.stream.lane import Lanes, Made
 
 
 class Place(NamedTuple):
@@ -48,7 +52,7 @@ class Turns:
             multiprocessing_context=context,
             generator=torch.Generator(),  # or it would draw from the caller's
         )
-        self._batches = iter(loader)
+        self._batches = map(pickle.loads, iter(loader))
 
     def look(self, count: int) -> list[Made | EvenfeedError]:
         """The next `count` batches, or as many as remain. An error is the last that is given."""
@@ -102,9 +106,24 @@ class _LaneDataset(IterableDataset[Any]):
         except Exception as error:
             batches = iter([worker_failure(lane, "could not start", error)])
         for made in batches:
-            if isinstance(made, EvenfeedError):
-                put_traceback_in_message(made)
-            yield made
+            yield _pickled(made, lane)
+
+
+def _pickled(made: Made | EvenfeedError, lane: int) -> bytes:
+    """Left to PyTorch, a batch that cannot be pickled would hang, and tensors fill /dev/shm."""
+    if isinstance(made, EvenfeedError):
+        put_traceback_in_message(made)
+    file = io.BytesIO()
+    try:
+        _Pickler(file, 5).dump(made)
+    except Exception as error:
+        return pickle.dumps(worker_failure(lane, "could not pickle a batch", error))
+    return file.getvalue()
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        return reduce_tensor(value) if type(value) is torch.Tensor else NotImplemented
 
 
 def _with_errors(batches: Iterator[Made]) -> Iterator[Made | EvenfeedError]:
@@ -115,5 +134,5 @@ def _with_errors(batches: Iterator[Made]) -> Iterator[Made | EvenfeedError]:
         yield error
 
 
-def _unchanged(made: Any) -> Any:
-    return made
+def _unchanged(pickled: Any) -> Any:
+    return pickled

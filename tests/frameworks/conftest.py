@@ -1,0 +1,24 @@
+import shutil
+
+import pytest
+
+from tests.distributed.launch import launch
+
+RANKS = "tests.frameworks.ranks"
+
+
+@pytest.fixture(scope="session")
+def two(tmp_path_factory):
+    return launch(RANKS, 2, tmp_path_factory.mktemp("two"))
+
+
+@pytest.fixture(scope="session")
+def three(tmp_path_factory):
+    return launch(RANKS, 3, tmp_path_factory.mktemp("three"))
+
+
+@pytest.fixture(scope="session")
+def four(two, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("four")
+    shutil.copytree(two.folder / "halfway/checkpoint-6", folder / "checkpoint-6")
+    return launch(RANKS, 4, folder)

@@ -1,0 +1,52 @@
+"""The main program of a rank, which runs the scenarios for its world size."""
+
+import os
+import warnings
+
+from evenfeed import EvenfeedWarning
+from tests.distributed.launch import run_scenarios
+from tests.frameworks import accelerate_scenarios as accelerate
+
+
+def scenarios(world_size):
+    if world_size == 3:
+        return [accelerate.gathers_exactly]
+
+    from tests.frameworks import trainer_scenarios as trainer
+
+    if world_size == 4:
+        return [
+            accelerate.schedules,
+            trainer.resumes_on_more_ranks,
+            accelerate.shares_batches_among_model_parallel_peers,
+        ]
+
+    from tests.frameworks import lightning_scenarios as lightning
+    from tests.frameworks import stream_scenarios as stream
+
+    return [
+        accelerate.passes_through_prepare,
+        accelerate.gathers_exactly,
+        accelerate.syncs_at_the_end,
+        accelerate.resumes_from_every_checkpoint,
+        accelerate.trains_for_another_world_size,
+        stream.streams_end_together,
+        stream.stream_split_by_node_is_read_once,
+        stream.streams_resume_after_a_rank_has_run_out,
+        stream.shares_tell_each_other_their_sizes,
+        stream.saves_a_distributed_checkpoint,
+        trainer.resumes_from_every_trainer_checkpoint,
+        trainer.trains_with_filler,
+        trainer.predicts,
+        trainer.uses_shares_and_streams,
+        trainer.runs_seq2seq,
+        trainer.runs_sft,
+        trainer.saves_halfway,
+        trainer.stock_trainer_takes_a_loader,
+        lightning.lightning_resumes,
+    ]
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("error", EvenfeedWarning)
+    run_scenarios(scenarios(int(os.environ["WORLD_SIZE"])))

@@ -1,0 +1,30 @@
+import re
+
+import pytest
+
+from examples import with_accelerate, with_lightning, with_trainer
+from tests.frameworks.trainer_scenarios import language_model, tokenizer
+
+
+def test_the_accelerate_example_resumes_to_the_same_score(tmp_path, capsys):
+    with_accelerate.main([str(tmp_path)])
+    whole = capsys.readouterr().out
+    assert re.fullmatch(r"3[4-9]\d of 397 test samples correct\n", whole)
+    with_accelerate.main([str(tmp_path), "--stop-after=50"])
+    with_accelerate.main([str(tmp_path)])
+    assert capsys.readouterr().out.endswith(f"Resumed at epoch 1, batch 40\n{whole}")
+
+
+def test_the_trainer_example_resumes_without_replay(tmp_path, capsys):
+    for part in (language_model(dropout=0.1), tokenizer()):
+        part.save_pretrained(tmp_path / "model")
+    with_trainer.main([str(tmp_path / "run"), f"--model={tmp_path / 'model'}"])
+    assert capsys.readouterr().out.endswith(
+        "112 rows; the last 4 read 32\nIdentical weights: True\n"
+    )
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_the_lightning_example_resumes_to_the_same_weights(tmp_path, capsys):
+    with_lightning.main([str(tmp_path)])
+    assert "Identical weights: True" in capsys.readouterr().out
