@@ -80,7 +80,7 @@ class Auditor:
 
 def _set_epoch(loader: Any, epoch: int) -> None:
     batch_sampler = getattr(loader, "batch_sampler", None)
-    holders = [loader, getattr(loader, "sampler", None), batch_sampler]
+    holders: list[Any] = [loader, getattr(loader, "sampler", None), batch_sampler]
     # Accelerate wraps the batch sampler that holds the sampler.
     for inner in (batch_sampler, getattr(batch_sampler, "batch_sampler", None)):
         holders.append(getattr(inner, "sampler", None))
