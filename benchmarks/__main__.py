@@ -8,9 +8,14 @@ import numpy as np
 import psutil
 import torch
 
-from benchmarks import memory, startup, throughput
+from benchmarks import memory, partitioned, startup, throughput
 
-BENCHMARKS = {"throughput": throughput.main, "startup": startup.main, "memory": memory.main}
+BENCHMARKS = {
+    "throughput": throughput.main,
+    "startup": startup.main,
+    "memory": memory.main,
+    "partitioned": partitioned.main,
+}
 
 
 def main() -> None:

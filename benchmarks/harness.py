@@ -1,9 +1,14 @@
 """What the benchmarks share: a fresh process for each measurement, and tables."""
 
+import json
 import multiprocessing
+import subprocess
+import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import TypeVar
+
+import psutil
 
 T = TypeVar("T")
 
@@ -12,6 +17,18 @@ def isolated(measure: Callable[..., T], *arguments: object) -> T:
     """Measure in a process of its own, so that no loader inherits another's heap or workers."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(measure, *arguments).result()
+
+
+def in_new_interpreter(module: str, *arguments: object) -> float:
+    """For memory: a fork's pages would be shared with this process, and count only in part."""
+    command = [sys.executable, "-m", module, json.dumps(arguments)]
+    return float(subprocess.run(command, check=True, capture_output=True).stdout)
+
+
+def total_pss_mib() -> float:
+    """PSS divides a shared page among its users, so it adds up over a process and its workers."""
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return sum(process.memory_full_info().pss for process in family) / 2**20
 
 
 def print_header(*columns: str) -> None:

@@ -56,6 +56,11 @@ def samples_per_second(work: str, loader_type: Any, workers: int) -> float:
     loader = loader_type(
         WORK[work](), BATCH_SIZE, shuffle=True, num_workers=workers, persistent_workers=workers > 0
     )
+    return rate_of(loader, "label" if isinstance(loader.dataset, Tokens) else 1)
+
+
+def rate_of(loader: Any, key: Any) -> float:
+    """Samples a second over as many epochs as it takes. `batch[key]` has one item for each."""
 
     def epochs() -> Iterator[Any]:
         while True:
@@ -64,8 +69,7 @@ def samples_per_second(work: str, loader_type: Any, workers: int) -> float:
     def run(seconds: float) -> float:
         start, samples = time.perf_counter(), 0
         while (elapsed := time.perf_counter() - start) < seconds:
-            batch = next(batches)
-            samples += len(batch["label"] if isinstance(batch, dict) else batch[1])
+            samples += len(next(batches)[key])
         return samples / elapsed
 
     batches = epochs()

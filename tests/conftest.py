@@ -31,3 +31,11 @@ def forget_accelerators():
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(reset_partial_state=True)
         state.GradientState._reset_state()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Tests that share launches of ranks stay in one of pytest's processes."""
+    for item in items if config.pluginmanager.hasplugin("xdist") else ():
+        if (folder := item.path.parent.name) in ("distributed", "frameworks"):
+            item.add_marker(pytest.mark.xdist_group(folder))

@@ -133,11 +133,8 @@ def test_planning_takes_no_memory_per_sample():
 
 def test_memory_stays_near_one_copy_through_an_epoch_with_workers(tmp_path):
     source = """
-        import sys, numpy as np, psutil, evenfeed
-        strings = np.char.zfill(np.arange(500_000).astype("S"), 200)
-        dataset = type("Strings", (), {
-            "__len__": lambda _: len(strings), "__getitem__": lambda _, id: bytes(strings[id])
-        })()
+        import sys, psutil, evenfeed
+        dataset = evenfeed.SharedList(f"{i:0200}" for i in range(500_000))
         me = psutil.Process()
         loader = evenfeed.Loader(dataset, 256, shuffle=True, num_workers=int(sys.argv[1]))
         for index, _ in enumerate(loader):

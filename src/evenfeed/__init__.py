@@ -13,8 +13,12 @@ from evenfeed.errors import (
 from evenfeed.fetch.context import Context
 from evenfeed.loader import Loader
 from evenfeed.plan.step import Step
+from evenfeed.sources.partitioned import Partitioned
 from evenfeed.sources.presplit import Presplit
+from evenfeed.sources.ranges import Ranges
+from evenfeed.sources.shared_list import SharedList
 from evenfeed.sources.stream import Stream
+from evenfeed.sources.weighted import Weighted
 
 if TYPE_CHECKING:
     from evenfeed.auditing.audit import audit
@@ -27,11 +31,15 @@ __all__ = [
     "EvenfeedError",
     "EvenfeedWarning",
     "Loader",
+    "Partitioned",
     "Presplit",
+    "Ranges",
     "SampleError",
+    "SharedList",
     "StateError",
     "Step",
     "Stream",
+    "Weighted",
     "WorkerError",
     "audit",
 ]

@@ -10,12 +10,15 @@ from evenfeed.engine.delivering import Delivering
 from evenfeed.fetch.fetcher import Fetcher
 from evenfeed.fetch.reader import Reader
 from evenfeed.plan.hashing import Ids
+from evenfeed.plan.lanes import LaneOrder
 from evenfeed.plan.plan import Plan
 from evenfeed.plan.step import MaskWatch, Step, StepStyle
 from evenfeed.planner import Planner
 from evenfeed.position import Position
 from evenfeed.settings import Settings
+from evenfeed.sources.partitioned import Partitioned
 from evenfeed.sources.presplit import Presplit
+from evenfeed.sources.weighted import Weighted
 from evenfeed.state import write_state
 from evenfeed.world import World
 
@@ -72,16 +75,15 @@ class PlannedFeed:
     def __init__(
         self, dataset: Any, settings: Settings, position: Position, watch: MaskWatch
     ) -> None:
-        presplit = dataset if isinstance(dataset, Presplit) else None
-        intent = settings.intent if presplit is None else replace(settings.intent, may_split=True)
-        self.settings, self._position, self._watch = (
-            replace(settings, intent=intent),
-            position,
-            watch,
+        asks = isinstance(dataset, Presplit | Partitioned)
+        intent = replace(settings.intent, may_split=settings.intent.may_split or asks)
+        self.settings, self.world = replace(settings, intent=intent), World(intent)
+        self._position, self._watch = position, watch
+        inner = dataset.dataset if isinstance(dataset, Presplit | Weighted) else dataset
+        self._data: Partitioned | Reader = (
+            inner if isinstance(dataset, Partitioned) else Reader(inner, settings.framework)
         )
-        self._reader = Reader(dataset if presplit is None else dataset.dataset, settings.framework)
-        self.world = World(intent)
-        self._planner = Planner(self._reader, presplit, self.world)
+        self._planner = Planner(dataset, self._data, self.world)
         self._running: _Running | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -148,11 +150,17 @@ class PlannedFeed:
     def describe(self) -> str:
         plan = self._planner.plan
         if plan is None:
-            return f"a share of {len(self._reader):,} samples"
+            return f"a share of {len(self._data):,} samples"
         return (
             f"{plan.order.length:,} samples in {plan.batches:,} batches, "
             f"global batch {plan.batching.global_size}"
         )
+
+    def _reader(self, plan: Plan) -> Reader:
+        if isinstance(self._data, Reader):
+            return self._data
+        assert isinstance(plan.order, LaneOrder)
+        return self._data._read(plan.order.groups.tolist(), self.settings.framework)
 
     def _run(self, plan: Plan) -> _Running:
         running = self._running
@@ -163,7 +171,7 @@ class PlannedFeed:
             made, delivered = settings.styles(plan.split.world_size, self._watch)
             seeded = workers.count == 0 or workers.type == "process"
             fetcher = Fetcher(
-                self._reader, settings.recipe, settings.framework, plan, made, seeded=seeded
+                self._reader(plan), settings.recipe, settings.framework, plan, made, seeded=seeded
             )
             engine = choose_engine(fetcher, workers)
             if transfer := settings.destination.open():

@@ -36,7 +36,7 @@ class LoaderCheckpoint(Callback):  # type: ignore[misc]
             loader._amend(None)
 
     def state_dict(self) -> dict[str, Any]:
-        states = [loader.state_dict() for loader in self._loaders]
+        states = [{"state": each.state_dict(), "index": each.index} for each in self._loaders]
         return {"loaders": states if self._states is None else self._states}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -54,7 +54,10 @@ class LoaderCheckpoint(Callback):  # type: ignore[misc]
                 "load the weights alone, or resume once without this callback."
             )
         for loader, state in zip(self._loaders, states, strict=True):
-            loader.load_state_dict(state)
+            loader.load_state_dict(state["state"])
+            # A state points to the start of an update, but Lightning goes on from within one.
+            if 0 < state["index"] - loader.index < loader._feed.world.split.micro_batches:
+                loader._position.move(loader.epoch, state["index"])
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # With reload_dataloaders_every_n_epochs, new loaders go on where the old ones were.

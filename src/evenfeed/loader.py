@@ -28,7 +28,7 @@ class Loader:
 
     Args:
         dataset: An object with `__len__` and `__getitem__`, an array, a dict of arrays, or a
-            `Presplit`.
+            `Presplit`, `Partitioned` or `Weighted`.
         batch_size: Rows per rank and batch.
         global_batch_size: Rows per update over all ranks. Pass this or `batch_size`.
         batching: Reserved for batches of varying size.

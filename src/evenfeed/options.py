@@ -3,14 +3,17 @@
 import numbers
 import operator
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from evenfeed.engine.base import Workers
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.recipe import Recipe
 from evenfeed.plan.batching import LastBatch
+from evenfeed.plan.hashing import Ids
 from evenfeed.plan.split import Split
 from evenfeed.ranks import ALONE, Ranks
 
@@ -24,6 +27,22 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
         bound = "" if least is None else f" of at least {least}"
         raise ConfigError(f"{name} must be an integer{bound}, not {value!r}.")
     return number
+
+
+def counts(name: str, values: Any) -> Ids:
+    """A new array of integers of at least 0."""
+    array = np.asarray(values if hasattr(values, "__array__") else _listed(name, values))
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise ConfigError(f"{name} must be a list of integers, not {values!r:.100}.")
+    if (negative := np.flatnonzero(array < 0)).size:
+        raise ConfigError(f"{name}[{negative[0]}] is {array[negative[0]]}, and must be at least 0.")
+    return array.astype(np.int64)
+
+
+def _listed(name: str, values: Any) -> list[int]:
+    if not isinstance(values, Iterable):
+        raise ConfigError(f"{name} must be a list of integers, not {values!r:.100}.")
+    return [integer(f"Each of {name}", value) for value in values]
 
 
 def seconds(name: str, value: Any) -> float:

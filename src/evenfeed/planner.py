@@ -4,26 +4,25 @@ from collections.abc import Sized
 
 from evenfeed.agreement import Agreement
 from evenfeed.errors import ConfigError, StateError
-from evenfeed.plan.batching import FixedBatches
-from evenfeed.plan.order import Order
+from evenfeed.layouts import lay_out
+from evenfeed.plan.lanes import LaneOrder
 from evenfeed.plan.plan import Mark, Plan
-from evenfeed.plan.shares import ShareBatches, ShareOrder, Shares
-from evenfeed.plan.split import Split
 from evenfeed.position import Position
-from evenfeed.sources.presplit import Presplit, find_sizes, offer_size
+from evenfeed.sources.presplit import Presplit, offer_size
 from evenfeed.state import identity, read_state
 from evenfeed.world import World
 
 
 class Planner:
-    def __init__(self, dataset: Sized, presplit: Presplit | None, world: World) -> None:
-        self._dataset, self._presplit, self._world = dataset, presplit, world
+    def __init__(self, source: object, dataset: Sized, world: World) -> None:
+        """`source` is what the caller gave, and `dataset` what is inside it, if anything."""
+        self._source, self._dataset, self._world = source, dataset, world
         self._agreement = Agreement()
         self._used = False
         self._length = len(dataset)
         self.plan: Plan | None = None
-        if presplit is not None and (presplit.sizes is None or world.intent.ranks is None):
-            offer_size(presplit, world.ranks, self._length)  # the plan has to wait for first use
+        if isinstance(source, Presplit) and (source.sizes is None or world.intent.ranks is None):
+            offer_size(source, world.ranks, self._length)  # the plan has to wait for first use
         else:
             self.plan = self._build()
             self._announce(self.plan)
@@ -55,7 +54,12 @@ class Planner:
 
     def load(self, position: Position, state: object, *, resize: bool) -> tuple[Plan, Mark]:
         plan = self.current(position)
-        mark, seed = read_state(state, plan, resize=resize, any_seed=self._world.adopts_seed)
+        mark, seed, size = read_state(state, plan, resize=resize, any_seed=self._world.adopts_seed)
+        if isinstance(plan.order, LaneOrder) and mark.offset and size != plan.order.lanes:
+            raise StateError(
+                f"A Partitioned cannot change its global batch size, which was {size}, in the "
+                "middle of an epoch. Keep it, or resize from a state saved at an epoch's end."
+            )
         self._world.adopt(seed)
         self.plan = (plan if seed == plan.order.seed else self._build()).resume(mark)
         return self.plan, mark
@@ -67,32 +71,14 @@ class Planner:
 
     def _build(self) -> Plan:
         world, length = self._world, len(self._dataset)
-        split = world.split
-        if self._presplit is None:
-            order, batching = self._whole(length, split)
-        else:
-            order, batching = self._shares(find_sizes(self._presplit, world.ranks, length), split)
+        order, batching = lay_out(self._source, length, world)
         if not batching.steps_after(0):
             raise ConfigError(
                 f"Dropping the last batch leaves nothing: there are {length} sample(s) here and a "
                 f"step takes {batching.global_size}. Keep the last batch, or use a smaller one."
             )
         self._length = length
-        return Plan(order, batching, split)
-
-    def _whole(self, length: int, split: Split) -> tuple[Order, FixedBatches]:
-        if length == 0:
-            raise ConfigError("The dataset is empty. Check its path, split or filter.")
-        intent = self._world.intent
-        samples = length - length % split.world_size if intent.equal_shares else length
-        batching = FixedBatches(samples, intent.sizes.global_size(split), intent.sizes.last_batch)
-        return Order(length, self._world.seed, intent.shuffle), batching
-
-    def _shares(self, sizes: tuple[int, ...], split: Split) -> tuple[Order, FixedBatches]:
-        intent, shares = self._world.intent, Shares(sizes)
-        size = intent.sizes.global_size(split, evenly_for="Presplit")
-        batching = ShareBatches(sum(sizes), size, intent.sizes.last_batch, shares)
-        return ShareOrder(sum(sizes), self._world.seed, intent.shuffle, shares), batching
+        return Plan(order, batching, world.split)
 
     def _for_other_ranks(self, old: Plan) -> Plan:
         new = self._build()

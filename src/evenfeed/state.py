@@ -36,11 +36,11 @@ def write_state(plan: Plan, mark: Mark) -> State:
     return seal({**identity(plan), **mark._asdict()})
 
 
-def read_state(state: object, plan: Plan, *, resize: bool, any_seed: bool) -> tuple[Mark, int]:
-    """The position and the seed in `state`, if it is whole and fits `plan`."""
+def read_state(state: object, plan: Plan, *, resize: bool, any_seed: bool) -> tuple[Mark, int, int]:
+    """The position, seed and global batch size in `state`, if it is whole and fits `plan`."""
     free = {*(_RESIZABLE if resize else ()), *(("seed",) if any_seed else ())}
     fields = unseal(state, identity(plan), _MARK, free)
-    return Mark(*(fields[name] for name in _MARK)), fields["seed"]
+    return Mark(*(fields[name] for name in _MARK)), fields["seed"], fields["global_batch_size"]
 
 
 def seal(fields: State) -> State:

@@ -41,13 +41,17 @@ def without_torch(monkeypatch, tmp_path):
 @pytest.mark.usefixtures("without_torch")
 class TestTrouble:
     def test_a_hang_is_reported_and_ended(self, tmp_path):
-        def hangs(dataset):
-            yield [0]
-            if os.environ["RANK"] == "1":
-                (tmp_path / "pid").write_text(str(os.getpid()))
-                time.sleep(600)
+        class Hangs:
+            def __init__(self, dataset):
+                pass
 
-        [fault] = evenfeed.audit(hangs, timeout=6).faults
+            def __iter__(self):
+                yield [0]
+                if os.environ["RANK"] == "1":
+                    (tmp_path / "pid").write_text(str(os.getpid()))
+                    time.sleep(600)
+
+        [fault] = evenfeed.audit(lambda dataset: Hangs(dataset), timeout=6).faults
         assert fault.kind == "hang"
         assert "rank 1 (epoch 0, after 1 batches)" in fault.problem
         assert is_gone(int((tmp_path / "pid").read_text()))
@@ -68,6 +72,8 @@ class TestTrouble:
             ("", ["mine.py:f", "--ranks=0"], "ranks must be"),
             ("", ["mine.py:f"], "no function f"),
             ("def f(", ["mine.py:f"], "SyntaxError"),
+            ("def f(): pass", ["mine.py:f"], "one argument"),
+            ("def f(dataset): yield [0]", ["mine.py:f"], "not an iterator"),
             ("def f(dataset): pass", ["mine.py:f"], "must return one loader"),
             ("def f(dataset): return ['text']", ["mine.py:f"], "Cannot tell the samples"),
         ],

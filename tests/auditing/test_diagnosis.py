@@ -42,7 +42,7 @@ class Restarts(list):
 
 
 def singles(dataset, rank):
-    return [[sample] for sample in list(dataset)[rank::2]]
+    return [[sample] for sample in dataset[rank::2]]
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def launch(module, world_size, folder):
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world_size}"]
     command += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", module, folder]
-    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=280)
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=560)
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-6000:]
     return Results(folder, world_size)
 

@@ -1,5 +1,8 @@
 """What each rank does under Accelerate."""
 
+import contextlib
+import io
+
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
@@ -10,6 +13,7 @@ from torch.utils.data import DistributedSampler, TensorDataset
 from evenfeed import Presplit, Stream
 from evenfeed.accelerate import prepare
 from evenfeed.torch import DataLoader
+from examples import robot_policy
 from tests import streams
 from tests.distributed.launch import shared_folder
 from tests.support import flat, lists
@@ -48,7 +52,10 @@ def gathers_exactly():
 
     texts, losses = [], []
     for batch in prepare(accelerator, DataLoader(range(22), 8)):
-        texts += accelerator.gather_for_metrics([str(x) for x in batch.tolist()])
+        names, numbers = accelerator.gather_for_metrics(
+            (list(map(str, batch.tolist())), batch.numpy())
+        )
+        texts += [f"{name} {number}" for name, number in zip(names, numbers, strict=True)]
         losses += accelerator.gather_for_metrics({"loss": torch.ones(()).repeat(8)})[
             "loss"
         ].tolist()
@@ -151,3 +158,12 @@ def shares_batches_among_model_parallel_peers():
         }
     dist.barrier()
     return results
+
+
+def trains_a_robot_policy(folder=None):
+    """The example: it stops and saves on 2 ranks, and goes on from there on any other number."""
+    accelerator = fresh()
+    stop_after = 100 if accelerator.num_processes == 2 else None
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        robot_policy.train(accelerator, folder or shared_folder() / "robot", None, stop_after)
+    return output.getvalue()

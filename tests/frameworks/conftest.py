@@ -13,8 +13,10 @@ def two(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def three(tmp_path_factory):
-    return launch(RANKS, 3, tmp_path_factory.mktemp("three"))
+def three(two, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("three")
+    shutil.copytree(two.folder / "robot", folder / "robot")
+    return launch(RANKS, 3, folder)
 
 
 @pytest.fixture(scope="session")

@@ -10,8 +10,9 @@ from tests.distributed.launch import shared_folder
 
 
 class Records(lightning.LightningModule):
-    def __init__(self):
+    def __init__(self, micro_batches):
         super().__init__()
+        self.micro_batches = micro_batches
         self.weight = torch.nn.Parameter(torch.ones(()))
         self.trained, self.validated = [], []
 
@@ -27,13 +28,14 @@ class Records(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
     def train_dataloader(self):
-        return DataLoader(range(16), global_batch_size=4, shuffle=True, seed=0)
+        options = {"micro_batches": self.micro_batches, "shuffle": True, "seed": 0}
+        return DataLoader(range(16), global_batch_size=4, **options)
 
     def val_dataloader(self):
         return DataLoader(range(12), global_batch_size=4)
 
 
-def fit(folder, devices=1, *, every=None, resume=None, callback=True, **options):
+def fit(folder, devices=1, *, every=None, resume=None, callback=True, micro_batches=1, **options):
     callbacks = [LoaderCheckpoint()] if callback else []
     if every is not None:
         saving = {"every_n_train_steps": 1} if every == "step" else {}
@@ -49,7 +51,7 @@ def fit(folder, devices=1, *, every=None, resume=None, callback=True, **options)
         logger=False,
         **{"max_epochs": 3} | options,
     )
-    module = Records()
+    module = Records(micro_batches)
     trainer.fit(module, ckpt_path=resume)
     trainer.strategy.barrier()
     return {

@@ -10,7 +10,7 @@ from tests.frameworks import accelerate_scenarios as accelerate
 
 def scenarios(world_size):
     if world_size == 3:
-        return [accelerate.gathers_exactly]
+        return [accelerate.gathers_exactly, accelerate.trains_a_robot_policy]
 
     from tests.frameworks import trainer_scenarios as trainer
 
@@ -30,15 +30,18 @@ def scenarios(world_size):
         accelerate.syncs_at_the_end,
         accelerate.resumes_from_every_checkpoint,
         accelerate.trains_for_another_world_size,
+        accelerate.trains_a_robot_policy,
         stream.streams_end_together,
         stream.stream_split_by_node_is_read_once,
         stream.streams_resume_after_a_rank_has_run_out,
+        stream.ranks_see_different_streams,
         stream.shares_tell_each_other_their_sizes,
         stream.saves_a_distributed_checkpoint,
         trainer.resumes_from_every_trainer_checkpoint,
         trainer.trains_with_filler,
         trainer.predicts,
         trainer.uses_shares_and_streams,
+        trainer.trains_on_groups,
         trainer.runs_seq2seq,
         trainer.runs_sft,
         trainer.saves_halfway,

@@ -1,5 +1,7 @@
 """What each rank does with streams, shares and torch.distributed.checkpoint."""
 
+import warnings
+
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator
@@ -58,6 +60,14 @@ def streams_resume_after_a_rank_has_run_out():
     return updates([resumed]), [rows for rows, _ in run[7:]], refusal
 
 
+def ranks_see_different_streams():
+    with warnings.catch_warnings(action="ignore"):
+        unseeded = make(Stream(streams.hugging_face(40, 4).shuffle()), distributed=True)
+    undeclared = make(Stream(streams.Plain(9, start=9 * dist.get_rank())), distributed=True)
+    dist.barrier()
+    return error_of(lambda: list(unseeded)), error_of(lambda: list(undeclared))
+
+
 def shares_tell_each_other_their_sizes():
     loader = DataLoader(Presplit(range([9, 4][dist.get_rank()])), 2)
     if dist.get_rank() == 0:
@@ -69,4 +79,6 @@ def shares_tell_each_other_their_sizes():
 def saves_a_distributed_checkpoint():
     loader = DataLoader(range(50), global_batch_size=4, shuffle=True, seed=3)
     take(loader, 5)
-    dcp.save({"loader": loader}, checkpoint_id=shared_folder() / "dcp")
+    dcp.save(
+        {"loader": prepare(Accelerator(cpu=True), loader)}, checkpoint_id=shared_folder() / "dcp"
+    )

@@ -23,7 +23,7 @@ def test_gather_for_metrics_is_exact_and_in_order(launch, request):
             assert result[name] == list(range(22))
         for name in ("micro", "presplit", "stream"):
             assert sorted(result[name]) == list(range(22))
-        assert result["texts"] == [str(x) for x in range(22)]
+        assert result["texts"] == [f"{x} {x}" for x in range(22)]
         assert result["losses"] == [1] * 22
 
 
@@ -78,10 +78,13 @@ def test_a_resume_within_a_window_syncs_where_the_unbroken_run_would():
     source, loader = DataLoader(range(7)), prepare(accelerator, DataLoader(range(7)))
     source.seek(2)
     loader.load_state_dict(source.state_dict())
-    synced = []
+    validation, synced = prepare(accelerator, DataLoader(range(2))), []
+    validation.load_state_dict(validation.state_dict())
     for batch in loader:
         with accelerator.accumulate():
             synced += batch.tolist() if accelerator.sync_gradients else []
+        if batch == 3:
+            list(validation)
     assert synced == [2, 5, 6]
 
 

@@ -3,6 +3,7 @@ import re
 import pytest
 
 from examples import with_accelerate, with_lightning, with_trainer
+from tests.frameworks.accelerate_scenarios import trains_a_robot_policy
 from tests.frameworks.trainer_scenarios import language_model, tokenizer
 
 
@@ -28,3 +29,16 @@ def test_the_trainer_example_resumes_without_replay(tmp_path, capsys):
 def test_the_lightning_example_resumes_to_the_same_weights(tmp_path, capsys):
     with_lightning.main([str(tmp_path)])
     assert "Identical weights: True" in capsys.readouterr().out
+
+
+def test_the_robot_example_resumes_on_more_ranks_that_each_open_their_share(two, three, tmp_path):
+    def losses(output):
+        return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+
+    first, second = (launch["trains_a_robot_policy"][0] for launch in (two, three))
+    alone = losses(trains_a_robot_policy(tmp_path))
+    assert losses(first + second) == pytest.approx(alone, abs=2e-4)
+    assert alone[-1] < alone[0] / 5
+    for output, ranks in ((first, 2), (second, 3)):
+        shares = [int(share) for share in re.findall(r"(\d+)% of the frames", output)]
+        assert shares == pytest.approx([100 / ranks] * ranks, abs=12)

@@ -39,6 +39,13 @@ def test_every_checkpoint_continues_in_the_same_order(tmp_path, every, options, 
     assert_resumes_continue(whole, resumes, options.get("accumulate_grad_batches", 1))
 
 
+def test_a_checkpoint_within_an_update_goes_on_with_the_next_batch(tmp_path):
+    options = {"micro_batches": 2, "accumulate_grad_batches": 2, "val_check_interval": 3}
+    whole = fit(tmp_path, every="epoch", max_epochs=1, **options)
+    resumed = fit(tmp_path, resume=tmp_path / "step=01.ckpt", max_epochs=1, **options)
+    assert resumed["trained"] == whole["trained"][3:]
+
+
 def test_two_ranks_resume_on_two_and_on_one(two, tmp_path):
     for whole, resumes in flat(two["lightning_resumes"]):
         assert_resumes_continue(whole, resumes)

@@ -33,6 +33,12 @@ def test_a_stream_resumes_on_each_rank_from_its_own_state(two):
         assert "each rank needs its own state" in refusal
 
 
+def test_ranks_that_see_different_streams_are_told(two):
+    for unseeded, undeclared in two["ranks_see_different_streams"]:
+        assert "disagree on the seed of the dataset's own .shuffle()" in unseeded
+        assert "pass presplit=True" in undeclared
+
+
 def test_presplit_learns_the_sizes_from_the_group(two):
     assert two["shares_tell_each_other_their_sizes"] == [5, 5]
 

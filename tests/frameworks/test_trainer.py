@@ -7,6 +7,7 @@ from evenfeed import ConfigError, EvenfeedWarning, Loader, StateError
 from evenfeed.transformers import Trainer, TrainerMixin
 from tests.frameworks import trainer_scenarios as scenarios
 from tests.frameworks.trainer_scenarios import Regression, arguments, outcome, point
+from tests.streams import Stateful
 from tests.support import Calls, flat
 
 
@@ -56,9 +57,16 @@ def test_unequal_shares_and_streams_train_and_evaluate_exactly(two):
     assert results[0]["weights"] == results[1]["weights"]
     for result in results:
         assert (len(result["losses"]), result["size"]) == (15, 37)
+        assert result["stream"][0] == list(range(37))
         for rows, loss in (result["presplit"], result["stream"]):
             assert sorted(rows) == list(range(37))
             assert loss == pytest.approx(two["predicts"][0]["loss"])
+
+
+def test_a_partitioned_dataset_trains_and_evaluates_as_in_one_process(two, tmp_path):
+    expected = scenarios.partitioned(tmp_path, 1)
+    assert expected["rows"] == list(range(37))
+    assert_close(two["trains_on_groups"][0], expected)
 
 
 def test_the_mixin_works_on_seq2seq(two, tmp_path):
@@ -163,9 +171,12 @@ def test_an_overridden_sampler_is_honoured_or_refused(tmp_path):
     trainer = regression(tmp_path, with_sampler(torch.utils.data.SequentialSampler))
     trainer.train()
     assert trainer.model.trained_on == [*range(10)] * 2
-    weighted = with_sampler(lambda _: torch.utils.data.WeightedRandomSampler([1] * 10, 10))
-    with pytest.raises(ConfigError, match="WeightedRandomSampler"):
-        regression(tmp_path, weighted).train()
+    weighted = with_sampler(lambda _: torch.utils.data.WeightedRandomSampler([0] * 9 + [1], 3))
+    trainer = regression(tmp_path, weighted)
+    trainer.train()
+    assert trainer.model.trained_on == [9] * 6
+    with pytest.raises(ConfigError, match="SubsetRandomSampler"):
+        regression(tmp_path, with_sampler(torch.utils.data.SubsetRandomSampler)).train()
 
 
 def test_what_cannot_be_honoured_is_refused(tmp_path):
@@ -173,6 +184,10 @@ def test_what_cannot_be_honoured_is_refused(tmp_path):
         regression(tmp_path, train_sampling_strategy="group_by_length").train()
     with pytest.raises(ConfigError, match="per_device_train_batch_size instead"):
         regression(tmp_path, loader_options={"batch_size": 2})
+    with pytest.raises(ConfigError, match="Set max_steps"):
+        regression(
+            tmp_path, dataset=type("Sized", (Stateful,), {"__len__": lambda _: 3})(3)
+        ).train()
     with pytest.raises(ConfigError, match="List it first"):
         type("Late", (transformers.Trainer, TrainerMixin), {})
 

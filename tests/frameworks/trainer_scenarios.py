@@ -7,7 +7,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from evenfeed import Presplit
+from evenfeed import Partitioned, Presplit
 from evenfeed.transformers import Trainer, TrainerMixin
 from tests import streams
 from tests.distributed.launch import error_of, shared_folder
@@ -177,6 +177,25 @@ def uses_shares_and_streams():
         output = trainer.predict(dataset)
         result[name] = [output.predictions[:, 0].tolist(), output.metrics["test_loss"]]
     return result
+
+
+def partitioned(folder, world_size):
+    def dataset():
+        groups = [range(5), range(5, 21), range(0), range(21, 30), range(30, 37)]
+        return Partitioned(lambda gs: [point(i) for g in gs for i in groups[g]], map(len, groups))
+
+    trainer = Trainer(
+        Regression(), arguments(folder, **sized(8, world_size)), train_dataset=dataset()
+    )
+    result, output = outcome(trainer), trainer.predict(dataset())
+    return result | {
+        "rows": sorted(output.predictions[:, 0].tolist()),
+        "loss": output.metrics["test_loss"],
+    }
+
+
+def trains_on_groups():
+    return partitioned(shared_folder() / "groups", 2)
 
 
 def seq2seq(folder, world_size):

@@ -35,7 +35,6 @@ class Reversed(data.SequentialSampler):
 @pytest.mark.parametrize(
     ("options", "match"),
     [
-        ({"sampler": data.WeightedRandomSampler([1] * 10, 10)}, "WeightedRandomSampler.*shuffle"),
         ({"sampler": data.SubsetRandomSampler([1, 2])}, "Subset"),
         ({"sampler": [3, 1]}, "Subset"),
         ({"sampler": Reversed(TEN)}, "Reversed"),

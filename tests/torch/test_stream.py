@@ -65,6 +65,21 @@ def test_workers_split_a_stream_once_whatever_it_does_itself(stream):
     assert sorted(flat(lists(make(stream, num_workers=2)))) == list(range(30))
 
 
+def test_take_and_skip_select_the_same_samples_with_workers():
+    rows = streams.hugging_face(40, 4)
+    assert flat(lists(make(Stream(rows.take(8)), num_workers=2))) == list(range(8))
+    assert flat(lists(make(Stream(rows.skip(8)), num_workers=2))) == list(range(8, 40))
+
+
+def test_workers_that_see_different_streams_warn():
+    class Unseeded:
+        def __iter__(self):
+            return iter(np.random.default_rng().random(40))
+
+    with pytest.warns(EvenfeedWarning, match="seed that alike"):
+        list(make(Stream(Unseeded()), num_workers=2))
+
+
 def test_steps_describe_the_batches():
     loader = make(Stream(streams.Plain(9)), 2, micro_batches=2)
     steps = [(batch[step.mask].tolist(), step) for batch, step in loader.steps(2)]

@@ -1,8 +1,10 @@
 """`gather_for_metrics` that leaves out exactly the filler, wherever in an epoch it is."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object, recursively_apply
@@ -11,6 +13,8 @@ from evenfeed.accelerate.private import active_step
 from evenfeed.errors import warn
 from evenfeed.plan.step import Step
 
+_COLUMNS = (list, np.ndarray, torch.Tensor)
+
 
 def gather_for_metrics(
     accelerator: Accelerator, input_data: Any, use_gather_object: bool = False
@@ -18,15 +22,10 @@ def gather_for_metrics(
     step = active_step(accelerator)
     if step is not None:
         step._style.watch.seen = True
+        if use_gather_object or not _is_all_tensors(input_data):
+            return _gather_objects(step, input_data)
     if step is None or _all_rows_count(accelerator, step):
         return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
-
-    if use_gather_object or not _is_all_tensors(input_data):
-        if isinstance(input_data, list | tuple | torch.Tensor):
-            input_data = input_data[: _rows_to_keep(step, len(input_data))]
-        by_rank = gather_object([(step._plan.split.rank, input_data)])
-        parts = [by_rank[i][1] for i in _senders(step, [rank for rank, _ in by_rank])]
-        return parts[0] if len(by_rank) == 1 else [item for part in parts for item in part]
     return recursively_apply(partial(_gather_tensor, accelerator, step), input_data)
 
 
@@ -43,6 +42,18 @@ def _is_all_tensors(data: Any) -> bool:
     except TypeError:
         return False
     return True
+
+
+def _gather_objects(step: Step, data: Any) -> Any:
+    if isinstance(data, Mapping):
+        return {key: _gather_objects(step, column) for key, column in data.items()}
+    if isinstance(data, tuple) and all(isinstance(column, _COLUMNS) for column in data):
+        return tuple(_gather_objects(step, column) for column in data)
+    if isinstance(data, (*_COLUMNS, tuple)):
+        data = data[: _rows_to_keep(step, len(data))]
+    by_rank = gather_object([(step._plan.split.rank, data)])
+    parts = [by_rank[i][1] for i in _senders(step, [rank for rank, _ in by_rank])]
+    return parts[0] if len(by_rank) == 1 else [item for part in parts for item in part]
 
 
 def _gather_tensor(accelerator: Accelerator, step: Step, tensor: torch.Tensor) -> torch.Tensor:

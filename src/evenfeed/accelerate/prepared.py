@@ -1,6 +1,6 @@
 """A loader that keeps an accelerator informed of where it is."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from accelerate import Accelerator
@@ -30,6 +30,14 @@ class Prepared:
 
     def forever(self) -> Iterator[Any]:
         return _Tracked(self, self.loader.steps(None), with_steps=False)
+
+    # Spelled out, since checkpoint libraries look for these on the class.
+
+    def state_dict(self, after: Step | None = None) -> dict[str, Any]:
+        return self.loader.state_dict(after)
+
+    def load_state_dict(self, state: Mapping[str, Any], resize: bool = False) -> None:
+        self.loader.load_state_dict(state, resize)
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -69,7 +77,7 @@ class Prepared:
         # The counter is saved per rank, so after a resume new ranks would disagree with old ones.
         window = self._accelerator.gradient_accumulation_steps
         follows_epochs = self._accelerator.gradient_state.sync_with_dataloader
-        if step._plan.split.micro_batches > 1 or (restored and follows_epochs):
+        if step._plan.split.micro_batches > 1 or (restored and follows_epochs and step.index > 0):
             private.set_batches_accumulated(self._accelerator, step.index % window)
 
     def _check_window(self) -> None:

@@ -21,8 +21,8 @@ class Numbers:
     def __len__(self) -> int:
         return len(self._numbers)
 
-    def __getitem__(self, index: Any) -> int:
-        return self._numbers[int(index)]
+    def __getitem__(self, index: Any) -> Any:
+        return list(self._numbers[index]) if isinstance(index, slice) else self._numbers[int(index)]
 
 
 def real_samples(batch: Any, step: Step | None, length: int) -> list[int]:

@@ -6,6 +6,7 @@ It logs as it goes, so that a rank which hangs or dies has still said how far it
 import copy
 import importlib.machinery
 import importlib.util
+import inspect
 import json
 import os
 import pickle
@@ -33,6 +34,10 @@ class Auditor:
         self._build, self._samples, self._log = build, samples, log
 
     def run(self) -> None:
+        try:
+            inspect.signature(self._build).bind(None)
+        except TypeError:
+            raise _WrongUse("The function must take one argument: the dataset.") from None
         loader = self._loader("building the loader")
         try:
             self._log(length=len(loader))
@@ -56,6 +61,10 @@ class Auditor:
         loader = self._build(Numbers(self._samples))
         if not hasattr(loader, "__iter__") or isinstance(loader, tuple):
             raise _WrongUse(f"The function must return one loader, not a {type(loader).__name__}.")
+        if isinstance(loader, Iterator):
+            raise _WrongUse(
+                "The function must return a loader, not an iterator that ends for good."
+            )
         return loader
 
     def _pass(self, loader: Any, epoch: int, phase: str) -> Iterator[Step | None]:

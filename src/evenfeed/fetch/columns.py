@@ -1,11 +1,29 @@
 """Datasets that are arrays, or dicts and tuples of arrays, and so need no call per sample."""
 
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from evenfeed.errors import ConfigError
+from evenfeed.fetch.collate import Allocate
+from evenfeed.plan.hashing import Ids
+
+
+class BatchDataset(ABC):
+    """One of evenfeed's own datasets, which reads a whole batch at once."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def gather(self, indices: Ids, allocate: Allocate) -> dict[str, Any]:
+        """Arrays and lists, each with one row for each index."""
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        batch = self.gather(np.array([range(len(self))[index]]), np.empty)
+        return {key: column[0] for key, column in batch.items()}
 
 
 def map_columns(function: Callable[[Any], Any], columns: Any) -> Any:
@@ -54,7 +72,9 @@ def _lengths(columns: Any, path: str) -> Iterator[tuple[str, int]]:
     elif isinstance(columns, tuple) and path == "dataset":
         for i, item in enumerate(columns):
             yield from _lengths(item, f"{path}[{i}]")
-    elif isinstance(columns, list | tuple) or getattr(columns, "ndim", 0) > 0:
+    elif getattr(columns, "ndim", 0) > 0 or (
+        isinstance(columns, Sequence) and not isinstance(columns, str | bytes)
+    ):
         yield path, len(columns)
     else:
         raise ConfigError(

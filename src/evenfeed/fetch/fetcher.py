@@ -31,17 +31,18 @@ class Fetcher:
         self._recipe = recipe
         self._seeding = Seeding(plan.seed, borrowed=True) if seeded else NoSeeding()
         self._epoch: int | None = None
-        self._gathers = reader.has_columns and not (recipe.transform or recipe.collate_fn)
+        self._gathers = reader.gathers and not (recipe.transform or recipe.collate_fn)
         self._stages = recipe.collate_fn is None  # until a batch turns out to have no use for it
 
     def fetch(self, number: int, allocate: Allocate) -> Any:
         epoch, index = divmod(number, self.plan.batches)
         self.enter_epoch(epoch)
-        step, ids = Step(epoch, index, self.plan, self.style), self.plan.ids(epoch, index)
+        step = Step(epoch, index, self.plan, self.style)
+        ids, draws = self.plan.ids_and_draws(epoch, index)
         if self._gathers and self._recipe.batch_transform is None:
             batch = self._gather(ids, allocate)  # runs none of the caller's code, so cannot draw
         else:
-            batch = self._seeding.run(lambda: self._make(step, ids, allocate))
+            batch = self._seeding.run(lambda: self._make(step, ids, draws, allocate))
         self._recipe.add_mask(batch, step)
         return batch
 
@@ -67,13 +68,13 @@ class Fetcher:
         """Have the dataset told its epoch again: a loader that shares it may have moved it."""
         self._epoch = None
 
-    def _make(self, step: Step, ids: Ids, allocate: Allocate) -> Any:
+    def _make(self, step: Step, ids: Ids, draws: Ids, allocate: Allocate) -> Any:
         recipe, seeding = self._recipe, self._seeding
-        samples = None if self._gathers else self._samples(step.epoch, ids, allocate)
+        samples = None if self._gathers else self._samples(step.epoch, ids, draws, allocate)
         if self.builds_batches:
             return recipe.collate(samples, ids, self.framework, allocate)
 
-        if reseed := seeding.begin("batch", step.epoch, ids[:1]):
+        if reseed := seeding.begin("batch", step.epoch, draws[:1]):
             reseed(0)
         if self._gathers:
             batch = self._gather(ids, allocate)
@@ -83,16 +84,18 @@ class Fetcher:
         seeding.end("batch")
         return batch
 
-    def _samples(self, epoch: int, ids: Ids, allocate: Allocate) -> Any:
+    def _samples(self, epoch: int, ids: Ids, draws: Ids, allocate: Allocate) -> Any:
         recipe, seeding, staging = self._recipe, self._seeding, None
         if self._stages:
             staging = Staging(lambda value: self.framework.empty_batch(value, len(ids), allocate))
-        indices, reseed = self.plan.order.indices(ids), seeding.begin("read", epoch, ids)
+        indices, reseed = self.plan.order.indices(ids), seeding.begin("read", epoch, draws)
         samples = self.reader.read(indices, ids, reseed, None if recipe.transform else staging)
         seeding.end("read")
         if recipe.transform is not None:
-            reseed = seeding.begin("transform", epoch, ids)
-            samples = recipe.transform_samples(samples, ids, self.plan.seed, epoch, reseed, staging)
+            reseed = seeding.begin("transform", epoch, draws)
+            samples = recipe.transform_samples(
+                samples, ids, draws, self.plan.seed, epoch, reseed, staging
+            )
             seeding.end("transform")
         self._stages = staging is not None and staging.helped
         return samples

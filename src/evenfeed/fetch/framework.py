@@ -24,6 +24,10 @@ class Framework:
         """One of a step's arrays, as the caller wants it."""
         return array
 
+    def adopt(self, column: Any) -> Any:
+        """A batch's array or list, as the caller wants it, without a copy."""
+        return column
+
     def collate(self, samples: Sequence[Any], allocate: Allocate) -> Any:
         return collate(samples, allocate)
 

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import numpy as np
+
 from evenfeed.errors import ConfigError, SampleError, WorkerError
 from evenfeed.fetch.collate import Allocate
-from evenfeed.fetch.columns import count_rows, map_columns, read_row
+from evenfeed.fetch.columns import BatchDataset, count_rows, map_columns, read_row
 from evenfeed.fetch.framework import Framework
 from evenfeed.fetch.seeding import Reseed
 from evenfeed.fetch.staging import Staging
@@ -23,7 +25,8 @@ class Reader:
             )
         self.dataset, self._framework = dataset, framework
         self.has_columns = framework.columns(dataset) is not None
-        self._reads_many = framework.reads_many(dataset)
+        self.gathers = self.has_columns or isinstance(dataset, BatchDataset)
+        self._reads_many = isinstance(dataset, BatchDataset) or framework.reads_many(dataset)
 
     def __len__(self) -> int:
         if self.has_columns:
@@ -33,6 +36,8 @@ class Reader:
     def gather(self, indices: Ids, allocate: Allocate) -> Any:
         """A collated batch, straight from the dataset's columns."""
         framework = self._framework
+        if isinstance(self.dataset, BatchDataset):
+            return map_columns(framework.adopt, self.dataset.gather(indices, allocate))
         columns = framework.columns(self.dataset)
         return map_columns(lambda column: framework.gather(column, indices, allocate), columns)
 
@@ -84,6 +89,9 @@ class Reader:
 
     def _read_many(self, indices: Ids, ids: Ids) -> Any:
         try:
+            if isinstance(self.dataset, BatchDataset):
+                batch = self.gather(indices, np.empty)
+                return [{key: batch[key][row] for key in batch} for row in range(len(ids))]
             return self.dataset.__getitems__(indices.tolist())
         except Exception as error:
             for row in range(len(ids)) if len(ids) > 1 else ():

@@ -27,6 +27,7 @@ class Recipe:
         self,
         samples: Any,
         ids: Ids,
+        draws: Ids,
         seed: int,
         epoch: int,
         reseed: Reseed | None = None,
@@ -36,11 +37,11 @@ class Recipe:
             return samples
         _require_samples(samples, ids)
         key, transformed = derive_key(seed, epoch, "context.rng"), []
-        for row, id in enumerate(ids.tolist()):
+        for row, (id, draw) in enumerate(zip(ids.tolist(), draws.tolist(), strict=True)):
             if reseed is not None:
                 reseed(row)
             try:
-                sample = self.transform(samples[row], Context(id, epoch, None, key))
+                sample = self.transform(samples[row], Context(id, epoch, None, key << 64 | draw))
                 transformed.append(sample if staging is None else staging.take(sample))
             except WorkerError:  # staging found no memory, which is not the sample's fault
                 raise

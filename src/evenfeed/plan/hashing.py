@@ -4,6 +4,7 @@ Saved states rely on these exact values, so they use neither NumPy's generators 
 """
 
 import hashlib
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,3 +34,14 @@ def mix(words: Words) -> Words:
 def hash_counters(key: int | Words, counters: Ids) -> Words:
     """One random word for each counter. Under one key, distinct counters never collide."""
     return mix(counters.astype(np.uint64) * _GOLDEN_RATIO + np.asarray(key, np.uint64))
+
+
+def to_uniform(words: Words) -> NDArray[np.float64]:
+    """Numbers in [0, 1)."""
+    return np.asarray((words >> np.uint64(11)) * 2.0**-53)
+
+
+def digest(array: NDArray[Any]) -> str:
+    """Stands for a large array in a state."""
+    little = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+    return hashlib.blake2b(little.data, digest_size=8).hexdigest()

@@ -25,3 +25,7 @@ class Order:
     def indices(self, ids: Ids) -> Ids:
         """Where samples are in this rank's dataset."""
         return ids
+
+    def draws(self, positions: Ids, ids: Ids) -> Ids:
+        """What seeds each row's augmentation: its id, unless an epoch may repeat ids."""
+        return ids

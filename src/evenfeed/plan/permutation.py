@@ -6,6 +6,7 @@ from evenfeed.plan.hashing import Ids, Words, hash_counters, mix
 
 # A Feistel network on halves of a few bits is far from uniform. Sorting by hash is exactly so.
 _LARGEST_SORTED = 4096
+_LARGEST_SORTED_EACH = 64  # here each key costs a sort
 _ROUNDS = 8
 _HALF_WORD = np.uint64(32)
 
@@ -16,13 +17,27 @@ def permute(positions: Ids, size: int, key: int) -> Ids:
         table = np.argsort(hash_counters(key, np.arange(size, dtype=np.int64)))
         return table[positions].astype(np.int64, copy=False)
 
-    round_keys = hash_counters(key, np.arange(_ROUNDS, dtype=np.int64))
+    return _walk(positions, size, hash_counters(key, np.arange(_ROUNDS, dtype=np.int64))[:, None])
+
+
+def permute_each(positions: Ids, size: int, keys: Words) -> Ids:
+    """As `permute`, but each position has a permutation of its own, chosen by its key."""
+    if size <= _LARGEST_SORTED_EACH:
+        distinct, which = np.unique(keys, return_inverse=True)
+        tables = np.argsort(hash_counters(distinct[:, None], np.arange(size, dtype=np.int64)))
+        return np.asarray(tables[which, positions], np.int64)
+    return _walk(positions, size, hash_counters(keys, np.arange(_ROUNDS, dtype=np.int64)[:, None]))
+
+
+def _walk(positions: Ids, size: int, round_keys: Words) -> Ids:
+    """`round_keys` has a row for each round, and one column or one for each position."""
     values = _feistel(positions.astype(np.uint64), size, round_keys)
     # The network's domain is a little larger than size. Following a stray value's cycle
     # until it comes back into range keeps the map a bijection.
     strays = np.flatnonzero(values >= np.uint64(size))
     while strays.size:
-        values[strays] = _feistel(values[strays], size, round_keys)
+        keys = round_keys if round_keys.shape[1] == 1 else round_keys[:, strays]
+        values[strays] = _feistel(values[strays], size, keys)
         strays = strays[values[strays] >= np.uint64(size)]
     return values.view(np.int64)
 
@@ -30,14 +45,14 @@ def permute(positions: Ids, size: int, key: int) -> Ids:
 def _feistel(values: Words, size: int, round_keys: Words) -> Words:
     """Permute the smallest grid of (high, low) pairs that holds `size` values.
 
-    The high half has any radix, not only a power of two, so under 2% of values stray.
+    The high half has any radix, not only a power of two, so few values stray.
     """
     width = (size - 1).bit_length() // 2
     low_bits, low_mask = np.uint64(width), np.uint64((1 << width) - 1)
     radix = np.uint64(((size - 1) >> width) + 1)
 
     high, low = values >> low_bits, values & low_mask
-    for high_key, low_key in round_keys.reshape(-1, 2):
+    for high_key, low_key in zip(round_keys[::2], round_keys[1::2], strict=True):
         high += (mix(low ^ high_key) >> _HALF_WORD) * radix >> _HALF_WORD
         # Modulo without a division: below the radix, the difference wraps to a huge number.
         np.minimum(high, high - radix, out=high)

@@ -3,12 +3,14 @@
 Kinds of index:
     id        a sample's index in the dataset
     position  a place in one epoch's order
+    draw      what seeds a row's augmentation: its id, or under Weighted its position
     step      a global batch within an epoch: one optimiser update
     index     one rank's batch within an epoch: step * micro_batches + part
     update    a step counted from the start of training
     number    one rank's batch counted from the start of training: epoch * len + index
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,7 +49,7 @@ class Plan:
         self._first_step = self.steps - batching.steps_after(self.origin.offset)
         rank_rows = self.full_rows * split.micro_batches
         self._run_steps = min(max(_RUN_ROWS // rank_rows, 1), _RUN_STEPS)
-        self._runs: dict[tuple[int, int], list[Ids]] = {}
+        self._runs: dict[tuple[int, int], list[tuple[Ids, Ids]]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_runs": {}}
@@ -70,7 +72,13 @@ class Plan:
         return index + 1 == self.batches
 
     def ids(self, epoch: int, index: int) -> Ids:
-        """The ids of one of this rank's batches, filler included; read-only."""
+        return self.ids_and_draws(epoch, index)[0]
+
+    def draws(self, epoch: int, index: int) -> Ids:
+        return self.ids_and_draws(epoch, index)[1]
+
+    def ids_and_draws(self, epoch: int, index: int) -> tuple[Ids, Ids]:
+        """Those of one of this rank's batches, filler included; read-only."""
         step, part = divmod(index, self.split.micro_batches)
         skipped = self._skipped(epoch)
         within = (step - skipped) % self._run_steps
@@ -80,9 +88,11 @@ class Plan:
             run = self._run_ids(*key)
             # Threads straddle two runs, so keep two. Rebinding the dict needs no lock.
             self._runs = dict([*list(runs.items())[-1:], (key, run)])
-        rows = len(run[within]) // self.split.micro_batches
-        ids = run[within][part * rows : (part + 1) * rows]
-        return ids[: self.rows(epoch, index)[0]] if self.split.trims_filler else ids
+        ids, draws = run[within]
+        rows = len(ids) // self.split.micro_batches
+        kept = self.rows(epoch, index)[0] if self.split.trims_filler else rows
+        batch = slice(part * rows, part * rows + kept)
+        return ids[batch], draws[batch]
 
     def step_ids(self, epoch: int, step: int) -> Ids:
         """The real ids of all ranks."""
@@ -134,15 +144,16 @@ class Plan:
             return self.origin.offset + (step - self._first_step) * self.batching.global_size
         return step * self.batching.global_size
 
-    def _run_ids(self, epoch: int, first: int) -> list[Ids]:
-        """This rank's ids in each step of the run that begins at step `first`."""
+    def _run_ids(self, epoch: int, first: int) -> list[tuple[Ids, Ids]]:
+        """This rank's ids and draws in each step of the run that begins at step `first`."""
         steps = range(first, min(first + self._run_steps, self.steps))
         cuts = np.array([self._cut(epoch, step) for step in steps], np.int64)
         _, rows, _, base, shift, period = cuts.T
         counts = rows * self.split.micro_batches
         ends = np.cumsum(counts)
         shifted = np.arange(ends[-1]) + np.repeat(shift + counts - ends, counts)
-        ids = self.order.ids(epoch, np.repeat(base, counts) + shifted % np.repeat(period, counts))
+        positions = np.repeat(base, counts) + shifted % np.repeat(period, counts)
+        ids = self.order.ids(epoch, positions)
         ids.flags.writeable = False
-        bounds = [0, *ends.tolist()]
-        return [ids[bounds[i] : bounds[i + 1]] for i in range(len(steps))]
+        draws = self.order.draws(positions, ids)
+        return [(ids[a:b], draws[a:b]) for a, b in itertools.pairwise([0, *ends.tolist()])]

@@ -12,6 +12,7 @@ from evenfeed.plan.batching import Cut, FixedBatches
 from evenfeed.plan.hashing import Ids, derive_key
 from evenfeed.plan.order import Order
 from evenfeed.plan.permutation import permute
+from evenfeed.plan.runs import run_of, starts_of
 from evenfeed.plan.split import Split, ceil_div
 
 
@@ -25,10 +26,10 @@ class Shares:
 
     @cached_property
     def starts(self) -> Ids:
-        return np.cumsum(self.lengths) - self.lengths
+        return starts_of(self.lengths)
 
     def owners(self, ids: Ids) -> Ids:
-        return np.searchsorted(self.starts, ids, side="right") - 1
+        return run_of(self.starts, ids)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evenfeed.errors import ConfigError
-from evenfeed.plan.hashing import Ids, derive_key, hash_counters
+from evenfeed.plan.hashing import Ids, derive_key, hash_counters, to_uniform
 from evenfeed.plan.split import Split
 
 # The largest float32 below 1, so that a narrowed draw stays inside [0, 1).
@@ -28,6 +28,7 @@ class StepPlan(Protocol):
     def update(self, epoch: int, step: int) -> int: ...
     def size(self, epoch: int, step: int) -> int: ...
     def ids(self, epoch: int, index: int) -> Ids: ...
+    def draws(self, epoch: int, index: int) -> Ids: ...
     def rows(self, epoch: int, index: int) -> tuple[int, int]: ...
     def is_last(self, epoch: int, index: int) -> bool: ...
 
@@ -112,9 +113,9 @@ class Step:
             raise ConfigError(f"step.random cannot draw n={n} numbers a row. Pass 0 or more.")
         name = str(key) if isinstance(key, str) else operator.index(key)
         step_key = derive_key(self._plan.seed, self.epoch, "step.random", name)
-        row_keys = hash_counters(step_key, self._plan.ids(self.epoch, self.index))
+        row_keys = hash_counters(step_key, self._plan.draws(self.epoch, self.index))
         words = hash_counters(row_keys[:, None], np.arange(n, dtype=np.int64))
-        return self._style.convert(np.minimum((words >> np.uint64(11)) * 2.0**-53, _BELOW_ONE))
+        return self._style.convert(np.minimum(to_uniform(words), _BELOW_ONE))
 
     def __repr__(self) -> str:
         return (

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from evenfeed.errors import ConfigError
-from evenfeed.options import integer
+from evenfeed.options import counts
 from evenfeed.ranks import Ranks, group_store, store_key
 
 _exchanges = itertools.count()
@@ -25,10 +25,8 @@ class Presplit:
     # No __getitem__, so that a loader which would split it again fails instead.
 
     def __init__(self, local_dataset: Any, sizes: Iterable[int] | None = None) -> None:
-        if sizes is not None and not isinstance(sizes, Iterable):
-            raise ConfigError(f"sizes must list the length of every rank's share, not {sizes!r}.")
         self.dataset = local_dataset
-        self.sizes = None if sizes is None else tuple(integer("A size", n, 0) for n in sizes)
+        self.sizes = None if sizes is None else tuple(counts("sizes", sizes).tolist())
         self._exchange = next(_exchanges) if sizes is None else None
 
     def __len__(self) -> int:

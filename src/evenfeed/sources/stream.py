@@ -42,6 +42,7 @@ class Stream:
         self.presplit = options.flag("presplit", presplit)
         self.splits_workers = options.flag("splits_workers", splits_workers)
         self.shuffle_buffer = options.integer("shuffle_buffer", shuffle_buffer, 1)
+        self._keeps_order = False  # split by batches even where shards would save reading
 
     def __repr__(self) -> str:
         return f"Stream({self.dataset!r})"

@@ -43,6 +43,9 @@ class Torch(Framework):
         narrow = tensor.is_floating_point() and torch.get_default_dtype() is not torch.float64
         return tensor.float() if narrow else tensor  # never less, or weights would not sum to 1
 
+    def adopt(self, column: Any) -> Any:
+        return torch.from_numpy(column) if isinstance(column, np.ndarray) else column
+
     def collate(self, samples: Sequence[Any], allocate: Allocate) -> Any:
         def again(column: list[Any]) -> Any:
             return self.collate(column, allocate)
@@ -84,8 +87,7 @@ class Torch(Framework):
             return torch.index_select(column, 0, torch.from_numpy(ids.copy()), out=out)
         if isinstance(column, np.ndarray) and column.dtype.kind in "US":
             return column[ids].tolist()
-        rows = super().gather(column, ids, allocate)
-        return torch.from_numpy(rows) if isinstance(rows, np.ndarray) else rows
+        return self.adopt(super().gather(column, ids, allocate))
 
     def enter_process(self, worker: Worker, dataset: Any) -> None:
         torch.default_generator.manual_seed(worker.seed)  # for torch.initial_seed()

@@ -22,6 +22,7 @@ from evenfeed.ranks import Ranks
 from evenfeed.settings import Settings
 from evenfeed.sources.presplit import Presplit
 from evenfeed.sources.stream import Stream
+from evenfeed.sources.weighted import Weighted
 from evenfeed.torch.device import Device, Pinned
 from evenfeed.torch.framework import Torch
 from evenfeed.torch.samplers import (
@@ -43,8 +44,8 @@ class DataLoader(Loader):
     It is not a subclass of PyTorch's, which Accelerate would split a second time.
 
     Args:
-        sampler: A `DistributedSampler`, `RandomSampler` or `SequentialSampler`. Its settings
-            are taken over; it is never iterated.
+        sampler: A `DistributedSampler`, `RandomSampler`, `SequentialSampler` or
+            `WeightedRandomSampler`. Its settings are taken over; it is never iterated.
         persistent_workers: False, as in PyTorch, so that edits to the dataset reach the workers.
         seed: If None, it comes from the sampler, `generator` or, in one process, torch's global
             generator, and a loaded state replaces it.
@@ -109,7 +110,7 @@ class DataLoader(Loader):
 
         if sampler is not None and shuffle:
             raise ConfigError("The sampler decides whether to shuffle. Remove shuffle=True.")
-        if sampler is not None and isinstance(dataset, Presplit | Stream):
+        if sampler is not None and isinstance(dataset, Presplit | Stream | Weighted):
             raise ConfigError(f"A {type(dataset).__name__} takes no sampler. Use shuffle=.")
         sampling = (
             Sampling(options.flag("shuffle", shuffle or False))
@@ -124,6 +125,7 @@ class DataLoader(Loader):
             rank = _agree("rank", rank, followed.rank)
             world_size = _agree("world_size", world_size, followed.num_replicas)
 
+        self._weighted = sampling.weighted
         self._seed_given = seed is not None
         self._generator = _check_generator(sampling.generator or generator)
         self._worker_init_fn = options.function("worker_init_fn", worker_init_fn)
@@ -245,7 +247,7 @@ class DataLoader(Loader):
         )
         if isinstance(dataset, Stream):
             return StreamFeed(dataset, settings, self._position, self._watch)
-        return super()._open(dataset, settings)
+        return super()._open(self._weighted or dataset, settings)
 
     def _catch_up(self) -> None:
         if self._followed is not None:

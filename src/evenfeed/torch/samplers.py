@@ -5,12 +5,19 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    WeightedRandomSampler,
+)
 
 from evenfeed.errors import ConfigError
 from evenfeed.feed import PlannedFeed
 from evenfeed.plan.plan import Plan
 from evenfeed.plan.split import ceil_div
+from evenfeed.sources.weighted import Weighted
 
 if TYPE_CHECKING:
     from evenfeed.torch.loader import DataLoader
@@ -21,6 +28,7 @@ class Sampling:
     shuffle: bool
     generator: torch.Generator | None = None
     distributed: DistributedSampler[Any] | None = None
+    weighted: Weighted | None = None
 
 
 def understand(sampler: Any, dataset: Any) -> Sampling:
@@ -30,18 +38,24 @@ def understand(sampler: Any, dataset: Any) -> Sampling:
     if _acts_as(sampler, SequentialSampler):
         _require_whole(sampler, sampler.data_source, dataset)
         return Sampling(False)
+    if _acts_as(sampler, WeightedRandomSampler):
+        draws = Weighted(
+            dataset, sampler.weights, sampler.num_samples, replacement=sampler.replacement
+        )
+        return Sampling(True, sampler.generator, weighted=draws)
     if _acts_as(sampler, RandomSampler):
         _require_whole(sampler, sampler.data_source, dataset)
         if sampler.replacement or sampler.num_samples != len(dataset):
             raise ConfigError(
                 "A RandomSampler with replacement or num_samples does not give every sample once. "
-                "Use shuffle=True, with a torch.utils.data.Subset to take fewer samples."
+                "Use evenfeed.Weighted with equal weights for such draws."
             )
         return Sampling(True, sampler.generator)
     raise ConfigError(
         f"evenfeed decides the order itself and cannot apply a {type(sampler).__name__}. Use "
         "shuffle=True for a random order, and torch.utils.data.Subset(dataset, indices) to select, "
-        "repeat or order samples. DistributedSampler, RandomSampler and SequentialSampler work."
+        "repeat or order samples, or evenfeed.Ranges for stretches. DistributedSampler, "
+        "RandomSampler, SequentialSampler and WeightedRandomSampler work."
     )
 
 

@@ -5,15 +5,19 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from torch.utils.data import DistributedSampler, IterableDataset, RandomSampler
+from torch.utils.data import IterableDataset
 
 from evenfeed.accelerate.parallelism import data_parallel_ranks
 from evenfeed.accelerate.prepared import Prepared
 from evenfeed.errors import ConfigError
+from evenfeed.sources.partitioned import Partitioned
 from evenfeed.sources.presplit import Presplit
 from evenfeed.sources.stream import Stream
+from evenfeed.sources.weighted import Weighted
 from evenfeed.torch import DataLoader
 from evenfeed.torch.samplers import understand
+
+_WRAPPERS = (Presplit, Stream, Weighted)
 
 # The Trainer's own arithmetic depends on these, or its filler is gone before they would act.
 _NOT_OPTIONS = {
@@ -38,12 +42,12 @@ def check_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def unwrap(dataset: Any) -> Any:
-    return dataset.dataset if isinstance(dataset, Presplit | Stream) else dataset
+    return dataset.dataset if isinstance(dataset, _WRAPPERS) else dataset
 
 
 def rewrap(wrapper: Any, dataset: Any) -> Any:
-    """`dataset`, declared to be what `wrapper` declares, if that is a `Presplit` or `Stream`."""
-    if not isinstance(wrapper, Presplit | Stream):
+    """`dataset`, declared to be what `wrapper` declares, if that is one of evenfeed's wrappers."""
+    if not isinstance(wrapper, _WRAPPERS):
         return dataset
     again = copy.copy(wrapper)
     again.dataset = dataset
@@ -58,6 +62,11 @@ def training_loader(trainer: Any, options: Mapping[str, Any]) -> Prepared:
         raise ConfigError(
             f"train_sampling_strategy={args.train_sampling_strategy!r} is not supported, since it "
             'cannot resume on other hardware. Use "random" or "sequential".'
+        )
+    if isinstance(dataset, IterableDataset) and args.max_steps <= 0:
+        raise ConfigError(
+            "An IterableDataset is read as a stream, whose steps are not known ahead even if it "
+            "has a length. Set max_steps to the updates that you want."
         )
     sizes: dict[str, Any] = {"micro_batches": args.gradient_accumulation_steps}
     if not options.keys() & {"global_batch_size", "batching"}:
@@ -91,9 +100,11 @@ def _build(
         collator = trainer._get_collator_with_removed_columns(collator, description=description)
     source = rewrap(source, dataset)
     if isinstance(source, IterableDataset) or not (
-        isinstance(source, Presplit | Stream) or hasattr(source, "__getitem__")
+        isinstance(source, (*_WRAPPERS, Partitioned)) or hasattr(source, "__getitem__")
     ):
         source = Stream(source)
+    if isinstance(source, Stream) and description != "Training":
+        source._keeps_order = True  # predictions are matched to samples by position
 
     ranks = data_parallel_ranks(trainer.accelerator, trainer.get_tp_size())
     if args.accelerator_config.split_batches and "batch_size" in options:
@@ -121,7 +132,6 @@ def _from_sampler(sampler: Any, dataset: Any) -> dict[str, Any]:
     if sampler is None:
         return {}
     sampling = understand(sampler, dataset)
-    seeded = isinstance(sampler, RandomSampler) and sampling.generator is not None
-    if isinstance(sampler, DistributedSampler) or seeded:
+    if sampling.distributed is not None or sampling.generator is not None:
         return {"sampler": sampler, "seed": None}  # an override that brings its own seed
-    return {"shuffle": sampling.shuffle}
+    return {"shuffle": sampling.shuffle} if sampling.weighted is None else {"sampler": sampler}

@@ -1,4 +1,4 @@
-"""Reads one lane of a stream block by block, from any saved place."""
+"""Reads one track of a stream block by block, from any saved place."""
 
 import itertools
 import sys
@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from evenfeed.errors import SampleError
 from evenfeed.fetch.seeding import Seeding
+from evenfeed.torch.stream.likeness import fingerprint
 from evenfeed.torch.stream.source import Open, SourceState
 
 if TYPE_CHECKING:
-    from evenfeed.torch.stream.lane import Lanes
+    from evenfeed.torch.stream.track import Tracks
 
 T = TypeVar("T")
 
 
 class Cursor(NamedTuple):
-    """A place in a lane."""
+    """A place in a track."""
 
     block: int = 0
     batches: int = 0  # already taken from the block
@@ -32,26 +33,28 @@ class Cursor(NamedTuple):
 class BlockReader:
     """Seeds the global generators for each block, so that a resume draws the same numbers."""
 
-    def __init__(self, lanes: "Lanes", lane: int, epoch: int, seeding: Seeding) -> None:
-        self._lanes, self._lane, self._epoch, self._seeding = lanes, lane, epoch, seeding
-        self._first, self._step = lanes.source.stride(lanes.ranks, lane, lanes.count)
-        # Lanes that pick from the same samples must draw alike, or they would see other orders.
-        source, rank = lanes.source, lanes.split.rank
-        own_rank = source.is_presplit or source.is_hugging_face
-        self._name = f"{rank if own_rank else 'any'} {lane if source.splits_workers else 'any'}"
+    def __init__(self, tracks: "Tracks", track: int, epoch: int, seeding: Seeding) -> None:
+        self._tracks, self._track, self._epoch, self._seeding = tracks, track, epoch, seeding
+        self._first, self._step = tracks.source.stride(tracks.ranks, track, tracks.count)
+        # Tracks that pick from the same samples must draw alike, or they would see other orders.
+        source, rank = tracks.source, tracks.split.rank
+        self._name = (
+            f"{rank if source.splits_ranks else 'any'} {track if source.splits_workers else 'any'}"
+        )
         self._opened: Open | None = None
         self._ahead: list[Any] = []
+        self.first = 0  # the fingerprint of the epoch's first sample
 
     def open(self, open_stream: Callable[[], Open], cursor: Cursor) -> None:
         self._guarded(partial(self._open, open_stream, cursor), "open", cursor.block)
         if cursor.needs_replay:
             for block in range(cursor.block):
                 self.read(block)
-                if self._lane == self._lanes.split.rank == 0:
+                if self._track == self._tracks.split.rank == 0:
                     _show_progress(block + 1, cursor.block)
 
     def read(self, block: int) -> tuple[list[Any], Cursor]:
-        """The lane's samples in a block, and the place after it."""
+        """The track's samples in a block, and the place after it."""
         return self._guarded(partial(self._read, block), f"block {block} of {self._name}", block)
 
     def _open(self, open_stream: Callable[[], Open], cursor: Cursor) -> None:
@@ -59,16 +62,19 @@ class BlockReader:
         if cursor.source is None:
             # A generator shuffles its files before its first sample: alike everywhere, this way.
             self._ahead = list(self._opened.take(1))
+            # Only tracks that pick from the same samples have anything to compare.
+            if self._step > 1 and (self._track == 0 or not self._tracks.source.splits_workers):
+                self.first = fingerprint(self._ahead)
 
     def _read(self, block: int) -> tuple[list[Any], Cursor]:
         assert self._opened is not None
-        wanted = self._lanes.block_size * self._step
+        wanted = self._tracks.block_size * self._step
         ahead, self._ahead = self._ahead, []
         samples, count = [], 0
         for count, sample in enumerate(
             itertools.chain(ahead, self._opened.take(wanted - len(ahead))), 1
         ):
-            if (count - 1) % self._step == self._first:
+            if (count - 1) // self._tracks.rows % self._step == self._first:
                 samples.append(sample)
         if count < wanted:
             return samples, Cursor(ended=True)
@@ -80,8 +86,8 @@ class BlockReader:
         except Exception as error:
             raise SampleError(
                 f"The stream raised {type(error).__name__}: {error}\nThat was on rank "
-                f"{self._lanes.split.rank}, after {block * self._lanes.block_size} or more samples "
-                f"of worker {self._lane}. The loader stays at this batch; iterate again to retry."
+                f"{self._tracks.split.rank}, after {block * self._tracks.block_size} samples or so "
+                f"of worker {self._track}. The loader stays at this batch; iterate again to retry."
             ) from error
 
 

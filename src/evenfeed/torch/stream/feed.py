@@ -16,10 +16,11 @@ from evenfeed.position import Position
 from evenfeed.settings import Settings
 from evenfeed.sources.stream import Stream
 from evenfeed.torch.stream import hugging_face
-from evenfeed.torch.stream.lane import Lanes, Made
+from evenfeed.torch.stream.likeness import Likeness
 from evenfeed.torch.stream.saving import identity, read_place, write_place
 from evenfeed.torch.stream.source import Source
 from evenfeed.torch.stream.tally import require_group, tally
+from evenfeed.torch.stream.track import Made, Tracks
 from evenfeed.torch.stream.turns import Place, Turns
 from evenfeed.world import World
 
@@ -45,6 +46,8 @@ class Update:
     def ids(self, epoch: int, index: int) -> Ids:
         return self.parts[index % len(self.parts)][0]
 
+    draws = ids
+
     def rows(self, epoch: int, index: int) -> tuple[int, int]:
         ids, real = self.parts[index % len(self.parts)]
         return len(ids), real
@@ -69,8 +72,8 @@ class StreamFeed:
         intent = settings.intent
         intent = replace(intent, may_split=intent.may_split or self._source.is_presplit)
         self.settings, self.world = replace(settings, intent=intent), World(intent)
-        self._agreement = Agreement()
-        self._agreement.announce(self.world.ranks, identity(self._lanes()))
+        self._agreement, self._likeness = Agreement(), Likeness()
+        self._announce()
 
         self._places = [Place(0, 0, 0)]  # that the position can be at, the latest last
         self._turns: Turns | None = None
@@ -85,17 +88,17 @@ class StreamFeed:
         raise TypeError("A loader over a Stream has no length.")
 
     def begin(self) -> None:
-        lanes = self._lanes()
-        require_group(lanes.ranks)
+        tracks = self._tracks()
+        require_group(tracks.ranks)
         split = hugging_face.split_by_node(self._source.stream.dataset)
-        if split is not None and split != lanes.ranks and lanes.split.world_size > 1:
+        if split is not None and split != tracks.ranks and tracks.split.world_size > 1:
             raise ConfigError(
                 f"The dataset was split for rank {split.rank} of {split.world_size}, but this is "
-                f"rank {lanes.split.rank} of {lanes.split.world_size}. Leave the split to evenfeed."
+                f"rank {tracks.split.rank} of {tracks.split.world_size}. Let evenfeed split it."
             )
-        self._agreement.announce(lanes.ranks, identity(lanes))
-        self._agreement.check(lanes.ranks)
-        self._agreement.compare_position(lanes.ranks, self._position.epoch, self._position.index)
+        self._announce()
+        self._agreement.check(tracks.ranks)
+        self._agreement.compare_position(tracks.ranks, self._position.epoch, self._position.index)
 
     def get(self) -> tuple[Any, Step]:
         if self._current is None or self._position.index % len(self._current[0].parts) == 0:
@@ -114,17 +117,17 @@ class StreamFeed:
 
     def state(self, after: Step | None) -> dict[str, Any]:
         if after is None:
-            return write_place(self._lanes(), self._place())
+            return write_place(self._tracks(), self._place())
         if not isinstance(update := after._plan, Update):
             raise ConfigError("after must be a Step of this loader.")
-        return write_place(self._lanes(), update.after if after.ends_update else update.before)
+        return write_place(self._tracks(), update.after if after.ends_update else update.before)
 
     def load(self, state: object, *, resize: bool) -> tuple[int, int]:
-        lanes = self._lanes()
-        place, seed = read_place(state, lanes, resize=resize, any_seed=self.world.adopts_seed)
+        tracks = self._tracks()
+        place, seed = read_place(state, tracks, resize=resize, any_seed=self.world.adopts_seed)
         self.world.adopt(seed)
         self._places = [place]
-        return place.epoch, place.step * lanes.split.micro_batches
+        return place.epoch, place.step * tracks.split.micro_batches
 
     def find(self, update: int) -> NoReturn:
         raise ConfigError(
@@ -148,11 +151,18 @@ class StreamFeed:
     def describe(self) -> str:
         return "a stream"
 
-    def _lanes(self) -> Lanes:
+    def _announce(self) -> None:
+        shared = identity(self._tracks())
+        if not self._source.stream.presplit:
+            seeds = hugging_face.shuffle_seeds(self._source.stream.dataset)
+            shared["the seed of the dataset's own .shuffle()"] = seeds
+        self._agreement.announce(self.world.ranks, shared)
+
+    def _tracks(self) -> Tracks:
         settings, intent = self.settings, self.world.intent
         split = self.world.split
         rows = intent.sizes.global_size(split, evenly_for="Stream") // split.blocks
-        return Lanes(
+        return Tracks(
             self._source,
             settings.recipe,
             settings.framework,
@@ -175,29 +185,31 @@ class StreamFeed:
         """The update at the position. Without `together`, as far as this rank alone can tell."""
         if self.world.group_appeared:
             self._take_up_group()
-        lanes, place = self._lanes(), self._place()
-        parts, drops = lanes.split.micro_batches, lanes.last_batch == "drop"
+        tracks, place = self._tracks(), self._place()
+        parts, drops = tracks.split.micro_batches, tracks.last_batch == "drop"
         needed = parts if drops else 1  # batches for a rank to take part in an update
-        turns, taken, found = self._look(lanes, place, parts, parts + needed)
+        turns, taken, found = self._look(tracks, place, parts, parts + needed)
 
         counts = [sum(made.real for made in taken), found >= needed, found >= parts + needed]
-        table = tally(lanes.ranks, counts) if together else [counts]
-        sizes, has_this, has_next = zip(*table, strict=True)
+        counts.append(taken[0].first if taken and not self._source.splits_ranks else 0)
+        table = tally(tracks.ranks, counts) if together else [counts]
+        sizes, has_this, has_next, firsts = zip(*table, strict=True)
+        self._likeness.compare(place.epoch, [*firsts, *(made.first for made in taken)])
         enough = all if drops else any
-        if not enough(has_this) and (together or lanes.split.world_size == 1):
+        if not enough(has_this) and (together or tracks.split.world_size == 1):
             raise _ran_dry(place, drops)
         after = turns.following(taken, ends_epoch=not enough(has_next))
         if not taken:
-            self._spare = self._spare or [lanes.first_sample()]
-            taken.append(lanes.filler(self._spare[0], place.epoch))
+            self._spare = self._spare or [tracks.first_sample()]
+            taken.append(tracks.filler(self._spare[0], place.epoch))
         while len(taken) < parts:
             taken.append(taken[0]._replace(batch=copy.deepcopy(taken[0].batch), real=0))
         shapes = [(made.ids, made.real) for made in taken]
-        update = Update(lanes.seed, lanes.split, lanes.rows, sum(sizes), shapes, place, after)
+        update = Update(tracks.seed, tracks.split, tracks.rows, sum(sizes), shapes, place, after)
         return update, [made.batch for made in taken]
 
     def _look(
-        self, lanes: Lanes, place: Place, wanted: int, ahead: int
+        self, tracks: Tracks, place: Place, wanted: int, ahead: int
     ) -> tuple[Turns, list[Made], int]:
         """Up to `wanted` batches, and how many of the next `ahead` there are."""
         try:
@@ -208,7 +220,7 @@ class StreamFeed:
                         f"The stream has no state, so this epoch's first {place.step:,} steps are "
                         "replayed. Give it state_dict and load_state_dict to resume at once."
                     )
-                self._turns = Turns(lanes, self.settings.workers, place)
+                self._turns = Turns(tracks, self.settings.workers, place)
             found = self._turns.look(ahead)
             for item in found[:wanted]:
                 if isinstance(item, EvenfeedError):

@@ -1,4 +1,4 @@
-"""The saved form of a place in a stream. The lanes' cursors travel as one string."""
+"""The saved form of a place in a stream. The tracks' cursors travel as one string."""
 
 import base64
 import io
@@ -12,28 +12,28 @@ import torch
 from evenfeed.errors import StateError
 from evenfeed.state import State, kept_or_dropped, seal, unseal
 from evenfeed.torch.stream.blocks import Cursor
-from evenfeed.torch.stream.lane import Lanes
+from evenfeed.torch.stream.track import Tracks
 from evenfeed.torch.stream.turns import Place
 
 _PLACE: dict[str, type] = {"epoch": int, "step": int, "update": int, "turn": int, "cursors": str}
 
 
-def identity(lanes: Lanes) -> State:
+def identity(tracks: Tracks) -> State:
     """What all ranks share."""
     return {
         "source": "stream",
-        "seed": lanes.seed,
-        "shuffle": lanes.shuffle,
-        "shuffle_buffer": lanes.source.stream.shuffle_buffer if lanes.shuffle else 0,
-        "global_batch_size": lanes.rows * lanes.split.blocks,
-        "last_batch": kept_or_dropped(lanes.last_batch),
-        "world_size": lanes.split.world_size,
-        "micro_batches": lanes.split.micro_batches,
-        "num_workers": lanes.count,  # none reads as one does
+        "seed": tracks.seed,
+        "shuffle": tracks.shuffle,
+        "shuffle_buffer": tracks.source.stream.shuffle_buffer if tracks.shuffle else 0,
+        "global_batch_size": tracks.rows * tracks.split.blocks,
+        "last_batch": kept_or_dropped(tracks.last_batch),
+        "world_size": tracks.split.world_size,
+        "micro_batches": tracks.split.micro_batches,
+        "num_workers": tracks.count,  # none reads as one does
     }
 
 
-def write_place(lanes: Lanes, place: Place) -> State:
+def write_place(tracks: Tracks, place: Place) -> State:
     file = io.BytesIO()
     try:
         torch.save([tuple(cursor) for cursor in place.cursors], file)
@@ -44,15 +44,15 @@ def write_place(lanes: Lanes, place: Place) -> State:
             "The stream's own state_dict() holds objects that cannot be saved and loaded safely. "
             "Return only numbers, strings, containers, arrays and tensors."
         ) from error
-    return seal({**_owner(lanes), **place._asdict(), "cursors": cursors})
+    return seal({**_owner(tracks), **place._asdict(), "cursors": cursors})
 
 
-def read_place(state: object, lanes: Lanes, *, resize: bool, any_seed: bool) -> tuple[Place, int]:
+def read_place(state: object, tracks: Tracks, *, resize: bool, any_seed: bool) -> tuple[Place, int]:
     free = {"seed"} if any_seed else set()
-    if isinstance(state, Mapping) and state.get("step") == 0:  # no lane has a place yet
+    if isinstance(state, Mapping) and state.get("step") == 0:  # no track has a place yet
         free |= {"rank", "world_size", "micro_batches", "num_workers", "shuffle_buffer"}
         free |= {"global_batch_size", "last_batch"} if resize else set()
-    fields = unseal(state, _owner(lanes), _PLACE, free)
+    fields = unseal(state, _owner(tracks), _PLACE, free)
     values = {
         **{name: fields[name] for name in _PLACE},
         "cursors": _read_cursors(fields["cursors"]),
@@ -60,8 +60,8 @@ def read_place(state: object, lanes: Lanes, *, resize: bool, any_seed: bool) -> 
     return Place(**values), fields["seed"]
 
 
-def _owner(lanes: Lanes) -> State:
-    return {**identity(lanes), "rank": lanes.split.rank}
+def _owner(tracks: Tracks) -> State:
+    return {**identity(tracks), "rank": tracks.split.rank}
 
 
 def _read_cursors(text: str) -> tuple[Cursor, ...]:

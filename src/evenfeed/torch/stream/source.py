@@ -1,4 +1,4 @@
-"""Opens one lane's part of a stream: split once, by whoever can do it best."""
+"""Opens one track's part of a stream: split once, by whoever can do it best."""
 
 import contextlib
 import copy
@@ -20,17 +20,19 @@ class Source:
         self.stream = stream
         self.is_hugging_face = hugging_face.is_hugging_face(stream.dataset)
         self.is_presplit = stream.presplit or hugging_face.split_by_node(stream.dataset) is not None
-        self.splits_workers = stream.splits_workers or self.is_hugging_face
+        by_shards = hugging_face.can_split(stream.dataset) and not stream._keeps_order
+        self.splits_ranks = self.is_presplit or by_shards
+        self.splits_workers = stream.splits_workers or by_shards
         # Not every dataset rewinds itself, and none does after a pass that was cut short.
         rewinds = has_state(stream.dataset) and not self.is_hugging_face
         self._start = copy.deepcopy(stream.dataset.state_dict()) if rewinds else None
         self._openings = 0
 
-    def stride(self, ranks: Ranks, lane: int, lanes: int) -> tuple[int, int]:
-        """The first sample and the step of a lane, in what the dataset has not split itself."""
-        rank, world_size = ALONE if self.is_presplit or self.is_hugging_face else ranks
-        lane, lanes = (0, 1) if self.splits_workers else (lane, lanes)
-        return lane * world_size + rank, lanes * world_size
+    def stride(self, ranks: Ranks, track: int, tracks: int) -> tuple[int, int]:
+        """A track's first batch and its stride, in what the dataset has not split itself."""
+        rank, world_size = ALONE if self.splits_ranks else ranks
+        track, tracks = (0, 1) if self.splits_workers else (track, tracks)
+        return track * world_size + rank, tracks * world_size
 
     @contextlib.contextmanager
     def opened(
@@ -55,7 +57,8 @@ class Source:
         dataset = self.stream.dataset
         if self.is_hugging_face:
             varies = hugging_face.has_shuffle_buffer(dataset)
-            dataset = hugging_face.share_of(dataset, ALONE if self.is_presplit else ranks)
+            splits = self.splits_ranks and not self.is_presplit
+            dataset = hugging_face.share_of(dataset, ranks if splits else ALONE)
             if seed is not None:  # it orders its shards by any epoch but 0
                 dataset.set_epoch(1 + derive_key(seed, epoch, "shards") % 2**31)
             elif varies:

@@ -1,4 +1,4 @@
-"""Takes batches from a rank's lanes in turn, in the caller or through PyTorch's workers."""
+"""Takes batches from a rank's tracks in turn, in the caller or through PyTorch's workers."""
 
 import io
 import pickle
@@ -18,7 +18,7 @@ from evenfeed.errors import EvenfeedError, WorkerError
 from evenfeed.fetch.framework import Worker
 from evenfeed.plan.hashing import derive_key
 from evenfeed.torch.stream.blocks import Cursor
-from evenfeed.torch.stream.lane import Lanes, Made
+from evenfeed.torch.stream.track import Made, Tracks
 
 
 class Place(NamedTuple):
@@ -27,23 +27,23 @@ class Place(NamedTuple):
     epoch: int
     step: int
     update: int
-    turn: int = 0  # the lane that gives the next batch
+    turn: int = 0  # the track that gives the next batch
     cursors: tuple[Cursor, ...] = ()  # none at the start of an epoch
 
 
 class Turns:
-    def __init__(self, lanes: Lanes, workers: Workers, place: Place) -> None:
+    def __init__(self, tracks: Tracks, workers: Workers, place: Place) -> None:
         self.place = place
-        self._cursors = list(place.cursors or [Cursor()] * lanes.count)
+        self._cursors = list(place.cursors or [Cursor()] * tracks.count)
         self._ahead: deque[Made | EvenfeedError] = deque()
         self._batches: Iterator[Made | EvenfeedError]
         if workers.count == 0:
-            self._batches = _with_errors(lanes.read(0, place.epoch, self._cursors[0]))
+            self._batches = _with_errors(tracks.read(0, place.epoch, self._cursors[0]))
             return
         context = workers.context or default_context()
         inheritance = note_inheritance(context.get_start_method())
         loader: DataLoader[Any] = DataLoader(
-            _LaneDataset(lanes, place, self._cursors, inheritance),
+            _TrackDataset(tracks, place, self._cursors, inheritance),
             batch_size=None,
             collate_fn=_unchanged,
             num_workers=workers.count,
@@ -73,7 +73,7 @@ class Turns:
             return Place(place.epoch + 1, 0, place.update + 1)
         cursors, turn = list(place.cursors or self._cursors), place.turn
         for made in taken:
-            cursors[made.lane], turn = made.cursor, (made.lane + 1) % len(cursors)
+            cursors[made.track], turn = made.cursor, (made.track + 1) % len(cursors)
         return Place(place.epoch, place.step + 1, place.update + 1, turn, tuple(cursors))
 
     def advance(self, count: int, place: Place) -> None:
@@ -82,34 +82,34 @@ class Turns:
         self.place = place
 
 
-class _LaneDataset(IterableDataset[Any]):
+class _TrackDataset(IterableDataset[Any]):
     def __init__(
-        self, lanes: Lanes, place: Place, cursors: list[Cursor], inheritance: Inheritance
+        self, tracks: Tracks, place: Place, cursors: list[Cursor], inheritance: Inheritance
     ) -> None:
-        self._lanes, self._place, self._cursors = lanes, place, cursors
+        self._tracks, self._place, self._cursors = tracks, place, cursors
         self._inheritance = inheritance
 
     def __iter__(self) -> Iterator[Any]:
-        info, lanes, epoch = get_worker_info(), self._lanes, self._place.epoch
+        info, tracks, epoch = get_worker_info(), self._tracks, self._place.epoch
         assert info is not None
         settle_in(self._inheritance)
-        # PyTorch starts with its worker 0, so give that the lane whose turn it is.
-        lane = (self._place.turn + info.id) % lanes.count
-        seed = derive_key(lanes.seed, epoch, lanes.split.rank, lane, "worker") >> 2
-        worker = Worker(lane, lanes.count, seed)
+        # PyTorch starts with its worker 0, so give that the track whose turn it is.
+        track = (self._place.turn + info.id) % tracks.count
+        seed = derive_key(tracks.seed, epoch, tracks.split.rank, track, "worker") >> 2
+        worker = Worker(track, tracks.count, seed)
         try:
             # A dataset that is not to split itself is told that it is the only worker.
-            shown = worker if lanes.source.splits_workers else Worker(0, 1, seed)
-            lanes.framework.enter_process(shown, lanes.source.stream.dataset)
-            lanes.framework.init_worker(worker)
-            batches = _with_errors(lanes.read(lane, epoch, self._cursors[lane]))
+            shown = worker if tracks.source.splits_workers else Worker(0, 1, seed)
+            tracks.framework.enter_process(shown, tracks.source.stream.dataset)
+            tracks.framework.init_worker(worker)
+            batches = _with_errors(tracks.read(track, epoch, self._cursors[track]))
         except Exception as error:
-            batches = iter([worker_failure(lane, "could not start", error)])
+            batches = iter([worker_failure(track, "could not start", error)])
         for made in batches:
-            yield _pickled(made, lane)
+            yield _pickled(made, track)
 
 
-def _pickled(made: Made | EvenfeedError, lane: int) -> bytes:
+def _pickled(made: Made | EvenfeedError, track: int) -> bytes:
     """Left to PyTorch, a batch that cannot be pickled would hang, and tensors fill /dev/shm."""
     if isinstance(made, EvenfeedError):
         put_traceback_in_message(made)
@@ -117,7 +117,7 @@ def _pickled(made: Made | EvenfeedError, lane: int) -> bytes:
     try:
         _Pickler(file, 5).dump(made)
     except Exception as error:
-        return pickle.dumps(worker_failure(lane, "could not pickle a batch", error))
+        return pickle.dumps(worker_failure(track, "could not pickle a batch", error))
     return file.getvalue()
 
 

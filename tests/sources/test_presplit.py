@@ -87,7 +87,7 @@ def test_errors_and_augmentation_use_global_ids():
         ([4, 3], "give rank 0 4 samples, but its dataset has 3"),
         ([3, 0], "share of rank 1 is empty"),
         ([3, -1], "at least 0"),
-        (3, "must list"),
+        (3, "must be a list"),
     ],
 )
 def test_wrong_sizes_are_named(sizes, match):

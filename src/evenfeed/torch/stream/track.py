@@ -1,4 +1,4 @@
-"""Turns one lane of a stream into batches, each with the place that follows it."""
+"""Turns one track of a stream into batches, each with the place that follows it."""
 
 import copy
 from collections.abc import Iterator
@@ -24,13 +24,14 @@ class Made(NamedTuple):
     batch: Any
     ids: Ids
     real: int
-    lane: int
+    track: int
     cursor: Cursor  # after this batch
+    first: int = 0  # the fingerprint of the first sample that the track saw
 
 
 @dataclass(frozen=True)
-class Lanes:
-    """All that a rank's lanes have in common."""
+class Tracks:
+    """All that a rank's tracks have in common."""
 
     source: Source
     recipe: Recipe
@@ -51,22 +52,22 @@ class Lanes:
         wanted = self.source.stream.shuffle_buffer if self.shuffle else 1
         return ceil_div(wanted, self.rows) * self.rows
 
-    def read(self, lane: int, epoch: int, cursor: Cursor) -> Iterator[Made]:
+    def read(self, track: int, epoch: int, cursor: Cursor) -> Iterator[Made]:
         if cursor.ended:
             return
         seed = self.seed if self.shuffle else None
         with self.source.opened(self.ranks, epoch, seed, cursor.source) as open_stream:
             seeding = Seeding(self.seed, borrowed=True)
-            reader = BlockReader(self, lane, epoch, seeding)
+            reader = BlockReader(self, track, epoch, seeding)
             reader.open(open_stream, cursor)
             while not cursor.ended:
                 samples, following = reader.read(cursor.block)
-                batches = self._batches_of(len(samples), lane, epoch, cursor.block)
+                batches = self._batches_of(len(samples), track, epoch, cursor.block)
                 for number, (rows, ids, real) in list(enumerate(batches))[cursor.batches :]:
                     batch = self._make([samples[row] for row in rows], real, ids, epoch, seeding)
                     is_last = number + 1 == len(batches)
                     after = following if is_last else cursor._replace(batches=number + 1)
-                    yield Made(batch, ids, real, lane, after)
+                    yield Made(batch, ids, real, track, after, reader.first)
                 cursor = following
 
     def first_sample(self) -> Any:
@@ -87,11 +88,11 @@ class Lanes:
         return Made(self._make([sample] * len(ids), 0, ids, epoch, seeding), ids, 0, -1, Cursor())
 
     def _batches_of(
-        self, samples: int, lane: int, epoch: int, block: int
+        self, samples: int, track: int, epoch: int, block: int
     ) -> list[tuple[Ids, Ids, int]]:
         """For each batch of a block: its rows' places there, their ids, and how many are real."""
-        # An id is a sample's place in its lane, interleaved with the other lanes of all ranks.
-        first_id = lane * self.split.world_size + self.split.rank
+        # An id is a sample's place in its track, interleaved with the other tracks of all ranks.
+        first_id = track * self.split.world_size + self.split.rank
         id_step = self.count * self.split.world_size
         order = np.arange(samples)
         if self.shuffle:
@@ -105,7 +106,7 @@ class Lanes:
         return batches
 
     def _rows_for(self, real: int) -> int:
-        # Lanes cannot know each other's sizes, so only a lone block of rows can be short.
+        # Tracks cannot know each other's sizes, so only a lone block of rows can be short.
         short = self.last_batch == "short" and self.split.blocks == 1
         return real if short else self.split.rows_kept(self.rows, real)
 
@@ -113,7 +114,7 @@ class Lanes:
         def make() -> Any:
             # Filler is a sample again, and must not be the object that a transform edits.
             own = samples[:real] + [copy.deepcopy(sample) for sample in samples[real:]]
-            transformed = self.recipe.transform_samples(own, ids, self.seed, epoch)
+            transformed = self.recipe.transform_samples(own, ids, ids, self.seed, epoch)
             return self.recipe.collate(transformed, ids, self.framework, np.empty)
 
         if self.recipe.transform is None and self.recipe.collate_fn is None:
