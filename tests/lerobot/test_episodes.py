@@ -190,6 +190,13 @@ def test_frames_that_the_metadata_does_not_match_are_named(root):
         everything(episodes(root))
 
 
+def test_a_task_that_is_not_listed_is_named(tmp_path):
+    root = Path(shutil.copytree(FIXTURES / "v2.1", tmp_path / "v2.1"))
+    (root / "meta/tasks.jsonl").write_text("")
+    with pytest.raises(ConfigError, match=r"task_index 0, which .*meta/tasks"):
+        everything(episodes(root))
+
+
 def test_a_timestamp_between_video_frames_is_named(root):
     table = pq.read_table(data_file(root))
     late = pa.array(table["timestamp"].to_numpy() + np.float32(0.03))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from evenfeed.errors import ConfigError
 from evenfeed.fetch.collate import Allocate, Array
 from evenfeed.fetch.columns import BatchDataset
 from evenfeed.lerobot.metadata import Metadata, reading
@@ -46,6 +47,12 @@ class Frames(BatchDataset):
                 pass
         self._decoders = Decoders()
         self._columns = load_columns(meta, rows, [k for k in selection.keys if k not in videos])
+        for name, texts in self._texts.items():
+            if unknown := set(np.unique(self._columns[f"{name}_index"]).tolist()) - set(texts):
+                raise ConfigError(
+                    f"The frames have {name}_index {min(unknown)}, which {meta.root}/meta/{name}s.* "
+                    "does not list: it is cut short or out of date. Download it again."
+                )
 
         self._lengths, sizes = meta.lengths[rows], selection.sizes(meta.lengths[rows])
         self._first_frames, self._first_samples = starts_of(self._lengths), starts_of(sizes)

@@ -26,7 +26,7 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except EvenfeedError:
         raise
-    except (OSError, ValueError, LookupError, TypeError, pa.ArrowException) as error:
+    except (OSError, ValueError, LookupError, TypeError, OverflowError, pa.ArrowException) as error:
         raise ConfigError(
             f"{path} is cut short, damaged or not as LeRobot writes it ({type(error).__name__}: "
             f"{error}). Download or convert it again."
@@ -52,17 +52,20 @@ class Metadata:
             self.fps: float = info["fps"]
             if not float(self.fps) == self.fps > 0:
                 raise ValueError(f"fps is {self.fps!r}")
-            self.features: dict[str, dict[str, Any]] = dict(info["features"])
+            self.features: dict[str, dict[str, Any]] = {
+                key: {**feature, "shape": tuple(map(int, feature["shape"]))}
+                for key, feature in dict(info["features"]).items()
+            }
             self.videos = [key for key, f in self.features.items() if f["dtype"] == "video"]
             self._data_path: str = info["data_path"]
             self._video_path: str = info["video_path"] if self.videos else ""
-            self._chunk_size = info["chunks_size"] if self.version == "v2.1" else None
-            total = info.get("total_episodes")
+            self._chunk_size = int(info["chunks_size"]) if self.version == "v2.1" else None
+            total = int(info.get("total_episodes") or 0)
 
         self._table = self._episodes_v3() if self.version == "v3.0" else self._episodes_v2()
         self.episode_indices: Ids = self._table["episode_index"].astype(np.int64)
         self.lengths: Ids = self._table["length"].astype(np.int64)
-        if total is not None and len(self.lengths) < total:
+        if len(self.lengths) < total:
             raise ConfigError(
                 f"{path} counts {total} episodes, but {root / 'meta'} lists {len(self.lengths)}: "
                 "a file of episodes is missing or cut short. Download it again."

@@ -29,7 +29,7 @@ def load_columns(meta: Metadata, rows: Ids, keys: list[str]) -> dict[str, Any]:
     columns: dict[str, Any] = {}
     for key in (key for key in keys if key not in listed):
         feature = meta.features[key]
-        shape = () if list(feature["shape"]) == [1] else feature["shape"]
+        shape = () if feature["shape"] == (1,) else feature["shape"]
         columns[key] = np.empty((lengths.sum(), *shape), _DTYPES[np.dtype(feature["dtype"]).kind])
 
     episodes, starts = meta.episode_indices[rows].tolist(), starts_of(lengths).tolist()
