@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from evenfeed import Loader, Presplit, StateError, Stream
+from evenfeed import Loader, Presplit, StateError, Stream, Weighted
 from evenfeed.torch import DataLoader
+from tests.sources.test_partitioned import numbers
 from tests.streams import Stateful
 from tests.support import lists, take
 
@@ -85,10 +86,13 @@ def test_states_of_every_format_version_continue_in_the_same_order(path):
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("sources-*.json")))
-def test_states_of_shares_and_streams_continue_in_the_same_order(path):
+def test_states_of_every_kind_of_source_continue_in_the_same_order(path):
     options = {"shuffle": True, "seed": 5}
     loaders = {
         "presplit": Loader(Presplit(range(9), [4, 9]), 2, rank=1, world_size=2, **options),
+        "partitioned": Loader(numbers([50, 0, 7, 73]), 2, **options),
+        "short lanes": Loader(numbers([5, 7, 8]), 2, **options),
+        "weighted": Loader(Weighted(range(5), [1, 2, 0, 4, 0.5], 20), 3, **options),
         "stream": DataLoader(Stream(Stateful(30), shuffle_buffer=6), 3, **options),
     }
     for name, case in json.loads(path.read_text()).items():

@@ -54,12 +54,15 @@ class Planner:
 
     def load(self, position: Position, state: object, *, resize: bool) -> tuple[Plan, Mark]:
         plan = self.current(position)
-        mark, seed, size = read_state(state, plan, resize=resize, any_seed=self._world.adopts_seed)
-        if isinstance(plan.order, LaneOrder) and mark.offset and size != plan.order.lanes:
+        any_seed, is_laned = self._world.adopts_seed, isinstance(plan.order, LaneOrder)
+        mark, seed, size = read_state(state, plan, resize=resize or is_laned, any_seed=any_seed)
+        if is_laned and mark.offset and size != plan.batching.global_size:
             raise StateError(
-                f"A Partitioned cannot change its global batch size, which was {size}, in the "
-                "middle of an epoch. Keep it, or resize from a state saved at an epoch's end."
+                "A Partitioned cannot change its global_batch_size in the middle of an epoch. Pass "
+                f"global_batch_size={size}, which works on any number of ranks."
             )
+        if is_laned and not resize:  # between epochs, resizing is possible but must be asked for
+            read_state(state, plan, resize=False, any_seed=any_seed)
         self._world.adopt(seed)
         self.plan = (plan if seed == plan.order.seed else self._build()).resume(mark)
         return self.plan, mark

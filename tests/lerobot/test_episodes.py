@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import av
 import numpy as np
 import psutil
 import pyarrow as pa
@@ -139,6 +140,32 @@ def test_only_the_ranks_row_groups_are_read(tmp_path):
     assert everything(episodes(root, episodes=[0]))["index"].tolist() == list(range(7))
     with pytest.raises(ConfigError, match=r"file-000\.parquet is cut short, damaged"):
         everything(episodes(root, episodes=[1]))
+
+
+@pytest.mark.parametrize("codec", ["libx264", "libx265"])
+@pytest.mark.parametrize("keyframe_every", [2, 12])
+def test_any_frame_of_other_codecs_is_found(tmp_path, codec, keyframe_every):
+    path = tmp_path / "video.mp4"
+    with av.open(path, "w") as file:
+        stream = file.add_stream(codec, 30, {"g": str(keyframe_every)}, width=64, height=64)
+        for level in range(0, 240, 6):
+            file.mux(
+                stream.encode(av.VideoFrame.from_ndarray(np.full((64, 64, 3), level, np.uint8)))
+            )
+        file.mux(stream.encode())
+    with av.open(path) as file:
+        expected = [frame.to_ndarray(format="rgb24") for frame in file.decode()]
+    decoders = video.Decoders()
+    for at in np.random.default_rng(0).permutation(40):
+        assert np.array_equal(decoders.frame_at(path, at / 30, 30), expected[at])
+
+
+def test_a_shape_that_the_data_does_not_have_is_named(root):
+    info = json.loads((root / "meta/info.json").read_text())
+    info["features"]["action"]["shape"] = [3]
+    (root / "meta/info.json").write_text(json.dumps(info))
+    with pytest.raises(ConfigError, match=r"'action' has 2 numbers a frame.*shape \[3\]"):
+        everything(episodes(root))
 
 
 def test_few_decoders_stay_open(root, monkeypatch):

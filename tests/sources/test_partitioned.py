@@ -127,8 +127,11 @@ def test_a_loader_that_adopts_a_seed_opens_that_seeds_groups():
 def test_the_global_batch_can_change_only_between_epochs():
     [loader], [wider] = (build([6, 6], (1, 1), global_batch_size=size) for size in (2, 4))
     states = [loader.state_dict() for _ in loader]
-    with pytest.raises(StateError, match="in the middle of an epoch"):
-        wider.load_state_dict(states[1], resize=True)
+    for resize in (False, True):
+        with pytest.raises(StateError, match=r"middle of an epoch\. Pass global_batch_size=2"):
+            wider.load_state_dict(states[1], resize=resize)
+    with pytest.raises(StateError, match="resize=True"):
+        wider.load_state_dict(states[-1])
     with pytest.raises(StateError, match="source was 'partitioned in 2 groups"):
         build([5, 7], (1, 1), global_batch_size=2)[0].load_state_dict(states[1])
     wider.load_state_dict(states[-1], resize=True)

@@ -27,7 +27,9 @@ class TestRanges:
         view = Ranges(dataset, [10, 3, 0, 18], np.array([13, 3, 2, 20]))
         expected = [10, 11, 12, 0, 1, 18, 19]
         assert [sample["x"] for sample in view] == expected
-        assert view[-1]["x"] == 19
+        assert view[-1]["x"] == view.__getitems__([-1])[0]["x"] == 19
+        with pytest.raises(IndexError):
+            view.__getitems__([7])
         assert flat(batch["x"].tolist() for batch in Loader(view, 3, num_workers=1)) == expected
 
     def test_takes_no_memory_per_sample(self):
@@ -106,6 +108,20 @@ class TestWeighted:
         with pytest.raises(StateError, match="weighted draws"):
             build((1, 2, 4)).load_state_dict(loader.state_dict())
         assert lists(resumed) == lists(loader)
+
+    def test_weights_that_change_are_refused_not_ignored(self):
+        sampler = WeightedRandomSampler([1e308] * 3, 40)
+        loader = DataLoader(range(3), 40, sampler=sampler)
+        assert set(flat(lists(loader))) == {0, 1, 2}
+        sampler.weights[0] = 0
+        with pytest.raises(ConfigError, match="weights are fixed"):
+            list(loader)
+        with pytest.raises(ValueError, match="read-only"):
+            Weighted(range(1), [1], 1).weights[0] = 2
+
+    def test_it_cannot_be_wrapped(self):
+        with pytest.raises(ConfigError, match="must go to the loader as it is"):
+            Ranges(Weighted(range(1), [1], 1), [0], [1])
 
     @pytest.mark.parametrize(
         ("weights", "options", "match"),

@@ -15,6 +15,8 @@ from evenfeed.plan.hashing import Ids
 
 class Reader:
     def __init__(self, dataset: Any, framework: Framework) -> None:
+        if advice := getattr(type(dataset), "_if_wrapped", None):
+            raise ConfigError(f"{dataset!r} must go to the loader as it is. {advice}")
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(
             dataset, str | bytes | type
         ):

@@ -50,7 +50,7 @@ class Frames(BatchDataset):
         for name, texts in self._texts.items():
             if unknown := set(np.unique(self._columns[f"{name}_index"]).tolist()) - set(texts):
                 raise ConfigError(
-                    f"The frames have {name}_index {min(unknown)}, which {meta.root}/meta/{name}s.* "
+                    f"Frames have {name}_index {min(unknown)}, which {meta.root}/meta/{name}s.* "
                     "does not list: it is cut short or out of date. Download it again."
                 )
 

@@ -1,6 +1,7 @@
 """Loads some episodes' Parquet columns into memory that workers share."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,7 +43,7 @@ def load_columns(meta: Metadata, rows: Ids, keys: list[str]) -> dict[str, Any]:
         with reading(path):
             for place, run in _runs(path, places, keys):
                 for key, column in columns.items():
-                    column[place : place + len(run)] = _numbers(run[key], column.shape[1:])
+                    column[place : place + len(run)] = _numbers(run, key, column.shape[1:])
                 for key in listed:
                     pieces[key][place] = SharedList(map(_content, run[key].to_pylist()))
     for key, runs in pieces.items():
@@ -59,7 +60,7 @@ def _runs(path: Path, places: dict[int, range], keys: list[str]) -> Iterator[tup
         for batch in (
             file.iter_batches(_ROWS_AT_ONCE, groups, keys, use_threads=False) if groups else ()
         ):
-            episodes = _numbers(batch["episode_index"], ())
+            episodes = _numbers(batch, "episode_index", ())
             bounds = [0, *(np.flatnonzero(np.diff(episodes)) + 1).tolist(), len(episodes)]
             for start, stop in itertools.pairwise(bounds):
                 if (episode := int(episodes[start])) in places:
@@ -90,13 +91,18 @@ def _row_groups(file: Any, episodes: Ids) -> Iterator[int]:
             yield group
 
 
-def _numbers(column: Any, shape: tuple[int, ...]) -> Array:
+def _numbers(table: Any, key: str, shape: tuple[int, ...]) -> Array:
     """Vectors may be fixed or variable lists, nested, or an extension type over those."""
-    rows, values = len(column), getattr(column, "storage", column)
+    rows, values = len(table), getattr(table[key], "storage", table[key])
     while hasattr(values.type, "value_type"):
         values = values.flatten()
     if values.null_count:
-        raise ValueError("a numeric column has missing values")
+        raise ValueError(f"{key!r} has missing values; you can leave it out of columns")
+    if len(values) != rows * math.prod(shape):
+        raise ValueError(
+            f"{key!r} has {len(values) / rows:g} numbers a frame, but info.json gives it the shape "
+            f"{list(shape) or [1]}; you can leave it out of columns"
+        )
     array: Array = values.to_numpy(zero_copy_only=False).reshape(rows, *shape)
     return array
 

@@ -42,11 +42,7 @@ class _Decoder:
     def frame_at(self, time: float, fps: float) -> Array:
         frame = self._last
         if frame is None or not -TOLERANCE <= time - frame.time <= _FRAMES_WORTH_DECODING / fps:
-            # To the keyframe at or before the time.
-            self.container.seek(
-                int((time + TOLERANCE) / self._stream.time_base), stream=self._stream
-            )
-            self._frames, frame = self.container.decode(self._stream), None
+            frame = self._seek(time)
         while frame is None or frame.time < time - TOLERANCE:
             self._last = frame = next(self._frames, None)
             if frame is None:
@@ -58,6 +54,18 @@ class _Decoder:
             )
         pixels: Array = self._to_rgb(frame).to_ndarray()
         return pixels
+
+    def _seek(self, time: float) -> Any:
+        """The first frame after a seek, which is not later than `time` if any is."""
+        back = 0.0
+        while True:
+            target = max(time + TOLERANCE - back, 0)
+            self.container.seek(int(target / self._stream.time_base), stream=self._stream)
+            self._frames = self.container.decode(self._stream)
+            self._last = frame = next(self._frames, None)
+            if target == 0 or (frame is not None and frame.time <= time + TOLERANCE):
+                return frame
+            back = 2 * back or 0.125  # with HEVC's open groups, the keyframe found can be too late
 
 
 class Decoders:

@@ -43,5 +43,5 @@ class WeightedOrder(Order):
 
     @cached_property
     def _cumulative(self) -> NDArray[np.float64]:
-        sums = np.cumsum(self.weights)
+        sums = np.cumsum(self.weights / self.weights.max())  # scaled, so that it cannot overflow
         return np.asarray(sums / sums[-1])

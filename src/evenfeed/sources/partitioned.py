@@ -21,6 +21,7 @@ class Partitioned:
     """
 
     # No __getitem__, so that a loader which would need all of it fails instead.
+    _if_wrapped = "To select samples, do so inside open_groups, or with episodes= and drop_n_*."
 
     def __init__(self, open_groups: Callable[[list[int]], Any], group_sizes: Sequence[int]) -> None:
         if not callable(open_groups):

@@ -23,6 +23,7 @@ class Presplit:
     """
 
     # No __getitem__, so that a loader which would split it again fails instead.
+    _if_wrapped = "To select samples, wrap the share inside it instead."
 
     def __init__(self, local_dataset: Any, sizes: Iterable[int] | None = None) -> None:
         self.dataset = local_dataset

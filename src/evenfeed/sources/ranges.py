@@ -1,6 +1,5 @@
 """A view of some stretches of a dataset."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,7 +36,7 @@ class Ranges:
         return self._length
 
     def __getitem__(self, index: int) -> Any:
-        return self._read(self._locate([range(self._length)[operator.index(index)]])[0])
+        return self._read(self._locate([index])[0])
 
     def __getitems__(self, indices: list[int]) -> Any:
         located = self._locate(indices)
@@ -51,7 +50,7 @@ class Ranges:
         return self.dataset.set_epoch
 
     def _locate(self, indices: list[int]) -> list[int]:
-        places = np.array(indices, np.int64)
+        places = np.array([range(self._length)[index] for index in indices], np.int64)
         at = run_of(self._firsts, places)
         located: list[int] = (self._starts[at] + places - self._firsts[at]).tolist()
         return located

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from evenfeed import options
 from evenfeed.errors import ConfigError
@@ -20,6 +21,8 @@ class Weighted:
         replacement: Whether a sample can be drawn more than once in an epoch.
     """
 
+    _if_wrapped = "To select samples, wrap the dataset inside it, or give them a weight of 0."
+
     def __init__(
         self, dataset: Any, weights: Any, num_samples: int, *, replacement: bool = True
     ) -> None:
@@ -27,7 +30,7 @@ class Weighted:
         self.num_samples = options.integer("num_samples", num_samples, 1)
         self.replacement = options.flag("replacement", replacement)
         try:
-            self.weights = np.asarray(weights, np.float64).copy()
+            self._weights = np.asarray(weights, np.float64).copy()
         except (TypeError, ValueError, RuntimeError) as error:
             raise ConfigError(
                 f"weights must be numbers on the CPU, one a sample: {error}"
@@ -38,12 +41,18 @@ class Weighted:
             raise ConfigError(
                 f"weights[{bad[0]}] is {self.weights[bad[0]]}. It must be finite and at least 0."
             )
+        self.weights.flags.writeable = False
         positive, needed = np.count_nonzero(self.weights), 1 if replacement else self.num_samples
         if positive < needed:
             raise ConfigError(
                 f"Only {positive} weight(s) are above 0, and these draws need {needed}. Give more "
                 "samples a weight, or draw fewer."
             )
+
+    @property
+    def weights(self) -> NDArray[np.float64]:
+        """A read-only copy: they are part of what a saved state identifies."""
+        return self._weights
 
     def __len__(self) -> int:
         return self.num_samples

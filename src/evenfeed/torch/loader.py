@@ -18,6 +18,7 @@ from evenfeed.fetch.context import Context
 from evenfeed.loader import Loader
 from evenfeed.plan.batching import LastBatch
 from evenfeed.plan.step import Step
+from evenfeed.position import Pass
 from evenfeed.ranks import Ranks
 from evenfeed.settings import Settings
 from evenfeed.sources.presplit import Presplit
@@ -30,6 +31,7 @@ from evenfeed.torch.samplers import (
     EpochCalls,
     SamplerView,
     Sampling,
+    require_unchanged,
     understand,
     unwrap_batch_sampler,
 )
@@ -125,7 +127,7 @@ class DataLoader(Loader):
             rank = _agree("rank", rank, followed.rank)
             world_size = _agree("world_size", world_size, followed.num_replicas)
 
-        self._weighted = sampling.weighted
+        self._weighted, self._sampler = sampling.weighted, sampler
         self._seed_given = seed is not None
         self._generator = _check_generator(sampling.generator or generator)
         self._worker_init_fn = options.function("worker_init_fn", worker_init_fn)
@@ -248,6 +250,11 @@ class DataLoader(Loader):
         if isinstance(dataset, Stream):
             return StreamFeed(dataset, settings, self._position, self._watch)
         return super()._open(self._weighted or dataset, settings)
+
+    def _begin(self) -> Pass:
+        if self._weighted is not None:
+            require_unchanged(self._sampler, self._weighted)
+        return super()._begin()
 
     def _catch_up(self) -> None:
         if self._followed is not None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch.utils.data import (
     BatchSampler,
@@ -57,6 +58,15 @@ def understand(sampler: Any, dataset: Any) -> Sampling:
         "repeat or order samples, or evenfeed.Ranges for stretches. DistributedSampler, "
         "RandomSampler, SequentialSampler and WeightedRandomSampler work."
     )
+
+
+def require_unchanged(sampler: Any, weighted: Weighted) -> None:
+    same_weights = np.array_equal(np.asarray(sampler.weights, np.float64), weighted.weights)
+    if not same_weights or sampler.num_samples != weighted.num_samples:
+        raise ConfigError(
+            "The WeightedRandomSampler has changed since the loader was built, and a loader's "
+            "weights are fixed. Build a new loader, and call its set_epoch to go on."
+        )
 
 
 def unwrap_batch_sampler(batch_sampler: Any) -> tuple[Any, int, bool]:
