@@ -41,5 +41,5 @@ def lay_out(source: Any, length: int, world: World) -> tuple[Order, FixedBatches
     samples = length - length % split.world_size if intent.equal_shares else length
     if isinstance(source, Partitioned):
         lanes = LaneOrder(length, world.seed, intent.shuffle, source.group_sizes, size, split)
-        return lanes, LaneBatches(samples, size, last_batch)
+        return lanes, LaneBatches(samples, size, last_batch, length)
     return Order(length, world.seed, intent.shuffle), FixedBatches(samples, size, last_batch)

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from scipy import stats
+from torch.utils.data import DistributedSampler
 
 from evenfeed import ConfigError, Loader, Partitioned, StateError
 from evenfeed.plan.hashing import hash_counters
@@ -122,6 +123,13 @@ def test_a_loader_that_adopts_a_seed_opens_that_seeds_groups():
     loader.peek()
     loader.load_state_dict(source.state_dict())
     assert [b.tolist() for b in loader] == [b.tolist() for b in source]
+
+
+def test_filler_comes_from_open_groups_when_a_sampler_drops_a_ranks_only_sample():
+    dataset = numbers([1] * 5)
+    sampler = DistributedSampler(dataset, 2, 1, shuffle=False, drop_last=True)
+    batch, step = next(DataLoader(dataset, 4, sampler=sampler).steps())
+    assert (batch.tolist(), step.ids.tolist(), step.mask.any()) == ([4] * 4, [4] * 4, False)
 
 
 def test_the_global_batch_can_change_only_between_epochs():

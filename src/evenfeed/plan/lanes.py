@@ -92,6 +92,8 @@ class LaneOrder(Order):
 class LaneBatches(FixedBatches):
     """Every step has the full shape, so that a row stays with its rank."""
 
+    length: int  # of the line; `samples` is less if a sampler drops some
+
     def cut(self, offset: int, split: Split) -> Cut:
         size, rows = (
             min(self.global_size, self.samples - offset),
@@ -100,5 +102,5 @@ class LaneBatches(FixedBatches):
         share = rows * split.micro_batches
         real = clamp(size - split.rank * share, share)
         # Filler repeats the rank's own rows, or those of the first step: it has no others open.
-        own = own_lanes(self.global_size, self.samples, split)
+        own = own_lanes(self.global_size, self.length, split)
         return Cut(size, rows, real, own.start + (offset if real else 0), 0, real or len(own))
