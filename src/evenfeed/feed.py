@@ -107,9 +107,8 @@ class PlannedFeed:
         if plan is None or index == 0 or self.world.group_appeared:
             plan = self.plan()
         running = self._run(plan)
-        return running.engine.get(epoch * plan.batches + index), Step(
-            epoch, index, plan, running.style
-        )
+        batch = running.engine.get(epoch * plan.batches + index)
+        return batch, Step(epoch, index, plan, running.style)
 
     def peek(self) -> Any:
         self.plan()

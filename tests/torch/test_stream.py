@@ -182,6 +182,15 @@ def test_the_rules_of_position_hold():
     assert flat(lists(loader)) == list(range(20))
 
 
+def test_a_resumed_pass_that_is_left_can_be_repeated():
+    source, loader = (make(KINDS["stateful"](24)) for _ in range(2))
+    take(source, 2)
+    loader.load_state_dict(source.state_dict())
+    take(loader, 3)
+    loader.set_epoch(0)
+    assert flat(lists(take(loader, 9))) == list(range(8, 24))
+
+
 def test_a_dataset_is_left_at_its_start_for_the_next_loader():
     dataset = streams.Stateful(9)
     take(make(Stream(dataset)), 2)

@@ -76,6 +76,7 @@ class StreamFeed:
         self._announce()
 
         self._places = [Place(0, 0, 0)]  # that the position can be at, the latest last
+        self._began = self._places[0]  # the current pass, which set_epoch can have repeated
         self._turns: Turns | None = None
         self._transfer: Transfer | None = None
         self._spare: list[Any] = []
@@ -96,6 +97,7 @@ class StreamFeed:
                 f"The dataset was split for rank {split.rank} of {split.world_size}, but this is "
                 f"rank {tracks.split.rank} of {tracks.split.world_size}. Let evenfeed split it."
             )
+        self._began = self._place()
         self._announce()
         self._agreement.check(tracks.ranks)
         self._agreement.compare_position(tracks.ranks, self._position.epoch, self._position.index)
@@ -103,7 +105,7 @@ class StreamFeed:
     def get(self) -> tuple[Any, Step]:
         if self._current is None or self._position.index % len(self._current[0].parts) == 0:
             self._current = update, _ = self._assemble(together=True)
-            self._places = [update.before, update.after]
+            self._places = [self._began, update.before, update.after]
             assert self._turns is not None
             self._turns.advance(len(update.parts), update.after)
         return self._deliver(*self._current)
@@ -177,7 +179,7 @@ class StreamFeed:
     def _place(self) -> Place:
         epoch = self._position.epoch
         step = self._position.index // self.settings.intent.sizes.micro_batches
-        known = (place for place in self._places if place[:2] == (epoch, step))
+        known = (place for place in reversed(self._places) if place[:2] == (epoch, step))
         # Otherwise the last pass was abandoned, and this is the start of the next epoch.
         return next(known, Place(epoch, 0, self._places[-1].update))
 
