@@ -89,6 +89,11 @@ def updates(loaders, count=None, epochs=1):
     return [flat(parts) for parts in itertools.islice(together, count)]
 
 
+def with_masks(loader):
+    """An epoch's `(batch, step)`, each of whose masks has been looked at."""
+    return [(batch, step) for batch, step in loader.steps() if step.mask is not None]
+
+
 def flat(lists):
     return [item for items in lists for item in items]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from evenfeed import Loader, Presplit, StateError, Stream, Weighted
+from evenfeed import Buckets, Loader, Presplit, Schedule, StateError, Stream, TokenBudget, Weighted
 from evenfeed.torch import DataLoader
 from tests.sources.test_partitioned import numbers
 from tests.streams import Stateful
@@ -99,3 +99,23 @@ def test_states_of_every_kind_of_source_continue_in_the_same_order(path):
         loaders[name].load_state_dict(case["state"])
         steps = itertools.islice(loaders[name].steps(None), 9)
         assert [batch.tolist() for batch, step in steps if step.mask.any()] == case["batches"]
+
+
+def variable_loaders():
+    lengths = np.arange(30_000) ** 2 % 97
+    batchings = {
+        "schedule": Schedule({16: 3, (4, "wide"): 2}, [0.3, 0.7]),
+        "token budget": TokenBudget(lengths, 200, num_buckets=5, rows_multiple_of=1),
+        "buckets": Buckets(lengths % 3, {0: 2, 1: 3, 2: 1}),
+    }
+    options = {"shuffle": True, "seed": 5}
+    return {name: Loader(range(30_000), batching=b, **options) for name, b in batchings.items()}
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("batchings-*.json")))
+def test_states_of_every_kind_of_batching_continue_in_the_same_order(path):
+    cases = json.loads(path.read_text())
+    for name, loader in variable_loaders().items():
+        loader.load_state_dict(cases[name]["state"])
+        steps = take(loader.steps(None), 6)
+        assert [[repr(step.spec), batch.tolist()] for batch, step in steps] == cases[name]["steps"]

@@ -2,6 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
+from evenfeed.batchings.buckets import Buckets
+from evenfeed.batchings.padding import Pad
+from evenfeed.batchings.schedule import Schedule
+from evenfeed.batchings.token_budget import TokenBudget
 from evenfeed.errors import (
     ConfigError,
     EvenfeedError,
@@ -26,19 +30,23 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Buckets",
     "ConfigError",
     "Context",
     "EvenfeedError",
     "EvenfeedWarning",
     "Loader",
+    "Pad",
     "Partitioned",
     "Presplit",
     "Ranges",
     "SampleError",
+    "Schedule",
     "SharedList",
     "StateError",
     "Step",
     "Stream",
+    "TokenBudget",
     "Weighted",
     "WorkerError",
     "audit",

@@ -9,6 +9,7 @@ from evenfeed.engine.choose import choose_engine
 from evenfeed.engine.delivering import Delivering
 from evenfeed.fetch.fetcher import Fetcher
 from evenfeed.fetch.reader import Reader
+from evenfeed.plan.batching import FIXED
 from evenfeed.plan.hashing import Ids
 from evenfeed.plan.lanes import LaneOrder
 from evenfeed.plan.plan import Plan
@@ -29,6 +30,9 @@ class Feed(Protocol):
 
     def batches(self) -> int:
         """In a whole epoch."""
+
+    def rows(self) -> int:
+        """In the largest batch."""
 
     def begin(self) -> None:
         """A pass starts."""
@@ -76,6 +80,9 @@ class PlannedFeed:
         self, dataset: Any, settings: Settings, position: Position, watch: MaskWatch
     ) -> None:
         asks = isinstance(dataset, Presplit | Partitioned)
+        if asks:
+            reason = "has only some of the samples on each rank"
+            settings.intent.sizes.require_fixed(type(dataset).__name__, reason)
         intent = replace(settings.intent, may_split=settings.intent.may_split or asks)
         self.settings, self.world = replace(settings, intent=intent), World(intent)
         self._position, self._watch = position, watch
@@ -95,6 +102,9 @@ class PlannedFeed:
     def batches(self) -> int:
         return self.plan().batches
 
+    def rows(self) -> int:
+        return self.plan().full_rows if self.world.intent.sizes.batching else self.world.rows
+
     def begin(self) -> None:
         self.plan()
         self._planner.check()
@@ -108,7 +118,8 @@ class PlannedFeed:
             plan = self.plan()
         running = self._run(plan)
         batch = running.engine.get(epoch * plan.batches + index)
-        return batch, Step(epoch, index, plan, running.style)
+        step, finish = Step(epoch, index, plan, running.style), self.settings.finish
+        return (batch if finish is None else finish(batch, step)), step
 
     def peek(self) -> Any:
         self.plan()
@@ -150,9 +161,10 @@ class PlannedFeed:
         plan = self._planner.plan
         if plan is None:
             return f"a share of {len(self._data):,} samples"
+        most = "" if plan.batching.name == FIXED else "up to "
         return (
             f"{plan.order.length:,} samples in {plan.batches:,} batches, "
-            f"global batch {plan.batching.global_size}"
+            f"global batch {most}{plan.batching.global_size}"
         )
 
     def _reader(self, plan: Plan) -> Reader:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from evenfeed.errors import ConfigError
-from evenfeed.plan.batching import FixedBatches
+from evenfeed.plan.batching import Batching, FixedBatches
 from evenfeed.plan.draws import WeightedOrder
 from evenfeed.plan.lanes import LaneBatches, LaneOrder
 from evenfeed.plan.order import Order
@@ -14,32 +14,38 @@ from evenfeed.sources.weighted import Weighted
 from evenfeed.world import World
 
 
-def lay_out(source: Any, length: int, world: World) -> tuple[Order, FixedBatches]:
+def lay_out(source: Any, length: int, world: World) -> tuple[Order, Batching]:
     """`length` is that of the dataset inside a `Presplit` or `Weighted`."""
-    intent, split, last_batch = world.intent, world.split, world.intent.sizes.last_batch
+    intent, sizes, split = world.intent, world.intent.sizes, world.split
     if isinstance(source, Presplit):
         shares = Shares(find_sizes(source, world.ranks, length))
-        total, size = sum(shares.sizes), intent.sizes.global_size(split, evenly_for="Presplit")
+        total, size = sum(shares.sizes), sizes.global_size(split, evenly_for="Presplit")
         return (
             ShareOrder(total, world.seed, intent.shuffle, shares),
-            ShareBatches(total, size, last_batch, shares),
+            ShareBatches(total, size, sizes.last_batch, shares),
         )
 
     if length == 0:
         raise ConfigError("The dataset is empty. Check its path, split or filter.")
-    size = intent.sizes.global_size(split)
-    if isinstance(source, Weighted):
-        if len(source.weights) != length:
-            raise ConfigError(
-                f"There are {len(source.weights)} weights for {length} samples. Give one for each "
-                "sample, not for each class: class_weights[labels]."
-            )
-        draws = source.weights, source.num_samples, source.replacement
-        order = WeightedOrder(length, world.seed, True, *draws)
-        return order, FixedBatches(source.num_samples, size, last_batch)
-
     samples = length - length % split.world_size if intent.equal_shares else length
     if isinstance(source, Partitioned):
+        size = sizes.global_size(split)
         lanes = LaneOrder(length, world.seed, intent.shuffle, source.group_sizes, size, split)
-        return lanes, LaneBatches(samples, size, last_batch, length)
-    return Order(length, world.seed, intent.shuffle), FixedBatches(samples, size, last_batch)
+        return lanes, LaneBatches(samples, size, sizes.last_batch, length)
+
+    order = Order(length, world.seed, intent.shuffle)
+    if isinstance(source, Weighted):
+        order, samples = _weighted_order(source, length, world.seed), source.num_samples
+    if sizes.batching is None or samples == 0:
+        return order, FixedBatches(samples, sizes.global_size(split), sizes.last_batch)
+    sizes.batching._check_split(split, uneven=sizes.uneven)
+    return sizes.batching._lay_out(order, samples, sizes.last_batch)
+
+
+def _weighted_order(source: Weighted, length: int, seed: int) -> Order:
+    if len(source.weights) != length:
+        raise ConfigError(
+            f"There are {len(source.weights)} weights for {length} samples. Give one for each "
+            "sample, not for each class: class_weights[labels]."
+        )
+    return WeightedOrder(length, seed, True, source.weights, source.num_samples, source.replacement)

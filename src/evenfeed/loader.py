@@ -11,6 +11,7 @@ from evenfeed.feed import Feed, PlannedFeed
 from evenfeed.fetch.context import Context
 from evenfeed.fetch.framework import Framework
 from evenfeed.plan.batching import LastBatch
+from evenfeed.plan.buckets import VariableBatching
 from evenfeed.plan.hashing import Ids
 from evenfeed.plan.step import MaskWatch, Step
 from evenfeed.position import Pass, Position
@@ -30,8 +31,8 @@ class Loader:
         dataset: An object with `__len__` and `__getitem__`, an array, a dict of arrays, or a
             `Presplit`, `Partitioned` or `Weighted`.
         batch_size: Rows per rank and batch.
-        global_batch_size: Rows per update over all ranks. Pass this or `batch_size`.
-        batching: Reserved for batches of varying size.
+        global_batch_size: Rows per update over all ranks. Pass this, `batch_size` or `batching`.
+        batching: A `Schedule`, `TokenBudget` or `Buckets`, for steps that vary in size.
         micro_batches: Hand each step out in this many parts, for gradient accumulation.
         shuffle: Give each epoch a new order.
         seed: Decides order and augmentation. It must be equal on all ranks.
@@ -57,7 +58,7 @@ class Loader:
         batch_size: int | None = None,
         *,
         global_batch_size: int | None = None,
-        batching: None = None,
+        batching: VariableBatching | None = None,
         micro_batches: int = 1,
         shuffle: bool = False,
         seed: int = 0,

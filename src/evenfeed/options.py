@@ -13,6 +13,7 @@ from evenfeed.engine.base import Workers
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.recipe import Recipe
 from evenfeed.plan.batching import LastBatch
+from evenfeed.plan.buckets import VariableBatching
 from evenfeed.plan.hashing import Ids
 from evenfeed.plan.split import Split
 from evenfeed.ranks import ALONE, Ranks
@@ -71,27 +72,40 @@ def function(name: str, value: Any) -> Any:
 class Sizes:
     batch_size: int | None
     global_batch_size: int | None
+    batching: VariableBatching | None
     micro_batches: int
     last_batch: LastBatch
     uneven: bool
 
     def global_size(self, split: Split, *, evenly_for: str | None = None) -> int:
-        """`evenly_for` names a source that cannot have an uneven step."""
+        """Of fixed batches. `evenly_for` names a source that cannot have an uneven step."""
         size = self.global_batch_size or (self.batch_size or 1) * split.blocks
-        if size % split.blocks and (evenly_for or not self.uneven):
-            below = size - size % split.blocks
-            sizes = " or ".join(str(n) for n in (below, below + split.blocks) if n)
-            otherwise = (
-                f": a {evenly_for} cannot be uneven"
-                if evenly_for
-                else ", or pass uneven=True and weight the loss with step.weights"
-            )
-            raise ConfigError(
-                f"global_batch_size={size} does not divide among {split.world_size} rank(s) with "
-                f"micro_batches={split.micro_batches}, so every step would carry filler. Use "
-                f"{sizes}{otherwise}."
-            )
+        if evenly_for or not self.uneven:
+            require_divisible("global_batch_size", size, split, evenly_for)
         return size
+
+    def require_fixed(self, source: str, reason: str) -> None:
+        if self.batching is not None:
+            raise ConfigError(
+                f"A {source} {reason}, so its steps cannot vary in size. Pass global_batch_size "
+                "in place of batching, or give every rank the whole dataset, to read by id."
+            )
+
+
+def require_divisible(name: str, size: int, split: Split, evenly_for: str | None = None) -> None:
+    if size % split.blocks:
+        below = size - size % split.blocks
+        sizes = " or ".join(str(n) for n in (below, below + split.blocks) if n)
+        otherwise = (
+            f": a {evenly_for} cannot be uneven"
+            if evenly_for
+            else ", or pass uneven=True and weight the loss with step.weights"
+        )
+        raise ConfigError(
+            f"{name}={size} does not divide among {split.world_size} rank(s) with "
+            f"micro_batches={split.micro_batches}, so every step would carry filler. Use "
+            f"{sizes}{otherwise}."
+        )
 
 
 def check_sizes(
@@ -109,15 +123,15 @@ def check_sizes(
             "Pass exactly one of batch_size (rows per rank and batch), global_batch_size (rows per "
             f"update over all ranks) and batching; got {' and '.join(given) or 'none'}."
         )
-    if batching is not None:
+    if not isinstance(batching, VariableBatching | None):
         raise ConfigError(
-            f"batching={batching!r} is not supported: this version makes batches of a fixed size "
-            "only. Pass global_batch_size."
+            f"batching={batching!r:.100} is not an evenfeed.Schedule, TokenBudget or Buckets. Pass "
+            "one of those, or global_batch_size."
         )
-    size = integer(given[0], named[given[0]], 1)
     return Sizes(
-        None if batch_size is None else size,
-        None if global_batch_size is None else size,
+        None if batch_size is None else integer("batch_size", batch_size, 1),
+        None if global_batch_size is None else integer("global_batch_size", global_batch_size, 1),
+        batching,
         integer("micro_batches", micro_batches, 1),
         one_of("last_batch", last_batch, ("short", "pad", "drop")),
         flag("uneven", uneven),

@@ -5,7 +5,6 @@ from collections.abc import Sized
 from evenfeed.agreement import Agreement
 from evenfeed.errors import ConfigError, StateError
 from evenfeed.layouts import lay_out
-from evenfeed.plan.lanes import LaneOrder
 from evenfeed.plan.plan import Mark, Plan
 from evenfeed.position import Position
 from evenfeed.sources.presplit import Presplit, offer_size
@@ -54,15 +53,7 @@ class Planner:
 
     def load(self, position: Position, state: object, *, resize: bool) -> tuple[Plan, Mark]:
         plan = self.current(position)
-        any_seed, is_laned = self._world.adopts_seed, isinstance(plan.order, LaneOrder)
-        mark, seed, size = read_state(state, plan, resize=resize or is_laned, any_seed=any_seed)
-        if is_laned and mark.offset and size != plan.batching.global_size:
-            raise StateError(
-                "A Partitioned cannot change its global_batch_size in the middle of an epoch. Pass "
-                f"global_batch_size={size}, which works on any number of ranks."
-            )
-        if is_laned and not resize:  # between epochs, resizing is possible but must be asked for
-            read_state(state, plan, resize=False, any_seed=any_seed)
+        mark, seed = read_state(state, plan, resize=resize, any_seed=self._world.adopts_seed)
         self._world.adopt(seed)
         self.plan = (plan if seed == plan.order.seed else self._build()).resume(mark)
         return self.plan, mark
@@ -85,7 +76,7 @@ class Planner:
 
     def _for_other_ranks(self, old: Plan) -> Plan:
         new = self._build()
-        if self._used and new.batching != old.batching:
+        if self._used and _steps_of(new) != _steps_of(old):
             raise ConfigError(
                 f"This loader was used with world size {old.split.world_size}, and there are now "
                 f"{new.split.world_size} ranks, which changes its steps. Build it after "
@@ -95,3 +86,7 @@ class Planner:
 
     def _announce(self, plan: Plan) -> None:
         self._agreement.announce(self._world.ranks, identity(plan))
+
+
+def _steps_of(plan: Plan) -> tuple[object, ...]:
+    return plan.order.source, plan.batching.name, plan.batching.samples, plan.batching.global_size

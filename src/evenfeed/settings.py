@@ -11,7 +11,7 @@ from evenfeed.fetch.collate import Array
 from evenfeed.fetch.framework import Framework
 from evenfeed.fetch.recipe import Recipe
 from evenfeed.options import Sizes
-from evenfeed.plan.step import MaskWatch, StepStyle
+from evenfeed.plan.step import MaskWatch, Step, StepStyle
 from evenfeed.ranks import Ranks
 
 
@@ -37,6 +37,7 @@ class Settings:
     destination: Destination
     loss_divisor: int = 1  # what the training framework divides each loss by
     peers_share_batches: bool = False
+    finish: Callable[[Any, Step], Any] | None = None  # in the caller, on the delivered batch
 
     def styles(self, world_size: int, watch: MaskWatch) -> tuple[StepStyle, StepStyle]:
         """For the steps that workers see, and for those that the caller gets."""

@@ -6,13 +6,14 @@ from typing import Any
 from evenfeed.errors import StateError
 from evenfeed.plan.batching import LastBatch
 from evenfeed.plan.hashing import derive_key
+from evenfeed.plan.lanes import LaneOrder
 from evenfeed.plan.plan import Mark, Plan
 
 State = dict[str, bool | int | str]
 
 _FORMAT, _VERSION = "evenfeed", 1
 _MARK: dict[str, type] = dict.fromkeys(Mark._fields, int)
-_RESIZABLE = ("global_batch_size", "last_batch")
+_RESIZABLE = ("batching", "global_batch_size", "last_batch")
 
 
 def identity(plan: Plan) -> State:
@@ -22,7 +23,7 @@ def identity(plan: Plan) -> State:
         "length": plan.order.length,
         "seed": plan.order.seed,
         "shuffle": plan.order.shuffle,
-        "batching": "fixed",
+        "batching": plan.batching.name,
         "global_batch_size": plan.batching.global_size,
         "last_batch": kept_or_dropped(plan.batching.last_batch),
     }
@@ -36,11 +37,29 @@ def write_state(plan: Plan, mark: Mark) -> State:
     return seal({**identity(plan), **mark._asdict()})
 
 
-def read_state(state: object, plan: Plan, *, resize: bool, any_seed: bool) -> tuple[Mark, int, int]:
-    """The position, seed and global batch size in `state`, if it is whole and fits `plan`."""
-    free = {*(_RESIZABLE if resize else ()), *(("seed",) if any_seed else ())}
-    fields = unseal(state, identity(plan), _MARK, free)
-    return Mark(*(fields[name] for name in _MARK)), fields["seed"], fields["global_batch_size"]
+def read_state(state: object, plan: Plan, *, resize: bool, any_seed: bool) -> tuple[Mark, int]:
+    """The position and seed in `state`, if it is whole and `plan` can go on from it."""
+    mine = identity(plan)
+    fields = unseal(state, mine, _MARK, {*_RESIZABLE, *(("seed",) if any_seed else ())})
+    mark = Mark(*(fields[name] for name in _MARK))
+    changed = [name for name in _RESIZABLE if fields[name] != mine[name]]
+    if "batching" in changed and "global_batch_size" in changed:
+        changed.remove("global_batch_size")  # which follows from the batching
+    if mark.offset and "batching" in changed:
+        raise StateError(
+            f"This state belongs to another loader: batching was {fields['batching']!r} and is now "
+            f"{mine['batching']!r}. That cannot change in the middle of an epoch. Build the "
+            "batching from the same arguments and data, which works on other numbers of ranks too, "
+            "or load a state from the end of an epoch with resize=True."
+        )
+    if mark.offset and "global_batch_size" in changed and isinstance(plan.order, LaneOrder):
+        raise StateError(
+            "A Partitioned cannot change its global_batch_size in the middle of an epoch. Pass "
+            f"global_batch_size={fields['global_batch_size']}, which works on any number of ranks."
+        )
+    if changed and not resize:
+        raise _does_not_fit(changed, fields, mine)
+    return mark, fields["seed"]
 
 
 def seal(fields: State) -> State:
@@ -71,7 +90,8 @@ def unseal(
         raise _does_not_fit(["source"], dict(state), mine)
     kinds = {**{name: type(value) for name, value in mine.items()}, **position}
     fields = {name: _field(state, name, kind) for name, kind in kinds.items()}
-    if differing := [name for name in mine if name not in free and fields[name] != mine[name]]:
+    differing = [name for name in mine if fields[name] != mine[name]]
+    if not set(differing) <= set(free):
         raise _does_not_fit(differing, fields, mine)
     if _field(state, "checksum", str) != _checksum(fields):
         raise _damaged("its checksum does not match, so a value has changed since it was saved")
@@ -116,8 +136,8 @@ def _does_not_fit(names: list[str], saved: State, mine: State) -> StateError:
     elif "presplit" in f"{mine['source']}" and "source" in names:
         remedy += ". A Presplit needs the same number of ranks, with the same shares"
     elif set(names) <= set(_RESIZABLE):
-        remedy += (
-            f" (global_batch_size={saved['global_batch_size']} keeps the steps on any number of "
-            "ranks), or pass resize=True to go on with the new size"
-        )
+        if "global_batch_size" in names:
+            size = saved["global_batch_size"]
+            remedy += f" (global_batch_size={size} keeps the steps on any number of ranks)"
+        remedy += ", or pass resize=True to go on with the new size"
     return StateError(f"This state belongs to another loader: {listed}. {remedy}.")

@@ -22,7 +22,7 @@ class World:
 
     @property
     def rows(self) -> int:
-        """In each full batch."""
+        """In each full batch of a fixed size."""
         return ceil_div(self.intent.sizes.global_size(self.split), self.split.blocks)
 
     @property

@@ -42,6 +42,7 @@ def scenarios(world_size):
         trainer.predicts,
         trainer.uses_shares_and_streams,
         trainer.trains_on_groups,
+        trainer.trains_on_variable_batches,
         trainer.runs_seq2seq,
         trainer.runs_sft,
         trainer.saves_halfway,

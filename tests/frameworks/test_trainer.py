@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import datasets
 import pytest
 import torch
@@ -61,6 +63,15 @@ def test_unequal_shares_and_streams_train_and_evaluate_exactly(two):
         for rows, loss in (result["presplit"], result["stream"]):
             assert sorted(rows) == list(range(37))
             assert loss == pytest.approx(two["predicts"][0]["loss"])
+
+
+def test_variable_batches_train_as_in_one_process_and_resume_there(two, tmp_path):
+    results, folder = two["trains_on_variable_batches"][0]
+    expected = scenarios.variable_batches(tmp_path / "whole", 1)
+    resumed = scenarios.variable_batches(tmp_path / "resumed", 4, Path(folder))
+    for name in expected:
+        assert_close(results[name], expected[name])
+        assert_close(resumed[name], expected[name])
 
 
 def test_a_partitioned_dataset_trains_and_evaluates_as_in_one_process(two, tmp_path):

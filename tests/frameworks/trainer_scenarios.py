@@ -7,7 +7,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from evenfeed import Partitioned, Presplit
+from evenfeed import Buckets, Pad, Partitioned, Presplit, Schedule, TokenBudget
 from evenfeed.transformers import Trainer, TrainerMixin
 from tests import streams
 from tests.distributed.launch import error_of, shared_folder
@@ -196,6 +196,34 @@ def partitioned(folder, world_size):
 
 def trains_on_groups():
     return partitioned(shared_folder() / "groups", 2)
+
+
+def variable_batches(folder, accumulate, resume=None):
+    lengths = [len(text(id)["input_ids"]) for id in range(29)]
+    batchings = {
+        "budget": TokenBudget(lengths, 48, num_buckets=2, rows_multiple_of=4, length_multiple_of=1),
+        "schedule": Schedule({8: 8, 12: 4}),
+        "buckets": Buckets(lengths, 4),
+    }
+    results = {}
+    for name, batching in batchings.items():
+        saving = {"save_strategy": "steps", "save_steps": 3}
+        trainer = Trainer(
+            language_model(),
+            arguments(folder / name, gradient_accumulation_steps=accumulate, **saving),
+            Pad(),
+            train_dataset=Calls(29, text),
+            loader_options={"batching": batching},
+        )
+        saved = resume and str(resume / name / "checkpoint-3")
+        results[name] = outcome(trainer, resume_from_checkpoint=saved)
+        results[name]["loss"] = trainer.evaluate(Calls(9, text))["eval_loss"]
+    return results
+
+
+def trains_on_variable_batches():
+    folder = shared_folder() / "variable"
+    return variable_batches(folder, 2), str(folder)
 
 
 def seq2seq(folder, world_size):

@@ -86,7 +86,7 @@ class Prepared:
         began_window = self._was_synced and not self._accelerator.sync_gradients
         if (
             began_window
-            and sizes.global_batch_size
+            and sizes.batch_size is None
             and sizes.micro_batches == 1
             and not self._warned
         ):
@@ -94,7 +94,7 @@ class Prepared:
             steps = self._accelerator.gradient_accumulation_steps
             warn(
                 f"The accelerator accumulates {steps} of this loader's steps, so an update has "
-                f"more than global_batch_size samples. Give the loader micro_batches={steps}."
+                f"more samples than its global batch. Give the loader micro_batches={steps}."
             )
 
     def _finish(self) -> None:

@@ -47,7 +47,7 @@ def prepare(accelerator: Accelerator, loader: Loader | Prepared, *, checkpoint: 
         peers_share_batches=settings.intent.ranks != ALONE,  # else each may have its own data
         loss_divisor=parallelism.accumulation_steps(accelerator, sizes.micro_batches),
     )
-    parallelism.tell_deepspeed(accelerator, loader._current().world.rows)
+    parallelism.tell_deepspeed(accelerator, loader._current().rows())
     if checkpoint:
         _keep_position(accelerator, loader)
     return Prepared(accelerator, loader)

@@ -3,13 +3,15 @@
 import argparse
 from collections.abc import Sequence
 
-from evenfeed.cli import audit
+from evenfeed.cli import audit, plan
 from evenfeed.errors import ConfigError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="evenfeed")
-    audit.add_to(parser.add_subparsers(required=True, metavar="COMMAND"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    audit.add_to(commands)
+    plan.add_to(commands)
     parsed = parser.parse_args(arguments)
     try:
         return int(parsed.run(parsed))

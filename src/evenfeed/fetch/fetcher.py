@@ -70,7 +70,7 @@ class Fetcher:
 
     def _make(self, step: Step, ids: Ids, draws: Ids, allocate: Allocate) -> Any:
         recipe, seeding = self._recipe, self._seeding
-        samples = None if self._gathers else self._samples(step.epoch, ids, draws, allocate)
+        samples = None if self._gathers else self._samples(step, ids, draws, allocate)
         if self.builds_batches:
             return recipe.collate(samples, ids, self.framework, allocate)
 
@@ -79,13 +79,13 @@ class Fetcher:
         if self._gathers:
             batch = self._gather(ids, allocate)
         else:
-            batch = recipe.collate(samples, ids, self.framework, allocate)
+            batch = recipe.collate(samples, ids, self.framework, allocate, step)
         batch = recipe.transform_batch(batch, ids, step)
         seeding.end("batch")
         return batch
 
-    def _samples(self, epoch: int, ids: Ids, draws: Ids, allocate: Allocate) -> Any:
-        recipe, seeding, staging = self._recipe, self._seeding, None
+    def _samples(self, step: Step, ids: Ids, draws: Ids, allocate: Allocate) -> Any:
+        recipe, seeding, epoch, staging = self._recipe, self._seeding, step.epoch, None
         if self._stages:
             staging = Staging(lambda value: self.framework.empty_batch(value, len(ids), allocate))
         indices, reseed = self.plan.order.indices(ids), seeding.begin("read", epoch, draws)
@@ -94,7 +94,7 @@ class Fetcher:
         if recipe.transform is not None:
             reseed = seeding.begin("transform", epoch, draws)
             samples = recipe.transform_samples(
-                samples, ids, draws, self.plan.seed, epoch, reseed, staging
+                samples, ids, draws, self.plan.seed, epoch, step.spec, reseed, staging
             )
             seeding.end("transform")
         self._stages = staging is not None and staging.helped

@@ -17,7 +17,7 @@ def find_mismatch(samples: Sequence[Any], ids: Sequence[int]) -> SampleError | N
             return SampleError(
                 f"Samples {ids[0]} and {id} cannot be stacked: {path} has {first} in one and "
                 f"{other} in the other. Make them alike in the dataset or a transform, or pass "
-                "a collate_fn that pads them.",
+                "a collate_fn that pads them, such as evenfeed.Pad().",
                 (ids[0], id),
             )
     return None

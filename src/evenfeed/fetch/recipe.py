@@ -6,6 +6,7 @@ from typing import Any
 
 from evenfeed.errors import ConfigError, SampleError, WorkerError
 from evenfeed.fetch.collate import Allocate
+from evenfeed.fetch.collating import Collating, collating
 from evenfeed.fetch.context import Context
 from evenfeed.fetch.framework import Framework
 from evenfeed.fetch.mismatch import find_mismatch
@@ -30,6 +31,7 @@ class Recipe:
         draws: Ids,
         seed: int,
         epoch: int,
+        spec: Any = None,
         reseed: Reseed | None = None,
         staging: Staging | None = None,
     ) -> Any:
@@ -41,7 +43,7 @@ class Recipe:
             if reseed is not None:
                 reseed(row)
             try:
-                sample = self.transform(samples[row], Context(id, epoch, None, key << 64 | draw))
+                sample = self.transform(samples[row], Context(id, epoch, spec, key << 64 | draw))
                 transformed.append(sample if staging is None else staging.take(sample))
             except WorkerError:  # staging found no memory, which is not the sample's fault
                 raise
@@ -49,9 +51,21 @@ class Recipe:
                 raise failure("Transforming", [id], error) from error
         return transformed
 
-    def collate(self, samples: Any, ids: Ids, framework: Framework, allocate: Allocate) -> Any:
+    def collate(
+        self,
+        samples: Any,
+        ids: Ids,
+        framework: Framework,
+        allocate: Allocate,
+        step: Step | None = None,
+    ) -> Any:
+        """A stream has no `step` yet when it collates."""
         if self.collate_fn is not None:
-            return _call("collate_fn on", ids, self.collate_fn, samples)
+            outer = collating.set(Collating(step, framework, allocate))
+            try:
+                return _call("collate_fn on", ids, self.collate_fn, samples)
+            finally:
+                collating.reset(outer)
         _require_samples(samples, ids)
         try:
             return framework.collate(samples, allocate)
@@ -82,6 +96,8 @@ class Recipe:
 def _call(action: str, ids: Ids, function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
+    except (SampleError, WorkerError):  # from evenfeed's own functions, which name the cause
+        raise
     except Exception as error:
         raise failure(action, ids.tolist(), error) from error
 

@@ -94,7 +94,7 @@ class LaneBatches(FixedBatches):
 
     length: int  # of the line; `samples` is less if a sampler drops some
 
-    def cut(self, offset: int, split: Split) -> Cut:
+    def cut(self, epoch: int, offset: int, split: Split) -> Cut:
         size, rows = (
             min(self.global_size, self.samples - offset),
             ceil_div(self.global_size, split.blocks),

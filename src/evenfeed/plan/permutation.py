@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from evenfeed.plan.hashing import Ids, Words, hash_counters, mix
+from evenfeed.plan.hashing import Ids, Words, derive_key, hash_counters, mix
+from evenfeed.plan.runs import run_of, starts_of
 
 # A Feistel network on halves of a few bits is far from uniform. Sorting by hash is exactly so.
 _LARGEST_SORTED = 4096
@@ -18,6 +19,16 @@ def permute(positions: Ids, size: int, key: int) -> Ids:
         return table[positions].astype(np.int64, copy=False)
 
     return _walk(positions, size, hash_counters(key, np.arange(_ROUNDS, dtype=np.int64))[:, None])
+
+
+def permute_within(positions: Ids, sizes: Ids, *purpose: int | str) -> Ids:
+    """Shuffle each of several runs, which lie end to end, within itself."""
+    starts = starts_of(sizes)
+    permuted, runs = np.empty_like(positions), run_of(starts, positions)
+    for run in np.unique(runs).tolist():
+        start, inside, key = starts[run], runs == run, derive_key(*purpose, run)
+        permuted[inside] = start + permute(positions[inside] - start, int(sizes[run]), key)
+    return permuted
 
 
 def permute_each(positions: Ids, size: int, keys: Words) -> Ids:

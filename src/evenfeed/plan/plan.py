@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from evenfeed.errors import ConfigError
-from evenfeed.plan.batching import Cut, FixedBatches
+from evenfeed.plan.batching import Batching, Cut
 from evenfeed.plan.hashing import Ids
 from evenfeed.plan.order import Order
 from evenfeed.plan.split import Split, ceil_div, clamp
@@ -30,7 +30,7 @@ class Mark(NamedTuple):
     """A place between two steps, in terms that outlive a change of batch size."""
 
     epoch: int = 0
-    offset: int = 0  # positions consumed in this epoch
+    offset: int = 0  # positions consumed in this epoch; steps, if they vary in size
     update: int = 0
 
 
@@ -38,7 +38,7 @@ class Plan:
     """Steps are laid out from `origin`: the start of training, or where it was resized."""
 
     def __init__(
-        self, order: Order, batching: FixedBatches, split: Split, origin: Mark | None = None
+        self, order: Order, batching: Batching, split: Split, origin: Mark | None = None
     ) -> None:
         self.order, self.batching, self.split = order, batching, split
         self.origin = origin or Mark()
@@ -96,7 +96,14 @@ class Plan:
 
     def step_ids(self, epoch: int, step: int) -> Ids:
         """The real ids of all ranks."""
-        return self.order.ids(epoch, self.batching.positions(self._offset(epoch, step)))
+        return self.order.ids(epoch, self.batching.positions(epoch, self._offset(epoch, step)))
+
+    def spec(self, epoch: int, step: int) -> Any:
+        return self.batching.spec(epoch, self._offset(epoch, step))
+
+    def tokens(self, epoch: int, step: int) -> int | None:
+        lengths = self.batching.lengths
+        return None if lengths is None else int(lengths[self.step_ids(epoch, step)].sum())
 
     def update(self, epoch: int, step: int) -> int:
         epochs = epoch - self.origin.epoch
@@ -134,15 +141,15 @@ class Plan:
         return Plan(self.order, self.batching, self.split)
 
     def _cut(self, epoch: int, step: int) -> Cut:
-        return self.batching.cut(self._offset(epoch, step), self.split)
+        return self.batching.cut(epoch, self._offset(epoch, step), self.split)
 
     def _skipped(self, epoch: int) -> int:
         return self._first_step if epoch == self.origin.epoch else 0
 
     def _offset(self, epoch: int, step: int) -> int:
         if epoch == self.origin.epoch:
-            return self.origin.offset + (step - self._first_step) * self.batching.global_size
-        return step * self.batching.global_size
+            return self.origin.offset + (step - self._first_step) * self.batching.stride
+        return step * self.batching.stride
 
     def _run_ids(self, epoch: int, first: int) -> list[tuple[Ids, Ids]]:
         """This rank's ids and draws in each step of the run that begins at step `first`."""

@@ -11,7 +11,7 @@ import numpy as np
 from evenfeed.plan.batching import Cut, FixedBatches
 from evenfeed.plan.hashing import Ids, derive_key
 from evenfeed.plan.order import Order
-from evenfeed.plan.permutation import permute
+from evenfeed.plan.permutation import permute_within
 from evenfeed.plan.runs import run_of, starts_of
 from evenfeed.plan.split import Split, ceil_div
 
@@ -46,12 +46,7 @@ class ShareOrder(Order):
     def ids(self, epoch: int, positions: Ids) -> Ids:
         if not self.shuffle:
             return positions
-        ids, owners = np.empty_like(positions), self.shares.owners(positions)
-        for rank in np.unique(owners).tolist():
-            start, owned = self.shares.starts[rank], owners == rank
-            key = derive_key(self.seed, epoch, "share", rank)
-            ids[owned] = start + permute(positions[owned] - start, self.shares.sizes[rank], key)
-        return ids
+        return permute_within(positions, self.shares.lengths, self.seed, epoch, "share")
 
     def indices(self, ids: Ids) -> Ids:
         indices: Ids = ids - self.shares.starts[self.shares.owners(ids)]
@@ -69,14 +64,14 @@ class ShareBatches(FixedBatches):
         decisive = min(sizes) if self.last_batch == "drop" else max(sizes)
         return self._steps_in(decisive * len(sizes) - offset)
 
-    def cut(self, offset: int, split: Split) -> Cut:
+    def cut(self, epoch: int, offset: int, split: Split) -> Cut:
         taken, real = self._real(offset)
         most = self.global_size // split.world_size if self.last_batch == "pad" else int(real.max())
         rank, rows = split.rank, ceil_div(most, split.micro_batches)
         start, size = int(self.shares.starts[rank]), self.shares.sizes[rank]
         return Cut(int(real.sum()), rows, int(real[rank]), start, taken, size)
 
-    def positions(self, offset: int) -> Ids:
+    def positions(self, epoch: int, offset: int) -> Ids:
         taken, real = self._real(offset)
         runs = zip(self.shares.starts + taken, real, strict=True)
         return np.concatenate([np.arange(start, start + count) for start, count in runs])

@@ -27,6 +27,8 @@ class StepPlan(Protocol):
     def full_rows(self) -> int: ...
     def update(self, epoch: int, step: int) -> int: ...
     def size(self, epoch: int, step: int) -> int: ...
+    def spec(self, epoch: int, step: int) -> Any: ...
+    def tokens(self, epoch: int, step: int) -> int | None: ...
     def ids(self, epoch: int, index: int) -> Ids: ...
     def draws(self, epoch: int, index: int) -> Ids: ...
     def rows(self, epoch: int, index: int) -> tuple[int, int]: ...
@@ -83,6 +85,11 @@ class Step:
         return self._plan.size(self.epoch, self._step)
 
     @property
+    def global_tokens(self) -> int | None:
+        """Under a `TokenBudget`, the sum of the lengths of the update's real samples."""
+        return self._plan.tokens(self.epoch, self._step)
+
+    @property
     def weights(self) -> Any:
         """`mask / global_size`: they sum to 1 over the update."""
         return self._style.convert(self._read_mask() / self.global_size)
@@ -95,7 +102,7 @@ class Step:
     @property
     def spec(self) -> Any:
         """What the batching chose for this step. Batches of a fixed size choose nothing."""
-        return None
+        return self._plan.spec(self.epoch, self._step)
 
     @property
     def ends_update(self) -> bool:

@@ -17,6 +17,7 @@ from evenfeed.feed import Feed
 from evenfeed.fetch.context import Context
 from evenfeed.loader import Loader
 from evenfeed.plan.batching import LastBatch
+from evenfeed.plan.buckets import VariableBatching
 from evenfeed.plan.step import Step
 from evenfeed.position import Pass
 from evenfeed.ranks import Ranks
@@ -78,7 +79,7 @@ class DataLoader(Loader):
         in_order: bool = True,
         device: torch.device | str | int | None = None,
         global_batch_size: int | None = None,
-        batching: None = None,
+        batching: VariableBatching | None = None,
         micro_batches: int = 1,
         seed: int | None = None,
         last_batch: LastBatch | None = None,
@@ -170,8 +171,9 @@ class DataLoader(Loader):
 
     @property
     def batch_size(self) -> int | None:
-        """Rows in each full batch of this rank."""
-        return None if self._unbatched else BatchView(self).batch_size
+        """Rows in each full batch of this rank; None if that varies."""
+        varies = self._feed.settings.intent.sizes.batching is not None
+        return None if self._unbatched or varies else BatchView(self).batch_size
 
     @property
     def sampler(self) -> SamplerView:

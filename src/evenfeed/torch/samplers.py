@@ -121,7 +121,7 @@ class BatchView:
 
     @property
     def batch_size(self) -> int:
-        return self._loader._current().world.rows
+        return self._loader._current().rows()
 
     @property
     def drop_last(self) -> bool:

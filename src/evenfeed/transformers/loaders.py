@@ -61,7 +61,8 @@ def training_loader(trainer: Any, options: Mapping[str, Any]) -> Prepared:
     if args.train_sampling_strategy not in ("random", "sequential"):
         raise ConfigError(
             f"train_sampling_strategy={args.train_sampling_strategy!r} is not supported, since it "
-            'cannot resume on other hardware. Use "random" or "sequential".'
+            'cannot resume on other hardware. Use "random" or "sequential". To group by length, '
+            'pass loader_options={"batching": evenfeed.TokenBudget(lengths, max_tokens)}.'
         )
     if isinstance(dataset, IterableDataset) and args.max_steps <= 0:
         raise ConfigError(

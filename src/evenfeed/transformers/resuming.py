@@ -5,6 +5,7 @@ from typing import Any
 from evenfeed.checkpoint import find_state
 from evenfeed.errors import StateError
 from evenfeed.loader import Loader
+from evenfeed.plan.batching import FIXED
 
 STATE_NAME = "evenfeed_state"
 
@@ -18,16 +19,21 @@ def resume(loader: Loader, folder: str, args: Any) -> None:
             "weights and start the interrupted epoch again, or finish this run with the stock "
             "Trainer, which keeps its order."
         )
+    if loader._feed.settings.intent.sizes.batching is None and isinstance(state, dict):
+        _require_same_size(loader, state, args)
+    loader.load_state_dict(state)
+
+
+def _require_same_size(loader: Loader, state: dict[str, Any], args: Any) -> None:
     split = loader._current().world.split
     size = loader._feed.settings.intent.sizes.global_size(split)
-    saved = state.get("global_batch_size") if isinstance(state, dict) else None
+    saved = state.get("global_batch_size") if state.get("batching", FIXED) == FIXED else None
     if isinstance(saved, int) and saved > 0 and saved != size:
         raise StateError(
             f"The checkpoint was trained with {saved} samples an update, and these settings give "
             f"{size}, which would upset the step count and the learning rate. "
             + _settings_that_fit(saved, split.world_size, args.per_device_train_batch_size)
         )
-    loader.load_state_dict(state)
 
 
 def _settings_that_fit(size: int, world_size: int, most_rows: int) -> str:

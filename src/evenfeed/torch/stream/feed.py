@@ -43,6 +43,11 @@ class Update:
     def size(self, epoch: int, step: int) -> int:
         return self.global_size
 
+    def spec(self, epoch: int, step: int) -> None:
+        return None
+
+    tokens = spec
+
     def ids(self, epoch: int, index: int) -> Ids:
         return self.parts[index % len(self.parts)][0]
 
@@ -62,6 +67,7 @@ class StreamFeed:
     ) -> None:
         if settings.workers.count and settings.workers.type == "thread":
             raise ConfigError('Threads cannot share a Stream. Use worker_type="process".')
+        settings.intent.sizes.require_fixed("Stream", "does not know its samples ahead")
         if hugging_face.has_shuffle_buffer(stream.dataset):
             warn(
                 "This dataset has a shuffle buffer of its own, which its state forgets: a resume "
@@ -87,6 +93,9 @@ class StreamFeed:
 
     def batches(self) -> int:
         raise TypeError("A loader over a Stream has no length.")
+
+    def rows(self) -> int:
+        return self.world.rows
 
     def begin(self) -> None:
         tracks = self._tracks()

@@ -1,0 +1,1 @@
+"""The kinds of variable batching. Each checks its arguments and lays out buckets."""

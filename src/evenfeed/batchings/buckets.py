@@ -1,0 +1,69 @@
+"""Steps whose samples share a key, such as an aspect ratio."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from evenfeed import options
+from evenfeed.batchings.keyed import Keyed
+from evenfeed.batchings.sizes import check_table, require_divisible
+from evenfeed.errors import ConfigError
+from evenfeed.plan.hashing import Ids
+from evenfeed.plan.split import Split
+
+
+class Buckets(Keyed):
+    """All samples of a step have the same key, which is the step's `spec`.
+
+    Args:
+        keys: Each sample's key: a number, a string or a tuple of them.
+        global_batch_sizes: Rows per update over all ranks, by key, or one number for all keys.
+    """
+
+    _given = "keys"
+
+    def __init__(self, keys: Iterable[Any], global_batch_sizes: Mapping[Any, int] | int) -> None:
+        distinct, assigned = _number(keys)
+        if isinstance(global_batch_sizes, Mapping):
+            table = check_table(global_batch_sizes)
+        else:
+            size = options.integer("global_batch_sizes, if not a mapping,", global_batch_sizes, 1)
+            table = dict.fromkeys(distinct, size)
+        for bucket, key in enumerate(distinct):
+            if key != key or key not in table:
+                id = int(np.argmax(assigned == bucket))
+                raise ConfigError(
+                    f"Sample {id} has the key {key!r}, for which there is no batch size. Correct "
+                    f"the key, or add it to global_batch_sizes, which has {list(table)!r:.200}."
+                )
+        sizes = {key: table[key] for key in distinct}
+        super().__init__(assigned, sizes, f"Buckets of {len(sizes)} keys")
+
+    def _check_split(self, split: Split, *, uneven: bool) -> None:
+        if not uneven:
+            require_divisible(self._sizes, split)
+
+
+def _number(keys: Any) -> tuple[list[Any], Ids]:
+    """The distinct keys as they first appear, and each sample's index among them."""
+    if not isinstance(keys, Iterable) or isinstance(keys, str | bytes | Mapping):
+        raise ConfigError(f"keys must be a list with one key for each sample, not {keys!r:.100}.")
+    if hasattr(keys, "__array__"):
+        keys = np.asarray(keys)
+        if keys.ndim == 1 and not keys.dtype.hasobject:
+            values, firsts, assigned = np.unique(keys, return_index=True, return_inverse=True)
+            appearance = np.argsort(firsts)
+            return values[appearance].tolist(), np.argsort(appearance)[assigned]
+    numbers: dict[Any, int] = {}
+    try:
+        listed = [numbers.setdefault(_hashable(key), len(numbers)) for key in keys]
+    except TypeError as error:
+        raise ConfigError(f"Each key must be a number, a string or a tuple: {error}.") from error
+    return list(numbers), np.array(listed, np.int64)
+
+
+def _hashable(key: Any) -> Any:
+    if hasattr(key, "tolist"):
+        key = key.tolist()
+    return tuple(map(_hashable, key)) if isinstance(key, list) else key
