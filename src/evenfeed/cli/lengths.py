@@ -52,7 +52,7 @@ def _from_text(data: bytes, column: str | None) -> Ids:
     if not rows:
         return np.empty(0, np.int64)
 
-    width = len(header) if len(header) > 1 else len(rows[0][1])
+    width = len(header) if len(header) > 1 else max(len(rows[0][1]), 1)
     at = _find_column(header, width, column)
     for line, cells in rows:
         if not at < len(cells) <= width:
@@ -96,7 +96,7 @@ def _count_headings(rows: list[_Row]) -> int:
     named = 0
     for at, (_, cells) in enumerate(rows):
         unnamed_series = cells == ["", "0"]  # as pandas writes it
-        if not cells or (any(map(_VALUE.fullmatch, cells)) and not unnamed_series):
+        if any(map(_VALUE.fullmatch, cells)) and not unnamed_series:
             return named or at
         if any(map(_NAMES.fullmatch, cells)):
             named = at + 1
