@@ -1,0 +1,53 @@
+"""How many images a step takes at each sequence length."""
+
+import math
+from typing import NamedTuple
+
+from evenfeed.batchings.schedule import Schedule
+from evenfeed.errors import ConfigError
+from evenfeed.plan.split import Split
+
+
+class Shape(NamedTuple):
+    """A NaFlex step's `spec`."""
+
+    seq_len: int
+    patch_size: int
+
+
+class Budget(Schedule):
+    """A `Schedule` whose errors speak of the arguments that it came from."""
+
+    def __init__(
+        self, seq_lens: list[int], tokens: int, divisor: int, patch_probs: dict[int, float]
+    ) -> None:
+        self._tokens, self._divisor, self._longest = tokens, divisor, max(seq_lens)
+        if tokens < divisor * self._longest:
+            fit = tokens // self._longest
+            raise ConfigError(
+                f"global_max_tokens={tokens} holds {fit} image(s) of {self._longest} tokens, fewer "
+                f"than batch_divisor={divisor}. Use global_max_tokens={divisor * self._longest} or "
+                f"more{f', or batch_divisor={fit}' if fit else ''}."
+            )
+        self.rows = {length: tokens // length // divisor * divisor for length in seq_lens}
+        shapes = [Shape(length, side) for length in self.rows for side in patch_probs]
+        super().__init__(
+            {shape: self.rows[shape.seq_len] for shape in shapes},
+            [patch_probs[shape.patch_size] for shape in shapes],
+        )
+
+    def _check_split(self, split: Split, *, uneven: bool) -> None:
+        odd = [(length, rows) for length, rows in self.rows.items() if rows % split.blocks]
+        if uneven or not odd:
+            return
+        divisor = math.lcm(self._divisor, split.blocks)
+        if divisor * self._longest > self._tokens:
+            divisor = split.blocks
+        least = divisor * self._longest
+        more = f" with global_max_tokens={least} or more" if least > self._tokens else ""
+        raise ConfigError(
+            f"With batch_divisor={self._divisor}, a step of length {odd[0][0]} has {odd[0][1]} "
+            f"images, which do not divide among {split.world_size} rank(s) with micro_batches="
+            f"{split.micro_batches}. Use batch_divisor={divisor}{more}. To keep the steps as they "
+            "are, as a resume must, pass uneven=True and weight the loss with step.weights."
+        )

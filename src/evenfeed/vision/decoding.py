@@ -1,0 +1,153 @@
+"""Turns whatever stands for an image into upright 8-bit RGB."""
+
+import io
+import os
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+Pixels = NDArray[np.uint8]  # height, width, RGB
+
+_REDUCED = {
+    8: cv2.IMREAD_REDUCED_COLOR_8,
+    4: cv2.IMREAD_REDUCED_COLOR_4,
+    2: cv2.IMREAD_REDUCED_COLOR_2,
+}
+_END_OF_JPEG = b"\xff\xd9"
+# By EXIF orientation: whether to swap the axes, and then the direction of rows and of columns.
+_TURNS = {
+    2: (False, 1, -1),
+    3: (False, -1, -1),
+    4: (False, -1, 1),
+    5: (True, 1, 1),
+    6: (True, 1, -1),
+    7: (True, -1, -1),
+    8: (True, -1, 1),
+}
+_UPRIGHT = (False, 1, 1)
+
+
+class Picture:
+    """An image whose `height` and `width` are known before a JPEG's pixels are decoded."""
+
+    def __init__(self, image: Any) -> None:
+        self._name, self._jpeg, self._turn = "The image", b"", _UPRIGHT
+        if isinstance(image, str | os.PathLike):
+            self._name = os.fsdecode(image)
+            with open(image, "rb") as file:
+                image = file.read()
+        elif hasattr(image, "__array__") and not isinstance(image, Image.Image):
+            image = np.asarray(image)
+            image = image.tobytes() if image.ndim == 1 and image.dtype == np.uint8 else image
+
+        if isinstance(image, np.ndarray):
+            self._pixels = _from_array(image)
+            height, width = self._pixels.shape[:2]
+        elif isinstance(image, bytes | bytearray | memoryview | Image.Image):
+            height, width = self._open(image)
+        else:
+            raise TypeError(
+                f"A {type(image).__name__} is not an image. Give encoded bytes, a path, a PIL "
+                "image or an array."
+            )
+        if not height or not width:
+            raise ValueError(f"{self._name} is {width} by {height} pixels. Remove it.")
+        self.height, self.width = (width, height) if self._turn[0] else (height, width)
+
+    def decode(self, shrink: float = 1) -> tuple[Pixels, int]:
+        """The pixels, and by how much they came out smaller: by `shrink` at most."""
+        if not self._jpeg:
+            return self._upright(self._pixels), 1
+        factor = next((factor for factor in _REDUCED if factor <= shrink), 1)
+        flags = _REDUCED.get(factor, 0) & ~cv2.IMREAD_COLOR
+        flags |= cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+        pixels: Any = cv2.imdecode(np.frombuffer(self._jpeg, np.uint8), flags)
+        if pixels is None:
+            raise ValueError(f"{self._name} is a damaged JPEG. Replace or remove it.")
+        return self._upright(pixels), factor
+
+    def _open(self, source: bytes | bytearray | memoryview | Image.Image) -> tuple[int, int]:
+        try:
+            data = b"" if isinstance(source, Image.Image) else bytes(source)
+            image = source if isinstance(source, Image.Image) else Image.open(io.BytesIO(data))
+            # OpenCV is the faster, but may paint a truncated JPEG grey where Pillow raises.
+            plain = image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L")
+            if plain and data.endswith(_END_OF_JPEG):
+                self._jpeg = data
+            else:
+                self._pixels = _from_pillow(image)
+            # After loading, in which Pillow turns a TIFF itself and removes the tag.
+            self._turn = _TURNS.get(_orientation(image), _UPRIGHT)
+        except Image.DecompressionBombError as error:
+            raise ValueError(
+                f"{self._name} is too large. {error} Shrink it, or raise "
+                "PIL.Image.MAX_IMAGE_PIXELS."
+            ) from error
+        except UnidentifiedImageError as error:
+            raise ValueError(
+                f"{self._name} is in no format that Pillow reads, or is truncated: its "
+                f"{len(data):,} bytes start with {data[:16]!r}. Replace or remove it."
+            ) from error
+        except (OSError, SyntaxError) as error:
+            raise ValueError(
+                f"{self._name} is truncated or damaged ({error}). Replace or remove it."
+            ) from error
+        return image.height, image.width
+
+    def _upright(self, pixels: Pixels) -> Pixels:
+        swap, down, across = self._turn
+        return (pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]
+
+
+def _orientation(image: Image.Image) -> Any:
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation)
+    except Exception:  # cameras and editors write broken EXIF beside sound pixels
+        return None
+
+
+def _from_pillow(image: Image.Image) -> Pixels:
+    image.load()
+    if image.mode == "I":  # how Pillow opens some 16-bit files
+        values = np.asarray(image)
+        fits = values.min() >= 0 and values.max() <= 65535
+        return _from_array(values.astype(np.uint16) if fits else values)
+    if image.mode.startswith("I;16") or image.mode == "F":  # convert() would clip these to white
+        return _from_array(np.asarray(image))
+    mode = "RGBA" if image.has_transparency_data else "RGB"
+    return _from_array(np.asarray(image if image.mode == mode else image.convert(mode)))
+
+
+def _from_array(array: NDArray[Any]) -> Pixels:
+    if array.ndim == 2:
+        array = array[..., None]
+    elif array.ndim == 3 and array.shape[0] <= 4 < array.shape[2]:
+        array = array.transpose(1, 2, 0)
+    if array.ndim != 3 or not 1 <= array.shape[2] <= 4:
+        raise ValueError(
+            f"An array of shape {array.shape} is not an image. Give it the shape (height, width) "
+            "or (height, width, channels), with at most 4 channels."
+        )
+    array = _to_bytes(array)
+    if array.shape[2] in (2, 4):  # over white: the colour of a transparent pixel is arbitrary
+        ink = (255 - array[..., :-1]).astype(np.uint16) * array[..., -1:]
+        array = (255 - (ink + 127) // 255).astype(np.uint8)
+    return array if array.shape[2] == 3 else array.repeat(3, axis=2)
+
+
+def _to_bytes(array: NDArray[Any]) -> Pixels:
+    if array.dtype == np.uint8 or not array.size:
+        return array.astype(np.uint8, copy=False)
+    white = {"b": 1, "f": 1, "u": 65535 if array.itemsize == 2 else 255, "i": 255}.get(
+        array.dtype.kind
+    )
+    if white is None or not 0 <= array.min() <= array.max() <= white:
+        raise ValueError(
+            f"Pixels of type {array.dtype} have no known black and white here. Give uint8, uint16, "
+            "or floats from 0 to 1, not yet normalised."
+        )
+    scaled: Pixels = np.rint(array.astype(np.float32) * (255 / white)).astype(np.uint8)
+    return scaled

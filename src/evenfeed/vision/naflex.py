@@ -1,0 +1,192 @@
+"""`naflex_loader`: checks its arguments, and puts the stages together."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from PIL import Image
+
+from evenfeed import options
+from evenfeed.errors import ConfigError
+from evenfeed.feed import Feed
+from evenfeed.plan.step import Step
+from evenfeed.settings import Settings
+from evenfeed.torch import DataLoader
+from evenfeed.vision import arguments
+from evenfeed.vision.budget import Budget
+from evenfeed.vision.erasing import Erasing, Mode
+from evenfeed.vision.fitting import Augmentation, Fit
+from evenfeed.vision.mixing import Mixing
+from evenfeed.vision.patches import Finish, Patchify
+from evenfeed.vision.resizing import Interpolation, stop_opencv_threads
+
+_POWERS = {"linear": 1.0, "sqrt": 0.5, "none": 0.0}
+_NOT_OPTIONS = {
+    **dict.fromkeys(
+        ("batch_size", "global_batch_size", "batching", "batch_sampler"),
+        "Batch sizes follow from global_max_tokens and seq_lens",
+    ),
+    "collate_fn": "It makes the batches itself, and batch_transform can change them",
+}
+
+
+class NaFlexLoader(DataLoader):
+    """What `naflex_loader` returns."""
+
+    def __init__(self, dataset: Any, budget: Budget, finish: Finish, **rest: Any) -> None:
+        self._fewest, self._finish = min(budget.rows.values()), finish
+        super().__init__(dataset, batching=budget, **rest)
+
+    def loss_factor(self, step: Step, mode: Literal["linear", "sqrt", "none"] = "linear") -> float:
+        """What to multiply the step's mean loss by, so that larger steps count for more.
+
+        It is `step.global_size` over that of a full step of the longest length, its root, or 1.
+        """
+        power = _POWERS[options.one_of("mode", mode, tuple(_POWERS))]
+        return math.pow(step.global_size / self._fewest, power)
+
+    def _open(self, dataset: Any, settings: Settings) -> Feed:
+        recipe = replace(settings.recipe, mask_key=None)  # batches are pairs: `Finish` adds it
+        return super()._open(dataset, replace(settings, recipe=recipe, finish=self._finish))
+
+
+def naflex_loader(
+    dataset: Any,
+    *,
+    seq_lens: Sequence[int],
+    global_max_tokens: int,
+    patch_size: int = 16,
+    training: bool = True,
+    patch_size_choices: Sequence[int] | None = None,
+    patch_size_choice_probs: Sequence[float] | None = None,
+    batch_divisor: int = 8,
+    interpolation: Interpolation = "bicubic",
+    mean: Sequence[float] = (0.485, 0.456, 0.406),
+    std: Sequence[float] = (0.229, 0.224, 0.225),
+    scale: tuple[float, float] = (0.08, 1.0),
+    ratio: tuple[float, float] = (3 / 4, 4 / 3),
+    hflip: float = 0.5,
+    augment: Callable[[Image.Image], Image.Image] | None = None,
+    mixup_alpha: float = 0.0,
+    cutmix_alpha: float = 0.0,
+    mixup_prob: float = 1.0,
+    mixup_off_epoch: int = 0,
+    label_smoothing: float = 0.0,
+    num_classes: int | None = None,
+    re_prob: float = 0.0,
+    re_mode: Mode = "const",
+    re_count: int = 1,
+    **loader_options: Any,
+) -> NaFlexLoader:
+    """Normalised `(inputs, targets)` for timm's `NaFlexVit`, from `(image, target)` samples.
+
+    Args:
+        dataset: An image in it is encoded bytes, a path, a PIL image or an array.
+        seq_lens: Each step takes one, and its images are resized to at most that many patches.
+        global_max_tokens: The most that rows times length may be in an update, over all ranks.
+        training: False gives whole images, in order, at the longest length and `patch_size`.
+        patch_size_choices: In training, each step takes one of these in place of `patch_size`.
+        patch_size_choice_probs: Their shares of the steps. Equal by default.
+        batch_divisor: Divides the rows of every full step, over all ranks.
+        scale: The range of the random crop's share of the area.
+        ratio: The range of its aspect ratio, relative to the image's.
+        hflip: The probability of mirroring.
+        augment: Takes and returns a PIL image, after resizing. RandAugment goes here.
+        mixup_prob: The probability that a batch is mixed, if either alpha is above 0.
+        mixup_off_epoch: The first epoch without mixing. With 0, it never stops.
+        num_classes: Needed to mix or smooth, which makes targets `[rows, num_classes]`.
+        re_prob: The probability of erasing from 1 to `re_count` rectangles of an image's patches.
+        re_mode: Fill them with zeros (`"const"`), a random colour (`"rand"`) or noise (`"pixel"`).
+        loader_options: Those of `evenfeed.torch.DataLoader`. `shuffle` defaults to `training`.
+    """
+    for name in sorted(_NOT_OPTIONS.keys() & loader_options.keys()):
+        raise ConfigError(f"naflex_loader takes no {name}. {_NOT_OPTIONS[name]}.")
+    lengths = arguments.sizes("seq_lens", seq_lens)
+    one_size = {options.integer("patch_size", patch_size, 1): 1.0}
+    choices = _choices(patch_size_choices, patch_size_choice_probs)
+    mixing = _mixing(
+        num_classes, mixup_alpha, cutmix_alpha, mixup_prob, mixup_off_epoch, label_smoothing
+    )
+    erasing: Erasing | None = Erasing(
+        arguments.number("re_prob", re_prob, 0, 1),
+        options.one_of("re_mode", re_mode, ("const", "rand", "pixel")),
+        options.integer("re_count", re_count, 1),
+    )
+    augmentation: Augmentation | None = Augmentation(
+        arguments.span("scale", scale, 1),
+        arguments.span("ratio", ratio),
+        arguments.number("hflip", hflip, 0, 1),
+        options.function("augment", augment),
+        mixing,
+        erasing,
+    )
+    if not options.flag("training", training):
+        lengths, choices, augmentation, mixing, erasing = [max(lengths)], {}, None, None, None
+
+    budget = Budget(
+        lengths,
+        options.integer("global_max_tokens", global_max_tokens, 1),
+        options.integer("batch_divisor", batch_divisor, 1),
+        choices or one_size,
+    )
+    fit = Fit(
+        options.function("transform", loader_options.pop("transform", None)),
+        options.one_of("interpolation", interpolation, ("bicubic", "bilinear")),
+        augmentation,
+    )
+    finish = Finish(*_statistics(mean, std), erasing, _mask_key(loader_options.get("mask_key")))
+    if loader_options.get("sampler") is None and loader_options.get("shuffle") is None:
+        loader_options["shuffle"] = training
+    stop_opencv_threads()  # before any fork
+    collate = Patchify(flat=not choices, mixing=mixing)
+    return NaFlexLoader(
+        dataset, budget, finish, transform=fit, collate_fn=collate, **loader_options
+    )
+
+
+def _choices(choices: Any, probs: Any) -> dict[int, float]:
+    if choices is None:
+        if probs is not None:
+            raise ConfigError("patch_size_choice_probs needs patch_size_choices. Pass both.")
+        return {}
+    sides = arguments.sizes("patch_size_choices", choices)
+    given = [1] * len(sides) if probs is None else probs
+    shares = arguments.several("patch_size_choice_probs", given, len(sides))
+    if not any(shares):
+        raise ConfigError("patch_size_choice_probs are all 0. Make one of them positive.")
+    return dict(zip(sides, shares, strict=True))
+
+
+def _mixing(
+    classes: Any, mixup: Any, cutmix: Any, prob: Any, off_epoch: Any, smoothing: Any
+) -> Mixing | None:
+    mixing = Mixing(
+        0 if classes is None else options.integer("num_classes", classes, 1),
+        arguments.number("mixup_alpha", mixup),
+        arguments.number("cutmix_alpha", cutmix),
+        arguments.number("mixup_prob", prob, 0, 1),
+        options.integer("mixup_off_epoch", off_epoch, 0),
+        arguments.number("label_smoothing", smoothing, 0, 1),
+    )
+    if not (mixup or cutmix or smoothing):
+        return None
+    if classes is None:
+        raise ConfigError("Mixing and label smoothing make soft targets. Pass num_classes.")
+    return mixing
+
+
+def _statistics(mean: Any, std: Any) -> tuple[list[float], list[float]]:
+    means, stds = arguments.several("mean", mean, 3, -math.inf), arguments.several("std", std, 3)
+    if max(means) > 1 or not all(stds):
+        raise ConfigError(
+            f"mean={mean} and std={std} must be for pixels from 0 to 1, with std above 0. Divide "
+            "values that are for 0 to 255 by 255."
+        )
+    return means, stds
+
+
+def _mask_key(key: Any) -> Any:
+    if key in ("patches", "patch_coord", "patch_valid", "seq_len"):
+        raise ConfigError(f"Batches already have a {key!r}. Choose another mask_key.")
+    return key
