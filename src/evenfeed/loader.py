@@ -268,8 +268,8 @@ class Loader:
             warn(
                 "A batch held filler (repeated samples that keep the ranks in step), but nothing "
                 "has read step.mask or step.weights, so those rows count twice in losses and "
-                "metrics. Iterate over loader.steps() and weight the loss, pass mask_key, or drop "
-                "the last batch."
+                "metrics. Iterate over loader.steps() and weight the loss, or pass mask_key. A "
+                "partial step of fixed batches can also be dropped."
             )
 
 

@@ -33,6 +33,8 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
 def counts(name: str, values: Any) -> Ids:
     """A new array of integers of at least 0."""
     array = np.asarray(values if hasattr(values, "__array__") else _listed(name, values))
+    if array.dtype.hasobject and hasattr(values, "__array__"):
+        array = np.asarray(_listed(name, values))
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise ConfigError(f"{name} must be a list of integers, not {values!r:.100}.")
     if (negative := np.flatnonzero(array < 0)).size:

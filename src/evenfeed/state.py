@@ -49,8 +49,8 @@ def read_state(state: object, plan: Plan, *, resize: bool, any_seed: bool) -> tu
         raise StateError(
             f"This state belongs to another loader: batching was {fields['batching']!r} and is now "
             f"{mine['batching']!r}. That cannot change in the middle of an epoch. Build the "
-            "batching from the same arguments and data, which works on other numbers of ranks too, "
-            "or load a state from the end of an epoch with resize=True."
+            "batching from the same data and arguments, in the same order; that works on other "
+            "numbers of ranks too. Between epochs, load_state_dict(resize=True) takes any batching."
         )
     if mark.offset and "global_batch_size" in changed and isinstance(plan.order, LaneOrder):
         raise StateError(

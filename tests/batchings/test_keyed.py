@@ -106,6 +106,7 @@ def test_filler_within_the_budget_needs_uneven():
         torch.tensor([7, 2, 2, 7, 2]),
         np.array([[3, 4], [4, 3], [4, 3], [3, 4], [4, 3]]),
         [[3, 4], (4, 3), np.array([4, 3]), (3, 4), [4, 3]],
+        [(torch.tensor(n), torch.tensor(1)) for n in (3, 4, 4, 3, 4)],
         np.array([1.5, 0.75, 0.75, 1.5, 0.75]),
     ],
 )

@@ -36,6 +36,7 @@ def test_without_a_length_to_pad_to_it_takes_the_longest_row():
         Pad(side="left")(TEXTS),
         Loader(TEXTS, 2, collate_fn=Pad(side="left")).peek(),
         Loader(TEXTS, batching=Schedule({"any": 2}), collate_fn=Pad(side="left")).peek(),
+        Loader(TEXTS, batching=Schedule({0: 2}), collate_fn=Pad(side="left", to="longest")).peek(),
         DataLoader(Stream(TEXTS), 2, collate_fn=Pad(side="left")).peek(),
     ):
         assert batch["input_ids"].tolist() == [[5, 6, 7], [0, 0, 8]]
@@ -51,14 +52,33 @@ def test_tuples_bare_sequences_frames_and_empty_rows():
 
 
 def test_values_choose_the_padding_and_a_samples_own_mask_is_kept():
-    rows = [{"x": [1] * n, "y": [2] * n, "attention_mask": [0] * n, "z": [3] * 5} for n in (1, 2)]
-    batch = Pad(9, values={"y": 8, "z": None})([row | {"z": np.array(row["z"])} for row in rows])
-    assert [batch[key][0].tolist() for key in rows[0]] == [[1, 9], [2, 8], [0, 0], [3] * 5]
+    rows = [
+        {"attention_mask": [0] * n, "labels": [4] * n, "x": [1] * n, "y": [2] * n, "z": [3, n]}
+        for n in (1, 2)
+    ]
+    batch = Pad(9, values={"y": 8, "z": None})(rows)
+    assert [batch[key][0].tolist() for key in batch] == [[0, 0], [4, -100], [1, 9], [2, 8], [3, 1]]
+    assert Pad(values={"x": 7})(rows)["x"][0].tolist() == [1, 7]
+
+
+def test_only_what_follows_the_tokens_is_padded_to_the_spec():
+    rows = [
+        {
+            "input_ids": [1] * n,
+            "labels": [2] * (n + 4),
+            "image": np.ones((3, 2)),
+            "words": ["a"] * n,
+        }
+        for n in (1, 3)
+    ]
+    batch = Loader(rows, batching=budget(1, 3), collate_fn=Pad()).peek()
+    assert batch.pop("words") == [["a"], ["a"] * 3]
+    assert [value.shape for value in batch.values()] == [(2, 4), (2, 7), (2, 3, 2), (2, 4)]
 
 
 def test_a_sample_longer_than_declared_is_named():
     loader = Loader([[1], [1] * 5], batching=budget(1, 4), collate_fn=Pad())
-    with pytest.raises(SampleError, match=r"^Sample 1 has 5 items.*padded to 4") as caught:
+    with pytest.raises(SampleError, match=r"^Sample 1 has 5 tokens.*spec is 4") as caught:
         loader.peek()
     assert caught.value.ids == (1,)
 
@@ -70,3 +90,7 @@ def test_bad_use():
         Pad(TEXTS)
     with pytest.raises(SampleError, match="Tokenise"):
         Loader(["some", "text"], 2, collate_fn=Pad()).peek()
+    with pytest.raises(ValueError, match="return_tensors"):
+        Pad()([{"input_ids": torch.ones(1, 5, dtype=torch.int64)}])
+    with pytest.raises(KeyError, match="labels"):
+        Pad()([{"input_ids": [1]}, {"input_ids": [1], "labels": [1]}])

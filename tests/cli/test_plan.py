@@ -99,6 +99,8 @@ def test_wrong_use_exits_with_a_remedy(capsys, arguments, match):
         b"# lengths\n1.2e+01\n1.024e+03\n7.0\n",
         b",0\n0,12\n1,1024\n2,7\n",
         b"id;num_tokens;text\n0;12;a, b\n;;\n1;1024;\n2;7;c\n",
+        b'text,length\n"# Title\n\nbody",12\n#tag x,1024\none; two,7\n',
+        b"# made by me, today\nToken lengths of my corpus\n12\n  \n# more\n1024\n7\n",
         b"[12, 1024,\n 7]\n",
         b"12 1024  7\n",
         b"12,\n1024,\n7,\n",
@@ -121,6 +123,7 @@ def test_a_column_by_name_or_number_and_an_array_of_floats(tmp_path):
     ("data", "match"),
     [
         (b"length\n12\n1,024\n7\n", "line 3 has 2 column"),
+        (b"length\n1,024\n", "--column"),
         (b"12\n1.024\n", "line 2 has '1.024'"),
         (b"12\n-3\n", "line 2 has '-3'"),
         (b"12x\n3\n", "line 1 has '12x'"),

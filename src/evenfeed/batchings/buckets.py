@@ -66,4 +66,5 @@ def _number(keys: Any) -> tuple[list[Any], Ids]:
 def _hashable(key: Any) -> Any:
     if hasattr(key, "tolist"):
         key = key.tolist()
-    return tuple(map(_hashable, key)) if isinstance(key, list) else key
+    is_plain = isinstance(key, list) or type(key) is tuple  # a named tuple keeps its names
+    return tuple(map(_hashable, key)) if is_plain else key

@@ -11,22 +11,25 @@ from evenfeed.errors import ConfigError, SampleError
 from evenfeed.fetch.collate import Allocate, Array, like
 from evenfeed.fetch.collating import collating
 from evenfeed.fetch.framework import Framework
+from evenfeed.plan.step import Step
 
 _TOKENS, _MASK = "input_ids", "attention_mask"
-_VALUES = {"labels": -100}  # what losses ignore
+_VALUES = {"labels": -100, _MASK: 0}  # what losses and models ignore
 
 
 class Pad:
-    """A `collate_fn` that pads to the step's `spec`, or to the longest row if that is no length.
+    """A `collate_fn` that pads a sample's tokens to the step's `spec`, if that is an integer.
 
-    A sample is a sequence of numbers, or a dict or tuple of sequences and other things. Each
-    sequence is padded along its first axis. A dict gains an `attention_mask` if it has none.
+    A sample is a sequence of numbers, or a dict or tuple that holds some. Its tokens are its
+    `input_ids`, or else its first sequence. Sequences with an item for each token are padded
+    alike, and others to their longest row. A dict gains an `attention_mask` if it has none.
 
     Args:
-        value: Pads the tokens: the sample's `input_ids`, or else its first sequence.
+        value: Pads the tokens.
         values: Pads other sequences, by key or place, if not with 0, or -100 for `labels`.
-            None leaves one as it is.
+            None stacks one as it is.
         side: Where the padding goes.
+        to: `"longest"` ignores the spec, for one that is no length.
     """
 
     def __init__(
@@ -35,6 +38,7 @@ class Pad:
         *,
         values: Mapping[Any, float | None] | None = None,
         side: Literal["right", "left"] = "right",
+        to: Literal["spec", "longest"] = "spec",
     ) -> None:
         is_number = isinstance(value, int | float | np.number)
         if not (is_number and isinstance(values or {}, Mapping)):
@@ -44,45 +48,63 @@ class Pad:
             )
         self._value, self._values = value, {**_VALUES, **(values or {})}
         self._left = options.one_of("side", side, ("right", "left")) == "left"
+        self._to_spec = options.one_of("to", to, ("spec", "longest")) == "spec"
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         first = samples[0]
         if isinstance(first, Mapping):
-            return self._collate({key: [s[key] for s in samples] for key in first}, masked=True)
+            keys = dict.fromkeys(key for sample in samples for key in sample)
+            return self._collate({key: [s[key] for s in samples] for key in keys}, masked=True)
         if isinstance(first, tuple) and any(map(_is_sequence, first)):
             columns = dict(enumerate(map(list, zip(*samples, strict=True))))
             return like(first, list(self._collate(columns, masked=False).values()))
         return self._collate({_TOKENS: list(samples)}, masked=False)[_TOKENS]
 
     def _collate(self, columns: dict[Any, list[Any]], *, masked: bool) -> dict[Any, Any]:
-        now = collating.get()
-        framework, allocate = (now.framework, now.allocate) if now else (Framework(), np.empty)
+        step, framework, allocate = collating.get() or (None, Framework(), np.empty)
         sequences = {
             key: [np.asarray(row) for row in column]
             for key, column in columns.items()
-            if self._values.get(key, 0) is not None and all(map(_is_sequence, column))
+            if all(map(_is_sequence, column))
         }
-        if not sequences:
-            raise ValueError("Pad found no sequence of numbers in the samples. Tokenise them first")
-        tokens = _TOKENS if _TOKENS in sequences else next(iter(sequences))
+        tokens = self._find_tokens(sequences)
+        lengths = list(map(len, sequences[tokens]))
+        length = _length_to_pad_to(lengths, step if self._to_spec else None)
         if masked and _MASK not in columns:
-            columns[_MASK] = sequences[_MASK] = [
-                np.ones(len(r), np.int64) for r in sequences[tokens]
-            ]
-        length, batch = _padded_length(sequences), {}
+            columns[_MASK] = sequences[_MASK] = [np.ones(n, np.int64) for n in lengths]
+
+        batch = {}
         for key, column in columns.items():
-            if key in sequences:
-                value = self._value if key == tokens else self._values.get(key, 0)
-                batch[key] = framework.adopt(self._pad(sequences[key], length, value, allocate))
+            value = self._values.get(key, self._value if key == tokens else 0)
+            if key not in sequences:  # such as a label, or a list of words
+                listed = isinstance(column[0], list)
+                batch[key] = column if listed else framework.collate(column, allocate)
+            elif value is None:
+                batch[key] = framework.collate(sequences[key], allocate)
             else:
-                batch[key] = framework.collate(column, allocate)
+                own = list(map(len, column))
+                width = length if own == lengths else max(own)
+                batch[key] = framework.adopt(self._pad(sequences[key], width, value, allocate))
         return batch
+
+    def _find_tokens(self, sequences: dict[Any, list[Array]]) -> Any:
+        keys = [key for key in sequences if self._values.get(key, 0) is not None]
+        if not keys:
+            raise ValueError("Pad found no sequence of numbers in the samples. Tokenise them first")
+        if _TOKENS not in keys:
+            return min(keys, key=lambda key: key in _VALUES)
+        rows = sequences[_TOKENS]
+        if all(row.ndim == 2 and len(row) == 1 and row.dtype.kind == "i" for row in rows):
+            raise ValueError(
+                f"The tokens have shape {rows[0].shape}, as return_tensors gives. Take their row 0"
+            )
+        return _TOKENS
 
     def _pad(self, rows: list[Array], length: int, value: Any, allocate: Allocate) -> Array:
         filled = [row for row in rows if len(row)]  # an empty list has no dtype of its own
         dtype = np.result_type(*{row.dtype for row in filled} or {np.dtype(np.int64)})
         if dtype.kind in "biu" and np.array(value).astype(dtype) != value:
-            dtype = np.result_type(dtype, np.array(value).dtype)  # such as -100 for uint16
+            dtype = np.array(value).dtype  # such as -100 among uint16
         padded = allocate((len(rows), length, *(filled or rows)[0].shape[1:]), dtype)
         padded.fill(value)
         for out, row in zip(padded, rows, strict=True):
@@ -95,32 +117,23 @@ class Pad:
 def _is_sequence(value: Any) -> bool:
     while isinstance(value, list | tuple) and value:
         if isinstance(value[0], numbers.Number):
-            return True
+            return None not in value
         value = value[0]
     if isinstance(value, np.ndarray):
         return value.ndim > 0 and value.dtype.kind in "biufc"
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
-def _padded_length(sequences: dict[Any, list[Array]]) -> int:
-    longest, key, row = max(
-        (
-            (len(array), key, row)
-            for key, rows in sequences.items()
-            for row, array in enumerate(rows)
-        ),
-        key=lambda found: found[0],
-    )
-    now = collating.get()
-    step = now and now.step
-    if not step or not isinstance(spec := step.spec, numbers.Integral):
+def _length_to_pad_to(lengths: list[int], step: Step | None) -> int:
+    longest, spec = max(lengths), step and step.spec
+    if step is None or not isinstance(spec, int | np.integer) or isinstance(spec, bool):
         return longest
-    if longest > int(spec):
-        id = int(step.ids[row])
+    if longest > spec:
+        id = int(step.ids[lengths.index(longest)])
         raise SampleError(
-            f"Sample {id} has {longest} items in {key!r}, but its step is padded to {spec}. Give "
-            "TokenBudget the lengths that samples have after the transform, or cut them to "
-            f"context.spec. If this is no sequence to pad, pass Pad(values={{{key!r}: None}}).",
+            f"Sample {id} has {longest} tokens, but its step's spec is {spec}. Give TokenBudget "
+            "the lengths that samples have after the transform, or cut them to context.spec. If "
+            'the spec is no length, pass Pad(to="longest").',
             (id,),
         )
     return int(spec)

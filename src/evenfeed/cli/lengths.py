@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import io
 import re
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from evenfeed.plan.hashing import Ids
 
 _NAMES = re.compile(r"(.*[ _])?(len|lengths?|tokens)", re.IGNORECASE)
 _VALUE = re.compile(r"[-+.]?\d\S*|#[A-Z].*|(?i:nan|n/?a|inf|null|none)")  # good or bad
+_COMMENT = re.compile(r"\s*#(?![A-Z]+[/!?])")  # but not #N/A
 _Row = tuple[int, list[str]]  # a line's number and its cells
 
 
@@ -44,10 +46,10 @@ def _from_text(data: bytes, column: str | None) -> Ids:
     text = data.decode("utf-16" if wide else "utf-8-sig")
     if text.lstrip().startswith("[") and text.rstrip().endswith("]"):  # JSON, or a printed list
         text = text.strip()[1:-1].replace(",", " ").replace("\n", " ")
-    rows = _split(text.splitlines())
+    rows = _split(text)
     start = _count_headings(rows)
     header, rows = (rows[start - 1][1] if start else []), rows[start:]
-    if len(rows) == 1 and len(header) < 2:
+    if len(rows) == 1 and not header:
         return np.array([_length(rows[0][0], cell) for cell in rows[0][1]], np.int64)
     if not rows:
         return np.empty(0, np.int64)
@@ -69,25 +71,25 @@ def _from_text(data: bytes, column: str | None) -> Ids:
     return lengths
 
 
-def _split(lines: list[str]) -> list[_Row]:
-    """The lines that hold anything, but for comments."""
-    kept = [
-        (number, line)
-        for number, line in enumerate(lines, 1)
-        if line.strip(" \t,;\x1a") and not re.match(r"\s*#(?![A-Z]+[/!?])", line)  # as in #N/A
-    ]
-    last = kept[-1][1].strip() if kept else ""
-    delimiter = next((d for d in "\t;,|" if d in last), " " if " " in last else ",")
-    cells = csv.reader(
-        (line.strip(" ") for _, line in kept), delimiter=delimiter, skipinitialspace=True
-    )
-    rows = [
-        (number, [cell.strip() for cell in row])
-        for (number, _), row in zip(kept, cells, strict=False)
-    ]
-    for _, row in rows:
-        while row and not row[-1]:
-            row.pop()
+def _split(text: str) -> list[_Row]:
+    """The rows that hold anything, but for comments."""
+    sample = re.sub(r'"[^"]*"', "", text[: 1 << 20]).splitlines()[:200]
+    lines = [line.strip(" ") for line in sample if line.strip() and not _COMMENT.match(line)]
+    counts = {mark: sum(mark in line for line in lines) for mark in "\t;,| "}
+    delimiter = next((mark for mark in counts if counts[mark] == len(lines)), None)
+    delimiter = delimiter or max(counts, key=lambda mark: counts[mark] + (mark != " "))
+    csv.field_size_limit(2**31 - 1)  # a table may hold the texts too
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    rows: list[_Row] = []
+    for row in reader:
+        cells = [cell.strip(" \t\x1a") for cell in row]
+        while cells and not cells[-1]:
+            cells.pop()
+        in_table = bool(rows) and len(cells) == len(rows[-1][1]) > 1
+        is_comment = bool(cells) and _COMMENT.match(cells[0]) and not in_table
+        is_missing = row == [""] and delimiter != " " and rows and len(rows[-1][1]) == 1
+        if (cells and not is_comment) or (is_missing and '""' in text):  # pandas' way
+            rows.append((reader.line_num, cells))
     return rows
 
 

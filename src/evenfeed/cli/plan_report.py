@@ -62,7 +62,7 @@ def draw(plan: Plan, lengths: Ids | None, path: str) -> None:
         from matplotlib import colormaps
         from matplotlib.figure import Figure
     except ImportError as error:
-        raise ConfigError('--plot needs matplotlib: pip install "evenfeed[plot]".') from error
+        raise ConfigError("--plot needs matplotlib. Install it, or the plot extra.") from error
 
     specs = [t.spec for t in tally(plan)]
     colours = dict(zip(specs, colormaps["viridis"](np.linspace(0, 0.9, len(specs))), strict=True))
