@@ -8,13 +8,15 @@ import numpy as np
 import psutil
 import torch
 
-from benchmarks import memory, partitioned, startup, throughput
+from benchmarks import memory, naflex, partitioned, startup, throughput, tokens
 
 BENCHMARKS = {
     "throughput": throughput.main,
     "startup": startup.main,
     "memory": memory.main,
     "partitioned": partitioned.main,
+    "tokens": tokens.main,
+    "naflex": naflex.main,
 }
 
 
