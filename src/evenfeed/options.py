@@ -89,8 +89,8 @@ class Sizes:
     def require_fixed(self, source: str, reason: str) -> None:
         if self.batching is not None:
             raise ConfigError(
-                f"A {source} {reason}, so its steps cannot vary in size. Pass global_batch_size "
-                "in place of batching, or give every rank the whole dataset, to read by id."
+                f"A {source} {reason}, so its steps cannot vary in size. Give every rank the "
+                "whole dataset, to read by id, or use a loader with a fixed global_batch_size."
             )
 
 

@@ -138,7 +138,7 @@ def test_workers_send_bytes_and_the_device_gets_floats(device):
         pytest.skip("needs a GPU")
 
     def note_type(batch, step):
-        return {**batch[0], "sent": str(batch[0]["patches"].dtype)}, batch[1]
+        return {"patches": batch[0]["patches"], "sent": str(batch[0]["patches"].dtype)}, batch[1]
 
     options = {**SMALL, "re_prob": 0.5}
     placed = {"device": device, "num_workers": 1, "batch_transform": note_type}
@@ -148,3 +148,12 @@ def test_workers_send_bytes_and_the_device_gets_floats(device):
         torch.testing.assert_close(inputs["patches"].cpu(), expected["patches"])
     noisy = [naflex_loader(cats(61), **SMALL, **ERASED, device=device).peek() for _ in range(2)]
     assert noisy[0][0]["patches"].equal(noisy[1][0]["patches"])
+
+
+def test_a_batch_transform_may_add_items_but_must_keep_the_inputs_first():
+    def peek(transform):
+        return naflex_loader(cats(9), **SMALL, batch_transform=transform).peek()
+
+    assert peek(lambda batch, step: (*batch, "more"))[2] == "more"
+    with pytest.raises(SampleError, match="begins with the inputs"):
+        peek(lambda batch, step: batch[0])

@@ -127,6 +127,17 @@ def test_a_bad_image_names_its_sample(image, message):
     assert caught.value.ids == (5,)
 
 
+def test_a_jpeg_with_data_missing_is_an_error_and_one_with_stray_bytes_is_not():
+    jpeg = encoded(cat())
+    with pytest.raises(SampleError, match="truncated or damaged"):
+        shown(jpeg[: len(jpeg) // 3] + jpeg[-2:])
+    assert distance(shown(jpeg[:-2] + b"stray" * 9 + jpeg[-2:]), shown(jpeg)) < 0.01
+
+
+def test_eight_bit_values_in_a_wide_mode_are_not_black():
+    assert distance(shown(cat().convert("I")), shown(cat().convert("L"))) == 0
+
+
 def test_a_folder(tmp_path):
     names = ["Émus/b/1.JPG", "Émus/a.jpeg", "cats/png.jpg", "cats/cut.jpg", "cats/notes.txt"]
     names += ["cats/._png.jpg", ".ipynb_checkpoints/x.jpg", "__MACOSX/cats/x.jpg", "bats/Thumbs.db"]
@@ -147,6 +158,9 @@ def test_a_folder(tmp_path):
     with pytest.raises(SampleError, match=r"cats/cut\.jpg is truncated"):
         shown(folder[0][0])
 
+    assert ImageFolder(tmp_path, ["Émus", "rats", "cats", "bats"]).targets.tolist() == [0, 0, 2, 2]
+    with pytest.raises(ConfigError, match=r"classes lacks: \['bats'"):
+        ImageFolder(tmp_path, ["cats"])
     with pytest.raises(ConfigError, match="no image in a subfolder"):
         ImageFolder(tmp_path / "bats")
     with pytest.raises(ConfigError, match="not a folder"):

@@ -4,19 +4,14 @@ import io
 import os
 from typing import Any
 
-import cv2
 import numpy as np
+import simplejpeg
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 Pixels = NDArray[np.uint8]  # height, width, RGB
 
-_REDUCED = {
-    8: cv2.IMREAD_REDUCED_COLOR_8,
-    4: cv2.IMREAD_REDUCED_COLOR_4,
-    2: cv2.IMREAD_REDUCED_COLOR_2,
-}
-_END_OF_JPEG = b"\xff\xd9"
+_FACTORS = (8, 4, 2)  # libjpeg-turbo has fast paths for these
 # By EXIF orientation: whether to swap the axes, and then the direction of rows and of columns.
 _TURNS = {
     2: (False, 1, -1),
@@ -61,23 +56,29 @@ class Picture:
         """The pixels, and by how much they came out smaller: by `shrink` at most."""
         if not self._jpeg:
             return self._upright(self._pixels), 1
-        factor = next((factor for factor in _REDUCED if factor <= shrink), 1)
-        flags = _REDUCED.get(factor, 0) & ~cv2.IMREAD_COLOR
-        flags |= cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
-        pixels: Any = cv2.imdecode(np.frombuffer(self._jpeg, np.uint8), flags)
-        if pixels is None:
-            raise ValueError(f"{self._name} is a damaged JPEG. Replace or remove it.")
+        factor = next((factor for factor in _FACTORS if factor <= shrink), 1)
+        height, width = (self.width, self.height) if self._turn[0] else (self.height, self.width)
+        size = {"min_height": -(-height // factor), "min_width": -(-width // factor)}
+        try:
+            pixels = simplejpeg.decode_jpeg(self._jpeg, **size)
+        except ValueError as error:
+            if "Corrupt" in str(error) and "extraneous bytes" not in str(error):
+                raise ValueError(
+                    f"{self._name} is truncated or damaged ({error}). Replace or remove it."
+                ) from error
+            self._open(self._jpeg, strict=False)  # an oddity, or a fault that Pillow will name
+            return self.decode()
         return self._upright(pixels), factor
 
-    def _open(self, source: bytes | bytearray | memoryview | Image.Image) -> tuple[int, int]:
+    def _open(
+        self, source: bytes | bytearray | memoryview | Image.Image, *, strict: bool = True
+    ) -> tuple[int, int]:
         try:
             data = b"" if isinstance(source, Image.Image) else bytes(source)
             image = source if isinstance(source, Image.Image) else Image.open(io.BytesIO(data))
-            # OpenCV is the faster, but may paint a truncated JPEG grey where Pillow raises.
             plain = image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L")
-            if plain and data.endswith(_END_OF_JPEG):
-                self._jpeg = data
-            else:
+            self._jpeg = data if plain and strict else b""
+            if not self._jpeg:
                 self._pixels = _from_pillow(image)
             # After loading, in which Pillow turns a TIFF itself and removes the tag.
             self._turn = _TURNS.get(_orientation(image), _UPRIGHT)
@@ -90,6 +91,10 @@ class Picture:
             raise ValueError(
                 f"{self._name} is in no format that Pillow reads, or is truncated: its "
                 f"{len(data):,} bytes start with {data[:16]!r}. Replace or remove it."
+            ) from error
+        except AssertionError as error:
+            raise ValueError(
+                "The PIL image's file was closed before its pixels were read. Return the path."
             ) from error
         except (OSError, SyntaxError) as error:
             raise ValueError(
@@ -113,7 +118,8 @@ def _from_pillow(image: Image.Image) -> Pixels:
     image.load()
     if image.mode == "I":  # how Pillow opens some 16-bit files
         values = np.asarray(image)
-        fits = values.min() >= 0 and values.max() <= 65535
+        wide = image.format in ("PNG", "PPM") or values.max() > 255
+        fits = wide and values.min() >= 0 and values.max() <= 65535
         return _from_array(values.astype(np.uint16) if fits else values)
     if image.mode.startswith("I;16") or image.mode == "F":  # convert() would clip these to white
         return _from_array(np.asarray(image))
@@ -145,9 +151,10 @@ def _to_bytes(array: NDArray[Any]) -> Pixels:
         array.dtype.kind
     )
     if white is None or not 0 <= array.min() <= array.max() <= white:
+        seen = "" if white is None else f", from {array.min()} to {array.max()},"
         raise ValueError(
-            f"Pixels of type {array.dtype} have no known black and white here. Give uint8, uint16, "
-            "or floats from 0 to 1, not yet normalised."
+            f"Pixels of type {array.dtype}{seen} have no known black and white here. Give uint8, "
+            "uint16, or floats from 0 to 1, not yet normalised."
         )
     scaled: Pixels = np.rint(array.astype(np.float32) * (255 / white)).astype(np.uint8)
     return scaled

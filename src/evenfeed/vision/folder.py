@@ -1,7 +1,7 @@
 """A folder of images, with a subfolder for each class."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -23,14 +23,23 @@ class ImageFolder:
 
     Classes and files are sorted by name, so every rank and file system gives the same ids. No
     image is opened, and workers share the list of paths.
+
+    Args:
+        classes: The class names in the order of their numbers, if that is not the sorted order of
+            the subfolders. It may name more than there are.
     """
 
-    def __init__(self, root: str | os.PathLike[str]) -> None:
+    def __init__(self, root: str | os.PathLike[str], classes: Iterable[str] | None = None) -> None:
         self.root = Path(root).expanduser().absolute()
         if not self.root.is_dir():
             raise ConfigError(f"{self.root} is not a folder. Pass one with a subfolder a class.")
         entries = _entries(str(self.root))
-        self.classes = [entry.name for entry in entries if entry.is_dir()]
+        found = [entry.name for entry in entries if entry.is_dir()]
+        self.classes = found if classes is None else list(classes)
+        if unknown := sorted(set(found) - set(self.classes)):
+            raise ConfigError(
+                f"{self.root} has folders that classes lacks: {unknown[:8]}. Add them."
+            )
         self.class_to_idx = {name: number for number, name in enumerate(self.classes)}
         counts = np.zeros(len(self.classes), np.int64)
         self._names = SharedList(self._list(counts))
@@ -58,6 +67,8 @@ class ImageFolder:
     def _list(self, counts: Ids) -> Iterator[str]:
         prefix = os.path.join(self.root, "")
         for number, name in enumerate(self.classes):
+            if not os.path.isdir(prefix + name):
+                continue
             for path in _walk(prefix + name, {os.path.realpath(self.root)}):
                 counts[number] += 1
                 yield path.removeprefix(prefix)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 from PIL import Image
@@ -18,7 +19,7 @@ from evenfeed.vision.budget import Budget
 from evenfeed.vision.erasing import Erasing, Mode
 from evenfeed.vision.fitting import Augmentation, Fit
 from evenfeed.vision.mixing import Mixing
-from evenfeed.vision.patches import Finish, Patchify
+from evenfeed.vision.patches import Finish, Patchify, transform_batch
 from evenfeed.vision.resizing import Interpolation, stop_opencv_threads
 
 _POWERS = {"linear": 1.0, "sqrt": 0.5, "none": 0.0}
@@ -28,6 +29,8 @@ _NOT_OPTIONS = {
         "Batch sizes follow from global_max_tokens and seq_lens",
     ),
     "collate_fn": "It makes the batches itself, and batch_transform can change them",
+    "is_training": "Pass training",
+    **dict.fromkeys(("auto_augment", "color_jitter"), "Pass the transform itself as augment"),
 }
 
 
@@ -48,6 +51,10 @@ class NaFlexLoader(DataLoader):
 
     def _open(self, dataset: Any, settings: Settings) -> Feed:
         recipe = replace(settings.recipe, mask_key=None)  # batches are pairs: `Finish` adds it
+        if recipe.batch_transform is not None:
+            recipe = replace(
+                recipe, batch_transform=partial(transform_batch, recipe.batch_transform)
+            )
         return super()._open(dataset, replace(settings, recipe=recipe, finish=self._finish))
 
 

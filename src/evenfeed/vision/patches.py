@@ -1,5 +1,6 @@
 """The work on a batch: cut into uint8 patches in the worker, and normalised where it arrives."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -74,6 +75,24 @@ def _coords(rows: int, columns: int) -> Ids:
     return np.stack(np.divmod(np.arange(rows * columns), columns), axis=1)
 
 
+def transform_batch(transform: Callable[[Any, Step], Any], batch: Batch, step: Step) -> Any:
+    """Run the caller's `batch_transform`, which knows nothing of what is yet to be erased."""
+    holes, shape = batch[0].pop(_HOLES, None), batch[0]["patches"].shape
+    result = transform(batch, step)
+    inputs = result[0] if isinstance(result, tuple | list) and result else None
+    patches = inputs.get("patches") if isinstance(inputs, dict) else None
+    if (
+        inputs is None
+        or not isinstance(patches, torch.Tensor)
+        or (holes and patches.shape != shape)
+    ):
+        raise ConfigError(
+            "batch_transform must return a tuple that begins with the inputs, whose patches are "
+            "still to be normalised, and with re_prob must keep their shape. Do more in your loop."
+        )
+    return {**inputs, _HOLES: holes}, *result[1:]
+
+
 class Finish:
     """Runs in the caller, on the batch's device."""
 
@@ -90,14 +109,14 @@ class Finish:
     def __reduce__(self) -> tuple[Any, ...]:
         return Finish, self._arguments  # without what it keeps on devices
 
-    def __call__(self, batch: Batch, step: Step) -> Batch:
+    def __call__(self, batch: Batch, step: Step) -> tuple[Any, ...]:
         inputs = dict(batch[0])  # a peek must leave the batch as it is
         inputs["patches"] = self._normalised(inputs["patches"])
         if (holes := inputs.pop(_HOLES, None)) and self._erasing is not None:
             self._erasing.fill(inputs["patches"], holes)
         if self._mask_key is not None:
             inputs[self._mask_key] = step.mask
-        return inputs, batch[1]
+        return inputs, *batch[1:]
 
     def _normalised(self, patches: torch.Tensor) -> torch.Tensor:
         flat = patches.flatten(2).flatten(0, 1)
