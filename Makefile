@@ -23,7 +23,7 @@ lint: .venv/has-dev
 	$(BIN)/lint-imports
 
 # make bench ARGS=throughput
-bench: .venv/has-dev
+bench: .venv/has-peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # lerobot pins older dependencies, several gigabytes of them, so these two are not part of `test`.

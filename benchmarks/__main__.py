@@ -8,13 +8,14 @@ import numpy as np
 import psutil
 import torch
 
-from benchmarks import memory, naflex, partitioned, startup, throughput, tokens
+from benchmarks import cifar, memory, naflex, partitioned, startup, throughput, tokens
 
 BENCHMARKS = {
     "throughput": throughput.main,
     "startup": startup.main,
     "memory": memory.main,
     "partitioned": partitioned.main,
+    "cifar": cifar.main,
     "tokens": tokens.main,
     "naflex": naflex.main,
 }

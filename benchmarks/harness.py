@@ -31,6 +31,11 @@ def total_pss_mib() -> float:
     return sum(process.memory_full_info().pss for process in family) / 2**20
 
 
+def cpu_seconds() -> float:
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return sum(sum(process.cpu_times()[:2]) for process in family)
+
+
 def print_header(*columns: str) -> None:
     print_row(*columns)
     print("|" + "---|" * len(columns))

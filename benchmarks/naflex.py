@@ -9,12 +9,11 @@ from statistics import median
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from PIL import Image
 from timm.data import create_naflex_loader
 
-from benchmarks.harness import isolated, print_header, print_row
+from benchmarks.harness import cpu_seconds, isolated, print_header, print_row
 from evenfeed.vision import naflex_loader
 
 SEQ_LENS, TOKENS = (128, 256, 576, 784, 1024), 16384  # timm's defaults
@@ -94,11 +93,6 @@ def timm_loader(dataset: Jpegs, interpolation: str, prefetcher: bool) -> Any:
     batches = len(evenfeed_loader(dataset, interpolation))
     with contextlib.redirect_stdout(None):
         return min((build(seed=seed) for seed in range(50)), key=lambda it: abs(len(it) - batches))
-
-
-def cpu_seconds() -> float:
-    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    return sum(sum(process.cpu_times()[:2]) for process in family)
 
 
 def rates(build: Any, *arguments: Any) -> tuple[float, float, float]:

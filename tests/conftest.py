@@ -37,5 +37,5 @@ def forget_accelerators():
 def pytest_collection_modifyitems(config, items):
     """Tests that share launches of ranks stay in one of pytest's processes."""
     for item in items if config.pluginmanager.hasplugin("xdist") else ():
-        if (folder := item.path.parent.name) in ("distributed", "frameworks"):
+        if (folder := item.path.parent.name) in ("distributed", "frameworks", "jax"):
             item.add_marker(pytest.mark.xdist_group(folder))

@@ -7,8 +7,8 @@ import contextlib
 import json
 import sys
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from evenfeed.errors import ConfigError, warn
 from evenfeed.plan.hashing import derive_key
@@ -17,10 +17,24 @@ from evenfeed.ranks import Ranks, group_store, process_group, store_key
 _built: Counter[int] = Counter()
 
 
+class Peers(NamedTuple):
+    store: Any
+    ranks: Ranks
+
+
+def group_peers(ranks: Ranks) -> Peers | None:
+    """Those of the process group, if the loader spans it. Smaller worlds may differ on purpose."""
+    group = process_group()
+    if group is None or ranks.world_size == 1 or ranks.world_size != group.get_world_size():
+        return None
+    return Peers(group_store(), ranks)
+
+
 class Agreement:
     """Loaders of different ranks are compared if they were built by the same calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, find_peers: Callable[[Ranks], Peers | None] = group_peers) -> None:
+        self._find_peers = find_peers
         # A plain count of loaders would pair the wrong ones once a rank had built an extra one.
         self._site = _call_site()
         self._key: str | None = None
@@ -28,9 +42,9 @@ class Agreement:
         self._loops: set[int] = set()
 
     def announce(self, ranks: Ranks, identity: Mapping[str, Any]) -> None:
-        store = _store(ranks)
-        if store is None or self._key is not None:
+        if self._key is not None or (peers := self._find_peers(ranks)) is None:
             return
+        store, ranks = peers
         _built[self._site] += 1
         key = self._key = store_key(ranks.world_size, self._site, _built[self._site])
         with contextlib.suppress(RuntimeError):  # the rank that hosts the store has finished
@@ -46,9 +60,9 @@ class Agreement:
 
     def check(self, ranks: Ranks) -> None:
         """Raise if any rank has announced something else so far."""
-        store = None if self._done or self._key is None else _store(ranks)
-        if store is None:
+        if self._done or self._key is None or (peers := self._find_peers(ranks)) is None:
             return
+        store, ranks = peers
         try:
             everyone = store.add(f"{self._key}/announced", 0) >= ranks.world_size
             key = f"{self._key}/conflict"
@@ -65,9 +79,10 @@ class Agreement:
 
     def compare_position(self, ranks: Ranks, epoch: int, index: int) -> None:
         """Warn if another rank was elsewhere when it first came to the loop that is starting."""
-        store = None if self._key is None else _store(ranks)
-        if store is None or (loop := _call_site()) in self._loops:
+        peers = None if self._key is None else self._find_peers(ranks)
+        if peers is None or (loop := _call_site()) in self._loops:
             return
+        store, ranks = peers
         self._loops.add(loop)
         mine = f"batch {index} of epoch {epoch}"
         with contextlib.suppress(RuntimeError):
@@ -77,14 +92,6 @@ class Agreement:
                     f"Rank {ranks.rank} starts at {mine}, but another rank at {first}, so they "
                     "will overlap or fall out of step. Load the state, and call set_epoch, on all."
                 )
-
-
-def _store(ranks: Ranks) -> Any:
-    """The store, if the loader spans the whole group. Smaller worlds may differ on purpose."""
-    group = process_group()
-    if group is None or ranks.world_size == 1 or ranks.world_size != group.get_world_size():
-        return None
-    return group_store()
 
 
 def _call_site() -> int:

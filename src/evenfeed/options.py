@@ -81,7 +81,12 @@ class Sizes:
 
     def global_size(self, split: Split, *, evenly_for: str | None = None) -> int:
         """Of fixed batches. `evenly_for` names a source that cannot have an uneven step."""
-        size = self.global_batch_size or (self.batch_size or 1) * split.blocks
+        size = self.global_batch_size
+        if size is None:
+            rows, held = self.batch_size or 1, len(split.held)
+            if evenly_for or not self.uneven:
+                require_divisible("batch_size", rows, Split(0, 1, 1, shards=held), evenly_for)
+            return rows * split.pieces // held
         if evenly_for or not self.uneven:
             require_divisible("global_batch_size", size, split, evenly_for)
         return size
@@ -95,18 +100,17 @@ class Sizes:
 
 
 def require_divisible(name: str, size: int, split: Split, evenly_for: str | None = None) -> None:
-    if size % split.blocks:
-        below = size - size % split.blocks
-        sizes = " or ".join(str(n) for n in (below, below + split.blocks) if n)
+    if size % split.pieces:
+        below = size - size % split.pieces
+        sizes = " or ".join(str(n) for n in (below, below + split.pieces) if n)
         otherwise = (
             f": a {evenly_for} cannot be uneven"
             if evenly_for
             else ", or pass uneven=True and weight the loss with step.weights"
         )
         raise ConfigError(
-            f"{name}={size} does not divide among {split.world_size} rank(s) with "
-            f"micro_batches={split.micro_batches}, so every step would carry filler. Use "
-            f"{sizes}{otherwise}."
+            f"{name}={size} does not divide among {split.describe()}, so every step would carry "
+            f"filler. Use {sizes}{otherwise}."
         )
 
 

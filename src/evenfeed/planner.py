@@ -16,7 +16,7 @@ class Planner:
     def __init__(self, source: object, dataset: Sized, world: World) -> None:
         """`source` is what the caller gave, and `dataset` what is inside it, if anything."""
         self._source, self._dataset, self._world = source, dataset, world
-        self._agreement = Agreement()
+        self._agreement = Agreement(world.intent.find_peers)
         self._used = False
         self._length = len(dataset)
         self.plan: Plan | None = None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from evenfeed.agreement import Peers, group_peers
 from evenfeed.engine.base import Workers
 from evenfeed.engine.delivering import Destination
 from evenfeed.fetch.collate import Array
@@ -26,6 +27,9 @@ class Intent:
     may_split: bool
     equal_shares: bool = False  # leave out length % world_size samples of each epoch
     trims_filler: bool = False
+    shards: int = 1  # these two as in Split
+    held: tuple[int, ...] = (0,)
+    find_peers: Callable[[Ranks], Peers | None] = group_peers
 
 
 @dataclass(frozen=True)
@@ -36,12 +40,13 @@ class Settings:
     framework: Framework
     destination: Destination
     loss_divisor: int = 1  # what the training framework divides each loss by
+    loss_scale: int | None = None  # if the framework does not average over the ranks
     peers_share_batches: bool = False
     finish: Callable[[Any, Step], Any] | None = None  # in the caller, on the delivered batch
 
     def styles(self, world_size: int, watch: MaskWatch) -> tuple[StepStyle, StepStyle]:
         """For the steps that workers see, and for those that the caller gets."""
-        convert, scale = self.framework.convert, world_size * self.loss_divisor
+        convert, scale = self.framework.convert, self.loss_scale or world_size * self.loss_divisor
         placed = partial(_convert_and_place, convert, self.destination)
         made = StepStyle(convert, scale, watch, self.peers_share_batches)
         return made, replace(made, convert=placed)

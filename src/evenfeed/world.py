@@ -18,7 +18,9 @@ class World:
 
     @property
     def split(self) -> Split:
-        return Split(*self.ranks, self.intent.sizes.micro_batches, self.intent.trims_filler)
+        intent = self.intent
+        parts = intent.sizes.micro_batches
+        return Split(*self.ranks, parts, intent.trims_filler, intent.shards, intent.held)
 
     @property
     def rows(self) -> int:

@@ -24,11 +24,14 @@ class Results:
         return [outcome["returned"] for outcome in outcomes]
 
 
-def launch(module, world_size, folder):
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def launch(module, world_size, folder):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world_size}"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", module, folder]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", module, folder]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=560)
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-6000:]
     return Results(folder, world_size)
@@ -38,16 +41,17 @@ def shared_folder():
     return Path(sys.argv[1])
 
 
-def run_scenarios(scenarios):
+def run_scenarios(scenarios, rank=None):
     """The main program of a rank."""
     outcomes = {}
     for scenario in scenarios:
         try:
             outcomes[scenario.__name__] = {"returned": scenario()}
-        except Exception:
+        except BaseException:  # pytest.raises fails with one
             outcomes[scenario.__name__] = {"raised": traceback.format_exc()}
             traceback.print_exc()
-    (shared_folder() / f"{os.environ['RANK']}.json").write_text(json.dumps(outcomes))
+    rank = os.environ["RANK"] if rank is None else rank
+    (shared_folder() / f"{rank}.json").write_text(json.dumps(outcomes))
 
 
 def error_of(action):

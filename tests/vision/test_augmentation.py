@@ -10,7 +10,7 @@ import torch
 from PIL import Image, ImageOps
 from timm.data import rand_augment_transform
 
-from evenfeed import SampleError
+from evenfeed import ConfigError, SampleError
 from evenfeed.vision import naflex_loader
 from tests.support import on_ranks, take, through_json
 from tests.vision.images import RAW, cat, cats, distance, encoded, picture
@@ -155,5 +155,5 @@ def test_a_batch_transform_may_add_items_but_must_keep_the_inputs_first():
         return naflex_loader(cats(9), **SMALL, batch_transform=transform).peek()
 
     assert peek(lambda batch, step: (*batch, "more"))[2] == "more"
-    with pytest.raises(SampleError, match="begins with the inputs"):
+    with pytest.raises(ConfigError, match="begins with the inputs"):
         peek(lambda batch, step: batch[0])

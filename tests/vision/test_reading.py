@@ -182,4 +182,4 @@ def test_the_package_imports_little_and_names_its_extra(tmp_path):
     """
     imported, error = run_script(tmp_path, script).splitlines()
     assert imported == "set()"
-    assert "evenfeed[naflex]" in error
+    assert "naflex extra" in error

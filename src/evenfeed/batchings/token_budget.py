@@ -53,7 +53,7 @@ class TokenBudget(Keyed):
         super().__init__(assigned, sizes, f"TokenBudget of {budget} tokens in {len(sizes)} buckets")
 
     def _check_split(self, split: Split, *, uneven: bool) -> None:
-        blocks, budget = split.blocks, self._budget
+        blocks, budget = split.pieces, self._budget
         taken = {length: ceil_div(size, blocks) * length for length, size in self._sizes.items()}
         length = max(taken, key=taken.__getitem__)
         if taken[length] * blocks > budget:
@@ -69,9 +69,9 @@ class TokenBudget(Keyed):
         more = f" and global_max_tokens={needed} or more" if needed > budget else ""
         divisors = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
         raise ConfigError(
-            f"With rows_multiple_of={self._rows} on {split.world_size} rank(s) and micro_batches="
-            f"{split.micro_batches}, {fault}. Pass rows_multiple_of={blocks}{more}, which changes "
-            f"the steps. To keep them, have ranks times micro_batches be one of {divisors}."
+            f"With rows_multiple_of={self._rows} on {split.describe()}, {fault}. Pass "
+            f"rows_multiple_of={blocks}{more}, which changes the steps. To keep them, have ranks "
+            f"times micro_batches be one of {divisors}."
         )
 
 

@@ -14,6 +14,9 @@ from evenfeed.fetch.collate import Array
 # malloc gives larger blocks back to the system, so each batch would fault in fresh pages.
 _SMALLEST = 256 << 10
 _SPARE_BUFFERS = 16
+ALIGNMENT = 64  # a cache line, and what JAX needs to use memory on the CPU without a copy
+
+_lent: set[int] = set()  # the ids of the arrays that `lend` has made
 
 
 def lend(memory: Array, on_return: Callable[..., object], *arguments: Any) -> Array:
@@ -23,8 +26,19 @@ def lend(memory: Array, on_return: Callable[..., object], *arguments: Any) -> Ar
     that the array returned here; a plain slice would die while views of it lived on.
     """
     root = np.frombuffer(memory.data, np.uint8)
-    weakref.finalize(root, on_return, *arguments).atexit = False
+    _lent.add(id(root))
+    weakref.finalize(root, _take_back, id(root), on_return, arguments).atexit = False
     return root
+
+
+def _take_back(root: int, on_return: Callable[..., object], arguments: tuple[Any, ...]) -> None:
+    _lent.discard(root)
+    on_return(*arguments)
+
+
+def is_lent(array: Array) -> bool:
+    """Whether the array's memory stays as it is for as long as the array lives."""
+    return id(array.base) in _lent
 
 
 class Buffers:
@@ -41,7 +55,8 @@ class Buffers:
             return np.empty(shape, dtype)
         memory = self._reuse(nbytes)
         if memory is None:
-            memory = np.empty(nbytes, np.uint8)
+            memory = np.empty(nbytes + ALIGNMENT, np.uint8)
+            memory = memory[-memory.ctypes.data % ALIGNMENT :][:nbytes]
             if self._on_memory is not None:
                 self._on_memory(memory)
         return np.ndarray(shape, dtype, lend(memory, self._spare.append, memory))

@@ -1,8 +1,10 @@
 """Takes batches to where the caller wants them, one batch ahead."""
 
+import contextlib
 from typing import Any
 
 from evenfeed.engine.base import Engine, MemoryHook
+from evenfeed.errors import EvenfeedError
 
 
 class Transfer:
@@ -43,7 +45,8 @@ class Delivering:
         ahead, self._ahead = self._ahead, {}
         started = ahead[number] if number in ahead else self._start(number)
         if self._engine.ready(number + 1):
-            self._ahead = {number + 1: self._start(number + 1)}
+            with contextlib.suppress(EvenfeedError):  # it comes again at that batch's turn
+                self._ahead = {number + 1: self._start(number + 1)}
         return self._transfer.finish(started)
 
     def ready(self, number: int) -> bool:

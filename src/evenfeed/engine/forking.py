@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from evenfeed.engine.starting import keep_jax_on_the_cpu
+
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -48,6 +50,7 @@ def settle_in(inheritance: Inheritance) -> None:
     signal.set_wakeup_fd(-1)
     _die_with_parent(inheritance)
     _keep_freed_memory()
+    keep_jax_on_the_cpu()
     if inheritance.forked:
         gc.freeze()  # a collection would write to, and so copy, every page of inherited objects
         # Another thread may have held the generator's lock at the moment of the fork.

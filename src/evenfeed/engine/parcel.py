@@ -21,12 +21,16 @@ class Parcel:
     """Pickles as a `Delivery`. That must happen as each process is spawned, since only then can
     the locks and shared values that a dataset may hold be pickled."""
 
-    def __init__(self, content: Any, file: Descriptor) -> None:
+    def __init__(self, content: Any, file: Descriptor, *, runs_main: bool) -> None:
         self._content, self._slot = content, Slot(file)
+        # A notebook's __main__ cannot be imported again.
+        self._has_main = runs_main and hasattr(sys.modules["__main__"], "__file__")
         self._placed: _Placed = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        header = pickle.dumps(_ParcelPacker(self._slot, self._placed).pack(self._content))
+        packer = _ParcelPacker(self._slot, self._placed, has_main=self._has_main)
+        # The list is filled while the content is pickled, and pickled after it.
+        header = pickle.dumps(packer.pack((self._content, packer.main_classes)))
         # Not through the start-up pipe, where writing blocks for ever if the child has died.
         return Delivery, (self._slot.file, self._slot.write(header), len(header))
 
@@ -37,13 +41,17 @@ class Delivery:
 
     def open(self) -> Any:
         memory = map_file(self._file, mmap.ACCESS_COPY)  # copy on write, as after a fork
-        return unpack(pickle.loads(memory[self._span].data), memory, copy=False)
+        content, classes = unpack(pickle.loads(memory[self._span].data), memory, copy=False)
+        # Their instances then go back by name, and arrive as instances of the trainer's own.
+        vars(sys.modules["__main__"]).update(classes)
+        return content
 
 
 class _ParcelPacker(Packer, cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, slot: Slot, placed: _Placed) -> None:
+    def __init__(self, slot: Slot, placed: _Placed, *, has_main: bool) -> None:
         super().__init__(slot)
-        self._placed = placed
+        self._placed, self._has_main = placed, has_main
+        self.main_classes: list[tuple[str, type]] = []
         self._sharing = ForkingPickler(io.BytesIO()).dispatch_table
 
     def reducer_override(self, value: Any) -> Any:
@@ -67,10 +75,12 @@ class _ParcelPacker(Packer, cloudpickle.Pickler):  # type: ignore[misc]
         return self._placed[key][1]
 
     def found_by_name(self, value: Any) -> bool:
-        # A notebook's __main__ cannot be imported again, so what it defines goes by value.
-        if value.__module__ == "__main__" and not hasattr(sys.modules["__main__"], "__file__"):
-            return False
-        return super().found_by_name(value)
+        found = super().found_by_name(value)
+        if self._has_main or value.__module__ != "__main__":
+            return found
+        if found and isinstance(value, type) and "." not in value.__qualname__:
+            self.main_classes.append((value.__name__, value))
+        return False  # the worker has no such module, so what that defines goes by value
 
 
 def _reduce_mapped(array: Array) -> tuple[Any, ...] | None:

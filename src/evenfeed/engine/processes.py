@@ -1,15 +1,12 @@
 """A pool of worker processes that write batches into reused slots of shared memory."""
 
 import contextlib
-import multiprocessing
 import os
 import pickle
 import select
 import signal
-import sys
 import time
 from multiprocessing.process import BaseProcess
-from typing import Any
 
 from evenfeed.engine import heirs
 from evenfeed.engine.base import Result, Task, Workers
@@ -17,6 +14,7 @@ from evenfeed.engine.buffers import lend
 from evenfeed.engine.forking import note_inheritance
 from evenfeed.engine.packing import unpack
 from evenfeed.engine.slots import Descriptor, Slot, map_file, shared_file
+from evenfeed.engine.starting import NAME, choose_start, spawning
 from evenfeed.engine.worker import REPLY, Report, Wiring, encode_request, work
 from evenfeed.errors import WorkerError
 from evenfeed.fetch.fetcher import Fetcher
@@ -26,23 +24,10 @@ _SLOTS_TO_LEND = 4
 _SECONDS_TO_EXIT = 1.0
 
 
-def default_context() -> Any:
-    """Fork where it is safe: it starts at once and shares the dataset's memory."""
-    chosen = multiprocessing.get_start_method(allow_none=True)
-    if sys.platform != "linux" or _jax_has_started():
-        return multiprocessing.get_context("spawn")
-    return multiprocessing.get_context(chosen or "fork")
-
-
-def _jax_has_started() -> bool:
-    bridge = sys.modules.get("jax._src.xla_bridge")
-    return bridge is not None and bool(getattr(bridge, "_backends", True))
-
-
 class ProcessPool:
     def __init__(self, fetcher: Fetcher, workers: Workers, most_tasks: int) -> None:
         self._fetcher, self._workers = fetcher, workers
-        self._context: Any = workers.context or default_context()
+        self._how = choose_start(workers.context)
         self._owner = os.getpid()
         self._processes: list[BaseProcess] = []
         self._descriptors: list[Descriptor] = []
@@ -151,22 +136,22 @@ class ProcessPool:
         self._poll = select.poll()
         self._poll.register(self._replies.fd, select.POLLIN)
         self._job: object = self._fetcher
-        if self._context.get_start_method() != "fork":
+        if self._how.method != "fork":
             from evenfeed.engine.parcel import Parcel  # only this needs cloudpickle
 
-            self._job = Parcel(self._fetcher, parcel)
+            self._job = Parcel(self._fetcher, parcel, runs_main=self._how.runs_main)
 
     def _start(self, request: bytes) -> None:
         id, count = len(self._processes), self._workers.count
-        inheritance = note_inheritance(self._context.get_start_method())
-        process = self._context.Process(
+        inheritance = note_inheritance(self._how.method)
+        process = self._how.context.Process(
             target=work,
             args=(id, count, self._job, self._wiring, inheritance, request),
-            name=f"evenfeed-{id}",
+            name=f"{NAME}-{id}",
             daemon=True,
         )
         try:
-            with heirs.starting_worker():
+            with heirs.starting_worker(), spawning(self._how):
                 process.start()
         except Exception as error:
             raise _cannot_start(error) from error
@@ -196,7 +181,7 @@ class ProcessPool:
         if code is not None and code < 0:
             return f"died of signal {-code} ({signal.strsignal(-code)}). Try num_workers=0."
         advice = "See its output above, or try num_workers=0."
-        if self._context.get_start_method() != "fork":
+        if self._how.method != "fork" and self._how.runs_main:
             advice += ' Workers import the main script, so it needs `if __name__ == "__main__":`.'
         return f"exited with code {code}. {advice}"
 

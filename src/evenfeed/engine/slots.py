@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from evenfeed.engine.buffers import ALIGNMENT
 from evenfeed.errors import WorkerError
 from evenfeed.fetch.collate import SMALL, Array
 
-_ALIGNMENT = 64
 _FIRST_SIZE = 1 << 16  # room to report an error even if the slot cannot grow
 _MADV_POPULATE_WRITE = 23  # Linux 5.14; not in the mmap module
 
@@ -105,7 +105,7 @@ class Slot:
 
     def reserve(self, nbytes: int) -> int:
         """Set `nbytes` aside, and return their offset."""
-        offset = -(-self.used // _ALIGNMENT) * _ALIGNMENT
+        offset = -(-self.used // ALIGNMENT) * ALIGNMENT
         self.reach(offset + nbytes)
         self.used = offset + nbytes
         if self.used > self._touched:

@@ -1,4 +1,4 @@
-"""What evenfeed's own collate functions know beyond their samples.
+"""What evenfeed's own collate functions and batch transforms know beyond their arguments.
 
 It is not an argument, since trainers wrap a `collate_fn` and pass on the samples alone.
 """

@@ -80,7 +80,7 @@ class Fetcher:
             batch = self._gather(ids, allocate)
         else:
             batch = recipe.collate(samples, ids, self.framework, allocate, step)
-        batch = recipe.transform_batch(batch, ids, step)
+        batch = recipe.transform_batch(batch, ids, self.framework, allocate, step)
         seeding.end("batch")
         return batch
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
-from evenfeed.errors import ConfigError, SampleError, WorkerError
+from evenfeed.errors import ConfigError, EvenfeedError, SampleError, WorkerError
 from evenfeed.fetch.collate import Allocate
 from evenfeed.fetch.collating import Collating, collating
 from evenfeed.fetch.context import Context
@@ -61,11 +61,8 @@ class Recipe:
     ) -> Any:
         """A stream has no `step` yet when it collates."""
         if self.collate_fn is not None:
-            outer = collating.set(Collating(step, framework, allocate))
-            try:
-                return _call("collate_fn on", ids, self.collate_fn, samples)
-            finally:
-                collating.reset(outer)
+            known = Collating(step, framework, allocate)
+            return _call("collate_fn", self.collate_fn, ids, known, samples)
         _require_samples(samples, ids)
         try:
             return framework.collate(samples, allocate)
@@ -75,10 +72,13 @@ class Recipe:
             id_list = ids.tolist()
             raise find_mismatch(samples, id_list) or failure("Collating", id_list, error) from error
 
-    def transform_batch(self, batch: Any, ids: Ids, step: Step) -> Any:
+    def transform_batch(
+        self, batch: Any, ids: Ids, framework: Framework, allocate: Allocate, step: Step
+    ) -> Any:
         if self.batch_transform is None:
             return batch
-        return _call("batch_transform on", ids, self.batch_transform, batch, step)
+        known = Collating(step, framework, allocate)
+        return _call("batch_transform", self.batch_transform, ids, known, batch, step)
 
     def add_mask(self, batch: Any, step: Step) -> None:
         if self.mask_key is None:
@@ -93,13 +93,16 @@ class Recipe:
         batch[self.mask_key] = step.mask
 
 
-def _call(action: str, ids: Ids, function: Callable[..., Any], *arguments: Any) -> Any:
+def _call(name: str, function: Callable[..., Any], ids: Ids, known: Collating, *given: Any) -> Any:
+    outer = collating.set(known)
     try:
-        return function(*arguments)
-    except (SampleError, WorkerError):  # from evenfeed's own functions, which name the cause
+        return function(*given)
+    except EvenfeedError:  # from evenfeed's own functions, which name the cause
         raise
     except Exception as error:
-        raise failure(action, ids.tolist(), error) from error
+        raise failure(f"{name} on", ids.tolist(), error) from error
+    finally:
+        collating.reset(outer)
 
 
 def _require_samples(samples: Any, ids: Ids) -> None:

@@ -29,7 +29,7 @@ class Cut(NamedTuple):
 
 def cut_step(start: int, size: int, shape: int, split: Split) -> Cut:
     """The one rule: `size` samples from position `start`, in blocks that hold `shape` rows."""
-    rows = ceil_div(shape, split.blocks)
+    rows = split.block_rows(shape)
     share = rows * split.micro_batches
     before = split.rank * share
     return Cut(size, rows, clamp(size - before, share), start, before, size)

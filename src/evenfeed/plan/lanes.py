@@ -15,12 +15,12 @@ from evenfeed.plan.hashing import Ids, derive_key, digest, hash_counters
 from evenfeed.plan.order import Order
 from evenfeed.plan.permutation import permute, permute_each
 from evenfeed.plan.runs import run_of, starts_of
-from evenfeed.plan.split import Split, ceil_div, clamp
+from evenfeed.plan.split import Split, clamp
 
 
 def own_lanes(lanes: int, samples: int, split: Split) -> range:
     """The lanes of a rank's rows that hold any sample; else the first, to make filler of."""
-    share = ceil_div(lanes, split.blocks) * split.micro_batches
+    share = split.block_rows(lanes) * split.micro_batches
     first = split.rank * share
     return range(first, min(first + share, lanes, samples)) or range(1)
 
@@ -97,7 +97,7 @@ class LaneBatches(FixedBatches):
     def cut(self, epoch: int, offset: int, split: Split) -> Cut:
         size, rows = (
             min(self.global_size, self.samples - offset),
-            ceil_div(self.global_size, split.blocks),
+            split.block_rows(self.global_size),
         )
         share = rows * split.micro_batches
         real = clamp(size - split.rank * share, share)

@@ -19,7 +19,7 @@ from evenfeed.errors import ConfigError
 from evenfeed.plan.batching import Batching, Cut
 from evenfeed.plan.hashing import Ids
 from evenfeed.plan.order import Order
-from evenfeed.plan.split import Split, ceil_div, clamp
+from evenfeed.plan.split import Split, clamp
 
 # Ids are worked out for a run of steps at once, which spreads NumPy's cost per call.
 _RUN_ROWS = 8192
@@ -44,7 +44,7 @@ class Plan:
         self.origin = origin or Mark()
         self.steps = batching.steps_after(0)
         self.batches = self.steps * split.micro_batches
-        self.full_rows = ceil_div(batching.global_size, split.blocks)
+        self.full_rows = split.block_rows(batching.global_size) // split.shards * len(split.held)
         # The rest of a resized epoch is numbered so that it ends where every epoch ends.
         self._first_step = self.steps - batching.steps_after(self.origin.offset)
         rank_rows = self.full_rows * split.micro_batches
@@ -65,8 +65,8 @@ class Plan:
         """How many rows a batch has, and how many are real. Its filler comes after those."""
         step, part = divmod(index, self.split.micro_batches)
         cut = self._cut(epoch, step)
-        real = clamp(cut.real - part * cut.rows, cut.rows)
-        return self.split.rows_kept(cut.rows, real), real
+        rows, real = self.split.rows_held(cut.rows, clamp(cut.real - part * cut.rows, cut.rows))
+        return self.split.rows_kept(rows, real), real
 
     def is_last(self, epoch: int, index: int) -> bool:
         return index + 1 == self.batches
@@ -156,9 +156,15 @@ class Plan:
         steps = range(first, min(first + self._run_steps, self.steps))
         cuts = np.array([self._cut(epoch, step) for step in steps], np.int64)
         _, rows, _, base, shift, period = cuts.T
-        counts = rows * self.split.micro_batches
+        split, shard = self.split, rows // self.split.shards
+        counts = shard * len(split.held) * split.micro_batches
         ends = np.cumsum(counts)
-        shifted = np.arange(ends[-1]) + np.repeat(shift + counts - ends, counts)
+        places = np.arange(ends[-1]) + np.repeat(counts - ends, counts)  # within the rank's rows
+        if len(split.held) < split.shards:
+            shard = np.repeat(shard, counts)
+            part, held = np.divmod(places // shard, len(split.held))
+            places = (part * split.shards + np.array(split.held)[held]) * shard + places % shard
+        shifted = places + np.repeat(shift, counts)
         positions = np.repeat(base, counts) + shifted % np.repeat(period, counts)
         ids = self.order.ids(epoch, positions)
         ids.flags.writeable = False

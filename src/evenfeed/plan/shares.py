@@ -13,7 +13,7 @@ from evenfeed.plan.hashing import Ids, derive_key
 from evenfeed.plan.order import Order
 from evenfeed.plan.permutation import permute_within
 from evenfeed.plan.runs import run_of, starts_of
-from evenfeed.plan.split import Split, ceil_div
+from evenfeed.plan.split import Split
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class ShareBatches(FixedBatches):
     def cut(self, epoch: int, offset: int, split: Split) -> Cut:
         taken, real = self._real(offset)
         most = self.global_size // split.world_size if self.last_batch == "pad" else int(real.max())
-        rank, rows = split.rank, ceil_div(most, split.micro_batches)
+        rank, rows = split.rank, split.block_rows(most * split.world_size)
         start, size = int(self.shares.starts[rank]), self.shares.sizes[rank]
         return Cut(int(real.sum()), rows, int(real[rank]), start, taken, size)
 

@@ -19,10 +19,36 @@ class Split(NamedTuple):
     micro_batches: int
     # For collators that merge rows: a batch keeps its real rows, or one of filler if it has none.
     trims_filler: bool = False
+    # For JAX: devices share each block in this many shards, of which this process reads some.
+    shards: int = 1
+    held: tuple[int, ...] = (0,)
 
     @property
     def blocks(self) -> int:
         return self.world_size * self.micro_batches
+
+    @property
+    def pieces(self) -> int:
+        """What must divide a step for it to need no filler."""
+        return self.blocks * self.shards
+
+    def block_rows(self, size: int) -> int:
+        """The fewest that hold a step of `size` samples."""
+        return ceil_div(size, self.pieces) * self.shards
+
+    def rows_held(self, rows: int, real: int) -> tuple[int, int]:
+        """How many of a block's rows, and of the real ones that they begin with, are read here."""
+        shard = rows // self.shards
+        own = shard * len(self.held)
+        return own, own if real == rows else sum(
+            clamp(real - at * shard, shard) for at in self.held
+        )
+
+    def describe(self) -> str:
+        among = f"{self.world_size} rank(s)"
+        if self.shards > 1:
+            among = f"{self.world_size * self.shards} devices"
+        return f"{among} with micro_batches={self.micro_batches}"
 
     def rows_kept(self, rows: int, real: int) -> int:
         return max(real, 1) if self.trims_filler else rows

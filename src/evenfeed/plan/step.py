@@ -118,11 +118,14 @@ class Step:
         """`[rows, n]` uniform numbers in [0, 1) that depend on (seed, epoch, id, key) alone."""
         if n < 0:
             raise ConfigError(f"step.random cannot draw n={n} numbers a row. Pass 0 or more.")
+        return self._style.convert(self._random(n, key))
+
+    def _random(self, n: int, key: str | int) -> NDArray[np.float64]:
         name = str(key) if isinstance(key, str) else operator.index(key)
         step_key = derive_key(self._plan.seed, self.epoch, "step.random", name)
         row_keys = hash_counters(step_key, self._plan.draws(self.epoch, self.index))
         words = hash_counters(row_keys[:, None], np.arange(n, dtype=np.int64))
-        return self._style.convert(np.minimum(to_uniform(words), _BELOW_ONE))
+        return np.minimum(to_uniform(words), _BELOW_ONE)
 
     def __repr__(self) -> str:
         return (

@@ -6,24 +6,19 @@ from typing import TYPE_CHECKING, Any
 from evenfeed.vision.folder import ImageFolder
 
 if TYPE_CHECKING:
+    from evenfeed.vision.crop_flip import CropFlipNormalize
     from evenfeed.vision.naflex import naflex_loader
 
-__all__ = ["ImageFolder", "naflex_loader"]
+__all__ = ["CropFlipNormalize", "ImageFolder", "naflex_loader"]
 
-_NAFLEX_NEEDS = ("cv2", "PIL", "torch", "timm")
+_LAZY = {"CropFlipNormalize": ("crop_flip", "vision"), "naflex_loader": ("naflex", "naflex")}
 
 
 def __getattr__(name: str) -> Any:
-    if name != "naflex_loader":
+    if name not in _LAZY:
         raise AttributeError(f"module 'evenfeed.vision' has no attribute {name!r}")
-    for package in _NAFLEX_NEEDS:
-        try:
-            importlib.import_module(package)
-        except ImportError as error:
-            raise ImportError(
-                f"naflex_loader could not import {package} ({error}). Install the naflex extra: "
-                'pip install "evenfeed[naflex]".'
-            ) from error
-    from evenfeed.vision.naflex import naflex_loader
-
-    return naflex_loader
+    module, extra = _LAZY[name]
+    try:
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    except ImportError as error:
+        raise ImportError(f"{name} needs evenfeed's {extra} extra. Install it: {error}.") from error

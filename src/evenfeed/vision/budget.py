@@ -37,12 +37,12 @@ class Budget(Schedule):
         )
 
     def _check_split(self, split: Split, *, uneven: bool) -> None:
-        odd = [(length, rows) for length, rows in self.rows.items() if rows % split.blocks]
+        odd = [(length, rows) for length, rows in self.rows.items() if rows % split.pieces]
         if uneven or not odd:
             return
-        divisor = math.lcm(self._divisor, split.blocks)
+        divisor = math.lcm(self._divisor, split.pieces)
         if divisor * self._longest > self._tokens:
-            divisor = split.blocks
+            divisor = split.pieces
         least = divisor * self._longest
         more = f" with global_max_tokens={least} or more" if least > self._tokens else ""
         raise ConfigError(

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
 
+import numpy as np
+
 from evenfeed.agreement import Agreement
 from evenfeed.engine.delivering import Transfer
 from evenfeed.errors import ConfigError, EvenfeedError, StateError, warn
@@ -258,7 +260,8 @@ class StreamFeed:
         step, batch = Step(epoch, index, update, made), batches[index % len(batches)]
         if recipe.batch_transform is not None:
             # Not in the worker, which cannot know the step before the ranks have counted.
-            work = partial(recipe.transform_batch, batch, update.ids(epoch, index), step)
+            ids, framework = update.ids(epoch, index), self.settings.framework
+            work = partial(recipe.transform_batch, batch, ids, framework, np.empty, step)
             stage = f"batch_transform {update.split.rank} {index}"
             batch = Seeding(update.seed, borrowed=True).run_seeded(work, stage, epoch)
         recipe.add_mask(batch, step)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from evenfeed.engine.base import Workers
 from evenfeed.engine.forking import Inheritance, note_inheritance, settle_in
-from evenfeed.engine.processes import default_context
+from evenfeed.engine.starting import choose_start
 from evenfeed.engine.tensors import reduce_tensor
 from evenfeed.engine.worker import put_traceback_in_message, worker_failure
 from evenfeed.errors import EvenfeedError, WorkerError
@@ -40,7 +40,7 @@ class Turns:
         if workers.count == 0:
             self._batches = _with_errors(tracks.read(0, place.epoch, self._cursors[0]))
             return
-        context = workers.context or default_context()
+        context = choose_start(workers.context).context
         inheritance = note_inheritance(context.get_start_method())
         loader: DataLoader[Any] = DataLoader(
             _TrackDataset(tracks, place, self._cursors, inheritance),

@@ -1,0 +1,209 @@
+"""Checks for one host with 8 devices."""
+
+import contextlib
+import gc
+import io
+import os
+import pickle
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from evenfeed import Buckets, ConfigError, Loader, Pad, TokenBudget
+from evenfeed.jax import DataLoader
+from tests.distributed.launch import shared_folder
+from tests.jax.two_hosts import OPTIONS, data
+from tests.support import Calls, flat, lists, take
+
+
+def sharded(*spec):
+    mesh = Mesh(np.array(jax.devices()).reshape(4, 2), ("data", "model"))
+    return NamedSharding(mesh, PartitionSpec(*spec))
+
+
+def traces_of(loader, epochs):
+    traces = []
+
+    @jax.jit
+    def count(batch, weights):
+        traces.append(batch)
+        return batch["mask"].sum(), weights.sum()
+
+    counts = [count(batch, step.weights) for batch, step in loader.steps(epochs)]
+    assert [float(weights) for _, weights in counts] == pytest.approx([1] * len(counts))
+    return len(traces), [int(real) for real, _ in counts]
+
+
+def check_jit_and_pmap_layouts_hold_the_same_rows():
+    options = {"global_batch_size": 128, "shuffle": True}
+    for_jit, for_pmap = (DataLoader(data(256), layout=x, **options) for x in ("jit", "pmap"))
+    total = jax.pmap(lambda x, w: jax.lax.psum((x * w).sum(), "all"), "all")
+    for (whole, step), (parts, parts_step) in zip(for_jit.steps(), for_pmap.steps(), strict=True):
+        assert (whole["x"].shape, parts["x"].shape) == ((128, 4), (8, 16, 4))
+        assert [shard.data.shape for shard in whole["x"].addressable_shards] == [(16, 4)] * 8
+        assert whole["id"].tolist() == step.ids.tolist() == flat(parts["id"].tolist())
+        assert total(parts["id"], parts_step.weights)[0] == pytest.approx(np.mean(step.ids))
+        assert step.loss_scale == 1
+
+
+def check_a_batch_that_the_devices_do_not_divide_is_refused_or_padded():
+    for size in ("global_batch_size", "batch_size"):
+        with pytest.raises(ConfigError, match=rf"^{size}=100 .*8 devices.*Use 96 or 104"):
+            DataLoader(data(256), **{size: 100})
+        loader = DataLoader(data(256), uneven=True, mask_key="mask", **{size: 100})
+        assert loader.peek()["x"].shape == (104, 4)
+        assert traces_of(loader, 1) == (1, [100, 100, 56])
+
+
+def check_one_trace_over_two_epochs_with_a_partial_last_batch():
+    loader = DataLoader(data(100), global_batch_size=32, mask_key="mask", shuffle=True)
+    assert traces_of(loader, 2) == (1, [32, 32, 32, 4] * 2)
+
+
+def check_variable_batches_compile_once_a_shape():
+    lengths = np.random.default_rng(0).choice([8, 16, 32], 100)
+    texts = [{"input_ids": np.ones(length, np.int32)} for length in lengths]
+    for batching in (TokenBudget(lengths, 512), Buckets(lengths, 16)):
+        loader = DataLoader(
+            texts, batching=batching, collate_fn=Pad(), mask_key="mask", shuffle=True
+        )
+        traces, counts = traces_of(loader, 2)
+        assert (traces, sum(counts)) == (3, 200)
+
+
+def check_kept_batches_never_change():
+    def image(id):
+        return np.full(20_000, id, np.float32)
+
+    reused = np.zeros(16 * 20_000 + 16, np.float32)
+    aligned = reused[-reused.ctypes.data % 64 // 4 :][: 16 * 20_000].reshape(16, -1)
+    for options in (
+        {},
+        {"num_workers": 2},
+        {"num_workers": 2, "worker_type": "thread"},
+        {"collate_fn": lambda rows: np.stack(rows, out=aligned)},
+    ):
+        with DataLoader(Calls(640, image), 16, **options) as loader:
+            kept = {index: batch for index, batch in enumerate(loader) if index % 3 == 0}
+        gc.collect()
+        for index, batch in kept.items():
+            assert (np.asarray(batch) == np.arange(16)[:, None] + 16 * index).all()
+
+
+def check_a_tree_of_shardings_and_what_stays_on_the_host():
+    dataset = {**data(16), "name": list("abcdefghijklmnop"), "hash": np.arange(16) << 40}
+    tree = {"x": sharded("data", "model"), "id": sharded(), "hash": None}
+    batch = DataLoader(dataset, 8, sharding=tree, mask_key="mask").peek()
+    assert (batch["x"].sharding, batch["id"].sharding) == (tree["x"], tree["id"])
+    assert (batch["name"], batch["hash"][1]) == (list("abcdefgh"), 1 << 40)
+    assert batch["mask"].sharding == sharded("data")
+    assert np.array_equal(batch["x"], dataset["x"][:8])
+    assert DataLoader(data(16), 8, sharding=sharded("data", None)).peek()["id"].shape == (8,)
+    with pytest.raises(ConfigError, match=r"none for batch\['id'\]"):
+        DataLoader(dataset, 8, sharding={"x": sharded()}).peek()
+    with pytest.raises(ConfigError, match=r"batch cannot be placed as float32\[8, 3\]"):
+        DataLoader(np.ones((8, 3)), 8, sharding=sharded("data", "model")).peek()
+
+
+def check_an_integer_that_would_be_narrowed_wrongly_is_an_error_at_its_turn():
+    numbers = np.where(np.arange(64) == 41, 2**40 + 5, np.arange(64))
+    loader, seen = DataLoader({"n": numbers}, 8, num_workers=1, worker_type="thread"), []
+    with pytest.raises(ConfigError, match=r"batch\['n'\] holds 1099511627781.*into 5.*enable_x64"):
+        seen.extend(batch["n"].dtype for batch in loader)
+    assert (seen, loader.index) == ([np.int32] * 5, 5)
+    with jax.enable_x64():
+        assert loader.peek()["n"][1] == 2**40 + 5
+
+
+def check_keys_are_seeds_and_jax_arrays_are_datasets():
+    def order(seed, dataset=range(32)):
+        return lists(DataLoader(dataset, 8, shuffle=True, seed=seed))
+
+    assert (
+        order(jax.random.key(3)) == order(jax.random.PRNGKey(3), jax.numpy.arange(32)) == order(3)
+    )
+    first, second = jax.random.split(jax.random.key(3))
+    assert order(first) == order(first) != order(second)
+
+
+def check_ranks_that_jax_does_not_join():
+    loader = DataLoader(range(32), global_batch_size=16, rank=1, world_size=2)
+    batch, step = next(loader.steps())
+    assert (batch.tolist(), step.loss_scale) == (list(range(8, 16)), 2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "environ", {**os.environ, "RANK": "1", "WORLD_SIZE": "2"})
+        with pytest.raises(ConfigError, match=r"jax\.distributed\.initialize"):
+            DataLoader(range(32), 8)
+
+
+def check_bad_arguments():
+    for options, match in (
+        ({"sharding": PartitionSpec("data")}, "must be a NamedSharding"),
+        ({"sharding": {}}, "must be a NamedSharding"),
+        ({"layout": "pmap", "sharding": sharded()}, "Remove sharding"),
+        ({"layout": "shard_map"}, "'jit' or 'pmap'"),
+        ({"seed": jax.random.split(jax.random.key(0))}, "one key"),
+    ):
+        with pytest.raises(ConfigError, match=match):
+            DataLoader(range(32), 8, **options)
+
+
+def check_the_checkpoint_of_two_hosts_resumes_here_on_four_devices():
+    import orbax.checkpoint as ocp
+
+    with ocp.CheckpointManager(shared_folder() / "saved") as manager:
+        restored = manager.restore(2, args=ocp.args.Composite(data=ocp.args.JsonRestore()))
+    four = NamedSharding(Mesh(np.array(jax.devices()[:4]), ("data",)), PartitionSpec("data"))
+    loader = DataLoader(range(100), sharding=four, **OPTIONS)
+    loader.load_state_dict(restored.data)
+    expected = Loader(range(100), last_batch="pad", **OPTIONS)
+    assert lists(take(loader.forever(), 3)) == lists(take(expected.forever(), 5))[2:]
+
+
+def run_example(*arguments):
+    from examples import jax_cifar
+
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        jax_cifar.main(arguments)
+    return output.getvalue()
+
+
+def check_the_example_learns_alike_under_jit_and_pmap_and_resumes():
+    folder = f"--checkpoints={shared_folder() / 'example'}"
+    whole = run_example("--layout=jit", "--epochs=8")
+    run_example("--layout=jit", "--epochs=8", "--stop-after=30", folder)
+    resumed = run_example("--layout=pmap", "--epochs=8", folder)
+    assert "Resumed at epoch 2, batch 6" in resumed
+    scores = [
+        re.search(r"Test: (\d+) of 180 correct, loss (\S+)", x).groups() for x in (whole, resumed)
+    ]
+    assert int(scores[0][0]) > 150
+    assert float(scores[1][1]) == pytest.approx(float(scores[0][1]), abs=0.02)
+
+
+def check_the_example_reads_both_published_forms_of_cifar():
+    from examples.jax_cifar import read_cifar
+
+    rng = np.random.default_rng(0)
+    images, labels = (
+        rng.integers(256, size=(6, 10, 3072), dtype=np.uint8),
+        rng.integers(10, size=(6, 10)),
+    )
+    names = [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]
+    for form in ("py", "bin"):
+        folder = shared_folder() / form / f"cifar-10-batches-{form}"
+        folder.mkdir(parents=True)
+        for name, pixels, classes in zip(names, images, labels, strict=True):
+            if form == "py":
+                (folder / name).write_bytes(
+                    pickle.dumps({b"data": pixels, b"labels": classes.tolist()})
+                )
+            else:
+                np.c_[classes, pixels].astype(np.uint8).tofile(folder / f"{name}.bin")
+        train, validation, test = read_cifar(folder.parent)
+        assert [len(part["targets"]) for part in (train, validation, test)] == [45, 5, 10]
+        assert test["targets"].tolist() == labels[5].tolist()
+        assert test["inputs"][7, 2, 5, 1] == images[5, 7, 1024 + 2 * 32 + 5]

@@ -1,0 +1,156 @@
+"""Checks for two hosts with 4 devices each."""
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from evenfeed import ConfigError, Loader, Partitioned, Presplit, Schedule
+from evenfeed.jax import DataLoader
+from tests.distributed.launch import shared_folder
+from tests.support import Logged, flat, take, updates, with_masks
+
+OPTIONS = {"global_batch_size": 16, "shuffle": True, "seed": 3}
+
+
+def data(length):
+    return {"id": np.arange(length), "x": np.arange(length * 4, dtype=np.float32).reshape(-1, 4)}
+
+
+def on(order, shape, *spec):
+    devices = np.array(jax.devices())[list(order)].reshape(shape)
+    return NamedSharding(Mesh(devices, ("a", "b")[: len(shape)]), PartitionSpec(*spec))
+
+
+def shardings():
+    return {
+        "default": None,
+        "flat": on(range(8), (8,), "a"),
+        "interleaved": on([0, 4, 1, 5, 2, 6, 3, 7], (8,), "a"),
+        "reversed": on(range(7, -1, -1), (8,), "a"),
+        "2x4": on(range(8), (2, 4), "a", "b"),
+        "model axis across hosts": on(range(8), (2, 4), "b", "a"),
+        "two batch axes": on(range(8), (2, 4), ("b", "a")),
+        "unequal shares": on([0, 1, 2, 4], (4,), "a"),
+        "replicated": on(range(8), (8,)),
+    }
+
+
+def gathered(array):
+    return np.asarray(multihost_utils.process_allgather(array, tiled=True))
+
+
+def assert_holds(array, expected):
+    assert array.shape == expected.shape
+    for shard in array.addressable_shards:
+        assert np.array_equal(shard.data, expected[shard.index].astype(array.dtype))
+
+
+def noisy(id, context):
+    return {"id": id, "x": context.rng.random(4) + np.random.rand()}
+
+
+def check_the_global_array_is_the_single_process_batch_and_only_own_rows_are_read():
+    sizes = [OPTIONS, {**OPTIONS, "micro_batches": 2}, {"batching": Schedule({1: 8, 2: 16})}]
+    for name, sharding in shardings().items():
+        for options in sizes:
+            dataset = Logged(37)
+            options = {"transform": noisy, "mask_key": "mask", "last_batch": "pad", **options}
+            loader = DataLoader(dataset, sharding=sharding, **options)
+            loader.peek()  # finds out that the transform draws, and so reads twice
+            for expected, alone in Loader(range(37), **options).steps():
+                dataset.reads.clear()
+                loader.seek(alone.update)
+                batch, step = take(
+                    loader.steps(), alone.index % (options.get("micro_batches", 1)) + 1
+                )[-1]
+                for key in expected:
+                    assert_holds(batch[key], expected[key])
+                assert_holds(step.weights, alone.weights)
+                assert_holds(step.random(4, key=1), alone.random(4, key=1))
+                rows = {
+                    r
+                    for s in batch["id"].addressable_shards
+                    for r in range(len(alone.ids))[s.index[0]]
+                }
+                assert dataset.reads[-len(rows) :] == alone.ids[sorted(rows)].tolist(), name
+                assert len(dataset.reads) == len(rows) * (
+                    step.index % options.get("micro_batches", 1) + 1
+                )
+
+
+def check_a_jitted_mean_is_exact_on_every_mesh():
+    mean = jax.jit(lambda values, weights: (values * weights).sum())
+    for name, sharding in shardings().items():
+        if name != "unequal shares":
+            loader = DataLoader(
+                range(21), global_batch_size=16, sharding=sharding, last_batch="short"
+            )
+            means = [mean(batch, step.weights) * step.loss_scale for batch, step in loader.steps()]
+            assert [float(m.addressable_data(0)) for m in means] == pytest.approx([7.5, 18])
+
+
+def check_a_host_reads_the_rows_of_every_sharding_in_a_tree():
+    tree = {"id": on(range(8), (8,), "a"), "x": on(range(7, -1, -1), (2, 4), "a")}
+    batch = DataLoader(data(16), global_batch_size=16, sharding=tree).peek()
+    assert_holds(batch["id"], data(16)["id"])
+    assert_holds(batch["x"], data(16)["x"])
+
+
+def check_pmap_sums_over_all_hosts():
+    gather = jax.pmap(lambda x: jax.lax.all_gather(x, "all"), "all")
+    loader = DataLoader(range(37), 8, layout="pmap", shuffle=True, seed=3)
+    for batch, step in loader.steps():
+        assert batch.shape == step.mask.shape == (4, 2)
+        ids, mask = (np.asarray(gather(x)[0]) for x in (batch, step.mask))
+        assert ids[mask].tolist() == Loader(range(37), **OPTIONS).ids_at(step.update).tolist()
+
+
+def check_each_host_opens_its_share_of_a_partitioned():
+    def source(opened):
+        return Partitioned(
+            lambda groups: opened.extend(groups) or flat(range(5 * g, 5 * g + 5) for g in groups),
+            [5] * 15,
+        )
+
+    expected = updates([Loader(source([]), **OPTIONS)])
+    for name in ("flat", "interleaved", "2x4"):
+        opened = []
+        loader = DataLoader(source(opened), sharding=shardings()[name], **OPTIONS)
+        steps = [gathered(batch)[gathered(step.mask)].tolist() for batch, step in loader.steps()]
+        assert list(map(sorted, steps)) == list(map(sorted, expected))
+        assert len(opened) <= 9
+
+
+def check_shares_split_by_hand_end_together():
+    share = [range(9), range(9, 30)][jax.process_index()]
+    steps = with_masks(DataLoader(Presplit(share, [9, 21]), 4, shuffle=True))
+    assert sorted(flat(gathered(b)[gathered(s.mask)].tolist() for b, s in steps)) == [*range(30)]
+    assert {step.loss_scale for _, step in steps} == {1}
+    with pytest.raises(ConfigError, match="batch_size needs hosts that hold equally many"):
+        DataLoader(range(9), 3, sharding=shardings()["unequal shares"])
+
+
+def check_a_host_can_read_alone():
+    batch = DataLoader(range(8), 8, distributed=False).peek()
+    assert (batch.tolist(), len(batch.devices())) == (list(range(8)), 4)
+    with pytest.raises(ConfigError, match="spans several hosts"):
+        DataLoader(range(8), 8, distributed=False, sharding=shardings()["flat"])
+
+
+def check_a_seed_that_differs_by_host_is_an_error():
+    loader = DataLoader(range(64), global_batch_size=16, seed=jax.process_index())
+    multihost_utils.sync_global_devices("built")
+    with pytest.raises(ConfigError, match="disagree on seed"):
+        next(iter(loader))
+
+
+def check_orbax_saves_the_state_beside_a_model():
+    import orbax.checkpoint as ocp
+
+    loader = DataLoader(range(100), **OPTIONS)
+    model = {"weight": take(loader, 2)[-1]}
+    items = {"model": ocp.args.StandardSave(model), "data": ocp.args.JsonSave(loader.state_dict())}
+    with ocp.CheckpointManager(shared_folder() / "saved") as manager:
+        assert manager.save(2, args=ocp.args.Composite(**items))
