@@ -114,7 +114,7 @@ def with_grain(workers: int, *, vectorised: bool) -> Iterable[Any]:
 
 
 def with_tf_data() -> Iterable[Any]:
-    """AlgoPerf's order of stages: repeat, shuffle 16 batches, augment statelessly, batch, prefetch."""
+    """AlgoPerf's stages: repeat, shuffle 16 batches, augment statelessly, batch and prefetch."""
     import tensorflow as tf
 
     def augment(index: Any, sample: dict[str, Any]) -> dict[str, Any]:
@@ -124,7 +124,7 @@ def with_tf_data() -> Iterable[Any]:
         image = tf.cast(tf.image.stateless_random_flip_left_right(image, flip), tf.float32)
         return {**sample, "inputs": (image - 255 * MEAN) / (255 * STD)}
 
-    dataset = tf.data.Dataset.from_tensor_slices(data()).cache().repeat().shuffle(16 * ROWS)
+    dataset = tf.data.Dataset.from_tensor_slices(data()).repeat().shuffle(16 * ROWS)
     dataset = dataset.enumerate().map(augment, tf.data.AUTOTUNE).batch(ROWS, drop_remainder=True)
     return placed(dataset.prefetch(tf.data.AUTOTUNE).as_numpy_iterator())
 
