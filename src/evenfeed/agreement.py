@@ -79,19 +79,23 @@ class Agreement:
 
     def compare_position(self, ranks: Ranks, epoch: int, index: int) -> None:
         """Warn if another rank was elsewhere when it first came to the loop that is starting."""
-        peers = None if self._key is None else self._find_peers(ranks)
-        if peers is None or (loop := _call_site()) in self._loops:
+        if self._key is None or (loop := _call_site()) in self._loops:
             return
-        store, ranks = peers
         self._loops.add(loop)
         mine = f"batch {index} of epoch {epoch}"
-        with contextlib.suppress(RuntimeError):
-            first = store.compare_set(f"{self._key}/{loop}", "", mine).decode()
-            if first != mine:
-                warn(
-                    f"Rank {ranks.rank} starts at {mine}, but another rank at {first}, so they "
-                    "will overlap or fall out of step. Load the state, and call set_epoch, on all."
-                )
+        if (first := self.first(ranks, str(loop), mine)) != mine:
+            warn(
+                f"This rank starts at {mine}, but another rank at {first}, so they will overlap "
+                "or fall out of step. Load the state, and call set_epoch, on all."
+            )
+
+    def first(self, ranks: Ranks, name: str, mine: str) -> str:
+        """The value that the earliest rank gave under this name."""
+        peers = None if self._key is None else self._find_peers(ranks)
+        if peers is not None:
+            with contextlib.suppress(RuntimeError):
+                return str(peers.store.compare_set(f"{self._key}/{name}", "", mine).decode())
+        return mine
 
 
 def _call_site() -> int:

@@ -78,7 +78,7 @@ def test_only_what_follows_the_tokens_is_padded_to_the_spec():
 
 def test_a_sample_longer_than_declared_is_named():
     loader = Loader([[1], [1] * 5], batching=budget(1, 4), collate_fn=Pad())
-    with pytest.raises(SampleError, match=r"^Sample 1 has 5 tokens.*spec is 4") as caught:
+    with pytest.raises(SampleError, match=r"^Sample 1 has 5 tokens.*pad to 4") as caught:
         loader.peek()
     assert caught.value.ids == (1,)
 

@@ -1,6 +1,7 @@
 """Checks for one host with 8 devices."""
 
 import contextlib
+import dataclasses
 import gc
 import io
 import os
@@ -104,8 +105,31 @@ def check_a_tree_of_shardings_and_what_stays_on_the_host():
     assert DataLoader(data(16), 8, sharding=sharded("data", None)).peek()["id"].shape == (8,)
     with pytest.raises(ConfigError, match=r"none for batch\['id'\]"):
         DataLoader(dataset, 8, sharding={"x": sharded()}).peek()
-    with pytest.raises(ConfigError, match=r"batch cannot be placed as float32\[8, 3\]"):
+    with pytest.raises(ConfigError, match=r"batch, of shape \(8, 3\), cannot be placed"):
         DataLoader(np.ones((8, 3)), 8, sharding=sharded("data", "model")).peek()
+
+
+def check_classes_tables_and_the_mesh_that_is_set():
+    @dataclasses.dataclass
+    class Record:
+        x: object
+        table: object
+
+    class Node:
+        def __init__(self, x, table):
+            self.x, self.table = x, table
+
+    jax.tree_util.register_pytree_node(
+        Node, lambda n: ((n.x, n.table), None), lambda _, c: Node(*c)
+    )
+    for kind in (Record, Node):
+        tree = kind(sharded("data"), sharded())
+        options = {"batch_transform": lambda ids, _, kind=kind: kind(ids, np.ones(3))}
+        batch = DataLoader(range(8), 8, sharding=tree, **options).peek()
+        assert (type(batch), batch.x.sharding, batch.table.shape) == (kind, tree.x, (3,))
+    with jax.set_mesh(jax.make_mesh((4, 2), ("data", "model"))):
+        batch = DataLoader(range(8), 8).peek()
+        assert (jax.jit(lambda x: x.sum())(batch), batch.addressable_data(0).shape) == (28, (1,))
 
 
 def check_an_integer_that_would_be_narrowed_wrongly_is_an_error_at_its_turn():

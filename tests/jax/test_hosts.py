@@ -36,6 +36,7 @@ def test_workers_need_no_torch_no_fork_no_main_guard_and_no_accelerator(tmp_path
         from evenfeed.jax import DataLoader
 
         jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_threefry_partitionable", False)
         print(jax.jit(lambda x: x + 1)(1))
         warnings.simplefilter("error")
         table = jnp.arange(64) * 2
@@ -46,7 +47,8 @@ def test_workers_need_no_torch_no_fork_no_main_guard_and_no_accelerator(tmp_path
             platforms: str
 
         def look_up(id, context):
-            return Sample(table[id] + context.rng.random(), os.environ.get("JAX_PLATFORMS", ""))
+            noise = jax.random.uniform(jax.random.key(id), (2,))[1] + context.rng.random()
+            return Sample(table[id] + noise, os.environ.get("JAX_PLATFORMS", ""))
 
         def run(workers):
             loader = DataLoader(range(64), 8, shuffle=True, transform=look_up, num_workers=workers)

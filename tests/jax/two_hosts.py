@@ -6,7 +6,7 @@ import pytest
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from evenfeed import ConfigError, Loader, Partitioned, Presplit, Schedule
+from evenfeed import ConfigError, Loader, Pad, Partitioned, Presplit, Schedule
 from evenfeed.jax import DataLoader
 from tests.distributed.launch import shared_folder
 from tests.support import Logged, flat, take, updates, with_masks
@@ -96,6 +96,27 @@ def check_a_host_reads_the_rows_of_every_sharding_in_a_tree():
     batch = DataLoader(data(16), global_batch_size=16, sharding=tree).peek()
     assert_holds(batch["id"], data(16)["id"])
     assert_holds(batch["x"], data(16)["x"])
+
+
+def check_replicas_agree_on_what_is_drawn_for_a_whole_batch():
+    overlapping = on([0, 1, 2, 4, 3, 5, 6, 7], (4, 2), "a")
+    noise = {"batch_transform": lambda batch, _: np.random.rand(len(batch))}
+    batch = DataLoader(range(8), global_batch_size=8, sharding=overlapping, **noise).peek()
+    assert_holds(batch, Loader(range(8), 8, **noise).peek())
+
+
+def check_hosts_that_make_other_shapes_are_told():
+    texts = [np.ones(length, np.int32) for length in range(1, 17)]
+    assert DataLoader(texts, global_batch_size=16, collate_fn=Pad(to=20)).peek().shape == (16, 20)
+    loader = DataLoader(texts, global_batch_size=16, collate_fn=Pad())
+    if jax.process_index() == 0:
+        loader.peek()
+    multihost_utils.sync_global_devices("peeked")
+    if jax.process_index() == 1:
+        with pytest.raises(ConfigError, match=r"here are int32\[16\], but were int32\[8\]"):
+            loader.peek()
+    with pytest.raises(ConfigError, match="one item a row"):
+        DataLoader(range(16), global_batch_size=16, collate_fn=lambda _: np.ones(4)).peek()
 
 
 def check_pmap_sums_over_all_hosts():

@@ -29,7 +29,7 @@ class Pad:
         values: Pads other sequences, by key or place, if not with 0, or -100 for `labels`.
             None stacks one as it is.
         side: Where the padding goes.
-        to: `"longest"` ignores the spec, for one that is no length.
+        to: A length of its own, or `"longest"`, in place of the spec.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class Pad:
         *,
         values: Mapping[Any, float | None] | None = None,
         side: Literal["right", "left"] = "right",
-        to: Literal["spec", "longest"] = "spec",
+        to: Literal["spec", "longest"] | int = "spec",
     ) -> None:
         is_number = isinstance(value, int | float | np.number)
         if not (is_number and isinstance(values or {}, Mapping)):
@@ -48,7 +48,7 @@ class Pad:
             )
         self._value, self._values = value, {**_VALUES, **(values or {})}
         self._left = options.one_of("side", side, ("right", "left")) == "left"
-        self._to_spec = options.one_of("to", to, ("spec", "longest")) == "spec"
+        self._to = to if to in ("spec", "longest") else options.integer("to, if no name,", to, 1)
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         first = samples[0]
@@ -69,7 +69,7 @@ class Pad:
         }
         tokens = self._find_tokens(sequences)
         lengths = list(map(len, sequences[tokens]))
-        length = _length_to_pad_to(lengths, step if self._to_spec else None)
+        length = _length_to_pad_to(lengths, self._to, step)
         if masked and _MASK not in columns:
             columns[_MASK] = sequences[_MASK] = [np.ones(n, np.int64) for n in lengths]
 
@@ -124,16 +124,16 @@ def _is_sequence(value: Any) -> bool:
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
-def _length_to_pad_to(lengths: list[int], step: Step | None) -> int:
-    longest, spec = max(lengths), step and step.spec
-    if step is None or not isinstance(spec, int | np.integer) or isinstance(spec, bool):
+def _length_to_pad_to(lengths: list[int], to: str | int, step: Step | None) -> int:
+    longest, length = max(lengths), (step and step.spec) if to == "spec" else to
+    if not isinstance(length, int | np.integer) or isinstance(length, bool):
         return longest
-    if longest > spec:
-        id = int(step.ids[lengths.index(longest)])
+    if longest > length:
+        ids = () if step is None else (int(step.ids[lengths.index(longest)]),)
         raise SampleError(
-            f"Sample {id} has {longest} tokens, but its step's spec is {spec}. Give TokenBudget "
-            "the lengths that samples have after the transform, or cut them to context.spec. If "
-            'the spec is no length, pass Pad(to="longest").',
-            (id,),
+            f"{f'Sample {ids[0]}' if ids else 'A sample'} has {longest} tokens, too many to pad to "
+            f"{length}. Cut it, or give TokenBudget the lengths that samples have after the "
+            'transform. If the spec is no length, pass Pad(to="longest").',
+            ids,
         )
-    return int(spec)
+    return int(length)

@@ -71,7 +71,7 @@ class TokenBudget(Keyed):
         raise ConfigError(
             f"With rows_multiple_of={self._rows} on {split.describe()}, {fault}. Pass "
             f"rows_multiple_of={blocks}{more}, which changes the steps. To keep them, have ranks "
-            f"times micro_batches be one of {divisors}."
+            f"(or devices) times micro_batches be one of {divisors}."
         )
 
 

@@ -195,7 +195,8 @@ def _cannot_start(error: Exception) -> WorkerError:
     remedy = (
         "Use fewer workers, or raise the limit (see ulimit -a)."
         if isinstance(error, OSError)
-        else "Workers that are not forked need a dataset that can be pickled, and a daemon "
-        'process can have no workers. Otherwise use worker_type="thread".'
+        else "Workers that are not forked need a dataset that can be pickled, with the script's "
+        'globals that it uses unless the script has `if __name__ == "__main__":`. A daemon process '
+        'can have no workers. Otherwise use worker_type="thread".'
     )
     return WorkerError(f"Could not start worker processes: {error}. {remedy}")

@@ -1,11 +1,11 @@
 """`Loader` for JAX: the sharding decides which rows this host reads."""
 
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from typing import Any, Literal
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, get_mesh
 
 from evenfeed import options
 from evenfeed.errors import ConfigError
@@ -15,6 +15,7 @@ from evenfeed.fetch.framework import Framework
 from evenfeed.jax.hosts import find_hosts
 from evenfeed.jax.placing import Devices
 from evenfeed.jax.rows import Rows, find_rows, rows_by_host
+from evenfeed.jax.shapes import SameShapes
 from evenfeed.loader import Loader
 from evenfeed.plan.batching import LastBatch
 from evenfeed.plan.hashing import derive_key
@@ -32,7 +33,8 @@ class DataLoader(Loader):
     Args:
         batch_size: Rows per host and batch.
         sharding: A `NamedSharding`, or a tree of them shaped like the batch, in which None keeps
-            a part on the host. By default, rows are spread over all devices.
+            a part on the host. By default, rows are spread over all devices, or over those
+            of the mesh that `jax.set_mesh` has set.
         layout: `"jit"` for global arrays, or `"pmap"` for `[local devices, rows, ...]`.
         last_batch: `"pad"` by default, so that nothing is compiled again.
         seed: An integer or a JAX key, equal on all hosts.
@@ -59,7 +61,8 @@ class DataLoader(Loader):
 
     def _open(self, dataset: Any, settings: Settings) -> Feed:
         intent = settings.intent
-        sharding, rows = self._lay_out(alone=intent.ranks is not None)
+        by_batch = bool(settings.recipe.collate_fn or settings.recipe.batch_transform)
+        sharding, rows = self._lay_out(alone=intent.ranks is not None, alike=by_batch)
         splits_itself = isinstance(dataset, Presplit | Partitioned)
         if intent.ranks is None:
             _require_initialised()
@@ -70,6 +73,8 @@ class DataLoader(Loader):
                 or self._pmap
             ):
                 intent = replace(intent, find_peers=find_hosts)
+                if jax.process_count() > 1:
+                    settings = replace(settings, finish=SameShapes(pmap=self._pmap))
         elif all(s.is_fully_addressable for s in jax.tree.leaves(sharding)):
             intent = replace(intent, shards=rows.shards, held=rows.held)
         else:
@@ -85,9 +90,12 @@ class DataLoader(Loader):
             _on_host(dataset), replace(settings, intent=intent, destination=devices)
         )
 
-    def _lay_out(self, *, alone: bool) -> tuple[Any, Rows]:
-        if self._sharding is not None:
-            return self._sharding, find_rows(jax.tree.leaves(self._sharding))
+    def _lay_out(self, *, alone: bool, alike: bool) -> tuple[Any, Rows]:
+        sharding = self._sharding
+        if sharding is None and not (self._pmap or (mesh := get_mesh()).empty):
+            sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        if sharding is not None:
+            return sharding, find_rows(jax.tree.leaves(sharding), alike=alike)
         devices = jax.local_devices() if alone or self._pmap else jax.devices()
         sharding = NamedSharding(Mesh(np.array(devices), ("batch",)), PartitionSpec("batch"))
         return sharding, rows_by_host() if self._pmap and not alone else find_rows([sharding])
@@ -123,7 +131,9 @@ def _on_host(column: Any) -> Any:
 
 
 def _check_shardings(tree: Any) -> Any:
-    def check(sharding: Any) -> NamedSharding:
+    def check(sharding: Any) -> Any:
+        if is_dataclass(sharding):  # one that JAX does not know
+            return _check_shardings({f.name: getattr(sharding, f.name) for f in fields(sharding)})
         if isinstance(sharding, jax.sharding.SingleDeviceSharding):
             mesh = Mesh(np.array(list(sharding.device_set)), ("batch",))
             return NamedSharding(mesh, PartitionSpec())

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -68,10 +68,15 @@ class Devices(Destination, Transfer):
         leaves, tree = jax.tree.flatten(value)  # a class that is registered with JAX
         if jax.tree_util.treedef_is_leaf(tree):
             return value
+        if not isinstance(sharding, NamedSharding):
+            sharding = jax.tree.leaves(sharding, is_leaf=lambda part: part is None)
         return jax.tree.unflatten(tree, [walk(leaf, at) for at, leaf in enumerate(leaves)])
 
     def _place(self, array: Array, sharding: NamedSharding, path: str) -> jax.Array:
         shards, held, _ = self._rows
+        if len(held) == shards and not self._pmap:  # nothing need be known of its rows
+            array = _private(array, path)
+            return _assemble(array.shape, sharding, array.__getitem__, path)
         size, odd = divmod(len(array), len(held))
         if odd or not size:
             raise ConfigError(
@@ -89,14 +94,19 @@ class Devices(Destination, Transfer):
             start = held.index(rows.start // size) * size
             return array[start : start + len(rows), *index[1:]]
 
-        shape = size * shards, *array.shape[1:]
-        try:
-            return jax.make_array_from_callback(shape, of_rows(sharding, array.ndim), part)
-        except (ValueError, TypeError) as error:
-            raise ConfigError(
-                f"{path} cannot be placed as {array.dtype}{list(shape)}: {error} Change the array, "
-                "or pass a tree of shardings that gives it another, or None."
-            ) from error
+        return _assemble((size * shards, *array.shape[1:]), sharding, part, path)
+
+
+def _assemble(
+    shape: tuple[int, ...], sharding: NamedSharding, part: Callable[[Any], Array], path: str
+) -> jax.Array:
+    try:
+        return jax.make_array_from_callback(shape, of_rows(sharding, len(shape)), part)
+    except (ValueError, TypeError) as error:
+        raise ConfigError(
+            f"{path}, of shape {shape}, cannot be placed: {error} Change the array, or pass a tree "
+            "of shardings that gives it another, or None."
+        ) from error
 
 
 def _part(sharding: Any, key: Any) -> Any:
@@ -122,7 +132,7 @@ def _private(array: Array, path: str) -> Array:
     if dtype.kind in "iu" and (wrong := narrow != array).any():
         raise ConfigError(
             f"{path} holds {array[wrong][0]}, which JAX would turn into {narrow[wrong][0]} as "
-            f'{dtype}. Call jax.config.update("jax_enable_x64", True), or split the number in two, '
-            "or keep it on the host with None in a tree of shardings."
+            f'{dtype}. Call jax.config.update("jax_enable_x64", True), or keep the number on the '
+            "host: as a string, or with None in a tree of shardings."
         )
     return narrow

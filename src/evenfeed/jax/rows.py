@@ -28,8 +28,12 @@ def of_rows(sharding: NamedSharding, ndim: int = 1) -> NamedSharding:
     return NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
 
 
-def find_rows(shardings: Sequence[NamedSharding]) -> Rows:
-    """A host needs every row that any of its devices holds of any array."""
+def find_rows(shardings: Sequence[NamedSharding], *, alike: bool = False) -> Rows:
+    """A host needs every row that any of its devices holds of any array.
+
+    With `alike`, hosts that share a row read the very same rows, so that what depends on the whole
+    batch comes out the same on both.
+    """
     by_rows = [of_rows(sharding) for sharding in shardings]
     devices = math.lcm(*(sharding.mesh.size for sharding in by_rows))
     shards = math.lcm(*(devices // sharding.shard_shape((devices,))[0] for sharding in by_rows))
@@ -42,6 +46,12 @@ def find_rows(shardings: Sequence[NamedSharding]) -> Rows:
             f"The sharding has no device of host {jax.process_index()}, which therefore needs no "
             "rows. Build the loader only on the hosts of its mesh."
         )
+    groups: list[set[int]] = []
+    for own in by_host.values() if alike else ():
+        merged = own.union(*(group for group in groups if group & own))
+        groups = [*(group for group in groups if not group & own), merged]
+    for own in by_host.values():
+        own.update(*(group for group in groups if group & own))
     held = tuple(sorted(by_host[jax.process_index()]))
     distinct = sorted({tuple(sorted(own)) for own in by_host.values()})
     even = all(len(own) * len(distinct) == shards for own in distinct)

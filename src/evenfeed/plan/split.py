@@ -48,7 +48,9 @@ class Split(NamedTuple):
         among = f"{self.world_size} rank(s)"
         if self.shards > 1:
             among = f"{self.world_size * self.shards} devices"
-        return f"{among} with micro_batches={self.micro_batches}"
+        return (
+            among if self.micro_batches == 1 else f"{among} with micro_batches={self.micro_batches}"
+        )
 
     def rows_kept(self, rows: int, real: int) -> int:
         return max(real, 1) if self.trims_filler else rows

@@ -53,6 +53,10 @@ class CropFlipNormalize:
         self._key = key
 
     def __call__(self, batch: Any, step: Step) -> Any:
+        if not isinstance(step, Step):
+            raise ConfigError(
+                "CropFlipNormalize works on whole batches. Pass it as batch_transform."
+            )
         if not isinstance(batch, Mapping | tuple | list):
             return self._apply(batch, step)
         parts = dict(batch.items() if isinstance(batch, Mapping) else enumerate(batch))
