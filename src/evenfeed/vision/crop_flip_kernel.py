@@ -14,61 +14,44 @@ from evenfeed.fetch.collate import Array
 def compile_kernel(
     height: int, width: int, channels: int, padding: int, from_planar: bool, planar: bool
 ) -> Callable[..., None]:
-    """Shapes are constants and indices unsigned, which is what lets the loops be vectorised.
-
-    Each image goes, mirrored or not, onto a black canvas that stays in the cache, and from there
-    to its place. Both layouts are planes of lines: one plane of whole pixels, or one a channel.
-    """
-    planes, pixel = (channels, 1) if planar else (1, channels)
-    x_stride, channel_stride = (1, height * width) if from_planar else (channels, 1)
-    line, canvas_line, canvas_height = (
-        width * pixel,
-        (width + 2 * padding) * pixel,
-        height + 2 * padding,
-    )
+    """Shapes are constants and indices unsigned, so that the inner loop is loads and stores."""
+    area = height * width
+    from_pixel, from_channel = (1, area) if from_planar else (channels, 1)
+    to_pixel, to_channel = (1, area) if planar else (channels, 1)
 
     def kernel(
         images: Array, draws: Array, flip: bool, scale: Array, shift: Array, out: Array
     ) -> None:
-        scales, shifts = np.empty(planes * line, np.float32), np.empty(planes * line, np.float32)
-        for at in range(planes * line):
-            channel = (at // line + at % pixel) % len(scale)
-            scales[at], shifts[at] = scale[channel], shift[channel]
-        canvas = np.zeros(planes * canvas_height * canvas_line, np.uint8)
+        values = np.empty(channels * 256, np.float32)  # of each byte, in each channel
+        for at in range(channels * 256):
+            channel = at // 256 % len(scale)
+            values[at] = at % 256 * scale[channel] + shift[channel]
 
         for row in range(len(draws)):
-            top, left = (
-                int(draws[row, 0] * (2 * padding + 1)),
-                int(draws[row, 1] * (2 * padding + 1)),
-            )
-            mirror = flip and draws[row, 2] < 0.5
-            if mirror:
-                left = 2 * padding - left
-            for plane in range(planes):
-                for y in range(height):
-                    source = (
-                        row * channels * height * width
-                        + plane * channel_stride
-                        + y * width * x_stride
-                    )
-                    target = (plane * canvas_height + y + padding) * canvas_line + padding * pixel
-                    if mirror:
-                        for x in range(width):
-                            for c in range(pixel):
-                                at = source + (width - 1 - x) * x_stride + c * channel_stride
-                                canvas[np.uint64(target + x * pixel + c)] = images[np.uint64(at)]
-                    else:
-                        for x in range(width):
-                            for c in range(pixel):
-                                at = source + x * x_stride + c * channel_stride
-                                canvas[np.uint64(target + x * pixel + c)] = images[np.uint64(at)]
-                for y in range(height):
-                    source = (plane * canvas_height + y + top) * canvas_line + left * pixel
-                    target = ((row * planes + plane) * height + y) * line
-                    for x in range(line):
-                        factor = np.uint64(plane * line + x)
-                        value = canvas[np.uint64(source + x)] * scales[factor] + shifts[factor]
-                        out[np.uint64(target + x)] = value
+            top = int(draws[row, 0] * (2 * padding + 1)) - padding
+            left = int(draws[row, 1] * (2 * padding + 1)) - padding
+            # Column x shows the image's column `first + x * way`, from `start` up to `stop`.
+            if flip and draws[row, 2] < 0.5:
+                first, way, margin = left + width - 1, -1, left
+            else:
+                first, way, margin = left, 1, -left
+            for y in range(height):
+                inside = 0 <= y + top < height
+                start = min(max(margin, 0), width) if inside else width
+                stop = max(min(width + margin, width), start)
+                source = row * area * channels + ((y + top) * width + first) * from_pixel
+                target = row * area * channels + y * width * to_pixel
+                for x in range(start):
+                    for c in range(channels):
+                        out[np.uint64(target + x * to_pixel + c * to_channel)] = values[c * 256]
+                for x in range(start, stop):
+                    for c in range(channels):
+                        byte = images[np.uint64(source + x * way * from_pixel + c * from_channel)]
+                        value = values[np.uint64(c * 256 + byte)]
+                        out[np.uint64(target + x * to_pixel + c * to_channel)] = value
+                for x in range(stop, width):
+                    for c in range(channels):
+                        out[np.uint64(target + x * to_pixel + c * to_channel)] = values[c * 256]
 
     compiled = numba.njit(nogil=True)(kernel)
     with contextlib.suppress(RuntimeError):  # there is no folder that can be written to
