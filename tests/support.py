@@ -31,6 +31,13 @@ class Calls:
         return self.function(id)
 
 
+class Many(Calls):
+    """Reads a batch's samples in one call."""
+
+    def __getitems__(self, ids):
+        return [self.function(id) for id in ids]
+
+
 class Logged:
     """Sample i is i. It lists the reads of this process."""
 

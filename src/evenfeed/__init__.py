@@ -23,6 +23,7 @@ from evenfeed.sources.ranges import Ranges
 from evenfeed.sources.shared_list import SharedList
 from evenfeed.sources.stream import Stream
 from evenfeed.sources.weighted import Weighted
+from evenfeed.stats import Stats
 
 if TYPE_CHECKING:
     from evenfeed.auditing.audit import audit
@@ -44,6 +45,7 @@ __all__ = [
     "Schedule",
     "SharedList",
     "StateError",
+    "Stats",
     "Step",
     "Stream",
     "TokenBudget",

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from evenfeed.errors import ConfigError, warn
 from evenfeed.plan.hashing import derive_key
-from evenfeed.ranks import Ranks, group_store, process_group, store_key
+from evenfeed.ranks import ALONE, Ranks, group_ranks, group_store, process_group, store_key
 
 _built: Counter[int] = Counter()
 
@@ -28,6 +28,11 @@ def group_peers(ranks: Ranks) -> Peers | None:
     if group is None or ranks.world_size == 1 or ranks.world_size != group.get_world_size():
         return None
     return Peers(group_store(), ranks)
+
+
+def all_peers(_: Ranks) -> Peers | None:
+    """For a loader that model-parallel peers share: they too must agree."""
+    return group_peers(group_ranks() or ALONE)
 
 
 class Agreement:

@@ -4,10 +4,12 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from evenfeed.engine.auto import Tuner
 from evenfeed.engine.base import Engine
 from evenfeed.engine.choose import choose_engine
 from evenfeed.engine.delivering import Delivering
 from evenfeed.fetch.fetcher import Fetcher
+from evenfeed.fetch.mending import Mended, MendedPlan
 from evenfeed.fetch.reader import Reader
 from evenfeed.plan.batching import FIXED
 from evenfeed.plan.hashing import Ids
@@ -17,16 +19,19 @@ from evenfeed.plan.step import MaskWatch, Step, StepStyle
 from evenfeed.planner import Planner
 from evenfeed.position import Position
 from evenfeed.settings import Settings
+from evenfeed.skips import Skips
 from evenfeed.sources.partitioned import Partitioned
 from evenfeed.sources.presplit import Presplit
 from evenfeed.sources.weighted import Weighted
 from evenfeed.state import write_state
+from evenfeed.stats import Meter
 from evenfeed.world import World
 
 
 class Feed(Protocol):
     settings: Settings
     world: World
+    meter: Meter
 
     def batches(self) -> int:
         """In a whole epoch."""
@@ -92,6 +97,11 @@ class PlannedFeed:
         )
         self._planner = Planner(dataset, self._data, self.world)
         self._running: _Running | None = None
+        self.meter, most, workers = Meter(), settings.max_skipped, settings.workers
+        self._skips = None if most is None else Skips(most, self.meter.skipped)
+        # Only a worker can time out or be set up, so then there must be some from the start.
+        needs_workers = workers.timeout is not None or settings.framework.sets_up_workers
+        self._tuner = Tuner(workers.count) if workers.auto and not needs_workers else None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_running": None}
@@ -113,18 +123,15 @@ class PlannedFeed:
             self._running.fetcher.start_pass()
 
     def get(self) -> tuple[Any, Step]:
-        plan, epoch, index = self._planner.plan, self._position.epoch, self._position.index
-        if plan is None or index == 0 or self.world.group_appeared:
-            plan = self.plan()
-        running = self._run(plan)
-        batch = running.engine.get(epoch * plan.batches + index)
-        step, finish = Step(epoch, index, plan, running.style), self.settings.finish
-        return (batch if finish is None else finish(batch, step)), step
+        batch, step, skipped = self._fetch()
+        if self._skips is not None:
+            self._skips.note(step._rows[1], skipped)
+        return batch, step
 
     def peek(self) -> Any:
         self.plan()
         self._planner.check()
-        return self.get()[0]
+        return self._fetch()[0]
 
     def state(self, after: Step | None) -> dict[str, Any]:
         plan, epoch, index = self.plan(), self._position.epoch, self._position.index
@@ -167,6 +174,19 @@ class PlannedFeed:
             f"global batch {most}{plan.batching.global_size}"
         )
 
+    def _fetch(self) -> tuple[Any, Step, dict[int, str]]:
+        plan, epoch, index = self._planner.plan, self._position.epoch, self._position.index
+        if plan is None or index == 0 or self.world.group_appeared:
+            plan = self.plan()
+        running = self._run(plan)
+        batch = running.engine.get(epoch * plan.batches + index)
+        step, skipped = Step(epoch, index, plan, running.style), {}
+        if type(batch) is Mended:
+            step = Step(epoch, index, MendedPlan(plan, batch.mend), running.style)
+            batch, skipped = batch.batch, batch.mend.skipped
+        finish = self.settings.finish
+        return (batch if finish is None else finish(batch, step)), step, skipped
+
     def _reader(self, plan: Plan) -> Reader:
         if isinstance(self._data, Reader):
             return self._data
@@ -184,9 +204,9 @@ class PlannedFeed:
             fetcher = Fetcher(
                 self._reader(plan), settings.recipe, settings.framework, plan, made, seeded=seeded
             )
-            engine = choose_engine(fetcher, workers)
+            engine = choose_engine(fetcher, workers, self.meter.costs, self._tuner)
             if transfer := settings.destination.open():
-                engine = Delivering(engine, transfer)
+                engine = Delivering(engine, transfer, self.meter.costs)
             running = self._running = _Running(fetcher, engine, delivered, os.getpid())
         return running
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from time import perf_counter
 from typing import Any, Literal, Self
 
 from evenfeed import options
@@ -17,6 +18,7 @@ from evenfeed.plan.step import MaskWatch, Step
 from evenfeed.position import Pass, Position
 from evenfeed.ranks import Ranks
 from evenfeed.settings import Intent, Settings
+from evenfeed.stats import Stats
 
 _PEEKS_BEFORE_WARNING = 10
 
@@ -43,9 +45,12 @@ class Loader:
         batch_transform: `batch_transform(batch, step)`, applied in the worker.
         mask_key: Put `step.mask` into every batch under this key.
         num_workers: How many workers make batches ahead. With 0, the caller makes them.
+            `"auto"` finds the count by measuring.
         worker_type: `"process"` or `"thread"`.
         persistent_workers: Keep the workers, and their copy of the dataset, between epochs.
-        on_error: What a failing sample does: `"raise"`.
+        on_error: What a failing sample does: `"raise"`, or `"skip"`, which makes it filler.
+        max_skipped: The share of recent samples, or the count of samples, that may be skipped.
+        prefetch_bytes: The most memory for batches that are made ahead.
         timeout: Seconds to wait for a worker's batch.
         distributed: True to split among the ranks found, False to read everything here.
         rank: This process's place in the data-parallel group, if it is not to be detected.
@@ -68,16 +73,17 @@ class Loader:
         collate_fn: Callable[[list[Any]], Any] | None = None,
         batch_transform: Callable[[Any, Step], Any] | None = None,
         mask_key: str | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         worker_type: Literal["process", "thread"] = "process",
         persistent_workers: bool = True,
-        on_error: Literal["raise"] = "raise",
+        on_error: Literal["raise", "skip"] = "raise",
+        max_skipped: float = 0.5,
+        prefetch_bytes: int | None = None,
         timeout: float | None = None,
         distributed: bool | None = None,
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        options.one_of("on_error", on_error, ("raise",))
         sizes = options.check_sizes(
             batch_size, global_batch_size, batching, micro_batches, last_batch, uneven
         )
@@ -90,8 +96,11 @@ class Loader:
             may_split=ranks is not None or bool(distributed) or batch_size is None,
         )
         recipe = options.check_recipe(transform, collate_fn, batch_transform, mask_key)
-        workers = options.check_workers(num_workers, worker_type, persistent_workers, timeout)
-        settings = Settings(intent, recipe, workers, Framework(), Destination())
+        workers = options.check_workers(
+            num_workers, worker_type, persistent_workers, timeout, prefetch_bytes
+        )
+        most_skipped = options.check_skipping(on_error, max_skipped)
+        settings = Settings(intent, recipe, workers, Framework(), Destination(), most_skipped)
 
         self._dataset, self._position = dataset, Position()
         self._watch = MaskWatch(seen=mask_key is not None)
@@ -179,6 +188,10 @@ class Loader:
     def __bool__(self) -> bool:
         return True
 
+    def stats(self) -> Stats:
+        """Where the time went since the loader was built, and which samples were skipped."""
+        return self._feed.meter.stats()
+
     def close(self) -> None:
         """Stop the workers and free their memory. The position stays, and use starts them anew."""
         self._feed.close()
@@ -191,11 +204,12 @@ class Loader:
 
     def __repr__(self) -> str:
         feed, world, position = self._feed, self._feed.world, self._position
+        workers = feed.settings.workers
         return (
             f"<{type(self).__name__} of {feed.describe()}, "
             f"{'shuffled' if world.intent.shuffle else 'in order'}, seed {world.seed}, "
             f"rank {world.ranks.rank} of {world.ranks.world_size}, "
-            f"{feed.settings.workers.count} workers, "
+            f"{'up to ' if workers.auto else ''}{workers.count} workers, "
             f"at epoch {position.epoch}, batch {position.index}>"
         )
 
@@ -247,6 +261,7 @@ class Loader:
 
     def _hand_out(self, run: Pass) -> tuple[Any, Step]:
         self._position.require_current(run)
+        asked = perf_counter()
         try:
             batch, step = self._feed.get()
         except BaseException:
@@ -259,6 +274,7 @@ class Loader:
             self._filler_is_out |= real < rows
         if is_last:
             self._feed.rest()
+        self._feed.meter.note_batch(asked, first=run.handed_out == 1)
         return batch, step
 
     def _check_filler(self) -> None:

@@ -17,6 +17,7 @@ from evenfeed.plan.buckets import VariableBatching
 from evenfeed.plan.hashing import Ids
 from evenfeed.plan.split import Split
 from evenfeed.ranks import ALONE, Ranks
+from evenfeed.resources import cores_of_rank
 
 
 def integer(name: str, value: Any, least: int | None = None) -> int:
@@ -174,12 +175,22 @@ def check_recipe(transform: Any, collate_fn: Any, batch_transform: Any, mask_key
     )
 
 
-def check_workers(count: Any, type: Any, persistent: Any, timeout: Any) -> Workers:
+def check_skipping(on_error: Any, most: Any) -> int | float | None:
+    """How many samples may be skipped, or None if they are not."""
+    is_share = isinstance(most, float) and 0 <= most <= 1
+    checked = most if is_share else integer("max_skipped, if not a share from 0 to 1,", most, 0)
+    return checked if one_of("on_error", on_error, ("raise", "skip")) == "skip" else None
+
+
+def check_workers(count: Any, type: Any, persistent: Any, timeout: Any, nbytes: Any) -> Workers:
+    auto = isinstance(count, str) and count == "auto"
     workers = Workers(
-        integer("num_workers", count, 0),
+        cores_of_rank() if auto else integer('num_workers, if not "auto",', count, 0),
         one_of("worker_type", type, ("process", "thread")),
         flag("persistent_workers", persistent),
         None if timeout is None else seconds("timeout", timeout),
+        None if nbytes is None else integer("prefetch_bytes", nbytes, 1),
+        auto,
     )
     if workers.count and workers.type == "process" and os.name != "posix":
         raise ConfigError(

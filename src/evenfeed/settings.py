@@ -39,6 +39,7 @@ class Settings:
     workers: Workers
     framework: Framework
     destination: Destination
+    max_skipped: int | float | None = None  # None: a sample that fails is an error
     loss_divisor: int = 1  # what the training framework divides each loss by
     loss_scale: int | None = None  # if the framework does not average over the ranks
     peers_share_batches: bool = False
@@ -48,7 +49,9 @@ class Settings:
         """For the steps that workers see, and for those that the caller gets."""
         convert, scale = self.framework.convert, self.loss_scale or world_size * self.loss_divisor
         placed = partial(_convert_and_place, convert, self.destination)
-        made = StepStyle(convert, scale, watch, self.peers_share_batches)
+        made = StepStyle(
+            convert, scale, watch, self.peers_share_batches, self.max_skipped is not None
+        )
         return made, replace(made, convert=placed)
 
 

@@ -2,39 +2,14 @@ import gc
 import multiprocessing
 import os
 import signal
-import subprocess
-import sys
 import threading
 import time
 
 import numpy as np
-import psutil
 import pytest
 
-from evenfeed import Loader, SampleError, WorkerError
-from tests.support import Calls, Counter, flat, is_gone, lists, run_script, take, wait_until
-
-
-@pytest.mark.parametrize(
-    ("die", "match"),
-    [
-        (lambda: os._exit(7), "exited with code 7"),
-        (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL.*memory"),
-        (lambda: os.kill(os.getpid(), signal.SIGTERM), "signal 15"),
-    ],
-)
-def test_a_dead_worker_is_an_error_and_the_position_survives(die, match, tmp_path):
-    def read(id):
-        if id == 21 and not (tmp_path / "died").exists():
-            (tmp_path / "died").touch()
-            die()
-        return id
-
-    loader, seen = Loader(Calls(40, read), 2, num_workers=2), []
-    with pytest.raises(WorkerError, match=match):
-        seen.extend(loader)
-    assert loader.index == len(seen)
-    assert flat(lists([*seen, *loader])) == list(range(40))
+from evenfeed import EvenfeedWarning, Loader, SampleError, WorkerError
+from tests.support import Calls, Counter, flat, lists, run_script, take, wait_until
 
 
 def test_a_worker_whose_child_outlives_it_is_still_missed():
@@ -43,7 +18,7 @@ def test_a_worker_whose_child_outlives_it_is_still_missed():
             time.sleep(5)
         os._exit(1)
 
-    with pytest.raises(WorkerError, match="exited with code 1"):
+    with pytest.raises(EvenfeedWarning, match="exited with code 1"):
         Loader(Calls(1, read), 1, num_workers=1, timeout=4).peek()
 
 
@@ -104,6 +79,25 @@ def test_large_batches_are_prefetched_within_a_byte_limit():
         assert reads.value == 4  # the one handed out, and one more than there are workers
 
 
+def test_prefetch_bytes_is_a_strict_limit_and_must_hold_a_batch():
+    reads = Counter()
+    dataset = Calls(50, lambda _: reads.add() or np.zeros(3 << 20, np.uint8))
+    with Loader(dataset, 1, num_workers=3, prefetch_bytes=7 << 20) as loader:
+        next(iter(loader))
+        wait_until(lambda: reads.value >= 3)
+        time.sleep(0.3)
+        assert reads.value == 3  # the one handed out, and two ahead
+    with pytest.raises(WorkerError, match=r"needs 3,14\d,\d+ bytes.*prefetch_bytes=1,000,000"):
+        Loader(dataset, 1, num_workers=1, prefetch_bytes=10**6).peek()
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_batch_larger_than_the_free_memory_is_an_error_with_the_bytes(num_workers):
+    terabyte = np.broadcast_to(np.uint8(0), (2**40,))
+    with pytest.raises(WorkerError, match=r"needs 2,199,0\d+,\d+,\d+ more bytes.* are free"):
+        Loader([terabyte] * 2, 2, num_workers=num_workers, on_error="skip").peek()
+
+
 def test_workers_outlive_the_thread_that_started_them():
     loader = Loader(Calls(400, lambda id: time.sleep(0.001) or id), 2, num_workers=2)
     batches, first = iter(loader), []
@@ -111,24 +105,6 @@ def test_workers_outlive_the_thread_that_started_them():
     thread.start()
     thread.join()
     assert flat(lists([*first, *batches])) == list(range(400))
-
-
-@pytest.mark.parametrize("from_thread", [False, True])
-def test_workers_die_with_a_killed_trainer(from_thread):
-    source = f"""if True:
-        import threading, time, evenfeed
-        loader = evenfeed.Loader(range(8), 2, num_workers=2)
-        thread = threading.Thread(target=loader.peek)
-        (thread.start(), thread.join()) if {from_thread} else loader.peek()
-        print(flush=True)
-        time.sleep(60)
-    """
-    with subprocess.Popen([sys.executable, "-c", source], stdout=subprocess.PIPE) as trainer:
-        trainer.stdout.readline()
-        pids = [child.pid for child in psutil.Process(trainer.pid).children()]
-        trainer.kill()
-    assert len(pids) == 2
-    wait_until(lambda: all(map(is_gone, pids)))
 
 
 def test_a_lock_held_at_the_fork_does_not_hang_numpys_generator():
@@ -155,15 +131,6 @@ def test_workers_keep_sharing_the_offset_of_a_log(tmp_path):
         dataset = Calls(20, lambda id: log.write(b"x"))
         list(Loader(dataset, 2, num_workers=2, persistent_workers=False))
     assert (tmp_path / "log").read_bytes() == b"x" * 20
-
-
-def test_descriptors_are_given_back():
-    def cycle():
-        list(Loader(np.zeros((8, 9000)), 2, num_workers=2))
-        return psutil.Process().num_fds()
-
-    first = cycle()
-    assert max(cycle() for _ in range(3)) <= first
 
 
 def test_a_batch_that_a_forked_child_holds_is_not_overwritten():

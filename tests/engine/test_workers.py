@@ -1,6 +1,7 @@
 """What holds for every way of making batches."""
 
 import gc
+import sys
 import threading
 import time
 import traceback
@@ -9,13 +10,8 @@ import numpy as np
 import pytest
 
 from evenfeed import Loader, SampleError, WorkerError
+from tests.engine.engines import every_engine, every_pool, is_spawning
 from tests.support import Calls, Counter, flat, lists, take, wait_until, workers
-
-INLINE, PROCESSES, THREADS = {}, {"num_workers": 2}, {"num_workers": 2, "worker_type": "thread"}
-every_engine = pytest.mark.parametrize(
-    "engine", [INLINE, PROCESSES, THREADS], ids=["inline", "processes", "threads"]
-)
-every_pool = pytest.mark.parametrize("engine", [PROCESSES, THREADS], ids=["processes", "threads"])
 
 
 def image(id):
@@ -103,17 +99,20 @@ def test_every_stage_names_its_samples(engine, option, match):
 
 
 @every_pool
-def test_a_timeout_names_the_batch(engine):
-    loader = Loader(Calls(8, lambda id: time.sleep(3 * (id == 1)) or id), 2, timeout=0.3, **engine)
-    with pytest.raises(WorkerError, match=r"timeout=0.3 seconds for batch 0 .*\[0, 1\]"):
+@pytest.mark.filterwarnings("ignore:Worker")
+def test_a_timeout_names_the_sample(engine):
+    hangs = Calls(8, lambda id: time.sleep(9 * (id == 1)) or id)
+    loader = Loader(hangs, 2, timeout=3 if is_spawning() else 0.3, **engine)
+    with pytest.raises(WorkerError, match=r"timeout=\S+ seconds.* reading sample 1 of batch 0"):
         list(loader)
     assert (loader.epoch, loader.index) == (0, 0)
 
 
 @every_pool
+@pytest.mark.filterwarnings("ignore:Worker")
 def test_a_sample_that_exits_is_an_error_not_a_hang(engine):
     with pytest.raises(WorkerError, match="Worker"):
-        list(Loader(Calls(8, lambda id: exit(3)), 2, **engine))
+        list(Loader(Calls(8, lambda id: sys.exit(3)), 2, **engine))
 
 
 @every_pool

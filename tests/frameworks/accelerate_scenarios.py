@@ -16,7 +16,7 @@ from evenfeed.torch import DataLoader
 from examples import robot_policy
 from tests import streams
 from tests.distributed.launch import shared_folder
-from tests.support import flat, lists
+from tests.support import Calls, flat, lists
 
 
 def fresh(**options):
@@ -44,6 +44,7 @@ def gathers_exactly():
         "short": DataLoader(range(22), 8),
         "pad": DataLoader(range(22), 8, last_batch="pad"),
         "uneven": DataLoader(range(22), global_batch_size=5, uneven=True),
+        "skip": DataLoader(Calls(23, lambda id: id - (id > 3) + 0 // (id - 3)), 4, on_error="skip"),
         "micro": DataLoader(range(22), 2, micro_batches=2),
         "presplit": DataLoader(Presplit(share), 4),
         "stream": DataLoader(Stream(streams.Stateful(22)), 4),

@@ -6,6 +6,7 @@ import warnings
 from evenfeed import EvenfeedWarning
 from tests.distributed.launch import run_scenarios
 from tests.frameworks import accelerate_scenarios as accelerate
+from tests.frameworks import mesh_scenarios as mesh
 
 
 def scenarios(world_size):
@@ -19,6 +20,8 @@ def scenarios(world_size):
             accelerate.schedules,
             trainer.resumes_on_more_ranks,
             accelerate.shares_batches_among_model_parallel_peers,
+            mesh.splits_along_the_data_axes,
+            mesh.refuses_doubtful_meshes,
         ]
 
     from tests.frameworks import lightning_scenarios as lightning

@@ -175,3 +175,11 @@ def check_orbax_saves_the_state_beside_a_model():
     items = {"model": ocp.args.StandardSave(model), "data": ocp.args.JsonSave(loader.state_dict())}
     with ocp.CheckpointManager(shared_folder() / "saved") as manager:
         assert manager.save(2, args=ocp.args.Composite(**items))
+
+
+def check_a_skipped_sample_is_masked_in_the_global_array():
+    for name in ("interleaved", "replicated"):
+        options = {"sharding": shardings()[name], "transform": lambda id, _: id + 0 // (id - 5)}
+        steps = with_masks(DataLoader(range(37), on_error="skip", **OPTIONS, **options))
+        seen = flat(gathered(batch)[gathered(step.mask)].tolist() for batch, step in steps)
+        assert sorted(seen) == [id for id in range(37) if id != 5]

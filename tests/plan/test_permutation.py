@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from evenfeed import Loader
 from evenfeed.plan.order import Order
 from evenfeed.plan.permutation import permute
+from tests.support import take
 
 # The inputs are fixed, so these tests cannot flake; the bound only has to tell good from bad.
 SIGNIFICANCE = 1e-4
@@ -104,3 +106,16 @@ def test_ids_are_independent_of_positions(size):
 def test_the_order_never_changes(size, seed, epoch, expected):
     """Saved states rely on it."""
     assert ids(size, [0, 1, 2, size - 1], seed, epoch).tolist() == expected
+
+
+def test_a_rank_works_out_no_more_ids_among_4096_ranks_than_among_8(monkeypatch):
+    def ids_worked_out(world_size):
+        counts, ids = [], Order.ids
+        with monkeypatch.context() as patch:
+            patch.setattr(Order, "ids", lambda s, e, at: counts.append(len(at)) or ids(s, e, at))
+            loader = Loader(range(10**12), 32, shuffle=True, rank=7, world_size=world_size)
+            loader.seek(len(loader) // 2)
+            take(loader, 1000)
+        return sum(counts)
+
+    assert 32_000 <= ids_worked_out(4096) <= ids_worked_out(8) + 8192 < 50_000

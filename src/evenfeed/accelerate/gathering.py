@@ -33,7 +33,7 @@ def _all_rows_count(accelerator: Accelerator, step: Step) -> bool:
     """The same answer on every rank, since it decides which collectives follow."""
     split = step._plan.split
     is_full = step.global_size == step._plan.full_rows * split.blocks
-    return is_full and split.world_size == accelerator.num_processes
+    return is_full and not step._style.skips and split.world_size == accelerator.num_processes
 
 
 def _is_all_tensors(data: Any) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 
 from evenfeed.engine.base import MemoryHook
 from evenfeed.fetch.collate import Array
+from evenfeed.resources import require_memory
 
 # malloc gives larger blocks back to the system, so each batch would fault in fresh pages.
 _SMALLEST = 256 << 10
@@ -55,6 +56,7 @@ class Buffers:
             return np.empty(shape, dtype)
         memory = self._reuse(nbytes)
         if memory is None:
+            require_memory(nbytes)
             memory = np.empty(nbytes + ALIGNMENT, np.uint8)
             memory = memory[-memory.ctypes.data % ALIGNMENT :][:nbytes]
             if self._on_memory is not None:

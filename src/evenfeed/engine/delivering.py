@@ -1,10 +1,14 @@
 """Takes batches to where the caller wants them, one batch ahead."""
 
 import contextlib
+from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 from evenfeed.engine.base import Engine, MemoryHook
 from evenfeed.errors import EvenfeedError
+from evenfeed.fetch.mending import Mended
+from evenfeed.fetch.tracker import Costs, Stage
 
 
 class Transfer:
@@ -37,8 +41,8 @@ class Destination:
 class Delivering:
     """An engine whose batches are transferred, the next one as soon as it exists."""
 
-    def __init__(self, engine: Engine, transfer: Transfer) -> None:
-        self._engine, self._transfer = engine, transfer
+    def __init__(self, engine: Engine, transfer: Transfer, costs: Costs) -> None:
+        self._engine, self._transfer, self._costs = engine, transfer, costs
         self._ahead: dict[int, Any] = {}
 
     def get(self, number: int) -> Any:
@@ -47,7 +51,7 @@ class Delivering:
         if self._engine.ready(number + 1):
             with contextlib.suppress(EvenfeedError):  # it comes again at that batch's turn
                 self._ahead = {number + 1: self._start(number + 1)}
-        return self._transfer.finish(started)
+        return self._apply(self._transfer.finish, started)
 
     def ready(self, number: int) -> bool:
         return number in self._ahead
@@ -58,4 +62,10 @@ class Delivering:
         self._engine.close()
 
     def _start(self, number: int) -> Any:
-        return self._transfer.start(self._engine.get(number))
+        return self._apply(self._transfer.start, self._engine.get(number))
+
+    def _apply(self, phase: Callable[[Any], Any], batch: Any) -> Any:
+        began = perf_counter()
+        moved = Mended(phase(batch.batch), batch.mend) if type(batch) is Mended else phase(batch)
+        self._costs.seconds[Stage.TRANSFERRING] += perf_counter() - began
+        return moved

@@ -13,6 +13,7 @@ import time
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.random  # here, once, and not in every forked worker
 
 from evenfeed.engine.starting import keep_jax_on_the_cpu
 

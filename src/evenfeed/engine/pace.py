@@ -1,11 +1,13 @@
 """How much work goes in one task, and how many tasks are in flight."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any
 
 from evenfeed.engine.base import Result, Task, Workers
-from evenfeed.errors import EvenfeedError
+from evenfeed.errors import EvenfeedError, WorkerError
+from evenfeed.fetch.tracker import Tracker
 
 _TASKS_PER_WORKER = 4
 _BYTES_IN_FLIGHT = 256 << 20
@@ -29,9 +31,9 @@ class Pace:
             workers.count * (workers.prefetch_factor or _TASKS_PER_WORKER),
             max(2 * workers.count, 64),  # each takes descriptors
         )
-        self.tasks = workers.count  # until the size of a batch is known
+        self.tasks = 1 if workers.prefetch_bytes else workers.count  # until a size is known
         self.batches_per_task = 1
-        self._seconds = 0.0
+        self._seconds, self._largest = 0.0, 0
 
     def learn(self, result: Result) -> None:
         if not result.batches:
@@ -41,27 +43,40 @@ class Pace:
         # Quick to believe that batches have become cheap: the first ones never are.
         self._seconds = min(seconds, self._seconds + (seconds - self._seconds) / 2) or seconds
 
-        if self._workers.prefetch_factor is not None:
-            self.tasks = self.most_tasks  # the caller has said how many batches; keep to that
-            return
-        fit = min(_TASK_SECONDS / max(self._seconds, 1e-9), _TASK_BYTES / nbytes, _TASK_BATCHES)
-        self.batches_per_task = max(min(int(fit), 2 * self.batches_per_task), 1)
-        affordable = _BYTES_IN_FLIGHT // (nbytes * self.batches_per_task)
-        self.tasks = min(max(affordable, self._workers.count + 1), self.most_tasks)
+        workers, limit = self._workers, self._workers.prefetch_bytes
+        if limit is not None and nbytes > limit:
+            raise WorkerError(
+                f"One batch needs {nbytes:,} bytes, more than prefetch_bytes={limit:,}. Raise "
+                "that, or use smaller batches or num_workers=0."
+            )
+        if workers.prefetch_factor is None:  # else the caller has said how many batches
+            room = min(_TASK_BYTES, (limit or math.inf) / self.most_tasks)
+            fit = min(_TASK_SECONDS / max(self._seconds, 1e-9), room / nbytes, _TASK_BATCHES)
+            self.batches_per_task = max(min(int(fit), 2 * self.batches_per_task), 1)
+        if limit is not None:
+            self._largest = max(self._largest, nbytes)
+            tasks = max(limit // (self._largest * self.batches_per_task), 1)
+        elif workers.prefetch_factor is None:
+            tasks = max(_BYTES_IN_FLIGHT // (nbytes * self.batches_per_task), workers.count + 1)
+        else:
+            tasks = self.most_tasks
+        self.tasks = min(tasks, self.most_tasks)
 
 
 def run_task(
     task: Task,
+    tracker: Tracker,
     make: Callable[[int], Any],
     used_bytes: Callable[[], int],
     wanted: Callable[[], bool],
 ) -> Result:
     """Make a task's batches, in a worker of either type."""
-    start, batches = time.perf_counter(), []
+    start, batches = time.perf_counter(), list[Any]()
     try:
         for number in range(task.first, task.first + task.batches):
             if not wanted():
                 break
+            tracker.begin(len(batches))
             batches.append(make(number))
             if time.perf_counter() - start > _OVERRUN_SECONDS or used_bytes() > _OVERRUN_BYTES:
                 break

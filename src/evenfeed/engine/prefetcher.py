@@ -1,8 +1,6 @@
 """The engine with workers: keeps a pool busy ahead of the caller, and keeps the order."""
 
 import itertools
-import math
-import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -10,10 +8,10 @@ from typing import Any
 
 from evenfeed.engine.base import Pool, Task, Workers
 from evenfeed.engine.pace import Pace
-from evenfeed.errors import EvenfeedError, SampleError, WorkerError
+from evenfeed.engine.vigil import Vigil
+from evenfeed.errors import EvenfeedError, SampleError
+from evenfeed.fetch.tracker import Costs
 from evenfeed.plan.plan import Plan
-
-_LOOK_EVERY = 0.5  # seconds
 
 
 class Prefetcher:
@@ -21,12 +19,13 @@ class Prefetcher:
         self,
         plan: Plan,
         workers: Workers,
+        costs: Costs,
         open_pool: Callable[[int], Pool],
         *,
         crosses_epochs: bool,
     ) -> None:
         """`open_pool` is given the most tasks that will be in flight."""
-        self._plan, self._workers = plan, workers
+        self._plan, self._workers, self._costs = plan, workers, costs
         self._open_pool, self._crosses_epochs = open_pool, crosses_epochs
         self._pool: Pool | None = None
         self._pace = Pace(workers)
@@ -99,20 +98,22 @@ class Prefetcher:
             del error  # a cycle through this frame would keep the workers alive
 
     def _await_first_task(self, pool: Pool, number: int) -> None:
-        deadline = time.monotonic() + (self._workers.timeout or math.inf)
-        pause = 0.0
+        vigil = None
         while True:
-            pool.wait(pause)
+            pool.wait(0 if vigil is None else vigil.pause)
             self._top_up(pool)
             if self._tasks and pool.finished(self._tasks[0]):
                 return
-            pause = min(deadline - time.monotonic(), _LOOK_EVERY)
-            if pause <= 0:
-                raise self._timed_out(number)
+            if vigil is None:
+                vigil = Vigil(self._plan, number, self._workers.timeout)
+            else:
+                vigil.look(pool, self._tasks[0] if self._tasks else None)
 
     def _take(self, pool: Pool) -> None:
         task = self._tasks.popleft()
         result = pool.take(task)
+        if result.costs is not None:
+            self._costs.add(result.costs)
         self._pace.learn(result)
         self._made.extend(result.batches)
         self._error = result.error
@@ -144,12 +145,3 @@ class Prefetcher:
             pool.submit(task)
             self._tasks.append(task)
             self._unasked += batches
-
-    def _timed_out(self, number: int) -> WorkerError:
-        epoch, index = divmod(number, self._plan.batches)
-        ids = self._plan.ids(epoch, index).tolist()
-        return WorkerError(
-            f"Rank {self._plan.split.rank} waited timeout={self._workers.timeout} seconds for "
-            f"batch {index} of epoch {epoch}, whose ids start with {ids[:16]}. Raise the timeout, "
-            "or find the sample that hangs with num_workers=0. The loader stays at this batch."
-        )

@@ -16,6 +16,7 @@ import numpy as np
 from evenfeed.engine.buffers import ALIGNMENT
 from evenfeed.errors import WorkerError
 from evenfeed.fetch.collate import SMALL, Array
+from evenfeed.resources import require_memory
 
 _FIRST_SIZE = 1 << 16  # room to report an error even if the slot cannot grow
 _MADV_POPULATE_WRITE = 23  # Linux 5.14; not in the mmap module
@@ -86,7 +87,8 @@ class Slot:
         if end <= len(self.memory):
             return False
         try:
-            if os.fstat(self.file.fd).st_size < end:
+            if (size := os.fstat(self.file.fd).st_size) < end:
+                require_memory(end - size)
                 # Pages that are never written cost nothing, so leave room.
                 os.ftruncate(self.file.fd, end + end // 4)
             self.memory = map_file(self.file)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed.engine.base import Pool, Result, Task, Workers
+from evenfeed.engine.base import Activity, Pool, Result, Task, Workers
 from evenfeed.engine.buffers import Buffers
 from evenfeed.engine.pace import run_task
 from evenfeed.engine.prefetcher import Prefetcher
@@ -18,16 +18,21 @@ from evenfeed.errors import warn
 from evenfeed.fetch.collate import Array
 from evenfeed.fetch.fetcher import Fetcher
 from evenfeed.fetch.generators import global_generators
+from evenfeed.fetch.tracker import Costs, Stage, Tracker, read_status
 
 
 class ThreadEngine(Prefetcher):
     """Warns, once, when its threads draw from a global generator."""
 
-    def __init__(self, fetcher: Fetcher, workers: Workers) -> None:
+    def __init__(self, fetcher: Fetcher, workers: Workers, costs: Costs) -> None:
         # Threads share one dataset, which can be in only one epoch at a time.
         crosses = workers.persistent and not fetcher.follows_epochs
         super().__init__(
-            fetcher.plan, workers, lambda _: ThreadPool(fetcher, workers), crosses_epochs=crosses
+            fetcher.plan,
+            workers,
+            costs,
+            lambda _: ThreadPool(fetcher, workers),
+            crosses_epochs=crosses,
         )
         self._warned = False
 
@@ -50,6 +55,7 @@ class ThreadPool:
         self._fetcher, self._workers = fetcher, workers
         self._buffers = Buffers(workers.on_memory)
         self._threads: list[threading.Thread] = []
+        self._doing: dict[int, tuple[Task, Tracker]] = {}  # by worker
         self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[tuple[int, Result]] = queue.SimpleQueue()
         self._running: set[int] = set()
@@ -90,6 +96,16 @@ class ThreadPool:
     def take(self, task: Task) -> Result:
         return self._results.pop(task.serial)
 
+    def activities(self) -> list[Activity]:
+        found = []
+        for worker, (task, tracker) in sorted(self._doing.items()):
+            stage, id, nth = read_status(tracker.status)
+            found.append(Activity(worker, task.serial, task.first + nth, stage, id))
+        return found
+
+    def unstick(self, worker: int) -> bool:
+        return False  # a thread cannot be killed
+
     def discard(self) -> None:
         self._unwanted = self._latest
         self._results.clear()
@@ -104,7 +120,9 @@ class ThreadPool:
                 thread.join(max(deadline - time.monotonic(), 0))
 
     def _work(self, id: int, first: Task) -> None:
-        failure = None
+        failure, tracker = None, Tracker(Costs())
+        tracker.enter(Stage.STARTING)
+        self._doing[id] = first, tracker
         try:
             worker = describe_worker(self._fetcher, id, self._workers.count, first)
             self._fetcher.framework.init_worker(worker)
@@ -113,10 +131,13 @@ class ThreadPool:
 
         task: Task | None = first
         while task is not None:
-            self._replies.put((task.serial, failure or self._run(id, task)))
+            self._doing[id] = task, tracker
+            result = failure or self._run(id, task, tracker)
+            self._replies.put((task.serial, result._replace(costs=tracker.take_costs())))
+            del result  # else it would hold its batches' memory while it waits
             task = self._tasks.get()
 
-    def _run(self, id: int, task: Task) -> Result:
+    def _run(self, id: int, task: Task, tracker: Tracker) -> Result:
         used = 0
 
         def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -127,7 +148,8 @@ class ThreadPool:
         try:
             return run_task(
                 task,
-                lambda number: self._fetcher.fetch(number, allocate),
+                tracker,
+                lambda number: self._fetcher.fetch(number, allocate, tracker),
                 lambda: used,
                 lambda: task.serial > self._unwanted,
             )

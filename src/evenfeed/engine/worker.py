@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pickle
-import struct
 import sys
 import traceback
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,41 +10,41 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from evenfeed.engine.base import Result, Task
+from evenfeed.engine.board import NO_TASK, REPLY, STOP, Board
 from evenfeed.engine.forking import Inheritance, settle_in
 from evenfeed.engine.pace import run_task
 from evenfeed.engine.packing import Packed, Packer
-from evenfeed.engine.slots import Descriptor, Slot, disown_all_but, map_file
+from evenfeed.engine.slots import Descriptor, Slot, disown_all_but
 from evenfeed.errors import EvenfeedError, WorkerError
 from evenfeed.fetch.fetcher import Fetcher
 from evenfeed.fetch.framework import Worker
 from evenfeed.fetch.generators import global_generators
 from evenfeed.fetch.seeding import reseeder
+from evenfeed.fetch.tracker import Costs, Stage, Tracker
 from evenfeed.plan.hashing import derive_key
 
 if TYPE_CHECKING:
     from evenfeed.engine.parcel import Delivery
 
-# All workers share one pipe each way. Records of a fixed size are read and written atomically,
-# so there is no lock that a killed worker could leave held.
-REQUEST = struct.Struct("q16sqq")  # serial (0 means stop), first batch, batches, slot
-REPLY = struct.Struct("qqq")  # serial, and the start and end of the pickled Report in the slot
-
 
 class Wiring(NamedTuple):
     requests: Descriptor
     replies: Descriptor
-    board: Descriptor  # starts with the serial up to which tasks are discarded
+    board: Descriptor
     slots: list[Descriptor]
+
+
+class Cautions(NamedTuple):
+    """What a replacement is told of those who went before it. See `Tracker`."""
+
+    fatal: dict[int, str]
+    careful: bool = False
 
 
 class Report(NamedTuple):
     result: Result  # whose batches are still Packed
     cause: bytes | None  # the pickled exception behind the result's error
     mask_seen: bool
-
-
-def encode_request(task: Task, slot: int) -> bytes:
-    return REQUEST.pack(task.serial, task.first.to_bytes(16), task.batches, slot)
 
 
 def describe_worker(fetcher: Fetcher, id: int, count: int, first: Task) -> Worker:
@@ -73,36 +72,43 @@ def work(
     job: "Fetcher | Delivery",
     wiring: Wiring,
     inheritance: Inheritance,
-    request: bytes,
+    cautions: Cautions,
 ) -> None:
-    """The first request comes as an argument, so every worker that is started gets one."""
+    """The first task is on the board already, so every worker that is started gets one."""
     settle_in(inheritance)
     if inheritance.forked:
         disown_all_but({wiring.requests, wiring.replies, wiring.board, *wiring.slots})
-    slots = [Slot(file) for file in wiring.slots]
-    discarded = map_file(wiring.board).data.cast("q")
-    fetcher = None
-    while request:
-        serial, first, batches, number = REQUEST.unpack(request)
-        if not serial:
+    slots, board = [Slot(file) for file in wiring.slots], Board(wiring.board)
+    tracker, fetcher = Tracker(Costs(), board.status(id)), None
+    tracker.fatal, tracker.careful = cautions
+    while True:
+        task, number = board.task(id)
+        if task == STOP:
             return
-        task, slot = Task(serial, int.from_bytes(first), batches), slots[number]
-        slot.rewind()
-        try:
-            fetcher = fetcher or _start(job, id, count, task)
-            result = _run(fetcher, task, slot, discarded)
-        except EvenfeedError as error:
-            result = Result([], error)
-        except Exception as error:
-            result = Result(
-                [], worker_failure(id, "failed" if fetcher else "could not start", error)
-            )
-        mask_seen = fetcher is not None and fetcher.style.watch.seen
-        os.write(wiring.replies.fd, REPLY.pack(serial, *_report(result, mask_seen, slot)))
-        request = os.read(wiring.requests.fd, REQUEST.size)
+        if task != NO_TASK:
+            slot = slots[number]
+            slot.rewind()
+            try:
+                fetcher = fetcher or _start(job, id, count, task, tracker)
+                result = _run(fetcher, task, slot, board, tracker)
+            except EvenfeedError as error:
+                result = Result([], error)
+            except Exception as error:
+                what = "failed" if fetcher else "could not start"
+                result = Result([], worker_failure(id, what, error))
+            result = result._replace(costs=tracker.take_costs())
+            mask_seen = fetcher is not None and fetcher.style.watch.seen
+            os.write(wiring.replies.fd, REPLY.pack(task.serial, *_report(result, mask_seen, slot)))
+        tracker.enter(Stage.IDLE)
+        tracker.begin(0)
+        tracker.careful = False
+        board.receive(id, wiring.requests)
 
 
-def _start(job: "Fetcher | Delivery", id: int, count: int, first: Task) -> Fetcher:
+def _start(
+    job: "Fetcher | Delivery", id: int, count: int, first: Task, tracker: Tracker
+) -> Fetcher:
+    tracker.enter(Stage.STARTING)
     fetcher: Fetcher = job if isinstance(job, Fetcher) else job.open()
     worker = describe_worker(fetcher, id, count, first)
     if torch := sys.modules.get("torch"):
@@ -114,12 +120,13 @@ def _start(job: "Fetcher | Delivery", id: int, count: int, first: Task) -> Fetch
     return fetcher
 
 
-def _run(fetcher: Fetcher, task: Task, slot: Slot, discarded: Any) -> Result:
+def _run(fetcher: Fetcher, task: Task, slot: Slot, board: Board, tracker: Tracker) -> Result:
     """The result's `batches` are `Packed` lists of batches."""
     pickled = 0
 
     def pack(batches: list[Any]) -> Packed:
         nonlocal pickled
+        tracker.enter(Stage.TRANSFERRING)
         try:
             packed = Packer(slot).pack(batches)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
@@ -134,10 +141,12 @@ def _run(fetcher: Fetcher, task: Task, slot: Slot, discarded: Any) -> Result:
     together = fetcher.builds_batches
 
     def make(number: int) -> Any:
-        batch = fetcher.fetch(number, slot.allocate)
+        batch = fetcher.fetch(number, slot.allocate, tracker)
         return batch if together else pack([batch])
 
-    result = run_task(task, make, lambda: slot.used + pickled, lambda: task.serial > discarded[0])
+    result = run_task(
+        task, tracker, make, lambda: slot.used + pickled, lambda: task.serial > board.discarded
+    )
     batches = [pack(result.batches)] if together else result.batches
     return result._replace(batches=batches, nbytes=slot.used + pickled)
 

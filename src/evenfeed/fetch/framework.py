@@ -20,6 +20,8 @@ class Worker(NamedTuple):
 class Framework:
     """NumPy's answers. An adapter overrides them; instances travel to workers."""
 
+    sets_up_workers = False  # whether `init_worker` does anything
+
     def convert(self, array: Array) -> Any:
         """One of a step's arrays, as the caller wants it."""
         return array

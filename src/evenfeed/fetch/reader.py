@@ -1,5 +1,6 @@
 """Reads samples from a dataset, and names the one that fails."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from evenfeed.fetch.columns import BatchDataset, count_rows, map_columns, read_r
 from evenfeed.fetch.framework import Framework
 from evenfeed.fetch.seeding import Reseed
 from evenfeed.fetch.staging import Staging
+from evenfeed.fetch.tracker import Stage, Tracker
 from evenfeed.plan.hashing import Ids
 
 
@@ -44,45 +46,59 @@ class Reader:
         return map_columns(lambda column: framework.gather(column, indices, allocate), columns)
 
     def read(
-        self, indices: Ids, ids: Ids, reseed: Reseed | None = None, staging: Staging | None = None
+        self,
+        indices: Ids,
+        ids: Ids,
+        tracker: Tracker,
+        reseed: Reseed | None = None,
+        staging: Staging | None = None,
     ) -> Any:
         """A list of samples, or the whole batch if the dataset's `__getitems__` builds its own.
 
         `indices` say where the samples are in this dataset, and `ids` name them in errors.
         """
         if not self._reads_many:
-            return self._read_each(indices.tolist(), ids, reseed, staging)
-        if reseed is None:
+            return self._read_each(indices.tolist(), ids, tracker.follow(ids), reseed, staging)
+        if reseed is None and len(ids) > 1:
             return self._read_many(indices, ids)
         samples = []
-        for row in range(len(ids)):
-            reseed(row)
+        for row in tracker.follow(ids):
+            if reseed is not None:
+                reseed(row)
             one = self._read_many(indices[row : row + 1], ids[row : row + 1])
-            if not is_sample_list(one, 1):
+            if len(ids) == 1:
+                return one
+            if reseed is not None and not is_sample_list(one, 1):
                 reseed(0)
+                tracker.enter(Stage.READING)  # of no single sample
                 return self._read_many(indices, ids)
             samples.append(one[0])
         return samples
 
     def _read_each(
-        self, indices: list[int], ids: Ids, reseed: Reseed | None, staging: Staging | None
+        self,
+        indices: list[int],
+        ids: Ids,
+        rows: Iterator[int],
+        reseed: Reseed | None,
+        staging: Staging | None,
     ) -> list[Any]:
         dataset = self.dataset
         samples: list[Any] = []
         try:
             if self.has_columns:
                 columns = self._framework.columns(dataset)
-                for index in indices:
-                    samples.append(read_row(columns, index))
+                for row in rows:
+                    samples.append(read_row(columns, indices[row]))
             elif reseed is None and staging is None:
-                for index in indices:
-                    samples.append(dataset[index])
+                for row in rows:
+                    samples.append(dataset[indices[row]])
             else:
                 take = staging.take if staging else lambda sample: sample
-                for row, index in enumerate(indices):
+                for row in rows:
                     if reseed is not None:
                         reseed(row)
-                    samples.append(take(dataset[index]))
+                    samples.append(take(dataset[indices[row]]))
         except WorkerError:  # staging found no memory, which is not the sample's fault
             raise
         except Exception as error:
@@ -112,6 +128,7 @@ def failure(action: str, ids: list[int], error: Exception) -> SampleError:
     subject = f"sample {shown}" if len(ids) == 1 else f"samples {shown}"
     return SampleError(
         f"{action} {subject} raised {type(error).__name__}: {error}\n"
-        "The loader stays at this batch. Fix the cause and iterate again, or seek() past it.",
+        "The loader stays at this batch. Fix the cause and iterate again, or seek() past it."
+        + (' on_error="skip" would leave the sample out.' if len(ids) == 1 else ""),
         tuple(ids),
     )

@@ -13,6 +13,7 @@ from evenfeed.fetch.mismatch import find_mismatch
 from evenfeed.fetch.reader import failure, is_sample_list
 from evenfeed.fetch.seeding import Reseed
 from evenfeed.fetch.staging import Staging
+from evenfeed.fetch.tracker import Tracker
 from evenfeed.plan.hashing import Ids, derive_key
 from evenfeed.plan.step import Step
 
@@ -31,7 +32,8 @@ class Recipe:
         draws: Ids,
         seed: int,
         epoch: int,
-        spec: Any = None,
+        spec: Any,
+        tracker: Tracker,
         reseed: Reseed | None = None,
         staging: Staging | None = None,
     ) -> Any:
@@ -39,7 +41,8 @@ class Recipe:
             return samples
         _require_samples(samples, ids)
         key, transformed = derive_key(seed, epoch, "context.rng"), []
-        for row, (id, draw) in enumerate(zip(ids.tolist(), draws.tolist(), strict=True)):
+        pairs = zip(ids.tolist(), draws.tolist(), strict=True)
+        for row, (id, draw) in zip(tracker.follow(ids), pairs, strict=True):
             if reseed is not None:
                 reseed(row)
             try:

@@ -61,7 +61,8 @@ class DataLoader(Loader):
 
     def _open(self, dataset: Any, settings: Settings) -> Feed:
         intent = settings.intent
-        by_batch = bool(settings.recipe.collate_fn or settings.recipe.batch_transform)
+        recipe, skips = settings.recipe, settings.max_skipped is not None
+        by_batch = bool(recipe.collate_fn or recipe.batch_transform or skips)
         sharding, rows = self._lay_out(alone=intent.ranks is not None, alike=by_batch)
         splits_itself = isinstance(dataset, Presplit | Partitioned)
         if intent.ranks is None:

@@ -50,6 +50,7 @@ class StepStyle:
     loss_scale: int
     watch: MaskWatch
     peers_share_batches: bool  # processes of one rank hold the same rows, not their own
+    skips: bool  # samples that fail become filler
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)

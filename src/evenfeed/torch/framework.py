@@ -36,7 +36,7 @@ class _Record(ABC):  # noqa: B024
 
 class Torch(Framework):
     def __init__(self, worker_init_fn: Callable[[int], object] | None) -> None:
-        self._worker_init_fn = worker_init_fn
+        self._worker_init_fn, self.sets_up_workers = worker_init_fn, worker_init_fn is not None
 
     def convert(self, array: Array) -> torch.Tensor:
         tensor = torch.from_numpy(array.copy())

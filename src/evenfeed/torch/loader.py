@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import IterableDataset, default_collate, default_convert
 
 from evenfeed import options
+from evenfeed.agreement import all_peers
 from evenfeed.errors import ConfigError, warn
 from evenfeed.feed import Feed
 from evenfeed.fetch.context import Context
@@ -27,6 +28,7 @@ from evenfeed.sources.stream import Stream
 from evenfeed.sources.weighted import Weighted
 from evenfeed.torch.device import Device, Pinned
 from evenfeed.torch.framework import Torch
+from evenfeed.torch.mesh import data_parallel_ranks
 from evenfeed.torch.samplers import (
     BatchView,
     EpochCalls,
@@ -53,6 +55,7 @@ class DataLoader(Loader):
         seed: If None, it comes from the sampler, `generator` or, in one process, torch's global
             generator, and a loaded state replaces it.
         device: Deliver batches and the step's tensors there, one batch ahead.
+        mesh: A `DeviceMesh`. Data is split along its data-parallel axes, and the same along others.
     """
 
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
@@ -64,7 +67,7 @@ class DataLoader(Loader):
         shuffle: bool | None = None,
         sampler: Any = None,
         batch_sampler: Any = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -78,6 +81,7 @@ class DataLoader(Loader):
         pin_memory_device: str = "",
         in_order: bool = True,
         device: torch.device | str | int | None = None,
+        mesh: Any = None,
         global_batch_size: int | None = None,
         batching: VariableBatching | None = None,
         micro_batches: int = 1,
@@ -88,7 +92,9 @@ class DataLoader(Loader):
         batch_transform: Callable[[Any, Step], Any] | None = None,
         mask_key: str | None = None,
         worker_type: Literal["process", "thread"] = "process",
-        on_error: Literal["raise"] = "raise",
+        on_error: Literal["raise", "skip"] = "raise",
+        max_skipped: float = 0.5,
+        prefetch_bytes: int | None = None,
         distributed: bool | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -128,6 +134,12 @@ class DataLoader(Loader):
             rank = _agree("rank", rank, followed.rank)
             world_size = _agree("world_size", world_size, followed.num_replicas)
 
+        self._has_mesh = mesh is not None
+        if mesh is not None:
+            found = data_parallel_ranks(mesh)
+            rank = _agree("rank", rank, found.rank, "mesh")
+            world_size = _agree("world_size", world_size, found.world_size, "mesh")
+
         self._weighted, self._sampler = sampling.weighted, sampler
         self._seed_given = seed is not None
         self._generator = _check_generator(sampling.generator or generator)
@@ -161,6 +173,8 @@ class DataLoader(Loader):
             worker_type=worker_type,
             persistent_workers=persistent_workers,
             on_error=on_error,
+            max_skipped=max_skipped,
+            prefetch_bytes=prefetch_bytes,
             timeout=timeout or None,
             distributed=distributed,
             rank=rank,
@@ -193,7 +207,9 @@ class DataLoader(Loader):
 
     @property
     def num_workers(self) -> int:
-        return self._feed.settings.workers.count
+        """With `"auto"`, how many there are now."""
+        workers = self._feed.settings.workers
+        return self._feed.meter.costs.workers if workers.auto else workers.count
 
     @property
     def persistent_workers(self) -> bool:
@@ -232,13 +248,15 @@ class DataLoader(Loader):
         intent = settings.intent
         if not self._seed_given:
             seed = (
-                partial(_default_seed, warns=intent.shuffle)
+                partial(_default_seed, warns=intent.shuffle, has_peers=self._has_mesh)
                 if self._generator is None
                 else partial(_drawn_seed, _draw_seed(self._generator))
             )
             intent = replace(intent, seed=seed)
         if self._followed is not None:
             intent = replace(intent, equal_shares=bool(self._followed.drop_last))
+        if self._has_mesh:
+            intent = replace(intent, find_peers=all_peers)
         destination = Pinned() if self._pin_memory else settings.destination
         settings = replace(
             settings,
@@ -280,8 +298,8 @@ def _draw_seed(generator: torch.Generator | None) -> int:
     return int(torch.randint(2**53, (), generator=generator, device=device))
 
 
-def _default_seed(ranks: Ranks, *, warns: bool) -> int:
-    if ranks.world_size == 1:
+def _default_seed(ranks: Ranks, *, warns: bool, has_peers: bool) -> int:
+    if ranks.world_size == 1 and not has_peers:
         return _draw_seed(None)
     if warns:
         warn(
@@ -291,10 +309,10 @@ def _default_seed(ranks: Ranks, *, warns: bool) -> int:
     return 0
 
 
-def _agree(name: str, given: int | None, sampled: int) -> int:
-    if given is not None and given != sampled:
-        raise ConfigError(f"{name}={given} contradicts the sampler's {sampled}. Remove one.")
-    return sampled
+def _agree(name: str, given: int | None, found: int, source: str = "sampler") -> int:
+    if given is not None and given != found:
+        raise ConfigError(f"{name}={given} contradicts the {source}'s {found}. Remove one.")
+    return found
 
 
 def _check_generator(generator: Any) -> torch.Generator | None:

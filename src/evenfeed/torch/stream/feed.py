@@ -17,6 +17,7 @@ from evenfeed.plan.step import MaskWatch, Step
 from evenfeed.position import Position
 from evenfeed.settings import Settings
 from evenfeed.sources.stream import Stream
+from evenfeed.stats import Meter
 from evenfeed.torch.stream import hugging_face
 from evenfeed.torch.stream.likeness import Likeness
 from evenfeed.torch.stream.saving import identity, read_place, write_place
@@ -69,6 +70,14 @@ class StreamFeed:
     ) -> None:
         if settings.workers.count and settings.workers.type == "thread":
             raise ConfigError('Threads cannot share a Stream. Use worker_type="process".')
+        if settings.max_skipped is not None or settings.workers.auto:
+            raise ConfigError(
+                'A Stream takes neither on_error="skip" nor num_workers="auto": it cannot go on '
+                "after an error, and its workers decide its order. Catch errors in the dataset, "
+                "and give a number of workers."
+            )
+        self.meter = Meter()
+        self.meter.costs.workers = settings.workers.count
         settings.intent.sizes.require_fixed("Stream", "does not know its samples ahead")
         if hugging_face.has_shuffle_buffer(stream.dataset):
             warn(

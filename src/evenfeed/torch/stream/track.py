@@ -11,6 +11,7 @@ from evenfeed.errors import ConfigError
 from evenfeed.fetch.framework import Framework
 from evenfeed.fetch.recipe import Recipe
 from evenfeed.fetch.seeding import Seeding
+from evenfeed.fetch.tracker import Costs, Tracker
 from evenfeed.plan.batching import LastBatch
 from evenfeed.plan.hashing import Ids, derive_key
 from evenfeed.plan.permutation import permute
@@ -114,7 +115,9 @@ class Tracks:
         def make() -> Any:
             # Filler is a sample again, and must not be the object that a transform edits.
             own = samples[:real] + [copy.deepcopy(sample) for sample in samples[real:]]
-            transformed = self.recipe.transform_samples(own, ids, ids, self.seed, epoch)
+            transformed = self.recipe.transform_samples(
+                own, ids, ids, self.seed, epoch, None, Tracker(Costs())
+            )
             return self.recipe.collate(transformed, ids, self.framework, np.empty)
 
         if self.recipe.transform is None and self.recipe.collate_fn is None:

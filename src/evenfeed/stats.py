@@ -1,0 +1,115 @@
+"""Where a loader's time went, and what to do about it."""
+
+from dataclasses import dataclass
+from time import perf_counter
+
+from evenfeed.fetch.tracker import Costs, Stage
+from evenfeed.resources import cores_of_rank
+
+_NOTICED = 0.05  # the share of its time that a trainer may wait
+_HINTS = {
+    "read": "keep the data on a local disk or in arrays, or give the dataset a __getitems__",
+    "transform": "vectorise it as a batch_transform, or move it to the device",
+    "collate": "return arrays rather than lists, and try the default collation",
+    "transfer": "send smaller types, such as uint8, and arrays rather than Python objects",
+}
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What `loader.stats()` returns; print it for a report. Times are in seconds, on this rank.
+
+    The four stages are summed over all workers, and include batches that are made ahead.
+    """
+
+    batches: int
+    seconds: float  # within passes, from their first batch on
+    waited: float  # the part of that which the trainer spent in the loader
+    startup: float  # waiting for the first batch of each pass
+    read: float
+    transform: float
+    collate: float
+    transfer: float
+    slowest: dict[int, float]  # the longest that a sample took to read or to transform, by id
+    skipped: dict[int, str]  # each error, by id
+    workers: int
+    replaced_workers: int
+
+    @property
+    def wait_share(self) -> float:
+        return self.waited / self.seconds if self.seconds else 0.0
+
+    @property
+    def advice(self) -> str:
+        cores, stages = cores_of_rank(), {name: getattr(self, name) for name in _HINTS}
+        dearest = max(stages, key=stages.__getitem__)
+        if not self.seconds:
+            return "Take more batches first: nothing has been measured."
+        if self.wait_share < _NOTICED:
+            return "The loader keeps up with the trainer."
+        if sum(self.slowest.values()) > max(self.waited, sum(stages.values())) / 2:
+            return (
+                f"A few samples cause most of the wait: look at sample {next(iter(self.slowest))}."
+            )
+        if self.workers < cores and dearest != "transfer":
+            return f'This rank has {cores} core(s): pass num_workers={cores}, or "auto".'
+        return f"Most of the time goes to the {dearest} stage: {_HINTS[dearest]}."
+
+    def __str__(self) -> str:
+        each = (
+            f"{name} {getattr(self, name) / max(self.batches, 1) * 1e3:,.2f}" for name in _HINTS
+        )
+        lines = [
+            f"{self.batches:,} batches in {self.seconds:,.2f} s with {self.workers} worker(s), "
+            f"after {self.startup:,.2f} s to start",
+            f"The trainer waited {self.wait_share:.0%} of that time",
+            f"Milliseconds a batch: {', '.join(each)}",
+        ]
+        if self.slowest:
+            slowest = (f"{id} ({seconds * 1e3:,.2f} ms)" for id, seconds in self.slowest.items())
+            lines.append(f"Slowest samples: {', '.join(slowest)}")
+        if self.replaced_workers:
+            lines.append(f"Workers replaced: {self.replaced_workers:,}")
+        if self.skipped:
+            lines.append(f"Skipped {len(self.skipped):,} sample(s):")
+            lines.extend(f"  {error}" for error in list(self.skipped.values())[:5])
+        return "\n".join([*lines, self.advice])
+
+
+class Meter:
+    """Gathers what `Stats` reports."""
+
+    def __init__(self) -> None:
+        self.costs = Costs()
+        self.skipped: dict[int, str] = {}
+        self._batches, self._seconds, self._waited, self._startup = 0, 0.0, 0.0, 0.0
+        self._returned = 0.0
+
+    def note_batch(self, asked: float, *, first: bool) -> None:
+        """A batch that was asked for at that time is handed out now."""
+        now = perf_counter()
+        if first:
+            self._startup += now - asked
+        else:
+            self._waited += now - asked
+            self._seconds += now - self._returned
+        self._batches, self._returned = self._batches + 1, now
+
+    def stats(self) -> Stats:
+        costs = self.costs
+        stages = Stage.READING, Stage.TRANSFORMING, Stage.COLLATING, Stage.TRANSFERRING
+        read, transform, collate, transfer = (costs.seconds[stage] for stage in stages)
+        return Stats(
+            self._batches,
+            self._seconds,
+            self._waited,
+            self._startup,
+            read,
+            transform,
+            collate,
+            transfer,
+            dict(sorted(costs.slowest.items(), key=lambda item: -item[1])),
+            dict(self.skipped),
+            costs.workers,
+            costs.replaced,
+        )

@@ -1,0 +1,153 @@
+"""Workers that die or hang."""
+
+import logging
+import os
+import random
+import signal
+import time
+import warnings
+
+import numpy as np
+import pytest
+
+from evenfeed import EvenfeedWarning, Loader, SampleError, WorkerError
+from evenfeed.engine import vigil
+from tests.engine.engines import every_pool, every_process
+from tests.support import Calls, Many, flat, lists, take, wait_until, workers
+
+OPTIONS = {"batch_size": 4, "shuffle": True, "transform": lambda id, _: id + np.random.rand() / 2}
+FAULTS = {
+    "exited with code 7": lambda: os._exit(7),
+    "SIGKILL.*memory": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "signal 15": lambda: os.kill(os.getpid(), signal.SIGTERM),
+    "no progress within timeout": lambda: time.sleep(60),
+}
+
+
+def faulty(fault, *ids, once=None, kind=Calls):
+    def read(id):
+        if id in ids and not (once and once.exists()):
+            if once:
+                once.touch()
+            fault()
+        return id
+
+    return kind(40, read)
+
+
+@pytest.mark.parametrize(
+    ("engine", "how"),
+    [*(("fork", how) for how in FAULTS), ("spawn", "SIGKILL.*memory")],
+    indirect=["engine"],
+)
+def test_a_worker_that_fails_once_is_replaced_with_one_warning(engine, how, tmp_path):
+    dataset = faulty(FAULTS[how], 13, once=tmp_path / "failed")
+    loader = Loader(dataset, timeout=1 if "timeout" in how else None, **OPTIONS, **engine)
+    with pytest.warns(EvenfeedWarning, match=f"{how}.* reading sample 13 .*replaced") as caught:
+        batches = lists(loader)
+    assert (len(caught), loader.stats().replaced_workers) == (1, 1)
+    assert batches == lists(Loader(range(40), **OPTIONS))
+
+
+def test_only_the_dead_worker_is_replaced_even_if_it_was_idle():
+    before = set(workers())
+    with Loader(Calls(400, lambda _: os.getpid()), 2, num_workers=2) as loader:
+        batches = loader.forever()
+        take(batches, 5)
+        time.sleep(0.2)  # so that they have done all their tasks
+        victim, other = (worker.pid for worker in set(workers()) - before)
+        os.kill(victim, signal.SIGKILL)
+        with pytest.warns(EvenfeedWarning, match="It is replaced"):
+            wait_until(lambda: next(batches)[0] not in (victim, other))
+        pids = {worker.pid for worker in set(workers()) - before}
+        assert (len(pids), other in pids) == (2, True)
+
+
+@pytest.mark.filterwarnings("ignore:Worker")
+@pytest.mark.parametrize("seed", range(3))
+def test_kills_at_any_moment_change_no_batch(seed):
+    data = np.random.default_rng(0).random((3000, 3000), np.float32)
+    chance, before = random.Random(seed), set(workers())
+    with Loader(data, 4, shuffle=True, num_workers=3) as loader:
+        for batch, step in loader.steps(None):
+            assert np.array_equal(batch, data[step.ids])
+            if chance.random() < 0.02 and (alive := list(set(workers()) - before)):
+                chance.choice(alive).kill()
+            if loader.stats().replaced_workers >= 25:
+                break
+
+
+@pytest.mark.filterwarnings("ignore:Worker")
+@pytest.mark.parametrize(
+    ("engine", "how", "kind"),
+    [
+        ("fork", "exited with code 7", Calls),
+        ("spawn", "exited with code 7", Calls),
+        ("fork", "SIGKILL.*memory", Many),
+        ("fork", "no progress within timeout", Calls),
+        ("fork", "no progress within timeout", Many),
+    ],
+    indirect=["engine"],
+)
+def test_a_sample_that_always_fails_is_named_and_the_state_resumes(engine, how, kind):
+    options = {"rank": 1, "world_size": 2, "batch_size": 4}
+    timeout = 0.5 if "timeout" in how else None
+    loader, seen = (
+        Loader(faulty(FAULTS[how], 13, kind=kind), timeout=timeout, **options, **engine),
+        [],
+    )
+    with pytest.raises(SampleError, match=f"rank 1 .*{how}.* reading sample 13 ") as caught:
+        seen.extend(loader)
+    assert (caught.value.ids, isinstance(caught.value, WorkerError)) == ((13,), True)
+    resumed = Loader(range(40), **options)
+    resumed.load_state_dict(loader.state_dict())
+    assert lists([*seen, *resumed]) == lists(Loader(range(40), **options))
+    assert len(seen) == 1
+
+
+@pytest.mark.parametrize("how", ["exited with code 7", "no progress within timeout"])
+@pytest.mark.parametrize("kind", [Calls, Many])
+def test_such_samples_can_be_skipped(how, kind):
+    dataset = faulty(FAULTS[how], 13, 14, kind=kind)
+    loader = Loader(dataset, 4, num_workers=2, on_error="skip", timeout=0.5)
+    with warnings.catch_warnings(action="ignore", category=EvenfeedWarning):
+        seen = flat(batch[step.mask].tolist() for batch, step in loader.steps(2))
+    assert seen == [id for id in range(40) if id not in (13, 14)] * 2
+    assert list(loader.stats().skipped) == [13, 14]
+
+
+@every_process
+@pytest.mark.filterwarnings("ignore:Worker")
+def test_a_collate_fn_that_always_dies_is_an_error_at_its_batch(engine):
+    loader = Loader(range(8), 2, collate_fn=lambda ids: os._exit(1) if 2 in ids else ids, **engine)
+    with pytest.raises(WorkerError, match=r"collating batch 1 of epoch 0, whose ids .*\[2, 3\]"):
+        list(loader)
+    assert loader.index == 1
+
+
+def test_a_batch_of_slow_samples_blames_none_of_them():
+    loader = Loader(
+        Calls(40, lambda _: time.sleep(0.1)), 40, num_workers=1, timeout=1, on_error="skip"
+    )
+    with pytest.raises(WorkerError, match="Raise the timeout") as caught:
+        loader.peek()
+    assert not isinstance(caught.value, SampleError)
+
+
+@every_pool
+def test_a_stall_logs_what_each_worker_is_doing(engine, monkeypatch, caplog, tmp_path):
+    monkeypatch.setattr(vigil, "STALL_SECONDS", 0.3)
+
+    class Release(logging.Handler):
+        def emit(self, record):
+            if "transforming sample 3 of batch 1" in record.getMessage():
+                (tmp_path / "go").touch()
+
+    def stall(id, _):
+        if id == 3:
+            wait_until((tmp_path / "go").exists)
+        return id
+
+    monkeypatch.setattr(logging.getLogger("evenfeed"), "handlers", [Release()])
+    assert flat(lists(Loader(range(8), 2, transform=stall, **engine))) == list(range(8))
+    assert all(f"Worker {id} is" in caplog.messages[-1] for id in (0, 1))

@@ -1,0 +1,33 @@
+import pytest
+
+from evenfeed import Loader
+from tests.support import Calls, draws, lists
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [
+        ("dp, tp", [0, 0, 1, 1]),
+        ("model, data", [0, 1, 0, 1]),
+        ("pp, dp_shard, cp", [0, 0, 1, 1]),
+        ("one axis", [0, 1, 0, 1]),
+        ("dp_replicate, dp_shard", [0, 1, 2, 3]),
+    ],
+)
+def test_model_parallel_peers_get_the_batches_of_their_data_parallel_rank(four, name, ranks):
+    for result, rank in zip(four["splits_along_the_data_axes"], ranks, strict=True):
+        options = {"shuffle": True, "seed": 1, "rank": rank, "world_size": max(ranks) + 1}
+        assert result[name] == lists(Loader(Calls(32, draws), 4, **options))
+
+
+def test_peers_agree_on_a_seed_that_nobody_gave(four):
+    first, *others = (result["tp, with no seed"] for result in four["splits_along_the_data_axes"])
+    assert (len(first), others) == (8, [first] * 3)
+
+
+def test_doubtful_meshes_and_peers_that_disagree_are_refused(four):
+    for seeds, unnamed, unknown, contradicted in four["refuses_doubtful_meshes"]:
+        assert "disagree on seed" in seeds
+        assert "'axis 0' splits the data or the model" in unnamed
+        assert "'ep' splits the data or the model" in unknown
+        assert "contradicts the mesh's" in contradicted
