@@ -1,0 +1,24 @@
+"""The short form of the chaos run. The driver makes the checks, and fails if one does."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the driver adopts orphans with prctl")
+def test_training_is_unchanged_by_a_lost_node_and_killed_workers():
+    command = [sys.executable, "-m", "benchmarks.chaos", "--kills=7", "--agent-kills=1"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, cwd=ROOT, text=True, **pipes) as driver:
+        try:
+            output, _ = driver.communicate(timeout=500)
+        finally:
+            driver.terminate()  # after SIGKILL it could not end its agents
+    assert driver.returncode == 0, output
+    assert re.findall(r"World size (\d)", output) == ["2", "1", "2"]
+    assert "Killed 1 agents and 6 workers; 6 warnings" in output
+    assert "No process was left" in output
