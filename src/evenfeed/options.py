@@ -178,7 +178,8 @@ def check_recipe(transform: Any, collate_fn: Any, batch_transform: Any, mask_key
 def check_skipping(on_error: Any, most: Any) -> int | float | None:
     """How many samples may be skipped, or None if they are not."""
     is_share = isinstance(most, float) and 0 <= most <= 1
-    checked = most if is_share else integer("max_skipped, if not a share from 0 to 1,", most, 0)
+    name = "max_skipped, if not a share from 0 to 1,"
+    checked = (most or 0) if is_share else integer(name, most, 0)  # a share of none is a count
     return checked if one_of("on_error", on_error, ("raise", "skip")) == "skip" else None
 
 

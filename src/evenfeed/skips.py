@@ -27,7 +27,7 @@ class Skips:
             if excess := self._excess(seen, len(skipped), len(new)):
                 raise SampleError(
                     f"{excess}, more than max_skipped={self._most} allows. Mend the data or raise "
-                    f"that limit; loader.stats().skipped lists the errors. The loader stays at "
+                    f"that limit; loader.stats().skipped has earlier errors. The loader stays at "
                     f"this batch. The latest: {next(iter(skipped.values()))}",
                     tuple(skipped),
                 )
@@ -43,7 +43,7 @@ class Skips:
             self._recent.popleft()
         if isinstance(self._most, int):
             count = len(self._errors) + new
-            return f"{count:,} samples have failed" if count > self._most else None
+            return f"{count:,} sample(s) have failed" if count > self._most else None
         failed += sum(count for _, count in self._recent)
         if failed >= _FEWEST_JUDGED and failed > self._most * (seen - start):
             return f"{failed:,} of this rank's last {seen - start:,} samples have failed"

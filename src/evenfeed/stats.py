@@ -7,8 +7,9 @@ from evenfeed.fetch.tracker import Costs, Stage
 from evenfeed.resources import cores_of_rank
 
 _NOTICED = 0.05  # the share of its time that a trainer may wait
+_CHEAP = 0.0005  # seconds: about what it takes to get a batch from a worker
 _HINTS = {
-    "read": "keep the data on a local disk or in arrays, or give the dataset a __getitems__",
+    "read": "bring the data nearer, or store it in a form that is quicker to read",
     "transform": "vectorise it as a batch_transform, or move it to the device",
     "collate": "return arrays rather than lists, and try the default collation",
     "transfer": "send smaller types, such as uint8, and arrays rather than Python objects",
@@ -43,16 +44,23 @@ class Stats:
     def advice(self) -> str:
         cores, stages = cores_of_rank(), {name: getattr(self, name) for name in _HINTS}
         dearest = max(stages, key=stages.__getitem__)
+        slowest = list(self.slowest.values())
         if not self.seconds:
             return "Take more batches first: nothing has been measured."
+        if self.workers and self.startup > max(2 * self.waited, _NOTICED * self.seconds):
+            return (
+                "Most of the wait is for workers to start: keep them with persistent_workers=True."
+            )
         if self.wait_share < _NOTICED:
             return "The loader keeps up with the trainer."
-        if sum(self.slowest.values()) > max(self.waited, sum(stages.values())) / 2:
+        if slowest and slowest[0] > 5 * slowest[-1] and sum(slowest) > sum(stages.values()) / 2:
             return (
-                f"A few samples cause most of the wait: look at sample {next(iter(self.slowest))}."
+                f"A few samples take most of the time: look at sample {next(iter(self.slowest))}."
             )
-        if self.workers < cores and dearest != "transfer":
-            return f'This rank has {cores} core(s): pass num_workers={cores}, or "auto".'
+        if self.waited / self.batches < _CHEAP:
+            return "Batches come about as fast as they can: only larger ones would help."
+        if not stages[dearest] or (self.workers < cores and dearest != "transfer"):
+            return f"Try more workers: there are {self.workers}, and this rank has {cores} core(s)."
         return f"Most of the time goes to the {dearest} stage: {_HINTS[dearest]}."
 
     def __str__(self) -> str:
@@ -63,8 +71,9 @@ class Stats:
             f"{self.batches:,} batches in {self.seconds:,.2f} s with {self.workers} worker(s), "
             f"after {self.startup:,.2f} s to start",
             f"The trainer waited {self.wait_share:.0%} of that time",
-            f"Milliseconds a batch: {', '.join(each)}",
         ]
+        if self.read:  # a stream's stages are not timed
+            lines.append(f"Milliseconds a batch: {', '.join(each)}")
         if self.slowest:
             slowest = (f"{id} ({seconds * 1e3:,.2f} ms)" for id, seconds in self.slowest.items())
             lines.append(f"Slowest samples: {', '.join(slowest)}")

@@ -1,12 +1,16 @@
 """`num_workers="auto"`, and the resources that it starts from."""
 
+import contextlib
+import functools
 import os
+import socket
+import threading
 import time
 
 import numpy as np
 import pytest
 
-from evenfeed import Loader, resources
+from evenfeed import EvenfeedWarning, Loader, resources
 from evenfeed.engine.auto import Tuner
 from evenfeed.torch import DataLoader
 from tests.support import Calls, lists
@@ -41,6 +45,23 @@ def test_workers_take_over_in_mid_epoch_with_the_same_batches(persistent):
     assert 0 < len(set(rows[:, 1]) - {os.getpid()}) <= resources.cores_of_rank()
     expected = Loader(Calls(300, lambda id: id + np.random.rand()), 300, shuffle=True)
     assert [rows[:, 0].tolist()] == lists(expected)
+
+
+def test_workers_are_not_tried_if_they_would_live_for_less_than_their_start():
+    tuner = Tuner(8)
+    for _ in range(1000):
+        tuner.note(0.01, 0.001, 0.25, life=8)
+    assert tuner.count == 0
+
+
+def test_a_dataset_that_opens_a_connection_or_fails_in_workers_stays_in_the_trainer():
+    with contextlib.ExitStack() as stack:
+        connect = functools.cache(lambda: list(map(stack.enter_context, socket.socketpair())))
+        for sample, match in ((connect, "opened a connection"), (threading.Lock, "trial failed")):
+            dataset = Calls(120, lambda _, sample=sample: time.sleep(0.005) or sample())
+            loader = Loader(dataset, 2, collate_fn=list, num_workers="auto")
+            with pytest.warns(EvenfeedWarning, match=f"stays at 0.*{match}"):
+                assert (len(list(loader)), loader.stats().workers) == (60, 0)
 
 
 def test_what_needs_a_worker_gets_one_from_the_start():

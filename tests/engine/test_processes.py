@@ -157,6 +157,7 @@ def test_a_worker_holds_no_slots_of_other_loaders():
         links = [os.readlink(entry) for entry in os.scandir("/proc/self/fd")]
         return sum("memfd:evenfeed" in link for link in links)
 
+    Loader(range(1), 1, num_workers=1).peek()  # frees what was kept for an earlier test's child
     gc.collect()
     alone = Loader(Calls(1, count_slots), 1, num_workers=1).peek()
     with Loader(range(99), 1, num_workers=3) as other:

@@ -134,6 +134,42 @@ def test_a_batch_of_slow_samples_blames_none_of_them():
     assert not isinstance(caught.value, SampleError)
 
 
+def test_a_sample_within_the_timeout_is_not_taken_for_hung():
+    dataset = Calls(2, lambda id: time.sleep(1.2 if id else 0.6) or id)
+    assert Loader(dataset, 2, num_workers=1, timeout=1.6, on_error="skip").peek().tolist() == [0, 1]
+
+
+@pytest.mark.filterwarnings("ignore:Worker")
+def test_skipping_ends_when_every_read_hangs():
+    loader = Loader(
+        Calls(999, lambda _: time.sleep(60)), 2, num_workers=1, timeout=0.2, on_error="skip"
+    )
+    with pytest.raises(WorkerError, match="data can be reached"):
+        loader.peek()
+
+
+def test_a_worker_that_hangs_on_a_batch_no_longer_wanted_is_replaced(tmp_path):
+    hangs = faulty(lambda: time.sleep(60), 1, once=tmp_path / "hung")
+    loader = Loader(hangs, 1, num_workers=1, timeout=0.5)
+    loader.peek()
+    wait_until((tmp_path / "hung").exists)
+    loader.seek(30)
+    with pytest.warns(EvenfeedWarning, match="no progress"):
+        assert loader.peek().tolist() == [30]
+
+
+@pytest.mark.filterwarnings("ignore:Worker")
+def test_crashes_with_success_between_them_do_not_add_up(tmp_path):
+    loader = Loader(faulty(lambda: os._exit(1), 3, once=tmp_path / "died"), 4, num_workers=1)
+    for _ in range(4):
+        loader.seek(0)
+        assert loader.peek().tolist() == [0, 1, 2, 3]
+        loader.seek(5)
+        loader.peek()
+        (tmp_path / "died").unlink(missing_ok=True)
+    assert loader.stats().replaced_workers >= 3
+
+
 @every_pool
 def test_a_stall_logs_what_each_worker_is_doing(engine, monkeypatch, caplog, tmp_path):
     monkeypatch.setattr(vigil, "STALL_SECONDS", 0.3)

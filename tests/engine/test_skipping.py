@@ -109,7 +109,8 @@ def test_filler_comes_from_the_same_bucket_and_from_open_groups():
         ([id for id in range(3000) if id % 4], {}, "36 of this rank's last 48 .*max_skipped=0.5"),
         (range(2000, 3000), {}, r"50\d of this rank's last 1,000"),
         (range(0, 3000, 50), {"max_skipped": 0.01}, "32 of this rank's last"),
-        (range(0, 3000, 50), {"max_skipped": 3}, "4 samples have failed"),
+        (range(0, 3000, 50), {"max_skipped": 3}, r"4 sample\(s\) have failed"),
+        ([7], {"max_skipped": 0.0}, "max_skipped=0 allows"),
     ],
 )
 def test_mostly_broken_data_stops_the_run_where_it_is(bad, limit, match):

@@ -46,8 +46,11 @@ def test_time_between_passes_is_not_counted():
     ("change", "advice"),
     [
         ({"waited": 1}, "keeps up"),
-        ({"workers": 0}, f"num_workers={cores_of_rank()}"),
-        ({"slowest": {17: 40}}, "look at sample 17"),
+        ({"workers": 0}, f"more workers: there are 0, and this rank has {cores_of_rank()}"),
+        ({"startup": 200}, "persistent_workers"),
+        ({"batches": 10**6}, "larger ones"),
+        ({"slowest": {17: 20, 3: 20}}, "read stage"),
+        ({"slowest": {17: 40, 3: 1}}, "look at sample 17"),
         ({}, "read stage"),
         ({"transform": 70}, "batch_transform"),
         ({"transfer": 70, "workers": 0}, "uint8"),

@@ -1,5 +1,6 @@
 """Picks the engine that the worker settings call for."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -31,6 +32,7 @@ def choose_engine(
             tuner,
             lambda count: choose_engine(fetcher, replace(workers, count=count), costs),
             _TRIAL_SECONDS if quick else _SPAWNED_TRIAL_SECONDS,
+            math.inf if workers.persistent else fetcher.plan.batches,
         )
     if workers.type == "thread":
         return ThreadEngine(fetcher, workers, costs)

@@ -1,6 +1,7 @@
 """Starts, replaces and ends the worker processes of a pool."""
 
 import contextlib
+import signal
 import time
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -86,3 +87,11 @@ def cannot_start(error: Exception) -> WorkerError:
         'can have no workers. Otherwise use worker_type="thread".'
     )
     return WorkerError(f"Could not start worker processes: {error}. {remedy}")
+
+
+def describe_exit(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "was killed by SIGKILL (which often means that memory ran out)"
+    if code < 0:
+        return f"died of signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with code {code}"

@@ -10,8 +10,8 @@ from evenfeed.engine import heirs
 from evenfeed.engine.base import Activity, Result, Task, Workers
 from evenfeed.engine.board import NO_TASK, REPLY, STOP, Board, board_bytes, encode_request
 from evenfeed.engine.buffers import lend
-from evenfeed.engine.crew import SECONDS_TO_EXIT, Crew, cannot_start
-from evenfeed.engine.inquest import Inquest, describe_exit
+from evenfeed.engine.crew import SECONDS_TO_EXIT, Crew, cannot_start, describe_exit
+from evenfeed.engine.inquest import Inquest
 from evenfeed.engine.packing import unpack
 from evenfeed.engine.slots import Descriptor, Slot, shared_file
 from evenfeed.engine.worker import Cautions, Report, Wiring
@@ -144,6 +144,7 @@ class ProcessPool:
     def _read_replies(self) -> None:
         for serial, start, end in REPLY.iter_unpack(os.read(self._replies.fd, REPLY.size << 12)):
             slot = self._running.pop(serial)
+            self._inquest.close_case(serial)
             if serial > self._board.discarded:
                 self._reports[serial] = slot, start, end
             else:

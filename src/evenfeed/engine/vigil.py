@@ -20,8 +20,8 @@ class Vigil:
         self._plan, self._number, self._timeout = plan, number, timeout or math.inf
         self._began = self._looked = time.monotonic()
         self._deadline, self._stall = self._began + self._timeout, STALL_SECONDS
-        self._seen: tuple[Activity | None, float] = None, self._began  # and since when
-        self.pause = min(_LOOK_EVERY, self._timeout / 4)
+        self._seen: dict[Activity, float] = {}  # what each worker is doing, and since when
+        self.pause = min(_LOOK_EVERY, self._timeout / 10)
 
     def look(self, pool: Pool, task: Task | None) -> None:
         """`task` is the one that has the batch."""
@@ -29,24 +29,29 @@ class Vigil:
         if now - self._looked < self.pause / 2:  # other workers' results end the pauses too
             return
         self._looked, everyone = now, pool.activities()
-        own = next((a for a in everyone if task and a.serial == task.serial), None)
-        if own != self._seen[0]:
-            self._seen = own, now
+        self._seen = {activity: self._seen.get(activity, now) for activity in everyone}
         if now - self._began >= self._stall:
             self._stall *= 2
             _log.warning(self._describe(f"{now - self._began:.0f} seconds so far", everyone))
         if now < self._deadline:
             return
-        stuck = own if own and own.stage != Stage.STARTING else None
-        if now - self._seen[1] < self._timeout / 2:
-            stuck = None  # the batch is only slow
-        if stuck and pool.unstick(stuck.worker):
-            self._deadline, self._seen = now + self._timeout, (None, now)
+        # If no worker has the task, all are held up by others. A sample that has taken a while
+        # gets a whole timeout of its own before it counts as hung.
+        suspects = [a for a in everyone if task and a.serial == task.serial] or everyone
+        still = [
+            a for a in suspects if a.stage != Stage.STARTING and self._seen[a] < self._deadline
+        ]
+        stuck = [a for a in still if now - self._seen[a] >= self._timeout]
+        if still and not stuck:
+            return
+        if stuck and pool.unstick(stuck[0].worker):
+            self._deadline = now + self._timeout
+            del self._seen[stuck[0]]
             return
         message = self._describe(f"timeout={self._timeout} seconds", everyone)
         message += " Raise the timeout, or mend what is slow. The loader stays at this batch."
-        if stuck and stuck.id is not None:
-            raise FatalSampleError(message, (stuck.id,))
+        if stuck and stuck[0].id is not None:
+            raise FatalSampleError(message, (stuck[0].id,))
         raise WorkerError(message)
 
     def _describe(self, wait: str, everyone: list[Activity]) -> str:

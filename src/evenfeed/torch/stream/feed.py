@@ -70,11 +70,11 @@ class StreamFeed:
     ) -> None:
         if settings.workers.count and settings.workers.type == "thread":
             raise ConfigError('Threads cannot share a Stream. Use worker_type="process".')
-        if settings.max_skipped is not None or settings.workers.auto:
+        workers = settings.workers
+        if settings.max_skipped is not None or workers.auto or workers.prefetch_bytes:
             raise ConfigError(
-                'A Stream takes neither on_error="skip" nor num_workers="auto": it cannot go on '
-                "after an error, and its workers decide its order. Catch errors in the dataset, "
-                "and give a number of workers."
+                'A Stream takes neither on_error="skip", num_workers="auto" nor prefetch_bytes. '
+                "Catch errors in the dataset, and give a number of workers and a prefetch_factor."
             )
         self.meter = Meter()
         self.meter.costs.workers = settings.workers.count
