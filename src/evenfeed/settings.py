@@ -27,8 +27,9 @@ class Intent:
     may_split: bool
     equal_shares: bool = False  # leave out length % world_size samples of each epoch
     trims_filler: bool = False
-    shards: int = 1  # these two as in Split
+    shards: int = 1  # these three as in Split
     held: tuple[int, ...] = (0,)
+    host: int | None = None
     find_peers: Callable[[Ranks], Peers | None] = group_peers
 
 

@@ -19,8 +19,8 @@ class World:
     @property
     def split(self) -> Split:
         intent = self.intent
-        parts = intent.sizes.micro_batches
-        return Split(*self.ranks, parts, intent.trims_filler, intent.shards, intent.held)
+        parts, shards = intent.sizes.micro_batches, (intent.shards, intent.held, intent.host)
+        return Split(*self.ranks, parts, intent.trims_filler, *shards)
 
     @property
     def rows(self) -> int:

@@ -1,12 +1,14 @@
 """Checks for two hosts with 4 devices each."""
 
+import time
+
 import jax
 import numpy as np
 import pytest
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from evenfeed import ConfigError, Loader, Pad, Partitioned, Presplit, Schedule
+from evenfeed import ConfigError, Loader, Pad, Partitioned, Presplit, Schedule, WorkerError
 from evenfeed.jax import DataLoader
 from tests.distributed.launch import shared_folder
 from tests.support import Logged, flat, take, updates, with_masks
@@ -183,3 +185,10 @@ def check_a_skipped_sample_is_masked_in_the_global_array():
         steps = with_masks(DataLoader(range(37), on_error="skip", **OPTIONS, **options))
         seen = flat(gathered(batch)[gathered(step.mask)].tolist() for batch, step in steps)
         assert sorted(seen) == [id for id in range(37) if id != 5]
+
+
+def check_an_error_names_its_host():
+    options = {"num_workers": 1, "worker_type": "thread", "timeout": 0.2}
+    loader = DataLoader(range(16), 8, transform=lambda id, _: time.sleep(1) or id, **options)
+    with pytest.raises(WorkerError, match=f"^Host {jax.process_index()} waited"):
+        loader.peek()

@@ -55,4 +55,4 @@ class Inquest:
         self._deaths.pop(serial, None)
 
     def _name(self, last: Activity) -> str:
-        return f"Worker {last.worker} of rank {self._plan.split.rank}"
+        return f"Worker {last.worker} of {self._plan.split.name}"

@@ -165,7 +165,7 @@ class ProcessPool:
         if last.stage == Stage.STARTING and code >= 0:
             guard = ' Workers import the main script, so it needs `if __name__ == "__main__":`.'
             raise WorkerError(
-                f"Worker {id} of rank {self._fetcher.plan.split.rank} {how} as it started. See its "
+                f"Worker {id} of {self._fetcher.plan.split.name} {how} as it started. See its "
                 f"output above, or try num_workers=0.{guard if self._crew.needs_main_guard else ''}"
             )
         if task.serial not in self._running:

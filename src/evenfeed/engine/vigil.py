@@ -57,5 +57,5 @@ class Vigil:
     def _describe(self, wait: str, everyone: list[Activity]) -> str:
         epoch, index = divmod(self._number, self._plan.batches)
         doing = (f" Worker {a.worker} is {a.describe(self._plan)}." for a in everyone)
-        rank = self._plan.split.rank
-        return f"Rank {rank} waited {wait} for batch {index} of epoch {epoch}.{''.join(doing)}"
+        who = self._plan.split.name.capitalize()
+        return f"{who} waited {wait} for batch {index} of epoch {epoch}.{''.join(doing)}"

@@ -49,7 +49,7 @@ class Report(NamedTuple):
 
 def describe_worker(fetcher: Fetcher, id: int, count: int, first: Task) -> Worker:
     plan = fetcher.plan
-    key = derive_key(plan.seed, first.first // plan.batches, plan.split.rank, "worker")
+    key = derive_key(plan.seed, first.first // plan.batches, plan.split.name, "worker")
     return Worker(id, count, (key >> 2) + id)
 
 

@@ -68,6 +68,7 @@ class DataLoader(Loader):
         if intent.ranks is None:
             _require_initialised()
             settings = replace(settings, loss_scale=1)
+            intent = replace(intent, host=jax.process_index())
             intent = _among_hosts(intent, rows, splits_itself and type(dataset).__name__)
             if (
                 all(s.mesh.size == jax.device_count() for s in jax.tree.leaves(sharding))

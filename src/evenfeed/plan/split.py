@@ -22,10 +22,15 @@ class Split(NamedTuple):
     # For JAX: devices share each block in this many shards, of which this process reads some.
     shards: int = 1
     held: tuple[int, ...] = (0,)
+    host: int | None = None  # which then names this process, since all are one rank
 
     @property
     def blocks(self) -> int:
         return self.world_size * self.micro_batches
+
+    @property
+    def name(self) -> str:
+        return f"rank {self.rank}" if self.host is None else f"host {self.host}"
 
     @property
     def pieces(self) -> int:
