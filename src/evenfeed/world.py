@@ -19,8 +19,8 @@ class World:
     @property
     def split(self) -> Split:
         intent = self.intent
-        parts, shards = intent.sizes.micro_batches, (intent.shards, intent.held, intent.host)
-        return Split(*self.ranks, parts, intent.trims_filler, *shards)
+        shares = intent.sizes.micro_batches, intent.trims_filler
+        return Split(*self.ranks, *shares, intent.shards, intent.held, intent.host)
 
     @property
     def rows(self) -> int:

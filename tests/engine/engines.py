@@ -1,7 +1,5 @@
 """The ways of making batches. `engine` is the loader's arguments for one of them."""
 
-import multiprocessing
-
 import pytest
 
 every_engine = pytest.mark.parametrize(
@@ -9,7 +7,3 @@ every_engine = pytest.mark.parametrize(
 )
 every_pool = pytest.mark.parametrize("engine", ["fork", "spawn", "threads"], indirect=True)
 every_process = pytest.mark.parametrize("engine", ["fork", "spawn"], indirect=True)
-
-
-def is_spawning():
-    return multiprocessing.get_start_method(allow_none=True) == "spawn"

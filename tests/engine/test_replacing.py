@@ -91,7 +91,7 @@ def test_kills_at_any_moment_change_no_batch(seed):
 )
 def test_a_sample_that_always_fails_is_named_and_the_state_resumes(engine, how, kind):
     options = {"rank": 1, "world_size": 2, "batch_size": 4}
-    timeout = 0.5 if "timeout" in how else None
+    timeout = 1 if "timeout" in how else None
     loader, seen = (
         Loader(faulty(FAULTS[how], 13, kind=kind), timeout=timeout, **options, **engine),
         [],
@@ -109,7 +109,9 @@ def test_a_sample_that_always_fails_is_named_and_the_state_resumes(engine, how, 
 @pytest.mark.parametrize("kind", [Calls, Many])
 def test_such_samples_can_be_skipped(how, kind):
     dataset = faulty(FAULTS[how], 13, 14, kind=kind)
-    loader = Loader(dataset, 4, num_workers=2, on_error="skip", timeout=0.5)
+    loader = Loader(
+        dataset, 4, num_workers=2, on_error="skip", timeout=1 if "timeout" in how else None
+    )
     with warnings.catch_warnings(action="ignore", category=EvenfeedWarning):
         seen = flat(batch[step.mask].tolist() for batch, step in loader.steps(2))
     assert seen == [id for id in range(40) if id not in (13, 14)] * 2
@@ -135,8 +137,8 @@ def test_a_batch_of_slow_samples_blames_none_of_them():
 
 
 def test_a_sample_within_the_timeout_is_not_taken_for_hung():
-    dataset = Calls(2, lambda id: time.sleep(1.2 if id else 0.6) or id)
-    assert Loader(dataset, 2, num_workers=1, timeout=1.6, on_error="skip").peek().tolist() == [0, 1]
+    dataset = Calls(2, lambda id: time.sleep(2.1 if id else 1.2) or id)
+    assert Loader(dataset, 2, num_workers=1, timeout=3, on_error="skip").peek().tolist() == [0, 1]
 
 
 @pytest.mark.filterwarnings("ignore:Worker")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from evenfeed import Loader, SampleError, WorkerError
-from tests.engine.engines import every_engine, every_pool, is_spawning
+from tests.engine.engines import every_engine, every_pool
 from tests.support import Calls, Counter, flat, lists, take, wait_until, workers
 
 
@@ -102,7 +102,7 @@ def test_every_stage_names_its_samples(engine, option, match):
 @pytest.mark.filterwarnings("ignore:Worker")
 def test_a_timeout_names_the_sample(engine):
     hangs = Calls(8, lambda id: time.sleep(9 * (id == 1)) or id)
-    loader = Loader(hangs, 2, timeout=3 if is_spawning() else 0.3, **engine)
+    loader = Loader(hangs, 2, timeout=0.3, **engine)
     with pytest.raises(WorkerError, match=r"timeout=\S+ seconds.* reading sample 1 of batch 0"):
         list(loader)
     assert (loader.epoch, loader.index) == (0, 0)

@@ -105,9 +105,9 @@ class Prefetcher:
             if self._tasks and pool.finished(self._tasks[0]):
                 return
             if vigil is None:
-                vigil = Vigil(self._plan, number, self._workers.timeout)
+                vigil = Vigil(self._plan, number, self._workers.timeout, self._costs.replaced)
             else:
-                vigil.look(pool, self._tasks[0] if self._tasks else None)
+                vigil.look(pool, self._tasks[0] if self._tasks else None, self._costs.replaced)
 
     def _take(self, pool: Pool) -> None:
         task = self._tasks.popleft()
