@@ -73,6 +73,7 @@ def test_kills_at_any_moment_change_no_batch(seed):
             assert np.array_equal(batch, data[step.ids])
             if chance.random() < 0.02 and (alive := list(set(workers()) - before)):
                 chance.choice(alive).kill()
+                time.sleep(chance.random() / 20)  # else some task would never get its turn
             if loader.stats().replaced_workers >= 25:
                 break
 

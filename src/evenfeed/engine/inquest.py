@@ -10,7 +10,7 @@ from evenfeed.plan.plan import Plan
 
 # Kills from outside must seldom hit the same place this often. A hang costs a whole timeout.
 _DEATHS_AT_A_SAMPLE, _HANGS = 3, 2
-_DEATHS_UNEXPLAINED, _FATAL_SAMPLES = 5, 4  # in one task
+_DEATHS_UNEXPLAINED, _DEATHS_BEFORE_WORK, _FATAL_SAMPLES = 5, 12, 4  # in one task
 _REMEDY = "The loader stays at this batch, and starts new workers if you iterate again."
 
 
@@ -31,9 +31,11 @@ class Inquest:
                 f"{what}, {here} times in a row.\nMend or remove the sample, or pass "
                 f'on_error="skip". {_REMEDY}'
             )
-        unexplained = sum(death.id not in self._fatal for death in deaths)
+        early = sum(death.stage <= Stage.STARTING for death in deaths)
+        unexplained = sum(death.id not in self._fatal for death in deaths) - early
         if (
             unexplained >= _DEATHS_UNEXPLAINED
+            or early >= _DEATHS_BEFORE_WORK
             or len({death.id for death in deaths} & self._fatal.keys()) > _FATAL_SAMPLES
             or (hung and last.id is None and here >= _HANGS)
         ):
