@@ -22,7 +22,7 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# make bench ARGS=throughput
+# make bench ARGS="small large"
 bench: .venv/has-peers
 	$(BIN)/python -m benchmarks $(ARGS)
 

@@ -1,39 +1,77 @@
-"""Runs the benchmarks and prints a Markdown table for each."""
+"""Runs the benchmarks, and writes their tables and a chart into docs/."""
 
 import argparse
 import os
 import platform
+import re
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
 
-import numpy as np
 import psutil
-import torch
 
-from benchmarks import cifar, memory, naflex, partitioned, startup, throughput, tokens
+from benchmarks.chart import draw
 
+PAGE = Path(__file__).parent.parent / "docs/benchmarks.md"
 BENCHMARKS = {
-    "throughput": throughput.main,
-    "startup": startup.main,
-    "memory": memory.main,
-    "partitioned": partitioned.main,
-    "cifar": cifar.main,
-    "tokens": tokens.main,
-    "naflex": naflex.main,
+    "small": "samples:small",
+    "large": "samples:large",
+    "decoding": "samples:decoding",
+    "arrays": "arrays:main",
+    "cifar": "cifar:main",
+    "naflex": "naflex:main",
+    "stragglers": "waiting:stragglers",
+    "boundary": "waiting:boundary",
+    "auto": "samples:auto",
+    "gpu": "gpu:main",
+    "tokens": "tokens:main",
+    "startup": "startup:main",
+    "scale": "scale:main",
+    "memory": "memory:main",
+    "partitioned": "partitioned:main",
 }
+PACKAGES = "numpy torch torchdata grain spdl timm jax tensorflow-cpu transformers"
+
+
+def run(name: str) -> str:
+    """In an interpreter of its own, which has imported only what it needs."""
+    module, function = BENCHMARKS[name].split(":")
+    command = [sys.executable, "-c", f"from benchmarks.{module} import {function}; {function}()"]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+
+
+def describe_machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return (
+        f"{len(os.sched_getaffinity(0))} cores ({model[1] if model else platform.machine()}), "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, Python {platform.python_version()}, "
+        + ", ".join(f"{package} {version(package)}" for package in PACKAGES.split())
+        + "."
+    )
+
+
+def write(name: str, text: str) -> None:
+    start, end = f"<!-- {name} -->", "<!-- end -->"
+    before, rest = PAGE.read_text().split(start)
+    PAGE.write_text(f"{before}{start}\n{text}\n\n{end}{rest.split(end, 1)[1]}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; default: all")
-    names = parser.parse_args().names or list(BENCHMARKS)
-    if unknown := set(names) - set(BENCHMARKS):
+    parser.add_argument("--print", action="store_true", help="leave docs/ as it is")
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(BENCHMARKS):
         parser.error(f"no benchmark named {', '.join(unknown)}")
-    print(
-        f"{os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB, "
-        f"Python {platform.python_version()}, NumPy {np.__version__}, PyTorch {torch.__version__}"
-    )
-    for name in names:
-        print(f"\n## {name}\n", flush=True)
-        BENCHMARKS[name]()
+    print(describe_machine(), flush=True)
+    for name in args.names or BENCHMARKS:
+        tables = run(name)
+        print(f"\n## {name}\n\n{tables or 'Nothing to measure on this machine.'}", flush=True)
+        if tables and not args.print:
+            write("machine", describe_machine())
+            write(name, tables)
+            draw(PAGE.read_text(), PAGE.with_suffix(".svg"))
 
 
 if __name__ == "__main__":

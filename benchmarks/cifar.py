@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.race import OURS, Work, print_race
+from benchmarks import peers
+from benchmarks.race import OURS, Setting, Work, print_races
+from benchmarks.samples import COUNTS
 
 ROWS, SAMPLES = 128, 44_928  # whole batches
 MEAN, STD = np.float32([0.4914, 0.4822, 0.4465]), np.float32([0.2470, 0.2435, 0.2616])
@@ -38,15 +40,7 @@ class WithTorchvision:
         }
 
 
-def pytorch(workers: int) -> Iterable[Any]:
-    from torch.utils.data import DataLoader
-
-    return DataLoader(
-        WithTorchvision(), ROWS, True, num_workers=workers, persistent_workers=workers > 0
-    )
-
-
-def ours(framework: str, workers: int, kind: Any = "process") -> Iterable[Any]:
+def ours(framework: str, workers: int) -> Iterable[Any]:
     from evenfeed.vision import CropFlipNormalize
 
     if framework == "torch":
@@ -56,7 +50,7 @@ def ours(framework: str, workers: int, kind: Any = "process") -> Iterable[Any]:
 
         eight_devices()
     augment = CropFlipNormalize(MEAN, STD, layout="NCHW" if framework == "torch" else "NHWC")
-    options = {"num_workers": workers, "worker_type": kind, "persistent_workers": True}
+    options = {"num_workers": workers, "persistent_workers": True}
     return DataLoader(data(), ROWS, shuffle=True, batch_transform=augment, **options)
 
 
@@ -97,20 +91,13 @@ def augment_many(ids: np.ndarray, rng: np.random.Generator) -> dict[str, Any]:
     return {"inputs": images.reshape(crops.shape), "targets": data()["targets"][ids]}
 
 
-def with_grain(workers: int, *, vectorised: bool) -> Iterable[Any]:
-    """With no reader threads, as its docs advise for data in memory."""
+def with_grain(vectorised: bool, workers: int) -> Iterable[Any]:
     import grain
-    from absl import flags
 
-    flags.FLAGS.mark_as_parsed()
     ids = grain.MapDataset.range(SAMPLES).seed(0).shuffle().repeat()
-    dataset = (
-        ids.batch(ROWS).random_map(augment_many)
-        if vectorised
-        else ids.random_map(augment_one).batch(ROWS)
-    )
-    batches = dataset.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
-    return placed(batches.mp_prefetch(grain.MultiprocessingOptions(num_workers=workers)))
+    if vectorised:
+        return placed(peers.grain_batches(ids.batch(ROWS).random_map(augment_many), workers))
+    return placed(peers.grain_batches(ids.random_map(augment_one).batch(ROWS), workers))
 
 
 def with_tf_data() -> Iterable[Any]:
@@ -134,38 +121,23 @@ def is_normalised(shape: tuple[int, ...], batch: Any) -> bool:
     return (images.shape, images.dtype) == ((ROWS, *shape), np.float32) and 1 < images.std() < 1.6
 
 
-def our_settings(framework: str) -> dict[str, Any]:
-    return {f"{n} workers": partial(ours, framework, n) for n in (0, 1, 2)}
-
-
-WORK = [
-    Work(
-        "CIFAR augmentation, to tensors",
-        ROWS,
-        partial(is_normalised, (3, 32, 32)),
-        {
-            OURS: our_settings("torch"),
-            "PyTorch, torchvision": {f"{n} workers": partial(pytorch, n) for n in (0, 2)},
-        },
-    ),
-    Work(
-        "CIFAR augmentation, to 8 JAX devices",
-        ROWS,
-        partial(is_normalised, (32, 32, 3)),
-        {
-            OURS: our_settings("jax"),
-            **{
-                f"Grain, NumPy {name}": {
-                    f"{n} workers": partial(with_grain, n, vectorised=vectorised) for n in (0, 2)
-                }
-                for name, vectorised in (("by sample", False), ("by batch", True))
-            },
-            "tf.data": {"autotuned": with_tf_data},
-        },
-    ),
-]
-
-
 def main() -> None:
-    for work in WORK:
-        print_race(work)
+    counts = sorted({1, *COUNTS})
+    to_tensors = {
+        OURS: peers.by_workers(ours, "torch", counts=counts),
+        "PyTorch, torchvision": peers.by_workers(
+            peers.pytorch, WithTorchvision, ROWS, counts=COUNTS
+        ),
+    }
+    to_devices = {
+        OURS: peers.by_workers(ours, "jax", counts=counts),
+        "Grain, NumPy by sample": peers.by_workers(with_grain, False, counts=COUNTS),
+        "Grain, NumPy by batch": peers.by_workers(with_grain, True, counts=COUNTS),
+        "tf.data": {"autotuned": Setting(with_tf_data)},
+    }
+    print_races(
+        [
+            Work("CIFAR, to tensors", ROWS, partial(is_normalised, (3, 32, 32)), to_tensors),
+            Work("CIFAR, to 8 JAX devices", ROWS, partial(is_normalised, (32, 32, 3)), to_devices),
+        ]
+    )

@@ -4,8 +4,9 @@ import json
 import multiprocessing
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from statistics import median
 from typing import TypeVar
 
 import psutil
@@ -34,6 +35,10 @@ def total_pss_mib() -> float:
 def cpu_seconds() -> float:
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
     return sum(sum(process.cpu_times()[:2]) for process in family)
+
+
+def spread(ratios: Sequence[float]) -> str:
+    return f"**{median(ratios):.2f}x** ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def print_header(*columns: str) -> None:

@@ -4,8 +4,6 @@ import contextlib
 import io
 import time
 from functools import partial
-from importlib.resources import files
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -13,21 +11,17 @@ import torch
 from PIL import Image
 from timm.data import create_naflex_loader
 
-from benchmarks.harness import cpu_seconds, isolated, print_header, print_row
+from benchmarks import photographs
+from benchmarks.harness import cpu_seconds, isolated, print_header, print_row, spread, total_pss_mib
 from evenfeed.vision import naflex_loader
 
 SEQ_LENS, TOKENS = (128, 256, 576, 784, 1024), 16384  # timm's defaults
 WORKERS, ROUNDS = 2, 3
-PHOTOGRAPHS = {
-    "skimage.data": "astronaut.png chelsea.png coffee.png motorcycle_left.png rocket.jpg",
-    "sklearn.datasets.images": "china.jpg flower.jpg",
-}
-# The longer side, JPEG quality, chroma subsampling, the filter, and samples in the epoch.
+# The longer side, JPEG quality, chroma subsampling, and samples in the epoch.
 WORK = [
-    (500, 90, "4:2:0", "bicubic", 2000),
-    (500, 90, "4:2:0", "bilinear", 2000),
-    (500, 96, "4:4:4", "bicubic", 2000),
-    (1600, 90, "4:2:0", "bicubic", 800),
+    (500, 90, "4:2:0", 2000),
+    (500, 96, "4:4:4", 2000),
+    (1600, 90, "4:2:0", 800),
 ]
 
 
@@ -51,30 +45,18 @@ class Opened(Jpegs):
         return image if image.mode == "RGB" else image.convert("RGB"), target
 
 
-def encode(side: int, quality: int, subsampling: str) -> list[bytes]:
-    jpegs = []
-    for package, names in PHOTOGRAPHS.items():
-        for name in names.split():
-            image = Image.open(io.BytesIO((files(package) / name).read_bytes())).convert("RGB")
-            size = [round(n * side / max(image.size)) for n in image.size]
-            out = io.BytesIO()
-            image.resize(size).save(out, "JPEG", quality=quality, subsampling=subsampling)
-            jpegs.append(out.getvalue())
-    return jpegs
-
-
-def evenfeed_loader(dataset: Jpegs, interpolation: Any) -> Any:
+def evenfeed_loader(dataset: Jpegs) -> Any:
     return naflex_loader(
         dataset,
         seq_lens=SEQ_LENS,
         global_max_tokens=TOKENS,
-        interpolation=interpolation,
+        interpolation="bicubic",
         num_workers=WORKERS,
         persistent_workers=True,
     )
 
 
-def timm_loader(dataset: Jpegs, interpolation: str, prefetcher: bool) -> Any:
+def timm_loader(dataset: Jpegs, prefetcher: bool) -> Any:
     build = partial(
         create_naflex_loader,
         Opened(dataset.jpegs, len(dataset)),
@@ -83,55 +65,45 @@ def timm_loader(dataset: Jpegs, interpolation: str, prefetcher: bool) -> Any:
         batch_size=TOKENS // max(SEQ_LENS),
         is_training=True,
         color_jitter=None,  # which leaves the crop and the flip
-        interpolation=interpolation,
+        interpolation="bicubic",
         num_workers=WORKERS,
         use_prefetcher=prefetcher,
         pin_memory=False,
         device=torch.device("cpu"),
     )
     # timm draws its lengths at random. An epoch of as many batches has about as many patches.
-    batches = len(evenfeed_loader(dataset, interpolation))
+    batches = len(evenfeed_loader(dataset))
     with contextlib.redirect_stdout(None):
         return min((build(seed=seed) for seed in range(50)), key=lambda it: abs(len(it) - batches))
 
 
-def rates(build: Any, *arguments: Any) -> tuple[float, float, float]:
-    """Images a second, images a CPU second and patches an image, over an epoch from its start."""
+def measure(build: Any, *arguments: Any) -> tuple[float, float, float, float]:
+    """Images a second, CPU µs an image, PSS and patches an image, over an epoch from its start."""
     torch.set_num_threads(1)  # the workers have the cores
-    loader = build(*arguments)
+    before, loader = total_pss_mib(), build(*arguments)
     cpu, start, images, patches = cpu_seconds(), time.perf_counter(), 0, 0
     for inputs, targets in loader:
         assert inputs["patches"].dtype is torch.float32
         images, patches = images + len(targets), patches + int(inputs["patch_valid"].sum())
-    return images / (time.perf_counter() - start), images / (cpu_seconds() - cpu), patches / images
+    rate, cpu = images / (time.perf_counter() - start), cpu_seconds() - cpu
+    return rate, cpu / images * 1e6, total_pss_mib() - before, patches / images
 
 
 def main() -> None:
-    print_header(
-        "Images/s (patches an image)",
-        "timm, prefetcher",
-        "timm, no prefetcher",
-        "evenfeed",
-        "Over timm's best (range)",
-        "In CPU time",
-    )
-    for side, quality, subsampling, kind, samples in WORK:
-        dataset = Jpegs(encode(side, quality, subsampling), samples)
-        runs = [
-            (timm_loader, dataset, kind, True),
-            (timm_loader, dataset, kind, False),
-            (evenfeed_loader, dataset, kind),
-        ]
-        rounds = np.array([[isolated(rates, *run) for run in runs] for _ in range(ROUNDS)])
-        wall, cpu, _ = (rounds[:, 2] / rounds[:, :2].max(axis=1)).T
-        kilobytes = np.mean([len(jpeg) for jpeg in dataset.jpegs]) / 1000
-        print_row(
-            f"{side} px, quality {quality}, {subsampling}, {kilobytes:.0f} kB, {kind}",
-            *(f"{rate:.0f} ({size:.0f})" for rate, _, size in np.median(rounds, axis=0)),
-            f"**{median(wall):.1f}x** ({min(wall):.1f} to {max(wall):.1f})",
-            f"{median(cpu):.1f}x",
+    for side, quality, subsampling, samples in WORK:
+        dataset = Jpegs(photographs.jpegs(side, quality, subsampling), samples)
+        loaders = {
+            "evenfeed": (evenfeed_loader, dataset),
+            "timm": (timm_loader, dataset, True),
+            "timm, no prefetcher": (timm_loader, dataset, False),
+        }
+        rounds = np.array(
+            [[isolated(measure, *run) for run in loaders.values()] for _ in range(ROUNDS)]
         )
-
-
-if __name__ == "__main__":
-    main()
+        title = f"NaFlex, {side} px, {np.mean(list(map(len, dataset.jpegs))) / 1000:.0f} kB"
+        columns = "Samples/s", "CPU µs a sample", "PSS, MiB", "Patches a sample"
+        print_header(title, *columns, "evenfeed over it")
+        for at, name in enumerate(loaders):
+            ratio = spread((rounds[:, 0, 0] / rounds[:, at, 0]).tolist()) if at else ""
+            print_row(name, *(f"{x:,.0f}" for x in np.median(rounds[:, at], axis=0)), ratio)
+        print()

@@ -1,77 +1,95 @@
 """Races loaders on one piece of work: each is tuned first, then all run in turns."""
 
+import importlib
+import multiprocessing
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 from typing import Any, NamedTuple
 
-from benchmarks.harness import cpu_seconds, isolated, print_header, print_row, total_pss_mib
+from benchmarks.harness import cpu_seconds, print_header, print_row, spread, total_pss_mib
 
 OURS = "evenfeed"
 ROUNDS = 5
-WARM_UP_SECONDS, SECONDS = 0.7, 1.5
+WARM_UP_SECONDS = 0.5
+_LIBRARIES = "evenfeed.torch", "torchvision", "torchdata.stateful_dataloader", "grain", "jax"
 
-Build = Callable[[], Iterable[Any]]  # of batches, for one epoch or without end
+
+class Setting(NamedTuple):
+    build: Callable[[], Iterable[Any]]  # the batches, for one epoch or without end
+    copies: int = 1  # independent processes, whose rates add up
 
 
 class Work(NamedTuple):
     name: str
     rows: int  # in every batch
     check: Callable[[Any], bool]  # whether a batch is the output that all must give
-    loaders: dict[str, dict[str, Build]]  # each loader's settings, of which the best counts
+    loaders: dict[str, dict[str, Setting]]  # each loader's settings, of which the best counts
+    seconds: float = 1.5
 
 
 class Run(NamedTuple):
     rate: float  # samples a second
     cpu: float  # seconds a sample, with workers
-    pss: float  # MiB, with workers
+    pss: float  # MiB that the loader, its workers and the data have added
 
 
-def measure(build: Build, work: Work) -> Run:
+def measure(setting: Setting, work: Work) -> Run:
+    """In new processes, so that no loader inherits another's heap or workers."""
+    with ProcessPoolExecutor(setting.copies, multiprocessing.get_context("fork")) as pool:
+        runs = [pool.submit(_run, setting, work) for _ in range(setting.copies)]
+        rates, cpus, sizes = zip(*(run.result() for run in runs), strict=True)
+    return Run(sum(rates), median(cpus), sum(sizes))
+
+
+def _run(setting: Setting, work: Work) -> Run:
     def epochs(loader: Iterable[Any]) -> Iterator[Any]:
         while True:
             yield from loader
 
-    def run(seconds: float) -> tuple[int, float]:
+    def take(seconds: float) -> tuple[int, float]:
         start, count = time.perf_counter(), 0
         while (elapsed := time.perf_counter() - start) < seconds:
             next(batches)
             count += work.rows
         return count, elapsed
 
-    batches = epochs(build())
-    assert work.check(next(batches)), f"{build} gives another output"
-    run(WARM_UP_SECONDS)
+    before = total_pss_mib()
+    batches = epochs(setting.build())
+    assert work.check(next(batches)), f"{setting} gives another output"
+    take(WARM_UP_SECONDS)
     cpu = cpu_seconds()
-    samples, seconds = run(SECONDS)
-    return Run(samples / seconds, (cpu_seconds() - cpu) / samples, total_pss_mib())
+    samples, seconds = take(work.seconds)
+    return Run(samples / seconds, (cpu_seconds() - cpu) / samples, total_pss_mib() - before)
 
 
 def race(work: Work) -> dict[str, tuple[str, list[Run]]]:
     """Each loader's best setting, and its runs."""
 
-    def best(settings: dict[str, Build]) -> str:
+    def best(settings: dict[str, Setting]) -> str:
         if len(settings) == 1:
             return next(iter(settings))
-        return max(settings, key=lambda name: isolated(measure, settings[name], work).rate)
+        return max(settings, key=lambda name: measure(settings[name], work).rate)
 
     chosen = {loader: best(settings) for loader, settings in work.loaders.items()}
     runs: dict[str, list[Run]] = {loader: [] for loader in chosen}
     for _ in range(ROUNDS):
         for loader, setting in chosen.items():
-            runs[loader].append(isolated(measure, work.loaders[loader][setting], work))
+            runs[loader].append(measure(work.loaders[loader][setting], work))
     return {loader: (chosen[loader], runs[loader]) for loader in chosen}
 
 
-def print_race(work: Work) -> None:
-    results = race(work)
-    print_header(
-        work.name, "Best setting", "Samples/s", "CPU µs a sample", "PSS, MiB", f"{OURS} over it"
-    )
-    for loader, (setting, runs) in results.items():
-        rate, cpu, pss = map(median, zip(*runs, strict=True))
-        ratios = [ours.rate / run.rate for ours, run in zip(results[OURS][1], runs, strict=True)]
-        ratio = f"**{median(ratios):.2f}x** ({min(ratios):.2f} to {max(ratios):.2f})"
-        cells = f"{rate:,.0f}", f"{cpu * 1e6:,.1f}", f"{pss:,.0f}", "" if loader == OURS else ratio
-        print_row(loader, setting, *cells)
-    print()
+def print_races(works: Iterable[Work]) -> None:
+    for library in _LIBRARIES:  # once here, rather than in the time and memory of each run
+        importlib.import_module(library)
+    for work in works:
+        results = race(work)
+        columns = "Setting", "Samples/s", "CPU µs a sample", "PSS, MiB", f"{OURS} over it"
+        print_header(work.name, *columns)
+        for loader, (setting, runs) in results.items():
+            rate, cpu, pss = map(median, zip(*runs, strict=True))
+            pairs = zip(results[OURS][1], runs, strict=True)
+            ratio = "" if loader == OURS else spread([ours.rate / run.rate for ours, run in pairs])
+            print_row(loader, setting, f"{rate:,.0f}", f"{cpu * 1e6:,.2f}", f"{pss:,.0f}", ratio)
+        print()

@@ -1,6 +1,7 @@
 """Tabular frames with time windows, beside LeRobot's own dataset: `make bench-lerobot`."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -12,8 +13,9 @@ from lerobot.datasets.lerobot_dataset import LeRobotDataset
 import evenfeed.lerobot
 import evenfeed.torch
 from benchmarks.harness import isolated, print_header, print_row
-from benchmarks.throughput import BATCH_SIZE, WORKERS, rate_of
+from benchmarks.race import Setting, Work, measure
 
+BATCH_SIZE, WORKERS = 64, (0, 2)
 EPISODES, FRAMES, FPS, ROUNDS = 50, 400, 50, 3
 WINDOWS = {"observation.state": [-1 / FPS, 0.0], "action": [n / FPS for n in range(16)]}
 
@@ -28,22 +30,29 @@ def write(root: Path) -> None:
     dataset.finalize()
 
 
-def frames_per_second(root: Path, library: str, workers: int) -> float:
+def build(root: Path, library: str, workers: int) -> Any:
     options: Any = {"shuffle": True, "num_workers": workers, "persistent_workers": workers > 0}
     if library == "LeRobot":
         theirs = LeRobotDataset("local/bench", root, delta_timestamps=WINDOWS, video_backend="pyav")
-        return rate_of(torch.utils.data.DataLoader(theirs, BATCH_SIZE, **options), "index")
+        return torch.utils.data.DataLoader(theirs, BATCH_SIZE, drop_last=True, **options)
     ours = evenfeed.lerobot.episodes(root, delta_timestamps=WINDOWS)
-    return rate_of(evenfeed.torch.DataLoader(ours, BATCH_SIZE, drop_last=True, **options), "index")
+    return evenfeed.torch.DataLoader(ours, BATCH_SIZE, drop_last=True, **options)
+
+
+def has_windows(batch: Any) -> bool:
+    return bool(batch["action"].shape == (BATCH_SIZE, 16, 14))
+
+
+def frames_per_second(root: Path, library: str, workers: int) -> float:
+    setting = Setting(partial(build, root, library, workers))
+    return measure(setting, Work(library, BATCH_SIZE, has_windows, {}, seconds=2)).rate
 
 
 def main() -> None:
     settings = [(library, workers) for workers in WORKERS for library in ("LeRobot", "evenfeed")]
     with tempfile.TemporaryDirectory() as folder:
         isolated(write, root := Path(folder, "data"))
-        rounds = [
-            {s: isolated(frames_per_second, root, *s) for s in settings} for _ in range(ROUNDS)
-        ]
+        rounds = [{s: frames_per_second(root, *s) for s in settings} for _ in range(ROUNDS)]
     ratios = [
         max(r["evenfeed", w] for w in WORKERS) / max(r["LeRobot", w] for w in WORKERS)
         for r in rounds

@@ -4,7 +4,7 @@ import time
 from statistics import median
 
 import evenfeed
-from benchmarks.harness import isolated, print_header, print_row
+from benchmarks.harness import isolated, print_header, print_row, spread
 
 ROWS, STEPS, ROUNDS = 32, 5000, 7
 SAMPLES, WORLDS = 10**12, (8, 4096)
@@ -38,5 +38,5 @@ def main() -> None:
         print_row(
             name,
             *(f"{median(column):.0f}" for column in zip(*rounds, strict=True)),
-            f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
+            spread(ratios),
         )

@@ -11,10 +11,13 @@ from evenfeed.fetch.tracker import Tracker
 
 _TASKS_PER_WORKER = 4
 _BYTES_IN_FLIGHT = 256 << 20
+# While one slow batch holds up the order, the other workers need more to go on with.
+_SMALL_TASKS_PER_WORKER = 8
+_SMALL_BYTES_IN_FLIGHT = 16 << 20
 
 # A message costs tens of microseconds at each end, so cheap batches travel together.
-_TASK_SECONDS = 0.004
-_TASK_BYTES = 2 << 20
+_TASK_SECONDS = 0.01
+_TASK_BYTES = 4 << 20
 _TASK_BATCHES = 64
 
 # Batches can turn dear without notice. A task this far over its aim returns what it has.
@@ -28,7 +31,7 @@ class Pace:
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self.most_tasks = min(
-            workers.count * (workers.prefetch_factor or _TASKS_PER_WORKER),
+            workers.count * (workers.prefetch_factor or _SMALL_TASKS_PER_WORKER),
             max(2 * workers.count, 64),  # each takes descriptors
         )
         self.tasks = 1 if workers.prefetch_bytes else workers.count  # until a size is known
@@ -53,13 +56,14 @@ class Pace:
             room = min(_TASK_BYTES, (limit or math.inf) / self.most_tasks)
             fit = min(_TASK_SECONDS / max(self._seconds, 1e-9), room / nbytes, _TASK_BATCHES)
             self.batches_per_task = max(min(int(fit), 2 * self.batches_per_task), 1)
+        self._largest = max(self._largest, nbytes)
+        tasks, each = self.most_tasks, nbytes * self.batches_per_task
+        if workers.prefetch_factor is None:
+            tasks = max(_TASKS_PER_WORKER * workers.count, _SMALL_BYTES_IN_FLIGHT // each)
         if limit is not None:
-            self._largest = max(self._largest, nbytes)
-            tasks = max(limit // (self._largest * self.batches_per_task), 1)
+            tasks = min(tasks, max(limit // (self._largest * self.batches_per_task), 1))
         elif workers.prefetch_factor is None:
-            tasks = max(_BYTES_IN_FLIGHT // (nbytes * self.batches_per_task), workers.count + 1)
-        else:
-            tasks = self.most_tasks
+            tasks = min(tasks, max(_BYTES_IN_FLIGHT // each, workers.count + 1))
         self.tasks = min(tasks, self.most_tasks)
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed.fetch.collate import Allocate, Array, collate
+from evenfeed.fetch.collate import SMALL, Allocate, Array, collate
 from evenfeed.fetch.columns import cell
 from evenfeed.fetch.staging import LARGE
 from evenfeed.plan.hashing import Ids
@@ -55,8 +55,10 @@ class Framework:
         """Rows `ids` of one column, collated."""
         if type(column) not in (np.ndarray, np.memmap) or column.dtype.hasobject:
             return self.collate([cell(column, id) for id in ids.tolist()], allocate)
-        if not (column.flags.c_contiguous and column.flags.aligned):
+        if not ((flags := column.flags).c_contiguous and flags.aligned):
             return np.asarray(column[ids])  # np.take would first copy the whole column
+        if column.strides[0] * len(ids) < SMALL:
+            return np.asarray(column).take(ids, 0)
         out = allocate((len(ids), *column.shape[1:]), column.dtype)
         # The ids are in range, and the default mode would go through a buffer.
         return np.asarray(column).take(ids, axis=0, out=out, mode="clip")

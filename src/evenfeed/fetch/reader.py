@@ -40,7 +40,7 @@ class Reader:
     def gather(self, indices: Ids, allocate: Allocate) -> Any:
         """A collated batch, straight from the dataset's columns."""
         framework = self._framework
-        if isinstance(self.dataset, BatchDataset):
+        if not self.has_columns:
             return map_columns(framework.adopt, self.dataset.gather(indices, allocate))
         columns = framework.columns(self.dataset)
         return map_columns(lambda column: framework.gather(column, indices, allocate), columns)

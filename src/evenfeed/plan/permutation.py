@@ -1,5 +1,7 @@
 """A keyed permutation of range(size) that is evaluated at any position, with no table."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from evenfeed.plan.hashing import Ids, Words, derive_key, hash_counters, mix
@@ -62,11 +64,29 @@ def _feistel(values: Words, size: int, round_keys: Words) -> Words:
     low_bits, low_mask = np.uint64(width), np.uint64((1 << width) - 1)
     radix = np.uint64(((size - 1) >> width) + 1)
 
+    def for_high(low: Words, key: Words) -> Words:
+        return (mix(low ^ key) >> _HALF_WORD) * radix >> _HALF_WORD
+
+    def for_low(high: Words, key: Words) -> Words:
+        return mix(high ^ key) & low_mask
+
+    # With fewer halves than values, it is quicker to hash each half once and look it up.
+    count = max(int(radix), 1 << width)
+    few = round_keys.shape[1] == 1 and count < len(values) // 2
+    halves = np.arange(count, dtype=np.uint64) if few else None
     high, low = values >> low_bits, values & low_mask
     for high_key, low_key in zip(round_keys[::2], round_keys[1::2], strict=True):
-        high += (mix(low ^ high_key) >> _HALF_WORD) * radix >> _HALF_WORD
+        high += _each(for_high, low, high_key, halves)
         # Modulo without a division: below the radix, the difference wraps to a huge number.
         np.minimum(high, high - radix, out=high)
-        low ^= mix(high ^ low_key) & low_mask
+        low ^= _each(for_low, high, low_key, halves)
     permuted: Words = high << low_bits | low
     return permuted
+
+
+def _each(
+    function: Callable[[Words, Words], Words], values: Words, key: Words, domain: Words | None
+) -> Words:
+    if domain is None:
+        return function(values, key)
+    return function(domain, key).take(values.view(np.int64))

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from evenfeed.errors import ConfigError
-from evenfeed.plan.batching import Batching, Cut
+from evenfeed.plan.batching import Batching, Cut, FixedBatches
 from evenfeed.plan.hashing import Ids
 from evenfeed.plan.order import Order
 from evenfeed.plan.split import Split, clamp
@@ -47,6 +47,8 @@ class Plan:
         self.full_rows = split.block_rows(batching.global_size) // split.shards * len(split.held)
         # The rest of a resized epoch is numbered so that it ends where every epoch ends.
         self._first_step = self.steps - batching.steps_after(self.origin.offset)
+        plain = type(batching) is FixedBatches and batching.global_size % split.pieces == 0
+        self._full_batches = self.batches - split.micro_batches if plain else 0  # come first
         rank_rows = self.full_rows * split.micro_batches
         self._run_steps = min(max(_RUN_ROWS // rank_rows, 1), _RUN_STEPS)
         self._runs: dict[tuple[int, int], list[tuple[Ids, Ids]]] = {}
@@ -63,6 +65,8 @@ class Plan:
 
     def rows(self, epoch: int, index: int) -> tuple[int, int]:
         """How many rows a batch has, and how many are real. Its filler comes after those."""
+        if index < self._full_batches:
+            return self.full_rows, self.full_rows
         step, part = divmod(index, self.split.micro_batches)
         cut = self._cut(epoch, step)
         rows, real = self.split.rows_held(cut.rows, clamp(cut.real - part * cut.rows, cut.rows))
@@ -88,6 +92,8 @@ class Plan:
             run = self._run_ids(*key)
             # Threads straddle two runs, so keep two. Rebinding the dict needs no lock.
             self._runs = dict([*list(runs.items())[-1:], (key, run)])
+        if index < self._full_batches and self.split.micro_batches == 1:
+            return run[within]
         ids, draws = run[within]
         rows = len(ids) // self.split.micro_batches
         kept = self.rows(epoch, index)[0] if self.split.trims_filler else rows
@@ -154,6 +160,8 @@ class Plan:
     def _run_ids(self, epoch: int, first: int) -> list[tuple[Ids, Ids]]:
         """This rank's ids and draws in each step of the run that begins at step `first`."""
         steps = range(first, min(first + self._run_steps, self.steps))
+        if steps.stop * self.split.micro_batches <= self._full_batches and self.split.shards == 1:
+            return self._full_run_ids(epoch, steps)
         cuts = np.array([self._cut(epoch, step) for step in steps], np.int64)
         _, rows, _, base, shift, period = cuts.T
         split, shard = self.split, rows // self.split.shards
@@ -166,7 +174,18 @@ class Plan:
             places = (part * split.shards + np.array(split.held)[held]) * shard + places % shard
         shifted = places + np.repeat(shift, counts)
         positions = np.repeat(base, counts) + shifted % np.repeat(period, counts)
+        ids, draws = self._look_up(epoch, positions)
+        return [(ids[a:b], draws[a:b]) for a, b in itertools.pairwise([0, *ends.tolist()])]
+
+    def _full_run_ids(self, epoch: int, steps: range) -> list[tuple[Ids, Ids]]:
+        """The same, without a call for each step, where all are alike."""
+        share = self.full_rows * self.split.micro_batches
+        first = self._offset(epoch, steps.start) + self.split.rank * share
+        starts = first + self.batching.stride * np.arange(len(steps), dtype=np.int64)
+        ids, draws = self._look_up(epoch, (starts[:, None] + np.arange(share)).reshape(-1))
+        return list(zip(ids.reshape(-1, share), draws.reshape(-1, share), strict=True))
+
+    def _look_up(self, epoch: int, positions: Ids) -> tuple[Ids, Ids]:
         ids = self.order.ids(epoch, positions)
         ids.flags.writeable = False
-        draws = self.order.draws(positions, ids)
-        return [(ids[a:b], draws[a:b]) for a, b in itertools.pairwise([0, *ends.tolist()])]
+        return ids, self.order.draws(positions, ids)

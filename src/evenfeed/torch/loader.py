@@ -1,6 +1,5 @@
 """`Loader` behind the arguments and attributes of PyTorch's `DataLoader`."""
 
-import multiprocessing
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -13,7 +12,7 @@ from torch.utils.data import IterableDataset, default_collate, default_convert
 
 from evenfeed import options
 from evenfeed.agreement import all_peers
-from evenfeed.errors import ConfigError, warn
+from evenfeed.errors import ConfigError
 from evenfeed.feed import Feed
 from evenfeed.fetch.context import Context
 from evenfeed.loader import Loader
@@ -21,11 +20,11 @@ from evenfeed.plan.batching import LastBatch
 from evenfeed.plan.buckets import VariableBatching
 from evenfeed.plan.step import Step
 from evenfeed.position import Pass
-from evenfeed.ranks import Ranks
 from evenfeed.settings import Settings
 from evenfeed.sources.presplit import Presplit
 from evenfeed.sources.stream import Stream
 from evenfeed.sources.weighted import Weighted
+from evenfeed.torch import arguments
 from evenfeed.torch.device import Device, Pinned
 from evenfeed.torch.framework import Torch
 from evenfeed.torch.mesh import data_parallel_ranks
@@ -130,27 +129,27 @@ class DataLoader(Loader):
         self._followed, self._last_seen = sampling.distributed, (0, 0)  # its epoch and calls
         if (followed := sampling.distributed) is not None:
             self._last_seen = 0, EpochCalls.of(followed).count
-            seed = _agree("seed", seed, followed.seed)
-            rank = _agree("rank", rank, followed.rank)
-            world_size = _agree("world_size", world_size, followed.num_replicas)
+            seed = arguments.agree("seed", seed, followed.seed)
+            rank = arguments.agree("rank", rank, followed.rank)
+            world_size = arguments.agree("world_size", world_size, followed.num_replicas)
 
         self._has_mesh = mesh is not None
         if mesh is not None:
             found = data_parallel_ranks(mesh)
-            rank = _agree("rank", rank, found.rank, "mesh")
-            world_size = _agree("world_size", world_size, found.world_size, "mesh")
+            rank = arguments.agree("rank", rank, found.rank, "mesh")
+            world_size = arguments.agree("world_size", world_size, found.world_size, "mesh")
 
         self._weighted, self._sampler = sampling.weighted, sampler
         self._seed_given = seed is not None
-        self._generator = _check_generator(sampling.generator or generator)
+        self._generator = arguments.check_generator(sampling.generator or generator)
         self._worker_init_fn = options.function("worker_init_fn", worker_init_fn)
-        self._context = _check_context(multiprocessing_context)
+        self._context = arguments.check_context(multiprocessing_context)
         self._prefetch_factor = (
             None
             if prefetch_factor is None
             else options.integer("prefetch_factor", prefetch_factor, 1)
         )
-        self._device = _check_device(device)
+        self._device = arguments.check_device(device)
         self._pin_memory = bool(pin_memory)
         self._collate_fn = options.function("collate_fn", collate_fn) or (
             default_convert if self._unbatched else default_collate
@@ -248,9 +247,9 @@ class DataLoader(Loader):
         intent = settings.intent
         if not self._seed_given:
             seed = (
-                partial(_default_seed, warns=intent.shuffle, has_peers=self._has_mesh)
+                partial(arguments.default_seed, warns=intent.shuffle, has_peers=self._has_mesh)
                 if self._generator is None
-                else partial(_drawn_seed, _draw_seed(self._generator))
+                else partial(arguments.drawn_seed, arguments.draw_seed(self._generator))
             )
             intent = replace(intent, seed=seed)
         if self._followed is not None:
@@ -286,59 +285,3 @@ class DataLoader(Loader):
 
 def _convert_one(convert: Callable[[Any], Any], samples: list[Any]) -> Any:
     return convert(samples[0])
-
-
-def _drawn_seed(seed: int, ranks: Ranks) -> int:
-    return seed
-
-
-def _draw_seed(generator: torch.Generator | None) -> int:
-    device = "cpu" if generator is None else generator.device
-    # 53 bits survive JSON readers that keep numbers as doubles.
-    return int(torch.randint(2**53, (), generator=generator, device=device))
-
-
-def _default_seed(ranks: Ranks, *, warns: bool, has_peers: bool) -> int:
-    if ranks.world_size == 1 and not has_peers:
-        return _draw_seed(None)
-    if warns:
-        warn(
-            "This loader shuffles with seed 0, whatever torch.manual_seed says, since the ranks "
-            "must share a seed and their global generators may differ. Pass seed= to choose it."
-        )
-    return 0
-
-
-def _agree(name: str, given: int | None, found: int, source: str = "sampler") -> int:
-    if given is not None and given != found:
-        raise ConfigError(f"{name}={given} contradicts the {source}'s {found}. Remove one.")
-    return found
-
-
-def _check_generator(generator: Any) -> torch.Generator | None:
-    if generator is None or isinstance(generator, torch.Generator):
-        return generator
-    raise ConfigError(f"generator must be a torch.Generator or None, not {generator!r}.")
-
-
-def _check_context(context: Any) -> BaseContext | None:
-    if context is None or isinstance(context, BaseContext):
-        return context
-    methods = multiprocessing.get_all_start_methods()
-    method: str = options.one_of("multiprocessing_context", context, methods)
-    return multiprocessing.get_context(method)
-
-
-def _check_device(name: Any) -> torch.device | None:
-    if name is None:
-        return None
-    try:
-        device = torch.device(name)
-    except (RuntimeError, TypeError) as error:
-        raise ConfigError(f'device={name!r} is not a device, such as "cuda:0": {error}') from error
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise ConfigError(
-            f"device={name!r} does not exist: this process sees {torch.cuda.device_count()} CUDA "
-            'device(s). Check CUDA_VISIBLE_DEVICES, or pass device="cpu".'
-        )
-    return device

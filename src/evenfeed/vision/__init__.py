@@ -7,11 +7,11 @@ from evenfeed.vision.folder import ImageFolder
 
 if TYPE_CHECKING:
     from evenfeed.vision.crop_flip import CropFlipNormalize
-    from evenfeed.vision.naflex import naflex_loader
+    from evenfeed.vision.naflex.loader import naflex_loader
 
 __all__ = ["CropFlipNormalize", "ImageFolder", "naflex_loader"]
 
-_LAZY = {"CropFlipNormalize": ("crop_flip", "vision"), "naflex_loader": ("naflex", "naflex")}
+_LAZY = {"CropFlipNormalize": ("crop_flip", "vision"), "naflex_loader": ("naflex.loader", "naflex")}
 
 
 def __getattr__(name: str) -> Any:

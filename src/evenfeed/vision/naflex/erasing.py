@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 
-from evenfeed.vision.resizing import Box, random_box
+from evenfeed.vision.naflex.resizing import Box, random_box
 
 Mode = Literal["const", "rand", "pixel"]
 

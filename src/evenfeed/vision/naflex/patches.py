@@ -13,10 +13,10 @@ from evenfeed.errors import ConfigError
 from evenfeed.fetch.collating import collating
 from evenfeed.plan.hashing import Ids
 from evenfeed.plan.step import Step
-from evenfeed.vision.decoding import Pixels
-from evenfeed.vision.erasing import Erasing
-from evenfeed.vision.fitting import Fitted
-from evenfeed.vision.mixing import Mixing
+from evenfeed.vision.naflex.decoding import Pixels
+from evenfeed.vision.naflex.erasing import Erasing
+from evenfeed.vision.naflex.fitting import Fitted
+from evenfeed.vision.naflex.mixing import Mixing
 
 Batch = tuple[dict[str, Any], Any]
 

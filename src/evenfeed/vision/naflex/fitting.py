@@ -10,11 +10,11 @@ from timm.data.naflex_transforms import get_image_size_for_seq
 
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.context import Context
-from evenfeed.vision import resizing
-from evenfeed.vision.decoding import Picture, Pixels
-from evenfeed.vision.erasing import Erasing, Hole
-from evenfeed.vision.mixing import Mixing
-from evenfeed.vision.resizing import Box, Interpolation, Range
+from evenfeed.vision.naflex import resizing
+from evenfeed.vision.naflex.decoding import Picture, Pixels
+from evenfeed.vision.naflex.erasing import Erasing, Hole
+from evenfeed.vision.naflex.mixing import Mixing
+from evenfeed.vision.naflex.resizing import Box, Interpolation, Range
 
 # A JPEG decoded at just the size wanted is a little softer than one shrunk to it. That is lost
 # among augmentations, but a score should not depend on it.

@@ -7,7 +7,7 @@ import torch
 from timm.data.naflex_mixup import NaFlexMixup
 
 from evenfeed.errors import ConfigError
-from evenfeed.vision.decoding import Pixels
+from evenfeed.vision.naflex.decoding import Pixels
 
 
 @dataclass(frozen=True)

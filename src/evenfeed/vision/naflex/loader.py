@@ -14,13 +14,13 @@ from evenfeed.feed import Feed
 from evenfeed.plan.step import Step
 from evenfeed.settings import Settings
 from evenfeed.torch import DataLoader
-from evenfeed.vision import arguments
-from evenfeed.vision.budget import Budget
-from evenfeed.vision.erasing import Erasing, Mode
-from evenfeed.vision.fitting import Augmentation, Fit
-from evenfeed.vision.mixing import Mixing
-from evenfeed.vision.patches import Finish, Patchify, transform_batch
-from evenfeed.vision.resizing import Interpolation, stop_opencv_threads
+from evenfeed.vision.naflex import arguments
+from evenfeed.vision.naflex.budget import Budget
+from evenfeed.vision.naflex.erasing import Erasing, Mode
+from evenfeed.vision.naflex.fitting import Augmentation, Fit
+from evenfeed.vision.naflex.mixing import Mixing
+from evenfeed.vision.naflex.patches import Finish, Patchify, transform_batch
+from evenfeed.vision.naflex.resizing import Interpolation, stop_opencv_threads
 
 _POWERS = {"linear": 1.0, "sqrt": 0.5, "none": 0.0}
 _NOT_OPTIONS = {

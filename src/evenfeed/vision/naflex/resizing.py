@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 import torch
 
-from evenfeed.vision.decoding import Picture, Pixels
+from evenfeed.vision.naflex.decoding import Picture, Pixels
 
 Interpolation = Literal["bicubic", "bilinear"]
 Range = tuple[float, float]

@@ -1,0 +1,45 @@
+"""Draws evenfeed's speed over each peer's, from the tables of the benchmarks' page."""
+
+import re
+from pathlib import Path
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+_RACE = re.compile(r"^\| (.*?) \|.*evenfeed over it \|\n((?:\|.*\n)+)", re.MULTILINE)
+_RATIO = re.compile(r"^\| (.*?) \|.*\*\*([\d.]+)x\*\* \(([\d.]+) to ([\d.]+)\) \|$", re.MULTILINE)
+
+
+def draw(page: str, path: Path) -> None:
+    """For each piece of work, the fastest peer and the bare loop."""
+    rows = []
+    for work, table in _RACE.findall(page):
+        entries = [(name, *map(float, figures)) for name, *figures in _RATIO.findall(table)]
+        loaders = [entry for entry in entries if not entry[0].startswith(("Bare", "evenfeed"))]
+        bare = [entry[1] for entry in entries if entry[0].startswith("Bare")]
+        if loaders:
+            rows.append((work, min(loaders, key=lambda entry: entry[1]), bare))
+
+    figure = Figure(figsize=(10, 1 + 0.42 * len(rows)), layout="constrained")
+    axes = figure.add_subplot(
+        xscale="log", xlabel="Samples a second, as a multiple of the fastest peer's"
+    )
+    for y, (_, (peer, ratio, low, high), bare) in enumerate(rows):
+        axes.barh(
+            y, ratio - 1, 0.6, 1, color="tab:blue" if ratio >= 1 else "tab:red", label="evenfeed"
+        )
+        axes.plot([low, high], [y, y], color="black", label="range over the rounds")
+        ceilings = [ratio / share for share in bare]
+        axes.plot(
+            ceilings, [y] * len(bare), "|", color="tab:orange", ms=16, mew=3, label="bare loop"
+        )
+        axes.text(max(high, 1, *ceilings) * 1.06, y, f"{ratio:.2f}x {peer}", va="center", size=9)
+    ticks = [0.5, 1, 2, 5, 10, 20, 50, 100, 200]
+    axes.set(yticks=range(len(rows)), yticklabels=[row[0] for row in rows], xlim=(0.5, 400))
+    axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
+    axes.axvline(1, color="grey", linewidth=1)
+    axes.invert_yaxis()
+    handles = dict(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
+    axes.legend(handles.values(), handles.keys(), loc="upper right")
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "evenfeed"}):
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
