@@ -69,7 +69,10 @@ def main() -> None:
         tables = run(name)
         print(f"\n## {name}\n\n{tables or 'Nothing to measure on this machine.'}", flush=True)
         if tables and not args.print:
-            write("machine", describe_machine())
+            if not args.names:
+                write("machine", describe_machine())
+            elif describe_machine() not in PAGE.read_text():  # the other tables are another's
+                tables += f"\n\nMeasured on {describe_machine()}"
             write(name, tables)
             draw(PAGE.read_text(), PAGE.with_suffix(".svg"))
 

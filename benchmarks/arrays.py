@@ -45,7 +45,11 @@ def pytorch(rows: int, workers: int) -> Iterable[Any]:
 
 
 def bare_gather(rows: int) -> Iterable[Any]:
-    return map(ByBatch().__getitem__, peers.shuffled_ids(SAMPLES, rows))
+    batch = ByBatch()[np.arange(rows)]
+    for ids in peers.shuffled_ids(SAMPLES, rows):
+        for key, column in data().items():
+            column.take(ids, 0, batch[key], "clip")
+        yield batch
 
 
 def main() -> None:

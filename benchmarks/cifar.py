@@ -122,15 +122,14 @@ def is_normalised(shape: tuple[int, ...], batch: Any) -> bool:
 
 
 def main() -> None:
-    counts = sorted({1, *COUNTS})
     to_tensors = {
-        OURS: peers.by_workers(ours, "torch", counts=counts),
+        OURS: peers.by_workers(ours, "torch", counts=COUNTS),
         "PyTorch, torchvision": peers.by_workers(
             peers.pytorch, WithTorchvision, ROWS, counts=COUNTS
         ),
     }
     to_devices = {
-        OURS: peers.by_workers(ours, "jax", counts=counts),
+        OURS: peers.by_workers(ours, "jax", counts=COUNTS),
         "Grain, NumPy by sample": peers.by_workers(with_grain, False, counts=COUNTS),
         "Grain, NumPy by batch": peers.by_workers(with_grain, True, counts=COUNTS),
         "tf.data": {"autotuned": Setting(with_tf_data)},

@@ -1,5 +1,6 @@
 """What the benchmarks share: a fresh process for each measurement, and tables."""
 
+import contextlib
 import json
 import multiprocessing
 import subprocess
@@ -26,10 +27,16 @@ def in_new_interpreter(module: str, *arguments: object) -> float:
     return float(subprocess.run(command, check=True, capture_output=True).stdout)
 
 
-def total_pss_mib() -> float:
-    """PSS divides a shared page among its users, so it adds up over a process and its workers."""
-    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    return sum(process.memory_full_info().pss for process in family) / 2**20
+def total_pss_mib(pid: int | None = None) -> float:
+    """PSS divides a shared page among its users, so it adds up over a process and its workers.
+
+    In a fork, pass the parent's `pid`: else each new fork would seem to add a share of its pages.
+    """
+    root, total = psutil.Process(pid), 0
+    for process in [root, *root.children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += process.memory_full_info().pss
+    return total / 2**20
 
 
 def cpu_seconds() -> float:

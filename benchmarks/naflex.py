@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import time
 from functools import partial
 from typing import Any
@@ -80,13 +81,13 @@ def timm_loader(dataset: Jpegs, prefetcher: bool) -> Any:
 def measure(build: Any, *arguments: Any) -> tuple[float, float, float, float]:
     """Images a second, CPU µs an image, PSS and patches an image, over an epoch from its start."""
     torch.set_num_threads(1)  # the workers have the cores
-    before, loader = total_pss_mib(), build(*arguments)
+    before, loader = total_pss_mib(os.getppid()), build(*arguments)
     cpu, start, images, patches = cpu_seconds(), time.perf_counter(), 0, 0
     for inputs, targets in loader:
         assert inputs["patches"].dtype is torch.float32
         images, patches = images + len(targets), patches + int(inputs["patch_valid"].sum())
     rate, cpu = images / (time.perf_counter() - start), cpu_seconds() - cpu
-    return rate, cpu / images * 1e6, total_pss_mib() - before, patches / images
+    return rate, cpu / images * 1e6, total_pss_mib(os.getppid()) - before, patches / images
 
 
 def main() -> None:

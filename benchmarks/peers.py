@@ -4,7 +4,7 @@ Libraries are imported where they are used, so that a spawned worker holds only 
 """
 
 import ctypes
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from typing import Any
@@ -18,8 +18,10 @@ Data = Callable[[], Any]  # makes the dataset, in the process that is measured
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def like_pytorch(kind: Any, data: Data, rows: int, workers: Any) -> Iterable[Any]:
+def like_pytorch(kind: Any, data: Data, rows: int, workers: Any, depth: int = 0) -> Iterable[Any]:
+    """`depth` is the batches that a worker may be ahead; 0 leaves the loader's default."""
     options = {"num_workers": workers, "persistent_workers": workers != 0}
+    options["prefetch_factor"] = depth or None
     return kind(data(), rows, shuffle=True, drop_last=True, **options)
 
 
@@ -29,40 +31,43 @@ def ours(data: Data, rows: int, workers: Any) -> Iterable[Any]:
     return like_pytorch(DataLoader, data, rows, workers)
 
 
-def pytorch(data: Data, rows: int, workers: int) -> Iterable[Any]:
+def pytorch(data: Data, rows: int, workers: int, depth: int = 0) -> Iterable[Any]:
     from torch.utils.data import DataLoader
 
-    return like_pytorch(DataLoader, data, rows, workers)
+    return like_pytorch(DataLoader, data, rows, workers, depth)
 
 
-def pytorch_keeping_memory(data: Data, rows: int, workers: int) -> Iterable[Any]:
+def stateful(data: Data, rows: int, workers: int, depth: int = 0) -> Iterable[Any]:
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    return like_pytorch(StatefulDataLoader, data, rows, workers, depth)
+
+
+def keeping_memory(build: Callable[[], Iterable[Any]]) -> Iterable[Any]:
     """As with MALLOC_MMAP_THRESHOLD_ and MALLOC_TRIM_THRESHOLD_ set to 1 GiB."""
     for threshold in (_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD):
         assert ctypes.CDLL(None).mallopt(threshold, 1 << 30)
-    return pytorch(data, rows, workers)
+    return build()
 
 
-def stateful(data: Data, rows: int, workers: int) -> Iterable[Any]:
-    from torchdata.stateful_dataloader import StatefulDataLoader
-
-    return like_pytorch(StatefulDataLoader, data, rows, workers)
-
-
-def grain_batches(dataset: Any, workers: int, threads: int = 0) -> Iterable[Any]:
+def grain_batches(dataset: Any, workers: int, threads: int = 0, depth: int = 0) -> Iterable[Any]:
     """Its docs advise no reader threads for data in memory."""
     import grain
     from absl import flags
 
     flags.FLAGS.mark_as_parsed()
-    batches = dataset.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=4 * threads))
-    return batches.mp_prefetch(grain.MultiprocessingOptions(num_workers=workers))
+    # Its default buffer, of 500, is sized for samples. These are batches.
+    batches = dataset.to_iter_dataset(grain.ReadOptions(threads, (depth or 4) * threads))
+    return batches.mp_prefetch(grain.MultiprocessingOptions(workers, depth or 1))
 
 
-def with_grain(data: Data, rows: int, workers: int, threads: int = 0) -> Iterable[Any]:
+def with_grain(
+    data: Data, rows: int, workers: int, threads: int = 0, depth: int = 0
+) -> Iterable[Any]:
     import grain
 
     dataset = grain.MapDataset.source(data()).shuffle(seed=0).repeat().batch(rows)
-    return grain_batches(dataset, workers, threads)
+    return grain_batches(dataset, workers, threads, depth)
 
 
 def shuffled_ids(samples: int, rows: int) -> Iterator[np.ndarray]:
@@ -83,31 +88,33 @@ def _load_batch(data: Data, ids: np.ndarray) -> Any:
     return default_collate([dataset[id] for id in ids.tolist()])
 
 
-def with_spdl(data: Data, rows: int, concurrency: int, *, processes: bool = False) -> Iterator[Any]:
+def with_spdl(
+    data: Data, rows: int, workers: int, depth: int = 0, *, processes: bool = False
+) -> Iterator[Any]:
     """One task a batch, which spares it a trip through the event loop for each sample."""
     import torch
     from spdl.pipeline import PipelineBuilder
 
     torch.set_num_threads(1)
-    executor = ProcessPoolExecutor(concurrency) if processes else None
+    executor = ProcessPoolExecutor(workers) if processes else None
     pipeline = (
         PipelineBuilder()
         .add_source(shuffled_ids(len(_opened(data)), rows))
         .pipe(
             partial(_load_batch, data),
-            concurrency=concurrency,
+            concurrency=workers * (depth or 1),
             executor=executor,
             output_order="input",
         )
-        .add_sink(2 * concurrency)
-        .build(num_threads=concurrency)
+        .add_sink(2 * workers)
+        .build(num_threads=workers)
     )
     with pipeline.auto_stop():
         yield from pipeline
 
 
 def bare_loop(data: Data, rows: int) -> Iterator[Any]:
-    """Only reads each sample and copies it into a reused batch: no loader can do less."""
+    """Only reads each sample and copies it into a reused batch."""
     dataset = data()
     batch = {key: np.stack([value] * rows) for key, value in dataset[0].items()}
     columns = list(batch.items())
@@ -119,23 +126,28 @@ def bare_loop(data: Data, rows: int) -> Iterator[Any]:
         yield batch
 
 
-def by_workers(build: Any, *arguments: Any, counts: Iterable[int]) -> dict[str, Setting]:
-    return {f"{n} worker{'s' * (n != 1)}": Setting(partial(build, *arguments, n)) for n in counts}
+def by_workers(
+    build: Any, *arguments: Any, counts: Iterable[int], unit: str = "worker", **more: Any
+) -> dict[str, Setting]:
+    return {
+        f"{n} {unit}{'s' * (n != 1)}": Setting(partial(build, *arguments, n, **more))
+        for n in counts
+    }
 
 
-def everyone(data: Data, rows: int, counts: tuple[int, ...]) -> dict[str, dict[str, Setting]]:
+def everyone(
+    data: Data, rows: int, counts: Sequence[int], depth: int = 0
+) -> dict[str, dict[str, Setting]]:
     """With each of those worker counts, and for Grain and SPDL as many threads."""
-    most = max(counts)
+    most, some = max(counts), [count for count in counts if count]
+    spdl_processes = partial(with_spdl, data, rows, most, depth, processes=True)
     return {
         OURS: by_workers(ours, data, rows, counts=counts),
-        "PyTorch": by_workers(pytorch, data, rows, counts=counts),
-        "StatefulDataLoader": by_workers(stateful, data, rows, counts=counts),
-        "Grain": by_workers(with_grain, data, rows, counts=counts)
-        | {f"{most} threads": Setting(partial(with_grain, data, rows, 0, most))},
-        "SPDL": {
-            f"{n} thread{'s' * (n != 1)}": Setting(partial(with_spdl, data, rows, n))
-            for n in sorted({n or 1 for n in counts})
-        }
-        | {f"{most} processes": Setting(partial(with_spdl, data, rows, most, processes=True))},
+        "PyTorch": by_workers(pytorch, data, rows, counts=counts, depth=depth),
+        "StatefulDataLoader": by_workers(stateful, data, rows, counts=counts, depth=depth),
+        "Grain": by_workers(with_grain, data, rows, counts=counts, depth=depth)
+        | by_workers(with_grain, data, rows, 0, counts=[most], unit="thread", depth=depth),
+        "SPDL": by_workers(with_spdl, data, rows, counts=some, unit="thread", depth=depth)
+        | {f"{most} processes": Setting(spdl_processes)},
         "Bare loops": {f"{most} processes": Setting(partial(bare_loop, data, rows), most)},
     }

@@ -2,6 +2,7 @@
 
 import importlib
 import multiprocessing
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 from benchmarks.harness import cpu_seconds, print_header, print_row, spread, total_pss_mib
 
 OURS = "evenfeed"
-ROUNDS = 5
+ROUNDS = 3
 WARM_UP_SECONDS = 0.5
 _LIBRARIES = "evenfeed.torch", "torchvision", "torchdata.stateful_dataloader", "grain", "jax"
 
@@ -37,10 +38,11 @@ class Run(NamedTuple):
 
 def measure(setting: Setting, work: Work) -> Run:
     """In new processes, so that no loader inherits another's heap or workers."""
+    before = total_pss_mib()
     with ProcessPoolExecutor(setting.copies, multiprocessing.get_context("fork")) as pool:
         runs = [pool.submit(_run, setting, work) for _ in range(setting.copies)]
         rates, cpus, sizes = zip(*(run.result() for run in runs), strict=True)
-    return Run(sum(rates), median(cpus), sum(sizes))
+    return Run(sum(rates), median(cpus), max(sizes) - before)
 
 
 def _run(setting: Setting, work: Work) -> Run:
@@ -55,13 +57,12 @@ def _run(setting: Setting, work: Work) -> Run:
             count += work.rows
         return count, elapsed
 
-    before = total_pss_mib()
     batches = epochs(setting.build())
     assert work.check(next(batches)), f"{setting} gives another output"
     take(WARM_UP_SECONDS)
     cpu = cpu_seconds()
     samples, seconds = take(work.seconds)
-    return Run(samples / seconds, (cpu_seconds() - cpu) / samples, total_pss_mib() - before)
+    return Run(samples / seconds, (cpu_seconds() - cpu) / samples, total_pss_mib(os.getppid()))
 
 
 def race(work: Work) -> dict[str, tuple[str, list[Run]]]:

@@ -11,7 +11,8 @@ from benchmarks import peers
 from benchmarks.photographs import jpegs
 from benchmarks.race import OURS, Setting, Work, print_races
 
-COUNTS = 0, len(os.sched_getaffinity(0))
+CORES = len(os.sched_getaffinity(0))
+COUNTS = sorted({0, CORES // 2, CORES})
 
 
 class Tokens:
@@ -60,8 +61,8 @@ def has_shape(shape: tuple[int, ...], batch: Any) -> bool:
     return (tuple(batch["x"].shape), len(batch["label"])) == (shape, shape[0])
 
 
-def work(name: str, data: Any, *shape: int, seconds: float = 1.5, **more: Any) -> Work:
-    loaders = peers.everyone(data, shape[0], COUNTS) | more
+def work(name: str, data: Any, *shape: int, seconds: float = 1.5) -> Work:
+    loaders = peers.everyone(data, shape[0], COUNTS)
     return Work(f"{name}, batch {shape[0]}", shape[0], partial(has_shape, shape), loaders, seconds)
 
 
@@ -71,9 +72,15 @@ def small() -> None:
 
 def large() -> None:
     for rows in (64, 16):
-        tuned = peers.by_workers(peers.pytorch_keeping_memory, Images, rows, counts=COUNTS)
-        more = {"PyTorch, malloc tuned": tuned}
-        print_races([work("602 kB", Images, rows, 3, 224, 224, **more)])
+        images = work("602 kB", Images, rows, 3, 224, 224)
+        for name in ("PyTorch", "Grain", "SPDL"):
+            images.loaders[f"{name}, malloc tuned"] = {
+                label: Setting(partial(peers.keeping_memory, setting.build))
+                for label, setting in images.loaders[name].items()
+                if name == "PyTorch" or "thread" in label  # a spawned worker would not have it
+            }
+        images.loaders["Bare loops"] = images.loaders.pop("Bare loops")  # last in the table
+        print_races([images])
 
 
 def decoding() -> None:

@@ -41,7 +41,7 @@ def stragglers() -> None:
             f"One slow sample in 100, batch {rows}",
             rows,
             partial(has_shape, (rows, 16)),
-            peers.everyone(Stragglers, rows, (WORKERS,)),
+            peers.everyone(Stragglers, rows, [WORKERS], depth=8),
             seconds=4,
         )
         for rows in (8, 64)

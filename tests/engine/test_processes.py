@@ -79,10 +79,11 @@ def test_large_batches_are_prefetched_within_a_byte_limit():
         assert reads.value == 4  # the one handed out, and one more than there are workers
 
 
-def test_prefetch_bytes_is_a_strict_limit_and_must_hold_a_batch():
+@pytest.mark.parametrize("options", [{}, {"worker_type": "thread", "collate_fn": np.stack}])
+def test_prefetch_bytes_is_a_strict_limit_and_must_hold_a_batch(options):
     reads = Counter()
     dataset = Calls(50, lambda _: reads.add() or np.zeros(3 << 20, np.uint8))
-    with Loader(dataset, 1, num_workers=3, prefetch_bytes=7 << 20) as loader:
+    with Loader(dataset, 1, num_workers=3, prefetch_bytes=7 << 20, **options) as loader:
         next(iter(loader))
         wait_until(lambda: reads.value >= 3)
         time.sleep(0.3)

@@ -1,13 +1,12 @@
 """A pool of threads, for datasets that spend their time outside the interpreter lock."""
 
 import contextlib
-import math
 import queue
 import threading
 import time
+from collections.abc import Mapping
+from dataclasses import is_dataclass
 from typing import Any
-
-import numpy as np
 
 from evenfeed.engine.base import Activity, Pool, Result, Task, Workers
 from evenfeed.engine.buffers import Buffers
@@ -15,7 +14,6 @@ from evenfeed.engine.pace import run_task
 from evenfeed.engine.prefetcher import Prefetcher
 from evenfeed.engine.worker import describe_worker, worker_failure
 from evenfeed.errors import warn
-from evenfeed.fetch.collate import Array
 from evenfeed.fetch.fetcher import Fetcher
 from evenfeed.fetch.generators import global_generators
 from evenfeed.fetch.tracker import Costs, Stage, Tracker, read_status
@@ -140,18 +138,32 @@ class ThreadPool:
     def _run(self, id: int, task: Task, tracker: Tracker) -> Result:
         used = 0
 
-        def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        def make(number: int) -> Any:
             nonlocal used
-            used += math.prod(shape) * dtype.itemsize
-            return self._buffers.allocate(shape, dtype)
+            batch = self._fetcher.fetch(number, self._buffers.allocate, tracker)
+            used += _count_bytes(batch)
+            return batch
 
         try:
             return run_task(
                 task,
                 tracker,
-                lambda number: self._fetcher.fetch(number, allocate, tracker),
+                make,
                 lambda: used,
                 lambda: task.serial > self._unwanted,
             )
         except BaseException as error:  # even SystemExit: a silent thread would hang the caller
             return Result([], worker_failure(id, "failed", error))
+
+
+def _count_bytes(value: Any, depth: int = 6) -> int:
+    """Those of a batch's arrays, however they were made."""
+    if isinstance(nbytes := getattr(value, "nbytes", None), int):
+        return nbytes
+    if isinstance(value, Mapping) or is_dataclass(value):
+        value = list(
+            (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values()
+        )
+    if isinstance(value, list | tuple) and depth:
+        return sum(_count_bytes(item, depth - 1) for item in value)
+    return len(value) if isinstance(value, str | bytes) else 8
