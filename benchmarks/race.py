@@ -1,13 +1,16 @@
 """Races loaders on one piece of work: each is tuned first, then all run in turns."""
 
+import contextlib
 import importlib
 import multiprocessing
 import os
+import signal
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 from typing import Any, NamedTuple
+
+import psutil
 
 from benchmarks.harness import cpu_seconds, print_header, print_row, spread, total_pss_mib
 
@@ -39,13 +42,32 @@ class Run(NamedTuple):
 def measure(setting: Setting, work: Work) -> Run:
     """In new processes, so that no loader inherits another's heap or workers."""
     before = total_pss_mib()
-    with ProcessPoolExecutor(setting.copies, multiprocessing.get_context("fork")) as pool:
-        runs = [pool.submit(_run, setting, work) for _ in range(setting.copies)]
-        rates, cpus, sizes = zip(*(run.result() for run in runs), strict=True)
+    context = multiprocessing.get_context("fork")
+    results = context.Queue()
+    copies = [
+        context.Process(target=_run, args=(setting, work, results)) for _ in range(setting.copies)
+    ]
+    for copy in copies:
+        copy.start()
+    try:
+        rates, cpus, sizes = zip(*(results.get(timeout=120) for _ in copies), strict=True)
+    finally:
+        for copy in copies:
+            _end(copy)
     return Run(sum(rates), median(cpus), max(sizes) - before)
 
 
-def _run(setting: Setting, work: Work) -> Run:
+def _end(process: Any) -> None:
+    """Not every loader can be stopped in mid-epoch without waiting for ever."""
+    root = psutil.Process(process.pid)
+    for member in [*root.children(recursive=True), root]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "resource_tracker" not in " ".join(member.cmdline()):  # it clears /dev/shm
+                member.kill()
+    process.join()
+
+
+def _run(setting: Setting, work: Work, results: Any) -> None:
     def epochs(loader: Iterable[Any]) -> Iterator[Any]:
         while True:
             yield from loader
@@ -62,7 +84,9 @@ def _run(setting: Setting, work: Work) -> Run:
     take(WARM_UP_SECONDS)
     cpu = cpu_seconds()
     samples, seconds = take(work.seconds)
-    return Run(samples / seconds, (cpu_seconds() - cpu) / samples, total_pss_mib(os.getppid()))
+    cpu = (cpu_seconds() - cpu) / samples
+    results.put(Run(samples / seconds, cpu, total_pss_mib(os.getppid())))
+    signal.pause()  # with its workers still there, to be ended with it
 
 
 def race(work: Work) -> dict[str, tuple[str, list[Run]]]:

@@ -1,5 +1,6 @@
 """The manual's examples run, also from an installed package, and so does the demo."""
 
+import ast
 import re
 import shutil
 import subprocess
@@ -23,10 +24,17 @@ def run(*command, cwd):
     return done.stdout
 
 
+@pytest.mark.filterwarnings("ignore:::lightning")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run_and_links_lead_somewhere(page):
+def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     for example in examples(page):
-        exec(example, {"__name__": "example"})
+        if "import jax" in example:  # once it runs here, other tests' workers would be spawned
+            run(sys.executable, "-c", example, cwd=tmp_path)
+        else:
+            exec(example, {"__name__": "example"})
+    for fragment in re.findall(r"^```py\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
+        ast.parse(fragment)
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / (path or page.name)
         assert target.exists()

@@ -11,7 +11,7 @@ from evenfeed.engine.delivering import Destination
 from evenfeed.fetch.collate import Array
 from evenfeed.fetch.framework import Framework
 from evenfeed.fetch.recipe import Recipe
-from evenfeed.options import Sizes
+from evenfeed.plan.sizes import Sizes
 from evenfeed.plan.step import MaskWatch, Step, StepStyle
 from evenfeed.ranks import Ranks
 

@@ -31,13 +31,20 @@ PROGRAM = """
 
 def has_cuda():
     plugins = importlib.util.find_spec("jax_plugins")
-    names = [m.name for m in pkgutil.iter_modules(plugins.submodule_search_locations)] if plugins else []
+    names = (
+        [m.name for m in pkgutil.iter_modules(plugins.submodule_search_locations)]
+        if plugins
+        else []
+    )
     return any("cuda" in name for name in names) and shutil.which("nvidia-smi") is not None
 
 
 @pytest.mark.parametrize(
     "platform",
-    ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not has_cuda(), reason="needs JAX for CUDA"))],
+    [
+        "cpu",
+        pytest.param("cuda", marks=pytest.mark.skipif(not has_cuda(), reason="needs JAX for CUDA")),
+    ],
 )
 def test_batches_reach_a_busy_device_intact_and_workers_stay_off_it(tmp_path, platform):
     assert run_script(tmp_path, PROGRAM, platform) == {"cpu": "cpu\n", "cuda": "gpu\n"}[platform]

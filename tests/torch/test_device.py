@@ -1,9 +1,11 @@
 import time
 
+import numpy as np
 import pytest
 import torch
 
 from evenfeed import SampleError
+from evenfeed.engine.buffers import Buffers
 from evenfeed.torch import DataLoader
 from tests.support import Calls, flat, lists
 
@@ -61,3 +63,11 @@ def test_batches_reach_a_busy_gpu_intact(engine, delivery):
         work @ work
         extremes.append(torch.stack(rows.aminmax(dim=1)))
     assert torch.cat(extremes, 1).tolist() == [list(range(800))] * 2
+
+
+def test_memory_that_may_be_locked_has_pages_of_its_own_and_is_offered_once():
+    offered = []
+    buffers = Buffers(lambda memory: offered.append((memory.ctypes.data % 4096, len(memory))))
+    for _ in range(3):
+        buffers.allocate((300_000,), np.dtype(np.uint8)).fill(1)
+    assert offered == [(0, 300_000)]

@@ -7,7 +7,7 @@ import numpy as np
 
 from evenfeed import options
 from evenfeed.batchings.keyed import Keyed
-from evenfeed.batchings.sizes import check_table, require_divisible
+from evenfeed.batchings.table import check_table, require_all_divisible
 from evenfeed.errors import ConfigError
 from evenfeed.plan.hashing import Ids
 from evenfeed.plan.split import Split
@@ -42,7 +42,7 @@ class Buckets(Keyed):
 
     def _check_split(self, split: Split, *, uneven: bool) -> None:
         if not uneven:
-            require_divisible(self._sizes, split)
+            require_all_divisible(self._sizes, split)
 
 
 def _number(keys: Any) -> tuple[list[Any], Ids]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenfeed.batchings.sizes import spell
+from evenfeed.batchings.table import spell
 from evenfeed.errors import ConfigError
 from evenfeed.plan.batching import LastBatch
 from evenfeed.plan.buckets import Bucket, BucketBatches, BucketOrder, VariableBatching

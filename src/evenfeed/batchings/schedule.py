@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any
 
-from evenfeed.batchings.sizes import check_table, require_divisible, spell
+from evenfeed.batchings.table import check_table, require_all_divisible, spell
 from evenfeed.errors import ConfigError
 from evenfeed.plan.batching import LastBatch
 from evenfeed.plan.buckets import Bucket, BucketBatches, VariableBatching
@@ -46,7 +46,7 @@ class Schedule(VariableBatching):
 
     def _check_split(self, split: Split, *, uneven: bool) -> None:
         if not uneven:
-            require_divisible(self._sizes, split)
+            require_all_divisible(self._sizes, split)
 
     def _apportion(self, samples: int) -> list[Bucket]:
         """Whole steps for each spec, within one of its share, and then what is left over."""

@@ -1,6 +1,7 @@
 """Reused memory for batches that never leave this process."""
 
 import math
+import mmap
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -56,12 +57,18 @@ class Buffers:
             return np.empty(shape, dtype)
         memory = self._reuse(nbytes)
         if memory is None:
-            require_memory(nbytes)
-            memory = np.empty(nbytes + ALIGNMENT, np.uint8)
-            memory = memory[-memory.ctypes.data % ALIGNMENT :][:nbytes]
-            if self._on_memory is not None:
-                self._on_memory(memory)
+            memory = self._new(nbytes)
         return np.ndarray(shape, dtype, lend(memory, self._spare.append, memory))
+
+    def _new(self, nbytes: int) -> Array:
+        require_memory(nbytes)
+        if self._on_memory is None:
+            memory = np.empty(nbytes + ALIGNMENT, np.uint8)
+            return memory[-memory.ctypes.data % ALIGNMENT :][:nbytes]
+        # Pages of its own, since the hook may lock them.
+        memory = np.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), np.uint8)
+        self._on_memory(memory)
+        return memory
 
     def _reuse(self, nbytes: int) -> Array | None:
         for _ in range(len(self._spare)):

@@ -89,7 +89,7 @@ class Slot:
         try:
             if (size := os.fstat(self.file.fd).st_size) < end:
                 require_memory(end - size)
-                # Pages that are never written cost nothing, so leave room.
+                # Pages that are never written cost nothing, unless CUDA locks them, so leave room.
                 os.ftruncate(self.file.fd, end + end // 4)
             self.memory = map_file(self.file)
         except OSError as error:

@@ -10,8 +10,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, get_mesh
 from evenfeed import options
 from evenfeed.errors import ConfigError
 from evenfeed.feed import Feed
-from evenfeed.fetch.columns import map_columns
-from evenfeed.fetch.framework import Framework
 from evenfeed.jax.hosts import find_hosts
 from evenfeed.jax.placing import Devices
 from evenfeed.jax.rows import Rows, find_rows, rows_by_host
@@ -64,33 +62,24 @@ class DataLoader(Loader):
         recipe, skips = settings.recipe, settings.max_skipped is not None
         by_batch = bool(recipe.collate_fn or recipe.batch_transform or skips)
         sharding, rows = self._lay_out(alone=intent.ranks is not None, alike=by_batch)
-        splits_itself = isinstance(dataset, Presplit | Partitioned)
+        shardings = jax.tree.leaves(sharding)
         if intent.ranks is None:
             _require_initialised()
-            settings = replace(settings, loss_scale=1)
-            intent = replace(intent, host=jax.process_index())
-            intent = _among_hosts(intent, rows, splits_itself and type(dataset).__name__)
-            if (
-                all(s.mesh.size == jax.device_count() for s in jax.tree.leaves(sharding))
-                or self._pmap
-            ):
+            intent, settings = _among_hosts(intent, rows, dataset), replace(settings, loss_scale=1)
+            on_all = self._pmap or all(s.mesh.size == jax.device_count() for s in shardings)
+            if on_all and jax.process_count() > 1:
                 intent = replace(intent, find_peers=find_hosts)
-                if jax.process_count() > 1:
-                    settings = replace(settings, finish=SameShapes(pmap=self._pmap))
-        elif all(s.is_fully_addressable for s in jax.tree.leaves(sharding)):
+                settings = replace(settings, finish=SameShapes(pmap=self._pmap))
+        elif all(s.is_fully_addressable for s in shardings):
             intent = replace(intent, shards=rows.shards, held=rows.held)
         else:
             raise ConfigError(
                 "The sharding spans several hosts, and so decides what each of them reads. Remove "
                 "rank, world_size and distributed=False, or use a mesh of jax.local_devices()."
             )
-        if isinstance(dataset, jax.Array | dict) and Framework().columns(dataset) is dataset:
-            dataset = map_columns(_on_host, dataset)
-        devices = Devices(sharding, rows, settings.recipe.mask_key, pmap=self._pmap)
-        intent = replace(intent, may_split=True)
-        return super()._open(
-            _on_host(dataset), replace(settings, intent=intent, destination=devices)
-        )
+        devices = Devices(sharding, rows, recipe.mask_key, pmap=self._pmap)
+        settings = replace(settings, intent=replace(intent, may_split=True), destination=devices)
+        return super()._open(_on_host(dataset), settings)
 
     def _lay_out(self, *, alone: bool, alike: bool) -> tuple[Any, Rows]:
         sharding = self._sharding
@@ -103,8 +92,10 @@ class DataLoader(Loader):
         return sharding, rows_by_host() if self._pmap and not alone else find_rows([sharding])
 
 
-def _among_hosts(intent: Intent, rows: Rows, source: str | bool) -> Intent:
-    """All hosts plan one global batch, unless the `source` gives each samples of its own."""
+def _among_hosts(intent: Intent, rows: Rows, dataset: Any) -> Intent:
+    """All hosts plan one global batch, unless the dataset gives each samples of its own."""
+    source = type(dataset).__name__ if isinstance(dataset, Presplit | Partitioned) else None
+    intent = replace(intent, host=jax.process_index())
     if rows.ranks is None and (source or intent.sizes.batch_size):
         raise ConfigError(
             f"{f'A {source}' if source else 'batch_size'} needs hosts that hold equally many rows "
@@ -128,8 +119,11 @@ def _require_initialised() -> None:
         )
 
 
-def _on_host(column: Any) -> Any:
-    return np.asarray(column) if isinstance(column, jax.Array) else column
+def _on_host(dataset: Any) -> Any:
+    """Rows are gathered far faster from NumPy's arrays, which workers can also share."""
+    if type(dataset) is dict and any(isinstance(c, jax.Array | dict) for c in dataset.values()):
+        return {key: _on_host(column) for key, column in dataset.items()}
+    return np.asarray(dataset) if isinstance(dataset, jax.Array) else dataset
 
 
 def _check_shardings(tree: Any) -> Any:

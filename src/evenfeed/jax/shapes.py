@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from evenfeed.agreement import Agreement
-from evenfeed.batchings.sizes import spell
+from evenfeed.batchings.table import spell
 from evenfeed.errors import ConfigError
 from evenfeed.jax.hosts import find_hosts
 from evenfeed.plan.step import Step

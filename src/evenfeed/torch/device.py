@@ -52,21 +52,23 @@ class Device(Destination):
         self._device = device
 
     def memory_hook(self) -> MemoryHook | None:
-        if self._device.type != "cuda":
-            return None
-        # Resolved in the caller's thread: a worker thread's current device is always the first.
-        index = torch.cuda.current_device() if self._device.index is None else self._device.index
-        return partial(lock_pages, torch.device("cuda", index))
+        return partial(lock_pages, self._resolved()) if self._device.type == "cuda" else None
 
     def open(self) -> Transfer:
         if self._device.type == "cuda":
-            return _CudaTransfer(self._device)
+            return _CudaTransfer(self._resolved())
         return _Copy(lambda value: value.to(self._device), "to")
 
     def place(self, array: torch.Tensor) -> torch.Tensor:
         # A blocking copy would wait for the model's queued work. From pageable memory, CUDA has
         # read the source by the time it returns.
-        return array.to(self._device, non_blocking=self._device.type == "cuda")
+        return array.to(self._resolved(), non_blocking=self._device.type == "cuda")
+
+    def _resolved(self) -> torch.device:
+        """Plain "cuda" is the caller's current device at first use, for batches and steps alike."""
+        if self._device.type == "cuda" and self._device.index is None:
+            self._device = torch.device("cuda", torch.cuda.current_device())
+        return self._device
 
 
 class Pinned(Destination):
@@ -97,12 +99,14 @@ class _CudaTransfer(Transfer):
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         # Holding a source batch keeps its slot from being refilled while the copy reads it.
         self._sources: deque[tuple[Any, Any]] = deque()  # event, batch
+        self._pid = os.getpid()
+        weakref.finalize(self, _await_copies, self._pid, self._sources).atexit = False
 
     def start(self, batch: Any) -> Any:
         while self._sources and (
             len(self._sources) >= _COPIES_IN_FLIGHT or self._sources[0][0].query()
         ):
-            self._release()
+            _release_oldest(self._sources)
         copies: list[torch.Tensor] = []
 
         def move(value: Any) -> Any:
@@ -126,12 +130,17 @@ class _CudaTransfer(Transfer):
         return moved
 
     def close(self) -> None:
-        while self._sources:
-            self._release()
+        _await_copies(self._pid, self._sources)
 
-    def _release(self) -> None:
-        self._sources[0][0].synchronize()
-        self._sources.popleft()
+
+def _await_copies(pid: int, sources: deque[tuple[Any, Any]]) -> None:
+    while sources and os.getpid() == pid:  # a forked worker must not touch CUDA
+        _release_oldest(sources)
+
+
+def _release_oldest(sources: deque[tuple[Any, Any]]) -> None:
+    sources[0][0].synchronize()
+    sources.popleft()
 
 
 def lock_pages(device: torch.device, memory: Array) -> None:
@@ -142,8 +151,9 @@ def lock_pages(device: torch.device, memory: Array) -> None:
         failed = int(runtime.cudaHostRegister(address, memory.nbytes, _PORTABLE))
     if failed:
         raise WorkerError(
-            f"CUDA could not page-lock {memory.nbytes:,} bytes for batches (error {failed}). Use "
-            "pin_memory=True in place of device=, or fewer workers."
+            f"CUDA could not page-lock {memory.nbytes:,} bytes for batches (error {failed}). Lower "
+            "prefetch_bytes, or move batches yourself: pin_memory=True in place of device=, and "
+            "under Accelerate device_placement=False."
         )
     weakref.finalize(memory, _unlock_pages, os.getpid(), device, address).atexit = False
 

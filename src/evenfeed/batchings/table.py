@@ -8,6 +8,7 @@ import numpy as np
 
 from evenfeed import options
 from evenfeed.errors import ConfigError
+from evenfeed.plan.sizes import require_divisible
 from evenfeed.plan.split import Split
 
 
@@ -23,9 +24,9 @@ def check_table(sizes: Any) -> dict[Any, int]:
     }
 
 
-def require_divisible(sizes: Mapping[Any, int], split: Split) -> None:
+def require_all_divisible(sizes: Mapping[Any, int], split: Split) -> None:
     for spec, size in sizes.items():
-        options.require_divisible(f"global_batch_sizes[{spec!r}]", size, split)
+        require_divisible(f"global_batch_sizes[{spec!r}]", size, split)
 
 
 def spell(spec: Any) -> str:
