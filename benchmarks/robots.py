@@ -45,7 +45,7 @@ def has_windows(batch: Any) -> bool:
 
 def frames_per_second(root: Path, library: str, workers: int) -> float:
     setting = Setting(partial(build, root, library, workers))
-    return measure(setting, Work(library, BATCH_SIZE, has_windows, {}, seconds=5)).rate
+    return measure(setting, Work(library, BATCH_SIZE, has_windows, {}, seconds=2)).rate
 
 
 def main() -> None:
