@@ -25,9 +25,8 @@ def draw(page: str, path: Path) -> None:
         xscale="log", xlabel="Samples a second, as a multiple of the fastest peer's"
     )
     for y, (_, (peer, ratio, low, high), bare) in enumerate(rows):
-        axes.barh(
-            y, ratio - 1, 0.6, 1, color="tab:blue" if ratio >= 1 else "tab:red", label="evenfeed"
-        )
+        colour, label = ("tab:blue", "ahead") if ratio >= 1 else ("tab:red", "behind")
+        axes.barh(y, ratio - 1, 0.6, 1, color=colour, label=f"evenfeed, {label}")
         axes.plot([low, high], [y, y], color="black", label="range over the rounds")
         ceilings = [ratio / share for share in bare]
         axes.plot(
@@ -35,7 +34,7 @@ def draw(page: str, path: Path) -> None:
         )
         axes.text(max(high, 1, *ceilings) * 1.06, y, f"{ratio:.2f}x {peer}", va="center", size=9)
     ticks = [0.5, 1, 2, 5, 10, 20, 50, 100, 200]
-    axes.set(yticks=range(len(rows)), yticklabels=[row[0] for row in rows], xlim=(0.5, 400))
+    axes.set(yticks=range(len(rows)), yticklabels=[row[0] for row in rows], xlim=(0.5, 600))
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.axvline(1, color="grey", linewidth=1)
     axes.invert_yaxis()
