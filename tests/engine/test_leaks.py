@@ -53,7 +53,10 @@ def test_descriptors_threads_and_memory_stay_flat(tmp_path, worker_type):
         import gc, sys, numpy, psutil, evenfeed
         gc.disable()  # counting references must be enough
         data = numpy.ones((6, 40_000))
-        build = lambda: evenfeed.Loader(data, 2, num_workers=1, worker_type=sys.argv[1])
+        threads = sys.argv[1] == "thread"
+        # Without a limit, how far threads work ahead depends on timing, and moves memory by 11 MiB.
+        options = {"worker_type": sys.argv[1], "prefetch_bytes": 2 << 20 if threads else None}
+        build = lambda: evenfeed.Loader(data, 2, num_workers=1, **options)
 
         def usage(work, times):
             for _ in range(times):
@@ -66,10 +69,14 @@ def test_descriptors_threads_and_memory_stay_flat(tmp_path, worker_type):
             for batch in loader:
                 pass
 
-        kept = build()
-        for work in (lambda: one_pass(kept), lambda: one_pass(build())):
-            (before, memory), (after, grown) = usage(work, 100), usage(work, 1000)
+        def check(work, times):
+            (before, memory), (after, grown) = usage(work, times // 10), usage(work, times)
             assert before == after, (before, after)
-            assert grown - memory < 8 << 20, grown - memory
+            assert grown - memory < times * (8 << 10), grown - memory
+
+        kept = build()
+        check(lambda: one_pass(kept), 1000)
+        # A fork is dear, and the memory of processes is steady enough to show a leak sooner.
+        check(lambda: one_pass(build()), 1000 if threads else 200)
     """
     run_script(tmp_path, source, worker_type)
