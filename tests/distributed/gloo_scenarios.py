@@ -121,18 +121,24 @@ def ddp_with_accumulation():
     return train(), train(distributed=False)
 
 
-if __name__ == "__main__":
+def scenarios(world_size):
+    return [
+        built_before_the_group,
+        uneven_epoch_then_validation,
+        global_generators_differ,
+        loaders_disagree,
+        only_one_rank_moves,
+        one_rank_works_alone,
+        sampler_from_the_group,
+        ddp_with_accumulation,
+    ]
+
+
+def main():
     warnings.simplefilter("error", EvenfeedWarning)
-    run_scenarios(
-        [
-            built_before_the_group,
-            uneven_epoch_then_validation,
-            global_generators_differ,
-            loaders_disagree,
-            only_one_rank_moves,
-            one_rank_works_alone,
-            sampler_from_the_group,
-            ddp_with_accumulation,
-        ]
-    )
+    run_scenarios(scenarios(int(os.environ["WORLD_SIZE"])))
     dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

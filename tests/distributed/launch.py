@@ -30,8 +30,20 @@ def free_port():
 
 
 def launch(module, world_size, folder):
+    """Under torchrun itself, where each rank is a new interpreter with its own hash seed."""
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world_size}"]
     command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", module, folder]
+    return results_of(command, world_size, folder)
+
+
+def launch_forked(module, world_size, folder):
+    """Several times cheaper, since the ranks share one round of imports. See forking.py."""
+    command = [sys.executable, "-m", "tests.distributed.forking"]
+    command += [folder, module, str(world_size), str(free_port())]
+    return results_of(command, world_size, folder)
+
+
+def results_of(command, world_size, folder):
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=560)
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-6000:]
     return Results(folder, world_size)

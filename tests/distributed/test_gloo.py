@@ -1,14 +1,14 @@
 import pytest
 
-from tests.distributed.launch import launch
+from tests.distributed.launch import launch, launch_forked
 from tests.support import flat
 
 
 @pytest.fixture(scope="module", params=[2, 3])
 def ranks(request, tmp_path_factory):
-    return launch(
-        "tests.distributed.gloo_scenarios", request.param, tmp_path_factory.mktemp("gloo")
-    )
+    # Forked ranks share a hash seed and skip Python's shutdown, so one launch does without forks.
+    start = launch if request.param == 2 else launch_forked
+    return start("tests.distributed.gloo_scenarios", request.param, tmp_path_factory.mktemp("gloo"))
 
 
 def gathered(steps_of_ranks):

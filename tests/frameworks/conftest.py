@@ -2,25 +2,25 @@ import shutil
 
 import pytest
 
-from tests.distributed.launch import launch
+from tests.distributed.launch import launch_forked
 
 RANKS = "tests.frameworks.ranks"
 
 
 @pytest.fixture(scope="session")
 def two(tmp_path_factory):
-    return launch(RANKS, 2, tmp_path_factory.mktemp("two"))
+    return launch_forked(RANKS, 2, tmp_path_factory.mktemp("two"))
 
 
 @pytest.fixture(scope="session")
 def three(two, tmp_path_factory):
     folder = tmp_path_factory.mktemp("three")
     shutil.copytree(two.folder / "robot", folder / "robot")
-    return launch(RANKS, 3, folder)
+    return launch_forked(RANKS, 3, folder)
 
 
 @pytest.fixture(scope="session")
 def four(two, tmp_path_factory):
     folder = tmp_path_factory.mktemp("four")
     shutil.copytree(two.folder / "halfway/checkpoint-6", folder / "checkpoint-6")
-    return launch(RANKS, 4, folder)
+    return launch_forked(RANKS, 4, folder)

@@ -10,6 +10,7 @@ from tests.frameworks import mesh_scenarios as mesh
 
 
 def scenarios(world_size):
+    """What is imported here is imported once for all ranks, before they are forked."""
     if world_size == 3:
         return [accelerate.gathers_exactly, accelerate.trains_a_robot_policy]
 
@@ -23,6 +24,9 @@ def scenarios(world_size):
             mesh.splits_along_the_data_axes,
             mesh.refuses_doubtful_meshes,
         ]
+
+    # trl puts this slow import off until first use, when each rank would pay for it.
+    from trl import SFTTrainer  # noqa: F401
 
     from tests.frameworks import lightning_scenarios as lightning
     from tests.frameworks import stream_scenarios as stream
@@ -54,6 +58,6 @@ def scenarios(world_size):
     ]
 
 
-if __name__ == "__main__":
+def main():
     warnings.simplefilter("error", EvenfeedWarning)
     run_scenarios(scenarios(int(os.environ["WORLD_SIZE"])))

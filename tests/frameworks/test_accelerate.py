@@ -17,8 +17,8 @@ def test_a_loader_that_splits_stays_whole_through_accelerator_prepare(two):
 
 
 @pytest.mark.parametrize("launch", ["two", "three"])
-def test_gather_for_metrics_is_exact_and_in_order(launch, request):
-    for result in request.getfixturevalue(launch)["gathers_exactly"]:
+def test_gather_for_metrics_is_exact_and_in_order(launch, two, three):
+    for result in {"two": two, "three": three}[launch]["gathers_exactly"]:
         for name in ("short", "pad", "uneven"):
             assert result[name] == list(range(22))
         for name in ("micro", "presplit", "stream"):
