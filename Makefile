@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LEROBOT := .venv-lerobot
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 # Compiling all of torch and its friends takes minutes, so modules are compiled when first used.
 INSTALL := -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench test-lerobot bench-lerobot
+.PHONY: demo test test-fast lint bench test-lerobot bench-lerobot
 
 # make demo ARGS="--images FOLDER"
 demo: .venv/has-examples
@@ -14,7 +15,10 @@ demo: .venv/has-examples
 
 # make test ARGS="-k position"
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-fast: .venv/has-dev
+	$(PYTEST) -m "not slow" $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -33,9 +34,41 @@ def forget_accelerators():
         state.GradientState._reset_state()
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing the frameworks makes millions of objects, which the collector can leave be."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def launch_of(item):
+    """The module whose fixtures launch ranks for this test, if there is one."""
+    for *_, fixture in item._fixtureinfo.name2fixturedefs.values():
+        if {"launch", "launch_forked"} & set(fixture.func.__code__.co_names):
+            return fixture.func.__module__
+    return None
+
+
+def starts_interpreters(item):
+    """Workers that are not forked spend seconds on imports."""
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return any(isinstance(value, str) and value in ("spawn", "forkserver") for value in values)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Tests that share launches of ranks stay in one of pytest's processes."""
-    for item in items if config.pluginmanager.hasplugin("xdist") else ():
-        if (folder := item.path.parent.name) in ("distributed", "frameworks", "jax"):
-            item.add_marker(pytest.mark.xdist_group(folder))
+    is_parallel = hasattr(config, "workerinput")
+    for item in items:
+        launch = launch_of(item)
+        if launch or starts_interpreters(item):
+            item.add_marker(pytest.mark.slow)
+        if launch and is_parallel:
+            # Each of pytest's processes would otherwise make the launch again.
+            item.add_marker(pytest.mark.xdist_group(launch))
+    if is_parallel:
+        # Slow tests go first, so that no process is left to finish one alone.
+        items.sort(key=lambda item: item.get_closest_marker("slow") is None)

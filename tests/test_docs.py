@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
@@ -24,6 +25,17 @@ def run(*command, cwd):
     return done.stdout
 
 
+def run_here(example):
+    names = {"__name__": "example"}
+    try:
+        exec(example, names)
+    finally:
+        # A program's folders go when it exits. Left to the collector, they warn in a later test.
+        for value in names.values():
+            if isinstance(value, tempfile.TemporaryDirectory):
+                value.cleanup()
+
+
 @pytest.mark.filterwarnings("ignore:::lightning")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
@@ -32,7 +44,7 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
         if "import jax" in example:  # once it runs here, other tests' workers would be spawned
             run(sys.executable, "-c", example, cwd=tmp_path)
         else:
-            exec(example, {"__name__": "example"})
+            run_here(example)
     for fragment in re.findall(r"^```py\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
         ast.parse(fragment)
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -43,6 +55,7 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
+@pytest.mark.slow
 def test_the_first_example_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     source, python = tmp_path / "source", tmp_path / "venv/bin/python"
     shutil.copytree(ROOT / "src", source / "src")
@@ -69,6 +82,7 @@ def test_the_first_example_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     assert run(*program, cwd=tmp_path) == "0 10\n"
 
 
+@pytest.mark.slow
 def test_the_demo_survives_a_kill_and_proves_it(tmp_path):
     demo = ROOT / "examples/resume_on_other_ranks.py"
     output = run(sys.executable, demo, "--epochs=3", "--resume-ranks=1", cwd=tmp_path)

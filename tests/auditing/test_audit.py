@@ -15,6 +15,7 @@ from tests.support import ROOT, is_gone
 EXAMPLE = ROOT / "examples/audit_me.py"
 
 
+@pytest.mark.slow
 def test_the_command_finds_a_double_split():
     command = [sys.executable, "-m", "evenfeed", "audit", f"{EXAMPLE}:split_twice", "--json"]
     run = subprocess.run(command, capture_output=True, text=True)
@@ -24,6 +25,7 @@ def test_the_command_finds_a_double_split():
     assert "split twice" in report["faults"][0]["cause"]
 
 
+@pytest.mark.slow
 def test_the_command_passes_evenfeed(capsys):
     assert main(["audit", f"{EXAMPLE}:with_evenfeed", "--samples", "101"]) == 0
     output = capsys.readouterr().out
@@ -40,6 +42,7 @@ def without_torch(monkeypatch, tmp_path):
 
 @pytest.mark.usefixtures("without_torch")
 class TestTrouble:
+    @pytest.mark.slow
     def test_a_hang_is_reported_and_ended(self, tmp_path):
         class Hangs:
             def __init__(self, dataset):

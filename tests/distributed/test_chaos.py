@@ -10,6 +10,7 @@ from tests.support import ROOT
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the driver adopts orphans with prctl")
+@pytest.mark.slow
 def test_training_is_unchanged_by_a_lost_node_and_killed_workers():
     command = [sys.executable, "-m", "benchmarks.chaos", "--kills=7", "--agent-kills=1"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

@@ -46,5 +46,6 @@ def has_cuda():
         pytest.param("cuda", marks=pytest.mark.skipif(not has_cuda(), reason="needs JAX for CUDA")),
     ],
 )
+@pytest.mark.slow
 def test_batches_reach_a_busy_device_intact_and_workers_stay_off_it(tmp_path, platform):
     assert run_script(tmp_path, PROGRAM, platform) == {"cpu": "cpu\n", "cuda": "gpu\n"}[platform]

@@ -27,6 +27,7 @@ def test_on_one_host(one, name):
     assert one[name] == [None]
 
 
+@pytest.mark.slow
 def test_workers_need_no_torch_no_fork_no_main_guard_and_no_accelerator(tmp_path):
     source = """
         import dataclasses, os, sys, warnings

@@ -112,6 +112,7 @@ def test_the_trainer_makes_the_updates_of_a_plain_loop_and_resumes(tmp_path):
         torch.testing.assert_close(model.state_dict(), expected.state_dict())
 
 
+@pytest.mark.slow
 def test_the_example_resumes_on_one_rank_in_mid_epoch(tmp_path, capsys):
     naflex_vit.main([str(tmp_path), "--epochs=2"])
     output = capsys.readouterr().out
