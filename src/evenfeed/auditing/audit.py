@@ -33,11 +33,12 @@ def audit(
         samples: The length of the dataset.
         timeout: Seconds after which the loader is reported as hanging.
     """
-    ranks, samples = options.integer("ranks", ranks, 1), options.integer("samples", samples, 1)
+    ranks = options.integer("ranks", ranks, 1)
+    samples = options.integer("samples", samples, 1)
     timeout = options.seconds("timeout", timeout)
     if os.name != "posix":
         raise ConfigError("The audit needs Linux or macOS.")
-    target = _pickled(function) if callable(function) else _located(function)
+    target = _pickle_function(function) if callable(function) else _locate_function(function)
     logs = run_ranks(target, ranks, samples, timeout)
     for log in logs:
         if log.end == "wrong use":
@@ -45,8 +46,8 @@ def audit(
     return diagnose(logs, samples, timeout)
 
 
-def _pickled(function: Any) -> bytes:
-    # A test module often cannot be imported by its name, so send its code along.
+def _pickle_function(function: Any) -> bytes:
+    # A test module often cannot be imported by its name, so its code is pickled by value.
     module = inspect.getmodule(function) if inspect.isfunction(function) else None
     with contextlib.ExitStack() as stack:
         if module and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
@@ -60,7 +61,7 @@ def _pickled(function: Any) -> bytes:
             ) from error
 
 
-def _located(function: object) -> tuple[str, str]:
+def _locate_function(function: object) -> tuple[str, str]:
     path, _, name = str(function).rpartition(":")
     if not (path and name.isidentifier()):
         raise ConfigError(f"Name the function as FILE.py:FUNCTION, not {function!r}.")

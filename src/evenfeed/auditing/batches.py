@@ -26,16 +26,18 @@ class Numbers:
 
 
 def real_samples(batch: Any, step: Step | None, length: int) -> list[int]:
-    """The first numbers in the batch, less those that a mask or a negative value marks."""
+    """Return the batch's first numeric array, without the masked and the negative values."""
     leaves = list(_leaves(batch, ""))
-    values = next((v for key, v in leaves if v.dtype.kind in "iuf" and key not in _MASK_KEYS), None)
+    numeric = (leaf for key, leaf in leaves if leaf.dtype.kind in "iuf" and key not in _MASK_KEYS)
+    values = next(numeric, None)
     if values is None or (values != np.floor(values)).any() or (values >= length).any():
         raise ConfigError(
             f"Cannot tell the samples in this batch: {batch!r:.200}. Its first numbers must be "
             "the dataset's samples themselves, so leave out transforms that change them."
         )
-    masks = [v for key, v in leaves if v.dtype.kind == "b" or key in _MASK_KEYS]
-    masks += [] if step is None else [_array(step.mask)]
+    masks = [leaf for key, leaf in leaves if leaf.dtype.kind == "b" or key in _MASK_KEYS]
+    if step is not None:
+        masks.append(_one_value_per_row(step.mask))
     real = values >= 0
     for mask in masks:
         if mask.shape == values.shape:
@@ -52,14 +54,13 @@ def _leaves(value: Any, key: str) -> Iterator[tuple[str, Array]]:
         for item in value:
             yield from _leaves(item, key)
     else:
-        yield key, _array(value)
+        yield key, _one_value_per_row(value)
 
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.number) or getattr(value, "shape", None) == ()
 
 
-def _array(value: Any) -> Array:
-    """One value for each row."""
+def _one_value_per_row(value: Any) -> Array:
     array = np.atleast_1d(np.asarray(value.tolist() if hasattr(value, "tolist") else value))
     return array.reshape(len(array), -1)[:, 0] if array.size else array.ravel()

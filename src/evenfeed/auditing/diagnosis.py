@@ -1,4 +1,4 @@
-"""From what the ranks logged to faults, each with its likely cause."""
+"""Finds the faults in the ranks' logs, and gives each its likely cause."""
 
 import itertools
 from collections import Counter
@@ -12,6 +12,8 @@ _EVENFEED = "evenfeed.torch.DataLoader"
 
 
 class Epoch:
+    """What all ranks received in one epoch. Each list has one entry per rank."""
+
     def __init__(self, logs: list[RankLog], phase: str, samples: int) -> None:
         self.samples = samples
         self.batches = [log.batches.get(phase, []) for log in logs]
@@ -29,22 +31,27 @@ def diagnose(logs: list[RankLog], samples: int, timeout: float) -> Report:
         later = _PHASES[_PHASES.index(phase) + 1 :]
         return all(log.end == "finished" or log.phase in later for log in logs)
 
-    first, second = (Epoch(logs, phase, samples) for phase in ("epoch 0", "epoch 1"))
-    epochs = [e for e, phase in ((first, "epoch 0"), (second, "epoch 1")) if finished(phase)]
-    faults, notes = list(_stoppages(logs, timeout)), []
+    first = Epoch(logs, "epoch 0", samples)
+    second = Epoch(logs, "epoch 1", samples)
+    epochs = [first] if finished("epoch 0") else []
+    if finished("epoch 1"):
+        epochs.append(second)
+    faults = list(_check_crash_or_hang(logs, timeout))
+    notes = []
     if epochs:
-        faults += _missed(max(epochs, key=lambda epoch: epoch.missed))
-        faults += _repeated(max(epochs, key=lambda epoch: epoch.repeated))
-        faults += _steps(epochs, [log.length for log in logs])
+        faults += _check_missed(max(epochs, key=lambda epoch: epoch.missed))
+        faults += _check_repeated(max(epochs, key=lambda epoch: epoch.repeated))
+        faults += _check_steps(epochs, [log.length for log in logs])
     if len(epochs) == 2 and first.orders == second.orders:
         if all(_is_unshuffled(order) for order in first.orders):
             notes.append("The loader does not shuffle, which is right for evaluation only.")
         else:
-            faults.append(_same_order(samples))
+            faults.append(_same_order_fault(samples))
     if finished("resuming") and any(log.saved_after is not None for log in logs):
-        inexact = list(_resume(logs))
+        inexact = list(_check_resume(logs))
         faults += inexact
-        notes += [] if inexact else ["A state saved in mid-epoch resumed exactly."]
+        if not inexact:
+            notes.append("A state saved in mid-epoch resumed exactly.")
     elif finished("resuming"):
         notes.append("Resuming was not checked: the loader has no state, or too few batches.")
     missed = max((epoch.missed for epoch in epochs), default=None)
@@ -53,54 +60,54 @@ def diagnose(logs: list[RankLog], samples: int, timeout: float) -> Report:
 
 
 def _is_unshuffled(order: list[int]) -> bool:
-    # Workers interleave ascending runs and padding wraps around; a shuffle falls half the time.
-    falls = sum(a > b for a, b in itertools.pairwise(order))
-    return falls <= max(1, len(order) // 3)
+    # Workers and padding cause a few decreases. In a shuffled order, half of the pairs decrease.
+    decreases = sum(left > right for left, right in itertools.pairwise(order))
+    return decreases <= max(1, len(order) // 3)
 
 
-def _stoppages(logs: list[RankLog], timeout: float) -> Iterator[Fault]:
-    def where(rank: int) -> str:
+def _check_crash_or_hang(logs: list[RankLog], timeout: float) -> Iterator[Fault]:
+    def describe(rank: int) -> str:
         log = logs[rank]
         return f"rank {rank} ({log.phase}, after {len(log.batches.get(log.phase, []))} batches)"
 
     if crashed := [rank for rank, log in enumerate(logs) if log.end == "crashed"]:
-        # Others often fail only because that one has gone.
-        culprit = min(crashed, key=lambda rank: "Connection" in logs[rank].detail)
+        # A connection error usually means that another rank crashed first.
+        first_rank = min(crashed, key=lambda rank: "Connection" in logs[rank].detail)
         yield Fault(
             "crash",
             len(crashed),
-            f"The loader crashed on {', '.join(map(where, crashed))}.",
-            logs[culprit].detail.strip(),
+            f"The loader crashed on {', '.join(map(describe, crashed))}.",
+            logs[first_rank].detail.strip(),
             "Fix that error. The function gets a dataset whose sample i is the integer i.",
         )
     elif stuck := [rank for rank, log in enumerate(logs) if log.end is None]:
         yield Fault(
             "hang",
             len(stuck),
-            f"The loader hung: {', '.join(map(where, stuck))} took over {timeout:g} s.",
+            f"The loader hung: {', '.join(map(describe, stuck))} took over {timeout:g} s.",
             "A rank waits for another that has taken fewer steps, or a worker is stuck.",
             "Give all ranks the same number of batches. If it is merely slow, raise the timeout.",
         )
 
 
-def _missed(epoch: Epoch) -> Iterator[Fault]:
+def _check_missed(epoch: Epoch) -> Iterator[Fault]:
     if not epoch.missed:
         return
-    ranks, seen = len(epoch.steps), len(epoch.seen)
-    if ranks > 1 and abs(seen - epoch.samples / ranks) <= min(epoch.global_batch, epoch.missed / 2):
-        twice = any(order != epoch.orders[0] for order in epoch.orders)
+    ranks = len(epoch.steps)
+    tolerance = min(epoch.global_batch, epoch.missed / 2)
+    saw_one_share = ranks > 1 and abs(len(epoch.seen) - epoch.samples / ranks) <= tolerance
+    if saw_one_share and any(order != epoch.orders[0] for order in epoch.orders):
         cause = (
             "The data is split twice, as when a DistributedSampler or a dataset sharded by hand "
             "goes through accelerator.prepare."
-            if twice
-            else "Every rank takes the same share."
         )
         remedy = (
             "Split once: remove the sampler, or keep the loader out of prepare. For a share made "
             "by hand, use evenfeed.Presplit with evenfeed.accelerate.prepare."
-            if twice
-            else "Pass each process its own rank."
         )
+    elif saw_one_share:
+        cause = "Every rank takes the same share."
+        remedy = "Pass each process its own rank."
     elif epoch.missed < epoch.global_batch + ranks and not epoch.repeated:
         cause = "The last, partial batch is dropped."
         remedy = f"If that is not intended, remove drop_last; {_EVENFEED} keeps ranks in step."
@@ -114,7 +121,7 @@ def _missed(epoch: Epoch) -> Iterator[Fault]:
     yield Fault("missed", epoch.missed, problem, cause, remedy)
 
 
-def _repeated(epoch: Epoch) -> Iterator[Fault]:
+def _check_repeated(epoch: Epoch) -> Iterator[Fault]:
     if not epoch.repeated:
         return
     if epoch.repeated < epoch.global_batch:
@@ -133,7 +140,7 @@ def _repeated(epoch: Epoch) -> Iterator[Fault]:
     yield Fault("repeated", epoch.repeated, problem, cause, remedy)
 
 
-def _steps(epochs: list[Epoch], lengths: list[int | None]) -> Iterator[Fault]:
+def _check_steps(epochs: list[Epoch], lengths: list[int | None]) -> Iterator[Fault]:
     steps = max((epoch.steps for epoch in epochs), key=lambda steps: max(steps) - min(steps))
     if max(steps) > min(steps):
         yield Fault(
@@ -155,7 +162,7 @@ def _steps(epochs: list[Epoch], lengths: list[int | None]) -> Iterator[Fault]:
         )
 
 
-def _same_order(samples: int) -> Fault:
+def _same_order_fault(samples: int) -> Fault:
     return Fault(
         "same_order",
         samples,
@@ -165,14 +172,17 @@ def _same_order(samples: int) -> Fault:
     )
 
 
-def _resume(logs: list[RankLog]) -> Iterator[Fault]:
+def _check_resume(logs: list[RankLog]) -> Iterator[Fault]:
     lost = extra = 0
     exact = True
     for log in (log for log in logs if log.saved_after is not None):
-        expected, got = log.batches["epoch 1"][log.saved_after :], log.batches.get("resuming", [])
-        due, came = (Counter(id for batch in side for id in batch) for side in (expected, got))
-        lost, extra = lost + (due - came).total(), extra + (came - due).total()
-        exact &= expected == got
+        expected = log.batches["epoch 1"][log.saved_after :]
+        resumed = log.batches.get("resuming", [])
+        difference = Counter(id for batch in expected for id in batch)
+        difference.subtract(id for batch in resumed for id in batch)
+        lost += sum(count for count in difference.values() if count > 0)
+        extra += sum(-count for count in difference.values() if count < 0)
+        exact &= expected == resumed
     if not exact:
         yield Fault(
             "inexact_resume",

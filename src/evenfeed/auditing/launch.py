@@ -14,16 +14,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-_SECONDS_AFTER_A_CRASH = 1  # for the other ranks to finish what they can
+_SECONDS_AFTER_A_CRASH = 1  # The other ranks get this long to finish what they can.
 
 
 @dataclass
 class RankLog:
+    """What one rank has reported. An event either adds a batch or sets the fields that it names."""
+
     phase: str = "starting"
     length: int | None = None
-    batches: dict[str, list[list[int]]] = field(default_factory=dict)  # by phase
-    saved_after: int | None = None  # batches of epoch 1
-    end: str | None = None
+    batches: dict[str, list[list[int]]] = field(default_factory=dict)  # The keys are phases.
+    saved_after: int | None = None  # The state was saved after this many batches of epoch 1.
+    end: str | None = None  # A rank ends as "finished", "crashed" or "wrong use".
     detail: str = ""
 
     def add(self, event: dict[str, Any]) -> None:
@@ -40,8 +42,9 @@ def run_ranks(target: object, ranks: int, samples: int, timeout: float) -> list[
         (folder / "job").write_bytes(pickle.dumps((sys.path, target, samples)))
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        processes = [_start(stack, folder, rank, ranks, port) for rank in range(ranks)]
-        files = [stack.enter_context(open(folder / f"{r}.jsonl", "rb")) for r in range(ranks)]
+        processes = [_start_rank(stack, folder, rank, ranks, port) for rank in range(ranks)]
+        paths = [folder / f"{rank}.jsonl" for rank in range(ranks)]
+        files = [stack.enter_context(open(path, "rb")) for path in paths]
 
         deadline = time.monotonic() + timeout
         while time.monotonic() < deadline and any(log.end is None for log in logs):
@@ -50,26 +53,27 @@ def run_ranks(target: object, ranks: int, samples: int, timeout: float) -> list[
                 code = process.poll()
                 while (line := file.readline()).endswith(b"\n"):
                     log.add(json.loads(line))
-                file.seek(-len(line), os.SEEK_CUR)
+                file.seek(-len(line), os.SEEK_CUR)  # The rank may still be writing this line.
                 if code is not None and log.end is None:
                     output = (folder / f"{rank}.out").read_text(errors="replace")[-2000:]
-                    log.end, log.detail = "crashed", f"{output}\nIt exited with code {code}."
+                    log.end = "crashed"
+                    log.detail = f"{output}\nIt exited with code {code}."
                 if log.end not in (None, "finished"):
                     deadline = min(deadline, time.monotonic() + _SECONDS_AFTER_A_CRASH)
     return logs
 
 
-def _start(
+def _start_rank(
     stack: contextlib.ExitStack, folder: Path, rank: int, ranks: int, port: int
 ) -> "subprocess.Popen[bytes]":
-    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
     environment = {
         **{name: value for name, value in os.environ.items() if "TORCHELASTIC" not in name},
-        **{name: str(value) for name, value in place.items()},
+        **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks)),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        # How data is split does not depend on the device, and there may be fewer than ranks.
+        # The split does not depend on the device, and there may be fewer GPUs than ranks.
         "CUDA_VISIBLE_DEVICES": "",
         "JAX_PLATFORMS": "cpu",
         "ACCELERATE_USE_CPU": "true",
@@ -83,13 +87,13 @@ def _start(
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            start_new_session=True,  # so that its workers can be ended with it
+            start_new_session=True,  # One signal to the process group then kills its workers too.
         )
     stack.enter_context(process)
-    stack.callback(_end, process.pid)
+    stack.callback(_kill_process_group, process.pid)
     return process
 
 
-def _end(group: int) -> None:
+def _kill_process_group(group: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(group, signal.SIGKILL)

@@ -1,6 +1,6 @@
-"""One rank of an audit: uses the loader as a careful training loop would, and logs what came.
+"""One rank of an audit. It uses the loader as a training loop would, and logs each batch.
 
-It logs as it goes, so that a rank which hangs or dies has still said how far it got.
+The log is written at once, so it shows how far a rank got before it hung or crashed.
 """
 
 import copy
@@ -22,41 +22,48 @@ from evenfeed.auditing.batches import Numbers, real_samples
 from evenfeed.errors import ConfigError, EvenfeedWarning
 from evenfeed.plan.step import Step
 
-_ENDLESS = 20  # times the dataset, in one pass
+_MAX_ROWS_PER_SAMPLE = (
+    20  # An epoch that is this many times longer than the dataset counts as endless.
+)
 
 
 class _WrongUse(Exception):
-    pass
+    """The audit cannot use the caller's function. This is not a fault of the loader."""
 
 
 class Auditor:
+    """Runs two epochs, saves a state in the middle of the second, and resumes a new loader."""
+
     def __init__(self, build: Callable[[Any], Any], samples: int, log: Callable[..., None]) -> None:
-        self._build, self._samples, self._log = build, samples, log
+        self._build = build
+        self._samples = samples
+        self._log = log
 
     def run(self) -> None:
         try:
             inspect.signature(self._build).bind(None)
         except TypeError:
             raise _WrongUse("The function must take one argument: the dataset.") from None
-        loader = self._loader("building the loader")
+        loader = self._build_loader("building the loader")
         try:
             self._log(length=len(loader))
         except (TypeError, NotImplementedError):
             self._log(length=None)
-        steps = sum(1 for _ in self._pass(loader, 0, "epoch 0"))
+        steps = sum(1 for _ in self._run_epoch(loader, 0, "epoch 0"))
 
         state = None
-        for done, step in enumerate(self._pass(loader, 1, "epoch 1"), 1):
-            if state is None and steps // 2 <= done < steps and (step is None or step.ends_update):
-                state = _state_of(loader)
+        for done, step in enumerate(self._run_epoch(loader, 1, "epoch 1"), 1):
+            can_save = step is None or step.ends_update
+            if state is None and can_save and steps // 2 <= done < steps:
+                state = _save_state(loader)
                 self._log(saved_after=None if state is None else done)
         if state is not None:
-            resumed = self._loader("resuming")
+            resumed = self._build_loader("resuming")
             resumed.load_state_dict(state)
-            for _ in self._pass(resumed, 1, "resuming"):
+            for _ in self._run_epoch(resumed, 1, "resuming"):
                 pass
 
-    def _loader(self, phase: str) -> Any:
+    def _build_loader(self, phase: str) -> Any:
         self._log(phase=phase)
         loader = self._build(Numbers(self._samples))
         if not hasattr(loader, "__iter__") or isinstance(loader, tuple):
@@ -67,7 +74,7 @@ class Auditor:
             )
         return loader
 
-    def _pass(self, loader: Any, epoch: int, phase: str) -> Iterator[Step | None]:
+    def _run_epoch(self, loader: Any, epoch: int, phase: str) -> Iterator[Step | None]:
         self._log(phase=phase)
         _set_epoch(loader, epoch)
         rows = 0
@@ -80,7 +87,7 @@ class Auditor:
                 raise _WrongUse(str(error)) from None
             self._log(batch=samples)
             rows += max(len(samples), 1)
-            if rows > _ENDLESS * self._samples:
+            if rows > _MAX_ROWS_PER_SAMPLE * self._samples:
                 raise _WrongUse(
                     "The loader's epoch does not end. Return one that stops after each."
                 )
@@ -93,17 +100,17 @@ def _set_epoch(loader: Any, epoch: int) -> None:
     # Accelerate wraps the batch sampler that holds the sampler.
     for inner in (batch_sampler, getattr(batch_sampler, "batch_sampler", None)):
         holders.append(getattr(inner, "sampler", None))
-    if not hasattr(loader, "steps"):  # evenfeed tells its dataset itself
+    if not hasattr(loader, "steps"):  # An evenfeed loader sets its dataset's epoch itself.
         holders.append(getattr(loader, "dataset", None))
     for holder in holders:
         if callable(getattr(holder, "set_epoch", None)):
             holder.set_epoch(epoch)
 
 
-def _state_of(loader: Any) -> Any:
+def _save_state(loader: Any) -> Any:
     try:
         return copy.deepcopy(loader.state_dict()) if hasattr(loader, "load_state_dict") else None
-    except (AttributeError, NotImplementedError):  # a wrapper around a loader that has none
+    except (AttributeError, NotImplementedError):  # A wrapped loader may have no state.
         return None
 
 
@@ -114,14 +121,12 @@ def _load_function(target: bytes | tuple[str, str]) -> Any:
     sys.path.insert(0, str(Path(path).parent))
     sys.argv = [path]
     try:
-        # Under its own name if that is free, so that spawned workers can import its classes.
+        # The module keeps its own name if that is free, so that spawned workers can import it.
         stem = Path(path).stem
-        loader = importlib.machinery.SourceFileLoader(
-            "audited" if stem in sys.modules else stem, path
-        )
-        module = sys.modules[loader.name] = types.ModuleType(loader.name)
+        module_name = "audited" if stem in sys.modules else stem
+        module = sys.modules[module_name] = types.ModuleType(module_name)
         module.__file__ = path
-        loader.exec_module(module)
+        importlib.machinery.SourceFileLoader(module_name, path).exec_module(module)
         function = getattr(module, name, None)
     except Exception:
         raise _WrongUse(f"{path} could not be imported:\n{traceback.format_exc()}") from None
@@ -132,8 +137,8 @@ def _load_function(target: bytes | tuple[str, str]) -> Any:
     return function
 
 
-def _join_group() -> None:
-    """Samplers and Accelerate look for a process group. A function that makes one finds it made."""
+def _join_process_group() -> None:
+    """Create the group that samplers and Accelerate need. Later attempts to do so are ignored."""
     if importlib.util.find_spec("torch") is not None:
         distributed: Any = importlib.import_module("torch.distributed")
         distributed.init_process_group("gloo")
@@ -148,7 +153,7 @@ def main(folder: Path) -> None:
             file.write(json.dumps(event) + "\n")
 
         try:
-            _join_group()
+            _join_process_group()
             warnings.simplefilter("ignore", EvenfeedWarning)
             Auditor(_load_function(target), samples, log).run()
             log(end="finished")
@@ -156,7 +161,7 @@ def main(folder: Path) -> None:
             log(end="wrong use", detail=str(error))
         except BaseException:
             log(end="crashed", detail=traceback.format_exc())
-    sys.stdin.read()  # the others may still need this rank's sockets; the audit ends it
+    sys.stdin.read()  # Other ranks may still need this rank's sockets, so it waits to be killed.
 
 
 if __name__ == "__main__":

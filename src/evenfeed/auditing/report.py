@@ -8,8 +8,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Fault:
-    kind: str  # missed, repeated, unequal_steps, wrong_len, same_order, inexact_resume, hang, crash
-    count: int  # of samples, steps or ranks, as `problem` says
+    """One problem. `count` is the number of samples, steps or ranks that `problem` describes.
+
+    The kinds are missed, repeated, unequal_steps, wrong_len, same_order, inexact_resume, hang
+    and crash.
+    """
+
+    kind: str
+    count: int
     problem: str
     cause: str
     remedy: str
@@ -17,12 +23,12 @@ class Fault:
 
 @dataclass(frozen=True)
 class Report:
-    """True if the loader is clean, so `assert evenfeed.audit(...)` is a test."""
+    """A report is true if the loader is clean, so `assert evenfeed.audit(...)` is a test."""
 
     samples: int
     ranks: int
-    steps: list[int]  # of each rank, in the first epoch
-    missed: int | None  # in the worse of two epochs; None if no epoch finished
+    steps: list[int]  # Each rank took this many steps in the first epoch.
+    missed: int | None  # The worse of two epochs counts. It is None if no epoch finished.
     repeated: int | None
     faults: list[Fault]
     notes: list[str]
@@ -44,6 +50,8 @@ class Report:
             lines += [textwrap.indent(f"Likely cause: {fault.cause}\nRemedy: {fault.remedy}", "  ")]
         if self.ok:
             lines += ["", "Clean: every sample came once an epoch, and the ranks were in step."]
-        return "\n".join([*lines, *([""] if self.notes else []), *self.notes])
+        if self.notes:
+            lines += ["", *self.notes]
+        return "\n".join(lines)
 
-    __repr__ = __str__  # which is what a failed assert shows
+    __repr__ = __str__  # A failed assert shows the repr.

@@ -1,6 +1,7 @@
 """Reads a file of lengths: a NumPy array, or text with one for each sample."""
 
 import codecs
+import contextlib
 import csv
 import io
 import re
@@ -12,10 +13,11 @@ from evenfeed import options
 from evenfeed.errors import ConfigError
 from evenfeed.plan.hashing import Ids
 
-_NAMES = re.compile(r"(.*[ _])?(len|lengths?|tokens)", re.IGNORECASE)
-_VALUE = re.compile(r"[-+.]?\d\S*|#[A-Z].*|(?i:nan|n/?a|inf|null|none)")  # good or bad
-_COMMENT = re.compile(r"\s*#(?![A-Z]+[/!?])")  # but not #N/A
-_Row = tuple[int, list[str]]  # a line's number and its cells
+_LENGTH_HEADER = re.compile(r"(.*[ _])?(len|lengths?|tokens)", re.IGNORECASE)
+# Invalid values such as NaN and #N/A match too, so that they are not mistaken for headings.
+_VALUE = re.compile(r"[-+.]?\d\S*|#[A-Z].*|(?i:nan|n/?a|inf|null|none)")
+_COMMENT = re.compile(r"\s*#(?![A-Z]+[/!?])")  # A spreadsheet error such as #N/A is no comment.
+_Row = tuple[int, list[str]]  # A row has a line number and cells.
 
 
 def read_lengths(path: Path, column: str | None = None) -> Ids:
@@ -34,7 +36,7 @@ def read_lengths(path: Path, column: str | None = None) -> Ids:
 
 def _from_array(path: Path) -> Ids:
     array = np.load(path)
-    if array.size == max(array.shape, default=1):  # a single row or column
+    if array.size == max(array.shape, default=1):  # The array is a single row or column.
         array = array.reshape(-1)
     if array.dtype.kind == "f" and (np.isfinite(array) & (array == array.round())).all():
         array = array.astype(np.int64)
@@ -42,27 +44,28 @@ def _from_array(path: Path) -> Ids:
 
 
 def _from_text(data: bytes, column: str | None) -> Ids:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig")
-    if text.lstrip().startswith("[") and text.rstrip().endswith("]"):  # JSON, or a printed list
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    if text.lstrip().startswith("[") and text.rstrip().endswith("]"):  # The text is a JSON list.
         text = text.strip()[1:-1].replace(",", " ").replace("\n", " ")
-    rows = _split(text)
+    rows = _split_rows(text)
     start = _count_headings(rows)
-    header, rows = (rows[start - 1][1] if start else []), rows[start:]
+    header = rows[start - 1][1] if start else []
+    rows = rows[start:]
     if len(rows) == 1 and not header:
-        return np.array([_length(rows[0][0], cell) for cell in rows[0][1]], np.int64)
+        return np.array([_parse_length(rows[0][0], cell) for cell in rows[0][1]], np.int64)
     if not rows:
         return np.empty(0, np.int64)
 
     width = len(header) if len(header) > 1 else max(len(rows[0][1]), 1)
-    at = _find_column(header, width, column)
+    index = _find_column(header, width, column)
     for line, cells in rows:
-        if not at < len(cells) <= width:
+        if not index < len(cells) <= width:
             raise ValueError(
                 f"line {line} has {len(cells)} column(s), not {width}: {cells}. Give each sample "
                 "a length, with no thousands separator."
             )
-    lengths = np.array([_length(line, cells[at]) for line, cells in rows], np.int64)
+    lengths = np.array([_parse_length(line, cells[index]) for line, cells in rows], np.int64)
     if not header and rows[0][1] == ["0"] and lengths[1:].all():
         raise ValueError(
             f"line {rows[0][0]} is 0, which may be a length or the header that pandas gives an "
@@ -71,14 +74,14 @@ def _from_text(data: bytes, column: str | None) -> Ids:
     return lengths
 
 
-def _split(text: str) -> list[_Row]:
-    """The rows that hold anything, but for comments."""
+def _split_rows(text: str) -> list[_Row]:
+    """Guess the delimiter, and return the rows that are neither empty nor comments."""
     sample = re.sub(r'"[^"]*"', "", text[: 1 << 20]).splitlines()[:200]
     lines = [line.strip(" ") for line in sample if line.strip() and not _COMMENT.match(line)]
     counts = {mark: sum(mark in line for line in lines) for mark in "\t;,| "}
     delimiter = next((mark for mark in counts if counts[mark] == len(lines)), None)
     delimiter = delimiter or max(counts, key=lambda mark: counts[mark] + (mark != " "))
-    csv.field_size_limit(2**31 - 1)  # a table may hold the texts too
+    csv.field_size_limit(2**31 - 1)  # Another column may hold the samples' long texts.
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     rows: list[_Row] = []
     for row in reader:
@@ -87,28 +90,29 @@ def _split(text: str) -> list[_Row]:
             cells.pop()
         in_table = bool(rows) and len(cells) == len(rows[-1][1]) > 1
         is_comment = bool(cells) and _COMMENT.match(cells[0]) and not in_table
+        # pandas writes a missing value in a single column as "", and that must be reported.
         is_missing = row == [""] and delimiter != " " and rows and len(rows[-1][1]) == 1
-        if (cells and not is_comment) or (is_missing and '""' in text):  # pandas' way
+        if (cells and not is_comment) or (is_missing and '""' in text):
             rows.append((reader.line_num, cells))
     return rows
 
 
 def _count_headings(rows: list[_Row]) -> int:
-    """Titles and the header. Text below a header that names the lengths is a bad value."""
-    named = 0
-    for at, (_, cells) in enumerate(rows):
-        unnamed_series = cells == ["", "0"]  # as pandas writes it
-        if any(map(_VALUE.fullmatch, cells)) and not unnamed_series:
-            return named or at
-        if any(map(_NAMES.fullmatch, cells)):
-            named = at + 1
-    return named or len(rows)
+    """Count the title and header rows. Text below a header that names the lengths is a value."""
+    header_end = 0
+    for index, (_, cells) in enumerate(rows):
+        is_pandas_header = cells == ["", "0"]  # pandas writes this above an unnamed Series.
+        if any(map(_VALUE.fullmatch, cells)) and not is_pandas_header:
+            return header_end or index
+        if any(map(_LENGTH_HEADER.fullmatch, cells)):
+            header_end = index + 1
+    return header_end or len(rows)
 
 
 def _find_column(header: list[str], width: int, wanted: str | None) -> int:
     if wanted is None:
-        named = [at for at, name in enumerate(header) if _NAMES.fullmatch(name)]
-        if width == 1 or header[:1] == [""] * (width - 1):  # pandas' index has no name
+        named = [index for index, name in enumerate(header) if _LENGTH_HEADER.fullmatch(name)]
+        if width == 1 or header[:1] == [""] * (width - 1):  # The index of pandas has no name.
             return width - 1
         if len(named) == 1 and len(header) == width:
             return named[0]
@@ -116,18 +120,18 @@ def _find_column(header: list[str], width: int, wanted: str | None) -> int:
         return header.index(wanted)
     elif wanted.isdecimal() and 1 <= int(wanted) <= width:
         return int(wanted) - 1
+    names = f", {header}" if header else ""
     raise ValueError(
-        f"there are {width} column(s){f', {header}' if header else ''}. Say which has the lengths "
+        f"there are {width} column(s){names}. Say which has the lengths "
         "with --column, by name or by number from 1."
     )
 
 
-def _length(line: int, cell: str) -> int:
-    try:
-        if 0 <= (number := float(cell)) < 2**53 and number.is_integer():
+def _parse_length(line: int, cell: str) -> int:
+    with contextlib.suppress(ValueError):
+        number = float(cell)
+        if 0 <= number < 2**53 and number.is_integer():
             return int(number)
-    except ValueError:
-        pass
     raise ValueError(
         f"line {line} has {cell!r:.40} where a length should be. Write a whole number of at least "
         "0, with no thousands separator."

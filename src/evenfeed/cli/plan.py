@@ -1,4 +1,4 @@
-"""`evenfeed plan`."""
+"""`evenfeed plan` shows what a loader would do, without reading any sample."""
 
 import argparse
 from pathlib import Path
@@ -18,7 +18,7 @@ from evenfeed.plan.hashing import Ids
 _BUDGET_OPTIONS = ("num_buckets", "rows_multiple_of", "length_multiple_of")
 
 
-def add_to(commands: Any) -> None:
+def add_command(commands: Any) -> None:
     parser = commands.add_parser(
         "plan",
         help="show an epoch's steps, shapes, filler and padding",
@@ -28,17 +28,16 @@ def add_to(commands: Any) -> None:
     add("samples", metavar="SIZE|FILE", help="a dataset's size, or its lengths as .npy or text")
     add("--column", help="the one with the lengths, by name or number, if the text has several")
 
-    one = parser.add_argument_group("batching").add_mutually_exclusive_group(required=True)
-    one.add_argument("--batch-size", type=int, metavar="ROWS")
-    one.add_argument("--global-batch-size", type=int, metavar="ROWS")
-    one.add_argument("--schedule", type=_table, metavar="SPEC:ROWS,...", help="a Schedule")
-    one.add_argument("--global-max-tokens", type=int, metavar="TOKENS", help="a TokenBudget")
-    one.add_argument(
-        "--buckets", type=_table, metavar="KEY:ROWS,...", help="keys are FILE's numbers"
-    )
+    group = parser.add_argument_group("batching").add_mutually_exclusive_group(required=True)
+    add = group.add_argument
+    add("--batch-size", type=int, metavar="ROWS")
+    add("--global-batch-size", type=int, metavar="ROWS")
+    add("--schedule", type=_parse_table, metavar="SPEC:ROWS,...", help="a Schedule")
+    add("--global-max-tokens", type=int, metavar="TOKENS", help="a TokenBudget")
+    add("--buckets", type=_parse_table, metavar="KEY:ROWS,...", help="keys are FILE's numbers")
 
     add = parser.add_argument_group("as in Python, with the same defaults").add_argument
-    add("--probs", type=_numbers, metavar="P,...")
+    add("--probs", type=_parse_numbers, metavar="P,...")
     for name in _BUDGET_OPTIONS:
         add(_flag(name), type=int, metavar="N")
     add("--ranks", type=int, default=1, metavar="N", help="the world size")
@@ -55,16 +54,16 @@ def add_to(commands: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    is_size = args.samples.replace("_", "").isdecimal()
-    lengths = None if is_size else read_lengths(Path(args.samples), args.column)
-    size = int(args.samples.replace("_", "")) if lengths is None else len(lengths)
+    digits = args.samples.replace("_", "")
+    lengths = None if digits.isdecimal() else read_lengths(Path(args.samples), args.column)
+    size = int(digits) if lengths is None else len(lengths)
     if size >= 2**63:
         raise ConfigError(f"A dataset has fewer than 2^63 samples, not {size}.")
     loader = Loader(
         range(size),
         args.batch_size,
         global_batch_size=args.global_batch_size,
-        batching=_batching(args, lengths),
+        batching=_make_batching(args, lengths),
         micro_batches=args.micro_batches,
         shuffle=args.shuffle,
         seed=args.seed,
@@ -75,7 +74,7 @@ def _run(args: argparse.Namespace) -> int:
     )
     assert isinstance(loader._feed, PlannedFeed)
     plan = loader._feed.plan()
-    if args.schedule or args.buckets:  # their specs say nothing of padding
+    if args.schedule or args.buckets:  # Their specs do not say how long the padded rows are.
         lengths = None
     if args.update is not None and args.update < 0:
         raise ConfigError(f"--update must be at least 0, not {args.update}.")
@@ -88,10 +87,9 @@ def _run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _batching(args: argparse.Namespace, lengths: Ids | None) -> VariableBatching | None:
-    given = {
-        name: getattr(args, name) for name in _BUDGET_OPTIONS if getattr(args, name) is not None
-    }
+def _make_batching(args: argparse.Namespace, lengths: Ids | None) -> VariableBatching | None:
+    values = vars(args)
+    given = {name: values[name] for name in _BUDGET_OPTIONS if values[name] is not None}
     if given and args.global_max_tokens is None:
         raise ConfigError(f"{_flag(next(iter(given)))} needs --global-max-tokens. Add it.")
     if args.probs and not args.schedule:
@@ -113,7 +111,7 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _table(text: str) -> dict[int | str, int]:
+def _parse_table(text: str) -> dict[int | str, int]:
     pairs = [[part.strip() for part in pair.split(":")] for pair in text.split(",")]
     if all(len(pair) == 2 and pair[1].isdecimal() for pair in pairs):
         table = {int(spec) if spec.isdecimal() else spec: int(rows) for spec, rows in pairs}
@@ -122,7 +120,7 @@ def _table(text: str) -> dict[int | str, int]:
     raise argparse.ArgumentTypeError(f"write distinct pairs, as in 128:256,512:64, not {text!r}")
 
 
-def _numbers(text: str) -> list[float]:
+def _parse_numbers(text: str) -> list[float]:
     try:
         return [float(part) for part in text.split(",")]
     except ValueError:

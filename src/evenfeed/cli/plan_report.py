@@ -1,4 +1,4 @@
-"""A plan as text and as a picture."""
+"""Shows a plan as text or as a chart."""
 
 import numpy as np
 
@@ -11,14 +11,16 @@ _STEPS_DRAWN = 300
 
 
 def describe_epoch(plan: Plan, lengths: Ids | None) -> str:
-    tallies, split, order = tally(plan), plan.split, plan.order
-    samples, filler = sum(t.samples for t in tallies), sum(t.filler for t in tallies)
+    tallies = tally(plan)
+    order = plan.order
+    samples = sum(entry.samples for entry in tallies)
+    filler = sum(entry.filler for entry in tallies)
+    shuffling = f"shuffled with seed {order.seed}" if order.shuffle else "not shuffled"
     facts = {
-        "Samples": f"{order.length:,}, "
-        + (f"shuffled with seed {order.seed}" if order.shuffle else "not shuffled"),
+        "Samples": f"{order.length:,}, {shuffling}",
         "Steps": f"{plan.steps:,} an epoch, in {plan.batches:,} batches on each of "
-        f"{split.world_size:,} rank(s)",
-        "Shapes": f"{sum(len(t.steps) for t in tallies):,}",
+        f"{plan.split.world_size:,} rank(s)",
+        "Shapes": f"{sum(len(entry.steps) for entry in tallies):,}",
         "Filler": f"{filler:,} rows ({filler / (samples + filler):.2%})",
     }
     if samples < order.length:
@@ -28,32 +30,33 @@ def describe_epoch(plan: Plan, lengths: Ids | None) -> str:
         facts["Padding"] = f"{1 - real / max(padded, 1):.2%} of {padded:,} tokens, filler included"
         if plan.batching.lengths is None:
             facts["Padding"] += ", with each batch padded to its longest row"
-    return "\n".join([*(f"{name:8} {fact}" for name, fact in facts.items()), "", *_table(tallies)])
+    lines = [f"{name:8} {fact}" for name, fact in facts.items()]
+    return "\n".join([*lines, "", *_format_table(tallies)])
 
 
-def _table(tallies: list[Tally]) -> list[str]:
-    rows: list[tuple[str, ...]] = [
-        ("spec", "samples", "global batch", "steps", "rows a batch", "filler")
-    ]
-    for t in tallies:
-        counts = (f"{n:,}" for n in (t.samples, t.global_size, t.steps.total()))
-        spec, shapes = "-" if t.spec is None else str(t.spec), " or ".join(map(str, t.steps))
-        rows.append((spec, *counts, shapes or "-", f"{t.filler:,}"))
+def _format_table(tallies: list[Tally]) -> list[str]:
+    rows = [["spec", "samples", "global batch", "steps", "rows a batch", "filler"]]
+    for entry in tallies:
+        counts = (f"{count:,}" for count in (entry.samples, entry.global_size, entry.steps.total()))
+        spec = "-" if entry.spec is None else str(entry.spec)
+        shapes = " or ".join(map(str, entry.steps))
+        rows.append([spec, *counts, shapes or "-", f"{entry.filler:,}"])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.rjust, row, widths)) for row in rows]
 
 
 def describe_update(plan: Plan, update: int) -> str:
     epoch, step = plan.find(update)
-    ids, spec = plan.step_ids(epoch, step).tolist(), plan.spec(epoch, step)
+    ids = plan.step_ids(epoch, step).tolist()
+    spec = plan.spec(epoch, step)
     split = plan.split
     share = plan.rows(epoch, step * split.micro_batches)[0] * split.micro_batches
     title = f"Update {update:,} is step {step:,} of epoch {epoch:,}, with {len(ids):,} samples"
     lines = [title if spec is None else f"{title} and spec {spec}"]
     for rank in range(split.world_size):
-        own = ids[rank * share : (rank + 1) * share]
-        filler = [f"(+{share - len(own)} filler)"] if len(own) < share else []
-        lines.append(" ".join([f"rank {rank}:", *map(str, own), *filler]))
+        rank_ids = ids[rank * share : (rank + 1) * share]
+        filler = [f"(+{share - len(rank_ids)} filler)"] if len(rank_ids) < share else []
+        lines.append(" ".join([f"rank {rank}:", *map(str, rank_ids), *filler]))
     return "\n".join(lines)
 
 
@@ -64,9 +67,10 @@ def draw(plan: Plan, lengths: Ids | None, path: str) -> None:
     except ImportError as error:
         raise ConfigError("--plot needs matplotlib. Install it, or the plot extra.") from error
 
-    specs = [t.spec for t in tally(plan)]
+    specs = [entry.spec for entry in tally(plan)]
     colours = dict(zip(specs, colormaps["viridis"](np.linspace(0, 0.9, len(specs))), strict=True))
-    steps, split = range(min(plan.steps, _STEPS_DRAWN)), plan.split
+    steps = range(min(plan.steps, _STEPS_DRAWN))
+    split = plan.split
     real = np.array([plan.size(0, step) for step in steps])
     rows = np.array([plan.rows(0, step * split.micro_batches)[0] for step in steps]) * split.blocks
 

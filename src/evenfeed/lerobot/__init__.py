@@ -1,4 +1,4 @@
-"""LeRobot datasets, read without the lerobot package, and on each rank only in part."""
+"""Reads LeRobot datasets without the lerobot package. Each rank loads only its own part."""
 
 from evenfeed.lerobot.dataset import Episodes, episodes
 

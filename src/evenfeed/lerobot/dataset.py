@@ -1,4 +1,4 @@
-"""`episodes`: checks what is asked against the metadata, and reads nothing else."""
+"""`episodes` checks its arguments against the metadata. It reads no frames."""
 
 import difflib
 import os
@@ -17,11 +17,11 @@ from evenfeed.lerobot.video import TOLERANCE, require_pyav
 from evenfeed.plan.hashing import Ids
 from evenfeed.sources.partitioned import Partitioned
 
-_ALWAYS = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+_ALWAYS_READ = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 
 
 class Episodes(Partitioned):
-    """What `episodes` returns. Each group is an episode."""
+    """The `Partitioned` dataset that `episodes` returns. Each group is one episode."""
 
     def __init__(self, meta: Metadata, rows: Ids, selection: Selection) -> None:
         sizes: Any = selection.sizes(meta.lengths[rows])
@@ -31,8 +31,9 @@ class Episodes(Partitioned):
             )
         super().__init__(partial(_open, meta, rows, selection), sizes)
         self._meta = meta
-        self.fps, self.features = meta.fps, meta.features
-        self.episode_indices: list[int] = meta.episode_indices[rows].tolist()  # of each group
+        self.fps = meta.fps
+        self.features = meta.features
+        self.episode_indices: list[int] = meta.episode_indices[rows].tolist()
 
     @cached_property
     def stats(self) -> Stats:
@@ -57,14 +58,13 @@ def episodes(
         episodes: The episode indices to use; by default all.
         delta_timestamps: For each feature, the times to read around a frame, in seconds. They are
             clamped to the episode, and `KEY_is_pad` says where.
-        drop_n_first_frames: How many frames at each episode's start are no samples.
-        drop_n_last_frames: The same at its end. Windows still reach both.
+        drop_n_first_frames: How many frames at each episode's start are not used as samples.
+        drop_n_last_frames: The same for its end. Windows can still read the dropped frames.
     """
     meta = Metadata(Path(root).expanduser().absolute())
-    keys = _keys(meta, columns)
-    windows = {
-        key: _window(meta, keys, key, times) for key, times in (delta_timestamps or {}).items()
-    }
+    keys = _select_keys(meta, columns)
+    times_by_key = delta_timestamps or {}
+    windows = {key: _window_offsets(meta, keys, key, times) for key, times in times_by_key.items()}
     selection = Selection(
         keys,
         windows,
@@ -73,23 +73,26 @@ def episodes(
     )
     if set(keys) & set(meta.videos):
         require_pyav()
-    return Episodes(meta, _rows(meta, episodes), selection)
+    return Episodes(meta, _episode_rows(meta, episodes), selection)
 
 
 def _open(meta: Metadata, rows: Ids, selection: Selection, groups: list[int]) -> Frames:
     return Frames(meta, rows[groups], selection)
 
 
-def _require_feature(meta: Metadata, key: str, where: str) -> None:
+def _require_feature(meta: Metadata, key: str, argument: str) -> None:
     if key not in meta.features:
         close = difflib.get_close_matches(str(key), meta.features, 1)
         hint = f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(meta.features)}."
-        raise ConfigError(f"{where} names {key!r}, which {meta.root} does not have. {hint}")
+        raise ConfigError(f"{argument} names {key!r}, which {meta.root} does not have. {hint}")
 
 
-def _keys(meta: Metadata, columns: Iterable[str] | None) -> list[str]:
-    asked = [columns] if isinstance(columns, str) else meta.features if columns is None else columns
-    wanted = {*asked, *_ALWAYS} - {"task"}
+def _select_keys(meta: Metadata, columns: Iterable[str] | None) -> list[str]:
+    if columns is None:
+        columns = meta.features
+    elif isinstance(columns, str):
+        columns = [columns]
+    wanted = {*columns, *_ALWAYS_READ} - {"task"}
     for key in sorted(wanted, key=str):
         _require_feature(meta, key, "columns")
         kind = meta.features[key]["dtype"]
@@ -98,7 +101,7 @@ def _keys(meta: Metadata, columns: Iterable[str] | None) -> list[str]:
     return [key for key in meta.features if key in wanted]
 
 
-def _window(meta: Metadata, keys: list[str], key: str, times: Sequence[float]) -> Ids:
+def _window_offsets(meta: Metadata, keys: list[str], key: str, times: Sequence[float]) -> Ids:
     _require_feature(meta, key, "delta_timestamps")
     if key not in keys:
         raise ConfigError(f"delta_timestamps names {key!r}. Add it to columns, or remove it.")
@@ -108,20 +111,22 @@ def _window(meta: Metadata, keys: list[str], key: str, times: Sequence[float]) -
     if seconds.ndim != 1 or not seconds.size or seconds.dtype.kind not in "iuf":
         raise ConfigError(f"delta_timestamps[{key!r}] must list seconds, not {times!r}.")
     frames = np.round(seconds * meta.fps)
-    if (off := seconds[~(abs(seconds - frames / meta.fps) <= TOLERANCE)]).size:
+    between = seconds[~(abs(seconds - frames / meta.fps) <= TOLERANCE)]
+    if between.size:
         raise ConfigError(
-            f"delta_timestamps[{key!r}] has {off.tolist()}, which lie between frames. At "
+            f"delta_timestamps[{key!r}] has {between.tolist()}, which lie between frames. At "
             f"{meta.fps} frames a second, use multiples of 1/{meta.fps}."
         )
     offsets: Ids = frames.astype(np.int64)
     return offsets
 
 
-def _rows(meta: Metadata, episodes: Sequence[int] | None) -> Ids:
+def _episode_rows(meta: Metadata, episodes: Sequence[int] | None) -> Ids:
     if episodes is None:
         return np.arange(len(meta.lengths))
     asked = options.counts("episodes", episodes)
-    if (unknown := np.setdiff1d(asked, meta.episode_indices)).size:
+    unknown = np.setdiff1d(asked, meta.episode_indices)
+    if unknown.size:
         raise ConfigError(
             f"{meta.root} has no episode {unknown[0]}. Choose among its {len(meta.lengths)}."
         )

@@ -1,4 +1,4 @@
-"""The frames of the episodes that one rank has open, a batch at a time."""
+"""Reads batches of frames from the episodes that one rank has open."""
 
 import io
 from collections.abc import Iterable
@@ -10,21 +10,19 @@ import numpy as np
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.collate import Allocate, Array
 from evenfeed.fetch.columns import BatchDataset
-from evenfeed.lerobot.metadata import Metadata, reading
+from evenfeed.lerobot.metadata import Metadata, require_file
 from evenfeed.lerobot.tables import load_columns
 from evenfeed.lerobot.video import Decoders
 from evenfeed.plan.hashing import Ids
 from evenfeed.plan.runs import run_of, starts_of
 
-_FLOAT = np.dtype(np.float32)
-
 
 @dataclass(frozen=True)
 class Selection:
-    """What is asked of each episode."""
+    """The features and the frames to read from each episode."""
 
     keys: list[str]
-    windows: dict[str, Ids]  # offsets in frames
+    windows: dict[str, Ids]  # The offsets are in frames.
     drop_first: int
     drop_last: int
 
@@ -33,8 +31,12 @@ class Selection:
 
 
 class Frames(BatchDataset):
+    """The open episodes, end to end. Columns are held in memory, and video is decoded on demand."""
+
     def __init__(self, meta: Metadata, rows: Ids, selection: Selection) -> None:
-        self._selection, self._root, self._fps = selection, meta.root, meta.fps
+        self._selection = selection
+        self._root = meta.root
+        self._fps = meta.fps
         self._texts = {"task": meta.tasks}
         if meta.subtasks and "subtask_index" in selection.keys:
             self._texts["subtask"] = meta.subtasks
@@ -42,11 +44,11 @@ class Frames(BatchDataset):
 
         videos = [key for key in selection.keys if key in meta.videos]
         self._videos = {key: [meta.video(row, key) for row in rows] for key in videos}
-        for path in {video.path for of_key in self._videos.values() for video in of_key}:
-            with reading(path):  # a missing one is reported now, not hours later
-                pass
+        for path in {video.path for camera in self._videos.values() for video in camera}:
+            require_file(path)  # A missing video should fail now, not hours into training.
         self._decoders = Decoders()
-        self._columns = load_columns(meta, rows, [k for k in selection.keys if k not in videos])
+        table_keys = [key for key in selection.keys if key not in videos]
+        self._columns = load_columns(meta, rows, table_keys)
         for name, texts in self._texts.items():
             if unknown := set(np.unique(self._columns[f"{name}_index"]).tolist()) - set(texts):
                 raise ConfigError(
@@ -54,8 +56,10 @@ class Frames(BatchDataset):
                     "does not list: it is cut short or out of date. Download it again."
                 )
 
-        self._lengths, sizes = meta.lengths[rows], selection.sizes(meta.lengths[rows])
-        self._first_frames, self._first_samples = starts_of(self._lengths), starts_of(sizes)
+        self._lengths = meta.lengths[rows]
+        sizes = selection.sizes(self._lengths)
+        self._first_frames = starts_of(self._lengths)
+        self._first_samples = starts_of(sizes)
         self._samples = int(sizes.sum())
 
     def __len__(self) -> int:
@@ -64,42 +68,46 @@ class Frames(BatchDataset):
     def gather(self, indices: Ids, allocate: Allocate) -> dict[str, Any]:
         episodes = run_of(self._first_samples, indices)
         frames = indices - self._first_samples[episodes] + self._selection.drop_first
-        first, last = self._first_frames[episodes], self._lengths[episodes, None] - 1
+        first = self._first_frames[episodes]
+        last = self._lengths[episodes, None] - 1
         batch: dict[str, Any] = {}
         for key in self._selection.keys:
-            places = first + frames
+            positions = first + frames
             if (window := self._selection.windows.get(key)) is not None:
-                # Dropped frames are no samples, but windows still reach them.
+                # Dropped frames are not samples, but windows can still read them.
                 wanted = frames[:, None] + window
-                reached = np.minimum(np.maximum(wanted, 0), last)
-                batch[f"{key}_is_pad"], places = wanted != reached, first[:, None] + reached
-            batch[key] = self._read(key, places, episodes, allocate)
+                clamped = np.minimum(np.maximum(wanted, 0), last)
+                batch[f"{key}_is_pad"] = wanted != clamped
+                positions = first[:, None] + clamped
+            batch[key] = self._read(key, positions, episodes, allocate)
         for name, texts in self._texts.items():
             numbers = self._columns[f"{name}_index"][first + frames].tolist()
             batch[name] = [texts[number] for number in numbers]
         return batch
 
-    def _read(self, key: str, places: Ids, episodes: Ids, allocate: Allocate) -> Any:
-        kind, column = self._kinds[key], self._columns.get(key)
+    def _read(self, key: str, positions: Ids, episodes: Ids, allocate: Allocate) -> Any:
+        kind = self._kinds[key]
         if kind == "video":
-            times = self._columns["timestamp"][places].reshape(len(places), -1).tolist()
+            times = self._columns["timestamp"][positions].reshape(len(positions), -1).tolist()
             videos = [self._videos[key][episode] for episode in episodes.tolist()]
             pictures = (
                 self._decoders.frame_at(video.path, video.start + time, self._fps)
-                for video, of_row in zip(videos, times, strict=True)
-                for time in of_row
+                for video, row_times in zip(videos, times, strict=True)
+                for time in row_times
             )
-            # LeRobot gives a video's window of one frame no axis for time.
-            shape = places.shape[:1] if places.size == len(places) else places.shape
+            # LeRobot leaves out the time axis if a video's window has only one frame.
+            shape = positions.shape[:1] if positions.size == len(positions) else positions.shape
             return _stack_pictures(pictures, shape, allocate)
-        assert column is not None
+        column = self._columns[key]
         if kind == "image":
-            pictures = (self._decode_image(column[place]) for place in places.ravel().tolist())
-            return _stack_pictures(pictures, places.shape, allocate)
+            pictures = (
+                self._decode_image(column[position]) for position in positions.ravel().tolist()
+            )
+            return _stack_pictures(pictures, positions.shape, allocate)
         if kind == "string":
-            return [column[place] for place in places.tolist()]
-        out = allocate((*places.shape, *column.shape[1:]), column.dtype)
-        return column.take(places, axis=0, out=out, mode="clip")
+            return [column[position] for position in positions.tolist()]
+        out = allocate((*positions.shape, *column.shape[1:]), column.dtype)
+        return column.take(positions, axis=0, out=out, mode="clip")
 
     def _decode_image(self, content: Any) -> Array:
         from PIL import Image
@@ -110,12 +118,12 @@ class Frames(BatchDataset):
 
 
 def _stack_pictures(pictures: Iterable[Array], shape: tuple[int, ...], allocate: Allocate) -> Array:
-    """Channels first, as float32. 8-bit pictures are scaled to [0, 1]; depth maps are not."""
+    """Stack as float32, channels first. 8-bit pictures are scaled to [0, 1]; depth maps are not."""
     out = None
-    for at, picture in zip(np.ndindex(shape), pictures, strict=True):
+    for index, picture in zip(np.ndindex(shape), pictures, strict=True):
         planes = picture.transpose(2, 0, 1)
         if out is None:
-            out = allocate((*shape, *planes.shape), _FLOAT)
-        np.divide(planes, np.float32(255 if planes.dtype == np.uint8 else 1), out=out[at])
+            out = allocate((*shape, *planes.shape), np.dtype(np.float32))
+        np.divide(planes, np.float32(255 if planes.dtype == np.uint8 else 1), out=out[index])
     assert out is not None
     return out

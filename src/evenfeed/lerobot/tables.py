@@ -18,82 +18,89 @@ from evenfeed.plan.hashing import Ids
 from evenfeed.plan.runs import starts_of
 from evenfeed.sources.shared_list import SharedList
 
-_ROWS_AT_ONCE = 4096
+_ROWS_PER_READ = 4096
 # LeRobot passes values through Python numbers, so these are the only dtypes that it gives.
 _DTYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float32}
 
 
 def load_columns(meta: Metadata, rows: Ids, keys: list[str]) -> dict[str, Any]:
-    """The frames of the episodes at `rows`, end to end: arrays, and lists of text or images."""
+    """Load the episodes at `rows`, end to end. Numbers go in arrays, text and images in lists."""
     lengths = meta.lengths[rows]
-    listed = [key for key in keys if meta.features[key]["dtype"] in ("image", "string")]
+    list_keys = [key for key in keys if meta.features[key]["dtype"] in ("image", "string")]
     columns: dict[str, Any] = {}
-    for key in (key for key in keys if key not in listed):
+    for key in (key for key in keys if key not in list_keys):
         feature = meta.features[key]
         shape = () if feature["shape"] == (1,) else feature["shape"]
         columns[key] = np.empty((lengths.sum(), *shape), _DTYPES[np.dtype(feature["dtype"]).kind])
 
-    episodes, starts = meta.episode_indices[rows].tolist(), starts_of(lengths).tolist()
+    episodes = meta.episode_indices[rows].tolist()
+    starts = starts_of(lengths).tolist()
     by_file: dict[Path, dict[int, range]] = defaultdict(dict)
     for row, episode, start, length in zip(rows, episodes, starts, lengths.tolist(), strict=True):
         by_file[meta.data_file(row)][episode] = range(start, start + length)
 
-    pieces: dict[str, dict[int, SharedList[Any]]] = {key: {} for key in listed}
-    for path, places in by_file.items():
+    pieces: dict[str, dict[int, SharedList[Any]]] = {key: {} for key in list_keys}
+    for path, positions in by_file.items():
         with reading(path):
-            for place, run in _runs(path, places, keys):
+            for position, table in _read_slices(path, positions, keys):
                 for key, column in columns.items():
-                    column[place : place + len(run)] = _numbers(run, key, column.shape[1:])
-                for key in listed:
-                    pieces[key][place] = SharedList(map(_content, run[key].to_pylist()))
-    for key, runs in pieces.items():
-        columns[key] = SharedList(item for place in sorted(runs) for item in runs.pop(place))
+                    values = _to_array(table, key, column.shape[1:])
+                    column[position : position + len(table)] = values
+                for key in list_keys:
+                    pieces[key][position] = SharedList(map(_content, table[key].to_pylist()))
+    for key, parts in pieces.items():
+        columns[key] = SharedList(item for start in sorted(parts) for item in parts.pop(start))
     pa.default_memory_pool().release_unused()
     return columns
 
 
-def _runs(path: Path, places: dict[int, range], keys: list[str]) -> Iterator[tuple[int, Any]]:
-    """Runs of rows of the wanted episodes, each with the place where it belongs."""
-    found = dict.fromkeys(places, 0)
+def _read_slices(
+    path: Path, positions: dict[int, range], keys: list[str]
+) -> Iterator[tuple[int, Any]]:
+    """Yield slices of the wanted episodes' rows, each with its position in the loaded columns."""
+    found = dict.fromkeys(positions, 0)
     with pq.ParquetFile(path) as file:
-        groups = list(_row_groups(file, np.array(sorted(places))))
-        for batch in (
-            file.iter_batches(_ROWS_AT_ONCE, groups, keys, use_threads=False) if groups else ()
-        ):
-            episodes = _numbers(batch, "episode_index", ())
+        groups = list(_row_groups(file, np.array(sorted(positions))))
+        batches: Any = ()
+        if groups:
+            batches = file.iter_batches(_ROWS_PER_READ, groups, keys, use_threads=False)
+        for batch in batches:
+            episodes = _to_array(batch, "episode_index", ())
             bounds = [0, *(np.flatnonzero(np.diff(episodes)) + 1).tolist(), len(episodes)]
             for start, stop in itertools.pairwise(bounds):
-                if (episode := int(episodes[start])) in places:
-                    before, found[episode] = found[episode], found[episode] + stop - start
-                    if found[episode] <= len(places[episode]):
-                        yield places[episode][before], batch.slice(start, stop - start)
+                episode = int(episodes[start])
+                if episode not in positions:
+                    continue
+                offset = found[episode]
+                found[episode] += stop - start
+                if found[episode] <= len(positions[episode]):
+                    yield positions[episode][offset], batch.slice(start, stop - start)
     for episode, count in found.items():
-        if count != len(places[episode]):
+        if count != len(positions[episode]):
             raise ConfigError(
                 f"{path} holds {count} frames of episode {episode}, but the metadata says "
-                f"{len(places[episode])}. Download or convert the dataset again."
+                f"{len(positions[episode])}. Download or convert the dataset again."
             )
 
 
 def _row_groups(file: Any, episodes: Ids) -> Iterator[int]:
-    """Those that may hold any of the episodes, going by the file's statistics."""
-    paths = [file.schema.column(i).path for i in range(file.metadata.num_columns)]
+    """Yield the row groups that may hold any of the episodes, judged by the file's statistics."""
+    paths = [file.schema.column(index).path for index in range(file.metadata.num_columns)]
     for group in range(file.num_row_groups):
-        if "episode_index" not in paths:
+        stats = None
+        if "episode_index" in paths:
+            stats = file.metadata.row_group(group).column(paths.index("episode_index")).statistics
+        if stats is None or not stats.has_min_max:
             yield group
             continue
-        known = file.metadata.row_group(group).column(paths.index("episode_index")).statistics
-        if (
-            known is None
-            or not known.has_min_max
-            or np.searchsorted(episodes, known.min) < np.searchsorted(episodes, known.max, "right")
-        ):
+        if np.searchsorted(episodes, stats.min) < np.searchsorted(episodes, stats.max, "right"):
             yield group
 
 
-def _numbers(table: Any, key: str, shape: tuple[int, ...]) -> Array:
+def _to_array(table: Any, key: str, shape: tuple[int, ...]) -> Array:
     """Vectors may be fixed or variable lists, nested, or an extension type over those."""
-    rows, values = len(table), getattr(table[key], "storage", table[key])
+    rows = len(table)
+    values = getattr(table[key], "storage", table[key])
     while hasattr(values.type, "value_type"):
         values = values.flatten()
     if values.null_count:
@@ -108,5 +115,7 @@ def _numbers(table: Any, key: str, shape: tuple[int, ...]) -> Array:
 
 
 def _content(value: Any) -> Any:
-    """Text, or an image's bytes, or its path if it is not embedded."""
-    return value["bytes"] or Path(value["path"]) if isinstance(value, dict) else value
+    """Return a text, or an image's bytes, or the image's path if it is not embedded."""
+    if isinstance(value, dict):
+        return value["bytes"] or Path(value["path"])
+    return value

@@ -11,9 +11,9 @@ from typing import Any
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.collate import Array
 
-TOLERANCE = 1e-4  # seconds, as in LeRobot
-_OPEN_DECODERS = 16  # for each worker
-_FRAMES_WORTH_DECODING = 4  # a longer gap is crossed by seeking
+TOLERANCE = 1e-4  # LeRobot allows timestamps to differ by this many seconds.
+_OPEN_DECODERS = 16  # Each worker keeps at most this many decoders open.
+_FRAMES_WORTH_DECODING = 4  # Seeking is faster across a longer gap.
 
 
 def require_pyav() -> Any:
@@ -27,15 +27,17 @@ def require_pyav() -> Any:
 
 
 class _Decoder:
+    """One open video file. It remembers its last frame, so reading in order needs no seek."""
+
     def __init__(self, path: Path) -> None:
         av = require_pyav()
         self.container = av.open(str(path))
         self._stream = self.container.streams.video[0]
-        self._stream.thread_count = 1  # the workers are the parallelism, and threads do not fork
+        self._stream.thread_count = 1  # Workers already run in parallel, and a fork loses threads.
         # PyAV's default converter is shared and has threads, so after a fork it hangs.
         convert = av.video.reformatter.VideoReformatter().reformat
-        alone = {"threads": 1} if "threads" in (convert.__doc__ or "") else {}
-        self._to_rgb = partial(convert, format="rgb24", **alone)
+        one_thread = {"threads": 1} if "threads" in (convert.__doc__ or "") else {}
+        self._to_rgb = partial(convert, format="rgb24", **one_thread)
         self._frames: Iterator[Any] = iter(())
         self._last: Any = None
 
@@ -56,20 +58,21 @@ class _Decoder:
         return pixels
 
     def _seek(self, time: float) -> Any:
-        """The first frame after a seek, which is not later than `time` if any is."""
-        back = 0.0
+        """Seek, and return the first frame. It is not later than `time`, if the file allows."""
+        rewind = 0.0
         while True:
-            target = max(time + TOLERANCE - back, 0)
+            target = max(time + TOLERANCE - rewind, 0)
             self.container.seek(int(target / self._stream.time_base), stream=self._stream)
             self._frames = self.container.decode(self._stream)
             self._last = frame = next(self._frames, None)
             if target == 0 or (frame is not None and frame.time <= time + TOLERANCE):
                 return frame
-            back = 2 * back or 0.125  # with HEVC's open groups, the keyframe found can be too late
+            # With HEVC's open GOPs, the keyframe that was found can be too late.
+            rewind = max(2 * rewind, 0.125)
 
 
 class Decoders:
-    """Each thread of each process has its own, and closes the one longest unused."""
+    """An LRU cache of open decoders. Each thread of each process has its own entries."""
 
     def __init__(self) -> None:
         self._local = threading.local()
@@ -78,11 +81,10 @@ class Decoders:
         return Decoders, ()
 
     def frame_at(self, path: Path, time: float, fps: float) -> Array:
-        """As uint8, in the order height, width, RGB."""
-        # A forked worker leaves its parent's alone.
-        cache: OrderedDict[Path, _Decoder] = vars(self._local).setdefault(
-            str(os.getpid()), OrderedDict()
-        )
+        """Return the frame as uint8, with the axes height, width and RGB."""
+        # The process id is the key, because a forked worker must not use its parent's decoders.
+        caches: dict[str, OrderedDict[Path, _Decoder]] = vars(self._local)
+        cache = caches.setdefault(str(os.getpid()), OrderedDict())
         try:
             decoder = cache.pop(path, None) or _Decoder(path)
             pixels = decoder.frame_at(time, fps)
@@ -90,5 +92,6 @@ class Decoders:
             raise OSError(f"{path} is cut short or does not fit its frames: {error}") from error
         cache[path] = decoder
         if len(cache) > _OPEN_DECODERS:
-            cache.popitem(last=False)[1].container.close()
+            _, oldest = cache.popitem(last=False)
+            oldest.container.close()
         return pixels

@@ -1,4 +1,4 @@
-"""Images. Each name imports the packages that it needs on first use."""
+"""Tools for images. Each name imports the packages that it needs on first use."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -1,8 +1,11 @@
 """The usual augmentation of small images, for a whole batch at once."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any, Literal
 
+import numba
 import numpy as np
 
 from evenfeed import options
@@ -11,7 +14,6 @@ from evenfeed.fetch.collate import Array, like
 from evenfeed.fetch.collating import collating
 from evenfeed.fetch.framework import Framework
 from evenfeed.plan.step import Step
-from evenfeed.vision.crop_flip_kernel import compile_kernel
 
 Layout = Literal["NHWC", "NCHW"]
 
@@ -24,11 +26,11 @@ class CropFlipNormalize:
 
     Args:
         mean: For each channel, or for all, on a scale from 0 to 1.
-        std: Likewise.
+        std: The standard deviation, in the same form.
         padding: Pixels added on each side, before a random crop back to the image's size.
         flip: Mirror half of the images from left to right.
-        layout: Of the float32 result.
-        input_layout: Of the batch. `[rows, height, width]` is taken to have one channel.
+        layout: The order of axes in the float32 result.
+        input_layout: The order of axes in the batch. `[rows, height, width]` has one channel.
         key: Where a dict or tuple has the images, if it has several uint8 arrays.
     """
 
@@ -43,11 +45,9 @@ class CropFlipNormalize:
         input_layout: Layout = "NHWC",
         key: str | int | None = None,
     ) -> None:
-        self._scale, self._shift = _check_statistics(mean, std)
-        self._padding, self._flip = (
-            options.integer("padding", padding, 0),
-            options.flag("flip", flip),
-        )
+        self._scale, self._shift = _scale_and_shift(mean, std)
+        self._padding = options.integer("padding", padding, 0)
+        self._flip = options.flag("flip", flip)
         self._planar = options.one_of("layout", layout, ("NHWC", "NCHW")) == "NCHW"
         self._from_planar = options.one_of("input_layout", input_layout, ("NHWC", "NCHW")) == "NCHW"
         self._key = key
@@ -78,9 +78,8 @@ class CropFlipNormalize:
         images = np.ascontiguousarray(given)
         if images.ndim == 3:
             images = np.expand_dims(images, 1 if self._from_planar else 3)
-        rows, height, width, channels = (
-            np.moveaxis(images, 1, 3) if self._from_planar else images
-        ).shape
+        channels_last = np.moveaxis(images, 1, 3) if self._from_planar else images
+        rows, height, width, channels = channels_last.shape
         if len(self._scale) not in (1, channels) or channels > max(min(height, width), 4):
             raise ConfigError(
                 f"Images of shape {given.shape[1:]} would have {channels} channels, and mean and "
@@ -93,7 +92,7 @@ class CropFlipNormalize:
         _, framework, allocate = collating.get() or (None, Framework(), np.empty)
         shape = (channels, height, width) if self._planar else (height, width, channels)
         out = allocate((rows, *shape), np.dtype(np.float32))
-        kernel = compile_kernel(
+        kernel = _compile_kernel(
             height, width, channels, self._padding, self._from_planar, self._planar
         )
         kernel(images.reshape(-1), draws, self._flip, self._scale, self._shift, out.reshape(-1))
@@ -104,10 +103,12 @@ def _are_images(value: Any) -> bool:
     return getattr(value, "ndim", 0) in (3, 4) and np.asarray(value).dtype == np.uint8
 
 
-def _check_statistics(mean: Any, std: Any) -> tuple[Array, Array]:
-    """What to multiply a byte by, and what to add then."""
+def _scale_and_shift(mean: Any, std: Any) -> tuple[Array, Array]:
+    """Check the statistics. A normalised value is `byte * scale + shift`."""
     try:
-        means, stds = np.broadcast_arrays(*(np.asarray(x, float).reshape(-1) for x in (mean, std)))
+        means = np.asarray(mean, float).reshape(-1)
+        stds = np.asarray(std, float).reshape(-1)
+        means, stds = np.broadcast_arrays(means, stds)
         valid = bool(means.size and ((abs(means) <= 1) & (stds > 0) & (stds <= 1)).all())
     except (TypeError, ValueError):
         valid = False
@@ -117,3 +118,58 @@ def _check_statistics(mean: Any, std: Any) -> tuple[Array, Array]:
             f"not {mean!r} and {std!r}. Divide byte values by 255."
         )
     return (1 / (255 * stds)).astype(np.float32), (-means / stds).astype(np.float32)
+
+
+@cache
+def _compile_kernel(
+    height: int, width: int, channels: int, padding: int, from_planar: bool, planar: bool
+) -> Callable[..., None]:
+    """Compile for one shape. Constant strides and unsigned indices keep the inner loop fast."""
+    area = height * width
+    in_stride, in_plane = (1, area) if from_planar else (channels, 1)
+    out_stride, out_plane = (1, area) if planar else (channels, 1)
+
+    def kernel(
+        images: Array, draws: Array, flip: bool, scale: Array, shift: Array, out: Array
+    ) -> None:
+        lookup = np.empty(channels * 256, np.float32)  # Each channel has one entry per byte value.
+        for index in range(channels * 256):
+            channel = index // 256 % len(scale)
+            lookup[index] = index % 256 * scale[channel] + shift[channel]
+
+        for row in range(len(draws)):
+            top = int(draws[row, 0] * (2 * padding + 1)) - padding
+            left = int(draws[row, 1] * (2 * padding + 1)) - padding
+            # From `start` up to `stop`, column x shows the image's column `first + x * direction`.
+            if flip and draws[row, 2] < 0.5:
+                first = left + width - 1
+                direction = -1
+            else:
+                first = left
+                direction = 1
+            margin = -direction * left
+            for y in range(height):
+                inside = 0 <= y + top < height
+                start = min(max(margin, 0), width) if inside else width
+                stop = max(min(width + margin, width), start)
+                source = row * area * channels + ((y + top) * width + first) * in_stride
+                target = row * area * channels + y * width * out_stride
+                for x in range(start):
+                    for channel in range(channels):
+                        offset = target + x * out_stride + channel * out_plane
+                        out[np.uint64(offset)] = lookup[channel * 256]
+                for x in range(start, stop):
+                    for channel in range(channels):
+                        offset = source + x * direction * in_stride + channel * in_plane
+                        byte = images[np.uint64(offset)]
+                        offset = target + x * out_stride + channel * out_plane
+                        out[np.uint64(offset)] = lookup[np.uint64(channel * 256 + byte)]
+                for x in range(stop, width):
+                    for channel in range(channels):
+                        offset = target + x * out_stride + channel * out_plane
+                        out[np.uint64(offset)] = lookup[channel * 256]
+
+    compiled = numba.njit(nogil=True)(kernel)
+    with contextlib.suppress(RuntimeError):  # numba raises this if no cache folder is writable.
+        compiled.enable_caching()  # The cache saves each new worker from compiling again.
+    return compiled  # type: ignore[no-any-return]

@@ -14,7 +14,7 @@ _SUFFIXES = (
     *(".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg"),
     *(".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
 )
-# Left by macOS, Jupyter and Synology. What they hold is named like images, or is a copy of one.
+# macOS, Jupyter and Synology create these. They hold copies of images, or files named like images.
 _HIDDEN = (".", "__MACOSX", "@eaDir")
 
 
@@ -42,7 +42,7 @@ class ImageFolder:
             )
         self.class_to_idx = {name: number for number, name in enumerate(self.classes)}
         counts = np.zeros(len(self.classes), np.int64)
-        self._names = SharedList(self._list(counts))
+        self._names = SharedList(self._list_images(counts))
         if not self._names:
             raise ConfigError(
                 f"{self.root} has no image in a subfolder. Lay it out as CLASS/NAME.jpg; known "
@@ -64,7 +64,7 @@ class ImageFolder:
     def __repr__(self) -> str:
         return f"<ImageFolder of {len(self):,} images in {len(self.classes):,} classes>"
 
-    def _list(self, counts: Ids) -> Iterator[str]:
+    def _list_images(self, counts: Ids) -> Iterator[str]:
         prefix = os.path.join(self.root, "")
         for number, name in enumerate(self.classes):
             if not os.path.isdir(prefix + name):
@@ -74,12 +74,13 @@ class ImageFolder:
                 yield path.removeprefix(prefix)
 
 
-def _walk(folder: str, above: set[str]) -> Iterator[str]:
-    if (real := os.path.realpath(folder)) in above:  # a link back up would never end
+def _walk(folder: str, ancestors: set[str]) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    if real in ancestors:  # A link to a parent folder would cause endless recursion.
         return
     for entry in _entries(folder):
         if entry.is_dir():
-            yield from _walk(entry.path, above | {real})
+            yield from _walk(entry.path, ancestors | {real})
         elif _is_image(entry):
             yield entry.path
 

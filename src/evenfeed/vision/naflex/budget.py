@@ -16,18 +16,21 @@ class Shape(NamedTuple):
 
 
 class Budget(Schedule):
-    """A `Schedule` whose errors speak of the arguments that it came from."""
+    """A `Schedule` that fills a token budget. Its errors name the arguments of `naflex_loader`."""
 
     def __init__(
         self, seq_lens: list[int], tokens: int, divisor: int, patch_probs: dict[int, float]
     ) -> None:
-        self._tokens, self._divisor, self._longest = tokens, divisor, max(seq_lens)
+        self._tokens = tokens
+        self._divisor = divisor
+        self._longest = max(seq_lens)
         if tokens < divisor * self._longest:
             fit = tokens // self._longest
+            alternative = f", or batch_divisor={fit}" if fit else ""
             raise ConfigError(
                 f"global_max_tokens={tokens} holds {fit} image(s) of {self._longest} tokens, fewer "
                 f"than batch_divisor={divisor}. Use global_max_tokens={divisor * self._longest} or "
-                f"more{f', or batch_divisor={fit}' if fit else ''}."
+                f"more{alternative}."
             )
         self.rows = {length: tokens // length // divisor * divisor for length in seq_lens}
         shapes = [Shape(length, side) for length in self.rows for side in patch_probs]
@@ -37,16 +40,18 @@ class Budget(Schedule):
         )
 
     def _check_split(self, split: Split, *, uneven: bool) -> None:
-        odd = [(length, rows) for length, rows in self.rows.items() if rows % split.pieces]
-        if uneven or not odd:
+        indivisible = [length for length, rows in self.rows.items() if rows % split.pieces]
+        if uneven or not indivisible:
             return
+        length = indivisible[0]
+        rows = self.rows[length]
         divisor = math.lcm(self._divisor, split.pieces)
         if divisor * self._longest > self._tokens:
             divisor = split.pieces
         least = divisor * self._longest
         more = f" with global_max_tokens={least} or more" if least > self._tokens else ""
         raise ConfigError(
-            f"With batch_divisor={self._divisor}, a step of length {odd[0][0]} has {odd[0][1]} "
+            f"With batch_divisor={self._divisor}, a step of length {length} has {rows} "
             f"images, which do not divide among {split.world_size} rank(s) with micro_batches="
             f"{split.micro_batches}. Use batch_divisor={divisor}{more}. To keep the steps as they "
             "are, as a resume must, pass uneven=True and weight the loss with step.weights."

@@ -1,4 +1,4 @@
-"""Random erasing of whole patches: chosen in the worker, done on the normalised batch.
+"""Random erasing of whole patches. The worker chooses them, and they are filled after normalising.
 
 timm's class draws from the global generators a batch at a time, so a row's noise would depend on
 the rows before it, and it reads each row's grid back from the device.
@@ -19,8 +19,10 @@ _ASPECT = (0.3, 1 / 0.3)
 
 
 class Hole(NamedTuple):
+    """A box to erase in an image's grid, both measured in patches, and the seed of its noise."""
+
     grid: tuple[int, int]
-    box: Box  # in patches
+    box: Box
     seed: int
 
 

@@ -1,4 +1,4 @@
-"""The work on one sample: from (image, target) to pixels that fill a grid of patches."""
+"""Decodes, crops and resizes one sample's image, so that it fills a grid of patches."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,8 +16,8 @@ from evenfeed.vision.naflex.erasing import Erasing, Hole
 from evenfeed.vision.naflex.mixing import Mixing
 from evenfeed.vision.naflex.resizing import Box, Interpolation, Range
 
-# A JPEG decoded at just the size wanted is a little softer than one shrunk to it. That is lost
-# among augmentations, but a score should not depend on it.
+# A JPEG decoded directly at the target size is a little more blurred than one resized to it.
+# Augmentation hides the difference, but a validation score should not depend on it.
 _VALIDATION_MARGIN = 2
 
 
@@ -39,41 +39,50 @@ class Augmentation:
 
 @dataclass(frozen=True)
 class Fit:
-    """The loader's `transform`."""
+    """The loader's `transform`. It runs `first`, the caller's own transform, before its work."""
 
-    first: Callable[[Any, Context], Any] | None  # the caller's own
+    first: Callable[[Any, Context], Any] | None
     interpolation: Interpolation
     augmentation: Augmentation | None
 
     def __call__(self, sample: Any, context: Context) -> Fitted:
-        resizing.stop_opencv_threads()  # a spawned worker starts with them
-        image, target = _pair(sample if self.first is None else self.first(sample, context))
-        picture, how = Picture(image), self.augmentation
+        resizing.stop_opencv_threads()  # A spawned worker starts with the threads enabled.
+        if self.first is not None:
+            sample = self.first(sample, context)
+        image, target = _as_pair(sample)
+        picture = Picture(image)
+        augmentation = self.augmentation
         whole = Box(0, 0, picture.height, picture.width)
-        if how is None:
-            return Fitted(self._resized(picture, whole, context, _VALIDATION_MARGIN), target, [])
+        if augmentation is None:
+            pixels = self._crop_and_resize(picture, whole, context, _VALIDATION_MARGIN)
+            return Fitted(pixels, target, [])
 
         rng = context.rng
-        box = resizing.random_box(rng, picture.height, picture.width, how.scale, how.ratio)
-        pixels = self._resized(picture, box or whole, context, 1)
-        if rng.random() < how.hflip:
+        box = resizing.random_box(
+            rng, whole.height, whole.width, augmentation.scale, augmentation.ratio
+        )
+        pixels = self._crop_and_resize(picture, box or whole, context, 1)
+        if rng.random() < augmentation.hflip:
             pixels = resizing.mirror(pixels)
-        if how.augment is not None:
-            pixels = _augmented(how.augment, pixels)
-        if how.mixing is not None:
-            how.mixing.check(target)
+        if augmentation.augment is not None:
+            pixels = _apply_augment(augmentation.augment, pixels)
+        if augmentation.mixing is not None:
+            augmentation.mixing.check(target)
+        if augmentation.erasing is None:
+            return Fitted(pixels, target, [])
         rows, columns = (side // context.spec.patch_size for side in pixels.shape[:2])
-        holes = [] if how.erasing is None else how.erasing.choose(rng, rows, columns)
-        return Fitted(pixels, target, holes)
+        return Fitted(pixels, target, augmentation.erasing.choose(rng, rows, columns))
 
-    def _resized(self, picture: Picture, box: Box, context: Context, margin: float) -> Pixels:
+    def _crop_and_resize(
+        self, picture: Picture, box: Box, context: Context, margin: float
+    ) -> Pixels:
         seq_len, patch_size = context.spec
         _, size = get_image_size_for_seq((box.height, box.width), patch_size, seq_len)
-        pixels = resizing.cut_out(picture, box, size, margin)
+        pixels = resizing.decode_crop(picture, box, size, margin)
         return resizing.resize(pixels, size, self.interpolation)
 
 
-def _pair(sample: Any) -> tuple[Any, Any]:
+def _as_pair(sample: Any) -> tuple[Any, Any]:
     if not isinstance(sample, tuple | list) or len(sample) != 2:
         raise ConfigError(
             f"A sample must be a pair (image, target), not this {type(sample).__name__}. Pass "
@@ -82,7 +91,7 @@ def _pair(sample: Any) -> tuple[Any, Any]:
     return sample[0], sample[1]
 
 
-def _augmented(augment: Callable[[Image.Image], Image.Image], pixels: Pixels) -> Pixels:
+def _apply_augment(augment: Callable[[Image.Image], Image.Image], pixels: Pixels) -> Pixels:
     given = Image.fromarray(pixels)
     image = augment(given)
     if not isinstance(image, Image.Image) or image.size != given.size:

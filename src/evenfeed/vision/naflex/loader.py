@@ -1,7 +1,8 @@
-"""`naflex_loader`: checks its arguments, and puts the stages together."""
+"""`naflex_loader` checks its arguments and puts the stages together."""
 
 import math
-from collections.abc import Callable, Sequence
+import numbers
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -14,7 +15,6 @@ from evenfeed.feed import Feed
 from evenfeed.plan.step import Step
 from evenfeed.settings import Settings
 from evenfeed.torch import DataLoader
-from evenfeed.vision.naflex import arguments
 from evenfeed.vision.naflex.budget import Budget
 from evenfeed.vision.naflex.erasing import Erasing, Mode
 from evenfeed.vision.naflex.fitting import Augmentation, Fit
@@ -23,7 +23,7 @@ from evenfeed.vision.naflex.patches import Finish, Patchify, transform_batch
 from evenfeed.vision.naflex.resizing import Interpolation, stop_opencv_threads
 
 _POWERS = {"linear": 1.0, "sqrt": 0.5, "none": 0.0}
-_NOT_OPTIONS = {
+_REJECTED_OPTIONS = {
     **dict.fromkeys(
         ("batch_size", "global_batch_size", "batching", "batch_sampler"),
         "Batch sizes follow from global_max_tokens and seq_lens",
@@ -35,22 +35,24 @@ _NOT_OPTIONS = {
 
 
 class NaFlexLoader(DataLoader):
-    """What `naflex_loader` returns."""
+    """The `DataLoader` that `naflex_loader` returns. It normalises each batch on its device."""
 
     def __init__(self, dataset: Any, budget: Budget, finish: Finish, **rest: Any) -> None:
-        self._fewest, self._finish = min(budget.rows.values()), finish
+        self._fewest = min(budget.rows.values())
+        self._finish = finish
         super().__init__(dataset, batching=budget, **rest)
 
     def loss_factor(self, step: Step, mode: Literal["linear", "sqrt", "none"] = "linear") -> float:
         """What to multiply the step's mean loss by, so that larger steps count for more.
 
-        It is `step.global_size` over that of a full step of the longest length, its root, or 1.
+        "linear" gives `step.global_size` divided by the size of a full step of the longest
+        length. "sqrt" gives the square root of that, and "none" gives 1.
         """
         power = _POWERS[options.one_of("mode", mode, tuple(_POWERS))]
         return math.pow(step.global_size / self._fewest, power)
 
     def _open(self, dataset: Any, settings: Settings) -> Feed:
-        recipe = replace(settings.recipe, mask_key=None)  # batches are pairs: `Finish` adds it
+        recipe = replace(settings.recipe, mask_key=None)  # `Finish` adds the mask to the inputs.
         if recipe.batch_transform is not None:
             recipe = replace(
                 recipe, batch_transform=partial(transform_batch, recipe.batch_transform)
@@ -107,29 +109,31 @@ def naflex_loader(
         re_mode: Fill them with zeros (`"const"`), a random colour (`"rand"`) or noise (`"pixel"`).
         loader_options: Those of `evenfeed.torch.DataLoader`. `shuffle` defaults to `training`.
     """
-    for name in sorted(_NOT_OPTIONS.keys() & loader_options.keys()):
-        raise ConfigError(f"naflex_loader takes no {name}. {_NOT_OPTIONS[name]}.")
-    lengths = arguments.sizes("seq_lens", seq_lens)
+    for name in sorted(_REJECTED_OPTIONS.keys() & loader_options.keys()):
+        raise ConfigError(f"naflex_loader takes no {name}. {_REJECTED_OPTIONS[name]}.")
+    lengths = _check_sizes("seq_lens", seq_lens)
     one_size = {options.integer("patch_size", patch_size, 1): 1.0}
-    choices = _choices(patch_size_choices, patch_size_choice_probs)
-    mixing = _mixing(
+    choices = _patch_size_probs(patch_size_choices, patch_size_choice_probs)
+    mixing = _make_mixing(
         num_classes, mixup_alpha, cutmix_alpha, mixup_prob, mixup_off_epoch, label_smoothing
     )
     erasing: Erasing | None = Erasing(
-        arguments.number("re_prob", re_prob, 0, 1),
+        _check_number("re_prob", re_prob, 0, 1),
         options.one_of("re_mode", re_mode, ("const", "rand", "pixel")),
         options.integer("re_count", re_count, 1),
     )
     augmentation: Augmentation | None = Augmentation(
-        arguments.span("scale", scale, 1),
-        arguments.span("ratio", ratio),
-        arguments.number("hflip", hflip, 0, 1),
+        _check_range("scale", scale, 1),
+        _check_range("ratio", ratio),
+        _check_number("hflip", hflip, 0, 1),
         options.function("augment", augment),
         mixing,
         erasing,
     )
     if not options.flag("training", training):
-        lengths, choices, augmentation, mixing, erasing = [max(lengths)], {}, None, None, None
+        lengths = [max(lengths)]
+        choices = {}
+        augmentation = mixing = erasing = None
 
     budget = Budget(
         lengths,
@@ -142,39 +146,41 @@ def naflex_loader(
         options.one_of("interpolation", interpolation, ("bicubic", "bilinear")),
         augmentation,
     )
-    finish = Finish(*_statistics(mean, std), erasing, _mask_key(loader_options.get("mask_key")))
+    finish = Finish(
+        *_check_statistics(mean, std), erasing, _check_mask_key(loader_options.get("mask_key"))
+    )
     if loader_options.get("sampler") is None and loader_options.get("shuffle") is None:
         loader_options["shuffle"] = training
-    stop_opencv_threads()  # before any fork
+    stop_opencv_threads()  # This must happen before any worker is forked.
     collate = Patchify(flat=not choices, mixing=mixing)
     return NaFlexLoader(
         dataset, budget, finish, transform=fit, collate_fn=collate, **loader_options
     )
 
 
-def _choices(choices: Any, probs: Any) -> dict[int, float]:
+def _patch_size_probs(choices: Any, probs: Any) -> dict[int, float]:
     if choices is None:
         if probs is not None:
             raise ConfigError("patch_size_choice_probs needs patch_size_choices. Pass both.")
         return {}
-    sides = arguments.sizes("patch_size_choices", choices)
+    sides = _check_sizes("patch_size_choices", choices)
     given = [1] * len(sides) if probs is None else probs
-    shares = arguments.several("patch_size_choice_probs", given, len(sides))
+    shares = _check_numbers("patch_size_choice_probs", given, len(sides))
     if not any(shares):
         raise ConfigError("patch_size_choice_probs are all 0. Make one of them positive.")
     return dict(zip(sides, shares, strict=True))
 
 
-def _mixing(
+def _make_mixing(
     classes: Any, mixup: Any, cutmix: Any, prob: Any, off_epoch: Any, smoothing: Any
 ) -> Mixing | None:
     mixing = Mixing(
         0 if classes is None else options.integer("num_classes", classes, 1),
-        arguments.number("mixup_alpha", mixup),
-        arguments.number("cutmix_alpha", cutmix),
-        arguments.number("mixup_prob", prob, 0, 1),
+        _check_number("mixup_alpha", mixup),
+        _check_number("cutmix_alpha", cutmix),
+        _check_number("mixup_prob", prob, 0, 1),
         options.integer("mixup_off_epoch", off_epoch, 0),
-        arguments.number("label_smoothing", smoothing, 0, 1),
+        _check_number("label_smoothing", smoothing, 0, 1),
     )
     if not (mixup or cutmix or smoothing):
         return None
@@ -183,8 +189,9 @@ def _mixing(
     return mixing
 
 
-def _statistics(mean: Any, std: Any) -> tuple[list[float], list[float]]:
-    means, stds = arguments.several("mean", mean, 3, -math.inf), arguments.several("std", std, 3)
+def _check_statistics(mean: Any, std: Any) -> tuple[list[float], list[float]]:
+    means = _check_numbers("mean", mean, 3, -math.inf)
+    stds = _check_numbers("std", std, 3)
     if max(means) > 1 or not all(stds):
         raise ConfigError(
             f"mean={mean} and std={std} must be for pixels from 0 to 1, with std above 0. Divide "
@@ -193,7 +200,47 @@ def _statistics(mean: Any, std: Any) -> tuple[list[float], list[float]]:
     return means, stds
 
 
-def _mask_key(key: Any) -> Any:
+def _check_mask_key(key: Any) -> Any:
     if key in ("patches", "patch_coord", "patch_valid", "seq_len"):
         raise ConfigError(f"Batches already have a {key!r}. Choose another mask_key.")
     return key
+
+
+def _check_number(name: str, value: Any, minimum: float = 0, maximum: float = math.inf) -> float:
+    real = isinstance(value, numbers.Real) and math.isfinite(value)
+    if not (real and minimum <= float(value) <= maximum):
+        if minimum == -math.inf:
+            bound = ""
+        elif maximum == math.inf:
+            bound = f" of at least {minimum}"
+        else:
+            bound = f" from {minimum} to {maximum}"
+        raise ConfigError(f"{name} must be a finite number{bound}, not {value!r}.")
+    return float(value)
+
+
+def _check_numbers(name: str, values: Any, count: int, minimum: float = 0) -> list[float]:
+    listed = _as_list(values)
+    if len(listed) != count:
+        raise ConfigError(f"{name} must have {count} numbers, not {values!r:.100}.")
+    return [_check_number(f"Each of {name}", value, minimum) for value in listed]
+
+
+def _check_range(name: str, values: Any, maximum: float = math.inf) -> tuple[float, float]:
+    low, high = _check_numbers(name, values, 2)
+    if not 0 < low <= high <= maximum:
+        bound = f" <= {maximum}" if maximum < math.inf else ""
+        raise ConfigError(f"{name} must be (low, high) with 0 < low <= high{bound}, not {values}.")
+    return low, high
+
+
+def _check_sizes(name: str, values: Any) -> list[int]:
+    listed = [options.integer(f"Each of {name}", value, 1) for value in _as_list(values)]
+    if not listed or len(set(listed)) < len(listed):
+        raise ConfigError(f"{name} must list one or more different integers, not {values!r:.100}.")
+    return listed
+
+
+def _as_list(values: Any) -> list[Any]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    return list(values) if isinstance(values, Iterable) else [values]

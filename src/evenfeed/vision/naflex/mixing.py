@@ -30,19 +30,19 @@ class Mixing:
     def apply(
         self, images: list[Pixels], targets: torch.Tensor, real: int, epoch: int
     ) -> tuple[list[Pixels], torch.Tensor]:
-        """Only the first `real` rows mix: through a partner, filler would gain weight."""
-        on = (self.mixup_alpha or self.cutmix_alpha) and not 0 < self.off_epoch <= epoch
-        count = real if on else 0
-        mixed, soft = self._run(images[:count], targets[:count], enabled=True)
-        plain, hard = self._run(images[count:], targets[count:], enabled=False)
-        return mixed + plain, torch.stack(soft + hard)
+        """Mix only the first `real` rows. Filler mixed into a real row would affect the loss."""
+        enabled = (self.mixup_alpha or self.cutmix_alpha) and not 0 < self.off_epoch <= epoch
+        count = real if enabled else 0
+        mixed, mixed_targets = self._run(images[:count], targets[:count], enabled=True)
+        plain, plain_targets = self._run(images[count:], targets[count:], enabled=False)
+        return mixed + plain, torch.stack(mixed_targets + plain_targets)
 
     def _run(
         self, images: list[Pixels], targets: torch.Tensor, *, enabled: bool
     ) -> tuple[list[Pixels], list[torch.Tensor]]:
         if not images:
             return [], []
-        mix = NaFlexMixup(  # one for each call, since threads may be in different epochs
+        mix = NaFlexMixup(  # Each call needs its own, because threads may be in different epochs.
             num_classes=self.num_classes,
             mixup_alpha=self.mixup_alpha,
             cutmix_alpha=self.cutmix_alpha,

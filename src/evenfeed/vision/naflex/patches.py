@@ -1,4 +1,4 @@
-"""The work on a batch: cut into uint8 patches in the worker, and normalised where it arrives."""
+"""Cuts a batch into uint8 patches in the worker, and normalises them on the batch's device."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,24 +21,26 @@ from evenfeed.vision.naflex.mixing import Mixing
 Batch = tuple[dict[str, Any], Any]
 
 _HOLES = "holes_to_erase"
-_CACHED = 1 << 17  # floats for each thread that stay in its cache between two operations
+_CACHE_FLOATS = 1 << 17  # This many floats per thread stay in the CPU cache between two operations.
 
 
 @dataclass(frozen=True)
 class Patchify:
-    """The loader's `collate_fn`."""
+    """The loader's `collate_fn`. With `flat`, each patch is one vector, not side x side x RGB."""
 
     flat: bool
     mixing: Mixing | None
 
     def __call__(self, samples: list[Fitted]) -> Batch:
-        now = collating.get()
-        if now is None or now.step is None:
+        context = collating.get()
+        if context is None or context.step is None:
             raise ConfigError("This collate_fn works only inside the loader that made it.")
-        step, framework, allocate = now.step, now.framework, now.allocate
-        (seq_len, side), count = step.spec, len(samples)
+        step = context.step
+        allocate = context.allocate
+        seq_len, side = step.spec
+        count = len(samples)
         images = [sample.pixels for sample in samples]
-        targets = framework.collate([sample.target for sample in samples], allocate)
+        targets = context.framework.collate([sample.target for sample in samples], allocate)
         if self.mixing is not None:
             images, targets = self.mixing.apply(images, targets.long(), step._rows[1], step.epoch)
 
@@ -46,11 +48,12 @@ class Patchify:
         coords = allocate((count, seq_len, 2), np.dtype(np.int64))
         valid = np.zeros((count, seq_len), np.bool_)
         for row, image in enumerate(images):
-            rows, columns = image.shape[0] // side, image.shape[1] // side
+            rows, columns = (size // side for size in image.shape[:2])
             used = rows * columns
-            _cut(image, patches[row, :used], rows, columns, side)
-            coords[row, :used], valid[row, :used] = _coords(rows, columns), True
-            patches[row, used:], coords[row, used:] = 0, 0
+            _cut_patches(image, patches[row, :used], rows, columns, side)
+            coords[row, :used] = _coords(rows, columns)
+            valid[row, :used] = True
+            patches[row, used:] = coords[row, used:] = 0
 
         shaped = patches if self.flat else patches.reshape(count, seq_len, side, side, 3)
         inputs = {
@@ -64,8 +67,8 @@ class Patchify:
         return inputs, targets
 
 
-def _cut(image: Pixels, out: Pixels, rows: int, columns: int, side: int) -> None:
-    line = np.dtype((np.void, side * 3))  # a patch's row of pixels moves as one item
+def _cut_patches(image: Pixels, out: Pixels, rows: int, columns: int, side: int) -> None:
+    line = np.dtype((np.void, side * 3))  # NumPy is faster when a row of pixels is one item.
     lines = image.reshape(rows, side, -1).view(line)
     out.view(line).reshape(rows, columns, side)[...] = lines.swapaxes(1, 2)
 
@@ -76,16 +79,14 @@ def _coords(rows: int, columns: int) -> Ids:
 
 
 def transform_batch(transform: Callable[[Any, Step], Any], batch: Batch, step: Step) -> Any:
-    """Run the caller's `batch_transform`, which knows nothing of what is yet to be erased."""
-    holes, shape = batch[0].pop(_HOLES, None), batch[0]["patches"].shape
+    """Run the caller's `batch_transform`, and hide the pending erasing from it."""
+    holes = batch[0].pop(_HOLES, None)
+    shape = batch[0]["patches"].shape
     result = transform(batch, step)
     inputs = result[0] if isinstance(result, tuple | list) and result else None
     patches = inputs.get("patches") if isinstance(inputs, dict) else None
-    if (
-        inputs is None
-        or not isinstance(patches, torch.Tensor)
-        or (holes and patches.shape != shape)
-    ):
+    is_valid = isinstance(patches, torch.Tensor) and (not holes or patches.shape == shape)
+    if inputs is None or not is_valid:
         raise ConfigError(
             "batch_transform must return a tuple that begins with the inputs, whose patches are "
             "still to be normalised, and with re_prob must keep their shape. Do more in your loop."
@@ -94,25 +95,27 @@ def transform_batch(transform: Callable[[Any, Step], Any], batch: Batch, step: S
 
 
 class Finish:
-    """Runs in the caller, on the batch's device."""
+    """Normalises, erases and adds the mask. It runs in the caller, on the batch's device."""
 
     def __init__(
         self, mean: list[float], std: list[float], erasing: Erasing | None, mask_key: str | None
     ) -> None:
         self._arguments = mean, std, erasing, mask_key
-        self._erasing, self._mask_key = erasing, mask_key
-        means, stds = np.array(mean), np.array(std)
-        self._line = np.stack([1 / (255 * stds), -means / stds]).astype(np.float32)
-        self._lines: dict[tuple[torch.device, int], torch.Tensor] = {}
+        self._erasing = erasing
+        self._mask_key = mask_key
+        stds = np.array(std)
+        self._scale_shift = np.stack([1 / (255 * stds), -np.array(mean) / stds]).astype(np.float32)
+        self._tiled: dict[tuple[torch.device, int], torch.Tensor] = {}
         self._buffers = Buffers(None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Finish, self._arguments  # without what it keeps on devices
+        return Finish, self._arguments  # The cached device tensors must not be pickled.
 
     def __call__(self, batch: Batch, step: Step) -> tuple[Any, ...]:
-        inputs = dict(batch[0])  # a peek must leave the batch as it is
+        inputs = dict(batch[0])  # A peek must not change the batch.
         inputs["patches"] = self._normalised(inputs["patches"])
-        if (holes := inputs.pop(_HOLES, None)) and self._erasing is not None:
+        holes = inputs.pop(_HOLES, None)
+        if holes and self._erasing is not None:
             self._erasing.fill(inputs["patches"], holes)
         if self._mask_key is not None:
             inputs[self._mask_key] = step.mask
@@ -120,15 +123,18 @@ class Finish:
 
     def _normalised(self, patches: torch.Tensor) -> torch.Tensor:
         flat = patches.flatten(2).flatten(0, 1)
-        key = device, width = flat.device, flat.shape[1]
-        if key not in self._lines:  # as wide as a patch: broadcasting over 3 is not vectorised
-            self._lines[key] = torch.from_numpy(np.tile(self._line, width // 3)).to(device)
-        slope, offset = self._lines[key]
-        if device.type != "cpu":
-            return torch.addcmul(offset, flat, slope).view(patches.shape)
-        # Fresh pages would cost more than the arithmetic.
+        width = flat.shape[1]
+        key = (flat.device, width)
+        if key not in self._tiled:
+            # The constants are as wide as a patch, because broadcasting over 3 is not vectorised.
+            tiled = np.tile(self._scale_shift, width // 3)
+            self._tiled[key] = torch.from_numpy(tiled).to(flat.device)
+        scale, shift = self._tiled[key]
+        if flat.device.type != "cpu":
+            return torch.addcmul(shift, flat, scale).view(patches.shape)
+        # Buffers are reused, because page faults would cost more than the arithmetic.
         out = torch.from_numpy(self._buffers.allocate(tuple(flat.shape), np.dtype(np.float32)))
-        size = max(_CACHED * torch.get_num_threads() // width, 1)
+        size = max(_CACHE_FLOATS * torch.get_num_threads() // width, 1)
         for source, part in zip(torch.split(flat, size), torch.split(out, size), strict=True):
-            torch.addcmul(offset, part.copy_(source), slope, out=part)
+            torch.addcmul(shift, part.copy_(source), scale, out=part)
         return out.view(patches.shape)
