@@ -18,6 +18,7 @@ BENCHMARKS = {
     "small": "samples:small",
     "large": "samples:large",
     "decoding": "samples:decoding",
+    "streams": "streams:main",
     "arrays": "arrays:main",
     "cifar": "cifar:main",
     "naflex": "naflex:main",

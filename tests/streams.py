@@ -2,7 +2,6 @@
 
 import random
 
-import datasets
 from torch.utils.data import IterableDataset, get_worker_info
 
 
@@ -64,6 +63,9 @@ class ShufflesItself(Plain):
 
 
 def hugging_face(length, shards, reads=None):
+    # Spawned workers import this module, and most of them can do without this.
+    import datasets
+
     def sample(row):
         if reads is not None:
             reads.add()

@@ -1,91 +1,174 @@
-"""Promises 1 to 4, as properties of any dataset size, batch size and world size."""
+"""Promises 1 to 4, as properties of every source under every batching."""
 
 import json
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from evenfeed import Loader
-from tests.support import Calls, Logged, flat, on_ranks, through_json, updates
+from evenfeed import Buckets, ConfigError, Loader, Schedule, TokenBudget
+from tests.sources.kinds import KINDS, LEFT_OUT, Kind, Place, share_sizes
+from tests.support import flat, on_ranks, through_json, updates, with_masks
 
-lengths = st.integers(1, 150)
+BATCHINGS = {
+    "fixed": lambda length, sizes, rng: None,
+    "Schedule": lambda length, sizes, rng: Schedule(sizes, rng.random(len(sizes))),
+    "Buckets": lambda length, sizes, rng: Buckets(
+        [list(sizes)[i] for i in rng.integers(len(sizes), size=length)], sizes
+    ),
+    "TokenBudget": lambda length, sizes, rng: TokenBudget(
+        rng.integers(60, size=length), 800, num_buckets=4, rows_multiple_of=12
+    ),
+}
+PAIRS = [(source, batching) for source in KINDS for batching in BATCHINGS]
+REFUSED = [(s, b) for s, b in PAIRS if b in ("Buckets", "TokenBudget") and not KINDS[s].buckets]
+every_pair = pytest.mark.parametrize(
+    ("source", "batching"), [pair for pair in PAIRS if pair not in REFUSED]
+)
+
 splits = st.tuples(st.integers(1, 5), st.integers(1, 3))
-options = st.fixed_dictionaries(
-    {
-        "global_batch_size": st.integers(1, 40),
-        "shuffle": st.booleans(),
-        "seed": st.integers(-(2**63), 2**64),
-        "last_batch": st.sampled_from(["short", "pad", "drop"]),
-    }
+sizes_by_spec = st.dictionaries(
+    st.sampled_from([16, 64, "wide", (2, 3)]), st.integers(1, 40), min_size=1
 )
 
 
-def build(dataset, split, options, **more):
-    assume(options["last_batch"] != "drop" or len(dataset) >= options["global_batch_size"])
-    world_size, micro_batches = split
-    return on_ranks(
-        dataset, world_size, micro_batches=micro_batches, uneven=True, **options, **more
-    )
+def splits_for(batching):
+    """A TokenBudget refuses ranks that do not divide its rows_multiple_of."""
+    return splits.filter(lambda split: batching != "TokenBudget" or 12 % np.prod(split) == 0)
 
 
-@given(lengths, splits, options)
-def test_every_sample_comes_once_an_epoch(length, split, options):
-    loaders = build(range(length), split, options)
-    dropped = length % options["global_batch_size"] if options["last_batch"] == "drop" else 0
-    for _ in range(2):
-        seen = flat(updates(loaders))
-        assert len(seen) == len(set(seen)) == length - dropped
-        if not options["shuffle"]:
-            assert seen == list(range(length - dropped))
+class Case(NamedTuple):
+    kind: Kind
+    length: int
+    split: tuple[int, int]
+    options: dict
+
+    def build(self, split=None, sample=int, **more):
+        """A loader for each rank. A source in shares has only the one split."""
+        world_size, micro_batches = self.split if split is None or self.kind.shares else split
+        options = {"world_size": world_size, "micro_batches": micro_batches, "uneven": True}
+        places = [Place(self.length, sample, rank, world_size) for rank in range(world_size)]
+        return [
+            Loader(self.kind.build(place), rank=place.rank, **options, **self.options, **more)
+            for place in places
+        ]
+
+    @property
+    def kept(self):
+        """The samples in an epoch, but for those that are dropped."""
+        if self.options["last_batch"] != "drop":
+            return self.length
+        usable = self.length
+        if self.kind.shares:
+            world_size = self.split[0]
+            usable = world_size * min(share_sizes(Place(self.length, int, 0, world_size)))
+        return usable - usable % self.options["global_batch_size"]
 
 
-@given(lengths, splits, options)
-def test_ranks_are_in_step_and_weights_sum_to_one(length, split, options):
-    loaders = build(range(length), split, options)
-    size, blocks = options["global_batch_size"], split[0] * split[1]
+@st.composite
+def cases(draw, source, batching, longest=150):
+    kind = KINDS[source]
+    split = draw(splits_for(batching))
+    length = draw(st.integers(split[0] if kind.shares else 1, longest))
+    sizes = draw(sizes_by_spec)
+    if kind.shares:
+        sizes = {spec: (1 + size % 5) * split[0] * split[1] for spec, size in sizes.items()}
+    made = BATCHINGS[batching](length, sizes, np.random.default_rng(draw(st.integers(0, 99))))
+    options = {
+        "batching": made,
+        "global_batch_size": None if made else max(sizes.values()),
+        "shuffle": draw(st.booleans()),
+        "seed": draw(st.integers(-(2**63), 2**64)),
+        "last_batch": draw(st.sampled_from(["short", "pad"] if made else ["short", "pad", "drop"])),
+    }
+    case = Case(kind, length, split, options)
+    assume(case.kept)
+    return case
+
+
+@every_pair
+@settings(max_examples=30)
+@given(data=st.data())
+def test_every_sample_comes_once_an_epoch(source, batching, data):
+    case = data.draw(cases(source, batching))
+    loaders = case.build()
+    epochs = [updates(loaders), updates(loaders)]
+    for seen in map(flat, epochs):
+        assert len(seen) == case.kept
+        assert LEFT_OUT not in seen
+        assert case.kind.repeats or len(set(seen)) == len(seen)
+        assert case.kind.draws or set(seen) <= set(range(case.length))
+        if (source, batching, case.options["shuffle"]) == ("plain", "fixed", False):
+            assert seen == list(range(case.kept))
+    # A rank does not know the draws from another's share.
+    if not (case.kind.shares and case.kind.draws):
+        steps = flat(epochs)
+        assert steps == [loaders[-1].ids_at(update).tolist() for update in range(len(steps))]
+
+
+@every_pair
+@settings(max_examples=30)
+@given(data=st.data())
+def test_ranks_are_in_step_and_weights_sum_to_one(source, batching, data):
+    case = data.draw(cases(source, batching))
+    loaders = case.build()
+    world_size, micro_batches = case.split
     for epoch in range(2):
-        passes = [[(b, s, s.mask) for b, s in loader.steps()] for loader in loaders]
+        passes = [with_masks(loader) for loader in loaders]
         assert {len(batches) for batches in passes} == {len(loader) for loader in loaders}
-        for first in range(0, len(passes[0]), split[1]):
-            update = flat(batches[first : first + split[1]] for batches in passes)
-            step = update[0][1]
-            shape = size if options["last_batch"] == "pad" else step.global_size
-            assert {len(batch) for batch, _, _ in update} == {-(-shape // blocks)}
-            assert all(np.array_equal(batch, step.ids) for batch, step, _ in update)
-            assert sum(step.weights.sum() for _, step, _ in update) == pytest.approx(1)
-            mask = flat(mask.tolist() for _, _, mask in update)
-            assert mask == [row < step.global_size for row in range(len(mask))]
-            assert step.epoch == epoch
+        for first in range(0, len(passes[0]), micro_batches):
+            update = flat(batches[first : first + micro_batches] for batches in passes)
+            [(rows, _, size)] = {(len(b), step.spec, step.global_size) for b, step in update}
+            assert {step.epoch for _, step in update} == {epoch}
+            assert all(np.array_equal(batch, step.ids) for batch, step in update)
+            assert sum(step.weights.sum() for _, step in update) == pytest.approx(1)
+            mask = flat(step.mask.tolist() for _, step in update)
+            assert sum(mask) == size
+            if batching == "fixed" and not case.kind.shares:
+                is_padded = case.kind.lanes or case.options["last_batch"] == "pad"
+                shape = case.options["global_batch_size"] if is_padded else size
+                assert rows == -(-shape // (world_size * micro_batches))
+            if not (case.kind.lanes or case.kind.shares):
+                # Filler comes last, and repeats the step's own samples.
+                assert mask == [row < size for row in range(len(mask))]
+                ids = flat(batch.tolist() for batch, _ in update)
+                assert set(ids) == set(ids[:size])
+
+
+def noisy(id):
+    return [id, np.random.rand()]
 
 
 def augment(sample, context):
-    return np.array([*sample, context.rng.random()])
+    return np.array([*sample, context.rng.random(), len(repr(context.spec))])
 
 
 def add_column(batch, step):
     return np.hstack([batch, step.random(1, key="noise")])
 
 
-def noisy(length):
-    return Calls(length, lambda id: [id, np.random.rand()])
+@every_pair
+@settings(max_examples=10)
+@given(data=st.data(), num_workers=st.sampled_from([0, 0, 0, 1, 2]))
+def test_steps_are_the_same_on_any_hardware(source, batching, data, num_workers):
+    case = data.draw(cases(source, batching, longest=60))
+    recipe = {"sample": noisy, "transform": augment, "batch_transform": add_column}
+    alone = updates(case.build((1, 1), **recipe), epochs=2)
+    assert updates(case.build(num_workers=num_workers, **recipe), epochs=2) == alone
+    # Even a sample that comes again gets new augmentation.
+    assert len({tuple(row[1:]) for row in flat(alone)}) == 2 * case.kept
 
 
-@settings(max_examples=40)
-@given(st.integers(1, 60), splits, options, st.sampled_from([0, 0, 0, 1, 2]))
-def test_steps_are_the_same_on_any_hardware(length, split, options, num_workers):
-    recipe = {"transform": augment, "batch_transform": add_column}
-    alone = updates(build(noisy(length), (1, 1), options, **recipe), epochs=2)
-    spread = build(noisy(length), split, options, num_workers=num_workers, **recipe)
-    assert updates(spread, epochs=2) == alone
-
-
-@given(lengths, splits, splits, options, st.data())
-def test_a_state_resumes_on_any_world_size(length, before, after, options, data):
-    whole = updates(build(range(length), (1, 1), options), epochs=2)
+@every_pair
+@settings(max_examples=25)
+@given(data=st.data())
+def test_a_state_resumes_on_any_world_size(source, batching, data):
+    case = data.draw(cases(source, batching))
+    whole = updates(case.build((1, 1)), epochs=2)
     done = data.draw(st.integers(0, len(whole) - 1))
-    first = build(range(length), before, options)
+    first = case.build()
     updates(first, done, epochs=None)
 
     state = first[0].state_dict()
@@ -93,22 +176,36 @@ def test_a_state_resumes_on_any_world_size(length, before, after, options, data)
     assert {type(value) for value in state.values()} <= {bool, int, str}
     assert len(json.dumps(state)) < 1000
 
-    dataset = Logged(length)
-    second = build(dataset, after, options)
+    reads = []
+    handed_out = []
+    second = case.build(
+        data.draw(splits_for(batching)),
+        sample=lambda id: reads.append(id) or id,
+        batch_transform=lambda batch, step: handed_out.extend(step.ids.tolist()) or batch,
+    )
     assert state.keys() == second[0].state_dict().keys()
     for loader in second:
         loader.load_state_dict(through_json(state))
     assert updates(second, epochs=2 - second[0].epoch) == whole[done:]
-    unseen = flat(whole[done:])
-    assert set(dataset.reads) == set(unseen)
+    assert reads == handed_out
 
 
-@given(lengths, st.lists(st.tuples(st.integers(1, 40), splits), min_size=2, max_size=4), st.data())
+@pytest.mark.parametrize(("source", "batching"), REFUSED)
+def test_a_pair_that_cannot_keep_the_promises_names_one_that_can(source, batching):
+    made = BATCHINGS[batching](24, {"only": 4}, np.random.default_rng(0))
+    with pytest.raises(ConfigError, match="Use a Schedule or global_batch_size"):
+        Case(KINDS[source], 24, (2, 1), {"batching": made}).build()
+
+
+stages = st.lists(st.tuples(st.integers(1, 40), splits), min_size=2, max_size=4)
+
+
+@given(st.integers(1, 150), stages, st.data())
 def test_resizing_leaves_each_sample_seen_once(length, stages, data):
     seen, state, done = [], None, 0
     for size, split in stages:
-        options = {"global_batch_size": size, "shuffle": True, "last_batch": "short"}
-        loaders = build(range(length), split, options)
+        options = {"global_batch_size": size, "shuffle": True, "uneven": True}
+        loaders = on_ranks(range(length), split[0], micro_batches=split[1], **options)
         for loader in loaders if state else ():
             loader.load_state_dict(through_json(state), resize=True)
         taken = updates(loaders, data.draw(st.integers(0, 12)), epochs=None)

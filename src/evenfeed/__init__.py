@@ -16,7 +16,6 @@ from evenfeed.errors import (
 )
 from evenfeed.fetch.context import Context
 from evenfeed.loader import Loader
-from evenfeed.plan.step import Step
 from evenfeed.sources.partitioned import Partitioned
 from evenfeed.sources.presplit import Presplit
 from evenfeed.sources.ranges import Ranges
@@ -24,6 +23,7 @@ from evenfeed.sources.shared_list import SharedList
 from evenfeed.sources.stream import Stream
 from evenfeed.sources.weighted import Weighted
 from evenfeed.stats import Stats
+from evenfeed.step import Step
 
 if TYPE_CHECKING:
     from evenfeed.auditing.audit import audit
@@ -56,7 +56,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "audit":  # imported on first use, to keep `import evenfeed` quick
+    # The audit is imported on first use, to keep `import evenfeed` quick.
+    if name == "audit":
         from evenfeed.auditing.audit import audit
 
         return audit

@@ -7,25 +7,26 @@ from pathlib import Path
 from typing import Any
 
 from evenfeed.errors import StateError
+from evenfeed.handle import Handle
 from evenfeed.loader import Loader
-from evenfeed.sources.stream import Stream
 
 
 def save_state(
     loader: Loader, state: dict[str, Any], folder: str, name: str, *, leads_node: bool
 ) -> None:
     """One process of each node writes it, unless it differs by rank. Nothing waits."""
-    if leads_node or isinstance(loader.dataset, Stream):
+    if leads_node or Handle(loader).has_state_per_rank:
         path = _path(loader, folder, name)
         path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = path.with_suffix(f".{uuid.uuid4().hex}.tmp")  # nodes may share the folder
+        # Nodes may share the folder, so each writes a file of its own first.
+        unfinished = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
         unfinished.write_text(json.dumps(state, indent=2) + "\n")
         os.replace(unfinished, path)
 
 
 def find_state(loader: Loader, folder: str, name: str) -> Any:
     """The saved state, or None if the checkpoint has none."""
-    # Another rank's, or another kind, lets the loader say exactly what does not fit.
+    # Loading another rank's state, or another kind of state, lets the loader say what does not fit.
     for path in _path(loader, folder, name), *sorted(Path(folder).glob(f"{name}.*json")):
         if path.exists():
             try:
@@ -38,6 +39,7 @@ def find_state(loader: Loader, folder: str, name: str) -> Any:
 
 
 def _path(loader: Loader, folder: str, name: str) -> Path:
-    if isinstance(loader.dataset, Stream):
-        return Path(folder, f"{name}.rank{loader._current().world.ranks.rank}.json")
+    handle = Handle(loader)
+    if handle.has_state_per_rank:
+        return Path(folder, f"{name}.rank{handle.split.rank}.json")
     return Path(folder, f"{name}.json")

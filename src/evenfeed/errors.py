@@ -1,6 +1,6 @@
 """What evenfeed raises and warns. Every message names a cause and a remedy."""
 
-import sys
+import inspect
 import warnings
 
 
@@ -37,7 +37,9 @@ class EvenfeedWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Warn, pointing at the nearest line outside this package."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "evenfeed":
-        frame, level = frame.f_back, level + 1
+    frame = inspect.currentframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "evenfeed":
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, EvenfeedWarning, stacklevel=level)

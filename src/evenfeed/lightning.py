@@ -6,9 +6,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.utils._pytree import tree_leaves
 
 from evenfeed.errors import ConfigError, StateError
+from evenfeed.handle import Handle
 from evenfeed.loader import Loader
-from evenfeed.sources.stream import Stream
-from evenfeed.torch import DataLoader
 
 __all__ = ["LoaderCheckpoint"]
 
@@ -30,10 +29,11 @@ class LoaderCheckpoint(Callback):  # type: ignore[misc]
                 "it with evenfeed.torch.DataLoader."
             )
         self._loaders: list[Loader] = []
-        self._states: list[dict[str, Any]] | None = None  # loaded before the loaders exist
+        # Lightning loads these before the loaders exist.
+        self._states: list[dict[str, Any]] | None = None
         if loader is not None:
             _take_charge(loader)
-            loader._amend(None)
+            Handle(loader).split_among(None)
 
     def state_dict(self) -> dict[str, Any]:
         states = [{"state": each.state_dict(), "index": each.index} for each in self._loaders]
@@ -44,7 +44,8 @@ class LoaderCheckpoint(Callback):  # type: ignore[misc]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._loaders = self._find(trainer)
-        states, self._states = self._states, None
+        states = self._states
+        self._states = None
         if trainer.ckpt_path is None or trainer.global_step == 0:
             return
         if states is None or len(states) != len(self._loaders):
@@ -56,12 +57,14 @@ class LoaderCheckpoint(Callback):  # type: ignore[misc]
         for loader, state in zip(self._loaders, states, strict=True):
             loader.load_state_dict(state["state"])
             # A state points to the start of an update, but Lightning goes on from within one.
-            if 0 < state["index"] - loader.index < loader._feed.world.split.micro_batches:
-                loader._position.move(loader.epoch, state["index"])
+            handle = Handle(loader)
+            if 0 < state["index"] - loader.index < handle.config.micro_batches:
+                handle.position.move(loader.epoch, state["index"])
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # With reload_dataloaders_every_n_epochs, new loaders go on where the old ones were.
-        old, self._loaders = self._loaders, self._find(trainer)
+        old = self._loaders
+        self._loaders = self._find(trainer)
         for before, loader in zip(old, self._loaders, strict=False):
             if loader is not before:
                 loader.set_epoch(before.epoch)
@@ -69,8 +72,9 @@ class LoaderCheckpoint(Callback):  # type: ignore[misc]
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._loaders = self._find(trainer)  # a resume can reload them and skip the epoch's hook
-        # Now, before any checkpoint is saved: under limit_train_batches the epoch ends early.
+        # A resume can reload the loaders and skip the epoch's hook.
+        self._loaders = self._find(trainer)
+        # Under limit_train_batches the epoch ends early, and a checkpoint may be saved next.
         if batch_idx + 1 >= trainer.num_training_batches:
             for loader in self._loaders:
                 if loader.step is not None:
@@ -89,11 +93,11 @@ class LoaderCheckpoint(Callback):  # type: ignore[misc]
 
 
 def _take_charge(loader: Loader) -> None:
-    if isinstance(loader.dataset, Stream):
+    handle = Handle(loader)
+    if handle.has_state_per_rank:
         raise ConfigError(
             "Lightning reads ahead of a loader that has no length and saves only rank 0's state, "
             "so a Stream cannot resume under it. Use a dataset with a length."
         )
-    if isinstance(loader, DataLoader):
-        # Lightning's own epoch count is off by one after some resumes.
-        loader._follows_sampler_view = False
+    # Lightning's own epoch count is off by one after some resumes.
+    handle.position.follows_sampler = False

@@ -1,24 +1,24 @@
 """The loader: a feed of batches, and a position in it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from time import perf_counter
 from typing import Any, Literal, Self
 
-from evenfeed import options
-from evenfeed.engine.delivering import Destination
+from evenfeed import checks
+from evenfeed.arrays import Ids
+from evenfeed.batchings.base import VariableBatching
+from evenfeed.config import Config
 from evenfeed.errors import ConfigError, warn
-from evenfeed.feed import Feed, PlannedFeed
+from evenfeed.feeds.base import Feed
+from evenfeed.feeds.planned import PlannedFeed
+from evenfeed.feeds.stream import StreamFeed
 from evenfeed.fetch.context import Context
-from evenfeed.fetch.framework import Framework
 from evenfeed.plan.batching import LastBatch
-from evenfeed.plan.buckets import VariableBatching
-from evenfeed.plan.hashing import Ids
-from evenfeed.plan.step import MaskWatch, Step
-from evenfeed.position import Pass, Position
-from evenfeed.ranks import Ranks
-from evenfeed.settings import Intent, Settings
+from evenfeed.position import Pass
+from evenfeed.sources.base import as_source
+from evenfeed.sources.stream import as_stream
 from evenfeed.stats import Stats
+from evenfeed.step import Step, record_of
 
 _PEEKS_BEFORE_WARNING = 10
 
@@ -31,7 +31,7 @@ class Loader:
 
     Args:
         dataset: An object with `__len__` and `__getitem__`, an array, a dict of arrays, or a
-            `Presplit`, `Partitioned` or `Weighted`.
+            `Presplit`, `Partitioned`, `Weighted` or `Stream`.
         batch_size: Rows per rank and batch.
         global_batch_size: Rows per update over all ranks. Pass this, `batch_size` or `batching`.
         batching: A `Schedule`, `TokenBudget` or `Buckets`, for steps that vary in size.
@@ -84,96 +84,111 @@ class Loader:
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        sizes = options.check_sizes(
-            batch_size, global_batch_size, batching, micro_batches, last_batch, uneven
+        config = Config(
+            batch_size=batch_size,
+            global_batch_size=global_batch_size,
+            batching=batching,
+            micro_batches=micro_batches,
+            shuffle=shuffle,
+            seed=seed,
+            last_batch=last_batch,
+            uneven=uneven,
+            transform=transform,
+            collate_fn=collate_fn,
+            batch_transform=batch_transform,
+            mask_key=mask_key,
+            num_workers=num_workers,
+            worker_type=worker_type,
+            persistent_workers=persistent_workers,
+            on_error=on_error,
+            max_skipped=max_skipped,
+            prefetch_bytes=prefetch_bytes,
+            timeout=timeout,
+            distributed=distributed,
+            rank=rank,
+            world_size=world_size,
         )
-        ranks = options.check_ranks(distributed, rank, world_size)
-        intent = Intent(
-            sizes,
-            options.flag("shuffle", shuffle),
-            options.integer("seed", seed),
-            ranks,
-            may_split=ranks is not None or bool(distributed) or batch_size is None,
-        )
-        recipe = options.check_recipe(transform, collate_fn, batch_transform, mask_key)
-        workers = options.check_workers(
-            num_workers, worker_type, persistent_workers, timeout, prefetch_bytes
-        )
-        most_skipped = options.check_skipping(on_error, max_skipped)
-        settings = Settings(intent, recipe, workers, Framework(), Destination(), most_skipped)
+        self._set_up(dataset, config.checked(), dataset)
 
-        self._dataset, self._position = dataset, Position()
-        self._watch = MaskWatch(seen=mask_key is not None)
-        self._feed = self._open(dataset, settings)
-        self._step: Step | None = None
-        self._filler_is_out = self._warned_of_abandoning = False
+    def _set_up(self, dataset: Any, config: Config, data: Any) -> None:
+        """Every loader class's constructor ends here. `data` is what is read for `dataset`."""
+        self._dataset = dataset
+        self._warned_of_abandoning = False
+        stream = as_stream(data)
+        self._feed: Feed
+        if stream is None:
+            self._feed = PlannedFeed(as_source(data), config)
+        else:
+            self._feed = StreamFeed(stream, config)
 
     # Batches
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of the current epoch."""
-        return _Iterator(self, 1, with_steps=False)
+        return self._iterator(1, with_steps=False)
 
     def steps(self, epochs: int | None = 1) -> Iterator[tuple[Any, Step]]:
         """`(batch, step)` until `epochs` epochs have ended, the current one included."""
-        count = None if epochs is None else options.integer("epochs", epochs, 0)
-        return _Iterator(self, count, with_steps=True)
+        count = None if epochs is None else checks.integer("epochs", epochs, 0)
+        return self._iterator(count, with_steps=True)
 
     def forever(self) -> Iterator[Any]:
         """Batches across epochs, without end."""
-        return _Iterator(self, None, with_steps=False)
+        return self._iterator(None, with_steps=False)
 
     def peek(self) -> Any:
         """The next batch. The position stays where it is."""
         try:
-            return self._current().peek()
+            return self._current_feed().peek()
         finally:
-            if self._position.current is None or not self._position.current.open:
-                self._feed.rest()
+            if not self._feed.position.is_in_pass:
+                self._feed.end_pass()
 
     @property
     def step(self) -> Step | None:
         """The step of the batch last handed out. A wrapper that reads ahead makes this wrong."""
-        return self._step
+        return self._feed.last_step
 
     # Position
 
     @property
     def epoch(self) -> int:
         """The epoch of the next batch."""
-        self._catch_up()
-        return self._position.epoch
+        self._follow_sampler()
+        return self._feed.position.epoch
 
     @property
     def index(self) -> int:
         """The next batch's index within its epoch."""
-        self._catch_up()
-        return self._position.index
+        self._follow_sampler()
+        return self._feed.position.index
 
     def set_epoch(self, epoch: int) -> None:
         """Move to the start of `epoch`, unless the loader is in it already."""
-        epoch = options.integer("epoch", epoch, 0)
-        self._catch_up()
-        if self._position.set_epoch(epoch):
-            self._feed.enter(epoch)
+        epoch = checks.integer("epoch", epoch, 0)
+        self._follow_sampler()
+        if self._feed.position.set_epoch(epoch):
+            self._feed.start_epoch(epoch)
 
     def seek(self, update: int) -> None:
         """Move to the start of an update."""
-        self._position.move(*self._current().find(options.integer("update", update, 0)))
+        feed = self._current_feed()
+        feed.position.move(*feed.find(checks.integer("update", update, 0)))
 
     def state_dict(self, after: Step | None = None) -> dict[str, Any]:
         """The position after the last whole update handed out, or after the batch of `after`."""
         if after is not None and not isinstance(after, Step):
             raise ConfigError(f"after must be a Step from loader.steps(), not {after!r}.")
-        return self._current().state(after)
+        return self._current_feed().state(None if after is None else record_of(after))
 
     def load_state_dict(self, state: Mapping[str, Any], resize: bool = False) -> None:
         """Go on from a saved position. `resize=True` accepts another global batch size."""
-        self._position.move(*self._current().load(state, resize=resize), restored=True)
+        feed = self._current_feed()
+        feed.position.move(*feed.load(state, resize=resize), restored=True)
 
     def ids_at(self, update: int) -> Ids:
         """The real ids of all ranks in an update, in row order. No data is read."""
-        return self._current().ids_at(options.integer("update", update, 0))
+        return self._current_feed().ids_at(checks.integer("update", update, 0))
 
     # Shape and life
 
@@ -183,7 +198,7 @@ class Loader:
 
     def __len__(self) -> int:
         """Batches in a whole epoch, on every rank."""
-        return self._current().batches()
+        return self._current_feed().plan().batches
 
     def __bool__(self) -> bool:
         return True
@@ -203,117 +218,105 @@ class Loader:
         self.close()
 
     def __repr__(self) -> str:
-        feed, world, position = self._feed, self._feed.world, self._position
-        workers = feed.settings.workers
+        feed = self._feed
+        config = feed.config
+        order = "shuffled" if config.shuffle else "in order"
+        most = "up to " if config.num_workers == "auto" else ""
         return (
-            f"<{type(self).__name__} of {feed.describe()}, "
-            f"{'shuffled' if world.intent.shuffle else 'in order'}, seed {world.seed}, "
-            f"rank {world.ranks.rank} of {world.ranks.world_size}, "
-            f"{'up to ' if workers.auto else ''}{workers.count} workers, "
-            f"at epoch {position.epoch}, batch {position.index}>"
+            f"<{type(self).__name__} of {feed.describe()}, {order}, seed {feed.seed}, "
+            f"rank {feed.ranks.rank} of {feed.ranks.world_size}, "
+            f"{most}{config.most_workers} workers, "
+            f"at epoch {feed.position.epoch}, batch {feed.position.index}>"
         )
 
-    # For adapters
+    def _follow_sampler(self) -> None:
+        """A loader that has a sampler takes up the epoch that the caller has set on that."""
 
-    def _open(self, dataset: Any, settings: Settings) -> Feed:
-        return PlannedFeed(dataset, settings, self._position, self._watch)
-
-    def _catch_up(self) -> None:
-        """Follow whatever else the caller may have used to set the position."""
-
-    def _current(self) -> Feed:
-        self._catch_up()
-        self._feed.world.refresh()
+    def _current_feed(self) -> Feed:
+        self._follow_sampler()
+        self._feed.refresh()
         return self._feed
 
-    def _amend(self, ranks: Ranks | None, *, trims_filler: bool = False, **changes: Any) -> None:
-        """Ask for the split, among `ranks` unless the caller named them, and change `Settings`."""
-        feed, intent = self._feed, self._feed.settings.intent
-        intent = replace(
-            intent, ranks=intent.ranks or ranks, may_split=True, trims_filler=trims_filler
-        )
-        feed.close()
-        feed.settings = replace(feed.settings, intent=intent, **changes)
-        feed.world.amend(intent)
-        self._watch.seen |= trims_filler
+    def _iterator(self, epochs: int | None, *, with_steps: bool) -> "_Iterator":
+        return _Iterator(self, self._feed, self._begin_pass, epochs, with_steps=with_steps)
 
-    # For iterators
-
-    def _begin(self) -> Pass:
-        feed = self._current()
-        gave_up = self._position.settle()
-        feed.rest()
-        feed.begin()
-        shared_order = feed.world.ranks.world_size > 1 and feed.world.intent.shuffle
-        if gave_up and shared_order and not self._warned_of_abandoning:
+    def _begin_pass(self) -> Pass:
+        feed = self._current_feed()
+        gave_up = feed.position.resolve_abandoned()
+        feed.end_pass()
+        feed.begin_pass()
+        shares_order = feed.ranks.world_size > 1 and feed.config.shuffle
+        if gave_up and shares_order and not self._warned_of_abandoning:
             self._warned_of_abandoning = True
             warn(
                 f"The last pass was left unfinished, so this one starts epoch {self.epoch}. All "
                 "ranks must do the same, or their samples will overlap. To be explicit, call "
                 "set_epoch on every rank; to go on with the old pass, keep its iterator."
             )
-        if self._position.peeks == _PEEKS_BEFORE_WARNING and feed.world.intent.shuffle:
+        if feed.position.peeks_in_a_row == _PEEKS_BEFORE_WARNING and feed.config.shuffle:
             warn(
                 "next(iter(loader)) is taken for a look at the next batch, so it keeps giving the "
                 "same one. To draw batches one by one, keep one iterator: it = loader.forever()."
             )
-        return self._position.begin()
-
-    def _hand_out(self, run: Pass) -> tuple[Any, Step]:
-        self._position.require_current(run)
-        asked = perf_counter()
-        try:
-            batch, step = self._feed.get()
-        except BaseException:
-            self._position.keep(run)
-            raise
-        self._step, is_last = step, step.is_last
-        self._position.advance(run, ends_epoch=is_last)
-        if not self._watch.seen:
-            rows, real = step._rows
-            self._filler_is_out |= real < rows
-        if is_last:
-            self._feed.rest()
-        self._feed.meter.note_batch(asked, first=run.handed_out == 1)
-        return batch, step
-
-    def _check_filler(self) -> None:
-        """Called when the caller comes back for more, and so is done with the last batch."""
-        if self._filler_is_out and not self._watch.seen:
-            self._watch.seen = True
-            warn(
-                "A batch held filler (repeated samples that keep the ranks in step), but nothing "
-                "has read step.mask or step.weights, so those rows count twice in losses and "
-                "metrics. Iterate over loader.steps() and weight the loss, or pass mask_key. A "
-                "partial step of fixed batches can also be dropped."
-            )
+        return feed.position.begin()
 
 
 class _Iterator:
-    """Not a generator, which an error would end: here the next call tries the batch again."""
+    """Takes batches from the feed and moves the position on.
 
-    def __init__(self, loader: Loader, epochs: int | None, *, with_steps: bool) -> None:
-        self._loader, self._with_steps = loader, with_steps
-        self._epochs = self._epochs_left = epochs
+    It is not a generator, which an error would end: here the next call tries the batch again.
+    """
+
+    def __init__(
+        self,
+        loader: Loader,
+        feed: Feed,
+        begin_pass: Callable[[], Pass],
+        epochs: int | None,
+        *,
+        with_steps: bool,
+    ) -> None:
+        self._loader = loader
+        self._feed = feed
+        self._begin_pass = begin_pass
+        self._epochs = epochs
+        self._epochs_left = epochs
+        self._with_steps = with_steps
         self._pass: Pass | None = None
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        loader = self._loader
+        feed = self._feed
         if self._epochs_left == 0:
             if self._pass is not None:
-                loader._position.keep(self._pass)
-                loader._check_filler()
+                feed.position.keep(self._pass)
+                feed.watch.check()
             raise StopIteration
         if self._pass is None:
-            self._pass = loader._begin()
+            self._pass = self._begin_pass()
         else:
-            loader._check_filler()
-        batch, step = loader._hand_out(self._pass)
-        if self._epochs_left is not None and step.is_last:
-            self._epochs_left -= 1
+            feed.watch.check()
+
+        feed.position.require_current(self._pass)
+        asked = perf_counter()
+        try:
+            batch, step = feed.get()
+        except BaseException:
+            feed.position.keep(self._pass)
+            raise
+
+        record = record_of(step)
+        feed.last_step = step
+        feed.position.advance(self._pass, ends_epoch=record.is_last)
+        if record.real < record.rows:
+            feed.watch.filler_is_out = True
+        if record.is_last:
+            feed.end_pass()
+            if self._epochs_left is not None:
+                self._epochs_left -= 1
+        feed.meter.note_batch(asked, first=self._pass.handed_out == 1)
         return (batch, step) if self._with_steps else batch
 
     def __len__(self) -> int:
@@ -326,5 +329,5 @@ class _Iterator:
         return True
 
     def __del__(self) -> None:
-        if self._pass is not None and self._pass is self._loader._position.current:
-            self._loader._feed.rest()
+        if self._pass is not None and self._pass is self._feed.position.current:
+            self._feed.end_pass()

@@ -7,71 +7,95 @@ from evenfeed.errors import StateError, warn
 
 @dataclass(eq=False)
 class Pass:
-    """One iterator's run over the loader."""
+    """One iterator's use of the loader. The first three fields say where it began."""
 
-    epoch: int  # where it began
+    epoch: int
     index: int
     restored: bool
     handed_out: int = 0
-    repeats: bool = False  # its epoch was set again, so abandoning it does not end that epoch
-    open: bool = False  # between batches, where the caller may abandon it
+    # Its epoch was set again, so abandoning it does not end that epoch.
+    repeats: bool = False
+    # It is between two batches, where the caller may abandon it.
+    open: bool = False
 
 
 class Position:
-    """The next batch to hand out. It knows nothing of what has been prefetched."""
+    """The next batch to hand out. It knows nothing of what has been prefetched.
+
+    A pass that the caller abandons is dealt with when the next one begins. After one batch it was
+    a peek, and is undone. After more, the rest of its epoch is given up, as in PyTorch.
+    """
 
     def __init__(self) -> None:
-        self.epoch = self.index = 0
-        self.peeks = 0  # passes in a row that were undone
+        self.epoch = 0
+        self.index = 0
         self.current: Pass | None = None
-        self.restored = False  # loaded from a state, and nothing handed out since
+        self.peeks_in_a_row = 0
+        # It was loaded from a state, and nothing has been handed out since.
+        self.restored = False
+        # An adapter that moves the position itself turns `loader.sampler.set_epoch` off.
+        self.follows_sampler = True
 
-    def settle(self) -> bool:
+    @property
+    def is_in_pass(self) -> bool:
+        return self.current is not None and self.current.open
+
+    def resolve_abandoned(self) -> bool:
         """Deal with an abandoned pass. Returns whether the rest of its epoch was given up."""
-        if peek := self._peek():
+        peek = self._peek()
+        if peek is not None:
             self._undo(peek)
-        self.peeks = self.peeks + 1 if peek else 0
-        last, self.current = self.current, None
+            self.peeks_in_a_row += 1
+            return False
+        self.peeks_in_a_row = 0
+        last = self.current
+        self.current = None
         if last is None or not last.open or self.index == 0:
             return False
         if last.repeats:
             self.index = last.index if last.epoch == self.epoch else 0
-        else:
-            self.epoch, self.index = self.epoch + 1, 0
-        return not last.repeats
+            return False
+        self._next_epoch()
+        return True
 
     def begin(self) -> Pass:
         self.current = Pass(self.epoch, self.index, self.restored)
         return self.current
 
-    def require_current(self, run: Pass) -> None:
-        if run is not self.current:
+    def require_current(self, own: Pass) -> None:
+        if own is not self.current:
             raise StateError(
                 "This iterator has lost its place: since its last batch, the loader was moved, "
                 "loaded a state, or began a newer iterator. Call iter(loader) again."
             )
 
-    def advance(self, run: Pass, *, ends_epoch: bool) -> None:
-        # Roll over now, not when the iterator is exhausted: trainers count batches instead.
-        self.epoch, self.index = (self.epoch + 1, 0) if ends_epoch else (self.epoch, self.index + 1)
-        run.handed_out += 1
-        run.open, run.repeats = True, False
+    def advance(self, own: Pass, *, ends_epoch: bool) -> None:
+        # The epoch ends with its last batch, because trainers count batches and then stop asking.
+        if ends_epoch:
+            self._next_epoch()
+        else:
+            self.index += 1
+        own.handed_out += 1
+        own.open = True
+        own.repeats = False
         self.restored = False
 
-    def keep(self, run: Pass) -> None:
+    def keep(self, own: Pass) -> None:
         """The pass ended or failed rather than being abandoned, so the next goes on from here."""
-        run.open = False
+        own.open = False
 
     def set_epoch(self, epoch: int) -> bool:
         """Returns whether this is a move to the start of another epoch."""
         peek = self._peek()
         if peek is not None and peek.epoch == epoch:
+            # A peek at this epoch stays a peek.
             if self.epoch != epoch:
                 self._undo(peek)
-            return False  # a peek at this epoch stays a peek
+            return False
         if epoch == self.epoch:
             if peek is not None:
-                self.keep(peek)  # it ended the last epoch, and the caller has moved on
+                # That one batch ended the last epoch, and the caller has moved on.
+                self.keep(peek)
             elif self.current is not None:
                 self.current.repeats = True
             return False
@@ -84,13 +108,21 @@ class Position:
         return True
 
     def move(self, epoch: int, index: int, *, restored: bool = False) -> None:
-        self.epoch, self.index = epoch, index
-        self.current, self.restored = None, restored
+        self.epoch = epoch
+        self.index = index
+        self.current = None
+        self.restored = restored
+
+    def _next_epoch(self) -> None:
+        self.epoch += 1
+        self.index = 0
 
     def _peek(self) -> Pass | None:
         """The current pass, if it is no more than `next(iter(loader))` so far."""
-        run = self.current
-        return run if run is not None and run.open and run.handed_out == 1 else None
+        current = self.current
+        if current is not None and current.open and current.handed_out == 1:
+            return current
+        return None
 
-    def _undo(self, run: Pass) -> None:
-        self.move(run.epoch, run.index, restored=run.restored)
+    def _undo(self, peek: Pass) -> None:
+        self.move(peek.epoch, peek.index, restored=peek.restored)

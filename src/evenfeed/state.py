@@ -5,21 +5,21 @@ from typing import Any
 
 from evenfeed.errors import StateError
 from evenfeed.plan.batching import LastBatch
-from evenfeed.plan.hashing import derive_key
-from evenfeed.plan.lanes import LaneOrder
-from evenfeed.plan.plan import Mark, Plan
+from evenfeed.plan.plan import Plan, PlanPosition
+from evenfeed.plan.seeds import derive_key
 
 State = dict[str, bool | int | str]
 
-_FORMAT, _VERSION = "evenfeed", 1
-_MARK: dict[str, type] = dict.fromkeys(Mark._fields, int)
+_FORMAT = "evenfeed"
+_VERSION = 1
+_POSITION: dict[str, type] = dict.fromkeys(PlanPosition._fields, int)
 _RESIZABLE = ("batching", "global_batch_size", "last_batch")
 
 
 def identity(plan: Plan) -> State:
     """What decides the samples of each step. The ranks and the workers do not."""
     return {
-        "source": plan.order.source,
+        "source": plan.order.name,
         "length": plan.order.length,
         "seed": plan.order.seed,
         "shuffle": plan.order.shuffle,
@@ -30,44 +30,49 @@ def identity(plan: Plan) -> State:
 
 
 def kept_or_dropped(last_batch: LastBatch) -> str:
-    return "drop" if last_batch == "drop" else "keep"  # "short" and "pad" differ only in filler
+    """A state does not tell "short" from "pad", which differ only in filler."""
+    return "drop" if last_batch == "drop" else "keep"
 
 
-def write_state(plan: Plan, mark: Mark) -> State:
-    return seal({**identity(plan), **mark._asdict()})
+def write_state(plan: Plan, position: PlanPosition) -> State:
+    return seal({**identity(plan), **position._asdict()}, _VERSION)
 
 
-def read_state(state: object, plan: Plan, *, resize: bool, any_seed: bool) -> tuple[Mark, int]:
+def read_state(
+    state: object, plan: Plan, *, resize: bool, any_seed: bool
+) -> tuple[PlanPosition, int]:
     """The position and seed in `state`, if it is whole and `plan` can go on from it."""
     mine = identity(plan)
-    fields = unseal(state, mine, _MARK, {*_RESIZABLE, *(("seed",) if any_seed else ())})
-    mark = Mark(*(fields[name] for name in _MARK))
+    free = (*_RESIZABLE, "seed") if any_seed else _RESIZABLE
+    fields = unseal(state, mine, _POSITION, free, _VERSION)
+    position = PlanPosition(*(fields[name] for name in _POSITION))
     changed = [name for name in _RESIZABLE if fields[name] != mine[name]]
     if "batching" in changed and "global_batch_size" in changed:
-        changed.remove("global_batch_size")  # which follows from the batching
-    if mark.offset and "batching" in changed:
+        # The size follows from the batching.
+        changed.remove("global_batch_size")
+    if position.offset and "batching" in changed:
         raise StateError(
             f"This state belongs to another loader: batching was {fields['batching']!r} and is now "
             f"{mine['batching']!r}. That cannot change in the middle of an epoch. Build the "
             "batching from the same data and arguments, in the same order; that works on other "
             "numbers of ranks too. Between epochs, load_state_dict(resize=True) takes any batching."
         )
-    if mark.offset and "global_batch_size" in changed and isinstance(plan.order, LaneOrder):
+    if position.offset and "global_batch_size" in changed and plan.sharding.fixes_step_size:
         raise StateError(
             "A Partitioned cannot change its global_batch_size in the middle of an epoch. Pass "
             f"global_batch_size={fields['global_batch_size']}, which works on any number of ranks."
         )
     if changed and not resize:
         raise _does_not_fit(changed, fields, mine)
-    return mark, fields["seed"]
+    return position, fields["seed"]
 
 
-def seal(fields: State) -> State:
-    return {"format": _FORMAT, "version": _VERSION, **fields, "checksum": _checksum(fields)}
+def seal(fields: State, version: int) -> State:
+    return {"format": _FORMAT, "version": version, **fields, "checksum": _checksum(fields)}
 
 
 def unseal(
-    state: object, mine: State, position: Mapping[str, type], free: Collection[str]
+    state: object, mine: State, position: Mapping[str, type], free: Collection[str], newest: int
 ) -> dict[str, Any]:
     """The fields of `state`. Those of `mine` must be equal to it, unless they are `free`."""
     if not isinstance(state, Mapping) or _scalar(state.get("format")) != _FORMAT:
@@ -77,17 +82,18 @@ def unseal(
             "what loader.state_dict() returned. For another loader's checkpoint, use "
             "loader.set_epoch(epoch) or loader.seek(update)."
         )
+    # The source decides which fields and versions there are, so another one is named first.
+    if "source" in state and _field(state, "source", str) != mine["source"]:
+        raise _does_not_fit(["source"], dict(state), mine)
     version = _field(state, "version", int)
-    if version > _VERSION:
+    if version > newest:
         raise StateError(
             f"This state has version {version}, from a newer evenfeed; this one reads up to "
-            f"version {_VERSION}. Upgrade evenfeed."
+            f"version {newest}. Upgrade evenfeed."
         )
     if version < 1:
         raise _damaged(f"its version is {version}")
 
-    if _field(state, "source", str) != mine["source"]:  # which decides the other fields
-        raise _does_not_fit(["source"], dict(state), mine)
     kinds = {**{name: type(value) for name, value in mine.items()}, **position}
     fields = {name: _field(state, name, kind) for name, kind in kinds.items()}
     differing = [name for name in mine if fields[name] != mine[name]]

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from time import perf_counter
 
-from evenfeed.fetch.tracker import Costs, Stage
-from evenfeed.resources import cores_of_rank
+from evenfeed.engine.base import NOTICEABLE_WAIT
+from evenfeed.engine.progress import Costs, Stage
+from evenfeed.engine.resources import cores_of_rank
 
-_NOTICED = 0.05  # the share of its time that a trainer may wait
-_CHEAP = 0.0005  # seconds: about what it takes to get a batch from a worker
+# It takes about this long to get any batch from a worker.
+_HANDOVER_SECONDS = 0.0005
 _HINTS = {
     "read": "bring the data nearer, or store it in a form that is quicker to read",
     "transform": "vectorise it as a batch_transform, or move it to the device",
@@ -21,18 +22,25 @@ class Stats:
     """What `loader.stats()` returns; print it for a report. Times are in seconds, on this rank.
 
     The four stages are summed over all workers, and include batches that are made ahead.
+
+    Attributes:
+        seconds: The time within passes, from their first batch on.
+        waited: The part of that which the trainer spent in the loader.
+        startup: The wait for the first batch of each pass.
+        slowest: The longest that a sample took to read or to transform, by id.
+        skipped: The error of each skipped sample, by id.
     """
 
     batches: int
-    seconds: float  # within passes, from their first batch on
-    waited: float  # the part of that which the trainer spent in the loader
-    startup: float  # waiting for the first batch of each pass
+    seconds: float
+    waited: float
+    startup: float
     read: float
     transform: float
     collate: float
     transfer: float
-    slowest: dict[int, float]  # the longest that a sample took to read or to transform, by id
-    skipped: dict[int, str]  # each error, by id
+    slowest: dict[int, float]
+    skipped: dict[int, str]
     workers: int
     replaced_workers: int
 
@@ -42,26 +50,27 @@ class Stats:
 
     @property
     def advice(self) -> str:
-        cores, stages = cores_of_rank(), {name: getattr(self, name) for name in _HINTS}
-        dearest = max(stages, key=stages.__getitem__)
+        cores = cores_of_rank()
+        stages = {name: getattr(self, name) for name in _HINTS}
+        stage = max(stages, key=stages.__getitem__)
         slowest = list(self.slowest.values())
         if not self.seconds:
             return "Take more batches first: nothing has been measured."
-        if self.workers and self.startup > max(2 * self.waited, _NOTICED * self.seconds):
+        if self.workers and self.startup > max(2 * self.waited, NOTICEABLE_WAIT * self.seconds):
             return (
                 "Most of the wait is for workers to start: keep them with persistent_workers=True."
             )
-        if self.wait_share < _NOTICED:
+        if self.wait_share < NOTICEABLE_WAIT:
             return "The loader keeps up with the trainer."
         if slowest and slowest[0] > 5 * slowest[-1] and sum(slowest) > sum(stages.values()) / 2:
             return (
                 f"A few samples take most of the time: look at sample {next(iter(self.slowest))}."
             )
-        if self.waited / self.batches < _CHEAP:
+        if self.waited / self.batches < _HANDOVER_SECONDS:
             return "Batches come about as fast as they can: only larger ones would help."
-        if not stages[dearest] or (self.workers < cores and dearest != "transfer"):
+        if not stages[stage] or (self.workers < cores and stage != "transfer"):
             return f"Try more workers: there are {self.workers}, and this rank has {cores} core(s)."
-        return f"Most of the time goes to the {dearest} stage: {_HINTS[dearest]}."
+        return f"Most of the time goes to the {stage} stage: {_HINTS[stage]}."
 
     def __str__(self) -> str:
         each = (
@@ -71,9 +80,8 @@ class Stats:
             f"{self.batches:,} batches in {self.seconds:,.2f} s with {self.workers} worker(s), "
             f"after {self.startup:,.2f} s to start",
             f"The trainer waited {self.wait_share:.0%} of that time",
+            f"Milliseconds a batch: {', '.join(each)}",
         ]
-        if self.read:  # a stream's stages are not timed
-            lines.append(f"Milliseconds a batch: {', '.join(each)}")
         if self.slowest:
             slowest = (f"{id} ({seconds * 1e3:,.2f} ms)" for id, seconds in self.slowest.items())
             lines.append(f"Slowest samples: {', '.join(slowest)}")
@@ -91,7 +99,10 @@ class Meter:
     def __init__(self) -> None:
         self.costs = Costs()
         self.skipped: dict[int, str] = {}
-        self._batches, self._seconds, self._waited, self._startup = 0, 0.0, 0.0, 0.0
+        self._batches = 0
+        self._seconds = 0.0
+        self._waited = 0.0
+        self._startup = 0.0
         self._returned = 0.0
 
     def note_batch(self, asked: float, *, first: bool) -> None:
@@ -102,7 +113,8 @@ class Meter:
         else:
             self._waited += now - asked
             self._seconds += now - self._returned
-        self._batches, self._returned = self._batches + 1, now
+        self._batches += 1
+        self._returned = now
 
     def stats(self) -> Stats:
         costs = self.costs

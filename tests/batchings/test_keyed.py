@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evenfeed import Buckets, ConfigError, Loader, StateError, TokenBudget, Weighted
+from evenfeed import Buckets, ConfigError, Loader, StateError, TokenBudget
 from tests.support import flat, on_ranks, with_masks
 
 LENGTHS = np.random.default_rng(0).lognormal(4, 0.8, 3000).clip(1, 500).astype(int)
@@ -156,7 +156,6 @@ def test_other_lengths_do_not_fit_a_state():
         (lambda: Buckets(np.array([1, np.nan]), 4), "Sample 1 has the key nan"),
         (lambda: Loader(range(3), batching=Buckets([1, 2], 2)), "2 keys for 3 samples"),
         (lambda: Loader(range(2), batching=Buckets([1, 2], 2), last_batch="drop"), "drop_last"),
-        (lambda: Loader(Weighted(range(2), [1, 1], 2), batching=Buckets([1, 2], 2)), "Weighted"),
     ],
 )
 def test_bad_arguments(build, match):

@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evenfeed import ConfigError, Loader, Presplit, Schedule, StateError, Stream, Weighted
+from evenfeed import ConfigError, Loader, Schedule, StateError, Stream, Weighted
 from evenfeed.torch import DataLoader
-from tests.sources.test_partitioned import numbers
 from tests.support import flat, lists, take
 
 SIZES = {128: 8, 256: 4, 512: 2}
@@ -130,7 +129,6 @@ def test_a_size_that_the_ranks_do_not_divide_is_refused():
         Loader(range(99), batching=Schedule(SIZES), rank=0, world_size=2, micro_batches=2)
 
 
-@pytest.mark.parametrize("source", [Presplit(range(9)), Stream(range(9)), numbers([4, 5])])
-def test_sources_that_cannot_keep_the_promises_are_refused(source):
-    with pytest.raises(ConfigError, match=f"A {type(source).__name__} .*cannot vary in size"):
-        DataLoader(source, batching=Schedule(SIZES))
+def test_a_stream_is_refused():
+    with pytest.raises(ConfigError, match=r"A Stream .*cannot vary in size"):
+        DataLoader(Stream(range(9)), batching=Schedule(SIZES))

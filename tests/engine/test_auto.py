@@ -10,8 +10,9 @@ import time
 import numpy as np
 import pytest
 
-from evenfeed import EvenfeedWarning, Loader, resources
-from evenfeed.engine.auto import Tuner
+from evenfeed import EvenfeedWarning, Loader
+from evenfeed.engine import resources
+from evenfeed.engine.autotune import Tuner
 from evenfeed.torch import DataLoader
 from tests.support import Calls, lists
 

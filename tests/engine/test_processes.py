@@ -1,6 +1,7 @@
 import gc
 import multiprocessing
 import os
+import re
 import signal
 import threading
 import time
@@ -197,7 +198,8 @@ def test_shared_memory_that_cannot_be_had_is_an_error_with_the_bytes(tmp_path):
         except evenfeed.WorkerError as error:
             print(error)
     """
-    assert "8,000,000 bytes of shared memory" in run_script(tmp_path, source)
+    # The slot also holds the task, in a few bytes before the batch.
+    assert re.search(r"8,000,0\d\d bytes of shared memory", run_script(tmp_path, source))
 
 
 def test_beside_a_running_jax_workers_start_clean_and_share_arrays(tmp_path):

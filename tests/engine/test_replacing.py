@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from evenfeed import EvenfeedWarning, Loader, SampleError, WorkerError
-from evenfeed.engine import vigil
+from evenfeed.engine import watchdog
 from tests.engine.engines import every_pool, every_process
 from tests.support import Calls, Many, flat, lists, take, wait_until, workers
 
@@ -175,7 +175,7 @@ def test_crashes_with_success_between_them_do_not_add_up(tmp_path):
 
 @every_pool
 def test_a_stall_logs_what_each_worker_is_doing(engine, monkeypatch, caplog, tmp_path):
-    monkeypatch.setattr(vigil, "STALL_SECONDS", 0.3)
+    monkeypatch.setattr(watchdog, "STALL_SECONDS", 0.3)
 
     class Release(logging.Handler):
         def emit(self, record):

@@ -127,10 +127,14 @@ def test_a_bad_stretch_and_the_same_few_samples_each_epoch_do_not():
     assert sum(step.mask.sum() for _, step in loader.steps(5)) == 90
 
 
+def broken_stream():
+    return type("Broken", (), {"__iter__": lambda _: (1 / x for x in (1, 0))})()
+
+
 def test_what_no_single_sample_is_to_blame_for_is_still_an_error():
     with pytest.raises(SampleError, match="cannot be stacked"):
         Loader([np.zeros(1), np.zeros(2)], 2, **SKIP).peek()
-    with pytest.raises(ConfigError, match="A Stream takes neither"):
-        DataLoader(Stream(range(4)), 2, **SKIP)
+    with pytest.raises(SampleError, match="may have lost any number of samples"):
+        Loader(Stream(broken_stream()), 2, **SKIP).peek()
     with pytest.raises(ConfigError, match="max_skipped"):
         Loader(range(4), 2, max_skipped=1.5)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from evenfeed import Loader, Stats
-from evenfeed.resources import cores_of_rank
+from evenfeed.engine.resources import cores_of_rank
 from tests.engine.engines import every_engine
 from tests.support import Calls
 

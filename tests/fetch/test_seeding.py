@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from evenfeed import EvenfeedWarning, Loader, SampleError
-from evenfeed.fetch.generators import global_generators
+from evenfeed.fetch.seeding import global_generators
 from tests.fetch.test_collate import Many
 from tests.support import Calls, Logged, draws, flat, lists, on_ranks, run_script, updates
 

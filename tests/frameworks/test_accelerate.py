@@ -150,7 +150,8 @@ def test_deepspeed_is_told_the_batch_size(monkeypatch):
 
 
 def test_accelerates_private_interface_is_as_evenfeed_expects():
-    accelerator, progress = Accelerator(cpu=True, gradient_accumulation_steps=3), private.Progress()
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
+    progress = private.Progress(handle=None)
 
     def syncs():
         with accelerator.accumulate():

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from evenfeed import Buckets, ConfigError, Loader, Pad, TokenBudget
+from evenfeed import Buckets, ConfigError, Loader, Pad, Stream, TokenBudget
 from evenfeed.jax import DataLoader
 from tests.distributed.launch import shared_folder
 from tests.jax.two_hosts import OPTIONS, data
@@ -36,6 +36,22 @@ def traces_of(loader, epochs):
     counts = [count(batch, step.weights) for batch, step in loader.steps(epochs)]
     assert [float(weights) for _, weights in counts] == pytest.approx([1] * len(counts))
     return len(traces), [int(real) for real, _ in counts]
+
+
+def check_a_stream_is_sharded_compiles_once_and_resumes():
+    def build():
+        samples = Stream([{"id": id} for id in range(37)], shuffle_buffer=16)
+        return DataLoader(samples, 8, shuffle=True, mask_key="mask", num_workers=2)
+
+    loader = build()
+    assert len(loader.peek()["id"].devices()) == 8
+    traces, real = traces_of(loader, 2)
+    assert (traces, sum(real)) == (1, 2 * 37)
+    seen = take(loader, 2)
+    resumed = build()
+    resumed.load_state_dict(loader.state_dict())
+    seen += resumed
+    assert sorted(flat(batch["id"][batch["mask"]].tolist() for batch in seen)) == [*range(37)]
 
 
 def check_jit_and_pmap_layouts_hold_the_same_rows():

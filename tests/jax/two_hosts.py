@@ -8,7 +8,7 @@ import pytest
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from evenfeed import ConfigError, Loader, Pad, Partitioned, Presplit, Schedule, WorkerError
+from evenfeed import ConfigError, Loader, Pad, Partitioned, Presplit, Schedule, Stream, WorkerError
 from evenfeed.jax import DataLoader
 from tests.distributed.launch import shared_folder
 from tests.support import Logged, flat, take, updates, with_masks
@@ -153,6 +153,24 @@ def check_shares_split_by_hand_end_together():
     assert {step.loss_scale for _, step in steps} == {1}
     with pytest.raises(ConfigError, match="batch_size needs hosts that hold equally many"):
         DataLoader(range(9), 3, sharding=shardings()["unequal shares"])
+
+
+def check_a_stream_is_split_once_and_its_hosts_end_together():
+    own = [range(9), range(9, 45)][jax.process_index()]
+    for name in ("default", "interleaved", "2x4"):
+        for stream in (Stream(range(45)), Stream(own, presplit=True)):
+            loader = DataLoader(stream, global_batch_size=8, sharding=shardings()[name])
+            with_masks(loader)
+            steps = [(gathered(b), gathered(s.mask), s) for b, s in loader.steps()]
+            assert {batch.shape for batch, _, _ in steps} == {(8,)}
+            assert all(mask.sum() == step.global_size for _, mask, step in steps)
+            assert sorted(flat(batch[mask] for batch, mask, _ in steps)) == [*range(45)]
+
+
+def check_hosts_that_hold_the_same_rows_read_the_same_stream():
+    loader = DataLoader(Stream(range(21)), 8, sharding=on(range(8), (2, 4), "b"))
+    steps = [(gathered(batch), gathered(step.mask)) for batch, step in loader.steps()]
+    assert flat(batch[mask] for batch, mask in steps) == [*range(21)]
 
 
 def check_a_host_can_read_alone():

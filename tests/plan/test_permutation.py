@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from evenfeed import Loader
-from evenfeed.plan.order import Order
+from evenfeed.plan.order import IndexOrder
 from evenfeed.plan.permutation import permute
 from tests.support import take
 
@@ -18,7 +18,7 @@ SIZES = [100, 4096, 4097, 65_537, 10**6, 10**12]
 
 
 def ids(size, positions, seed=0, epoch=0):
-    return Order(size, seed, True).ids(epoch, np.asarray(positions, np.int64))
+    return IndexOrder(size, seed, True).ids(epoch, np.asarray(positions, np.int64))
 
 
 def assert_uniform(counts):
@@ -110,9 +110,11 @@ def test_the_order_never_changes(size, seed, epoch, expected):
 
 def test_a_rank_works_out_no_more_ids_among_4096_ranks_than_among_8(monkeypatch):
     def ids_worked_out(world_size):
-        counts, ids = [], Order.ids
+        counts, ids = [], IndexOrder.ids
         with monkeypatch.context() as patch:
-            patch.setattr(Order, "ids", lambda s, e, at: counts.append(len(at)) or ids(s, e, at))
+            patch.setattr(
+                IndexOrder, "ids", lambda s, e, at: counts.append(len(at)) or ids(s, e, at)
+            )
             loader = Loader(range(10**12), 32, shuffle=True, rank=7, world_size=world_size)
             loader.seek(len(loader) // 2)
             take(loader, 1000)

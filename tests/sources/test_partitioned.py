@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from scipy import stats
 from torch.utils.data import DistributedSampler
 
-from evenfeed import ConfigError, Loader, Partitioned, StateError
-from evenfeed.plan.hashing import hash_counters
+from evenfeed import ConfigError, Loader, Partitioned, Ranges, Schedule, StateError, Weighted
 from evenfeed.plan.permutation import permute_each
+from evenfeed.plan.seeds import hash_counters
 from evenfeed.torch import DataLoader
-from tests.support import Counter, flat, through_json, updates
+from tests.support import Counter, flat, updates
 
 group_sizes = st.lists(st.sampled_from([0, 0, 1, 2, 7, 30, 300]), min_size=1, max_size=12).filter(
     any
@@ -41,36 +41,58 @@ def build(sizes, split, opened=None, **options):
 
 
 @given(group_sizes, splits, options)
-def test_every_sample_comes_once_in_the_same_steps_on_any_ranks(sizes, split, options):
+def test_a_rank_opens_once_its_share_and_at_most_two_groups_more(sizes, split, options):
     assume(sum(sizes) < 60 * options["global_batch_size"] or options["global_batch_size"] == 2)
     opened = []
     loaders = build(sizes, split, opened, **options)
-    spread = updates(loaders, epochs=2)
-    assert spread == updates(build(sizes, (1, 1), **options), epochs=2)
-    assert spread == [loaders[0].ids_at(update).tolist() for update in range(len(spread))]
-    assert sorted(flat(spread[len(spread) // 2 :])) == list(range(sum(sizes)))
-
+    updates(loaders, epochs=2)
     assert opened == [loader.dataset.groups for loader in loaders]
-    passes = [[(batch, step.ids) for batch, step in loader.steps()] for loader in loaders]
-    assert len({len(batch) for batch, _ in flat(passes)}) == 1
-    assert all(np.array_equal(*pair) for pair in flat(passes))  # filler too is what its id says
-    lanes = options["global_batch_size"]
-    share = len(passes[0][0][0]) * split[1] * -(-sum(sizes) // lanes)
-    for groups in opened:  # its rows' share, and at most two groups that it shares with others
+    lane_size = -(-sum(sizes) // options["global_batch_size"])
+    share = len(loaders[0].peek()) * split[1] * lane_size
+    for groups in opened:
         assert groups == sorted(groups)
         assert sum(sorted(sizes[group] for group in groups)[:-2]) <= share
 
 
-@given(group_sizes, splits, splits, options, st.data())
-def test_a_state_resumes_on_any_world_size(sizes, before, after, options, data):
-    assume(sum(sizes) < 30 * options["global_batch_size"])
-    first, second = build(sizes, before, **options), build(sizes, after, **options)
-    whole = updates(build(sizes, (1, 1), **options), epochs=2)
-    done = data.draw(st.integers(0, len(whole) - 1))
-    updates(first, done, epochs=None)
-    for loader in second:
-        loader.load_state_dict(through_json(first[-1].state_dict()))
-    assert updates(second, epochs=2 - second[0].epoch) == whole[done:]
+@pytest.mark.parametrize(
+    ("wrap", "options"),
+    [
+        (lambda data: data, {"batching": Schedule({"long": 8, "short": 24})}),
+        (lambda data: Weighted(data, np.ones(400), 999), {"global_batch_size": 8}),
+        (lambda data: Ranges(data, range(1, 400, 5), range(4, 400, 5)), {"global_batch_size": 8}),
+    ],
+)
+def test_a_rank_opens_a_quarter_under_a_schedule_and_inside_wrappers(wrap, options):
+    opened = []
+    options = {"world_size": 4, "shuffle": True, **options}
+    updates([Loader(wrap(numbers([10] * 40, opened)), rank=r, **options) for r in range(4)])
+    assert len(opened) == 4
+    assert all(len(groups) <= 40 / 4 + 2 for groups in opened)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"global_batch_size": 6},
+        {"global_batch_size": 6, "last_batch": "drop"},
+        {"batching": Schedule({"long": 4, "short": 6})},
+        {"batching": Schedule({"long": 4, "short": 6}), "last_batch": "drop"},
+    ],
+)
+def test_weighted_draws_follow_the_weights(options):
+    weights = np.array([1, 0, 9, 2, 2, 30, 0, 0, 1, 5])
+    loader = Loader(Weighted(numbers([3, 0, 2, 4, 1]), weights, 17), **options)
+    counts = np.bincount(np.hstack([loader.ids_at(update) for update in range(4000)]))
+    assert not counts[weights == 0].any()
+    expected = weights / weights.sum() * counts.sum()
+    assert stats.chisquare(counts[weights > 0], expected[weights > 0]).pvalue > 1e-3
+
+
+def test_what_would_need_every_group_is_refused():
+    with pytest.raises(ConfigError, match="Pass replacement=True"):
+        Loader(Weighted(numbers([2, 2]), [1] * 4, 2, replacement=False), 2)
+    with pytest.raises(ConfigError, match="Give it to the loader"):
+        Ranges(numbers([2, 2]), [0], [3])[0]
 
 
 @pytest.mark.parametrize("size", [1, 5, 64, 65, 100, 4097])

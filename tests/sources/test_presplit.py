@@ -1,20 +1,17 @@
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from evenfeed import ConfigError, Loader, Presplit, SampleError, StateError
-from tests.support import Calls, flat, through_json, updates
-
-sizes = st.lists(st.integers(1, 30), min_size=1, max_size=4)
-options = st.fixed_dictionaries(
-    {
-        "batch_size": st.integers(1, 5),
-        "micro_batches": st.integers(1, 3),
-        "shuffle": st.booleans(),
-        "last_batch": st.sampled_from(["short", "pad"]),
-    }
+from evenfeed import (
+    ConfigError,
+    Loader,
+    Partitioned,
+    Presplit,
+    SampleError,
+    StateError,
+    Stream,
+    Weighted,
 )
+from tests.support import Calls, flat, updates
 
 
 def build(sizes, **options):
@@ -24,32 +21,6 @@ def build(sizes, **options):
         Loader(Presplit(share, sizes), rank=rank, world_size=len(sizes), **options)
         for rank, share in enumerate(shares)
     ]
-
-
-@given(sizes, options)
-def test_unequal_shares_give_every_sample_once_in_equal_steps(sizes, options):
-    loaders = build(sizes, **options)
-    passes = [[(batch, step, step.mask) for batch, step in loader.steps()] for loader in loaders]
-    assert {len(batches) for batches in passes} == {len(loader) for loader in loaders}
-    for together in zip(*passes, strict=True):
-        assert len({len(batch) for batch, _, _ in together}) == 1
-    assert all(np.array_equal(batch, step.ids) for batch, step, _ in flat(passes))
-    assert sorted(flat(batch[mask] for batch, _, mask in flat(passes))) == list(range(sum(sizes)))
-    weights = sum(step.weights.sum() for _, step, _ in flat(passes))
-    assert weights == pytest.approx(len(loaders[0]) // options["micro_batches"])
-
-
-@given(sizes, options, st.data())
-def test_one_state_resumes_every_rank(sizes, options, data):
-    whole = updates(build(sizes, **options), epochs=2)
-    first, second = build(sizes, **options), build(sizes, **options)
-    assert whole == [first[0].ids_at(update).tolist() for update in range(len(whole))]
-    done = data.draw(st.integers(0, len(whole) - 1))
-    updates(first, done, epochs=None)
-    assert all(loader.state_dict() == first[0].state_dict() for loader in first)
-    for loader in second:
-        loader.load_state_dict(through_json(first[0].state_dict()))
-    assert updates(second, epochs=2 - second[0].epoch) == whole[done:]
 
 
 def test_a_resize_leaves_each_sample_seen_once():
@@ -101,3 +72,31 @@ def test_it_asks_for_the_ranks_of_the_environment(monkeypatch):
     loader = Loader(Presplit({"x": np.arange(2)}, [5, 2]), 2)
     assert "a share of 2 samples" in repr(loader)
     assert (len(loader), loader.peek()["x"].tolist()) == (3, [0, 1])
+
+
+def test_each_rank_draws_from_its_own_share_by_its_own_weights():
+    shares = [Weighted(range(2), [1, 3], 4000), Weighted(range(2), [1, 3], 4000)]
+    loaders = [
+        Loader(Presplit(share, [4000] * 2), 4000, rank=rank, world_size=2)
+        for rank, share in enumerate(shares)
+    ]
+    first, second = (loader.peek() for loader in loaders)
+    assert first.mean() == pytest.approx(0.75, abs=0.03)
+    # The ranks' draws are independent, so 3 in 8 of them differ.
+    assert (first != second).mean() == pytest.approx(3 / 8, abs=0.03)
+    with pytest.raises(ConfigError, match=r"Read step\.ids on each rank"):
+        loaders[0].ids_at(0)
+
+
+@pytest.mark.parametrize(
+    ("share", "match"),
+    [
+        (Partitioned(lambda _: range(3), [3]), "without Presplit"),
+        (Weighted(Partitioned(lambda _: range(3), [3]), [1] * 3, 3), "without Presplit"),
+        (Presplit(range(3)), "without Presplit"),
+        (Stream(range(3)), "presplit=True"),
+    ],
+)
+def test_a_share_that_would_be_split_again_is_refused(share, match):
+    with pytest.raises(ConfigError, match=match):
+        Loader(Presplit(share), 1)

@@ -120,7 +120,7 @@ class TestWeighted:
             Weighted(range(1), [1], 1).weights[0] = 2
 
     def test_it_cannot_be_wrapped(self):
-        with pytest.raises(ConfigError, match="must go to the loader as it is"):
+        with pytest.raises(ConfigError, match="put Ranges inside it"):
             Ranges(Weighted(range(1), [1], 1), [0], [1])
 
     @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from evenfeed.torch import DataLoader
 from tests import streams
 from tests.support import Counter, flat, lists, take, through_json, updates
 
+THREADS = {"num_workers": 2, "worker_type": "thread"}
 KINDS = {
     "stateful": lambda n, reads=None: Stream(streams.Stateful(n, reads), shuffle_buffer=10),
     "iterator": lambda n, reads=None: Stream(streams.StatefulIterator(n, reads), shuffle_buffer=10),
@@ -198,7 +199,7 @@ def test_a_dataset_is_left_at_its_start_for_the_next_loader():
 
 
 def test_a_batch_that_cannot_leave_its_worker_is_an_error_not_a_hang():
-    with pytest.raises(WorkerError, match="could not pickle a batch"):
+    with pytest.raises(WorkerError, match="cannot leave its worker process"):
         list(make(Stream([1]), collate_fn=lambda _: threading.Lock(), num_workers=1))
 
 
@@ -209,20 +210,21 @@ def test_the_callers_generators_are_left_alone():
     assert (random.getstate(), torch.get_rng_state().tolist()) == before
 
 
+@pytest.mark.filterwarnings("ignore:Worker 0")
 @pytest.mark.parametrize(
     ("num_workers", "error"), [(0, SampleError), (1, SampleError), (1, WorkerError)]
 )
 def test_the_position_survives_a_failure(num_workers, error, tmp_path):
     class Fails(streams.Stateful):
         def sample(self, number):
-            if number == 13 and not (tmp_path / "mended").exists():
+            if number == 13 and not (tmp_path / "fixed").exists():
                 os._exit(1) if error is WorkerError else 1 / 0
             return number
 
     loader, seen = make(Stream(Fails(20)), num_workers=num_workers), []
     with pytest.raises(error, match="ZeroDivisionError" if error is SampleError else "exited"):
         seen.extend(loader)
-    (tmp_path / "mended").touch()
+    (tmp_path / "fixed").touch()
     assert flat(lists([*seen, *loader])) == list(range(20))
 
 
@@ -257,10 +259,11 @@ def test_a_state_may_hold_arrays_but_nothing_that_could_run_code():
     [
         (lambda: Stream(x for x in range(3)), "only once"),
         (lambda: Stream({"train": []}), "one split"),
-        (lambda: Loader(Stream([1]), 1), "evenfeed.torch.DataLoader"),
         (lambda: make(Stream([])).peek(), "stream is empty"),
         (lambda: list(make(Stream([1]), drop_last=True)), "leaves nothing"),
-        (lambda: make(Stream([1]), num_workers=1, worker_type="thread"), "Threads"),
+        (lambda: make(Stream([1], splits_workers=True), **THREADS), "get_worker_info"),
+        (lambda: make(Stream([threading.Lock()]), **THREADS).peek(), "its own copy"),
+        (lambda: make(Stream([1]), num_workers="auto"), "Give a number"),
         (lambda: make(Stream([1]), sampler=[0]), "no sampler"),
         (lambda: make(Stream([1])).seek(3), "no plan"),
         (lambda: list(make(Stream([1]), rank=0, world_size=2)), "needs a process group"),

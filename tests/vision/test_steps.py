@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from evenfeed import ConfigError, SampleError
+from evenfeed.handle import Handle
 from evenfeed.vision import naflex_loader
 from tests.support import Calls, flat, on_ranks
 from tests.vision.images import cats
@@ -18,9 +19,10 @@ SEQ_LENS = (128, 256, 576, 784, 1024)
 
 def planned_steps(loader):
     """The real loader's steps. Reading 38 million images would add nothing to them."""
-    plan = loader._feed.plan()
+    plan = Handle(loader).plan()
     for index in range(len(loader)):
-        yield plan.ids(0, index), plan.rows(0, index)[1], plan.spec(0, index)
+        record = plan.record(0, index)
+        yield record.ids_and_draws()[0], record.real, record.spec
 
 
 @pytest.mark.parametrize("size", [3, 17, 100, 1000, 1001, 4096, 10007, 50000])

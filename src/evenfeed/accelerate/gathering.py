@@ -1,7 +1,7 @@
 """`gather_for_metrics` that leaves out exactly the filler, wherever in an epoch it is."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,11 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object, recursively_apply
 
-from evenfeed.accelerate.private import active_step
+from evenfeed.accelerate.private import active_progress
+from evenfeed.config import Config
 from evenfeed.errors import warn
-from evenfeed.plan.step import Step
+from evenfeed.plan.plan import BatchRecord
+from evenfeed.step import record_of
 
 _COLUMNS = (list, np.ndarray, torch.Tensor)
 
@@ -19,21 +21,15 @@ _COLUMNS = (list, np.ndarray, torch.Tensor)
 def gather_for_metrics(
     accelerator: Accelerator, input_data: Any, use_gather_object: bool = False
 ) -> Any:
-    step = active_step(accelerator)
-    if step is not None:
-        step._style.watch.seen = True
+    progress = active_progress(accelerator)
+    if progress is not None and progress.step is not None:
+        progress.handle.note_filler_handled()
+        gatherer = _Gatherer(accelerator, progress.handle.config, record_of(progress.step))
         if use_gather_object or not _is_all_tensors(input_data):
-            return _gather_objects(step, input_data)
-    if step is None or _all_rows_count(accelerator, step):
-        return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
-    return recursively_apply(partial(_gather_tensor, accelerator, step), input_data)
-
-
-def _all_rows_count(accelerator: Accelerator, step: Step) -> bool:
-    """The same answer on every rank, since it decides which collectives follow."""
-    split = step._plan.split
-    is_full = step.global_size == step._plan.full_rows * split.blocks
-    return is_full and not step._style.skips and split.world_size == accelerator.num_processes
+            return gatherer.objects(input_data)
+        if not gatherer.all_rows_count():
+            return recursively_apply(gatherer.tensor, input_data)
+    return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
 
 
 def _is_all_tensors(data: Any) -> bool:
@@ -44,47 +40,61 @@ def _is_all_tensors(data: Any) -> bool:
     return True
 
 
-def _gather_objects(step: Step, data: Any) -> Any:
-    if isinstance(data, Mapping):
-        return {key: _gather_objects(step, column) for key, column in data.items()}
-    if isinstance(data, tuple) and all(isinstance(column, _COLUMNS) for column in data):
-        return tuple(_gather_objects(step, column) for column in data)
-    if isinstance(data, (*_COLUMNS, tuple)):
-        data = data[: _rows_to_keep(step, len(data))]
-    by_rank = gather_object([(step._plan.split.rank, data)])
-    parts = [by_rank[i][1] for i in _senders(step, [rank for rank, _ in by_rank])]
-    return parts[0] if len(by_rank) == 1 else [item for part in parts for item in part]
+@dataclass
+class _Gatherer:
+    """Gathers values that belong to one batch."""
 
+    accelerator: Accelerator
+    config: Config
+    record: BatchRecord
 
-def _gather_tensor(accelerator: Accelerator, step: Step, tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.ndim == 0 and accelerator.num_processes == 1 and step._rows[1]:
-        return tensor
-    tensor = tensor if tensor.ndim else tensor[None]
-    mine = [step._plan.split.rank, len(tensor), _rows_to_keep(step, len(tensor))]
-    table = accelerator.gather(torch.tensor([mine], device=accelerator.device))
-    ranks, lengths, kept = table.T.tolist()
-    padding = tensor.new_zeros(max(lengths) - len(tensor), *tensor.shape[1:])
-    gathered = accelerator.gather(torch.cat([tensor, padding]))
-    parts = gathered.unflatten(0, (len(ranks), max(lengths)))
-    return torch.cat([parts[i, : kept[i]] for i in _senders(step, ranks)])
+    def all_rows_count(self) -> bool:
+        """The same answer on every rank, since it decides which collectives follow."""
+        split = self.record.split
+        is_full = self.record.global_size == self.record.full_rows * split.batches
+        has_peers = split.world_size != self.accelerator.num_processes
+        return is_full and not (self.config.skips or has_peers)
 
+    def objects(self, data: Any) -> Any:
+        if isinstance(data, Mapping):
+            return {key: self.objects(column) for key, column in data.items()}
+        if isinstance(data, tuple) and all(isinstance(column, _COLUMNS) for column in data):
+            return tuple(self.objects(column) for column in data)
+        if isinstance(data, (*_COLUMNS, tuple)):
+            data = data[: self._rows_to_keep(len(data))]
+        ranks, parts = zip(*gather_object([(self.record.split.rank, data)]), strict=True)
+        if len(parts) == 1:
+            return parts[0]
+        return [item for process in self._senders(ranks) for item in parts[process]]
 
-def _rows_to_keep(step: Step, length: int) -> int:
-    rows, real = step._rows
-    # A loss is often repeated to the full batch size, to weigh it by rows.
-    if real == 0 or length in (rows, step._plan.full_rows):
-        return real
-    if real < rows and length != 1:
-        warn(
-            f"gather_for_metrics got {length} values for a batch of {rows} rows, so it cannot tell "
-            "which come from filler. Gather one value a row, or select by step.mask first."
-        )
-    return length
+    def tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        accelerator = self.accelerator
+        if tensor.ndim == 0 and accelerator.num_processes == 1 and self.record.real:
+            return tensor
+        tensor = torch.atleast_1d(tensor)  # type: ignore[no-untyped-call]
+        own = [self.record.split.rank, len(tensor), self._rows_to_keep(len(tensor))]
+        table = accelerator.gather(torch.tensor([own], device=accelerator.device))
+        ranks, lengths, kept = table.T.tolist()
+        padding = tensor.new_zeros(max(lengths) - len(tensor), *tensor.shape[1:])
+        gathered = accelerator.gather(torch.cat([tensor, padding]))
+        parts = gathered.unflatten(0, (len(ranks), max(lengths)))
+        return torch.cat([parts[process, : kept[process]] for process in self._senders(ranks)])
 
+    def _rows_to_keep(self, length: int) -> int:
+        record = self.record
+        # A loss is often repeated to the full batch size, to weigh it by rows.
+        if record.real == 0 or length in (record.rows, record.full_rows):
+            return record.real
+        if record.real < record.rows and length != 1:
+            warn(
+                f"gather_for_metrics got {length} values for a batch of {record.rows} rows, so it "
+                "cannot tell which come from filler. Gather one value a row, or select by "
+                "step.mask first."
+            )
+        return length
 
-def _senders(step: Step, ranks: list[int]) -> list[int]:
-    """One process for each data-parallel rank: model-parallel peers hold the same rows."""
-    if not step._style.peers_share_batches:
-        return list(range(len(ranks)))
-    first = {rank: process for process, rank in reversed(list(enumerate(ranks)))}
-    return [first[rank] for rank in sorted(first)]
+    def _senders(self, ranks: Sequence[int]) -> list[int]:
+        """One process for each data-parallel rank: model-parallel peers hold the same rows."""
+        if not self.config.peers_share_batches:
+            return list(range(len(ranks)))
+        return [ranks.index(rank) for rank in sorted(set(ranks))]

@@ -4,8 +4,8 @@ from typing import Any
 
 from accelerate import Accelerator
 
+from evenfeed.distributed.ranks import Ranks
 from evenfeed.errors import ConfigError
-from evenfeed.ranks import Ranks
 
 # Peers along these mesh axes work on the same batch. Those along DeepSpeed's "sp" do not.
 _MODEL_AXES = ("tp", "cp")
@@ -16,12 +16,13 @@ def data_parallel_ranks(accelerator: Accelerator, tensor_parallel: int = 1) -> R
     """`tensor_parallel` is for a model that is split without the accelerator's knowledge."""
     mesh = accelerator.torch_device_mesh
     if mesh is not None:
-        rank, world_size = 0, 1
-        for name, size, at in zip(
-            mesh.mesh_dim_names, mesh.shape, mesh.get_coordinate(), strict=True
-        ):
+        rank = 0
+        world_size = 1
+        axes = zip(mesh.mesh_dim_names, mesh.shape, mesh.get_coordinate(), strict=True)
+        for name, size, place in axes:
             if name not in _MODEL_AXES:
-                rank, world_size = rank * size + at, world_size * size
+                rank = rank * size + place
+                world_size *= size
         return Ranks(rank, world_size)
 
     # Without a mesh, model-parallel peers are neighbours.
@@ -39,12 +40,12 @@ def tell_deepspeed(accelerator: Accelerator, rows: int) -> None:
 
 def accumulation_steps(accelerator: Accelerator, micro_batches: int) -> int:
     """What the accelerator divides a loss by that the loader's weights have divided already."""
-    configured = _deepspeed_config(accelerator).get("gradient_accumulation_steps")
-    steps: int = (
-        configured if isinstance(configured, int) else accelerator.gradient_accumulation_steps
-    )
     if micro_batches == 1:
-        return 1  # each batch is a step, and the accelerator rightly averages them
+        # Each batch is a step, and the accelerator rightly averages them.
+        return 1
+    steps = _deepspeed_config(accelerator).get("gradient_accumulation_steps")
+    if not isinstance(steps, int):
+        steps = int(accelerator.gradient_accumulation_steps)
     if steps not in (1, micro_batches):
         raise ConfigError(
             f"The loader has micro_batches={micro_batches}, but the accelerator has "

@@ -1,6 +1,6 @@
 """A loader that keeps an accelerator informed of where it is."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from accelerate import Accelerator
@@ -8,30 +8,35 @@ from accelerate import Accelerator
 from evenfeed.accelerate import private
 from evenfeed.accelerate.gathering import gather_for_metrics
 from evenfeed.errors import warn
+from evenfeed.handle import Handle
 from evenfeed.loader import Loader
-from evenfeed.plan.step import Step
+from evenfeed.step import Step
 
 
 class Prepared:
     """Has all of the loader's members. It reads nothing ahead, so the position stays true."""
 
     def __init__(self, accelerator: Accelerator, loader: Loader) -> None:
-        self.loader, self._accelerator = loader, accelerator
-        self._progress = private.Progress()
-        self.samples_in_pass = 0  # real ones, of all ranks
-        self._warned = self._was_synced = False
+        self.loader = loader
+        # This counts the real samples of all ranks.
+        self.samples_in_pass = 0
+        self._accelerator = accelerator
+        self._handle = Handle(loader)
+        self._progress = private.Progress(self._handle)
+        self._was_synced = False
+        self._warned = False
         private.replace_gather_for_metrics(accelerator, gather_for_metrics)
 
     def __iter__(self) -> Iterator[Any]:
-        return _Tracked(self, self.loader.steps(), with_steps=False)
+        return _Iterator(self.loader.steps(), self._next, self._leave, with_steps=False)
 
     def steps(self, epochs: int | None = 1) -> Iterator[tuple[Any, Step]]:
-        return _Tracked(self, self.loader.steps(epochs), with_steps=True)
+        return _Iterator(self.loader.steps(epochs), self._next, self._leave, with_steps=True)
 
     def forever(self) -> Iterator[Any]:
-        return _Tracked(self, self.loader.steps(None), with_steps=False)
+        return _Iterator(self.loader.steps(None), self._next, self._leave, with_steps=False)
 
-    # Spelled out, since checkpoint libraries look for these on the class.
+    # Checkpoint libraries look for these on the class, where `__getattr__` does not help.
 
     def state_dict(self, after: Step | None = None) -> dict[str, Any]:
         return self.loader.state_dict(after)
@@ -55,41 +60,53 @@ class Prepared:
         return f"<prepared {repr(self.loader)[1:]}"
 
     def __getattr__(self, name: str) -> Any:
-        if name == "batch_sampler":  # from which skip_first_batches would rebuild another loader
+        if name == "batch_sampler":
+            # skip_first_batches would build another loader from it.
             raise AttributeError(
                 "An evenfeed loader needs no skip_first_batches: accelerator.load_state has put it "
                 "at its position already. To move it by hand, use loader.seek(update)."
             )
-        if name == "loader":  # asked for while unpickling
+        if name == "loader":
+            # Unpickling asks for attributes before there is a loader.
             raise AttributeError(name)
         return getattr(self.loader, name)
 
     def attend_to(self, step: Step) -> None:
         """Have `accumulate` and `gather_for_metrics` apply to this step's batch."""
-        self._progress.step, self._progress.end_of_dataloader = step, step.is_last
+        self._progress.step = step
+        self._progress.end_of_dataloader = step.is_last
         private.activate(self._accelerator, self._progress)
 
-    def _hand_out(self, step: Step, *, restored: bool) -> None:
+    def _next(self, steps: Iterator[tuple[Any, Step]], last: Step | None) -> tuple[Any, Step]:
+        accelerator = self._accelerator
+        if last is None:
+            self.samples_in_pass = 0
+        else:
+            self._check_window()
+        restored = self._handle.position.restored
+        try:
+            batch, step = next(steps)
+        except BaseException:
+            self._leave(last)
+            raise
         self.attend_to(step)
-        self._was_synced = self._accelerator.sync_gradients
+        self._was_synced = accelerator.sync_gradients
         if step.ends_update:
             self.samples_in_pass += step.global_size
+
         # The counter is saved per rank, so after a resume new ranks would disagree with old ones.
-        window = self._accelerator.gradient_accumulation_steps
-        follows_epochs = self._accelerator.gradient_state.sync_with_dataloader
-        if step._plan.split.micro_batches > 1 or (restored and follows_epochs and step.index > 0):
-            private.set_batches_accumulated(self._accelerator, step.index % window)
+        resumes = restored and step.index > 0 and accelerator.gradient_state.sync_with_dataloader
+        if resumes or self._handle.config.micro_batches > 1:
+            window = accelerator.gradient_accumulation_steps
+            private.set_batches_accumulated(accelerator, step.index % window)
+        return batch, step
 
     def _check_window(self) -> None:
-        """Called when the caller is done with a batch."""
-        sizes = self.loader._feed.settings.intent.sizes
+        """This runs when the caller is done with a batch."""
+        config = self._handle.config
         began_window = self._was_synced and not self._accelerator.sync_gradients
-        if (
-            began_window
-            and sizes.batch_size is None
-            and sizes.micro_batches == 1
-            and not self._warned
-        ):
+        batch_is_update = config.batch_size is None and config.micro_batches == 1
+        if began_window and batch_is_update and not self._warned:
             self._warned = True
             steps = self._accelerator.gradient_accumulation_steps
             warn(
@@ -97,32 +114,35 @@ class Prepared:
                 f"more samples than its global batch. Give the loader micro_batches={steps}."
             )
 
-    def _finish(self) -> None:
-        self._progress.step = None
-        private.deactivate(self._accelerator, self._progress)
+    def _leave(self, last: Step | None) -> None:
+        """An iterator has ended after `last`. A newer one may be in charge by now."""
+        if last is not None and last is self.loader.step:
+            self._progress.step = None
+            private.deactivate(self._accelerator, self._progress)
 
 
-class _Tracked:
-    def __init__(self, prepared: Prepared, steps: Any, *, with_steps: bool) -> None:
-        self._prepared, self._steps, self._with_steps = prepared, steps, with_steps
+class _Iterator:
+    """The loader's iterator, with the calls that keep the accelerator informed."""
+
+    def __init__(
+        self,
+        steps: Any,
+        take_next: Callable[[Any, Step | None], tuple[Any, Step]],
+        leave: Callable[[Step | None], None],
+        *,
+        with_steps: bool,
+    ) -> None:
+        self._steps = steps
+        self._take_next = take_next
+        self._leave = leave
+        self._with_steps = with_steps
         self._step: Step | None = None
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        prepared = self._prepared
-        if self._step is None:
-            prepared.samples_in_pass = 0
-        else:
-            prepared._check_window()
-        restored = prepared.loader._position.restored
-        try:
-            batch, self._step = next(self._steps)
-        except BaseException:
-            self._finish()
-            raise
-        prepared._hand_out(self._step, restored=restored)
+        batch, self._step = self._take_next(self._steps, self._step)
         return (batch, self._step) if self._with_steps else batch
 
     def __len__(self) -> int:
@@ -131,8 +151,5 @@ class _Tracked:
     def __bool__(self) -> bool:
         return True
 
-    def _finish(self) -> None:
-        if self._step is not None and self._step is self._prepared.loader.step:
-            self._prepared._finish()
-
-    __del__ = _finish
+    def __del__(self) -> None:
+        self._leave(self._step)

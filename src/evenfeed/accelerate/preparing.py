@@ -10,11 +10,10 @@ from accelerate import Accelerator
 from evenfeed.accelerate import parallelism
 from evenfeed.accelerate.prepared import Prepared
 from evenfeed.checkpoint import find_state, save_state
+from evenfeed.distributed.ranks import ALONE
 from evenfeed.errors import ConfigError, StateError
+from evenfeed.handle import Handle
 from evenfeed.loader import Loader
-from evenfeed.ranks import ALONE
-from evenfeed.torch import DataLoader
-from evenfeed.torch.device import Device
 
 _numbers: weakref.WeakKeyDictionary[Accelerator, Iterator[int]] = weakref.WeakKeyDictionary()
 
@@ -36,25 +35,26 @@ def prepare(accelerator: Accelerator, loader: Loader | Prepared, *, checkpoint: 
             f"prepare takes an evenfeed loader, not a {type(loader).__name__}. Build it with "
             "evenfeed.torch.DataLoader, which takes the arguments of PyTorch's."
         )
-    settings = loader._feed.settings
-    sizes, destination = settings.intent.sizes, settings.destination
-    places = accelerator.device_placement and accelerator.device.type != "cpu"
-    if places and isinstance(loader, DataLoader) and not isinstance(destination, Device):
-        destination = Device(accelerator.device)
-    loader._amend(
-        parallelism.data_parallel_ranks(accelerator),
-        destination=destination,
-        peers_share_batches=settings.intent.ranks != ALONE,  # else each may have its own data
-        loss_divisor=parallelism.accumulation_steps(accelerator, sizes.micro_batches),
+    handle = Handle(loader)
+    config = handle.config
+    backend = config.backend
+    if accelerator.device_placement and accelerator.device.type != "cpu":
+        backend = backend.on_device(accelerator.device)
+    handle.configure(
+        backend=backend,
+        # Processes that were each told to read alone may have data of their own.
+        peers_share_batches=config.ranks != ALONE,
+        loss_divisor=parallelism.accumulation_steps(accelerator, config.micro_batches),
     )
-    parallelism.tell_deepspeed(accelerator, loader._current().rows())
+    handle.split_among(parallelism.data_parallel_ranks(accelerator))
+    parallelism.tell_deepspeed(accelerator, handle.rows())
     if checkpoint:
         _keep_position(accelerator, loader)
     return Prepared(accelerator, loader)
 
 
 def _keep_position(accelerator: Accelerator, loader: Loader) -> None:
-    # Not register_for_checkpointing, which keeps rank 0's state only: a stream's differs by rank.
+    # register_for_checkpointing would keep only rank 0's state, and a stream's differs by rank.
     name = f"evenfeed_{next(_numbers.setdefault(accelerator, itertools.count()))}"
     leads_node = accelerator.is_local_main_process
 

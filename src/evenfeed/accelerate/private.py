@@ -7,16 +7,19 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from evenfeed.plan.step import Step
+from evenfeed.handle import Handle
+from evenfeed.step import Step
 
 
 @dataclass(eq=False)
 class Progress:
-    """Stands in for a loader in Accelerate's `GradientState`, which reads the first two fields."""
+    """Stands in for a loader in Accelerate's `GradientState`, which reads the last two fields."""
 
-    end_of_dataloader: bool = False
-    remainder: int = 0  # no trimming by Accelerate, which can only cut the end off a last batch
+    handle: Handle
     step: Step | None = None
+    end_of_dataloader: bool = False
+    # Accelerate must trim nothing: it can only cut the end off a last batch.
+    remainder: int = 0
 
 
 def activate(accelerator: Accelerator, progress: Progress) -> None:
@@ -26,13 +29,14 @@ def activate(accelerator: Accelerator, progress: Progress) -> None:
 
 
 def deactivate(accelerator: Accelerator, progress: Progress) -> None:
-    if accelerator.gradient_state.initialized:  # else it was reset, and has forgotten it
+    # A state that was reset has forgotten its loaders.
+    if accelerator.gradient_state.initialized:
         accelerator.gradient_state._remove_dataloader(progress)
 
 
-def active_step(accelerator: Accelerator) -> Step | None:
+def active_progress(accelerator: Accelerator) -> Progress | None:
     active = accelerator.gradient_state.active_dataloader
-    return active.step if isinstance(active, Progress) else None
+    return active if isinstance(active, Progress) else None
 
 
 def set_batches_accumulated(accelerator: Accelerator, count: int) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import cloudpickle
 
-from evenfeed import options
+from evenfeed import checks
 from evenfeed.auditing.diagnosis import diagnose
 from evenfeed.auditing.launch import run_ranks
 from evenfeed.auditing.report import Report
@@ -33,9 +33,9 @@ def audit(
         samples: The length of the dataset.
         timeout: Seconds after which the loader is reported as hanging.
     """
-    ranks = options.integer("ranks", ranks, 1)
-    samples = options.integer("samples", samples, 1)
-    timeout = options.seconds("timeout", timeout)
+    ranks = checks.integer("ranks", ranks, 1)
+    samples = checks.integer("samples", samples, 1)
+    timeout = checks.seconds("timeout", timeout)
     if os.name != "posix":
         raise ConfigError("The audit needs Linux or macOS.")
     target = _pickle_function(function) if callable(function) else _locate_function(function)

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from evenfeed.arrays import Array
 from evenfeed.errors import ConfigError
-from evenfeed.fetch.collate import Array
-from evenfeed.plan.step import Step
+from evenfeed.step import Step
 
 _MASK_KEYS = ("mask", "weight", "weights", "valid")
 

@@ -20,7 +20,7 @@ from typing import Any
 
 from evenfeed.auditing.batches import Numbers, real_samples
 from evenfeed.errors import ConfigError, EvenfeedWarning
-from evenfeed.plan.step import Step
+from evenfeed.step import Step
 
 _MAX_ROWS_PER_SAMPLE = (
     20  # An epoch that is this many times longer than the dataset counts as endless.

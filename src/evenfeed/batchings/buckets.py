@@ -5,12 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed import options
-from evenfeed.batchings.keyed import Keyed
-from evenfeed.batchings.table import check_table, require_all_divisible
+from evenfeed import checks
+from evenfeed.arrays import Ids
+from evenfeed.batchings.base import Keyed, check_sizes
 from evenfeed.errors import ConfigError
-from evenfeed.plan.hashing import Ids
-from evenfeed.plan.split import Split
 
 
 class Buckets(Keyed):
@@ -26,12 +24,13 @@ class Buckets(Keyed):
     def __init__(self, keys: Iterable[Any], global_batch_sizes: Mapping[Any, int] | int) -> None:
         distinct, assigned = _number(keys)
         if isinstance(global_batch_sizes, Mapping):
-            table = check_table(global_batch_sizes)
+            table = check_sizes(global_batch_sizes)
         else:
-            size = options.integer("global_batch_sizes, if not a mapping,", global_batch_sizes, 1)
+            size = checks.integer("global_batch_sizes, if not a mapping,", global_batch_sizes, 1)
             table = dict.fromkeys(distinct, size)
         for bucket, key in enumerate(distinct):
-            if key != key or key not in table:
+            is_nan = key != key
+            if is_nan or key not in table:
                 id = int(np.argmax(assigned == bucket))
                 raise ConfigError(
                     f"Sample {id} has the key {key!r}, for which there is no batch size. Correct "
@@ -39,10 +38,6 @@ class Buckets(Keyed):
                 )
         sizes = {key: table[key] for key in distinct}
         super().__init__(assigned, sizes, f"Buckets of {len(sizes)} keys")
-
-    def _check_split(self, split: Split, *, uneven: bool) -> None:
-        if not uneven:
-            require_all_divisible(self._sizes, split)
 
 
 def _number(keys: Any) -> tuple[list[Any], Ids]:
@@ -66,5 +61,6 @@ def _number(keys: Any) -> tuple[list[Any], Ids]:
 def _hashable(key: Any) -> Any:
     if hasattr(key, "tolist"):
         key = key.tolist()
-    is_plain = isinstance(key, list) or type(key) is tuple  # a named tuple keeps its names
+    # A named tuple is left as it is, so that it keeps its names.
+    is_plain = isinstance(key, list) or type(key) is tuple
     return tuple(map(_hashable, key)) if is_plain else key

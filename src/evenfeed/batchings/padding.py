@@ -6,15 +6,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from evenfeed import options
+from evenfeed import checks, tree
+from evenfeed.arrays import Allocate, Array
 from evenfeed.errors import ConfigError, SampleError
-from evenfeed.fetch.collate import Allocate, Array, like
-from evenfeed.fetch.collating import collating
-from evenfeed.fetch.framework import Framework
-from evenfeed.plan.step import Step
+from evenfeed.fetch.context import batch_context
+from evenfeed.step import Step
 
-_TOKENS, _MASK = "input_ids", "attention_mask"
-_VALUES = {"labels": -100, _MASK: 0}  # what losses and models ignore
+_TOKENS = "input_ids"
+_MASK = "attention_mask"
+# Losses and models ignore these values.
+_VALUES = {"labels": -100, _MASK: 0}
 
 
 class Pad:
@@ -46,9 +47,10 @@ class Pad:
                 f"Pad takes a number, and a mapping as values=, not {value!r:.50} and {values!r}. "
                 "Pass collate_fn=Pad(pad_token_id); if a tokenizer has none, use its eos_token_id."
             )
-        self._value, self._values = value, {**_VALUES, **(values or {})}
-        self._left = options.one_of("side", side, ("right", "left")) == "left"
-        self._to = to if to in ("spec", "longest") else options.integer("to, if no name,", to, 1)
+        self._value = value
+        self._values = {**_VALUES, **(values or {})}
+        self._left = checks.one_of("side", side, ("right", "left")) == "left"
+        self._to = to if to in ("spec", "longest") else checks.integer("to, if no name,", to, 1)
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         first = samples[0]
@@ -57,11 +59,11 @@ class Pad:
             return self._collate({key: [s[key] for s in samples] for key in keys}, masked=True)
         if isinstance(first, tuple) and any(map(_is_sequence, first)):
             columns = dict(enumerate(map(list, zip(*samples, strict=True))))
-            return like(first, list(self._collate(columns, masked=False).values()))
+            return tree.like(first, list(self._collate(columns, masked=False).values()))
         return self._collate({_TOKENS: list(samples)}, masked=False)[_TOKENS]
 
     def _collate(self, columns: dict[Any, list[Any]], *, masked: bool) -> dict[Any, Any]:
-        step, framework, allocate = collating.get() or (None, Framework(), np.empty)
+        step, backend, allocate = batch_context.get()
         sequences = {
             key: [np.asarray(row) for row in column]
             for key, column in columns.items()
@@ -76,15 +78,16 @@ class Pad:
         batch = {}
         for key, column in columns.items():
             value = self._values.get(key, self._value if key == tokens else 0)
-            if key not in sequences:  # such as a label, or a list of words
+            if key not in sequences:
+                # This is a label, for example, or a list of words.
                 listed = isinstance(column[0], list)
-                batch[key] = column if listed else framework.collate(column, allocate)
+                batch[key] = column if listed else backend.collate(column, allocate)
             elif value is None:
-                batch[key] = framework.collate(sequences[key], allocate)
+                batch[key] = backend.collate(sequences[key], allocate)
             else:
                 own = list(map(len, column))
                 width = length if own == lengths else max(own)
-                batch[key] = framework.adopt(self._pad(sequences[key], width, value, allocate))
+                batch[key] = backend.adopt(self._pad(sequences[key], width, value, allocate))
         return batch
 
     def _find_tokens(self, sequences: dict[Any, list[Array]]) -> Any:
@@ -101,10 +104,12 @@ class Pad:
         return _TOKENS
 
     def _pad(self, rows: list[Array], length: int, value: Any, allocate: Allocate) -> Array:
-        filled = [row for row in rows if len(row)]  # an empty list has no dtype of its own
+        # An empty list has no dtype of its own.
+        filled = [row for row in rows if len(row)]
         dtype = np.result_type(*{row.dtype for row in filled} or {np.dtype(np.int64)})
         if dtype.kind in "biu" and np.array(value).astype(dtype) != value:
-            dtype = np.array(value).dtype  # such as -100 among uint16
+            # The padding does not fit the type, as -100 does not fit uint16.
+            dtype = np.array(value).dtype
         padded = allocate((len(rows), length, *(filled or rows)[0].shape[1:]), dtype)
         padded.fill(value)
         for out, row in zip(padded, rows, strict=True):
@@ -125,7 +130,8 @@ def _is_sequence(value: Any) -> bool:
 
 
 def _length_to_pad_to(lengths: list[int], to: str | int, step: Step | None) -> int:
-    longest, length = max(lengths), (step and step.spec) if to == "spec" else to
+    longest = max(lengths)
+    length = (step and step.spec) if to == "spec" else to
     if not isinstance(length, int | np.integer) or isinstance(length, bool):
         return longest
     if longest > length:

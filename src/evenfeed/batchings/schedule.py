@@ -6,13 +6,11 @@ from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any
 
-from evenfeed.batchings.table import check_table, require_all_divisible, spell
+from evenfeed.batchings.base import VariableBatching, check_sizes, stable_repr
 from evenfeed.errors import ConfigError
-from evenfeed.plan.batching import LastBatch
-from evenfeed.plan.buckets import Bucket, BucketBatches, VariableBatching
-from evenfeed.plan.hashing import derive_key
+from evenfeed.plan.batching import Bucket, BucketBatches, LastBatch
 from evenfeed.plan.order import Order
-from evenfeed.plan.split import Split
+from evenfeed.plan.seeds import derive_key
 
 
 class Schedule(VariableBatching):
@@ -30,23 +28,19 @@ class Schedule(VariableBatching):
         global_batch_sizes: Mapping[Any, int],
         probs: Mapping[Any, float] | Iterable[float] | None = None,
     ) -> None:
-        sizes = check_table(global_batch_sizes)
+        sizes = check_sizes(global_batch_sizes)
         self._shares = {spec: p for spec, p in _check_probs(probs, list(sizes)).items() if p}
         self._sizes = {spec: sizes[spec] for spec in self._shares}
 
     def __repr__(self) -> str:
         return f"<Schedule of {self._sizes}>"
 
-    def _lay_out(self, order: Order, samples: int, last: LastBatch) -> tuple[Order, BucketBatches]:
+    def lay_out(self, order: Order, samples: int, last: LastBatch) -> tuple[Order, BucketBatches]:
         buckets = self._apportion(samples)
-        key = derive_key(*(spell(bucket) for bucket in buckets))
+        key = derive_key(*(stable_repr(bucket) for bucket in buckets))
         name = f"Schedule of {len(self._sizes)} specs ({key:016x})"
         partial = buckets[-1].samples < buckets[-1].global_size
         return order, BucketBatches(name, buckets, order, last, keeps_last=partial)
-
-    def _check_split(self, split: Split, *, uneven: bool) -> None:
-        if not uneven:
-            require_all_divisible(self._sizes, split)
 
     def _apportion(self, samples: int) -> list[Bucket]:
         """Whole steps for each spec, within one of its share, and then what is left over."""
@@ -56,17 +50,21 @@ class Schedule(VariableBatching):
         steps = {spec: math.floor(count) for spec, count in due.items()}
         left = samples - sum(count * sizes[spec] for spec, count in steps.items())
         too_large = []
+        # The specs with the largest remainders each get one more step, if it fits.
         for spec in sorted(due, key=lambda spec: -(due[spec] % 1)):
             if sizes[spec] <= left:
-                steps[spec], left = steps[spec] + 1, left - sizes[spec]
+                steps[spec] += 1
+                left -= sizes[spec]
             else:
                 too_large.append(spec)
         buckets = [Bucket(n * sizes[spec], sizes[spec], spec) for spec, n in steps.items() if n]
-        return [*buckets, Bucket(left, sizes[too_large[0]], too_large[0])] if left else buckets
+        if left:
+            buckets.append(Bucket(left, sizes[too_large[0]], too_large[0]))
+        return buckets
 
 
 def _check_probs(probs: Any, specs: list[Any]) -> dict[Any, Fraction]:
-    """As fractions, so that no machine rounds a count of steps differently."""
+    """Returns fractions, so that no machine rounds a count of steps differently."""
     if probs is None:
         return dict.fromkeys(specs, Fraction(1))
     if isinstance(probs, Mapping):

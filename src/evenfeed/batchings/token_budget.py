@@ -5,14 +5,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from evenfeed import options
-from evenfeed.batchings.keyed import Keyed
+from evenfeed import checks
+from evenfeed.arrays import Ids, ceil_div, starts_of
+from evenfeed.batchings.base import Keyed
 from evenfeed.errors import ConfigError
-from evenfeed.plan.edges import best_edges
-from evenfeed.plan.hashing import Ids
-from evenfeed.plan.split import Split, ceil_div
+from evenfeed.plan.sharding import Split
 
-_LONGEST_TALLIED = 1 << 22  # a table by length is much quicker than a sort, while it is small
+# A histogram of lengths is much quicker than a sort, as long as it stays small.
+_LONGEST_IN_HISTOGRAM = 1 << 22
 
 
 class TokenBudget(Keyed):
@@ -38,11 +38,11 @@ class TokenBudget(Keyed):
         rows_multiple_of: int = 8,
         length_multiple_of: int = 8,
     ) -> None:
-        budget = self._budget = options.integer("global_max_tokens", global_max_tokens, 1)
-        rows = self._rows = options.integer("rows_multiple_of", rows_multiple_of, 1)
-        unit = options.integer("length_multiple_of", length_multiple_of, 1)
-        most = options.integer("num_buckets", num_buckets, 1)
-        counted = options.counts("lengths", lengths)
+        budget = self._budget = checks.integer("global_max_tokens", global_max_tokens, 1)
+        rows = self._rows = checks.integer("rows_multiple_of", rows_multiple_of, 1)
+        unit = checks.integer("length_multiple_of", length_multiple_of, 1)
+        most = checks.integer("num_buckets", num_buckets, 1)
+        counted = checks.counts("lengths", lengths)
         if not counted.size:
             raise ConfigError("lengths is empty. Give one for each sample.")
         _require_fit(counted, budget, rows, unit)
@@ -52,38 +52,40 @@ class TokenBudget(Keyed):
         sizes = {length: budget // length // rows * rows for length in (edges * unit).tolist()}
         super().__init__(assigned, sizes, f"TokenBudget of {budget} tokens in {len(sizes)} buckets")
 
-    def _check_split(self, split: Split, *, uneven: bool) -> None:
-        blocks, budget = split.pieces, self._budget
-        taken = {length: ceil_div(size, blocks) * length for length, size in self._sizes.items()}
+    def check_split(self, split: Split, *, uneven: bool) -> None:
+        divisor = split.divisor
+        budget = self._budget
+        taken = {length: ceil_div(size, divisor) * length for length, size in self._sizes.items()}
         length = max(taken, key=taken.__getitem__)
-        if taken[length] * blocks > budget:
+        if taken[length] * divisor > budget:
             fault = (
                 f"a batch padded to {length} would have {taken[length]} tokens, over its share of "
-                f"{budget // blocks}"
+                f"{budget // divisor}"
             )
-        elif not uneven and any(size % blocks for size in self._sizes.values()):
+        elif not uneven and any(size % divisor for size in self._sizes.values()):
             fault = "full steps would carry filler, which uneven=True allows"
         else:
             return
-        needed, common = max(self._sizes) * blocks, math.gcd(*self._sizes.values())
+        needed = max(self._sizes) * divisor
+        common = math.gcd(*self._sizes.values())
         more = f" and global_max_tokens={needed} or more" if needed > budget else ""
         divisors = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
         raise ConfigError(
             f"With rows_multiple_of={self._rows} on {split.describe()}, {fault}. Pass "
-            f"rows_multiple_of={blocks}{more}, which changes the steps. To keep them, have ranks "
+            f"rows_multiple_of={divisor}{more}, which changes the steps. To keep them, have ranks "
             f"(or devices) times micro_batches be one of {divisors}."
         )
 
 
 def _assign(lengths: Ids, most: int) -> tuple[Ids, Ids]:
     """The buckets' padded lengths, and each sample's bucket."""
-    if lengths.max() > _LONGEST_TALLIED:
-        edges = best_edges(*np.unique(lengths, return_counts=True), most)
+    if lengths.max() > _LONGEST_IN_HISTOGRAM:
+        edges = _best_edges(*np.unique(lengths, return_counts=True), most)
         return edges, np.searchsorted(edges, lengths)
-    tally = np.bincount(lengths)
-    present = np.flatnonzero(tally)
-    edges = best_edges(present, tally[present], most)
-    return edges, np.searchsorted(edges, np.arange(len(tally)))[lengths]
+    histogram = np.bincount(lengths)
+    present = np.flatnonzero(histogram)
+    edges = _best_edges(present, histogram[present], most)
+    return edges, np.searchsorted(edges, np.arange(len(histogram)))[lengths]
 
 
 def _require_fit(lengths: Ids, budget: int, rows: int, unit: int) -> None:
@@ -108,3 +110,48 @@ def _require_fit(lengths: Ids, budget: int, rows: int, unit: int) -> None:
         f"rows_multiple_of={rows} such rows exceeds global_max_tokens={budget}. "
         f"{', or '.join(remedies)}."
     )
+
+
+def _best_edges(lengths: Ids, counts: Ids, most: int) -> Ids:
+    """At most `most` of the ascending `lengths`, each of which `counts` samples have.
+
+    Padding every sample to the next of them gives the smallest total that any choice does.
+    """
+    if len(lengths) <= most:
+        return lengths
+    # Item i of each array is about the i shortest lengths: their samples, their longest length,
+    # and the fewest tokens that they need with the buckets so far.
+    below = np.concatenate([[0], np.cumsum(counts)])
+    edge = np.concatenate([[0], lengths])
+    tokens = edge * below
+    choices = []
+    for _ in range(most - 1):
+        tokens, starts = _with_one_more_bucket(tokens, edge, below)
+        choices.append(starts)
+    ends = [len(lengths)]
+    for starts in reversed(choices):
+        ends.append(starts[ends[-1]])
+    return edge[np.unique(ends)]
+
+
+def _with_one_more_bucket(tokens: Ids, edge: Ids, below: Ids) -> tuple[Ids, Ids]:
+    """For each end, the least tokens and where the last bucket then starts.
+
+    This is dynamic programming with the divide-and-conquer optimisation. A later end never has an
+    earlier best start, so each round solves the ends halfway between those solved already.
+    """
+    last = len(tokens) - 1
+    least = np.zeros_like(tokens)
+    best = np.zeros_like(tokens)
+    for gap in reversed([1 << bit for bit in range(last.bit_length())]):
+        ends = np.arange(gap, last + 1, 2 * gap)
+        low = best[ends - gap]
+        high = np.where(ends + gap <= last, best[np.minimum(ends + gap, last)], last)
+        widths = np.minimum(high, ends - 1) - low + 1
+        firsts = starts_of(widths)
+        start = np.arange(widths.sum()) + np.repeat(low - firsts, widths)
+        end = ends.repeat(widths)
+        totals = tokens[start] + edge[end] * (below[end] - below[start])
+        least[ends] = np.minimum.reduceat(totals, firsts)
+        best[ends] = np.minimum.reduceat(np.where(totals == least[end], start, last), firsts)
+    return least, best

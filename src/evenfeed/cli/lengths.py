@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from evenfeed import options
+from evenfeed import checks
+from evenfeed.arrays import Ids
 from evenfeed.errors import ConfigError
-from evenfeed.plan.hashing import Ids
 
 _LENGTH_HEADER = re.compile(r"(.*[ _])?(len|lengths?|tokens)", re.IGNORECASE)
 # Invalid values such as NaN and #N/A match too, so that they are not mistaken for headings.
@@ -40,7 +40,7 @@ def _from_array(path: Path) -> Ids:
         array = array.reshape(-1)
     if array.dtype.kind == "f" and (np.isfinite(array) & (array == array.round())).all():
         array = array.astype(np.int64)
-    return options.counts("lengths", array)
+    return checks.counts("lengths", array)
 
 
 def _from_text(data: bytes, column: str | None) -> Ids:

@@ -4,16 +4,16 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from evenfeed.arrays import Ids
+from evenfeed.batchings.base import VariableBatching
 from evenfeed.batchings.buckets import Buckets
 from evenfeed.batchings.schedule import Schedule
 from evenfeed.batchings.token_budget import TokenBudget
 from evenfeed.cli.lengths import read_lengths
 from evenfeed.cli.plan_report import describe_epoch, describe_update, draw
 from evenfeed.errors import ConfigError
-from evenfeed.feed import PlannedFeed
+from evenfeed.handle import Handle
 from evenfeed.loader import Loader
-from evenfeed.plan.buckets import VariableBatching
-from evenfeed.plan.hashing import Ids
 
 _BUDGET_OPTIONS = ("num_buckets", "rows_multiple_of", "length_multiple_of")
 
@@ -72,8 +72,7 @@ def _run(args: argparse.Namespace) -> int:
         rank=0,
         world_size=args.ranks,
     )
-    assert isinstance(loader._feed, PlannedFeed)
-    plan = loader._feed.plan()
+    plan = Handle(loader).plan()
     if args.schedule or args.buckets:  # Their specs do not say how long the padded rows are.
         lengths = None
     if args.update is not None and args.update < 0:

@@ -2,25 +2,25 @@
 
 import numpy as np
 
+from evenfeed.arrays import Ids
 from evenfeed.errors import ConfigError
-from evenfeed.plan.hashing import Ids
 from evenfeed.plan.plan import Plan
-from evenfeed.plan.summary import Tally, count_tokens, tally
+from evenfeed.plan.summary import SpecSummary, count_tokens, summarise
 
 _STEPS_DRAWN = 300
 
 
 def describe_epoch(plan: Plan, lengths: Ids | None) -> str:
-    tallies = tally(plan)
+    summaries = summarise(plan)
     order = plan.order
-    samples = sum(entry.samples for entry in tallies)
-    filler = sum(entry.filler for entry in tallies)
+    samples = sum(entry.samples for entry in summaries)
+    filler = sum(entry.filler for entry in summaries)
     shuffling = f"shuffled with seed {order.seed}" if order.shuffle else "not shuffled"
     facts = {
         "Samples": f"{order.length:,}, {shuffling}",
         "Steps": f"{plan.steps:,} an epoch, in {plan.batches:,} batches on each of "
         f"{plan.split.world_size:,} rank(s)",
-        "Shapes": f"{sum(len(entry.steps) for entry in tallies):,}",
+        "Shapes": f"{sum(len(entry.steps) for entry in summaries):,}",
         "Filler": f"{filler:,} rows ({filler / (samples + filler):.2%})",
     }
     if samples < order.length:
@@ -31,12 +31,12 @@ def describe_epoch(plan: Plan, lengths: Ids | None) -> str:
         if plan.batching.lengths is None:
             facts["Padding"] += ", with each batch padded to its longest row"
     lines = [f"{name:8} {fact}" for name, fact in facts.items()]
-    return "\n".join([*lines, "", *_format_table(tallies)])
+    return "\n".join([*lines, "", *_format_table(summaries)])
 
 
-def _format_table(tallies: list[Tally]) -> list[str]:
+def _format_table(summaries: list[SpecSummary]) -> list[str]:
     rows = [["spec", "samples", "global batch", "steps", "rows a batch", "filler"]]
-    for entry in tallies:
+    for entry in summaries:
         counts = (f"{count:,}" for count in (entry.samples, entry.global_size, entry.steps.total()))
         spec = "-" if entry.spec is None else str(entry.spec)
         shapes = " or ".join(map(str, entry.steps))
@@ -48,9 +48,10 @@ def _format_table(tallies: list[Tally]) -> list[str]:
 def describe_update(plan: Plan, update: int) -> str:
     epoch, step = plan.find(update)
     ids = plan.step_ids(epoch, step).tolist()
-    spec = plan.spec(epoch, step)
     split = plan.split
-    share = plan.rows(epoch, step * split.micro_batches)[0] * split.micro_batches
+    record = plan.record(epoch, step * split.micro_batches)
+    spec = record.spec
+    share = record.rows * split.micro_batches
     title = f"Update {update:,} is step {step:,} of epoch {epoch:,}, with {len(ids):,} samples"
     lines = [title if spec is None else f"{title} and spec {spec}"]
     for rank in range(split.world_size):
@@ -67,19 +68,19 @@ def draw(plan: Plan, lengths: Ids | None, path: str) -> None:
     except ImportError as error:
         raise ConfigError("--plot needs matplotlib. Install it, or the plot extra.") from error
 
-    specs = [entry.spec for entry in tally(plan)]
+    specs = [entry.spec for entry in summarise(plan)]
     colours = dict(zip(specs, colormaps["viridis"](np.linspace(0, 0.9, len(specs))), strict=True))
     steps = range(min(plan.steps, _STEPS_DRAWN))
-    split = plan.split
-    real = np.array([plan.size(0, step) for step in steps])
-    rows = np.array([plan.rows(0, step * split.micro_batches)[0] for step in steps]) * split.blocks
+    records = [plan.record(0, step * plan.split.micro_batches) for step in steps]
+    real = np.array([record.global_size for record in records])
+    rows = np.array([record.rows for record in records]) * plan.split.batches
 
     panels = 1 if lengths is None else 2
     figure = Figure(figsize=(10, 3.5 * panels), layout="constrained")
     axes = figure.add_subplot(panels, 1, 1, xlabel="step", ylabel="rows over all ranks")
     axes.set_title(f"Steps 0 to {steps[-1]} of {plan.steps:,}: coloured by spec, filler in red")
     axes.set_ylim(0, rows.max() * 1.05)
-    axes.bar(steps, real, color=[colours[plan.spec(0, step)] for step in steps])
+    axes.bar(steps, real, color=[colours[record.spec] for record in records])
     axes.bar(steps, rows - real, bottom=real, color="red")
     if lengths is not None:
         axes = figure.add_subplot(2, 1, 2, xlabel="length", ylabel="samples")

@@ -1,1 +1,25 @@
-"""Runs the fetcher: in the caller, in threads or in processes, and always in order."""
+"""Runs a producer's jobs in the caller, in threads or in processes, and always in order.
+
+The engine never looks inside a job or a batch. `base.py` has its contracts.
+"""
+
+from functools import partial
+
+from evenfeed.engine.base import Producer, WorkerOptions
+from evenfeed.engine.prefetch import Inline, Prefetcher
+from evenfeed.engine.progress import Costs
+from evenfeed.engine.threads import ThreadPool
+
+
+def open_engine(producer: Producer, options: WorkerOptions, costs: Costs) -> Inline | Prefetcher:
+    """The engine that the options call for. Its workers start with its first job."""
+    costs.workers = len(options.ids) * options.pools
+    if not options.ids:
+        return Inline(producer, options, costs)
+    if options.type == "thread":
+        return Prefetcher(producer, options, costs, lambda _: ThreadPool(producer, options))
+
+    # This brings in multiprocessing, which `import evenfeed` should not pay for.
+    from evenfeed.engine.processes.pool import ProcessPool
+
+    return Prefetcher(producer, options, costs, partial(ProcessPool, producer, options, costs))

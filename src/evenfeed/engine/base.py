@@ -1,38 +1,84 @@
-"""The contracts between the loader, an engine, and an engine's pool of workers."""
+"""The contracts between a feed, an engine, and an engine's pool of workers."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
+from evenfeed.arrays import Allocate, Array
+from evenfeed.engine.progress import Costs, Progress, Stage
 from evenfeed.errors import EvenfeedError
-from evenfeed.fetch.collate import Array
-from evenfeed.fetch.tracker import Costs, Stage
-from evenfeed.plan.plan import Plan
 
-# Called once with each stretch of memory that batches will be written to, again and again.
+# A job names one batch. It can be any small value that can be hashed and pickled, except None.
+Job = Any
+# The hook is called once with each piece of memory that batches will be written to repeatedly.
 MemoryHook = Callable[[Array], None]
 
+# A trainer that waits for less than this share of its time is not held up by its loader.
+NOTICEABLE_WAIT = 0.05
 
-@dataclass(frozen=True)
-class Workers:
-    """How batches are made. None of this changes what they hold."""
 
-    count: int
+class Made(NamedTuple):
+    """A batch, and whatever else its producer wants to tell its feed."""
+
+    batch: Any
+    info: Any = None
+
+
+class Producer(ABC):
+    """Makes batches. This is all that the engine knows about the data.
+
+    Each worker process has a copy, while threads share one. `make` must give the same batch for
+    the same job every time, because the engine redoes the work of a worker that dies.
+    """
+
+    owner: str  # Messages name the trainer by this, such as "rank 0".
+    # The next job is cheap and any other is slow, so one worker must do them all in order.
+    is_sequential = False
+    # A batch may share objects with later ones, so it is serialised before the next is made.
+    reuses_objects = False
+    # `prepare` changes what threads share, so it must wait until discarded tasks have ended.
+    prepares_shared_state = False
+
+    @abstractmethod
+    def start(self, worker: int, workers: int, first: Job, *, in_process: bool) -> None:
+        """Set a new worker up. This runs in that worker, before its first job."""
+
+    @abstractmethod
+    def make(self, job: Job, allocate: Allocate, progress: Progress) -> Made:
+        """Arrays from `allocate` reach the trainer without a copy."""
+
+    @abstractmethod
+    def after(self, job: Job) -> Job | None:
+        """The job that is expected next, or None if nothing further may be made ahead."""
+
+    @abstractmethod
+    def describe(self, job: Job, *, with_ids: bool = False) -> str: ...
+
+    def prepare(self, job: Job) -> None:  # noqa: B027
+        """This runs in the trainer, before a job goes to a thread."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of whatever `make` has opened in the trainer."""
+
+
+class WorkerOptions(NamedTuple):
+    """How one engine's batches are made. None of this changes what they hold."""
+
+    ids: range
+    pools: int  # This many engines share the loader's limits on memory.
     type: Literal["process", "thread"]
-    persistent: bool
     timeout: float | None
-    prefetch_bytes: int | None = None
-    auto: bool = False  # `count` is then the most that may be chosen
-    prefetch_factor: int | None = None  # batches a worker; None leaves it to the engine
-    context: Any = None  # of multiprocessing
-    on_memory: MemoryHook | None = None
+    prefetch_bytes: int | None
+    prefetch_factor: int | None
+    context: Any
+    on_memory: MemoryHook | None
 
 
 class Engine(Protocol):
-    def get(self, number: int) -> Any:
-        """Any batch, by number. Asking for them in order is what is fast."""
+    def get(self, job: Job) -> Made:
+        """Any job's batch. Asking for them in the producer's order is what is fast."""
 
-    def ready(self, number: int) -> bool:
+    def ready(self, job: Job) -> bool:
         """Whether `get` would return this batch without waiting."""
 
     def close(self) -> None:
@@ -40,17 +86,16 @@ class Engine(Protocol):
 
 
 class Task(NamedTuple):
-    """Consecutive batches that one worker makes and returns together."""
+    """Consecutive jobs that one worker does and returns together. Serials count up from 1."""
 
     serial: int
-    first: int
-    batches: int
+    jobs: list[Job]
 
 
 class Result(NamedTuple):
-    """What came of a task. There are fewer batches after an error, or if it ran long."""
+    """What came of a task. It has fewer batches than jobs after an error, or if it ran long."""
 
-    batches: list[Any]
+    made: list[Any]
     error: EvenfeedError | None
     seconds: float = 0
     nbytes: int = 0
@@ -58,26 +103,26 @@ class Result(NamedTuple):
 
 
 class Activity(NamedTuple):
-    """What a worker is doing, or was when it died."""
+    """What a worker is doing, or was doing when it died."""
 
     worker: int
-    serial: int  # of its latest task
-    number: int  # of the batch
+    serial: int
+    job: Job | None
     stage: Stage
     id: int | None
 
-    def describe(self, plan: Plan) -> str:
+    def describe(self, producer: Producer) -> str:
         doing = self.stage.name.lower()
-        if self.stage <= Stage.STARTING:
+        if self.stage <= Stage.STARTING or self.job is None:
             return doing
-        epoch, index = divmod(self.number, plan.batches)
-        batch = f"batch {index} of epoch {epoch}"
         if self.id is None:
-            return f"{doing} {batch}, whose ids start with {plan.ids(epoch, index)[:16].tolist()}"
-        return f"{doing} sample {self.id} of {batch}"
+            return f"{doing} {producer.describe(self.job, with_ids=True)}"
+        return f"{doing} sample {self.id} of {producer.describe(self.job)}"
 
 
 class Pool(Protocol):
+    """Workers that take tasks in any order. The `Prefetcher` puts the results back in order."""
+
     def has_room(self) -> bool: ...
 
     def submit(self, task: Task) -> None: ...
@@ -91,8 +136,8 @@ class Pool(Protocol):
 
     def activities(self) -> list[Activity]: ...
 
-    def unstick(self, worker: int) -> bool:
-        """Replace a worker that hangs, if that can be done."""
+    def replace_hung(self, worker: int) -> bool:
+        """Returns whether the worker could be replaced."""
 
     def discard(self) -> None:
         """Forget every task submitted so far."""

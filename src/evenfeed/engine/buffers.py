@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from evenfeed.arrays import Array
 from evenfeed.engine.base import MemoryHook
-from evenfeed.fetch.collate import Array
-from evenfeed.resources import require_memory
+from evenfeed.engine.resources import require_memory
 
 # malloc gives larger blocks back to the system, so each batch would fault in fresh pages.
 _SMALLEST = 256 << 10
 _SPARE_BUFFERS = 16
-ALIGNMENT = 64  # a cache line, and what JAX needs to use memory on the CPU without a copy
+# This is a cache line, and JAX needs it to use memory on the CPU without a copy.
+ALIGNMENT = 64
 
-_lent: set[int] = set()  # the ids of the arrays that `lend` has made
+_lent_ids: set[int] = set()
 
 
 def lend(memory: Array, on_return: Callable[..., object], *arguments: Any) -> Array:
@@ -28,19 +29,19 @@ def lend(memory: Array, on_return: Callable[..., object], *arguments: Any) -> Ar
     that the array returned here; a plain slice would die while views of it lived on.
     """
     root = np.frombuffer(memory.data, np.uint8)
-    _lent.add(id(root))
+    _lent_ids.add(id(root))
     weakref.finalize(root, _take_back, id(root), on_return, arguments).atexit = False
     return root
 
 
 def _take_back(root: int, on_return: Callable[..., object], arguments: tuple[Any, ...]) -> None:
-    _lent.discard(root)
+    _lent_ids.discard(root)
     on_return(*arguments)
 
 
 def is_lent(array: Array) -> bool:
     """Whether the array's memory stays as it is for as long as the array lives."""
-    return id(array.base) in _lent
+    return id(array.base) in _lent_ids
 
 
 class Buffers:
@@ -65,7 +66,7 @@ class Buffers:
         if self._on_memory is None:
             memory = np.empty(nbytes + ALIGNMENT, np.uint8)
             return memory[-memory.ctypes.data % ALIGNMENT :][:nbytes]
-        # Pages of its own, since the hook may lock them.
+        # The buffer gets pages of its own, since the hook may lock them.
         memory = np.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), np.uint8)
         self._on_memory(memory)
         return memory

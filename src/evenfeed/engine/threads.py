@@ -4,80 +4,47 @@ import contextlib
 import queue
 import threading
 import time
-from collections.abc import Mapping
-from dataclasses import is_dataclass
 from typing import Any
 
-from evenfeed.engine.base import Activity, Pool, Result, Task, Workers
+from evenfeed import tree
+from evenfeed.engine.base import Activity, Job, Made, Producer, Result, Task, WorkerOptions
 from evenfeed.engine.buffers import Buffers
-from evenfeed.engine.pace import run_task
-from evenfeed.engine.prefetcher import Prefetcher
-from evenfeed.engine.worker import describe_worker, worker_failure
-from evenfeed.errors import warn
-from evenfeed.fetch.fetcher import Fetcher
-from evenfeed.fetch.generators import global_generators
-from evenfeed.fetch.tracker import Costs, Stage, Tracker, read_status
+from evenfeed.engine.progress import Costs, Progress, Stage, read_status
+from evenfeed.engine.tasks import TaskRunner, worker_failure
 
-
-class ThreadEngine(Prefetcher):
-    """Warns, once, when its threads draw from a global generator."""
-
-    def __init__(self, fetcher: Fetcher, workers: Workers, costs: Costs) -> None:
-        # Threads share one dataset, which can be in only one epoch at a time.
-        crosses = workers.persistent and not fetcher.follows_epochs
-        super().__init__(
-            fetcher.plan,
-            workers,
-            costs,
-            lambda _: ThreadPool(fetcher, workers),
-            crosses_epochs=crosses,
-        )
-        self._warned = False
-
-    def _await_first_task(self, pool: Pool, number: int) -> None:
-        # The caller is held here, so a draw in this span is not the model's.
-        before = [(g, g.fingerprint()) for g in global_generators()]
-        super()._await_first_task(pool, number)
-        moved = [g.name for g, fingerprint in before if g.fingerprint() != fingerprint]
-        if moved and not self._warned:
-            self._warned = True
-            warn(
-                f"Worker threads draw from the global generator of {' and '.join(moved)}. Threads "
-                "share it, so these batches cannot be repeated or resumed exactly. Draw from "
-                'context.rng in a transform, or use worker_type="process".'
-            )
+_SECONDS_TO_EXIT = 1.0
 
 
 class ThreadPool:
-    def __init__(self, fetcher: Fetcher, workers: Workers) -> None:
-        self._fetcher, self._workers = fetcher, workers
-        self._buffers = Buffers(workers.on_memory)
+    def __init__(self, producer: Producer, options: WorkerOptions) -> None:
+        self._producer = producer
+        self._options = options
+        self._buffers = Buffers(options.on_memory)
         self._threads: list[threading.Thread] = []
-        self._doing: dict[int, tuple[Task, Tracker]] = {}  # by worker
+        self._doing: dict[int, tuple[Task, Progress]] = {}
         self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[tuple[int, Result]] = queue.SimpleQueue()
         self._running: set[int] = set()
         self._results: dict[int, Result] = {}
-        self._latest = self._unwanted = 0  # serials up to `_unwanted` are discarded
+        self._latest = self._discarded = 0
 
     def has_room(self) -> bool:
-        # The dataset's epoch may change only once the discarded tasks are done with it.
-        stale = any(serial <= self._unwanted for serial in self._running)
-        return not (stale and self._fetcher.follows_epochs)
+        if not self._producer.prepares_shared_state:
+            return True
+        return all(serial > self._discarded for serial in self._running)
 
     def submit(self, task: Task) -> None:
-        self._fetcher.enter_epoch(task.first // self._fetcher.plan.batches)
+        self._producer.prepare(task.jobs[0])
         self._running.add(task.serial)
         self._latest = task.serial
-        if len(self._threads) < self._workers.count:
-            id = len(self._threads)
-            thread = threading.Thread(
-                target=self._work, args=(id, task), name=f"evenfeed-{id}", daemon=True
-            )
-            self._threads.append(thread)
-            thread.start()
-        else:
+        if len(self._threads) == len(self._options.ids):
             self._tasks.put(task)
+            return
+        id = self._options.ids[len(self._threads)]
+        name = f"evenfeed-{id}"
+        thread = threading.Thread(target=self._work, args=(id, task), name=name, daemon=True)
+        self._threads.append(thread)
+        thread.start()
 
     def wait(self, seconds: float) -> None:
         with contextlib.suppress(queue.Empty):
@@ -85,7 +52,7 @@ class ThreadPool:
                 serial, result = self._replies.get(seconds > 0, seconds)
                 seconds = 0
                 self._running.remove(serial)
-                if serial > self._unwanted:
+                if serial > self._discarded:
                     self._results[serial] = result
 
     def finished(self, task: Task) -> bool:
@@ -95,75 +62,67 @@ class ThreadPool:
         return self._results.pop(task.serial)
 
     def activities(self) -> list[Activity]:
-        found = []
-        for worker, (task, tracker) in sorted(self._doing.items()):
-            stage, id, nth = read_status(tracker.status)
-            found.append(Activity(worker, task.serial, task.first + nth, stage, id))
-        return found
+        return [
+            Activity(worker, task.serial, *read_status(progress.status, task.jobs))
+            for worker, (task, progress) in sorted(self._doing.items())
+        ]
 
-    def unstick(self, worker: int) -> bool:
-        return False  # a thread cannot be killed
+    def replace_hung(self, worker: int) -> bool:
+        """A thread cannot be killed."""
+        return False
 
     def discard(self) -> None:
-        self._unwanted = self._latest
+        self._discarded = self._latest
         self._results.clear()
 
     def close(self, *, patient: bool) -> None:
         self.discard()
         for _ in self._threads:
             self._tasks.put(None)
-        deadline = time.monotonic() + (1 if patient else 0)
+        deadline = time.monotonic() + (_SECONDS_TO_EXIT if patient else 0)
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(max(deadline - time.monotonic(), 0))
 
     def _work(self, id: int, first: Task) -> None:
-        failure, tracker = None, Tracker(Costs())
-        tracker.enter(Stage.STARTING)
-        self._doing[id] = first, tracker
+        progress = Progress(Costs())
+        progress.enter(Stage.STARTING)
+        runner = TaskRunner(progress, lambda: self._discarded)
+        self._doing[id] = first, progress
+        failure = None
         try:
-            worker = describe_worker(self._fetcher, id, self._workers.count, first)
-            self._fetcher.framework.init_worker(worker)
+            workers = len(self._options.ids) * self._options.pools
+            self._producer.start(id, workers, first.jobs[0], in_process=False)
         except BaseException as error:
             failure = Result([], worker_failure(id, "could not start", error))
 
         task: Task | None = first
         while task is not None:
-            self._doing[id] = task, tracker
-            result = failure or self._run(id, task, tracker)
-            self._replies.put((task.serial, result._replace(costs=tracker.take_costs())))
-            del result  # else it would hold its batches' memory while it waits
+            self._doing[id] = task, progress
+            result = failure or self._run(id, task, runner, progress)
+            self._replies.put((task.serial, result._replace(costs=progress.take_costs())))
+            # The result would hold its batches' memory while this thread waits.
+            del result
             task = self._tasks.get()
 
-    def _run(self, id: int, task: Task, tracker: Tracker) -> Result:
+    def _run(self, id: int, task: Task, runner: TaskRunner, progress: Progress) -> Result:
         used = 0
 
-        def make(number: int) -> Any:
+        def make(job: Job) -> Made:
             nonlocal used
-            batch = self._fetcher.fetch(number, self._buffers.allocate, tracker)
-            used += _count_bytes(batch)
-            return batch
+            made = self._producer.make(job, self._buffers.allocate, progress)
+            used += sum(map(_count_bytes, tree.leaves(made.batch, depth=6)))
+            return made
 
         try:
-            return run_task(
-                task,
-                tracker,
-                make,
-                lambda: used,
-                lambda: task.serial > self._unwanted,
-            )
-        except BaseException as error:  # even SystemExit: a silent thread would hang the caller
+            return runner.run(task, make, lambda: used, is_sequential=self._producer.is_sequential)
+        # This includes SystemExit, because a thread that ends silently would hang the caller.
+        except BaseException as error:
             return Result([], worker_failure(id, "failed", error))
 
 
-def _count_bytes(value: Any, depth: int = 6) -> int:
-    """Those of a batch's arrays, however they were made."""
-    if isinstance(nbytes := getattr(value, "nbytes", None), int):
+def _count_bytes(value: Any) -> int:
+    nbytes = getattr(value, "nbytes", None)
+    if isinstance(nbytes, int):
         return nbytes
-    if isinstance(value, Mapping) or is_dataclass(value):
-        value = list(
-            (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values()
-        )
-    if isinstance(value, list | tuple) and depth:
-        return sum(_count_bytes(item, depth - 1) for item in value)
     return len(value) if isinstance(value, str | bytes) else 8

@@ -1,20 +1,20 @@
 """Default collation into NumPy arrays, written straight into memory that the engine supplies."""
 
-import copy
 import dataclasses
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from evenfeed.fetch.staging import Staged, collate_staged
+from evenfeed import tree
+from evenfeed.arrays import Allocate, Array
+from evenfeed.errors import SampleError
 
-Array = NDArray[Any]
-Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
-
-# Below this many bytes, malloc reuses memory well and a copy costs next to nothing.
-SMALL = 16 << 10
+# For arrays below this many bytes, staging costs more than it saves.
+LARGE = 64 << 10
+# A longer list holds numbers, not images.
+_LONGEST_LIST_STAGED = 16
 
 
 def collate(samples: Sequence[Any], allocate: Allocate) -> Any:
@@ -27,13 +27,14 @@ def collate(samples: Sequence[Any], allocate: Allocate) -> Any:
     if isinstance(first, str | bytes):
         return list(samples)
     if isinstance(first, int | float | complex | np.generic):
-        return _numbers(samples)
+        return _stack_numbers(samples)
     if isinstance(first, Mapping):
         _require_equal_lengths(samples)
         return {key: collate([sample[key] for sample in samples], allocate) for key in first}
     if isinstance(first, tuple | list):
         _require_equal_lengths(samples)
-        return like(first, [collate(column, allocate) for column in zip(*samples, strict=True)])
+        columns = zip(*samples, strict=True)
+        return tree.like(first, [collate(column, allocate) for column in columns])
     if dataclasses.is_dataclass(first):
         return collate_fields(samples, lambda column: collate(column, allocate))
     if hasattr(first, "__array__") or hasattr(first, "__array_interface__"):
@@ -57,6 +58,13 @@ def stack_alike(arrays: Sequence[Array], allocate: Allocate) -> Array | None:
     return out
 
 
+def collate_fields(samples: Sequence[Any], collate_column: Callable[[list[Any]], Any]) -> Any:
+    """Collate dataclasses, without running a `__post_init__` that expects one sample."""
+    names = [field.name for field in dataclasses.fields(samples[0])]
+    columns = {name: collate_column([getattr(each, name) for each in samples]) for name in names}
+    return tree.rebuild(samples[0], columns)
+
+
 def _stack(arrays: Sequence[Array], allocate: Allocate) -> Array:
     if type(arrays[0]) is not np.ndarray and np.ma.isMaskedArray(arrays[0]):
         return np.ma.stack(arrays)
@@ -64,23 +72,7 @@ def _stack(arrays: Sequence[Array], allocate: Allocate) -> Array:
     return np.stack(arrays) if stacked is None else stacked
 
 
-def collate_fields(samples: Sequence[Any], collate_column: Callable[[list[Any]], Any]) -> Any:
-    """Collate dataclasses, without running a `__post_init__` that expects one sample."""
-    batch = copy.copy(samples[0])
-    for field in dataclasses.fields(batch):
-        column = collate_column([getattr(sample, field.name) for sample in samples])
-        object.__setattr__(batch, field.name, column)
-    return batch
-
-
-def like(model: tuple[Any, ...] | list[Any], items: list[Any]) -> Any:
-    """`items` in a list, tuple or named tuple, whichever `model` is."""
-    if isinstance(model, list):
-        return items
-    return type(model)(*items) if hasattr(model, "_fields") else tuple(items)
-
-
-def _numbers(values: Sequence[Any]) -> Array:
+def _stack_numbers(values: Sequence[Any]) -> Array:
     array = np.array(values)
     if array.dtype.kind in "OUS" and array.dtype.kind != np.asarray(values[0]).dtype.kind:
         raise TypeError("numbers are mixed with values of other types")
@@ -90,3 +82,115 @@ def _numbers(values: Sequence[Any]) -> Array:
 def _require_equal_lengths(samples: Sequence[Any]) -> None:
     if len(set(map(len, samples))) > 1:
         raise ValueError("the samples differ in length")
+
+
+# Staging
+
+
+class Staged:
+    """Takes the place in a sample of an array that is in its row of the batch already."""
+
+    __slots__ = ("batch", "row", "shape")
+
+    def __init__(self, batch: Any, row: int) -> None:
+        self.batch = batch
+        self.row = row
+        self.shape = batch.shape[1:]
+
+
+def collate_staged(column: Sequence[Any], collate: Callable[[list[Any]], Any]) -> Any:
+    if all(type(item) is Staged for item in column):
+        return column[0].batch
+    return collate([item.batch[item.row] if type(item) is Staged else item for item in column])
+
+
+class Staging:
+    """Copies each large array into its row of one batch as soon as its sample exists.
+
+    The array is then still in the cache, and its memory is free for the next sample to reuse.
+    Collecting all samples first would write each to main memory, in fresh pages, and read it back.
+    """
+
+    def __init__(self, empty_batch: Callable[[Any], Any]) -> None:
+        """`empty_batch(array)` makes room for a batch of such arrays, or returns None."""
+        self._empty_batch = empty_batch
+        self._batches_by_path: dict[tuple[Any, ...], tuple[type, Any]] = {}
+        self._first_row_owners: list[weakref.ref[Any]] = []
+        self._row = -1
+
+    @property
+    def helped(self) -> bool:
+        """Whether any memory was freed. Views of what the dataset keeps gain nothing here."""
+        return any(owner() is None for owner in self._first_row_owners)
+
+    def take(self, sample: Any) -> Any:
+        """The next row's sample, with its large arrays moved out."""
+        self._row += 1
+        if self._batches_by_path or self._row == 0:
+            return self._walk(sample, ())
+        return sample
+
+    def _walk(self, value: Any, path: tuple[Any, ...]) -> Any:
+        kind = type(value)
+        if kind is dict:
+            return {key: self._walk(item, (*path, key)) for key, item in value.items()}
+        if kind in (tuple, list) and len(value) <= _LONGEST_LIST_STAGED:
+            return kind(self._walk(item, (*path, i)) for i, item in enumerate(value))
+        if self._row == 0 and (batch := self._empty_batch(value)) is not None:
+            self._batches_by_path[path] = kind, batch
+            self._first_row_owners.append(weakref.ref(_owner_of_memory(value)))
+
+        if path not in self._batches_by_path:
+            return value
+        staged_kind, batch = self._batches_by_path[path]
+        if kind is not staged_kind or (value.shape, value.dtype) != (batch.shape[1:], batch.dtype):
+            return value
+        batch[self._row] = value
+        return Staged(batch, self._row)
+
+
+def _owner_of_memory(array: Any) -> Any:
+    base = getattr(array, "base" if isinstance(array, np.ndarray) else "_base")
+    return base if isinstance(base, type(array)) else array
+
+
+# Finding out why collation failed
+
+
+def find_mismatch(samples: Sequence[Any], ids: Sequence[int]) -> SampleError | None:
+    """An error that names the first place where a sample differs from the first one."""
+    for sample, id in zip(samples[1:], ids[1:], strict=False):
+        if difference := _compare(samples[0], sample, "sample"):
+            return SampleError(
+                f"Samples {ids[0]} and {id} cannot be stacked: {difference}. Make them alike in "
+                "the dataset or a transform, or pass a collate_fn that pads them, such as "
+                "evenfeed.Pad().",
+                (ids[0], id),
+            )
+    return None
+
+
+def _compare(first: Any, other: Any, path: str) -> str | None:
+    if _form(first) != _form(other):
+        return f"{path} has {_form(first)} in one and {_form(other)} in the other"
+    other_parts = tree.children(other) or {}
+    for key, part in (tree.children(first) or {}).items():
+        access = f".{key}" if dataclasses.is_dataclass(first) else f"[{key!r}]"
+        if difference := _compare(part, other_parts[key], path + access):
+            return difference
+    return None
+
+
+def _form(value: Any) -> str:
+    """What must be equal for values to stack."""
+    if isinstance(value, Mapping):
+        return f"keys [{', '.join(sorted(map(repr, value)))}]"
+    if isinstance(value, tuple | list):
+        return f"length {len(value)}"
+    if isinstance(value, str | bytes):
+        return "text"
+    if isinstance(value, int | float | complex) or hasattr(value, "__array_interface__"):
+        return f"shape {np.shape(value)}"
+    if hasattr(value, "shape"):
+        return f"shape {tuple(value.shape)}"
+    return f"type {type(value).__name__}"

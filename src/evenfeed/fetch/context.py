@@ -1,8 +1,13 @@
-"""What a transform is told about its sample."""
+"""What transforms and collate functions are told beyond their samples."""
 
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from evenfeed.arrays import Allocate
+from evenfeed.fetch.backend import Backend
+from evenfeed.step import Step
 
 
 class Context:
@@ -11,7 +16,9 @@ class Context:
     __slots__ = ("_rng", "_seed", "epoch", "id", "spec")
 
     def __init__(self, id: int, epoch: int, spec: Any, seed: int) -> None:
-        self.id, self.epoch, self.spec = id, epoch, spec
+        self.id = id
+        self.epoch = epoch
+        self.spec = spec
         self._seed = seed
         self._rng: np.random.Generator | None = None
 
@@ -24,3 +31,17 @@ class Context:
 
     def __repr__(self) -> str:
         return f"Context(id={self.id}, epoch={self.epoch}, spec={self.spec!r})"
+
+
+class BatchContext(NamedTuple):
+    """For evenfeed's own collate functions and batch transforms.
+
+    It is not an argument, because trainers wrap a `collate_fn` and pass on the samples alone.
+    """
+
+    step: Step | None = None  # A stream does not know the step yet when it collates.
+    backend: Backend = Backend()
+    allocate: Allocate = np.empty
+
+
+batch_context = ContextVar("batch_context", default=BatchContext())  # noqa: B039

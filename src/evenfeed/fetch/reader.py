@@ -1,93 +1,118 @@
-"""Reads samples from a dataset, and names the one that fails."""
+"""Reads samples from a dataset by id, and names the one that fails."""
 
-from collections.abc import Iterator
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from evenfeed.arrays import Allocate, Ids
+from evenfeed.engine.progress import Progress, Stage
 from evenfeed.errors import ConfigError, SampleError, WorkerError
-from evenfeed.fetch.collate import Allocate
-from evenfeed.fetch.columns import BatchDataset, count_rows, map_columns, read_row
-from evenfeed.fetch.framework import Framework
+from evenfeed.fetch.backend import Backend, cell
+from evenfeed.fetch.collate import Staging
 from evenfeed.fetch.seeding import Reseed
-from evenfeed.fetch.staging import Staging
-from evenfeed.fetch.tracker import Stage, Tracker
-from evenfeed.plan.hashing import Ids
+
+
+class BatchDataset(ABC):
+    """One of evenfeed's own datasets, which reads a whole batch at once."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def gather(self, indices: Ids, allocate: Allocate) -> dict[str, Any]:
+        """Arrays and lists, each with one row for each index."""
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        batch = self.gather(np.array([range(len(self))[index]]), np.empty)
+        return {key: column[0] for key, column in batch.items()}
 
 
 class Reader:
-    def __init__(self, dataset: Any, framework: Framework) -> None:
-        if advice := getattr(type(dataset), "_if_wrapped", None):
-            raise ConfigError(f"{dataset!r} must go to the loader as it is. {advice}")
-        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(
-            dataset, str | bytes | type
-        ):
+    """The data that this rank has open, and how to find an id in it.
+
+    Arrays and dicts of arrays are **columns**, from which a batch is gathered in one call. Any
+    other dataset is read through `__getitems__` if it has that, or else sample by sample.
+    """
+
+    def __init__(self, dataset: Any, backend: Backend) -> None:
+        is_indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+        if not is_indexable or isinstance(dataset, str | bytes | type):
             raise ConfigError(
                 f"A {type(dataset).__name__} is not a dataset that can be read by id. Pass an "
-                "object with __len__ and __getitem__, an array, or a dict of arrays. For an "
-                "iterable, give evenfeed.Stream(dataset) to evenfeed.torch.DataLoader."
+                "object with __len__ and __getitem__, an array, or a dict of arrays. Give an "
+                "iterable to the loader as evenfeed.Stream(dataset)."
             )
-        self.dataset, self._framework = dataset, framework
-        self.has_columns = framework.columns(dataset) is not None
+        self.dataset = dataset
+        self.has_columns = backend.columns(dataset) is not None
         self.gathers = self.has_columns or isinstance(dataset, BatchDataset)
-        self._reads_many = isinstance(dataset, BatchDataset) or framework.reads_many(dataset)
+        self._backend = backend
+        self._reads_many = isinstance(dataset, BatchDataset) or backend.reads_many(dataset)
+        self._renumberings: tuple[Callable[[Ids], Ids], ...] = ()
 
     def __len__(self) -> int:
         if self.has_columns:
-            return count_rows(self._framework.columns(self.dataset))
+            return _count_rows(self._backend.columns(self.dataset))
         return len(self.dataset)
 
-    def gather(self, indices: Ids, allocate: Allocate) -> Any:
+    def through(self, renumber: Callable[[Ids], Ids]) -> "Reader":
+        """A reader for other ids, which `renumber` turns into those of this one."""
+        reader = copy.copy(self)
+        vars(reader)["_renumberings"] = (renumber, *self._renumberings)
+        return reader
+
+    def gather(self, ids: Ids, allocate: Allocate) -> Any:
         """A collated batch, straight from the dataset's columns."""
-        framework = self._framework
+        backend = self._backend
+        indices = self._indices(ids)
         if not self.has_columns:
-            return map_columns(framework.adopt, self.dataset.gather(indices, allocate))
-        columns = framework.columns(self.dataset)
-        return map_columns(lambda column: framework.gather(column, indices, allocate), columns)
+            return _map_columns(backend.adopt, self.dataset.gather(indices, allocate))
+        columns = backend.columns(self.dataset)
+        return _map_columns(lambda column: backend.gather(column, indices, allocate), columns)
 
     def read(
         self,
-        indices: Ids,
         ids: Ids,
-        tracker: Tracker,
+        progress: Progress,
         reseed: Reseed | None = None,
         staging: Staging | None = None,
     ) -> Any:
-        """A list of samples, or the whole batch if the dataset's `__getitems__` builds its own.
-
-        `indices` say where the samples are in this dataset, and `ids` name them in errors.
-        """
+        """A list of samples, or the whole batch if the dataset's `__getitems__` builds its own."""
         if not self._reads_many:
-            return self._read_each(indices.tolist(), ids, tracker.follow(ids), reseed, staging)
+            return self._read_each(ids, progress.follow(ids), reseed, staging)
         if reseed is None and len(ids) > 1:
-            return self._read_many(indices, ids)
+            return self._read_many(ids)
         samples = []
-        for row in tracker.follow(ids):
+        for row in progress.follow(ids):
             if reseed is not None:
                 reseed(row)
-            one = self._read_many(indices[row : row + 1], ids[row : row + 1])
+            one = self._read_many(ids[row : row + 1])
             if len(ids) == 1:
                 return one
             if reseed is not None and not is_sample_list(one, 1):
+                # The dataset builds whole batches, so no single sample is being read.
                 reseed(0)
-                tracker.enter(Stage.READING)  # of no single sample
-                return self._read_many(indices, ids)
+                progress.enter(Stage.READING)
+                return self._read_many(ids)
             samples.append(one[0])
         return samples
 
+    def _indices(self, ids: Ids) -> Ids:
+        for renumber in self._renumberings:
+            ids = renumber(ids)
+        return ids
+
     def _read_each(
-        self,
-        indices: list[int],
-        ids: Ids,
-        rows: Iterator[int],
-        reseed: Reseed | None,
-        staging: Staging | None,
+        self, ids: Ids, rows: Iterator[int], reseed: Reseed | None, staging: Staging | None
     ) -> list[Any]:
         dataset = self.dataset
+        indices = self._indices(ids).tolist()
         samples: list[Any] = []
         try:
             if self.has_columns:
-                columns = self._framework.columns(dataset)
+                columns = self._backend.columns(dataset)
                 for row in rows:
                     samples.append(read_row(columns, indices[row]))
             elif reseed is None and staging is None:
@@ -99,22 +124,24 @@ class Reader:
                     if reseed is not None:
                         reseed(row)
                     samples.append(take(dataset[indices[row]]))
-        except WorkerError:  # staging found no memory, which is not the sample's fault
+        except WorkerError:
+            # Staging found no memory, which is not the sample's fault.
             raise
         except Exception as error:
             raise failure("Reading", [int(ids[len(samples)])], error) from error
         return samples
 
-    def _read_many(self, indices: Ids, ids: Ids) -> Any:
+    def _read_many(self, ids: Ids) -> Any:
         try:
             if isinstance(self.dataset, BatchDataset):
-                batch = self.gather(indices, np.empty)
+                batch = self.gather(ids, np.empty)
                 return [{key: batch[key][row] for key in batch} for row in range(len(ids))]
-            return self.dataset.__getitems__(indices.tolist())
+            return self.dataset.__getitems__(self._indices(ids).tolist())
         except Exception as error:
-            for row in range(len(ids)) if len(ids) > 1 else ():
-                # Raises for the sample at fault, if it is a single one.
-                self._read_many(indices[row : row + 1], ids[row : row + 1])
+            if len(ids) > 1:
+                # This raises for the sample at fault, if it is a single one.
+                for row in range(len(ids)):
+                    self._read_many(ids[row : row + 1])
             raise failure("Reading", ids.tolist(), error) from error
 
 
@@ -126,9 +153,63 @@ def is_sample_list(samples: Any, rows: int) -> bool:
 def failure(action: str, ids: list[int], error: Exception) -> SampleError:
     shown = ", ".join(map(str, ids[:16])) + (", ..." if len(ids) > 16 else "")
     subject = f"sample {shown}" if len(ids) == 1 else f"samples {shown}"
-    return SampleError(
+    message = (
         f"{action} {subject} raised {type(error).__name__}: {error}\n"
-        "The loader stays at this batch. Fix the cause and iterate again, or seek() past it."
-        + (' on_error="skip" would leave the sample out.' if len(ids) == 1 else ""),
-        tuple(ids),
+        "The loader stays at this batch. Fix the cause and iterate again, or move on with "
+        "set_epoch or seek."
     )
+    if len(ids) == 1:
+        message += ' on_error="skip" would leave the sample out.'
+    return SampleError(message, tuple(ids))
+
+
+def read_row(columns: Any, index: int) -> Any:
+    """One sample, copied so that a transform that works in place cannot edit the dataset."""
+
+    def read(column: Any) -> Any:
+        value = cell(column, index)
+        if isinstance(value, np.ndarray):
+            return np.array(value)
+        return value.clone() if hasattr(value, "clone") else value
+
+    row = _map_columns(read, columns)
+    return tuple(row) if isinstance(columns, tuple) else row
+
+
+def _map_columns(function: Callable[[Any], Any], columns: Any) -> Any:
+    """Apply `function` to each column. A tuple of columns comes back as a list, as in PyTorch."""
+    if isinstance(columns, tuple):
+        return [function(column) for column in columns]
+    if isinstance(columns, dict):
+        return {
+            key: _map_columns(function, item) if isinstance(item, dict) else function(item)
+            for key, item in columns.items()
+        }
+    return function(columns)
+
+
+def _count_rows(columns: Any) -> int:
+    lengths = dict(_column_lengths(columns, "dataset"))
+    if len(set(lengths.values())) > 1:
+        listed = ", ".join(f"{path} has {length}" for path, length in lengths.items())
+        raise ConfigError(
+            f"The dataset's columns differ in length: {listed}. Give each one row per sample."
+        )
+    return next(iter(lengths.values()), 0)
+
+
+def _column_lengths(columns: Any, path: str) -> Iterator[tuple[str, int]]:
+    is_list = isinstance(columns, Sequence) and not isinstance(columns, str | bytes)
+    if isinstance(columns, dict):
+        for key, item in columns.items():
+            yield from _column_lengths(item, f"{path}[{key!r}]")
+    elif isinstance(columns, tuple) and path == "dataset":
+        for i, item in enumerate(columns):
+            yield from _column_lengths(item, f"{path}[{i}]")
+    elif is_list or getattr(columns, "ndim", 0) > 0:
+        yield path, len(columns)
+    else:
+        raise ConfigError(
+            f"{path} is a {type(columns).__name__}, not an array or list with one row per sample. "
+            "If the dataset is a dict of splits, pass one of them."
+        )

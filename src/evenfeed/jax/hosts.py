@@ -1,24 +1,53 @@
-"""The key-value store of `jax.distributed`, through which hosts compare their loaders."""
+"""How JAX's hosts compare their loaders and count together: through `jax.distributed`'s store."""
 
 import contextlib
+import itertools
+import json
 from typing import Any
 
 import jax
 from jax._src import distributed
 
-from evenfeed.agreement import Peers
-from evenfeed.ranks import Ranks
+from evenfeed.distributed.group import Peers
+from evenfeed.distributed.ranks import Ranks
+
+_GATHER_TIMEOUT_MS = 30 * 60 * 1000
+
+# All hosts gather in the same order, so this count pairs their calls.
+_gathers = itertools.count()
 
 
-def find_hosts(_: Ranks) -> Peers | None:
-    client = distributed.global_state.client
-    if not hasattr(client, "key_value_increment"):  # one host, or an older JAX
-        return None
-    return Peers(_Store(client), Ranks(jax.process_index(), jax.process_count()))
+class JaxGroup:
+    """All hosts. Counting through the store, unlike a collective, never waits for a device."""
+
+    def peers(self, ranks: Ranks) -> Peers | None:
+        client = distributed.global_state.client
+        # One host has no client, and that of an older JAX cannot count.
+        if not hasattr(client, "key_value_increment"):
+            return None
+        return Peers(_Store(client), Ranks(jax.process_index(), jax.process_count()))
+
+    def can_gather(self) -> bool:
+        return distributed.global_state.client is not None
+
+    def gather(self, ranks: Ranks, counts: list[int]) -> list[list[int]]:
+        client = distributed.global_state.client
+        number = next(_gathers)
+        # No host can be two gathers ahead of another, so two folders are enough.
+        folder = f"evenfeed/counts/{number % 2}"
+        client.key_value_set(
+            f"{folder}/{jax.process_index()}",
+            json.dumps([ranks.rank, counts]),
+            allow_overwrite=True,
+        )
+        client.wait_at_barrier(folder, _GATHER_TIMEOUT_MS)
+        # Hosts that hold the same rows are one rank, and report the same counts.
+        by_rank = dict(json.loads(value) for _, value in client.key_value_dir_get(folder))
+        return [by_rank[rank] for rank in range(ranks.world_size)]
 
 
 class _Store:
-    """As much of PyTorch's store as `Agreement` uses. No call waits for another host."""
+    """As much of PyTorch's store as `ConsistencyCheck` uses. No call waits for another host."""
 
     def __init__(self, client: Any) -> None:
         self._client = client
@@ -33,7 +62,8 @@ class _Store:
         return int(self._client.key_value_increment(key, amount))
 
     def compare_set(self, key: str, _: str, value: str) -> bytes:
-        with contextlib.suppress(RuntimeError):  # another host was first
+        # This fails if another host was first.
+        with contextlib.suppress(RuntimeError):
             self._client.key_value_set(key, value)
         return self.get(key)
 

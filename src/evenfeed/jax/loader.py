@@ -1,26 +1,26 @@
 """`Loader` for JAX: the sharding decides which rows this host reads."""
 
-from dataclasses import fields, is_dataclass, replace
+import inspect
+from dataclasses import is_dataclass, replace
 from typing import Any, Literal
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, get_mesh
 
-from evenfeed import options
+from evenfeed import checks, tree
+from evenfeed.config import Config
+from evenfeed.distributed.ranks import ALONE, environment_ranks
 from evenfeed.errors import ConfigError
-from evenfeed.feed import Feed
-from evenfeed.jax.hosts import find_hosts
-from evenfeed.jax.placing import Devices
+from evenfeed.jax.backend import Jax
+from evenfeed.jax.hosts import JaxGroup
 from evenfeed.jax.rows import Rows, find_rows, rows_by_host
-from evenfeed.jax.shapes import SameShapes
+from evenfeed.jax.shapes import ShapeCheck
 from evenfeed.loader import Loader
 from evenfeed.plan.batching import LastBatch
-from evenfeed.plan.hashing import derive_key
-from evenfeed.ranks import ALONE, Ranks, environment_ranks
-from evenfeed.settings import Intent, Settings
-from evenfeed.sources.partitioned import Partitioned
-from evenfeed.sources.presplit import Presplit
+from evenfeed.plan.seeds import derive_key
+from evenfeed.sources.base import as_source
+from evenfeed.sources.stream import as_stream
 
 
 class DataLoader(Loader):
@@ -49,68 +49,73 @@ class DataLoader(Loader):
         seed: Any = 0,
         **loader_options: Any,
     ) -> None:
-        self._pmap = options.one_of("layout", layout, ("jit", "pmap")) == "pmap"
-        if self._pmap and sharding is not None:
+        pmap = checks.one_of("layout", layout, ("jit", "pmap")) == "pmap"
+        if pmap and sharding is not None:
             raise ConfigError('layout="pmap" has one shard for each device. Remove sharding.')
-        self._sharding = None if sharding is None else _check_shardings(sharding)
-        super().__init__(
-            dataset, batch_size, last_batch=last_batch, seed=_check_seed(seed), **loader_options
-        )
-
-    def _open(self, dataset: Any, settings: Settings) -> Feed:
-        intent = settings.intent
-        recipe, skips = settings.recipe, settings.max_skipped is not None
-        by_batch = bool(recipe.collate_fn or recipe.batch_transform or skips)
-        sharding, rows = self._lay_out(alone=intent.ranks is not None, alike=by_batch)
+        # This raises TypeError for a name that is in a Config but is not an argument of Loader.
+        inspect.signature(Loader).bind(dataset, **loader_options)
+        config = Config(
+            batch_size=batch_size, last_batch=last_batch, seed=_check_seed(seed), **loader_options
+        ).checked()
+        data = _on_host(dataset)
+        sharding, rows = _lay_out(sharding, config, pmap=pmap)
         shardings = jax.tree.leaves(sharding)
-        if intent.ranks is None:
+        backend = Jax(sharding, rows, config.mask_key, pmap=pmap)
+
+        if config.ranks is None:
             _require_initialised()
-            intent, settings = _among_hosts(intent, rows, dataset), replace(settings, loss_scale=1)
-            on_all = self._pmap or all(s.mesh.size == jax.device_count() for s in shardings)
-            if on_all and jax.process_count() > 1:
-                intent = replace(intent, find_peers=find_hosts)
-                settings = replace(settings, finish=SameShapes(pmap=self._pmap))
-        elif all(s.is_fully_addressable for s in shardings):
-            intent = replace(intent, shards=rows.shards, held=rows.held)
+            config = _among_hosts(config, rows, data)
+            on_all_hosts = pmap or all(each.mesh.size == jax.device_count() for each in shardings)
+            if on_all_hosts and jax.process_count() > 1:
+                backend.group = JaxGroup()
+                config = replace(config, finish=ShapeCheck(pmap=pmap))
+        elif all(each.is_fully_addressable for each in shardings):
+            config = replace(config, slices=rows.slices, held=rows.held)
         else:
             raise ConfigError(
                 "The sharding spans several hosts, and so decides what each of them reads. Remove "
                 "rank, world_size and distributed=False, or use a mesh of jax.local_devices()."
             )
-        devices = Devices(sharding, rows, recipe.mask_key, pmap=self._pmap)
-        settings = replace(settings, intent=replace(intent, may_split=True), destination=devices)
-        return super()._open(_on_host(dataset), settings)
-
-    def _lay_out(self, *, alone: bool, alike: bool) -> tuple[Any, Rows]:
-        sharding = self._sharding
-        if sharding is None and not (self._pmap or (mesh := get_mesh()).empty):
-            sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-        if sharding is not None:
-            return sharding, find_rows(jax.tree.leaves(sharding), alike=alike)
-        devices = jax.local_devices() if alone or self._pmap else jax.devices()
-        sharding = NamedSharding(Mesh(np.array(devices), ("batch",)), PartitionSpec("batch"))
-        return sharding, rows_by_host() if self._pmap and not alone else find_rows([sharding])
+        self._set_up(dataset, replace(config, backend=backend), data)
 
 
-def _among_hosts(intent: Intent, rows: Rows, dataset: Any) -> Intent:
+def _lay_out(sharding: Any, config: Config, *, pmap: bool) -> tuple[Any, Rows]:
+    """The sharding, given or by default, and the rows of it that this host reads."""
+    if sharding is not None:
+        sharding = _check_shardings(sharding)
+    elif not (pmap or get_mesh().empty):
+        sharding = NamedSharding(get_mesh(), PartitionSpec(get_mesh().axis_names))
+    if sharding is not None:
+        depends_on_batch = bool(config.collate_fn or config.batch_transform or config.skips)
+        return sharding, find_rows(jax.tree.leaves(sharding), alike=depends_on_batch)
+
+    spans_hosts = config.ranks is None
+    devices = jax.devices() if spans_hosts and not pmap else jax.local_devices()
+    sharding = NamedSharding(Mesh(np.array(devices), ("batch",)), PartitionSpec("batch"))
+    if spans_hosts and pmap:
+        return sharding, rows_by_host()
+    return sharding, find_rows([sharding])
+
+
+def _among_hosts(config: Config, rows: Rows, data: Any) -> Config:
     """All hosts plan one global batch, unless the dataset gives each samples of its own."""
-    source = type(dataset).__name__ if isinstance(dataset, Presplit | Partitioned) else None
-    intent = replace(intent, host=jax.process_index())
-    if rows.ranks is None and (source or intent.sizes.batch_size):
+    has_own_samples = as_stream(data) is not None or as_source(data).splits_ranks
+    if rows.ranks is None and (has_own_samples or config.batch_size):
+        cause = f"A {type(data).__name__}" if has_own_samples else "batch_size"
         raise ConfigError(
-            f"{f'A {source}' if source else 'batch_size'} needs hosts that hold equally many rows "
-            "and share either all or none, and this sharding does not give them that. Change it, "
-            "or pass global_batch_size and a dataset that every host can read by id."
+            f"{cause} needs hosts that hold equally many rows and share either all or none, and "
+            "this sharding does not give them that. Change it, or pass global_batch_size and a "
+            "dataset that every host can read by id."
         )
-    if source:
-        return replace(
-            intent, ranks=rows.ranks, shards=len(rows.held), held=(*range(len(rows.held)),)
-        )
-    return replace(intent, ranks=ALONE, shards=rows.shards, held=rows.held)
+    config = replace(config, host=jax.process_index(), averages_ranks=False)
+    if has_own_samples:
+        slices = len(rows.held)
+        return replace(config.split_among(rows.ranks), slices=slices, held=tuple(range(slices)))
+    return replace(config.split_among(ALONE), slices=rows.slices, held=rows.held)
 
 
 def _require_initialised() -> None:
-    launched: Ranks = environment_ranks()
+    launched = environment_ranks()
     if launched.world_size > 1 and jax.process_count() == 1:
         raise ConfigError(
             f"The environment says that this is rank {launched.rank} of {launched.world_size}, but "
@@ -126,10 +131,11 @@ def _on_host(dataset: Any) -> Any:
     return np.asarray(dataset) if isinstance(dataset, jax.Array) else dataset
 
 
-def _check_shardings(tree: Any) -> Any:
+def _check_shardings(given: Any) -> Any:
     def check(sharding: Any) -> Any:
-        if is_dataclass(sharding):  # one that JAX does not know
-            return _check_shardings({f.name: getattr(sharding, f.name) for f in fields(sharding)})
+        if is_dataclass(sharding):
+            # JAX takes a dataclass that is not registered with it for a leaf.
+            return _check_shardings(tree.children(sharding))
         if isinstance(sharding, jax.sharding.SingleDeviceSharding):
             mesh = Mesh(np.array(list(sharding.device_set)), ("batch",))
             return NamedSharding(mesh, PartitionSpec())
@@ -137,10 +143,10 @@ def _check_shardings(tree: Any) -> Any:
             return sharding
         raise ConfigError(
             f"sharding must be a NamedSharding over a mesh of devices, or a tree of them, not "
-            f'{tree!r:.200}. For example: NamedSharding(mesh, PartitionSpec("data")).'
+            f'{given!r:.200}. For example: NamedSharding(mesh, PartitionSpec("data")).'
         )
 
-    return jax.tree.map(check, tree) if jax.tree.leaves(tree) else check(tree)
+    return jax.tree.map(check, given) if jax.tree.leaves(given) else check(given)
 
 
 def _check_seed(seed: Any) -> Any:

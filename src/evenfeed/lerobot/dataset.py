@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed import options
+from evenfeed import checks
+from evenfeed.arrays import Ids
 from evenfeed.errors import ConfigError
 from evenfeed.lerobot.frames import Frames, Selection
 from evenfeed.lerobot.metadata import Metadata, Stats
 from evenfeed.lerobot.video import TOLERANCE, require_pyav
-from evenfeed.plan.hashing import Ids
 from evenfeed.sources.partitioned import Partitioned
 
 _ALWAYS_READ = ("timestamp", "frame_index", "episode_index", "index", "task_index")
@@ -68,8 +68,8 @@ def episodes(
     selection = Selection(
         keys,
         windows,
-        options.integer("drop_n_first_frames", drop_n_first_frames, 0),
-        options.integer("drop_n_last_frames", drop_n_last_frames, 0),
+        checks.integer("drop_n_first_frames", drop_n_first_frames, 0),
+        checks.integer("drop_n_last_frames", drop_n_last_frames, 0),
     )
     if set(keys) & set(meta.videos):
         require_pyav()
@@ -124,7 +124,7 @@ def _window_offsets(meta: Metadata, keys: list[str], key: str, times: Sequence[f
 def _episode_rows(meta: Metadata, episodes: Sequence[int] | None) -> Ids:
     if episodes is None:
         return np.arange(len(meta.lengths))
-    asked = options.counts("episodes", episodes)
+    asked = checks.counts("episodes", episodes)
     unknown = np.setdiff1d(asked, meta.episode_indices)
     if unknown.size:
         raise ConfigError(

@@ -7,14 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from evenfeed.arrays import Allocate, Array, Ids, segment_of, starts_of
 from evenfeed.errors import ConfigError
-from evenfeed.fetch.collate import Allocate, Array
-from evenfeed.fetch.columns import BatchDataset
+from evenfeed.fetch.reader import BatchDataset
 from evenfeed.lerobot.metadata import Metadata, require_file
 from evenfeed.lerobot.tables import load_columns
 from evenfeed.lerobot.video import Decoders
-from evenfeed.plan.hashing import Ids
-from evenfeed.plan.runs import run_of, starts_of
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,7 @@ class Frames(BatchDataset):
         return self._samples
 
     def gather(self, indices: Ids, allocate: Allocate) -> dict[str, Any]:
-        episodes = run_of(self._first_samples, indices)
+        episodes = segment_of(self._first_samples, indices)
         frames = indices - self._first_samples[episodes] + self._selection.drop_first
         first = self._first_frames[episodes]
         last = self._lengths[episodes, None] - 1

@@ -10,9 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from evenfeed.arrays import Array, Ids
 from evenfeed.errors import ConfigError, EvenfeedError
-from evenfeed.fetch.collate import Array
-from evenfeed.plan.hashing import Ids
 
 Stats = dict[str, dict[str, Array]]
 

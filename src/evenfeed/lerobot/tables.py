@@ -11,11 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from evenfeed.arrays import Array, Ids, starts_of
 from evenfeed.errors import ConfigError
-from evenfeed.fetch.collate import Array
 from evenfeed.lerobot.metadata import Metadata, reading
-from evenfeed.plan.hashing import Ids
-from evenfeed.plan.runs import starts_of
 from evenfeed.sources.shared_list import SharedList
 
 _ROWS_PER_READ = 4096

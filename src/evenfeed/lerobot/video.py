@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from evenfeed.arrays import Array
 from evenfeed.errors import ConfigError
-from evenfeed.fetch.collate import Array
 
 TOLERANCE = 1e-4  # LeRobot allows timestamps to differ by this many seconds.
 _OPEN_DECODERS = 16  # Each worker keeps at most this many decoders open.

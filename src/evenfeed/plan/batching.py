@@ -1,104 +1,142 @@
-"""How the positions of an epoch are cut into steps."""
+"""Which positions of an epoch make each step. A batching knows nothing of ranks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-from evenfeed.plan.hashing import Ids
-from evenfeed.plan.split import Split, ceil_div, clamp
+from evenfeed.arrays import Array, ceil_div, segment_of, starts_of
+from evenfeed.plan.order import Order
+from evenfeed.plan.permutation import permute
+from evenfeed.plan.seeds import Label, derive_key
 
 LastBatch = Literal["short", "pad", "drop"]
 FIXED = "fixed"
 
-
-class Cut(NamedTuple):
-    """One step, as one rank sees it.
-
-    The rank's row j is at position `base + (shift + j) % period`, so filler wraps around.
-    """
-
-    size: int  # real samples of all ranks
-    rows: int  # in each block, filler included
-    real: int  # of this rank's rows; they come first
-    base: int
-    shift: int
-    period: int
+_SPANS_AT_ONCE = 256
+_CACHED_CHUNKS = 4  # The trainer and the workers ahead of it are in different chunks.
 
 
-def cut_step(start: int, size: int, shape: int, split: Split) -> Cut:
-    """The one rule: `size` samples from position `start`, in blocks that hold `shape` rows."""
-    rows = split.block_rows(shape)
-    share = rows * split.micro_batches
-    before = split.rank * share
-    return Cut(size, rows, clamp(size - before, share), start, before, size)
+class Span(NamedTuple):
+    """One step: `size` positions from `start`. Only a partial step is below its `full_size`."""
+
+    start: int
+    size: int
+    full_size: int
+    padded: bool
+    spec: Any = None
 
 
 class Batching(Protocol):
-    """A step is named by its offset: how much of the epoch is consumed when it begins."""
+    """Cuts `samples` positions into steps.
 
-    @property
-    def name(self) -> str:
-        """Identifies the batching in a state."""
+    A step is named by its offset, which is how much of the epoch is consumed when it begins.
+    """
 
-    @property
-    def samples(self) -> int: ...
-
-    @property
-    def global_size(self) -> int:
-        """Of the largest step."""
-
-    @property
-    def last_batch(self) -> LastBatch: ...
-
-    @property
-    def stride(self) -> int:
-        """How far a step moves the offset."""
-
-    @property
-    def lengths(self) -> NDArray[Any] | None:
-        """The tokens in each sample, by id, if they are known."""
+    name: str
+    samples: int
+    global_size: int  # This is the size of the largest step.
+    last_batch: LastBatch
+    stride: int  # Each step moves the offset this far.
+    lengths: Array | None  # These are the tokens of each id, if they are known.
 
     def steps_after(self, offset: int) -> int: ...
 
-    def cut(self, epoch: int, offset: int, split: Split) -> Cut: ...
-
-    def positions(self, epoch: int, offset: int) -> Ids:
-        """Those of the step's real samples, in the order of the ranks."""
-
-    def spec(self, epoch: int, offset: int) -> Any: ...
+    def span(self, epoch: int, offset: int) -> Span: ...
 
 
-@dataclass(frozen=True)
+@dataclass
 class FixedBatches:
-    """Steps of `global_size` samples over the first `samples` positions of the order."""
+    """Steps of one size. An offset counts positions, so it outlives a change of that size."""
 
     samples: int
     global_size: int
     last_batch: LastBatch
+    name: str = FIXED
+    lengths: Array | None = None
 
-    name = FIXED
-    lengths = None
-
-    @property
-    def stride(self) -> int:
-        return self.global_size
+    def __post_init__(self) -> None:
+        self.stride = self.global_size
 
     def steps_after(self, offset: int) -> int:
-        return self._steps_in(self.samples - offset)
+        return _count_steps(max(self.samples - offset, 0), self.global_size, self.last_batch)
 
-    def cut(self, epoch: int, offset: int, split: Split) -> Cut:
+    def span(self, epoch: int, offset: int) -> Span:
         size = min(self.global_size, self.samples - offset)
-        return cut_step(offset, size, self.global_size if self.last_batch == "pad" else size, split)
+        return Span(offset, size, self.global_size, self.last_batch == "pad")
 
-    def positions(self, epoch: int, offset: int) -> Ids:
-        return np.arange(offset, min(offset + self.global_size, self.samples), dtype=np.int64)
 
-    def spec(self, epoch: int, offset: int) -> None:
-        return None
+class Bucket(NamedTuple):
+    samples: int
+    global_size: int
+    spec: Any
 
-    def _steps_in(self, positions: int) -> int:
-        if self.last_batch == "drop":
-            return max(positions, 0) // self.global_size
-        return ceil_div(max(positions, 0), self.global_size)
+
+class BucketBatches:
+    """Steps of varying size. An offset counts steps.
+
+    The buckets lie end to end in the order, and so do their steps. A keyed permutation shuffles
+    those steps, so their number is known ahead and any of them is found at once.
+    """
+
+    stride = 1
+
+    def __init__(
+        self,
+        name: str,
+        buckets: Sequence[Bucket],
+        order: Order,
+        last_batch: LastBatch,
+        *,
+        keeps_last: bool = False,
+        lengths: Array | None = None,
+    ) -> None:
+        """With `keeps_last`, the last bucket is not shuffled with the others."""
+        self.name = name
+        self.buckets = buckets
+        self.last_batch = last_batch
+        self.lengths = lengths
+        self.samples = sum(bucket.samples for bucket in buckets)
+        self.global_size = max(bucket.global_size for bucket in buckets)
+
+        steps = [_count_steps(bucket.samples, bucket.global_size, last_batch) for bucket in buckets]
+        shuffled = steps[:-1] if keeps_last else steps
+        self._steps = sum(steps)
+        self._shuffled_steps = sum(shuffled) if order.shuffle else 0
+        self._first_steps = starts_of(np.array(steps, np.int64))
+        self._starts = starts_of(np.array([bucket.samples for bucket in buckets])).tolist()
+        self._seed = order.seed
+        self._chunks: dict[tuple[int, int], list[tuple[int, int]]] = {}
+
+    def steps_after(self, offset: int) -> int:
+        return max(self._steps - offset, 0)
+
+    def span(self, epoch: int, offset: int) -> Span:
+        within = offset % _SPANS_AT_ONCE
+        key = (epoch, offset - within)
+        chunks = self._chunks
+        chunk = chunks.get(key)
+        if chunk is None:
+            chunk = self._find_steps(*key)
+            # Threads share this cache. Replacing the dict needs no lock, unlike editing it.
+            self._chunks = dict([*chunks.items(), (key, chunk)][-_CACHED_CHUNKS:])
+        number, step = chunk[within]
+        samples, full_size, spec = self.buckets[number]
+        taken = step * full_size
+        size = min(full_size, samples - taken)
+        return Span(self._starts[number] + taken, size, full_size, self.last_batch == "pad", spec)
+
+    def _find_steps(self, epoch: int, first: int) -> list[tuple[int, int]]:
+        """For the offsets from `first` on, each one's bucket and its step within that bucket."""
+        steps = np.arange(first, min(first + _SPANS_AT_ONCE, self._steps), dtype=np.int64)
+        moves = steps < self._shuffled_steps
+        key = derive_key(self._seed, epoch, Label.STEPS)
+        steps[moves] = permute(steps[moves], self._shuffled_steps, key)
+        buckets = segment_of(self._first_steps, steps)
+        within = steps - self._first_steps[buckets]
+        return list(zip(buckets.tolist(), within.tolist(), strict=True))
+
+
+def _count_steps(samples: int, size: int, last_batch: LastBatch) -> int:
+    return samples // size if last_batch == "drop" else ceil_div(samples, size)

@@ -1,106 +1,163 @@
-"""The order and batching of a dataset in groups, of which each rank opens only some.
+"""The order and sharding of a dataset in groups, of which each rank opens only some.
 
-The groups are laid end to end, in a seeded order, and that **line** is cut into as many lanes as
-the global batch has rows. Row j of every step draws from lane j, so a rank needs only the groups
-that its rows' lanes touch, and a step is the same on any number of ranks.
+The groups are laid end to end in a seeded order, and that **line** is cut into equal **lanes**.
+Position p draws from lane `p % lanes`, and a step's rows are sorted by lane before they are dealt
+to the ranks. A rank therefore needs only the groups that its lanes touch, and a step is the same
+on any number of ranks.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
-from evenfeed.plan.batching import Cut, FixedBatches
-from evenfeed.plan.hashing import Ids, derive_key, digest, hash_counters
-from evenfeed.plan.order import Order
+from evenfeed.arrays import Array, Ids, SegmentMap, ceil_div, clamp, segment_of, starts_of
+from evenfeed.plan.batching import Span
+from evenfeed.plan.order import Order, WeightedOrder, cumulative_shares
 from evenfeed.plan.permutation import permute, permute_each
-from evenfeed.plan.runs import run_of, starts_of
-from evenfeed.plan.split import Split, clamp
+from evenfeed.plan.seeds import Label, derive_key, digest, hash_counters
+from evenfeed.plan.sharding import RankRows, Sharding, Split
 
 
-def own_lanes(lanes: int, samples: int, split: Split) -> range:
-    """The lanes of a rank's rows that hold any sample; else the first, to make filler of."""
-    share = split.block_rows(lanes) * split.micro_batches
+class Lanes(Sharding):
+    """Every step has its full shape, so that a lane stays with its rank."""
+
+    fixes_step_size = True
+
+    def __init__(self, length: int, step_sizes: tuple[int, ...], split: Split) -> None:
+        """`length` is how many positions the lanes have between them."""
+        self.length = length
+        # With this many lanes, a full step of any size takes equally many rows from each.
+        self.count = math.gcd(*step_sizes)
+        touched = []
+        for size in step_sizes:
+            rows = _own_rows(size, split)
+            depth = size // self.count
+            if rows:
+                touched += [rows.start // depth, ceil_div(rows.stop, depth)]
+        own = range(min(touched, default=0), min(max(touched, default=0), length))
+        # A rank with no sample of its own makes its filler from the first lane.
+        self.own = own or range(1)
+
+    def starts(self, lanes: Ids) -> Ids:
+        """Where lanes begin on the line. The first lanes are one longer than the rest."""
+        size, longer = divmod(self.length, self.count)
+        return lanes * size + np.minimum(lanes, longer)
+
+    def rows(self, span: Span, split: Split) -> RankRows:
+        own = _own_rows(span.full_size, split)
+        real = len(own) if span.size == span.full_size else len(self._real_positions(span, own))
+        return RankRows(span.size, split.batch_rows(span.full_size), real)
+
+    def positions(self, span: Span, split: Split, per_batch: int, rows: Ids) -> Ids:
+        # Filler repeats the rank's own rows, or else the start of its lanes. Nothing else is open.
+        real = self._real_positions(span, _own_rows(span.full_size, split))
+        if len(real):
+            return real[rows % len(real)]
+        return self.own.start + rows % len(self.own)
+
+    def step_positions(self, span: Span) -> Ids:
+        return self._real_positions(span, range(span.full_size))
+
+    def _real_positions(self, span: Span, rows: range) -> Ids:
+        lanes, depths = np.divmod(np.arange(rows.start, rows.stop), span.full_size // self.count)
+        offsets: Ids = depths * self.count + lanes
+        return span.start + offsets[offsets < span.size]
+
+
+def _own_rows(size: int, split: Split) -> range:
+    """The rank's real rows in a full step."""
+    share = split.batch_rows(size) * split.micro_batches
     first = split.rank * share
-    return range(first, min(first + share, lanes, samples)) or range(1)
+    return range(first, first + clamp(size - first, share))
 
 
 @dataclass(frozen=True, eq=False)
 class LaneOrder(Order):
+    """Every id once. The line is the same in each epoch, so that groups are opened only once."""
+
     group_sizes: Ids
-    lanes: int
-    split: Split
+    lanes: Lanes
 
     @cached_property
-    def source(self) -> str:
-        return f"partitioned in {len(self.group_sizes)} groups ({digest(self.group_sizes)})"
+    def name(self) -> str:
+        return _describe_groups(self.group_sizes)
 
     @cached_property
     def groups(self) -> Ids:
-        """Those that this rank opens, in their numbered order."""
-        own = own_lanes(self.lanes, self.length, self.split)
-        start, stop = self._lane_starts(np.array([own.start, own.stop]))
-        first, last = run_of(self._line_starts, np.array([start, stop - 1]))
+        """The groups that this rank opens, in ascending order."""
+        first, last = segment_of(self._line_to_ids.starts, self._own_ends())
         touched = np.sort(self._line[first : last + 1])
-        groups: Ids = touched[self.group_sizes[touched] > 0]
-        return groups
+        return touched[self.group_sizes[touched] > 0]
 
     def ids(self, epoch: int, positions: Ids) -> Ids:
-        depths, lanes = np.divmod(positions, self.lanes)
+        depths, lanes = np.divmod(positions, self.lanes.count)
         if self.shuffle:
-            keys = hash_counters(derive_key(self.seed, epoch, "lane"), lanes)
-            size, longer = divmod(self.length, self.lanes)
+            keys = hash_counters(derive_key(self.seed, epoch, Label.LANE), lanes)
+            size, longer = divmod(self.length, self.lanes.count)
             for chosen, lane_size in ((lanes < longer, size + 1), (lanes >= longer, size)):
                 depths[chosen] = permute_each(depths[chosen], lane_size, keys[chosen])
-        places = self._lane_starts(lanes) + depths
-        at = run_of(self._line_starts, places)
-        ids: Ids = self._first_ids[self._line[at]] + places - self._line_starts[at]
-        return ids
+        return self._line_to_ids(self.lanes.starts(lanes) + depths)
 
-    def indices(self, ids: Ids) -> Ids:
-        first_ids, first_indices = self._opened
-        at = run_of(first_ids, ids)
-        indices: Ids = first_indices[at] + ids - first_ids[at]
-        return indices
-
-    def _lane_starts(self, lanes: Ids) -> Ids:
-        size, longer = divmod(self.length, self.lanes)
-        return lanes * size + np.minimum(lanes, longer)
+    def _own_ends(self) -> Ids:
+        """The first and the last place on the line that this rank can reach."""
+        own = self.lanes.own
+        first, stop = self.lanes.starts(np.array([own.start, own.stop]))
+        return np.array([first, stop - 1])
 
     @cached_property
     def _line(self) -> Ids:
-        """The same in every epoch, so that groups are opened once."""
         groups = np.arange(len(self.group_sizes))
-        return (
-            permute(groups, len(groups), derive_key(self.seed, "line")) if self.shuffle else groups
-        )
+        if not self.shuffle:
+            return groups
+        return permute(groups, len(groups), derive_key(self.seed, Label.LINE))
 
     @cached_property
-    def _line_starts(self) -> Ids:
-        return starts_of(self.group_sizes[self._line])
+    def _line_to_ids(self) -> SegmentMap:
+        first_ids = starts_of(self.group_sizes)
+        return SegmentMap(starts_of(self.group_sizes[self._line]), first_ids[self._line])
+
+
+@dataclass(frozen=True, eq=False)
+class WeightedLaneOrder(LaneOrder):
+    """Weighted draws with replacement, by stratified sampling.
+
+    The line is cut by weight, not by samples. Each lane holds as large a share of the weight as it
+    has of the draws, so every sample is drawn as often as without lanes, on average.
+    """
+
+    weighted: WeightedOrder
 
     @cached_property
-    def _first_ids(self) -> Ids:
-        return starts_of(self.group_sizes)
+    def name(self) -> str:
+        return f"{self.weighted.name}, {_describe_groups(self.group_sizes)}"
+
+    def ids(self, epoch: int, positions: Ids) -> Ids:
+        lanes = positions % self.lanes.count
+        low = self.lanes.starts(lanes)
+        high = self.lanes.starts(lanes + 1)
+        points = low + self.weighted.uniform(epoch, positions) * (high - low)
+        # Rounding must not carry a draw into the next lane, whose group may be on another rank.
+        places = np.minimum(self._place(points, "right"), self._place(high, "left"))
+        return self._line_to_ids(places)
+
+    def draws(self, positions: Ids, ids: Ids) -> Ids:
+        return positions
+
+    def _own_ends(self) -> Ids:
+        first, last = super()._own_ends()
+        return np.array([self._place(first, "right"), self._place(last + 1, "left")])
+
+    def _place(self, draws: Array, side: Literal["left", "right"]) -> Ids:
+        """Where on the line the weight of that many draws is used up."""
+        return np.searchsorted(self._cumulative, draws / self.lanes.length, side)
 
     @cached_property
-    def _opened(self) -> tuple[Ids, Ids]:
-        return self._first_ids[self.groups], starts_of(self.group_sizes[self.groups])
+    def _cumulative(self) -> Array:
+        return cumulative_shares(self.weighted.weights[self._line_to_ids(np.arange(self.length))])
 
 
-@dataclass(frozen=True)
-class LaneBatches(FixedBatches):
-    """Every step has the full shape, so that a row stays with its rank."""
-
-    length: int  # of the line; `samples` is less if a sampler drops some
-
-    def cut(self, epoch: int, offset: int, split: Split) -> Cut:
-        size, rows = (
-            min(self.global_size, self.samples - offset),
-            split.block_rows(self.global_size),
-        )
-        share = rows * split.micro_batches
-        real = clamp(size - split.rank * share, share)
-        # Filler repeats the rank's own rows, or those of the first step: it has no others open.
-        own = own_lanes(self.global_size, self.length, split)
-        return Cut(size, rows, real, own.start + (offset if real else 0), 0, real or len(own))
+def _describe_groups(sizes: Ids) -> str:
+    return f"partitioned in {len(sizes)} groups ({digest(sizes)})"

@@ -1,31 +1,114 @@
-"""The order of an epoch: which id stands at each position."""
+"""The order of an epoch: which sample is at each position."""
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from functools import cached_property
 
-from evenfeed.plan.hashing import Ids, derive_key
-from evenfeed.plan.permutation import permute
+import numpy as np
+
+from evenfeed.arrays import Array, Ids
+from evenfeed.errors import ConfigError
+from evenfeed.plan.permutation import permute, permute_within
+from evenfeed.plan.seeds import Label, derive_key, digest, hash_counters, to_uniform
 
 
-@dataclass(frozen=True)
-class Order:
+@dataclass(frozen=True, eq=False)
+class Order(ABC):
+    """Maps the positions of an epoch to ids. Every method is a pure function of its arguments."""
+
     length: int
     seed: int
     shuffle: bool
 
     @property
-    def source(self) -> str:
-        """Names the kind of order in a state."""
-        return "indexed"
+    @abstractmethod
+    def name(self) -> str:
+        """A state's "source". It must differ between orders that give different samples."""
 
-    def ids(self, epoch: int, positions: Ids) -> Ids:
-        if not self.shuffle:
-            return positions
-        return permute(positions, self.length, derive_key(self.seed, epoch, "order"))
-
-    def indices(self, ids: Ids) -> Ids:
-        """Where samples are in this rank's dataset."""
-        return ids
+    @abstractmethod
+    def ids(self, epoch: int, positions: Ids) -> Ids: ...
 
     def draws(self, positions: Ids, ids: Ids) -> Ids:
         """What seeds each row's augmentation: its id, unless an epoch may repeat ids."""
         return ids
+
+    def by_bucket(self, members: Ids, counts: Ids) -> "Order":
+        """This order with its samples sorted into buckets, if the source allows that."""
+        raise ConfigError(
+            "TokenBudget and Buckets sort all samples ahead, so every rank must be able to read "
+            f"each of them once an epoch. This source ({self.name}) has its own order. Use a "
+            "Schedule or global_batch_size, or give every rank the whole dataset, unwrapped."
+        )
+
+
+class IndexOrder(Order):
+    """Every id once, in a uniform shuffle or in the dataset's own order."""
+
+    name = "indexed"
+
+    def ids(self, epoch: int, positions: Ids) -> Ids:
+        if not self.shuffle:
+            return positions
+        return permute(positions, self.length, derive_key(self.seed, epoch, Label.ORDER))
+
+    def by_bucket(self, members: Ids, counts: Ids) -> Order:
+        return BucketOrder(self.length, self.seed, self.shuffle, members, counts)
+
+
+@dataclass(frozen=True, eq=False)
+class BucketOrder(Order):
+    """`members` lists the ids bucket by bucket, and each bucket is shuffled within itself."""
+
+    members: Ids
+    counts: Ids
+
+    name = IndexOrder.name
+
+    def ids(self, epoch: int, positions: Ids) -> Ids:
+        if self.shuffle:
+            positions = permute_within(positions, self.counts, self.seed, epoch, Label.BUCKET)
+        return self.members[positions]
+
+
+@dataclass(frozen=True, eq=False)
+class WeightedOrder(Order):
+    """`count` weighted random draws an epoch."""
+
+    weights: Array
+    count: int
+    replacement: bool
+    _latest_ranking: dict[int, Ids] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def name(self) -> str:
+        kind = "with" if self.replacement else "without"
+        return f"{self.count} weighted draws {kind} replacement ({digest(self.weights)})"
+
+    def ids(self, epoch: int, positions: Ids) -> Ids:
+        if self.replacement:
+            return np.searchsorted(self._cumulative, self.uniform(epoch, positions), "right")
+        ranking = self._latest_ranking.get(epoch)
+        if ranking is None:
+            # This is Efraimidis-Spirakis sampling: sort by exponential variates over the weights.
+            candidates = np.flatnonzero(self.weights)
+            keys = -np.log1p(-self.uniform(epoch, candidates)) / self.weights[candidates]
+            ranking = candidates[np.argsort(keys, kind="stable")[: self.count]]
+            self._latest_ranking.clear()
+            self._latest_ranking[epoch] = ranking
+        return ranking[positions]
+
+    def draws(self, positions: Ids, ids: Ids) -> Ids:
+        return positions
+
+    def uniform(self, epoch: int, counters: Ids) -> Array:
+        return to_uniform(hash_counters(derive_key(self.seed, epoch, Label.DRAW), counters))
+
+    @cached_property
+    def _cumulative(self) -> Array:
+        return cumulative_shares(self.weights)
+
+
+def cumulative_shares(weights: Array) -> Array:
+    """Running sums that end at 1. Scaling first keeps them from overflowing."""
+    sums = np.cumsum(weights / weights.max())
+    return np.asarray(sums / sums[-1])

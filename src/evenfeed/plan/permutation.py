@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from evenfeed.plan.hashing import Ids, Words, derive_key, hash_counters, mix
-from evenfeed.plan.runs import run_of, starts_of
+from evenfeed.arrays import Ids, segment_of, starts_of
+from evenfeed.plan.seeds import Words, derive_key, hash_counters, mix
 
 # A Feistel network on halves of a few bits is far from uniform. Sorting by hash is exactly so.
 _LARGEST_SORTED = 4096
-_LARGEST_SORTED_EACH = 64  # here each key costs a sort
+_LARGEST_SORTED_EACH = 64  # This limit is lower because each key costs a sort.
 _ROUNDS = 8
 _HALF_WORD = np.uint64(32)
 
@@ -24,12 +24,15 @@ def permute(positions: Ids, size: int, key: int) -> Ids:
 
 
 def permute_within(positions: Ids, sizes: Ids, *purpose: int | str) -> Ids:
-    """Shuffle each of several runs, which lie end to end, within itself."""
+    """Shuffle each of several segments, which lie end to end, within itself."""
     starts = starts_of(sizes)
-    permuted, runs = np.empty_like(positions), run_of(starts, positions)
-    for run in np.unique(runs).tolist():
-        start, inside, key = starts[run], runs == run, derive_key(*purpose, run)
-        permuted[inside] = start + permute(positions[inside] - start, int(sizes[run]), key)
+    segments = segment_of(starts, positions)
+    permuted = np.empty_like(positions)
+    for segment in np.unique(segments).tolist():
+        start = starts[segment]
+        inside = segments == segment
+        key = derive_key(*purpose, segment)
+        permuted[inside] = start + permute(positions[inside] - start, int(sizes[segment]), key)
     return permuted
 
 
@@ -45,23 +48,24 @@ def permute_each(positions: Ids, size: int, keys: Words) -> Ids:
 def _walk(positions: Ids, size: int, round_keys: Words) -> Ids:
     """`round_keys` has a row for each round, and one column or one for each position."""
     values = _feistel(positions.astype(np.uint64), size, round_keys)
-    # The network's domain is a little larger than size. Following a stray value's cycle
-    # until it comes back into range keeps the map a bijection.
-    strays = np.flatnonzero(values >= np.uint64(size))
-    while strays.size:
-        keys = round_keys if round_keys.shape[1] == 1 else round_keys[:, strays]
-        values[strays] = _feistel(values[strays], size, keys)
-        strays = strays[values[strays] >= np.uint64(size)]
+    # The network's domain is a little larger than size. Cycle walking permutes a value again
+    # until it is in range, which keeps the map a bijection.
+    outside = np.flatnonzero(values >= np.uint64(size))
+    while outside.size:
+        keys = round_keys if round_keys.shape[1] == 1 else round_keys[:, outside]
+        values[outside] = _feistel(values[outside], size, keys)
+        outside = outside[values[outside] >= np.uint64(size)]
     return values.view(np.int64)
 
 
 def _feistel(values: Words, size: int, round_keys: Words) -> Words:
     """Permute the smallest grid of (high, low) pairs that holds `size` values.
 
-    The high half has any radix, not only a power of two, so few values stray.
+    The high half has any radix, not only a power of two, so few values fall outside.
     """
     width = (size - 1).bit_length() // 2
-    low_bits, low_mask = np.uint64(width), np.uint64((1 << width) - 1)
+    low_bits = np.uint64(width)
+    low_mask = np.uint64((1 << width) - 1)
     radix = np.uint64(((size - 1) >> width) + 1)
 
     def for_high(low: Words, key: Words) -> Words:
@@ -74,10 +78,11 @@ def _feistel(values: Words, size: int, round_keys: Words) -> Words:
     count = max(int(radix), 1 << width)
     few = round_keys.shape[1] == 1 and count < len(values) // 2
     halves = np.arange(count, dtype=np.uint64) if few else None
-    high, low = values >> low_bits, values & low_mask
+    high = values >> low_bits
+    low = values & low_mask
     for high_key, low_key in zip(round_keys[::2], round_keys[1::2], strict=True):
         high += _each(for_high, low, high_key, halves)
-        # Modulo without a division: below the radix, the difference wraps to a huge number.
+        # This is a modulo without division: below the radix, the difference wraps around.
         np.minimum(high, high - radix, out=high)
         low ^= _each(for_low, high, low_key, halves)
     permuted: Words = high << low_bits | low

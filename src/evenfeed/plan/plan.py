@@ -1,4 +1,4 @@
-"""An order, a batching and a split, joined to say what any batch of any rank holds.
+"""Joins an order, a batching and a sharding, to say what any batch of this rank holds.
 
 Kinds of index:
     id        a sample's index in the dataset
@@ -7,109 +7,212 @@ Kinds of index:
     step      a global batch within an epoch: one optimiser update
     index     one rank's batch within an epoch: step * micro_batches + part
     update    a step counted from the start of training
-    number    one rank's batch counted from the start of training: epoch * len + index
 """
 
 import itertools
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from evenfeed.arrays import Array, Ids, clamp
 from evenfeed.errors import ConfigError
-from evenfeed.plan.batching import Batching, Cut, FixedBatches
-from evenfeed.plan.hashing import Ids
+from evenfeed.plan.batching import FIXED, Batching, Span
 from evenfeed.plan.order import Order
-from evenfeed.plan.split import Split, clamp
+from evenfeed.plan.seeds import Label, derive_key, hash_counters, to_uniform
+from evenfeed.plan.sharding import Sharding, Split
 
-# Ids are worked out for a run of steps at once, which spreads NumPy's cost per call.
-_RUN_ROWS = 8192
-_RUN_STEPS = 256
+# Ids are computed for a chunk of steps at once, which spreads NumPy's cost per call.
+_CHUNK_ROWS = 8192
+_CHUNK_STEPS = 256
+_CACHED_CHUNKS = 2
+
+# This is the largest float32 below 1, so a draw stays inside [0, 1) when it is narrowed.
+_BELOW_ONE = 1 - 2.0**-24
 
 
-class Mark(NamedTuple):
+class Layout(NamedTuple):
+    """What a source contributes to a plan. `samples` counts an epoch's real rows on all ranks."""
+
+    order: Order
+    sharding: Sharding
+    samples: int
+
+
+class PlanPosition(NamedTuple):
     """A place between two steps, in terms that outlive a change of batch size."""
 
     epoch: int = 0
-    offset: int = 0  # positions consumed in this epoch; steps, if they vary in size
+    offset: int = 0
     update: int = 0
 
 
+class BatchRecord(NamedTuple):
+    """The facts about one batch of this rank. A `Step` shows them to the caller."""
+
+    epoch: int
+    batch_index: int
+    update: int
+    global_size: int
+    rows: int
+    real: int  # The real rows come first, and the filler after them.
+    full_rows: int
+    is_last: bool
+    spec: Any
+    seed: int
+    split: Split
+    # Most callers never ask for these two, so they are computed on demand.
+    ids_and_draws: Callable[[], tuple[Ids, Ids]]
+    count_tokens: Callable[[], int] | None
+    bookmark: Any  # The feed finds the state after this batch from it.
+
+    def with_rows(self, ids: Ids, draws: Ids, real: int) -> "BatchRecord":
+        return self._replace(rows=len(ids), real=real, ids_and_draws=constant(ids, draws))
+
+    def random(self, n: int, key: str | int) -> Array:
+        step_key = derive_key(self.seed, self.epoch, Label.STEP_RANDOM, key)
+        row_keys = hash_counters(step_key, self.ids_and_draws()[1])
+        words = hash_counters(row_keys[:, None], np.arange(n, dtype=np.int64))
+        return np.minimum(to_uniform(words), _BELOW_ONE)
+
+
+def constant(ids: Ids, draws: Ids) -> Callable[[], Any]:
+    """A function that returns known ids and draws. Unlike a lambda, it can be pickled."""
+    return partial(tuple, (ids, draws))
+
+
 class Plan:
-    """Steps are laid out from `origin`: the start of training, or where it was resized."""
+    """A pure function from (epoch, index) to a batch's rows.
+
+    Steps are counted from `origin`, which is the start of training, or the place where the batch
+    size or the dataset's length last changed.
+    """
 
     def __init__(
-        self, order: Order, batching: Batching, split: Split, origin: Mark | None = None
+        self, layout: Layout, batching: Batching, split: Split, origin: PlanPosition | None = None
     ) -> None:
-        self.order, self.batching, self.split = order, batching, split
-        self.origin = origin or Mark()
+        self.layout = layout
+        self.order = layout.order
+        self.sharding = layout.sharding
+        self.batching = batching
+        self.split = split
+        self.origin = origin or PlanPosition()
         self.steps = batching.steps_after(0)
         self.batches = self.steps * split.micro_batches
-        self.full_rows = split.block_rows(batching.global_size) // split.shards * len(split.held)
+        self.full_rows = split.count_held(split.batch_rows(batching.global_size), 0)[0]
+
         # The rest of a resized epoch is numbered so that it ends where every epoch ends.
         self._first_step = self.steps - batching.steps_after(self.origin.offset)
-        plain = type(batching) is FixedBatches and batching.global_size % split.pieces == 0
-        self._full_batches = self.batches - split.micro_batches if plain else 0  # come first
+        # In the commonest plan, all steps but the last are full and alike, which is much quicker.
+        is_regular = (
+            batching.name == FIXED
+            and type(self.sharding) is Sharding
+            and batching.global_size % split.divisor == 0
+        )
+        self._regular_steps = self.steps - 1 if is_regular else 0
         rank_rows = self.full_rows * split.micro_batches
-        self._run_steps = min(max(_RUN_ROWS // rank_rows, 1), _RUN_STEPS)
-        self._runs: dict[tuple[int, int], list[tuple[Ids, Ids]]] = {}
+        self._chunk_steps = min(max(_CHUNK_ROWS // rank_rows, 1), _CHUNK_STEPS)
+        self._chunks: dict[tuple[int, int], list[tuple[Ids, Ids]]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_runs": {}}
+        return {**self.__dict__, "_chunks": {}}
 
-    @property
-    def seed(self) -> int:
-        return self.order.seed
+    # Batches
 
-    def size(self, epoch: int, step: int) -> int:
-        return self._cut(epoch, step).size
-
-    def rows(self, epoch: int, index: int) -> tuple[int, int]:
-        """How many rows a batch has, and how many are real. Its filler comes after those."""
-        if index < self._full_batches:
-            return self.full_rows, self.full_rows
-        step, part = divmod(index, self.split.micro_batches)
-        cut = self._cut(epoch, step)
-        rows, real = self.split.rows_held(cut.rows, clamp(cut.real - part * cut.rows, cut.rows))
-        return self.split.rows_kept(rows, real), real
-
-    def is_last(self, epoch: int, index: int) -> bool:
-        return index + 1 == self.batches
-
-    def ids(self, epoch: int, index: int) -> Ids:
-        return self.ids_and_draws(epoch, index)[0]
-
-    def draws(self, epoch: int, index: int) -> Ids:
-        return self.ids_and_draws(epoch, index)[1]
+    def record(self, epoch: int, index: int) -> BatchRecord:
+        split = self.split
+        step, part = divmod(index, split.micro_batches)
+        if step < self._regular_steps:
+            global_size = self.batching.global_size
+            rows = real = self.full_rows
+            spec = None
+        else:
+            span = self.span(epoch, step)
+            global_size, per_batch, rank_real = self.sharding.rows(span, split)
+            rows, real = split.count_held(per_batch, clamp(rank_real - part * per_batch, per_batch))
+            rows = split.rows_kept(rows, real)
+            spec = span.spec
+        has_lengths = self.batching.lengths is not None
+        return BatchRecord(
+            epoch,
+            index,
+            self.update(epoch, step),
+            global_size,
+            rows,
+            real,
+            self.full_rows,
+            index + 1 == self.batches,
+            spec,
+            self.order.seed,
+            split,
+            partial(self.ids_and_draws, epoch, index),
+            partial(self._count_tokens, epoch, step) if has_lengths else None,
+            self,
+        )
 
     def ids_and_draws(self, epoch: int, index: int) -> tuple[Ids, Ids]:
-        """Those of one of this rank's batches, filler included; read-only."""
+        """Those of one of this rank's batches, filler included. The ids are read-only."""
         step, part = divmod(index, self.split.micro_batches)
-        skipped = self._skipped(epoch)
-        within = (step - skipped) % self._run_steps
-        key, runs = (epoch, step - within), self._runs
-        run = runs.get(key)
-        if run is None:
-            run = self._run_ids(*key)
-            # Threads straddle two runs, so keep two. Rebinding the dict needs no lock.
-            self._runs = dict([*list(runs.items())[-1:], (key, run)])
-        if index < self._full_batches and self.split.micro_batches == 1:
-            return run[within]
-        ids, draws = run[within]
+        first_step = self._first_step if epoch == self.origin.epoch else 0
+        within = (step - first_step) % self._chunk_steps
+        key = (epoch, step - within)
+        chunks = self._chunks
+        chunk = chunks.get(key)
+        if chunk is None:
+            chunk = self._compute_chunk(*key)
+            # Threads share this cache. Replacing the dict needs no lock, unlike editing it.
+            self._chunks = dict([*chunks.items(), (key, chunk)][-_CACHED_CHUNKS:])
+        if self.split.micro_batches == 1 and not self.split.trims_filler:
+            return chunk[within]
+        ids, draws = chunk[within]
         rows = len(ids) // self.split.micro_batches
-        kept = self.rows(epoch, index)[0] if self.split.trims_filler else rows
+        kept = self.record(epoch, index).rows if self.split.trims_filler else rows
         batch = slice(part * rows, part * rows + kept)
         return ids[batch], draws[batch]
 
+    def span(self, epoch: int, step: int) -> Span:
+        return self.batching.span(epoch, self._offset(epoch, step))
+
     def step_ids(self, epoch: int, step: int) -> Ids:
         """The real ids of all ranks."""
-        return self.order.ids(epoch, self.batching.positions(epoch, self._offset(epoch, step)))
+        return self.order.ids(epoch, self.sharding.step_positions(self.span(epoch, step)))
 
-    def spec(self, epoch: int, step: int) -> Any:
-        return self.batching.spec(epoch, self._offset(epoch, step))
+    def _count_tokens(self, epoch: int, step: int) -> int:
+        assert self.batching.lengths is not None
+        return int(self.batching.lengths[self.step_ids(epoch, step)].sum())
 
-    def tokens(self, epoch: int, step: int) -> int | None:
-        lengths = self.batching.lengths
-        return None if lengths is None else int(lengths[self.step_ids(epoch, step)].sum())
+    def _compute_chunk(self, epoch: int, first: int) -> list[tuple[Ids, Ids]]:
+        """This rank's ids and draws in each step of the chunk that begins at step `first`."""
+        steps = range(first, min(first + self._chunk_steps, self.steps))
+        if steps.stop <= self._regular_steps:
+            starts = self.batching.stride * np.arange(len(steps), dtype=np.int64)
+            table = starts[:, None] + self._positions(epoch, steps[:1])[0]
+            ids, draws = self._look_up(epoch, table.reshape(-1))
+            return list(zip(ids.reshape(table.shape), draws.reshape(table.shape), strict=True))
+        positions = self._positions(epoch, steps)
+        ids, draws = self._look_up(epoch, np.concatenate(positions))
+        bounds = itertools.accumulate(map(len, positions), initial=0)
+        return [(ids[start:stop], draws[start:stop]) for start, stop in itertools.pairwise(bounds)]
+
+    def _positions(self, epoch: int, steps: range) -> list[Ids]:
+        held_rows: dict[int, Ids] = {}
+        positions = []
+        for step in steps:
+            span = self.span(epoch, step)
+            per_batch = self.sharding.rows(span, self.split).per_batch
+            if per_batch not in held_rows:
+                held_rows[per_batch] = self.split.held_rows(per_batch)
+            rows = held_rows[per_batch]
+            positions.append(self.sharding.positions(span, self.split, per_batch, rows))
+        return positions
+
+    def _look_up(self, epoch: int, positions: Ids) -> tuple[Ids, Ids]:
+        ids = self.order.ids(epoch, positions)
+        ids.flags.writeable = False
+        return ids, self.order.draws(positions, ids)
+
+    # Updates and resuming
 
     def update(self, epoch: int, step: int) -> int:
         epochs = epoch - self.origin.epoch
@@ -125,67 +228,28 @@ class Plan:
         epochs, step = divmod(update - self.origin.update + self._first_step, self.steps)
         return self.origin.epoch + epochs, step
 
-    def mark(self, epoch: int, index: int) -> Mark:
+    def position_of(self, epoch: int, index: int) -> PlanPosition:
         """The start of the update that a batch belongs to."""
         step = index // self.split.micro_batches
-        return Mark(epoch, self._offset(epoch, step), self.update(epoch, step))
+        return PlanPosition(epoch, self._offset(epoch, step), self.update(epoch, step))
 
-    def resume(self, mark: Mark) -> "Plan":
-        """A plan whose update `mark.update` starts at `mark`, whichever plan that came from."""
-        if not self.batching.steps_after(mark.offset):
-            mark = Mark(mark.epoch + 1, 0, mark.update)
-        if mark.update >= self.origin.update:
-            epoch, step = self.find(mark.update)
-            if (epoch, self._offset(epoch, step)) == (mark.epoch, mark.offset):
+    def resume(self, position: PlanPosition) -> "Plan":
+        """A plan that has an update start at `position`, whichever plan that came from."""
+        if not self.batching.steps_after(position.offset):
+            position = PlanPosition(position.epoch + 1, 0, position.update)
+        if position.update >= self.origin.update:
+            epoch, step = self.find(position.update)
+            if (epoch, self._offset(epoch, step)) == (position.epoch, position.offset):
                 return self
-        if self.origin == Mark():
-            return Plan(self.order, self.batching, self.split, mark)
-        return self.from_start().resume(mark)
+        if self.origin == PlanPosition():
+            return Plan(self.layout, self.batching, self.split, position)
+        return self.from_start().resume(position)
 
     def from_start(self) -> "Plan":
         """This plan as it would be had it never been resized."""
-        return Plan(self.order, self.batching, self.split)
-
-    def _cut(self, epoch: int, step: int) -> Cut:
-        return self.batching.cut(epoch, self._offset(epoch, step), self.split)
-
-    def _skipped(self, epoch: int) -> int:
-        return self._first_step if epoch == self.origin.epoch else 0
+        return Plan(self.layout, self.batching, self.split)
 
     def _offset(self, epoch: int, step: int) -> int:
         if epoch == self.origin.epoch:
             return self.origin.offset + (step - self._first_step) * self.batching.stride
         return step * self.batching.stride
-
-    def _run_ids(self, epoch: int, first: int) -> list[tuple[Ids, Ids]]:
-        """This rank's ids and draws in each step of the run that begins at step `first`."""
-        steps = range(first, min(first + self._run_steps, self.steps))
-        if steps.stop * self.split.micro_batches <= self._full_batches and self.split.shards == 1:
-            return self._full_run_ids(epoch, steps)
-        cuts = np.array([self._cut(epoch, step) for step in steps], np.int64)
-        _, rows, _, base, shift, period = cuts.T
-        split, shard = self.split, rows // self.split.shards
-        counts = shard * len(split.held) * split.micro_batches
-        ends = np.cumsum(counts)
-        places = np.arange(ends[-1]) + np.repeat(counts - ends, counts)  # within the rank's rows
-        if len(split.held) < split.shards:
-            shard = np.repeat(shard, counts)
-            part, held = np.divmod(places // shard, len(split.held))
-            places = (part * split.shards + np.array(split.held)[held]) * shard + places % shard
-        shifted = places + np.repeat(shift, counts)
-        positions = np.repeat(base, counts) + shifted % np.repeat(period, counts)
-        ids, draws = self._look_up(epoch, positions)
-        return [(ids[a:b], draws[a:b]) for a, b in itertools.pairwise([0, *ends.tolist()])]
-
-    def _full_run_ids(self, epoch: int, steps: range) -> list[tuple[Ids, Ids]]:
-        """The same, without a call for each step, where all are alike."""
-        share = self.full_rows * self.split.micro_batches
-        first = self._offset(epoch, steps.start) + self.split.rank * share
-        starts = first + self.batching.stride * np.arange(len(steps), dtype=np.int64)
-        ids, draws = self._look_up(epoch, (starts[:, None] + np.arange(share)).reshape(-1))
-        return list(zip(ids.reshape(-1, share), draws.reshape(-1, share), strict=True))
-
-    def _look_up(self, epoch: int, positions: Ids) -> tuple[Ids, Ids]:
-        ids = self.order.ids(epoch, positions)
-        ids.flags.writeable = False
-        return ids, self.order.draws(positions, ids)

@@ -1,83 +1,97 @@
-"""The order and batching of a dataset that comes split: each rank has a share of its own.
+"""The order and sharding of a dataset that comes split: each rank has a share of its own.
 
-Ids and positions number the shares end to end. An offset counts as if all shares were equal.
+Positions number the shares end to end. A span counts as if all shares were equally long.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
-from evenfeed.plan.batching import Cut, FixedBatches
-from evenfeed.plan.hashing import Ids, derive_key
+from evenfeed.arrays import Ids, starts_of
+from evenfeed.errors import ConfigError
+from evenfeed.plan.batching import Span
 from evenfeed.plan.order import Order
 from evenfeed.plan.permutation import permute_within
-from evenfeed.plan.runs import run_of, starts_of
-from evenfeed.plan.split import Split
+from evenfeed.plan.seeds import Label, derive_key
+from evenfeed.plan.sharding import RankRows, Sharding, Split
 
 
-@dataclass(frozen=True)
-class Shares:
-    sizes: tuple[int, ...]
-
-    @cached_property
-    def lengths(self) -> Ids:
-        return np.array(self.sizes, np.int64)
-
-    @cached_property
-    def starts(self) -> Ids:
-        return starts_of(self.lengths)
-
-    def owners(self, ids: Ids) -> Ids:
-        return run_of(self.starts, ids)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ShareOrder(Order):
-    """Shuffles each share within itself."""
+    """Shuffles each share within itself. Ids number the shares end to end too."""
 
-    shares: Shares
+    sizes: Ids
+    start: int  # This rank's share begins at this position.
 
     @property
-    def source(self) -> str:
-        sizes = self.shares.sizes
-        return f"presplit in {len(sizes)} shares ({derive_key(*sizes):016x})"
+    def name(self) -> str:
+        return f"presplit in {len(self.sizes)} shares ({derive_key(*self.sizes.tolist()):016x})"
 
     def ids(self, epoch: int, positions: Ids) -> Ids:
         if not self.shuffle:
             return positions
-        return permute_within(positions, self.shares.lengths, self.seed, epoch, "share")
+        return permute_within(positions, self.sizes, self.seed, epoch, Label.SHARE)
 
-    def indices(self, ids: Ids) -> Ids:
-        indices: Ids = ids - self.shares.starts[self.shares.owners(ids)]
-        return indices
+    def local_ids(self, ids: Ids) -> Ids:
+        return ids - self.start
 
 
-@dataclass(frozen=True)
-class ShareBatches(FixedBatches):
-    """Each step takes as many samples from every share, and filler once a share is used up."""
+@dataclass(frozen=True, eq=False)
+class NestedShareOrder(ShareOrder):
+    """Each share has an order of its own, such as weighted draws, which only its rank knows.
 
-    shares: Shares
+    No rank knows how many ids the others have, so id i of rank r is `i * world_size + r`.
+    """
 
-    def steps_after(self, offset: int) -> int:
-        sizes = self.shares.sizes
-        decisive = min(sizes) if self.last_batch == "drop" else max(sizes)
-        return self._steps_in(decisive * len(sizes) - offset)
+    rank: int
+    local: Order
 
-    def cut(self, epoch: int, offset: int, split: Split) -> Cut:
-        taken, real = self._real(offset)
-        most = self.global_size // split.world_size if self.last_batch == "pad" else int(real.max())
-        rank, rows = split.rank, split.block_rows(most * split.world_size)
-        start, size = int(self.shares.starts[rank]), self.shares.sizes[rank]
-        return Cut(int(real.sum()), rows, int(real[rank]), start, taken, size)
+    @property
+    def name(self) -> str:
+        return f"{super().name}, each in its own order"
 
-    def positions(self, epoch: int, offset: int) -> Ids:
-        taken, real = self._real(offset)
-        runs = zip(self.shares.starts + taken, real, strict=True)
-        return np.concatenate([np.arange(start, start + count) for start, count in runs])
+    def ids(self, epoch: int, positions: Ids) -> Ids:
+        local_positions = positions - self.start
+        if ((local_positions < 0) | (local_positions >= self.sizes[self.rank])).any():
+            raise ConfigError(
+                "Each rank orders its own share, so this one does not know the others' ids. Read "
+                "step.ids on each rank."
+            )
+        return self.local.ids(epoch, local_positions) * len(self.sizes) + self.rank
 
-    def _real(self, offset: int) -> tuple[int, Ids]:
-        """How far into its share each rank is, and how many real rows each has in this step."""
-        ranks = len(self.shares.sizes)
-        left = np.maximum(self.shares.lengths - offset // ranks, 0)
-        return offset // ranks, np.minimum(left, self.global_size // ranks)
+    def draws(self, positions: Ids, ids: Ids) -> Ids:
+        local_draws = self.local.draws(positions - self.start, self.local_ids(ids))
+        return local_draws * len(self.sizes) + self.rank
+
+    def local_ids(self, ids: Ids) -> Ids:
+        return ids // len(self.sizes)
+
+
+class ShareSharding(Sharding):
+    """Each step takes equally many samples from every share, and filler once one is used up."""
+
+    def __init__(self, sizes: Ids) -> None:
+        self._sizes = sizes
+        self._starts = starts_of(sizes)
+
+    def positions_to_cut(self, samples: int, *, drops: bool) -> int:
+        decisive = self._sizes.min() if drops else self._sizes.max()
+        return int(decisive) * len(self._sizes)
+
+    def rows(self, span: Span, split: Split) -> RankRows:
+        real = self._real_rows(span)
+        per_batch = super().rows(span, split).per_batch
+        return RankRows(int(real.sum()), per_batch, int(real[split.rank]))
+
+    def positions(self, span: Span, split: Split, per_batch: int, rows: Ids) -> Ids:
+        taken = span.start // split.world_size
+        return int(self._starts[split.rank]) + (taken + rows) % int(self._sizes[split.rank])
+
+    def step_positions(self, span: Span) -> Ids:
+        starts = self._starts + span.start // len(self._sizes)
+        return np.concatenate(list(map(np.arange, starts, starts + self._real_rows(span))))
+
+    def _real_rows(self, span: Span) -> Ids:
+        """How many real rows each rank has in the step."""
+        ranks = len(self._sizes)
+        return np.minimum(np.maximum(self._sizes - span.start // ranks, 0), span.size // ranks)

@@ -1,1 +1,1 @@
-"""Wrappers that tell the loader what kind of dataset it has."""
+"""What the data is. `base.py` has the interface that a new source implements."""

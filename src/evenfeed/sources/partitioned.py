@@ -1,15 +1,86 @@
 """A dataset too big to open on every rank."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from evenfeed import options
+import numpy as np
+
+from evenfeed import checks
+from evenfeed.arrays import Ids, SegmentMap, segment_of, starts_of
 from evenfeed.errors import ConfigError
-from evenfeed.fetch.framework import Framework
+from evenfeed.fetch.backend import Backend
 from evenfeed.fetch.reader import Reader
+from evenfeed.plan.lanes import LaneOrder, Lanes, WeightedLaneOrder
+from evenfeed.plan.order import WeightedOrder
+from evenfeed.plan.plan import Layout
+from evenfeed.sources.base import LayoutRequest, Source
+
+# This is some groups' dataset, and the maps that lead from an id to its index there.
+_Loaded = tuple[Any, tuple[SegmentMap, ...]]
 
 
-class Partitioned:
+class Grouped(Source):
+    """Data in groups, read by lanes. Ids number the groups end to end."""
+
+    splits_ranks = True
+    takes_sampler = True
+    wrapping_advice = "It splits itself among the ranks, so give it to the loader as it is."
+
+    group_sizes: Ids
+    _opened: tuple[list[int], _Loaded] | None = None
+
+    @abstractmethod
+    def _load(self, groups: list[int]) -> _Loaded: ...
+
+    def __len__(self) -> int:
+        """The samples of all groups."""
+        return int(self.group_sizes.sum())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_opened": None}
+
+    def layout(self, request: LayoutRequest) -> Layout:
+        length = len(self)
+        lanes = Lanes(length, request.step_sizes, request.split)
+        order = LaneOrder(length, request.seed, request.shuffle, self.group_sizes, lanes)
+        return Layout(order, lanes, length)
+
+    def weighted_layout(self, draws: WeightedOrder, request: LayoutRequest) -> Layout:
+        if not draws.replacement:
+            raise ConfigError(
+                "Draws without replacement compare all samples, so they cannot keep to each rank's "
+                "groups of a Partitioned. Pass replacement=True, or open the whole dataset on "
+                "every rank."
+            )
+        lanes = Lanes(draws.count, request.step_sizes, request.split)
+        if request.drops_last:
+            # The dropped draws would all come from the first lanes, and so bias the rest.
+            lanes = Lanes(
+                draws.count - draws.count % lanes.count, request.step_sizes, request.split
+            )
+        order = WeightedLaneOrder(len(self), request.seed, True, self.group_sizes, lanes, draws)
+        return Layout(order, lanes, draws.count)
+
+    def select(self, starts: Ids, stops: Ids) -> Source:
+        return _Selection(self, starts, stops)
+
+    def open(self, order: LaneOrder, backend: Backend) -> Reader:
+        dataset, maps = self.load(order.groups.tolist())
+        reader = Reader(dataset, backend)
+        for renumber in reversed(maps):
+            reader = reader.through(renumber)
+        return reader
+
+    def load(self, groups: list[int]) -> _Loaded:
+        if self._opened is None or self._opened[0] != groups:
+            # The old groups go first, so that both are never in memory.
+            self._opened = None
+            self._opened = groups, self._load(groups)
+        return self._opened[1]
+
+
+class Partitioned(Grouped):
     """A dataset in groups, such as episodes or files, of which each rank opens about its share.
 
     Sample ids number the groups end to end. The steps are the same on any number of ranks.
@@ -20,47 +91,58 @@ class Partitioned:
         group_sizes: How many samples each group has.
     """
 
-    # No __getitem__, so that a loader which would need all of it fails instead.
-    _if_wrapped = "To select samples, do so inside open_groups, or with episodes= and drop_n_*."
-
     def __init__(self, open_groups: Callable[[list[int]], Any], group_sizes: Sequence[int]) -> None:
         if not callable(open_groups):
             raise ConfigError(
                 f"open_groups must be a function of group numbers, not {open_groups!r}."
             )
         self._open_groups = open_groups
-        self.group_sizes = options.counts("group_sizes", group_sizes)
-        self._length = int(self.group_sizes.sum())
-        self._opened: tuple[list[int], Any] | None = None
+        self.group_sizes = checks.counts("group_sizes", group_sizes)
 
     @property
     def groups(self) -> list[int]:
         """The groups that this process has open: none until its first batch."""
         return [] if self._opened is None else list(self._opened[0])
 
-    def __len__(self) -> int:
-        """The samples of all groups."""
-        return self._length
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_opened": None}
-
     def __repr__(self) -> str:
         return (
             f"<{type(self).__name__} of {len(self):,} samples in {len(self.group_sizes):,} groups>"
         )
 
-    def _read(self, groups: list[int], framework: Framework) -> Reader:
-        if self._opened is not None and self._opened[0] == groups:
-            return Reader(self._opened[1], framework)
-        self._opened = None  # so that both are never in memory
-        reader = Reader(self._open_groups(list(groups)), framework)
-        promised = int(self.group_sizes[groups].sum())
-        if len(reader) != promised:
+    def _load(self, groups: list[int]) -> _Loaded:
+        dataset = self._open_groups(list(groups))
+        length = len(Reader(dataset, Backend()))
+        sizes = self.group_sizes[groups]
+        if length != sizes.sum():
             named = ", ".join(map(str, groups[:32])) + (", ..." if len(groups) > 32 else "")
             raise ConfigError(
-                f"open_groups returned {len(reader)} samples for groups [{named}], but group_sizes "
-                f"promises {promised}. Open them one at a time to find the size that is wrong."
+                f"open_groups returned {length} samples for groups [{named}], but group_sizes "
+                f"promises {sizes.sum()}. Open them one at a time to find the size that is wrong."
             )
-        self._opened = groups, reader.dataset
-        return reader
+        return dataset, (SegmentMap(starts_of(self.group_sizes)[groups], starts_of(sizes)),)
+
+
+class _Selection(Grouped):
+    """`Ranges` over grouped data. Each group here is a stretch of the view within one of there."""
+
+    def __init__(self, whole: Grouped, starts: Ids, stops: Ids) -> None:
+        self._whole = whole
+        self._to_whole = SegmentMap(starts_of(stops - starts), starts)
+
+        # Every range is cut into pieces, one for each group that it touches.
+        group_starts = starts_of(whole.group_sizes)
+        first = segment_of(group_starts, starts)
+        pieces = np.where(stops > starts, segment_of(group_starts, stops - 1) - first + 1, 0)
+        ranges = np.repeat(np.arange(len(starts)), pieces)
+        groups = first[ranges] + np.arange(len(ranges)) - starts_of(pieces)[ranges]
+        piece_starts = np.maximum(starts[ranges], group_starts[groups])
+        piece_stops = np.minimum(stops[ranges], group_starts[groups] + whole.group_sizes[groups])
+
+        # Neighbouring pieces of one group stay together, so that one rank opens it.
+        firsts = np.flatnonzero(np.diff(groups, prepend=-1))
+        self._whole_groups = groups[firsts]
+        self.group_sizes = np.add.reduceat(piece_stops - piece_starts, firsts)
+
+    def _load(self, groups: list[int]) -> _Loaded:
+        dataset, maps = self._whole.load(np.unique(self._whole_groups[groups]).tolist())
+        return dataset, (self._to_whole, *maps)

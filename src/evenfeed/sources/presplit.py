@@ -4,87 +4,133 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
+from evenfeed import checks
+from evenfeed.distributed.group import group_store, store_key
+from evenfeed.distributed.ranks import Ranks
 from evenfeed.errors import ConfigError
-from evenfeed.options import counts
-from evenfeed.ranks import Ranks, group_store, store_key
+from evenfeed.fetch.backend import Backend
+from evenfeed.fetch.reader import Reader
+from evenfeed.plan.plan import Layout
+from evenfeed.plan.seeds import Label, derive_key
+from evenfeed.plan.sharding import Split
+from evenfeed.plan.shares import NestedShareOrder, ShareOrder, ShareSharding
+from evenfeed.sources.base import Indexed, LayoutRequest, Source, Wrapper, as_source
 
 _exchanges = itertools.count()
 
 
-class Presplit:
+class Presplit(Source, Wrapper):
     """This rank's share of a dataset, which is then never split again.
 
     Filler evens the ranks' steps out. Sample ids number all shares end to end, in rank order.
+    Around a `Weighted`, sample i of rank r has the id `i * world_size + r` instead.
 
     Args:
-        local_dataset: This rank's samples: anything that `Loader` takes.
-        sizes: The length of every rank's share. If None, the ranks tell each other through the
-            process group, and must all make their `Presplit`s in the same order.
+        local_dataset: This rank's samples: a dataset, a `Ranges` or a `Weighted`.
+        sizes: The length of every rank's share, which for a `Weighted` is its draws. If None, the
+            ranks tell each other through the process group, and must all make their `Presplit`s
+            in the same order.
     """
 
-    # No __getitem__, so that a loader which would split it again fails instead.
-    _if_wrapped = "To select samples, wrap the share inside it instead."
+    splits_ranks = True
+    wrapping_advice = "Put the Presplit outermost, and wrap the share inside it."
 
     def __init__(self, local_dataset: Any, sizes: Iterable[int] | None = None) -> None:
         self.dataset = local_dataset
-        self.sizes = None if sizes is None else tuple(counts("sizes", sizes).tolist())
+        self.sizes = None if sizes is None else tuple(checks.counts("sizes", sizes).tolist())
         self._exchange = next(_exchanges) if sizes is None else None
 
     def __len__(self) -> int:
         """The length of this rank's share."""
-        return len(self.dataset)
+        return len(as_source(self.dataset))
 
     def __repr__(self) -> str:
         return f"Presplit({self.dataset!r}, sizes={self.sizes})"
 
+    def data_length(self) -> int:
+        return as_source(self.dataset).data_length()
 
-def offer_size(source: Presplit, ranks: Ranks, length: int) -> None:
-    """Tell the other ranks without waiting, so that none has to wait for this one's first batch."""
-    store = group_store() if source.sizes is None and ranks.world_size > 1 else None
-    if store is not None:
-        store.set(_key(source, ranks.world_size, ranks.rank), str(length))
+    def announce(self, ranks: Ranks, *, are_given: bool) -> bool:
+        share = as_source(self.dataset)
+        if share.splits_ranks:
+            raise ConfigError(
+                f"The {type(self.dataset).__name__} inside this Presplit splits itself among the "
+                "ranks, which would be a second split. Give it to the loader without Presplit."
+            )
+        # Offering the size now means that no rank has to wait for this one's first batch.
+        self._offer_size(ranks)
+        return are_given and self.sizes is not None
 
+    def layout(self, request: LayoutRequest) -> Layout:
+        split = request.split
+        sizes = np.array(self._find_sizes(Ranks(split.rank, split.world_size)), np.int64)
+        for size in request.step_sizes:
+            split.require_divisible("global_batch_size", size, "Presplit")
+        total = int(sizes.sum())
+        start = int(sizes[: split.rank].sum())
+        order = ShareOrder(total, request.seed, request.shuffle, sizes, start)
+        share = as_source(self.dataset)
+        if not isinstance(share, Indexed):
+            seed = derive_key(request.seed, Label.SHARE, split.rank)
+            local_sizes = tuple(size // split.world_size for size in request.step_sizes)
+            alone = LayoutRequest(seed, request.shuffle, Split(), local_sizes, request.drops_last)
+            local = share.layout(alone).order
+            order = NestedShareOrder(
+                total, request.seed, request.shuffle, sizes, start, split.rank, local
+            )
+        return Layout(order, ShareSharding(sizes), total)
 
-def find_sizes(source: Presplit, ranks: Ranks, length: int) -> tuple[int, ...]:
-    sizes = _exchange(source, ranks, length) if source.sizes is None else source.sizes
-    if len(sizes) != ranks.world_size:
-        raise ConfigError(
-            f"Presplit got {len(sizes)} sizes, but there are {ranks.world_size} rank(s). List one "
-            "size for each rank of the data-parallel group."
-        )
-    if sizes[ranks.rank] != length:
-        raise ConfigError(
-            f"Presplit's sizes give rank {ranks.rank} {sizes[ranks.rank]} samples, but its dataset "
-            f"has {length}. Correct sizes, or build a new Presplit if the dataset has changed."
-        )
-    if 0 in sizes:
-        raise ConfigError(
-            f"The share of rank {sizes.index(0)} is empty, so it has nothing to make filler from. "
-            "Give every rank at least one sample."
-        )
-    return sizes
+    def open(self, order: ShareOrder, backend: Backend) -> Reader:
+        local = order.local if isinstance(order, NestedShareOrder) else order
+        return as_source(self.dataset).open(local, backend).through(order.local_ids)
 
+    def _find_sizes(self, ranks: Ranks) -> tuple[int, ...]:
+        sizes = self._exchange_sizes(ranks) if self.sizes is None else self.sizes
+        if len(sizes) != ranks.world_size:
+            raise ConfigError(
+                f"Presplit got {len(sizes)} sizes, but there are {ranks.world_size} rank(s). List "
+                "one size for each rank of the data-parallel group."
+            )
+        if sizes[ranks.rank] != len(self):
+            raise ConfigError(
+                f"Presplit's sizes give rank {ranks.rank} {sizes[ranks.rank]} samples, but its "
+                f"dataset has {len(self)}. Correct sizes, or build a new Presplit if the dataset "
+                "has changed."
+            )
+        if 0 in sizes:
+            raise ConfigError(
+                f"The share of rank {sizes.index(0)} is empty, so it has nothing to make filler "
+                "from. Give every rank at least one sample."
+            )
+        return sizes
 
-def _exchange(source: Presplit, ranks: Ranks, length: int) -> tuple[int, ...]:
-    if ranks.world_size == 1:
-        return (length,)
-    store = group_store()
-    if store is None:
-        raise ConfigError(
-            "Presplit needs the length of every rank's share. Pass sizes=[...], or call "
-            "torch.distributed.init_process_group before using the loader."
-        )
-    offer_size(source, ranks, length)
-    keys = [_key(source, ranks.world_size, rank) for rank in range(ranks.world_size)]
-    try:
-        store.wait(keys)
-    except RuntimeError as error:
-        raise ConfigError(
-            "Not every rank told the length of its share before the process group's timeout. "
-            "Build each Presplit and its loader on all ranks, in one order, or pass sizes=[...]."
-        ) from error
-    return tuple(int(store.get(key)) for key in keys)
+    def _offer_size(self, ranks: Ranks) -> None:
+        store = group_store() if self.sizes is None and ranks.world_size > 1 else None
+        if store is not None:
+            store.set(self._key(*ranks), str(len(self)))
 
+    def _exchange_sizes(self, ranks: Ranks) -> tuple[int, ...]:
+        if ranks.world_size == 1:
+            return (len(self),)
+        store = group_store()
+        if store is None:
+            raise ConfigError(
+                "Presplit needs the length of every rank's share. Pass sizes=[...], or call "
+                "torch.distributed.init_process_group before using the loader."
+            )
+        self._offer_size(ranks)
+        keys = [self._key(rank, ranks.world_size) for rank in range(ranks.world_size)]
+        try:
+            store.wait(keys)
+        except RuntimeError as error:
+            raise ConfigError(
+                "Not every rank told the length of its share before the process group's timeout. "
+                "Build each Presplit and its loader on all ranks, in one order, or pass "
+                "sizes=[...]."
+            ) from error
+        return tuple(int(store.get(key)) for key in keys)
 
-def _key(source: Presplit, world_size: int, rank: int) -> str:
-    return store_key("presplit", source._exchange, world_size, rank)
+    def _key(self, rank: int, world_size: int) -> str:
+        return store_key("presplit", self._exchange, world_size, rank)

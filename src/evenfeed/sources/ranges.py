@@ -5,32 +5,40 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed import options
+from evenfeed import checks
+from evenfeed.arrays import SegmentMap, starts_of
 from evenfeed.errors import ConfigError
-from evenfeed.fetch.columns import read_row
-from evenfeed.fetch.framework import Framework
-from evenfeed.fetch.reader import Reader
-from evenfeed.plan.runs import run_of, starts_of
+from evenfeed.fetch.backend import Backend
+from evenfeed.fetch.reader import read_row
+from evenfeed.sources.base import Indexed, View, as_source
 
 
-class Ranges:
-    """The samples `dataset[start:stop]` for each pair, end to end, with no memory per sample."""
+class Ranges(View):
+    """The samples `dataset[start:stop]` for each pair, end to end, with no memory per sample.
+
+    Over a `Partitioned`, each rank still opens only the groups that it needs.
+    """
 
     def __init__(self, dataset: Any, starts: Sequence[int], stops: Sequence[int]) -> None:
-        self.dataset, reader = dataset, Reader(dataset, Framework())
-        self._has_columns = reader.has_columns
-        self._starts, ends = options.counts("starts", starts), options.counts("stops", stops)
+        whole = as_source(dataset)
+        self.dataset = dataset
+        self._has_columns = Backend().columns(dataset) is not None
+        self._starts = checks.counts("starts", starts)
+        ends = checks.counts("stops", stops)
         if len(self._starts) != len(ends):
             raise ConfigError(
-                f"There are {len(starts)} starts and {len(stops)} stops. Pair them up."
+                f"There are {len(self._starts)} starts and {len(ends)} stops. Pair them up."
             )
-        if (bad := np.flatnonzero((ends < self._starts) | (ends > len(reader)))).size:
+        bad = np.flatnonzero((ends < self._starts) | (ends > len(whole)))
+        if bad.size:
             raise ConfigError(
                 f"Range {bad[0]} is {self._starts[bad[0]]}:{ends[bad[0]]}, in a dataset of "
-                f"{len(reader)} samples. Keep start <= stop <= that length."
+                f"{len(whole)} samples. Keep start <= stop <= that length."
             )
         self._firsts = starts_of(ends - self._starts)
         self._length = int((ends - self._starts).sum())
+        if not isinstance(whole, Indexed):
+            self.source = whole.select(self._starts, ends)
 
     def __len__(self) -> int:
         return self._length
@@ -50,10 +58,13 @@ class Ranges:
         return self.dataset.set_epoch
 
     def _locate(self, indices: list[int]) -> list[int]:
+        if self.source is not None:
+            raise ConfigError(
+                "No rank has all of a Partitioned open, so Ranges over one cannot be indexed. Give "
+                "it to the loader, as it is or inside Ranges or Weighted."
+            )
         places = np.array([range(self._length)[index] for index in indices], np.int64)
-        at = run_of(self._firsts, places)
-        located: list[int] = (self._starts[at] + places - self._firsts[at]).tolist()
-        return located
+        return list(SegmentMap(self._firsts, self._starts)(places).tolist())
 
     def _read(self, index: int) -> Any:
         return read_row(self.dataset, index) if self._has_columns else self.dataset[index]

@@ -22,12 +22,14 @@ class SharedList(Sequence[T]):
     """
 
     def __init__(self, items: Iterable[T] = ()) -> None:
-        data, bounds = bytearray(), array.array("q", [0])
+        data = bytearray()
+        bounds = array.array("q", [0])
         for item in items:
             data += _encode(item, len(bounds) - 1)
             bounds.append(len(data))
-        # As arrays, which workers also share when they are spawned.
-        self._data, self._bounds = np.frombuffer(data, np.uint8), np.frombuffer(bounds, np.int64)
+        # Spawned workers share NumPy arrays too.
+        self._data = np.frombuffer(data, np.uint8)
+        self._bounds = np.frombuffer(bounds, np.int64)
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
@@ -38,14 +40,15 @@ class SharedList(Sequence[T]):
     def __getitem__(self, index: slice) -> list[T]: ...
     def __getitem__(self, index: int | slice) -> Any:
         try:
-            at = range(len(self))[index]
+            place = range(len(self))[index]
         except IndexError:
             raise IndexError(f"index {index} is outside a SharedList of {len(self)}") from None
-        if isinstance(at, range):
-            return [self[i] for i in at]
-        start, stop = self._bounds[at : at + 2].tolist()
+        if isinstance(place, range):
+            return [self[i] for i in place]
+        start, stop = self._bounds[place : place + 2].tolist()
         record = self._data[start:stop].tobytes()
-        kind, body = record[:1], record[1:]
+        kind = record[:1]
+        body = record[1:]
         if kind == _TEXT:
             return body.decode(errors="surrogatepass")
         return body if kind == _BYTES else pickle.loads(body)
@@ -56,7 +59,8 @@ class SharedList(Sequence[T]):
 
 def _encode(item: object, index: int) -> bytes:
     if type(item) is str:
-        return _TEXT + item.encode(errors="surrogatepass")  # as file names can need
+        # File names can hold lone surrogates.
+        return _TEXT + item.encode(errors="surrogatepass")
     if type(item) is bytes:
         return _BYTES + item
     try:

@@ -1,14 +1,23 @@
-"""A dataset that can only be iterated."""
+"""A dataset that can only be iterated, and how it is opened: split once, by whoever can best."""
 
+import contextlib
+import copy
+import importlib.util
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from evenfeed import options
-from evenfeed.errors import ConfigError
+from evenfeed import checks
+from evenfeed.distributed.ranks import ALONE, Ranks
+from evenfeed.errors import ConfigError, warn
+from evenfeed.fetch.stream_reader import OpenStream
+from evenfeed.plan.seeds import Label, derive_key
+from evenfeed.sources import hugging_face
+from evenfeed.sources.base import Source, Wrapper
 
 
-class Stream:
-    """An iterable dataset of unknown length, for `evenfeed.torch.DataLoader` and the Trainer.
+class Stream(Wrapper):
+    """An iterable dataset of unknown length.
 
     Args:
         dataset: A Hugging Face `IterableDataset`, or any iterable. With `state_dict` and
@@ -19,6 +28,9 @@ class Stream:
             worker reads all of them and keeps its part. Hugging Face datasets always do.
         shuffle_buffer: With `shuffle=True`, how many samples each worker shuffles at a time.
     """
+
+    # Predictions are matched to samples by position, so evaluation must not split by files.
+    keeps_order = False
 
     def __init__(
         self,
@@ -33,20 +45,142 @@ class Stream:
                 f"Stream needs an iterable of samples, not a {type(dataset).__name__}. Pass one "
                 "split of a dataset, or give a dataset with a length to the loader as it is."
             )
-        if isinstance(dataset, Iterator) and not has_state(dataset):
+        if isinstance(dataset, Iterator) and not _has_state(dataset):
             raise ConfigError(
                 f"A {type(dataset).__name__} can be read only once, so it can give no second epoch "
                 "and no resume. Pass an object whose __iter__ starts from the beginning."
             )
-        self.dataset: Any = dataset
-        self.presplit = options.flag("presplit", presplit)
-        self.splits_workers = options.flag("splits_workers", splits_workers)
-        self.shuffle_buffer = options.integer("shuffle_buffer", shuffle_buffer, 1)
-        self._keeps_order = False  # split by batches even where shards would save reading
+        self.dataset = dataset
+        self.presplit = checks.flag("presplit", presplit)
+        self.splits_workers = checks.flag("splits_workers", splits_workers)
+        self.shuffle_buffer = checks.integer("shuffle_buffer", shuffle_buffer, 1)
 
     def __repr__(self) -> str:
         return f"Stream({self.dataset!r})"
 
 
-def has_state(value: Any) -> bool:
+def as_stream(dataset: Any, *, wraps_iterables: bool = False) -> Stream | None:
+    """`dataset` if it is a stream. With `wraps_iterables`, so is whatever cannot be read by id."""
+    if isinstance(dataset, Stream):
+        return dataset
+    if not wraps_iterables or isinstance(dataset, Source):
+        return None
+    torch_iterable = getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())
+    if isinstance(dataset, torch_iterable) or not hasattr(dataset, "__getitem__"):
+        return Stream(dataset)
+    return None
+
+
+class StreamOpener:
+    """One loader's access to a `Stream`. It remembers the dataset's state at the start."""
+
+    def __init__(self, stream: Stream) -> None:
+        dataset = self.dataset = stream.dataset
+        self.shuffle_buffer = stream.shuffle_buffer
+        self._is_hugging_face = hugging_face.is_hugging_face(dataset)
+        self._declared_presplit = stream.presplit
+        self._own_split = hugging_face.split_by_node(dataset)
+        self.is_presplit = stream.presplit or self._own_split is not None
+        splits_by_files = hugging_face.can_split(dataset) and not stream.keeps_order
+        self.splits_ranks = self.is_presplit or splits_by_files
+        self.splits_workers = stream.splits_workers or splits_by_files
+        self.needs_worker_info = stream.splits_workers and not self._is_hugging_face
+
+        self.state_is_exact = not hugging_face.has_shuffle_buffer(dataset)
+        if not self.state_is_exact:
+            warn(
+                "This dataset has a shuffle buffer of its own, which its state forgets: a resume "
+                "would lose and repeat samples. Remove its .shuffle() and give the loader "
+                "shuffle=True, which resumes exactly."
+            )
+        # Not every dataset rewinds itself, and none does after a pass that was cut short.
+        rewinds = _has_state(dataset) and not self._is_hugging_face
+        self._start = copy.deepcopy(dataset.state_dict()) if rewinds else None
+        self._openings = 0
+
+    def identity(self) -> dict[str, str]:
+        """What the dataset itself must have alike on all ranks."""
+        if self._declared_presplit:
+            return {}
+        return {
+            "the seed of the dataset's own .shuffle()": hugging_face.shuffle_seeds(self.dataset)
+        }
+
+    def check_ranks(self, ranks: Ranks) -> None:
+        split = self._own_split
+        if split is not None and split != ranks and ranks.world_size > 1:
+            raise ConfigError(
+                f"The dataset was split for rank {split.rank} of {split.world_size}, but this is "
+                f"rank {ranks.rank} of {ranks.world_size}. Let evenfeed split it."
+            )
+
+    def check_workers(self, count: int, *, are_threads: bool) -> None:
+        if not self.needs_worker_info or not count:
+            return
+        if (are_threads and count > 1) or importlib.util.find_spec("torch") is None:
+            raise ConfigError(
+                "splits_workers=True relies on get_worker_info(), which needs PyTorch and worker "
+                "processes. Remove it, and each worker will keep its own part of the stream."
+            )
+
+    def for_thread(self) -> "StreamOpener":
+        """An iterable keeps its place in itself, so each thread needs a copy of its own."""
+        try:
+            return copy.deepcopy(self)
+        except Exception as error:
+            raise ConfigError(
+                f"Each worker thread needs its own copy of a Stream's dataset, which could not be "
+                f'made: {error}. Open files and locks in __iter__, or use worker_type="process".'
+            ) from error
+
+    @contextlib.contextmanager
+    def open(
+        self, ranks: Ranks, workers: Ranks, epoch: int, seed: int | None, state: Any
+    ) -> Iterator[OpenStream]:
+        self._openings += 1
+        opening = self._openings
+        try:
+            dataset = self._prepare(ranks, workers, epoch, seed)
+            dataset_state, iterator_state = copy.deepcopy(state or (None, None))
+            if dataset_state is not None:
+                dataset.load_state_dict(dataset_state)
+            iterator: Any = iter(dataset)
+            if iterator_state is not None:
+                iterator.load_state_dict(iterator_state)
+            yield OpenStream(iterator, lambda: _state_of(dataset, iterator))
+        finally:
+            # The next loader over the dataset must find its start, unless a newer reader has it.
+            if opening == self._openings:
+                self._rewind()
+
+    def _prepare(self, ranks: Ranks, workers: Ranks, epoch: int, seed: int | None) -> Any:
+        if not self._is_hugging_face:
+            self._rewind()
+            if callable(getattr(self.dataset, "set_epoch", None)):
+                self.dataset.set_epoch(epoch)
+            return self.dataset
+        splits = self.splits_ranks and not self.is_presplit
+        dataset = hugging_face.share_of(self.dataset, ranks if splits else ALONE)
+        if seed is not None:
+            # The dataset shuffles its files in any epoch but 0.
+            dataset.set_epoch(1 + derive_key(seed, epoch, Label.STREAM_FILES) % 2**31)
+        elif not self.state_is_exact:
+            dataset.set_epoch(epoch)
+        return hugging_face.share_of_worker(dataset, workers)
+
+    def _rewind(self) -> None:
+        if self._start is not None:
+            self.dataset.load_state_dict(copy.deepcopy(self._start))
+
+
+def _has_state(value: Any) -> bool:
     return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def _state_of(dataset: Any, iterator: Any) -> tuple[Any, Any] | None:
+    dataset_state = dataset.state_dict() if _has_state(dataset) else None
+    has_own_state = iterator is not dataset and _has_state(iterator)
+    iterator_state = iterator.state_dict() if has_own_state else None
+    if dataset_state is None and iterator_state is None:
+        return None
+    return copy.deepcopy((dataset_state, iterator_state))

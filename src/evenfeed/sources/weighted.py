@@ -5,30 +5,35 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenfeed import options
+from evenfeed import checks
 from evenfeed.errors import ConfigError
+from evenfeed.fetch.backend import Backend
+from evenfeed.fetch.reader import Reader
+from evenfeed.plan.order import Order, WeightedOrder
+from evenfeed.plan.plan import Layout
+from evenfeed.sources.base import LayoutRequest, Source, Wrapper, as_source
 
 
-class Weighted:
+class Weighted(Source, Wrapper):
     """What `WeightedRandomSampler` does, with the draws split among the ranks.
 
     Each epoch has new draws, whatever `shuffle` says. Ids are those of `dataset`.
 
     Args:
-        dataset: Anything that `Loader` reads by index.
+        dataset: A dataset, a `Ranges`, or with replacement a `Partitioned`.
         weights: One number of at least 0 for each sample. They need not sum to 1.
         num_samples: Draws in an epoch, over all ranks.
         replacement: Whether a sample can be drawn more than once in an epoch.
     """
 
-    _if_wrapped = "To select samples, wrap the dataset inside it, or give them a weight of 0."
+    wrapping_advice = "To select samples, put Ranges inside it, or give them a weight of 0."
 
     def __init__(
         self, dataset: Any, weights: Any, num_samples: int, *, replacement: bool = True
     ) -> None:
         self.dataset = dataset
-        self.num_samples = options.integer("num_samples", num_samples, 1)
-        self.replacement = options.flag("replacement", replacement)
+        self.num_samples = checks.integer("num_samples", num_samples, 1)
+        self.replacement = checks.flag("replacement", replacement)
         try:
             self._weights = np.asarray(weights, np.float64).copy()
         except (TypeError, ValueError, RuntimeError) as error:
@@ -37,12 +42,14 @@ class Weighted:
             ) from error
         if self.weights.ndim != 1:
             raise ConfigError(f"weights must be one number a sample, not {self.weights.shape}.")
-        if (bad := np.flatnonzero(~(np.isfinite(self.weights) & (self.weights >= 0)))).size:
+        bad = np.flatnonzero(~(np.isfinite(self.weights) & (self.weights >= 0)))
+        if bad.size:
             raise ConfigError(
                 f"weights[{bad[0]}] is {self.weights[bad[0]]}. It must be finite and at least 0."
             )
         self.weights.flags.writeable = False
-        positive, needed = np.count_nonzero(self.weights), 1 if replacement else self.num_samples
+        positive = np.count_nonzero(self.weights)
+        needed = 1 if replacement else self.num_samples
         if positive < needed:
             raise ConfigError(
                 f"Only {positive} weight(s) are above 0, and these draws need {needed}. Give more "
@@ -59,3 +66,26 @@ class Weighted:
 
     def __repr__(self) -> str:
         return f"<Weighted: {self.num_samples:,} draws from {len(self.weights):,} samples>"
+
+    @property
+    def splits_ranks(self) -> bool:  # type: ignore[override]
+        return as_source(self.dataset).splits_ranks
+
+    def data_length(self) -> int:
+        return len(as_source(self.dataset))
+
+    def layout(self, request: LayoutRequest) -> Layout:
+        length = self.data_length()
+        draws = WeightedOrder(
+            length, request.seed, True, self.weights, self.num_samples, self.replacement
+        )
+        layout = as_source(self.dataset).weighted_layout(draws, request)
+        if len(self.weights) != length:
+            raise ConfigError(
+                f"There are {len(self.weights)} weights for {length} samples. Give one for each "
+                "sample, not for each class: class_weights[labels]."
+            )
+        return layout
+
+    def open(self, order: Order, backend: Backend) -> Reader:
+        return as_source(self.dataset).open(order, backend)

@@ -1,104 +1,78 @@
-"""Destinations for batches of tensors: a device, or pinned memory."""
+"""Takes batches of tensors to a device, or to pinned memory."""
 
-import copy
-import dataclasses
+import operator
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping, MutableMapping
-from functools import partial
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
 
-from evenfeed.engine.base import MemoryHook
-from evenfeed.engine.delivering import Destination, Transfer
-from evenfeed.errors import WorkerError
-from evenfeed.fetch.collate import Array, like
-from evenfeed.torch.framework import is_plain
+from evenfeed import tree
+from evenfeed.arrays import Array
+from evenfeed.engine.transfer import Transfer
+from evenfeed.errors import ConfigError, WorkerError
 
 _COPIES_IN_FLIGHT = 2
-_PORTABLE = 1  # cudaHostRegisterPortable: locked for every device
+_PORTABLE = 1  # This is cudaHostRegisterPortable, which locks pages for every device.
+
+
+def check_device(name: Any) -> torch.device | None:
+    if name is None:
+        return None
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError) as error:
+        raise ConfigError(f'device={name!r} is not a device, such as "cuda:0": {error}') from error
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ConfigError(
+            f"device={name!r} does not exist: this process sees {torch.cuda.device_count()} CUDA "
+            'device(s). Check CUDA_VISIBLE_DEVICES, or pass device="cpu".'
+        )
+    return device
+
+
+def is_plain(tensor: Any) -> bool:
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.requires_grad or tensor.is_quantized or tensor.is_nested)
+    )
 
 
 def map_tensors(batch: Any, function: Callable[[Any], Any], method: str) -> Any:
     """Apply `function` to each tensor, and to each other object that has `method` of its own."""
-    if isinstance(batch, torch.Tensor):
+    # A tokenizer's batch is a mapping whose own `to` works in place and skips nested values.
+    is_opened = method == "to" and isinstance(batch, MutableMapping)
+    if callable(getattr(batch, method, None)) and not is_opened:
         return function(batch)
-    if isinstance(batch, MutableMapping) and not (
-        method == "pin_memory" and hasattr(batch, method)
-    ):
-        mapped = copy.copy(batch)
-        for key, item in batch.items():
-            mapped[key] = map_tensors(item, function, method)
-        return mapped
-    if callable(getattr(batch, method, None)):
-        return function(batch)
-    if isinstance(batch, Mapping):
-        return {key: map_tensors(item, function, method) for key, item in batch.items()}
-    if isinstance(batch, tuple | list):
-        return like(batch, [map_tensors(item, function, method) for item in batch])
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        record = copy.copy(batch)
-        for field in dataclasses.fields(batch):
-            item = map_tensors(getattr(batch, field.name), function, method)
-            object.__setattr__(record, field.name, item)
-        return record
-    return batch
+    parts = tree.children(batch)
+    if parts is None:
+        return batch
+    return tree.rebuild(batch, {key: map_tensors(parts[key], function, method) for key in parts})
 
 
-class Device(Destination):
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+class BlockingTransfer(Transfer):
+    """Calls one method on each tensor. The copy is complete when `start` returns."""
 
-    def memory_hook(self) -> MemoryHook | None:
-        return partial(lock_pages, self._resolved()) if self._device.type == "cuda" else None
-
-    def open(self) -> Transfer:
-        if self._device.type == "cuda":
-            return _CudaTransfer(self._resolved())
-        return _Copy(lambda value: value.to(self._device), "to")
-
-    def place(self, array: torch.Tensor) -> torch.Tensor:
-        # A blocking copy would wait for the model's queued work. From pageable memory, CUDA has
-        # read the source by the time it returns.
-        return array.to(self._resolved(), non_blocking=self._device.type == "cuda")
-
-    def _resolved(self) -> torch.device:
-        """Plain "cuda" is the caller's current device at first use, for batches and steps alike."""
-        if self._device.type == "cuda" and self._device.index is None:
-            self._device = torch.device("cuda", torch.cuda.current_device())
-        return self._device
-
-
-class Pinned(Destination):
-    """PyTorch's own pinned memory, not a locked slot: the caller's asynchronous copy may outlive
-    its last view of the batch, and only PyTorch's allocator waits for that."""
-
-    def open(self) -> Transfer | None:
-        if not torch.cuda.is_available():
-            return None
-        return _Copy(lambda value: value.pin_memory(), "pin_memory")
-
-
-class _Copy(Transfer):
-    """Complete when `start` returns."""
-
-    def __init__(self, function: Callable[[Any], Any], method: str) -> None:
-        self._function, self._method = function, method
+    def __init__(self, method: str, *arguments: Any) -> None:
+        self._method = method
+        self._call = operator.methodcaller(method, *arguments)
 
     def start(self, batch: Any) -> Any:
-        return map_tensors(batch, self._function, self._method)
+        return map_tensors(batch, self._call, self._method)
 
 
-class _CudaTransfer(Transfer):
+class CudaTransfer(Transfer):
     """Copies from page-locked slots on a side stream, beside the model's work."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-        # Holding a source batch keeps its slot from being refilled while the copy reads it.
-        self._sources: deque[tuple[Any, Any]] = deque()  # event, batch
+        # Each source batch is held until its event, so its slot is not refilled during the copy.
+        self._sources: deque[tuple[Any, Any]] = deque()
         self._pid = os.getpid()
         weakref.finalize(self, _await_copies, self._pid, self._sources).atexit = False
 
@@ -114,7 +88,8 @@ class _CudaTransfer(Transfer):
                 with torch.cuda.stream(self._stream):
                     copies.append(value.to(self._device, non_blocking=True))
                 return copies[-1]
-            return value.to(self._device)  # record_stream cannot reach it: the caller's stream
+            # record_stream cannot reach inside this value, so it goes on the caller's stream.
+            return value.to(self._device)
 
         moved = map_tensors(batch, move, "to")
         done = self._stream.record_event()
@@ -126,7 +101,8 @@ class _CudaTransfer(Transfer):
         stream = torch.cuda.current_stream(self._device)
         stream.wait_event(done)
         for tensor in copies:
-            tensor.record_stream(stream)  # else its memory could be reused while the model reads
+            # Without this, its memory could be reused while the model still reads it.
+            tensor.record_stream(stream)
         return moved
 
     def close(self) -> None:
@@ -134,7 +110,8 @@ class _CudaTransfer(Transfer):
 
 
 def _await_copies(pid: int, sources: deque[tuple[Any, Any]]) -> None:
-    while sources and os.getpid() == pid:  # a forked worker must not touch CUDA
+    # A forked worker must not touch CUDA.
+    while sources and os.getpid() == pid:
         _release_oldest(sources)
 
 
@@ -159,6 +136,6 @@ def lock_pages(device: torch.device, memory: Array) -> None:
 
 
 def _unlock_pages(pid: int, device: torch.device, address: int) -> None:
-    if os.getpid() == pid:  # a forked worker must not touch CUDA
+    if os.getpid() == pid:
         with torch.cuda.device(device):
             torch.cuda.cudart().cudaHostUnregister(address)  # type: ignore[no-untyped-call]

@@ -1,5 +1,6 @@
 """`Loader` behind the arguments and attributes of PyTorch's `DataLoader`."""
 
+import multiprocessing
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -10,36 +11,33 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import IterableDataset, default_collate, default_convert
 
-from evenfeed import options
-from evenfeed.agreement import all_peers
-from evenfeed.errors import ConfigError
-from evenfeed.feed import Feed
+from evenfeed import checks
+from evenfeed.batchings.base import VariableBatching
+from evenfeed.config import Config
+from evenfeed.distributed.group import TorchGroup
+from evenfeed.distributed.ranks import Ranks
+from evenfeed.errors import ConfigError, warn
 from evenfeed.fetch.context import Context
 from evenfeed.loader import Loader
 from evenfeed.plan.batching import LastBatch
-from evenfeed.plan.buckets import VariableBatching
-from evenfeed.plan.step import Step
 from evenfeed.position import Pass
-from evenfeed.settings import Settings
-from evenfeed.sources.presplit import Presplit
-from evenfeed.sources.stream import Stream
-from evenfeed.sources.weighted import Weighted
-from evenfeed.torch import arguments
-from evenfeed.torch.device import Device, Pinned
-from evenfeed.torch.framework import Torch
+from evenfeed.sources.base import takes_sampler
+from evenfeed.step import Step
+from evenfeed.torch.backend import Torch
+from evenfeed.torch.device import check_device
 from evenfeed.torch.mesh import data_parallel_ranks
 from evenfeed.torch.samplers import (
     BatchView,
     EpochCalls,
     SamplerView,
     Sampling,
+    read_sampler,
     require_unchanged,
-    understand,
     unwrap_batch_sampler,
 )
-from evenfeed.torch.stream.feed import StreamFeed
 
-_UNSET: Any = ...  # PyTorch gives batch_size=None a meaning of its own
+# PyTorch gives batch_size=None a meaning of its own.
+_UNSET: Any = ...
 
 
 class DataLoader(Loader):
@@ -116,47 +114,29 @@ class DataLoader(Loader):
         if drop_last and last_batch not in (None, "drop"):
             raise ConfigError(f"drop_last=True contradicts last_batch={last_batch!r}. Remove one.")
 
-        if sampler is not None and shuffle:
-            raise ConfigError("The sampler decides whether to shuffle. Remove shuffle=True.")
-        if sampler is not None and isinstance(dataset, Presplit | Stream | Weighted):
-            raise ConfigError(f"A {type(dataset).__name__} takes no sampler. Use shuffle=.")
-        sampling = (
-            Sampling(options.flag("shuffle", shuffle or False))
-            if sampler is None
-            else understand(sampler, dataset)
-        )
-        self._follows_sampler_view = True  # until an adapter takes charge of the epoch
-        self._followed, self._last_seen = sampling.distributed, (0, 0)  # its epoch and calls
-        if (followed := sampling.distributed) is not None:
-            self._last_seen = 0, EpochCalls.of(followed).count
-            seed = arguments.agree("seed", seed, followed.seed)
-            rank = arguments.agree("rank", rank, followed.rank)
-            world_size = arguments.agree("world_size", world_size, followed.num_replicas)
-
-        self._has_mesh = mesh is not None
+        self._sampler = sampler
+        self._sampling = sampling = _check_sampling(dataset, sampler, shuffle)
+        if sampling.distributed is not None:
+            self._epoch_calls_seen = (0, EpochCalls.of(sampler).count)
+            seed = _agree("seed", seed, sampler.seed, "sampler")
+            rank = _agree("rank", rank, sampler.rank, "sampler")
+            world_size = _agree("world_size", world_size, sampler.num_replicas, "sampler")
         if mesh is not None:
             found = data_parallel_ranks(mesh)
-            rank = arguments.agree("rank", rank, found.rank, "mesh")
-            world_size = arguments.agree("world_size", world_size, found.world_size, "mesh")
+            rank = _agree("rank", rank, found.rank, "mesh")
+            world_size = _agree("world_size", world_size, found.world_size, "mesh")
 
-        self._weighted, self._sampler = sampling.weighted, sampler
-        self._seed_given = seed is not None
-        self._generator = arguments.check_generator(sampling.generator or generator)
-        self._worker_init_fn = options.function("worker_init_fn", worker_init_fn)
-        self._context = arguments.check_context(multiprocessing_context)
-        self._prefetch_factor = (
-            None
-            if prefetch_factor is None
-            else options.integer("prefetch_factor", prefetch_factor, 1)
+        self._generator = _check_generator(sampling.generator or generator)
+        default = default_convert if self._unbatched else default_collate
+        self._collate_fn = checks.function("collate_fn", collate_fn) or default
+        self._backend = Torch(
+            checks.function("worker_init_fn", worker_init_fn),
+            check_device(device),
+            bool(pin_memory),
+            TorchGroup(compares_all_processes=mesh is not None),
         )
-        self._device = arguments.check_device(device)
-        self._pin_memory = bool(pin_memory)
-        self._collate_fn = options.function("collate_fn", collate_fn) or (
-            default_convert if self._unbatched else default_collate
-        )
-        super().__init__(
-            dataset,
-            batch_size,
+        config = Config(
+            batch_size=batch_size,
             global_batch_size=global_batch_size,
             batching=batching,
             micro_batches=micro_batches,
@@ -178,14 +158,25 @@ class DataLoader(Loader):
             distributed=distributed,
             rank=rank,
             world_size=world_size,
-        )
+            backend=self._backend,
+            prefetch_factor=prefetch_factor,
+            multiprocessing_context=_check_context(multiprocessing_context),
+            equal_shares=sampling.distributed is not None and bool(sampler.drop_last),
+        ).checked()
+        if seed is None:
+            drawn = None if self._generator is None else _draw_seed(self._generator)
+            choose = partial(
+                _choose_seed, drawn, shuffles=config.shuffle, has_mesh=mesh is not None
+            )
+            config = replace(config, choose_seed=choose)
+        self._set_up(dataset, config, sampling.weighted or dataset)
 
     # PyTorch's attributes. They are read-only: a change would silently do nothing.
 
     @property
     def batch_size(self) -> int | None:
         """Rows in each full batch of this rank; None if that varies."""
-        varies = self._feed.settings.intent.sizes.batching is not None
+        varies = self._feed.config.batching is not None
         return None if self._unbatched or varies else BatchView(self).batch_size
 
     @property
@@ -202,33 +193,33 @@ class DataLoader(Loader):
 
     @property
     def drop_last(self) -> bool:
-        return self._feed.settings.intent.sizes.last_batch == "drop"
+        return self._feed.config.last_batch == "drop"
 
     @property
     def num_workers(self) -> int:
         """With `"auto"`, how many there are now."""
-        workers = self._feed.settings.workers
-        return self._feed.meter.costs.workers if workers.auto else workers.count
+        count = self._feed.config.num_workers
+        return self._feed.meter.costs.workers if count == "auto" else count
 
     @property
     def persistent_workers(self) -> bool:
-        return self._feed.settings.workers.persistent
+        return self._feed.config.persistent_workers
 
     @property
     def pin_memory(self) -> bool:
-        return self._pin_memory
+        return self._backend.pin_memory
 
     @property
     def prefetch_factor(self) -> int | None:
-        return self._prefetch_factor
+        return self._feed.config.prefetch_factor
 
     @property
     def timeout(self) -> float:
-        return self._feed.settings.workers.timeout or 0
+        return self._feed.config.timeout or 0
 
     @property
-    def multiprocessing_context(self) -> BaseContext | None:
-        return self._context
+    def multiprocessing_context(self) -> Any:
+        return self._feed.config.multiprocessing_context
 
     @property
     def generator(self) -> torch.Generator | None:
@@ -236,51 +227,75 @@ class DataLoader(Loader):
 
     @property
     def worker_init_fn(self) -> Any:
-        return self._worker_init_fn
+        return self._backend.worker_init_fn
 
     def _effective_collate_fn(self) -> Any:
         if self._unbatched:
             return partial(_convert_one, self._collate_fn)
         return None if self._collate_fn is default_collate else self._collate_fn
 
-    def _open(self, dataset: Any, settings: Settings) -> Feed:
-        intent = settings.intent
-        if not self._seed_given:
-            seed = (
-                partial(arguments.default_seed, warns=intent.shuffle, has_peers=self._has_mesh)
-                if self._generator is None
-                else partial(arguments.drawn_seed, arguments.draw_seed(self._generator))
-            )
-            intent = replace(intent, seed=seed)
-        if self._followed is not None:
-            intent = replace(intent, equal_shares=bool(self._followed.drop_last))
-        if self._has_mesh:
-            intent = replace(intent, find_peers=all_peers)
-        destination = Pinned() if self._pin_memory else settings.destination
-        settings = replace(
-            settings,
-            intent=intent,
-            workers=replace(
-                settings.workers, prefetch_factor=self._prefetch_factor, context=self._context
-            ),
-            framework=Torch(self._worker_init_fn),
-            destination=destination if self._device is None else Device(self._device),
+    def _begin_pass(self) -> Pass:
+        if self._sampling.weighted is not None:
+            require_unchanged(self._sampler, self._sampling.weighted)
+        return super()._begin_pass()
+
+    def _follow_sampler(self) -> None:
+        if self._sampling.distributed is None:
+            return
+        seen = (self._sampler.epoch, EpochCalls.of(self._sampler).count)
+        if seen != self._epoch_calls_seen:
+            self._epoch_calls_seen = seen
+            self.set_epoch(self._sampler.epoch)
+
+
+def _choose_seed(drawn: int | None, ranks: Ranks, *, shuffles: bool, has_mesh: bool) -> int:
+    """The seed of a loader that was given none. `drawn` comes from the caller's generator."""
+    if drawn is not None:
+        return drawn
+    if ranks.world_size == 1 and not has_mesh:
+        return _draw_seed(None)
+    if shuffles:
+        warn(
+            "This loader shuffles with seed 0, whatever torch.manual_seed says, since the ranks "
+            "must share a seed and their global generators may differ. Pass seed= to choose it."
         )
-        if isinstance(dataset, Stream):
-            return StreamFeed(dataset, settings, self._position, self._watch)
-        return super()._open(self._weighted or dataset, settings)
+    return 0
 
-    def _begin(self) -> Pass:
-        if self._weighted is not None:
-            require_unchanged(self._sampler, self._weighted)
-        return super()._begin()
 
-    def _catch_up(self) -> None:
-        if self._followed is not None:
-            seen = self._followed.epoch, EpochCalls.of(self._followed).count
-            if seen != self._last_seen:
-                self._last_seen = seen
-                self.set_epoch(self._followed.epoch)
+def _draw_seed(generator: torch.Generator | None) -> int:
+    device = "cpu" if generator is None else generator.device
+    # 53 bits survive JSON readers that keep numbers as doubles.
+    return int(torch.randint(2**53, (), generator=generator, device=device))
+
+
+def _check_sampling(dataset: Any, sampler: Any, shuffle: Any) -> Sampling:
+    if sampler is None:
+        return Sampling(checks.flag("shuffle", shuffle or False))
+    if shuffle:
+        raise ConfigError("The sampler decides whether to shuffle. Remove shuffle=True.")
+    if not takes_sampler(dataset):
+        raise ConfigError(f"A {type(dataset).__name__} takes no sampler. Use shuffle=.")
+    return read_sampler(sampler, dataset)
+
+
+def _agree(name: str, given: int | None, found: int, source: str) -> int:
+    if given is not None and given != found:
+        raise ConfigError(f"{name}={given} contradicts the {source}'s {found}. Remove one.")
+    return found
+
+
+def _check_generator(generator: Any) -> torch.Generator | None:
+    if generator is None or isinstance(generator, torch.Generator):
+        return generator
+    raise ConfigError(f"generator must be a torch.Generator or None, not {generator!r}.")
+
+
+def _check_context(context: Any) -> BaseContext | None:
+    if context is None or isinstance(context, BaseContext):
+        return context
+    methods = multiprocessing.get_all_start_methods()
+    method: str = checks.one_of("multiprocessing_context", context, methods)
+    return multiprocessing.get_context(method)
 
 
 def _convert_one(convert: Callable[[Any], Any], samples: list[Any]) -> Any:

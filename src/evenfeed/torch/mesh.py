@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.distributed.device_mesh import DeviceMesh
 
+from evenfeed.distributed.ranks import Ranks
 from evenfeed.errors import ConfigError
-from evenfeed.ranks import Ranks
 
 _DATA = re.compile(r"((dp|ddp|fsdp|hsdp|data|batch)_?)?(replicate|replica|shard)?(_?parallel)?")
 _MODEL = re.compile(
@@ -18,13 +18,15 @@ def data_parallel_ranks(mesh: Any) -> Ranks:
     """Processes that differ only along axes of the model are one rank, and get the same batches."""
     if not isinstance(mesh, DeviceMesh):
         raise ConfigError(f"mesh must be a torch DeviceMesh, not {mesh!r:.100}.")
-    if (coordinate := mesh.get_coordinate()) is None:
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
         raise ConfigError(
             "This process is not in the mesh. Build the loader only on those that are."
         )
     names = mesh.mesh_dim_names or [f"axis {axis}" for axis in range(mesh.ndim)]
-    rank, world_size = 0, 1
-    for name, size, at in zip(names, mesh.shape, coordinate, strict=True):
+    rank = 0
+    world_size = 1
+    for name, size, place in zip(names, mesh.shape, coordinate, strict=True):
         if size == 1 or _MODEL.fullmatch(name.lower()):
             continue
         # The name of a flattened axis may tell that it takes in one of the model's.
@@ -35,5 +37,6 @@ def data_parallel_ranks(mesh: Any) -> Ranks:
                 'only the data-parallel axis, as in mesh["dp"], or name the axes "dp", '
                 '"dp_replicate", "dp_shard", "tp", "cp" and "pp".'
             )
-        rank, world_size = rank * size + at, world_size * size
+        rank = rank * size + place
+        world_size *= size
     return Ranks(rank, world_size)

@@ -14,10 +14,9 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from evenfeed.arrays import ceil_div
 from evenfeed.errors import ConfigError
-from evenfeed.feed import PlannedFeed
-from evenfeed.plan.plan import Plan
-from evenfeed.plan.split import ceil_div
+from evenfeed.handle import Handle
 from evenfeed.sources.weighted import Weighted
 
 if TYPE_CHECKING:
@@ -26,13 +25,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Sampling:
+    """What a sampler asks for."""
+
     shuffle: bool
     generator: torch.Generator | None = None
     distributed: DistributedSampler[Any] | None = None
     weighted: Weighted | None = None
 
 
-def understand(sampler: Any, dataset: Any) -> Sampling:
+def read_sampler(sampler: Any, dataset: Any) -> Sampling:
     if _acts_as(sampler, DistributedSampler):
         _require_whole(sampler, sampler.dataset, dataset)
         return Sampling(bool(sampler.shuffle), distributed=sampler)
@@ -83,7 +84,8 @@ class EpochCalls:
     """Counts the calls of a sampler's `set_epoch`, since one may repeat the epoch that it has."""
 
     def __init__(self, sampler: DistributedSampler[Any]) -> None:
-        self._sampler, self.count = sampler, 0
+        self._sampler = sampler
+        self.count = 0
 
     @classmethod
     def of(cls, sampler: Any) -> "EpochCalls":
@@ -121,7 +123,7 @@ class BatchView:
 
     @property
     def batch_size(self) -> int:
-        return self._loader._current().rows()
+        return Handle(self._loader).rows()
 
     @property
     def drop_last(self) -> bool:
@@ -134,8 +136,9 @@ class BatchView:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[list[int]]:
-        plan, epoch = _plan(self._loader).from_start(), self._loader.epoch
-        return (plan.ids(epoch, index).tolist() for index in range(plan.batches))
+        plan = Handle(self._loader).plan().from_start()
+        epoch = self._loader.epoch
+        return (plan.ids_and_draws(epoch, index)[0].tolist() for index in range(plan.batches))
 
 
 class SamplerView:
@@ -149,20 +152,13 @@ class SamplerView:
         return self._loader.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        if self._loader._follows_sampler_view:
+        if Handle(self._loader).position.follows_sampler:
             self._loader.set_epoch(epoch)
 
     def __len__(self) -> int:
         """A rank's share of an epoch, as PyTorch's samplers count it."""
-        plan = _plan(self._loader)
+        plan = Handle(self._loader).plan()
         return ceil_div(plan.batching.samples, plan.split.world_size)
 
     def __iter__(self) -> Iterator[int]:
         return (id for ids in BatchView(self._loader) for id in ids)
-
-
-def _plan(loader: "DataLoader") -> Plan:
-    feed = loader._current()
-    if not isinstance(feed, PlannedFeed):
-        raise TypeError("A Stream has no length and no ids known ahead.")
-    return feed.plan()

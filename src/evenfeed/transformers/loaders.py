@@ -1,6 +1,5 @@
 """Builds a trainer's loaders from its `TrainingArguments`. What cannot be honoured is refused."""
 
-import copy
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -10,14 +9,11 @@ from torch.utils.data import IterableDataset
 from evenfeed.accelerate.parallelism import data_parallel_ranks
 from evenfeed.accelerate.prepared import Prepared
 from evenfeed.errors import ConfigError
-from evenfeed.sources.partitioned import Partitioned
-from evenfeed.sources.presplit import Presplit
-from evenfeed.sources.stream import Stream
-from evenfeed.sources.weighted import Weighted
+from evenfeed.handle import Handle
+from evenfeed.sources.base import rewrap, unwrap
+from evenfeed.sources.stream import as_stream
 from evenfeed.torch import DataLoader
-from evenfeed.torch.samplers import understand
-
-_WRAPPERS = (Presplit, Stream, Weighted)
+from evenfeed.torch.samplers import read_sampler
 
 # The Trainer's own arithmetic depends on these, or its filler is gone before they would act.
 _NOT_OPTIONS = {
@@ -41,21 +37,9 @@ def check_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
     return dict(options or {})
 
 
-def unwrap(dataset: Any) -> Any:
-    return dataset.dataset if isinstance(dataset, _WRAPPERS) else dataset
-
-
-def rewrap(wrapper: Any, dataset: Any) -> Any:
-    """`dataset`, declared to be what `wrapper` declares, if that is one of evenfeed's wrappers."""
-    if not isinstance(wrapper, _WRAPPERS):
-        return dataset
-    again = copy.copy(wrapper)
-    again.dataset = dataset
-    return again
-
-
 def training_loader(trainer: Any, options: Mapping[str, Any]) -> Prepared:
-    args, dataset = trainer.args, trainer.train_dataset
+    args = trainer.args
+    dataset = trainer.train_dataset
     if dataset is None:
         raise ConfigError("Training needs a train_dataset. Pass one to the Trainer.")
     if args.train_sampling_strategy not in ("random", "sequential"):
@@ -89,7 +73,9 @@ def evaluation_loader(trainer: Any, dataset: Any, description: str) -> Prepared:
 def _build(
     trainer: Any, source: Any, description: str, get_sampler: Any, options: Mapping[str, Any]
 ) -> Prepared:
-    args, dataset, collator = trainer.args, unwrap(source), trainer.data_collator
+    args = trainer.args
+    dataset = unwrap(source)
+    collator = trainer.data_collator
     if trainer.get_sp_size() > 1:
         raise ConfigError(
             "DeepSpeed's sequence parallelism regroups batches in a way that evenfeed's Trainer "
@@ -100,12 +86,9 @@ def _build(
     else:
         collator = trainer._get_collator_with_removed_columns(collator, description=description)
     source = rewrap(source, dataset)
-    if isinstance(source, IterableDataset) or not (
-        isinstance(source, (*_WRAPPERS, Partitioned)) or hasattr(source, "__getitem__")
-    ):
-        source = Stream(source)
-    if isinstance(source, Stream) and description != "Training":
-        source._keeps_order = True  # predictions are matched to samples by position
+    stream = as_stream(source, wraps_iterables=True)
+    if stream is not None and description != "Training":
+        stream.keeps_order = True
 
     ranks = data_parallel_ranks(trainer.accelerator, trainer.get_tp_size())
     if args.accelerator_config.split_batches and "batch_size" in options:
@@ -122,17 +105,21 @@ def _build(
         "rank": ranks.rank,
         "world_size": ranks.world_size,
     }
-    if not isinstance(source, Stream):  # as in the stock Trainer, a stream keeps its own order
+    # As in the stock Trainer, a stream keeps its own order.
+    if stream is None:
         arguments |= _from_sampler(get_sampler(dataset), dataset)
-    loader = DataLoader(source, **{**arguments, **options})
-    loader._amend(ranks, trims_filler=True, peers_share_batches=True)
+    loader = DataLoader(stream or source, **{**arguments, **options})
+    handle = Handle(loader)
+    handle.configure(trims_filler=True, peers_share_batches=True)
+    handle.note_filler_handled()
     return Prepared(trainer.accelerator, loader)
 
 
 def _from_sampler(sampler: Any, dataset: Any) -> dict[str, Any]:
     if sampler is None:
         return {}
-    sampling = understand(sampler, dataset)
+    sampling = read_sampler(sampler, dataset)
     if sampling.distributed is not None or sampling.generator is not None:
-        return {"sampler": sampler, "seed": None}  # an override that brings its own seed
+        # A subclass of the Trainer has brought a sampler with a seed of its own.
+        return {"sampler": sampler, "seed": None}
     return {"shuffle": sampling.shuffle} if sampling.weighted is None else {"sampler": sampler}

@@ -4,6 +4,7 @@ from typing import Any
 
 from evenfeed.checkpoint import find_state
 from evenfeed.errors import StateError
+from evenfeed.handle import Handle
 from evenfeed.loader import Loader
 from evenfeed.plan.batching import FIXED
 
@@ -19,14 +20,15 @@ def resume(loader: Loader, folder: str, args: Any) -> None:
             "weights and start the interrupted epoch again, or finish this run with the stock "
             "Trainer, which keeps its order."
         )
-    if loader._feed.settings.intent.sizes.batching is None and isinstance(state, dict):
-        _require_same_size(loader, state, args)
+    handle = Handle(loader)
+    if handle.config.batching is None and isinstance(state, dict):
+        _require_same_size(handle, state, args)
     loader.load_state_dict(state)
 
 
-def _require_same_size(loader: Loader, state: dict[str, Any], args: Any) -> None:
-    split = loader._current().world.split
-    size = loader._feed.settings.intent.sizes.global_size(split)
+def _require_same_size(handle: Handle, state: dict[str, Any], args: Any) -> None:
+    split = handle.split
+    [size] = handle.config.step_sizes(split)
     saved = state.get("global_batch_size") if state.get("batching", FIXED) == FIXED else None
     if isinstance(saved, int) and saved > 0 and saved != size:
         raise StateError(

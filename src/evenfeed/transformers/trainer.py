@@ -14,8 +14,9 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from evenfeed.accelerate.prepared import Prepared
 from evenfeed.checkpoint import save_state
 from evenfeed.errors import ConfigError, warn
-from evenfeed.plan.step import Step
-from evenfeed.sources.presplit import Presplit
+from evenfeed.handle import Handle
+from evenfeed.sources.base import rewrap, unwrap
+from evenfeed.step import Step, record_of
 from evenfeed.transformers import loaders, weighing
 from evenfeed.transformers.resuming import STATE_NAME, resume
 
@@ -39,11 +40,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        at = cls.__mro__.index(TrainerMixin)
-        before, after = cls.__mro__[:at], cls.__mro__[at + 1 :]
-        if transformers.Trainer in before:
+        place = cls.__mro__.index(TrainerMixin)
+        if transformers.Trainer in cls.__mro__[:place]:
             raise ConfigError(f"TrainerMixin has no effect in {cls.__name__}. List it first.")
-        for base, name in itertools.product(after, _GETTERS):
+        for base, name in itertools.product(cls.__mro__[place + 1 :], _GETTERS):
             if name in vars(base) and base is not transformers.Trainer:
                 raise ConfigError(
                     f"{base.__name__} has a {name} of its own, which TrainerMixin would silently "
@@ -56,15 +56,17 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._loader_options = loaders.check_options(loader_options)
         self._train_loader: Prepared | None = None
         self._kept_loaders: dict[str, Prepared] = {}
-        self._waiting: deque[tuple[Step, float]] = deque()  # fetched, with their loss factors
-        self._last_steps: dict[int, Step] = {}  # by the global step that each completes
+        # These steps have been fetched but not trained on. Each has its loss factor.
+        self._waiting: deque[tuple[Step, float]] = deque()
+        # The key is the Trainer's global step that the step completes.
+        self._last_steps: dict[int, Step] = {}
         self._first_state: dict[str, Any] = {}
 
         # Trainers such as TRL's check and preprocess their datasets, so they get the bare ones.
         given = {name: kwargs[name] for name in ("train_dataset", "eval_dataset") if name in kwargs}
-        super().__init__(*args, **kwargs | {name: loaders.unwrap(d) for name, d in given.items()})
+        super().__init__(*args, **kwargs | {name: unwrap(d) for name, d in given.items()})
         for name, dataset in given.items():
-            setattr(self, name, loaders.rewrap(dataset, getattr(self, name)))
+            setattr(self, name, rewrap(dataset, getattr(self, name)))
 
     # Loaders
 
@@ -86,8 +88,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return loaders.evaluation_loader(self, test_dataset, "test")
 
     def num_examples(self, dataloader: Any) -> Any:
-        if isinstance(dataloader, Prepared) and isinstance(dataloader.dataset, Presplit):
-            return dataloader.state_dict()["length"]
+        # A dataset's own length may be that of one rank's share. A stream has no plan.
+        if isinstance(dataloader, Prepared):
+            with contextlib.suppress(TypeError):
+                return Handle(dataloader.loader).plan().layout.samples
         return super().num_examples(dataloader)
 
     # Position
@@ -113,7 +117,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             resume(loader.loader, checkpoint, self.args)
         else:
             loader.set_epoch(start[0])
-        self._first_state, self._last_steps = loader.state_dict(), {}
+        self._first_state = loader.state_dict()
+        self._last_steps = {}
         # The Trainer would derive these from global_step, which a stream's epochs do not follow.
         return loader.epoch, loader.index
 
@@ -123,8 +128,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return dataloader
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        # Before the Trainer's own files, and so before it uploads or rotates checkpoints.
-        if (loader := self._train_loader) is not None:
+        # The state is written first, before the Trainer uploads or rotates checkpoints.
+        loader = self._train_loader
+        if loader is not None:
             # A just-in-time save comes when the next update has been fetched but not applied.
             last = self._last_steps.get(self.state.global_step)
             state = self._first_state if last is None else loader.state_dict(after=last)
@@ -136,14 +142,16 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     # Filler
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
-        if (loader := self._train_loader) is None:
+        loader = self._train_loader
+        if loader is None:
             return super().get_batch_samples(epoch_iterator, num_batches, device)
         fetched = [(batch, loader.step) for batch in itertools.islice(epoch_iterator, num_batches)]
         update = [step for _, step in fetched]
         to_count = (weighing.without_labels_if_filler(*pair) for pair in fetched)
         _, count = super().get_batch_samples(to_count, num_batches, device)
-        if count is not None and not any(step._rows[1] for step in update):
-            count = count.clamp(min=1)  # if it counts this rank's tokens alone, there are none
+        if count is not None and not any(record_of(step).real for step in update):
+            # If the Trainer counts this rank's tokens alone, there are none to divide by.
+            count = count.clamp(min=1)
 
         factor = partial(weighing.loss_factor, self, update=update, counted=count is not None)
         self._waiting = deque((step, factor(step)) for step in update)
@@ -160,7 +168,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._train_loader.attend_to(step)
         if factor == 1:
             return super().training_step(*args, **kwargs)
-        # On the instance, so that it also wraps a compute_loss that a subclass has overridden.
+        # Setting it on the instance also wraps a compute_loss that a subclass has overridden.
         compute_loss = self.compute_loss
         with _replaced(self, "compute_loss", lambda *a, **k: compute_loss(*a, **k) * factor):
             return super().training_step(*args, **kwargs)
@@ -173,7 +181,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
         # Each batch's loss is then its own mean, as in one process, and is weighed by real rows.
-        data_parallel = dataloader.loader._current().world.ranks.world_size == self.args.world_size
+        data_parallel = Handle(dataloader.loader).split.world_size == self.args.world_size
         across = self.args.average_tokens_across_devices and not data_parallel
         with _replaced(self.args, "average_tokens_across_devices", across):
             output = super().evaluation_loop(dataloader, *args, **kwargs)

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from evenfeed.plan.step import Step
+from evenfeed.step import Step, record_of
 
 _IGNORED = -100
 
 
 def without_labels_if_filler(batch: Any, step: Step) -> Any:
     """For counting tokens only: a model's mean over no tokens at all would be NaN."""
-    if step._rows[1] or not isinstance(batch, Mapping):
+    if record_of(step).real or not isinstance(batch, Mapping):
         return batch
     names = [n for n in ("labels", "shift_labels") if isinstance(batch.get(n), torch.Tensor)]
     return {**batch, **{name: torch.full_like(batch[name], _IGNORED) for name in names}}
@@ -20,15 +20,17 @@ def without_labels_if_filler(batch: Any, step: Step) -> Any:
 
 def loss_factor(trainer: Any, step: Step, update: Sequence[Step], counted: bool) -> float:
     """What to multiply a micro-batch's loss by. It is 1 throughout a full update."""
-    real, split = step._rows[1], step._plan.split
+    real = record_of(step).real
+    split = record_of(step).split
     if real == 0:
         return 0.0
     by_tokens = getattr(trainer, "loss_is_scaled_for_ga", None)
     if by_tokens is None:
         by_tokens = (trainer.model_accepts_loss_kwargs and counted) or trainer.compute_loss_func
-    if not by_tokens:  # a mean over the batch, which the Trainer averages over all blocks
-        return real * split.blocks / step.global_size
+    if not by_tokens:
+        # The loss is a mean over the batch, which the Trainer averages over all batches.
+        return real * split.batches / step.global_size
     if trainer.args.average_tokens_across_devices:
         return 1.0
-    # A mean over this rank's tokens, averaged over the ranks.
-    return sum(part._rows[1] for part in update) * split.world_size / step.global_size
+    # The loss is a mean over this rank's tokens, which is averaged over the ranks.
+    return sum(record_of(part).real for part in update) * split.world_size / step.global_size

@@ -8,12 +8,13 @@ from typing import Any, Literal
 import numba
 import numpy as np
 
-from evenfeed import options
+from evenfeed import checks
+from evenfeed.arrays import Array
 from evenfeed.errors import ConfigError
-from evenfeed.fetch.collate import Array, like
-from evenfeed.fetch.collating import collating
-from evenfeed.fetch.framework import Framework
-from evenfeed.plan.step import Step
+from evenfeed.fetch.context import batch_context
+from evenfeed.plan.seeds import Label
+from evenfeed.step import Step, record_of
+from evenfeed.tree import like
 
 Layout = Literal["NHWC", "NCHW"]
 
@@ -46,10 +47,10 @@ class CropFlipNormalize:
         key: str | int | None = None,
     ) -> None:
         self._scale, self._shift = _scale_and_shift(mean, std)
-        self._padding = options.integer("padding", padding, 0)
-        self._flip = options.flag("flip", flip)
-        self._planar = options.one_of("layout", layout, ("NHWC", "NCHW")) == "NCHW"
-        self._from_planar = options.one_of("input_layout", input_layout, ("NHWC", "NCHW")) == "NCHW"
+        self._padding = checks.integer("padding", padding, 0)
+        self._flip = checks.flag("flip", flip)
+        self._planar = checks.one_of("layout", layout, ("NHWC", "NCHW")) == "NCHW"
+        self._from_planar = checks.one_of("input_layout", input_layout, ("NHWC", "NCHW")) == "NCHW"
         self._key = key
 
     def __call__(self, batch: Any, step: Step) -> Any:
@@ -85,18 +86,18 @@ class CropFlipNormalize:
                 f"Images of shape {given.shape[1:]} would have {channels} channels, and mean and "
                 f"std are for {len(self._scale)}. Check those, and input_layout."
             )
-        draws = step._random(3, "CropFlipNormalize")
+        draws = record_of(step).random(3, Label.CROP_FLIP)
         if len(draws) != rows:
             raise ConfigError(f"There are {rows} images for {len(draws)} rows. Give one for each.")
 
-        _, framework, allocate = collating.get() or (None, Framework(), np.empty)
+        _, backend, allocate = batch_context.get()
         shape = (channels, height, width) if self._planar else (height, width, channels)
         out = allocate((rows, *shape), np.dtype(np.float32))
         kernel = _compile_kernel(
             height, width, channels, self._padding, self._from_planar, self._planar
         )
         kernel(images.reshape(-1), draws, self._flip, self._scale, self._shift, out.reshape(-1))
-        return framework.adopt(out)
+        return backend.adopt(out)
 
 
 def _are_images(value: Any) -> bool:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from evenfeed.arrays import Ids
 from evenfeed.errors import ConfigError, warn
-from evenfeed.plan.hashing import Ids
 from evenfeed.sources.shared_list import SharedList
 
 _SUFFIXES = (

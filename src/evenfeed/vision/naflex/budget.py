@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from evenfeed.batchings.schedule import Schedule
 from evenfeed.errors import ConfigError
-from evenfeed.plan.split import Split
+from evenfeed.plan.sharding import Split
 
 
 class Shape(NamedTuple):
@@ -39,15 +39,15 @@ class Budget(Schedule):
             [patch_probs[shape.patch_size] for shape in shapes],
         )
 
-    def _check_split(self, split: Split, *, uneven: bool) -> None:
-        indivisible = [length for length, rows in self.rows.items() if rows % split.pieces]
+    def check_split(self, split: Split, *, uneven: bool) -> None:
+        indivisible = [length for length, rows in self.rows.items() if rows % split.divisor]
         if uneven or not indivisible:
             return
         length = indivisible[0]
         rows = self.rows[length]
-        divisor = math.lcm(self._divisor, split.pieces)
+        divisor = math.lcm(self._divisor, split.divisor)
         if divisor * self._longest > self._tokens:
-            divisor = split.pieces
+            divisor = split.divisor
         least = divisor * self._longest
         more = f" with global_max_tokens={least} or more" if least > self._tokens else ""
         raise ConfigError(

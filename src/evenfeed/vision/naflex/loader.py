@@ -3,17 +3,15 @@
 import math
 import numbers
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 from PIL import Image
 
-from evenfeed import options
+from evenfeed import checks
 from evenfeed.errors import ConfigError
-from evenfeed.feed import Feed
-from evenfeed.plan.step import Step
-from evenfeed.settings import Settings
+from evenfeed.handle import Handle
+from evenfeed.step import Step
 from evenfeed.torch import DataLoader
 from evenfeed.vision.naflex.budget import Budget
 from evenfeed.vision.naflex.erasing import Erasing, Mode
@@ -39,8 +37,12 @@ class NaFlexLoader(DataLoader):
 
     def __init__(self, dataset: Any, budget: Budget, finish: Finish, **rest: Any) -> None:
         self._fewest = min(budget.rows.values())
-        self._finish = finish
         super().__init__(dataset, batching=budget, **rest)
+        handle = Handle(self)
+        own = handle.config.batch_transform
+        wrapped = None if own is None else partial(transform_batch, own)
+        # `finish` adds the mask to the inputs, so the workers must not.
+        handle.configure(finish=finish, mask_key=None, batch_transform=wrapped)
 
     def loss_factor(self, step: Step, mode: Literal["linear", "sqrt", "none"] = "linear") -> float:
         """What to multiply the step's mean loss by, so that larger steps count for more.
@@ -48,16 +50,8 @@ class NaFlexLoader(DataLoader):
         "linear" gives `step.global_size` divided by the size of a full step of the longest
         length. "sqrt" gives the square root of that, and "none" gives 1.
         """
-        power = _POWERS[options.one_of("mode", mode, tuple(_POWERS))]
+        power = _POWERS[checks.one_of("mode", mode, tuple(_POWERS))]
         return math.pow(step.global_size / self._fewest, power)
-
-    def _open(self, dataset: Any, settings: Settings) -> Feed:
-        recipe = replace(settings.recipe, mask_key=None)  # `Finish` adds the mask to the inputs.
-        if recipe.batch_transform is not None:
-            recipe = replace(
-                recipe, batch_transform=partial(transform_batch, recipe.batch_transform)
-            )
-        return super()._open(dataset, replace(settings, recipe=recipe, finish=self._finish))
 
 
 def naflex_loader(
@@ -112,38 +106,38 @@ def naflex_loader(
     for name in sorted(_REJECTED_OPTIONS.keys() & loader_options.keys()):
         raise ConfigError(f"naflex_loader takes no {name}. {_REJECTED_OPTIONS[name]}.")
     lengths = _check_sizes("seq_lens", seq_lens)
-    one_size = {options.integer("patch_size", patch_size, 1): 1.0}
+    one_size = {checks.integer("patch_size", patch_size, 1): 1.0}
     choices = _patch_size_probs(patch_size_choices, patch_size_choice_probs)
     mixing = _make_mixing(
         num_classes, mixup_alpha, cutmix_alpha, mixup_prob, mixup_off_epoch, label_smoothing
     )
     erasing: Erasing | None = Erasing(
         _check_number("re_prob", re_prob, 0, 1),
-        options.one_of("re_mode", re_mode, ("const", "rand", "pixel")),
-        options.integer("re_count", re_count, 1),
+        checks.one_of("re_mode", re_mode, ("const", "rand", "pixel")),
+        checks.integer("re_count", re_count, 1),
     )
     augmentation: Augmentation | None = Augmentation(
         _check_range("scale", scale, 1),
         _check_range("ratio", ratio),
         _check_number("hflip", hflip, 0, 1),
-        options.function("augment", augment),
+        checks.function("augment", augment),
         mixing,
         erasing,
     )
-    if not options.flag("training", training):
+    if not checks.flag("training", training):
         lengths = [max(lengths)]
         choices = {}
         augmentation = mixing = erasing = None
 
     budget = Budget(
         lengths,
-        options.integer("global_max_tokens", global_max_tokens, 1),
-        options.integer("batch_divisor", batch_divisor, 1),
+        checks.integer("global_max_tokens", global_max_tokens, 1),
+        checks.integer("batch_divisor", batch_divisor, 1),
         choices or one_size,
     )
     fit = Fit(
-        options.function("transform", loader_options.pop("transform", None)),
-        options.one_of("interpolation", interpolation, ("bicubic", "bilinear")),
+        checks.function("transform", loader_options.pop("transform", None)),
+        checks.one_of("interpolation", interpolation, ("bicubic", "bilinear")),
         augmentation,
     )
     finish = Finish(
@@ -175,11 +169,11 @@ def _make_mixing(
     classes: Any, mixup: Any, cutmix: Any, prob: Any, off_epoch: Any, smoothing: Any
 ) -> Mixing | None:
     mixing = Mixing(
-        0 if classes is None else options.integer("num_classes", classes, 1),
+        0 if classes is None else checks.integer("num_classes", classes, 1),
         _check_number("mixup_alpha", mixup),
         _check_number("cutmix_alpha", cutmix),
         _check_number("mixup_prob", prob, 0, 1),
-        options.integer("mixup_off_epoch", off_epoch, 0),
+        checks.integer("mixup_off_epoch", off_epoch, 0),
         _check_number("label_smoothing", smoothing, 0, 1),
     )
     if not (mixup or cutmix or smoothing):
@@ -235,7 +229,7 @@ def _check_range(name: str, values: Any, maximum: float = math.inf) -> tuple[flo
 
 
 def _check_sizes(name: str, values: Any) -> list[int]:
-    listed = [options.integer(f"Each of {name}", value, 1) for value in _as_list(values)]
+    listed = [checks.integer(f"Each of {name}", value, 1) for value in _as_list(values)]
     if not listed or len(set(listed)) < len(listed):
         raise ConfigError(f"{name} must list one or more different integers, not {values!r:.100}.")
     return listed

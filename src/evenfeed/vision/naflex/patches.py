@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from evenfeed.arrays import Ids
 from evenfeed.engine.buffers import Buffers
 from evenfeed.errors import ConfigError
-from evenfeed.fetch.collating import collating
-from evenfeed.plan.hashing import Ids
-from evenfeed.plan.step import Step
+from evenfeed.fetch.context import batch_context
+from evenfeed.step import Step, record_of
 from evenfeed.vision.naflex.decoding import Pixels
 from evenfeed.vision.naflex.erasing import Erasing
 from evenfeed.vision.naflex.fitting import Fitted
@@ -32,17 +32,19 @@ class Patchify:
     mixing: Mixing | None
 
     def __call__(self, samples: list[Fitted]) -> Batch:
-        context = collating.get()
-        if context is None or context.step is None:
+        context = batch_context.get()
+        if context.step is None:
             raise ConfigError("This collate_fn works only inside the loader that made it.")
         step = context.step
         allocate = context.allocate
         seq_len, side = step.spec
         count = len(samples)
         images = [sample.pixels for sample in samples]
-        targets = context.framework.collate([sample.target for sample in samples], allocate)
+        targets = context.backend.collate([sample.target for sample in samples], allocate)
         if self.mixing is not None:
-            images, targets = self.mixing.apply(images, targets.long(), step._rows[1], step.epoch)
+            images, targets = self.mixing.apply(
+                images, targets.long(), record_of(step).real, step.epoch
+            )
 
         patches = allocate((count, seq_len, side * side * 3), np.dtype(np.uint8))
         coords = allocate((count, seq_len, 2), np.dtype(np.int64))

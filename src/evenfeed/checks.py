@@ -1,0 +1,63 @@
+"""Checks single arguments, so that a mistake is reported before any work starts."""
+
+import numbers
+import operator
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+from evenfeed.arrays import Ids
+from evenfeed.errors import ConfigError
+
+
+def integer(name: str, value: Any, least: int | None = None) -> int:
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or (least is not None and number < least):
+        bound = "" if least is None else f" of at least {least}"
+        raise ConfigError(f"{name} must be an integer{bound}, not {value!r}.")
+    return number
+
+
+def counts(name: str, values: Any) -> Ids:
+    """A new array of integers of at least 0."""
+    array = np.asarray(values if hasattr(values, "__array__") else _listed(name, values))
+    if array.dtype.hasobject and hasattr(values, "__array__"):
+        array = np.asarray(_listed(name, values))
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise ConfigError(f"{name} must be a list of integers, not {values!r:.100}.")
+    negative = np.flatnonzero(array < 0)
+    if negative.size:
+        raise ConfigError(f"{name}[{negative[0]}] is {array[negative[0]]}, and must be at least 0.")
+    return array.astype(np.int64)
+
+
+def _listed(name: str, values: Any) -> list[int]:
+    if not isinstance(values, Iterable):
+        raise ConfigError(f"{name} must be a list of integers, not {values!r:.100}.")
+    return [integer(f"Each of {name}", value) for value in values]
+
+
+def seconds(name: str, value: Any) -> float:
+    if not (isinstance(value, numbers.Real) and float(value) > 0):
+        raise ConfigError(f"{name} must be a positive number of seconds, not {value!r}.")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    return bool(one_of(name, value, (False, True)))
+
+
+def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
+    if value not in choices:
+        raise ConfigError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+def function(name: str, value: Any) -> Any:
+    if value is not None and not callable(value):
+        raise ConfigError(f"{name} must be a function or None, not {value!r}.")
+    return value

@@ -1,0 +1,240 @@
+"""Everything that a loader was asked to do, in one flat record."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from evenfeed import checks
+from evenfeed.batchings.base import VariableBatching
+from evenfeed.distributed.ranks import ALONE, Ranks
+from evenfeed.engine.base import WorkerOptions
+from evenfeed.engine.resources import cores_of_rank
+from evenfeed.errors import ConfigError
+from evenfeed.fetch.backend import Backend
+from evenfeed.fetch.context import Context
+from evenfeed.plan.batching import LastBatch
+from evenfeed.plan.sharding import Split
+from evenfeed.step import Step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Each loader class builds one, and the loader's feed is its only holder."""
+
+    # These are the arguments of `Loader`, which documents them.
+    batch_size: int | None = None
+    global_batch_size: int | None = None
+    batching: VariableBatching | None = None
+    micro_batches: int = 1
+    shuffle: bool = False
+    seed: int = 0
+    last_batch: LastBatch = "short"
+    uneven: bool = False
+    transform: Callable[[Any, Context], Any] | None = None
+    collate_fn: Callable[[list[Any]], Any] | None = None
+    batch_transform: Callable[[Any, Step], Any] | None = None
+    mask_key: str | None = None
+    num_workers: int | Literal["auto"] = 0
+    worker_type: Literal["process", "thread"] = "process"
+    persistent_workers: bool = True
+    on_error: Literal["raise", "skip"] = "raise"
+    max_skipped: float = 0.5
+    prefetch_bytes: int | None = None
+    timeout: float | None = None
+    distributed: bool | None = None
+    rank: int | None = None
+    world_size: int | None = None
+
+    # The rest comes from a framework's loader class or from an adapter.
+    backend: Backend = field(default_factory=Backend)
+    prefetch_factor: int | None = None
+    multiprocessing_context: Any = None
+    # If no seed was given, this chooses one once the ranks are known, and a state may replace it.
+    choose_seed: Callable[[Ranks], int] | None = None
+    # Each epoch leaves out `length % world_size` samples, as a DistributedSampler can.
+    equal_shares: bool = False
+    # `Split` explains these four.
+    trims_filler: bool = False
+    slices: int = 1
+    held: tuple[int, ...] = (0,)
+    host: int | None = None
+    # Whether the framework averages gradients over the ranks, and what else it divides a loss by.
+    averages_ranks: bool = True
+    loss_divisor: int = 1
+    # Model-parallel processes of one rank hold the same rows, not data of their own.
+    peers_share_batches: bool = False
+    # This runs in the trainer, on each batch as it is handed out.
+    finish: Callable[[Any, Step], Any] | None = None
+
+    def checked(self) -> "Config":
+        """A copy with plain Python values. It raises ConfigError for the first wrong one."""
+        return replace(
+            self,
+            **_check_sizes(self),
+            **_check_ranks(self),
+            **_check_workers(self),
+            shuffle=checks.flag("shuffle", self.shuffle),
+            seed=checks.integer("seed", self.seed),
+            transform=checks.function("transform", self.transform),
+            collate_fn=checks.function("collate_fn", self.collate_fn),
+            batch_transform=checks.function("batch_transform", self.batch_transform),
+            mask_key=_check_mask_key(self.mask_key),
+            on_error=checks.one_of("on_error", self.on_error, ("raise", "skip")),
+            max_skipped=_check_max_skipped(self.max_skipped),
+        )
+
+    @property
+    def ranks(self) -> Ranks | None:
+        """The ranks that are given, or None if they are to be detected."""
+        return None if self.world_size is None else Ranks(self.rank or 0, self.world_size)
+
+    @property
+    def may_split(self) -> bool:
+        """`batch_size` alone does not say whether the dataset is to be split among the ranks."""
+        return self.world_size is not None or bool(self.distributed) or self.batch_size is None
+
+    @property
+    def skips(self) -> bool:
+        return self.on_error == "skip"
+
+    @property
+    def uses_threads(self) -> bool:
+        return self.num_workers != 0 and self.worker_type == "thread"
+
+    @property
+    def most_workers(self) -> int:
+        return cores_of_rank() if self.num_workers == "auto" else self.num_workers
+
+    def split_among(self, ranks: Ranks | None) -> "Config":
+        """Asks for the split. Ranks that are given already take precedence over `ranks`."""
+        if self.ranks is not None:
+            return self
+        if ranks is None:
+            return replace(self, distributed=True)
+        return replace(self, rank=ranks.rank, world_size=ranks.world_size)
+
+    def split(self, ranks: Ranks) -> Split:
+        return Split(
+            *ranks, self.micro_batches, self.trims_filler, self.slices, self.held, self.host
+        )
+
+    def step_sizes(self, split: Split) -> tuple[int, ...]:
+        """The rows of a full step over all ranks: one number, unless the batching varies it."""
+        if self.batching is not None:
+            return self.batching.step_sizes
+        if self.batch_size is not None:
+            return (self.batch_size * split.divisor // len(split.held),)
+        assert self.global_batch_size is not None
+        return (self.global_batch_size,)
+
+    def check_split(self, split: Split, even_source: str | None = None) -> None:
+        """Raise unless the ranks can share the steps. An `even_source` ignores `uneven`."""
+        if self.batching is not None:
+            self.batching.check_split(split, uneven=self.uneven)
+        elif self.uneven and even_source is None:
+            return
+        elif self.batch_size is not None:
+            Split(slices=len(split.held)).require_divisible(
+                "batch_size", self.batch_size, even_source
+            )
+        else:
+            split.require_divisible("global_batch_size", self.step_sizes(split)[0], even_source)
+
+    def loss_scale(self, split: Split) -> int:
+        return split.world_size * self.loss_divisor if self.averages_ranks else 1
+
+    def worker_options(self, ids: range, pools: int = 1) -> WorkerOptions:
+        return WorkerOptions(
+            ids,
+            pools,
+            self.worker_type,
+            self.timeout,
+            self.prefetch_bytes,
+            self.prefetch_factor,
+            self.multiprocessing_context,
+            self.backend.memory_hook(),
+        )
+
+    def for_workers(self) -> "Config":
+        """Without what only the trainer needs, which may be impossible to pickle."""
+        backend = self.backend.on_host()
+        return replace(self, backend=backend, finish=None, multiprocessing_context=None)
+
+
+def _check_sizes(config: Config) -> dict[str, Any]:
+    names = ("batch_size", "global_batch_size", "batching")
+    given = [name for name in names if getattr(config, name) is not None]
+    if len(given) != 1:
+        raise ConfigError(
+            "Pass exactly one of batch_size (rows per rank and batch), global_batch_size (rows per "
+            f"update over all ranks) and batching; got {' and '.join(given) or 'none'}."
+        )
+    [name] = given
+    size = getattr(config, name)
+    if name != "batching":
+        size = checks.integer(name, size, 1)
+    elif not isinstance(size, VariableBatching):
+        raise ConfigError(
+            f"batching={size!r:.100} is not an evenfeed.Schedule, TokenBudget or Buckets. Pass "
+            "one of those, or global_batch_size."
+        )
+    return {
+        name: size,
+        "micro_batches": checks.integer("micro_batches", config.micro_batches, 1),
+        "last_batch": checks.one_of("last_batch", config.last_batch, ("short", "pad", "drop")),
+        "uneven": checks.flag("uneven", config.uneven),
+    }
+
+
+def _check_ranks(config: Config) -> dict[str, Any]:
+    distributed = checks.one_of("distributed", config.distributed, (None, False, True))
+    is_alone = distributed is not None and not distributed
+    if config.rank is None and config.world_size is None:
+        return ALONE._asdict() if is_alone else {}
+    if config.world_size is None or (config.rank is None and config.world_size != 1):
+        raise ConfigError("Pass rank and world_size together, or neither to have them detected.")
+    rank = checks.integer("rank", config.rank or 0)
+    world_size = checks.integer("world_size", config.world_size, 1)
+    if not 0 <= rank < world_size:
+        raise ConfigError(
+            f"rank={rank} is outside world_size={world_size}. Pass this process's place in the "
+            f"data-parallel group, from 0 to {world_size - 1}."
+        )
+    if is_alone and world_size != 1:
+        raise ConfigError(f"distributed=False contradicts world_size={world_size}. Remove one.")
+    return {"rank": rank, "world_size": world_size}
+
+
+def _check_workers(config: Config) -> dict[str, Any]:
+    count = config.num_workers
+    if not (isinstance(count, str) and count == "auto"):
+        count = checks.integer('num_workers, if not "auto",', count, 0)
+    kind = checks.one_of("worker_type", config.worker_type, ("process", "thread"))
+    if count and kind == "process" and os.name != "posix":
+        raise ConfigError(
+            'Worker processes need Linux or macOS. Use worker_type="thread" or num_workers=0.'
+        )
+    values: dict[str, Any] = {
+        "num_workers": count,
+        "persistent_workers": checks.flag("persistent_workers", config.persistent_workers),
+    }
+    if config.timeout is not None:
+        values["timeout"] = checks.seconds("timeout", config.timeout)
+    for name in ("prefetch_bytes", "prefetch_factor"):
+        if getattr(config, name) is not None:
+            values[name] = checks.integer(name, getattr(config, name), 1)
+    return values
+
+
+def _check_mask_key(key: Any) -> Any:
+    if key is not None and not isinstance(key, str):
+        raise ConfigError(f"mask_key must be a string or None, not {key!r}.")
+    return key
+
+
+def _check_max_skipped(most: Any) -> float:
+    """A float is a share and an integer is a count. A share of 0 becomes a count of 0."""
+    if isinstance(most, float) and 0 <= most <= 1:
+        return most or 0
+    return checks.integer("max_skipped, if not a share from 0 to 1,", most, 0)

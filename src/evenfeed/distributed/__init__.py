@@ -1,0 +1,1 @@
+"""Which rank this process is, and how the ranks compare their loaders and count together."""

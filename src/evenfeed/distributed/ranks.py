@@ -1,0 +1,63 @@
+"""Which rank this process is, out of how many."""
+
+import os
+import sys
+from typing import Any, NamedTuple
+
+from evenfeed.errors import ConfigError
+
+
+class Ranks(NamedTuple):
+    rank: int
+    world_size: int
+
+
+ALONE = Ranks(0, 1)
+
+
+class RankResolver:
+    """Finds a loader's ranks, which may become known only after the loader is built.
+
+    Ranks that are given come first, then those of the process group, then the environment's.
+    """
+
+    def __init__(self) -> None:
+        self._known: Ranks | None = None
+
+    @property
+    def group_appeared(self) -> bool:
+        return self._known is None and process_group() is not None
+
+    def resolve(self, given: Ranks | None) -> Ranks:
+        # A group's ranks are remembered, because the loader may outlive the group.
+        self._known = given or self._known or group_ranks()
+        return self._known or environment_ranks()
+
+
+def process_group() -> Any:
+    """`torch.distributed` if its default group is initialised, else None. Imports nothing."""
+    distributed = sys.modules.get("torch.distributed")
+    is_initialized = getattr(distributed, "is_initialized", None)
+    if is_initialized is not None and is_initialized():
+        return distributed
+    return None
+
+
+def group_ranks() -> Ranks | None:
+    group = process_group()
+    return None if group is None else Ranks(group.get_rank(), group.get_world_size())
+
+
+def environment_ranks() -> Ranks:
+    """What a launcher such as torchrun has announced; one process if it has not."""
+    rank = os.environ.get("RANK")
+    world_size = os.environ.get("WORLD_SIZE")
+    if not world_size or (world_size == "1" and not rank):
+        return ALONE
+    if not (rank and rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size)):
+        raise ConfigError(
+            f"The environment has RANK={rank!r} and WORLD_SIZE={world_size!r}, but RANK must be "
+            "a number from 0 to WORLD_SIZE - 1. Correct them, or pass rank and world_size, or "
+            "distributed=False."
+        )
+    return Ranks(int(rank), int(world_size))

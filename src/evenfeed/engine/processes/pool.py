@@ -1,0 +1,292 @@
+"""A pool of worker processes. It starts them, lends their batches out, and replaces dead ones."""
+
+import contextlib
+import os
+import pickle
+import select
+import signal
+import time
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from evenfeed.engine.base import Activity, Made, Producer, Result, Task, WorkerOptions
+from evenfeed.engine.buffers import lend
+from evenfeed.engine.processes import shared_memory, startup
+from evenfeed.engine.processes.crash_policy import CrashPolicy
+from evenfeed.engine.processes.protocol import (
+    NO_TASK,
+    RECORD,
+    STOP,
+    Report,
+    Request,
+    StatusTable,
+    WorkerChannels,
+)
+from evenfeed.engine.processes.serialize import deserialize
+from evenfeed.engine.processes.shared_memory import Descriptor, Slot
+from evenfeed.engine.processes.worker import work
+from evenfeed.engine.progress import Costs, RetryHints, Stage, read_status
+from evenfeed.errors import WorkerError
+
+# The caller may hold this many slots. Beyond that it gets copies, so workers never run out.
+_SLOTS_TO_LEND = 4
+_SECONDS_TO_EXIT = 1.0
+
+
+class ProcessPool:
+    """Each task gets a slot of shared memory, which whichever worker is free fills.
+
+    A slot goes from free to running, then to reported, then to lent. It is free again when the
+    caller drops the last view of its batches. A replacement starts from the trainer, as the first
+    workers did, and redoes the dead worker's task in the same slot.
+    """
+
+    def __init__(
+        self, producer: Producer, options: WorkerOptions, costs: Costs, most_tasks: int
+    ) -> None:
+        self._producer = producer
+        self._options = options
+        self._costs = costs
+        self._owner = os.getpid()
+        self._descriptors: list[Descriptor] = []
+        # Many pools each lend fewer slots, because every slot takes file descriptors.
+        self._most_lent = _SLOTS_TO_LEND if options.pools <= _SLOTS_TO_LEND else 2
+        try:
+            self._open_channels(most_tasks + self._most_lent)
+        except OSError as error:
+            for descriptor in self._descriptors:
+                descriptor.close()
+            raise _cannot_start(error) from error
+
+        self._processes: dict[int, BaseProcess] = {}
+        self._payload: Any = None
+        self._imports_main = False
+        self._crash_policy = CrashPolicy(producer)
+        # This is a stack, so spare slots stay untouched and cost no memory.
+        self._free = list(range(len(self._slots)))
+        self._lent: set[int] = set()
+        # These three are by serial. A report is its slot, and its start and end there.
+        self._running: dict[int, tuple[Task, int]] = {}
+        self._reports: dict[int, tuple[int, int, int]] = {}
+        self._failures: dict[int, WorkerError] = {}
+        self._latest = 0
+
+    # Tasks
+
+    def has_room(self) -> bool:
+        return bool(self._free)
+
+    def submit(self, task: Task) -> None:
+        slot = self._free.pop()
+        self._running[task.serial] = task, slot
+        self._latest = task.serial
+        jobs_bytes = os.pwrite(self._slots[slot].file.fd, pickle.dumps(task.jobs), 0)
+        request = Request(task.serial, slot, jobs_bytes)
+        if len(self._processes) < len(self._options.ids):
+            self._start(self._options.ids[len(self._processes)], request, RetryHints({}))
+        else:
+            os.write(self._requests.fd, RECORD.pack(*request))
+
+    def wait(self, seconds: float) -> None:
+        events = {fd for fd, _ in self._poll.poll(seconds * 1000)}
+        if self._replies.fd in events:
+            self._read_replies()
+        # A worker's own children can hold its sentinel open, so a silent wait checks too.
+        if events - {self._replies.fd} or (seconds and not events):
+            for id, process in list(self._processes.items()):
+                if process.sentinel in events or not process.is_alive():
+                    self._replace(id, hung=False)
+
+    def finished(self, task: Task) -> bool:
+        return task.serial in self._reports or task.serial in self._failures
+
+    def take(self, task: Task) -> Result:
+        if task.serial in self._failures:
+            return Result([], self._failures.pop(task.serial))
+        began = time.perf_counter()
+        number, start, end = self._reports.pop(task.serial)
+        slot = self._slots[number]
+        if slot.reach(end) and self._options.on_memory is not None:
+            self._options.on_memory(slot.memory)
+        slot.rewind()
+        copies = len(self._lent) >= self._most_lent
+        self._lent.add(number)
+        memory = lend(slot.memory, _give_back, self._lent, self._free, number)
+        if not copies:
+            shared_memory.protect_from_forks(memory)
+
+        report: Report = pickle.loads(memory[start:end].data)
+        result = report.result
+        if result.error is not None and report.pickled_cause is not None:
+            # Not every exception can be rebuilt from its pickle.
+            with contextlib.suppress(Exception):
+                result.error.__cause__ = pickle.loads(report.pickled_cause)
+        try:
+            lists = [deserialize(serialized, memory, copy=copies) for serialized in result.made]
+        except Exception as error:
+            raise WorkerError(
+                f"A worker's batch could not be unpickled: {error}. Return arrays and plain "
+                'containers, or use worker_type="thread".'
+            ) from error
+        self._costs.seconds[Stage.TRANSFERRING] += time.perf_counter() - began
+        return result._replace(made=[Made(*fields) for made in lists for fields in made])
+
+    def activities(self) -> list[Activity]:
+        return [self._activity(id) for id in sorted(self._processes)]
+
+    def discard(self) -> None:
+        self._table.discard(self._latest)
+        self._free.extend(slot for slot, _, _ in self._reports.values())
+        self._reports.clear()
+        self._failures.clear()
+
+    def _read_replies(self) -> None:
+        for serial, start, end in RECORD.iter_unpack(os.read(self._replies.fd, RECORD.size << 12)):
+            _, slot = self._running.pop(serial)
+            self._crash_policy.forget_task(serial)
+            if serial > self._table.discarded():
+                self._reports[serial] = slot, start, end
+            else:
+                self._free.append(slot)
+
+    def _activity(self, id: int) -> Activity:
+        serial = self._table.request(id).serial
+        jobs = self._running[serial][0].jobs if serial in self._running else []
+        return Activity(id, serial, *read_status(self._table.status(id), jobs))
+
+    # Processes
+
+    def replace_hung(self, worker: int) -> bool:
+        self._replace(worker, hung=True)
+        return True
+
+    def close(self, *, patient: bool) -> None:
+        # A forked copy of the pool does not own the workers.
+        if os.getpid() != self._owner:
+            return
+        if patient and self._processes:
+            self.discard()
+            os.write(self._requests.fd, RECORD.pack(*STOP) * len(self._processes))
+        deadline = time.monotonic() + (_SECONDS_TO_EXIT if patient else 0)
+        for process in self._processes.values():
+            process.join(max(deadline - time.monotonic(), 0))
+            process.kill()
+        for id in list(self._processes):
+            self._end(id, patience=0)
+        self._payload = None
+        self._slots.clear()
+        for descriptor in self._descriptors:
+            descriptor.close()
+
+    def _open_channels(self, slots: int) -> None:
+        opened = self._descriptors
+        for _ in range(2):
+            opened.extend(map(Descriptor, os.pipe()))
+        opened.extend(shared_memory.shared_file() for _ in range(slots + 2))
+        their_requests, self._requests, self._replies, their_replies = opened[:4]
+        table, self._payload_file, *files = opened[4:]
+        os.set_blocking(self._replies.fd, False)
+        self._channels = WorkerChannels(their_requests, their_replies, table, files)
+        self._slots = [Slot(file) for file in files]
+        self._table = StatusTable(table, self._options.ids)
+        self._poll = select.poll()
+        self._poll.register(self._replies.fd, select.POLLIN)
+
+    def _start(self, id: int, request: Request, hints: RetryHints) -> None:
+        options = self._options
+        self._table.assign(id, request)
+        # The choice is made each time, because JAX may have started since the last.
+        start = startup.choose_start(options.context)
+        payload: Any = self._producer
+        if start.method != "fork":
+            # Only this path needs cloudpickle, which is slow to import.
+            from evenfeed.engine.processes.spawn_payload import SpawnPayload
+
+            if self._payload is None:
+                self._payload = SpawnPayload(payload, self._payload_file, runs_main=start.runs_main)
+            payload = self._payload
+            self._imports_main = start.runs_main
+        workers = len(options.ids) * options.pools
+        parent = startup.describe_parent(start.method)
+        process: BaseProcess = start.context.Process(
+            target=work,
+            args=(id, options.ids, workers, payload, self._channels, parent, hints),
+            name=f"{startup.NAME}-{id}",
+            daemon=True,
+        )
+        try:
+            with shared_memory.forking_a_worker(), startup.spawning(start):
+                process.start()
+        except Exception as error:
+            raise _cannot_start(error) from error
+        self._processes[id] = process
+        self._poll.register(process.sentinel, select.POLLIN)
+
+    def _end(self, id: int, patience: float) -> int:
+        """Returns the worker's exit code, or minus the signal that ended it."""
+        process = self._processes.pop(id)
+        process.join(patience)
+        process.kill()
+        process.join()
+        code = process.exitcode or 0
+        # Closing fails if other code has reaped the process.
+        with contextlib.suppress(ValueError):
+            process.close()
+        return code
+
+    def _replace(self, id: int, *, hung: bool) -> None:
+        """Start a new worker in the place of one that has died or hangs, with that one's task."""
+        self._poll.unregister(self._processes[id].sentinel)
+        code = self._end(id, 0 if hung else _SECONDS_TO_EXIT)
+        # The worker may have finished its task before it ended.
+        with contextlib.suppress(BlockingIOError):
+            self._read_replies()
+        last = self._activity(id)
+        request = self._table.request(id)
+        how = _describe_exit(code)
+        if hung:
+            how = f"made no progress within timeout={self._options.timeout} seconds"
+        if last.stage == Stage.STARTING and code >= 0:
+            guard = ' Workers import the main script, so it needs `if __name__ == "__main__":`.'
+            raise WorkerError(
+                f"Worker {id} of {self._producer.owner} {how} as it started. See its output "
+                f"above, or try num_workers=0.{guard if self._imports_main else ''}"
+            )
+
+        if request.serial in self._running:
+            hints = self._crash_policy.after_death(last, how, hung=hung)
+        else:
+            hints = self._crash_policy.after_idle_death(last, how)
+            request = NO_TASK
+        if isinstance(hints, WorkerError):
+            # The error is raised when the task's turn comes.
+            self._failures[request.serial] = hints
+            self._free.append(self._running.pop(request.serial)[1])
+            hints = RetryHints({})
+            request = NO_TASK
+        self._costs.replaced += 1
+        self._start(id, request, hints)
+
+
+def _give_back(lent: set[int], free: list[int], slot: int) -> None:
+    lent.remove(slot)
+    free.append(slot)
+
+
+def _cannot_start(error: Exception) -> WorkerError:
+    remedy = (
+        "Workers that are not forked need a dataset that can be pickled, with the script's "
+        'globals that it uses unless the script has `if __name__ == "__main__":`. A daemon process '
+        'can have no workers. Otherwise use worker_type="thread".'
+    )
+    if isinstance(error, OSError):
+        remedy = "Use fewer workers, or raise the limit (see ulimit -a)."
+    return WorkerError(f"Could not start worker processes: {error}. {remedy}")
+
+
+def _describe_exit(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "was killed by SIGKILL (which often means that memory ran out)"
+    if code < 0:
+        return f"died of signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with code {code}"

@@ -1,0 +1,82 @@
+"""What the trainer and its worker processes tell each other, through two pipes and a table.
+
+All workers share one pipe each way. Records of a fixed size are read and written atomically, so
+there is no lock that a killed worker could leave held. Anything larger travels in a task's slot:
+its pickled jobs at the head, then its arrays, then its pickled report.
+"""
+
+import os
+import struct
+from typing import Any, NamedTuple
+
+from evenfeed.engine.base import Result
+from evenfeed.engine.processes.shared_memory import Descriptor, Slot
+from evenfeed.engine.progress import STATUS_WORDS, Stage
+
+# A request holds a `Request`. A reply holds the serial, and the start and end of the report.
+RECORD = struct.Struct("qqq")
+# One cache line per worker avoids false sharing.
+_LINE = 64
+
+
+class Request(NamedTuple):
+    serial: int
+    slot: int = 0
+    jobs_bytes: int = 0
+
+
+NO_TASK = Request(0)
+STOP = Request(-1)
+
+
+class Report(NamedTuple):
+    """A task's result, whose batches are still serialised, and the cause of its error."""
+
+    result: Result
+    pickled_cause: bytes | None
+
+
+class WorkerChannels(NamedTuple):
+    requests: Descriptor
+    replies: Descriptor
+    table: Descriptor
+    slots: list[Descriptor]
+
+
+class StatusTable:
+    """Shared memory in which each worker shows its request and its progress.
+
+    It outlives a crash, and so tells which task to redo and which sample to suspect.
+    """
+
+    def __init__(self, file: Descriptor, ids: range) -> None:
+        self._ids = ids
+        self._slot = Slot(file)
+        self._slot.reach(_LINE * (len(ids) + 1))
+
+    def discarded(self) -> int:
+        """The serial up to which tasks are no longer wanted."""
+        return self._slot.memory.data[:8].cast("q")[0]
+
+    def discard(self, serial: int) -> None:
+        self._slot.memory.data[:8].cast("q")[0] = serial
+
+    def assign(self, worker: int, request: Request) -> None:
+        """Give a worker that is about to start its first request."""
+        self._line(worker)[:] = RECORD.pack(*request) + RECORD.pack(Stage.STARTING, -1, 0)
+
+    def receive(self, worker: int, requests: Descriptor) -> None:
+        """One system call moves a request from the pipe to here, so no death can lose it."""
+        field = self._line(worker)[: RECORD.size]
+        if not os.readv(requests.fd, [field]):
+            field[:] = RECORD.pack(*STOP)
+
+    def request(self, worker: int) -> Request:
+        return Request(*RECORD.unpack_from(self._line(worker)))
+
+    def status(self, worker: int) -> Any:
+        return self._line(worker)[RECORD.size :].cast("q")
+
+    def _line(self, worker: int) -> memoryview:
+        start = _LINE * (self._ids.index(worker) + 1)
+        return self._slot.memory.data[start : start + RECORD.size + 8 * STATUS_WORDS]

@@ -1,0 +1,118 @@
+"""Turns an object into a small pickle and arrays in a slot, and back."""
+
+import io
+import pickle
+import sys
+import types
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from evenfeed.arrays import SMALL, Array
+from evenfeed.engine.processes.shared_memory import Slot
+
+# This takes the place of an array's bytes in the pickle. Loading puts the real ones there.
+_PLACEHOLDER = pickle.PickleBuffer(bytearray())
+_INTEGERS_BY_SIZE = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
+
+
+class Serialized(NamedTuple):
+    """A pickle, and the start and end of each of its arrays in the slot."""
+
+    payload: bytes
+    spans: list[tuple[int, int]]
+
+
+class Serializer(pickle.Pickler):
+    """Serialises one object. Arrays that already lie in the slot are not copied."""
+
+    def __init__(self, slot: Slot) -> None:
+        self._slot = slot
+        self._file = io.BytesIO()
+        self._spans: list[tuple[int, int]] = []
+        self._tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+        super().__init__(self._file, 5, buffer_callback=_is_in_band)
+
+    def serialize(self, value: Any) -> Serialized:
+        self.dump(value)
+        return Serialized(self._file.getvalue(), self._spans)
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is np.ndarray and not value.dtype.hasobject:
+            offset = self.place(value)
+            self._spans.append((offset, offset + value.nbytes))
+            dtype = value.dtype.str if value.dtype.kind in "biufc" else value.dtype
+            return np.ndarray, (value.shape, dtype, _PLACEHOLDER)
+        if kind is self._tensor:
+            return _reduce_tensor(value)
+        if isinstance(value, type | types.FunctionType) and not self.found_by_name(value):
+            return self.reduce_code(value)
+        return NotImplemented
+
+    def reduce_code(self, value: Any) -> Any:
+        """For lambdas, closures and local classes."""
+        import cloudpickle
+
+        return pickle.loads, (cloudpickle.dumps(value),)
+
+    def place(self, array: Array) -> int:
+        """Have the array's bytes in the slot, and return their offset."""
+        offset = self._slot.offset_of(array) if array.flags.c_contiguous else None
+        if offset is None:
+            offset = self._slot.reserve(array.nbytes)
+            np.ndarray(array.shape, array.dtype, self._slot.memory, offset)[...] = array
+        return offset
+
+    def found_by_name(self, value: Any) -> bool:
+        # cloudpickle alone would copy the classes of __main__, and isinstance would then fail.
+        found = sys.modules.get(value.__module__)
+        for name in value.__qualname__.split("."):
+            found = getattr(found, name, None)
+        return found is value
+
+
+def deserialize(serialized: Serialized, memory: Array, *, copy: bool) -> Any:
+    """Rebuild the object over `memory`, or from copies.
+
+    Small arrays are always copied, so that labels kept for a metric do not hold a slot.
+    """
+    buffers = [
+        memory[start:end].copy() if copy or end - start < SMALL else memory[start:end]
+        for start, end in serialized.spans
+    ]
+    return pickle.loads(serialized.payload, buffers=buffers)
+
+
+def _is_in_band(buffer: pickle.PickleBuffer) -> bool:
+    return buffer is not _PLACEHOLDER
+
+
+def _reduce_tensor(tensor: Any) -> Any:
+    """Has a plain CPU tensor travel as an array. Any other is left to PyTorch."""
+    torch = sys.modules["torch"]
+    is_plain = tensor.is_cpu and tensor.layout is torch.strided and not tensor.__dict__
+    if not is_plain or tensor.requires_grad or tensor.is_quantized or tensor.is_nested:
+        return NotImplemented
+
+    dtype = tensor.dtype
+    axes = None
+    if not tensor.is_contiguous():
+        # Permuting keeps the memory format, such as channels_last.
+        order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+        tensor = tensor.permute(order)
+        axes = [order.index(axis) for axis in range(len(order))]
+    try:
+        array = tensor.numpy(force=True)
+    except TypeError:
+        # NumPy lacks some dtypes, such as bfloat16, so their bits travel as integers.
+        array = tensor.view(getattr(torch, _INTEGERS_BY_SIZE[dtype.itemsize])).numpy()
+    return _rebuild_tensor, (array, dtype, axes)
+
+
+def _rebuild_tensor(array: Array, dtype: Any, axes: list[int] | None) -> Any:
+    # Unpickling the dtype has imported torch.
+    tensor = sys.modules["torch"].from_numpy(array)
+    if tensor.dtype is not dtype:
+        tensor = tensor.view(dtype)
+    return tensor if axes is None else tensor.permute(axes)

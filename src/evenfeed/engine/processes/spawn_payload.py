@@ -1,0 +1,111 @@
+"""Hands the dataset to workers that are not forked, with its arrays shared by all of them."""
+
+import io
+import mmap
+import pickle
+import sys
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from evenfeed.arrays import Array
+from evenfeed.engine.processes.serialize import Serializer, deserialize
+from evenfeed.engine.processes.shared_memory import Descriptor, Slot, map_file
+
+_Placed = dict[tuple[Any, ...], tuple[Array, int]]
+
+
+class SpawnPayload:
+    """Wraps an object in the trainer, and arrives in the worker as a `ReceivedPayload`.
+
+    The object is pickled anew as each process is spawned, because only then can the locks and
+    shared values that a dataset may hold be pickled. Its arrays are written only once.
+    """
+
+    def __init__(self, content: Any, file: Descriptor, *, runs_main: bool) -> None:
+        self._content = content
+        self._slot = Slot(file)
+        # A notebook's __main__ cannot be imported again.
+        self._has_main = runs_main and hasattr(sys.modules["__main__"], "__file__")
+        self._placed: _Placed = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        serializer = _PayloadSerializer(self._slot, self._placed, has_main=self._has_main)
+        # The list is filled while the content is pickled, and is pickled after it.
+        header = pickle.dumps(serializer.serialize((self._content, serializer.main_classes)))
+        # A large write to the start-up pipe would block for ever if the child had died.
+        start = self._slot.write(header)
+        return ReceivedPayload, (self._slot.file, start, start + len(header))
+
+
+class ReceivedPayload(NamedTuple):
+    file: Descriptor
+    start: int
+    end: int
+
+    def open(self) -> Any:
+        # The mapping is copy-on-write, as memory is after a fork.
+        memory = map_file(self.file, mmap.ACCESS_COPY)
+        serialized = pickle.loads(memory[self.start : self.end].data)
+        content, classes = deserialize(serialized, memory, copy=False)
+        # Their instances then go back by name, and arrive as instances of the trainer's own.
+        vars(sys.modules["__main__"]).update(classes)
+        return content
+
+
+class _PayloadSerializer(Serializer, cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, slot: Slot, placed: _Placed, *, has_main: bool) -> None:
+        super().__init__(slot)
+        self._placed = placed
+        self._has_main = has_main
+        self._sharing = ForkingPickler(io.BytesIO()).dispatch_table
+        self.main_classes: list[tuple[str, type]] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in (np.memmap, np.ndarray) and (mapped := _reduce_mapped(value)):
+            return mapped
+        is_private_tensor = kind is self._tensor and not value.is_shared()
+        if kind in self._sharing and not is_private_tensor:
+            return self._sharing[kind](value)
+        return super().reducer_override(value)
+
+    def reduce_code(self, value: Any) -> Any:
+        # Code stays within this pickle, so that what a closure holds is shared like the rest.
+        return cloudpickle.Pickler.reducer_override(self, value)
+
+    def place(self, array: Array) -> int:
+        key = array.ctypes.data, array.shape, array.strides, array.dtype
+        if key not in self._placed:
+            # Holding the array keeps its address from being given to another.
+            self._placed[key] = array, super().place(array)
+        return self._placed[key][1]
+
+    def found_by_name(self, value: Any) -> bool:
+        found = super().found_by_name(value)
+        if self._has_main or value.__module__ != "__main__":
+            return found
+        if found and isinstance(value, type) and "." not in value.__qualname__:
+            self.main_classes.append((value.__name__, value))
+        # The worker has no such module, so what it defines travels by value.
+        return False
+
+
+def _reduce_mapped(array: Array) -> tuple[Any, ...] | None:
+    """Has the worker map the same file again, if `array` is a view of one."""
+    root: Any = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    if not isinstance(root, np.memmap) or root.filename is None or root.mode == "c":
+        return None
+    offset = root.offset + array.ctypes.data - root.ctypes.data
+    mode = "r" if root.mode == "r" else "r+"
+    return _map_again, (root.filename, mode, array.shape, array.dtype, offset, array.strides)
+
+
+def _map_again(
+    path: str, mode: Any, shape: Any, dtype: np.dtype[Any], offset: int, strides: Any
+) -> Array:
+    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, mode), offset, strides)

@@ -1,0 +1,124 @@
+"""The life of a worker process: take a task, fill its slot, report."""
+
+import contextlib
+import os
+import pickle
+import sys
+import traceback
+from typing import Any
+
+from evenfeed.engine.base import Job, Producer, Result, Task
+from evenfeed.engine.processes import protocol
+from evenfeed.engine.processes.protocol import Report, Request, StatusTable, WorkerChannels
+from evenfeed.engine.processes.serialize import Serialized, Serializer
+from evenfeed.engine.processes.shared_memory import Slot, disown_all_but
+from evenfeed.engine.processes.startup import ParentInfo, set_up_process
+from evenfeed.engine.progress import Costs, Progress, RetryHints, Stage
+from evenfeed.engine.tasks import TaskRunner, worker_failure
+from evenfeed.errors import EvenfeedError, WorkerError
+
+
+def work(
+    id: int,
+    ids: range,
+    workers: int,
+    payload: Any,
+    channels: WorkerChannels,
+    parent: ParentInfo,
+    hints: RetryHints,
+) -> None:
+    """`payload` is the producer, or a `ReceivedPayload` that holds it.
+
+    The first request is in the table already, so every worker that is started gets one.
+    """
+    set_up_process(parent)
+    if parent.forks:
+        disown_all_but({channels.requests, channels.replies, channels.table, *channels.slots})
+    slots = [Slot(file) for file in channels.slots]
+    table = StatusTable(channels.table, ids)
+    progress = Progress(Costs(), table.status(id))
+    progress.hints = hints
+    runner = TaskRunner(progress, table.discarded)
+    producer = None
+
+    while (request := table.request(id)) != protocol.STOP:
+        if request != protocol.NO_TASK:
+            slot = slots[request.slot]
+            slot.rewind(keep=request.jobs_bytes)
+            try:
+                jobs = pickle.loads(os.pread(slot.file.fd, request.jobs_bytes, 0))
+                producer = producer or _start(payload, id, workers, jobs[0], progress)
+                result = _run(producer, Task(request.serial, jobs), slot, runner, progress)
+            except EvenfeedError as error:
+                result = Result([], error)
+            except Exception as error:
+                what = "failed" if producer else "could not start"
+                result = Result([], worker_failure(id, what, error))
+            result = result._replace(costs=progress.take_costs())
+            os.write(channels.replies.fd, _write_report(result, request, slot))
+        progress.enter(Stage.IDLE)
+        progress.begin_job(0)
+        progress.hints = RetryHints(hints.fatal)
+        table.receive(id, channels.requests)
+
+
+def _start(payload: Any, id: int, workers: int, first: Job, progress: Progress) -> Producer:
+    progress.enter(Stage.STARTING)
+    producer: Producer = payload if isinstance(payload, Producer) else payload.open()
+    if torch := sys.modules.get("torch"):
+        # OpenMP's threads do not survive a fork, and would compete with the other workers.
+        torch.set_num_threads(1)
+    producer.start(id, workers, first, in_process=True)
+    return producer
+
+
+def _run(
+    producer: Producer, task: Task, slot: Slot, runner: TaskRunner, progress: Progress
+) -> Result:
+    """The result holds `Serialized` lists of batches."""
+    pickled_bytes = 0
+
+    def serialize(made: list[Any]) -> Serialized:
+        nonlocal pickled_bytes
+        progress.enter(Stage.TRANSFERRING)
+        try:
+            serialized = Serializer(slot).serialize([tuple(each) for each in made])
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise WorkerError(
+                f"A batch cannot leave its worker process: {error}. Return arrays and other "
+                'values that can be pickled, or use worker_type="thread".'
+            ) from error
+        pickled_bytes += len(serialized.payload)
+        return serialized
+
+    def make(job: Job) -> Any:
+        made = producer.make(job, slot.allocate, progress)
+        return serialize([made]) if producer.reuses_objects else made
+
+    def used_bytes() -> int:
+        return slot.used + pickled_bytes
+
+    result = runner.run(task, make, used_bytes, is_sequential=producer.is_sequential)
+    # One pickle for the whole task is much cheaper than one for each batch.
+    made = result.made if producer.reuses_objects else [serialize(result.made)]
+    return result._replace(made=made, nbytes=used_bytes())
+
+
+def _write_report(result: Result, request: Request, slot: Slot) -> bytes:
+    """Returns the reply that points at the report."""
+    pickled_cause = None
+    error = result.error
+    if error is not None and error.__cause__ is not None:
+        # Pickling drops causes and tracebacks, so the traceback travels as text.
+        text = "".join(traceback.format_exception(error.__cause__))
+        error.args = (f"{error}\n\nIn the worker:\n{text}",)
+        with contextlib.suppress(Exception):
+            pickled_cause = pickle.dumps(error.__cause__)
+    report = pickle.dumps(Report(result, pickled_cause), 5)
+    try:
+        start = slot.write(report)
+    except EvenfeedError as no_room:
+        slot.rewind(keep=request.jobs_bytes)
+        report = pickle.dumps(Report(Result([], no_room), None))
+        start = slot.write(report)
+    return protocol.RECORD.pack(request.serial, start, start + len(report))

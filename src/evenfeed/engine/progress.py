@@ -1,0 +1,119 @@
+"""Follows the making of batches: what a worker is doing now, and what it all has cost."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from evenfeed.arrays import Ids
+from evenfeed.errors import SampleError, WorkerError
+
+STATUS_WORDS = 3
+_STAGE, _ID, _JOB = range(STATUS_WORDS)
+_SLOWEST_KEPT = 8
+
+
+class Stage(IntEnum):
+    IDLE = 0
+    STARTING = 1
+    READING = 2
+    TRANSFORMING = 3
+    COLLATING = 4
+    TRANSFERRING = 5
+
+
+class FatalSampleError(SampleError, WorkerError):
+    """A sample that kills or hangs its worker."""
+
+
+class RetryHints(NamedTuple):
+    """What a replacement needs to know about the workers that crashed before it."""
+
+    fatal: dict[int, str]  # These ids crashed earlier workers, each with its error message.
+    one_by_one: bool = False  # Reading samples singly lets the next crash name one.
+
+
+@dataclass
+class Costs:
+    """Seconds by stage, seconds of the slowest samples by id, and counts of workers."""
+
+    seconds: list[float] = field(default_factory=lambda: [0.0] * len(Stage))
+    slowest: dict[int, float] = field(default_factory=dict)
+    workers: int = 0
+    replaced: int = 0
+
+    def add(self, other: "Costs") -> None:
+        for stage, seconds in enumerate(other.seconds):
+            self.seconds[stage] += seconds
+        for id, seconds in other.slowest.items():
+            self.note_sample(id, seconds)
+
+    def note_sample(self, id: int, seconds: float) -> None:
+        slowest = self.slowest
+        slowest[id] = max(seconds, slowest.get(id, 0))
+        if len(slowest) > _SLOWEST_KEPT:
+            del slowest[min(slowest, key=slowest.__getitem__)]
+
+
+class Progress:
+    """One worker's record of its stage, job and sample.
+
+    In a worker process `status` is shared memory, so the trainer can read it after a crash.
+    """
+
+    def __init__(self, costs: Costs, status: Any = None) -> None:
+        self.costs = costs
+        self.status = [0] * STATUS_WORDS if status is None else status
+        self.hints = RetryHints({})
+        self._stage = Stage.IDLE
+        self._since = 0.0
+        self._longest_times = [0.0] * _SLOWEST_KEPT
+
+    def begin_job(self, place_in_task: int) -> None:
+        self.status[_JOB] = place_in_task
+
+    def enter(self, stage: Stage) -> None:
+        now = perf_counter()
+        if self._stage > Stage.STARTING:
+            self.costs.seconds[self._stage] += now - self._since
+        self._stage = stage
+        self._since = now
+        self.status[_ID] = -1
+        self.status[_STAGE] = stage
+
+    def follow(self, ids: Ids) -> Iterator[int]:
+        """The rows of `ids`, for a loop that works on each in turn."""
+        status = self.status
+        longest = self._longest_times
+        last = perf_counter()
+        for row, id in enumerate(ids.tolist()):
+            status[_ID] = id
+            yield row
+            now = perf_counter()
+            if now - last > longest[0]:
+                heapq.heapreplace(longest, now - last)
+                self.costs.note_sample(id, now - last)
+            last = now
+
+    def refuse_fatal(self, ids: Ids) -> None:
+        fatal = self.hints.fatal
+        for id in ids.tolist() if fatal else ():
+            if id in fatal:
+                raise FatalSampleError(fatal[id], (id,))
+
+    def take_costs(self) -> Costs:
+        self.enter(Stage.IDLE)
+        costs = self.costs
+        self.costs = Costs()
+        return costs
+
+
+def read_status(status: Any, jobs: Sequence[Any]) -> tuple[Any, Stage, int | None]:
+    """The job among a task's `jobs`, the stage, and the sample if it is a single one."""
+    place = status[_JOB]
+    stage = Stage(status[_STAGE])
+    id = status[_ID]
+    has_sample = id >= 0 and stage > Stage.STARTING
+    return jobs[place] if place < len(jobs) else None, stage, id if has_sample else None

@@ -1,0 +1,78 @@
+"""Watches one long wait for a batch: logs what the workers do, and ends it at the timeout."""
+
+import logging
+import math
+import time
+
+from evenfeed.engine.base import Activity, Job, Pool, Producer, Task
+from evenfeed.engine.progress import Costs, FatalSampleError, Stage
+from evenfeed.errors import WorkerError
+
+STALL_SECONDS = 30.0
+_SECONDS_TO_START = 10.0
+_SECONDS_BETWEEN_CHECKS = 0.5
+
+_log = logging.getLogger("evenfeed")
+
+
+class Watchdog:
+    """Tells a hung worker from a slow one, and has the hung one replaced.
+
+    The timeout starts again whenever a worker is replaced, and leaves out a worker's start. A
+    worker counts as hung only after a whole timeout at one and the same sample.
+    """
+
+    def __init__(self, producer: Producer, job: Job, timeout: float | None, costs: Costs) -> None:
+        self._producer = producer
+        self._job = job
+        self._timeout = timeout or math.inf
+        self._costs = costs
+        self._replaced = costs.replaced
+        self._began = self._checked = time.monotonic()
+        self._deadline = self._began + self._timeout
+        self._next_log = STALL_SECONDS
+        self._since: dict[Activity, float] = {}
+        self.interval = min(_SECONDS_BETWEEN_CHECKS, self._timeout / 10)
+
+    def check(self, pool: Pool, task: Task | None) -> None:
+        """`task` is the one that has the awaited batch."""
+        now = time.monotonic()
+        # The results of other workers wake the caller too, and far more often.
+        if now - self._checked < self.interval / 2:
+            return
+        self._checked = now
+        everyone = pool.activities()
+        was_replaced = self._costs.replaced != self._replaced
+        self._replaced = self._costs.replaced
+        known = {} if was_replaced else self._since
+        since = self._since = {activity: known.get(activity, now) for activity in everyone}
+        if now - self._began >= self._next_log:
+            self._next_log *= 2
+            _log.warning(self._describe(f"{now - self._began:.0f} seconds so far", everyone))
+
+        # If no worker has the task, all are held up by other tasks.
+        suspects = [a for a in everyone if task and a.serial == task.serial] or everyone
+        starting = [a for a in suspects if a.stage == Stage.STARTING]
+        if was_replaced or any(now - since[a] < _SECONDS_TO_START for a in starting):
+            self._deadline = now + self._timeout
+        if now < self._deadline:
+            return
+        # A worker that has come as far as collating is about to deliver, so it may finish too.
+        slow = [a for a in suspects if since[a] < self._deadline or a.stage >= Stage.COLLATING]
+        slow = [a for a in slow if a not in starting]
+        hung = [a for a in slow if now - since[a] >= self._timeout]
+        if slow and not hung:
+            return
+        if hung and pool.replace_hung(hung[0].worker):
+            return
+        message = self._describe(f"timeout={self._timeout} seconds", everyone)
+        message += " Raise the timeout, or fix what is slow. The loader stays at this batch."
+        if hung and hung[0].id is not None:
+            raise FatalSampleError(message, (hung[0].id,))
+        raise WorkerError(message)
+
+    def _describe(self, wait: str, everyone: list[Activity]) -> str:
+        producer = self._producer
+        doing = "".join(f" Worker {a.worker} is {a.describe(producer)}." for a in everyone)
+        batch = producer.describe(self._job)
+        return f"{producer.owner.capitalize()} waited {wait} for {batch}.{doing}"

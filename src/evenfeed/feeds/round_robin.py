@@ -1,0 +1,116 @@
+"""Takes batches from the shards of a rank's stream in turn. Each shard has its own engine."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from evenfeed.engine.base import Made
+from evenfeed.engine.prefetch import Inline, Prefetcher
+from evenfeed.engine.transfer import Transfer
+from evenfeed.errors import EvenfeedError
+from evenfeed.feeds.stream_state import StreamPosition
+from evenfeed.fetch.stream_fetcher import StreamFetcher
+from evenfeed.fetch.stream_reader import Cursor
+
+
+class ShardEngine(NamedTuple):
+    fetcher: StreamFetcher
+    engine: Inline | Prefetcher
+
+
+class RoundRobin:
+    """The batches of one epoch from `position` on. A shard that ends loses its turn.
+
+    Batches are looked at before they are taken, because the ranks must know of an update whether
+    it is the last. An error that is met ahead waits for its turn.
+    """
+
+    def __init__(
+        self, shards: list[ShardEngine], position: StreamPosition, *, follows_cursors: bool
+    ) -> None:
+        """Without `follows_cursors`, a replacement worker reads on from `position`."""
+        self.position = position
+        self._shards = shards
+        self._follows_cursors = follows_cursors
+        self._ahead: deque[Made] = deque()
+        self._error: EvenfeedError | None = None
+        # These are the shards that have not ended, each with its next job, in the order of turns.
+        self._turns: deque[tuple[int, tuple[int, int]]] = deque()
+        cursors = self._cursors()
+        for turn in range(len(shards)):
+            shard = (position.turn + turn) % len(shards)
+            fetcher, engine = shards[shard]
+            if not cursors[shard].ended:
+                job = fetcher.job_at(position.epoch, cursors[shard])
+                fetcher.resume_point = (position.epoch, cursors[shard])
+                engine.start(job)
+                self._turns.append((shard, job))
+
+    def look(self, wanted: int, ahead: int) -> tuple[list[Made], int]:
+        """Up to `wanted` batches, and how many of the next `ahead` there are."""
+        while len(self._ahead) < ahead and self._turns and self._error is None:
+            self._read_one()
+        if self._error is None:
+            return list(self._ahead)[:wanted], min(len(self._ahead), ahead)
+        if len(self._ahead) < wanted:
+            raise self._take_error()
+        return list(self._ahead)[:wanted], ahead
+
+    def position_after(self, taken: list[Made], *, ends_epoch: bool) -> StreamPosition:
+        epoch, step, update, turn, _ = self.position
+        if ends_epoch:
+            return StreamPosition(epoch + 1, 0, update + 1)
+        cursors = self._cursors()
+        for _, info in taken:
+            cursors[info.shard] = info.after
+            turn = (info.shard + 1) % len(cursors)
+        return StreamPosition(epoch, step + 1, update + 1, turn, tuple(cursors))
+
+    def advance(self, count: int, position: StreamPosition) -> None:
+        for _ in range(min(count, len(self._ahead))):
+            self._ahead.popleft()
+        self.position = position
+
+    def _cursors(self) -> list[Cursor]:
+        return list(self.position.cursors or [Cursor()] * len(self._shards))
+
+    def _read_one(self) -> None:
+        shard, job = self._turns.popleft()
+        fetcher, engine = self._shards[shard]
+        try:
+            made = engine.get(job)
+        except EvenfeedError as error:
+            self._error = error
+            return
+        if made.info is None:
+            return
+        self._ahead.append(made)
+        if not made.info.after.ended:
+            self._turns.append((shard, fetcher.after(job)))
+            if self._follows_cursors:
+                fetcher.resume_point = (job[0], made.info.after)
+
+    def _take_error(self) -> EvenfeedError:
+        """Keeping the error would make a reference cycle through its traceback."""
+        error = self._error
+        self._error = None
+        assert error is not None
+        return error
+
+
+@dataclass
+class ShardEngines:
+    """What a stream makes for its first batch, and keeps until it is closed."""
+
+    key: object  # They serve one set of ranks, one seed and one process.
+    shards: list[ShardEngine]
+    own: StreamFetcher  # The trainer makes filler and runs `batch_transform` with this.
+    transfer: Transfer | None
+    replaced: int  # This many workers had been replaced before these were started.
+    turns: RoundRobin | None = None
+
+    def close(self) -> None:
+        if self.transfer is not None:
+            self.transfer.close()
+        for shard in self.shards:
+            shard.engine.close()

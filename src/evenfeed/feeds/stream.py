@@ -1,0 +1,376 @@
+"""The feed for a `Stream`: the ranks count each update together, and so stay in step."""
+
+import contextlib
+import copy
+import os
+from functools import partial
+from time import perf_counter
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from evenfeed.arrays import Ids
+from evenfeed.config import Config
+from evenfeed.distributed.consistency import StreamCheck
+from evenfeed.distributed.ranks import Ranks
+from evenfeed.engine import open_engine
+from evenfeed.engine.base import Made
+from evenfeed.engine.progress import Progress, Stage
+from evenfeed.errors import ConfigError, EvenfeedError, StateError, WorkerError, warn
+from evenfeed.feeds import stream_state
+from evenfeed.feeds.base import Feed
+from evenfeed.feeds.round_robin import RoundRobin, ShardEngine, ShardEngines
+from evenfeed.feeds.stream_state import StreamPosition
+from evenfeed.fetch.fetcher import Rows
+from evenfeed.fetch.seeding import Seeding
+from evenfeed.fetch.stream_fetcher import ShardBatch, StreamFetcher
+from evenfeed.fetch.stream_reader import Shard
+from evenfeed.plan.plan import BatchRecord, constant
+from evenfeed.plan.seeds import Label
+from evenfeed.sources.stream import Stream, StreamOpener
+from evenfeed.state import State
+from evenfeed.step import Step
+
+
+class Bookmark(NamedTuple):
+    """The positions before and after an update."""
+
+    before: StreamPosition
+    after: StreamPosition
+
+
+class _Update(NamedTuple):
+    bookmark: Bookmark
+    global_size: int
+    parts: list[Made]  # There is one for each micro-batch, filler included.
+
+
+class StreamFeed(Feed):
+    """A stream has no plan, so it learns what an update holds only by reading it."""
+
+    has_state_per_rank = True
+
+    def __init__(self, stream: Stream, config: Config) -> None:
+        if config.num_workers == "auto":
+            raise ConfigError(
+                'The batches of a Stream depend on its workers, so it takes no num_workers="auto". '
+                "Give a number."
+            )
+        if config.batching is not None:
+            raise ConfigError(
+                "A Stream does not know its samples ahead, so its steps cannot vary in size. Use "
+                "global_batch_size, or a dataset that can be read by id."
+            )
+        self._source = StreamOpener(stream)
+        self._source.check_workers(config.num_workers, are_threads=config.uses_threads)
+        super().__init__(config.split_among(None) if self._source.is_presplit else config)
+        self.meter.costs.workers = config.num_workers
+        self._announce()
+
+        # The loader's position can be at any of these. The latest is last.
+        self._known: list[StreamPosition] = [StreamPosition(0, 0, 0)]
+        self._pass_start = self._known[0]
+        self._update: _Update | None = None
+        self._filler_sample: list[Any] = []
+        self._check = StreamCheck()
+        self._running: ShardEngines | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_running": None}
+
+    def plan(self) -> NoReturn:
+        raise TypeError("A loader over a Stream has no length, and no ids known ahead.")
+
+    def find(self, update: int) -> NoReturn:
+        raise ConfigError(
+            "A Stream has no plan to look an update up in. Use set_epoch, or load a saved state."
+        )
+
+    ids_at = find
+
+    def describe(self) -> str:
+        return "a stream"
+
+    # Batches
+
+    def begin_pass(self) -> None:
+        if self.ranks.world_size > 1 and not self.config.backend.group.can_gather():
+            raise ConfigError(
+                "The ranks of a Stream must tell each other when they run out, which needs a "
+                "process group. Call torch.distributed.init_process_group first (under JAX, "
+                "jax.distributed.initialize, with a mesh of all hosts), or pass distributed=False."
+            )
+        self._source.check_ranks(self.ranks)
+        self._pass_start = self._stream_position()
+        self._announce()
+        self._consistency.check(self.ranks)
+        self._consistency.compare_position(self.ranks, self.position.epoch, self.position.index)
+
+    def get(self) -> tuple[Any, Step]:
+        part = self.position.index % self.config.micro_batches
+        if self._update is None or part == 0:
+            # The last update's memory is free for the workers while this waits for them.
+            self._update = None
+            self._update = self._assemble(together=True)
+            self._known = [self._pass_start, *self._update.bookmark]
+            self._advance(self._update)
+        batch, info = self._update.parts[part]
+        if self.config.skips:
+            self._skip_limit.note(info.real, info.skipped)
+        return self._deliver(self._update, batch, info)
+
+    def peek(self) -> Any:
+        part = self.position.index % self.config.micro_batches
+        update = self._update
+        if update is None or part == 0:
+            update = self._assemble(together=False)
+        batch, info = update.parts[part]
+        return self._deliver(update, copy.deepcopy(batch), info)[0]
+
+    def end_pass(self) -> None:
+        # Without workers, closing rewinds the dataset for whoever reads it next.
+        if not (self.config.num_workers and self.config.persistent_workers):
+            self.close()
+
+    def close(self) -> None:
+        running = self._running
+        self._running = None
+        if running is not None:
+            running.close()
+
+    def _assemble(self, *, together: bool) -> _Update:
+        """The update at the position. Without `together`, as far as this rank alone can tell."""
+        if self._resolver.group_appeared:
+            self._join_group()
+        position = self._stream_position()
+        parts = self.config.micro_batches
+        drops = self.config.last_batch == "drop"
+        # A rank takes part in an update if it has this many batches.
+        needed = parts if drops else 1
+        turns, taken, found = self._look(position, parts, parts + needed)
+
+        samples = sum(info.real + len(info.skipped) for _, info in taken)
+        for _, info in taken:
+            self._check.note(info.shard if self._source.splits_workers else 0, info.first_sample)
+        first_sample = 0 if self._source.splits_ranks else self._check.of_first_part()
+        counts = [samples, found >= needed, found >= parts + needed, first_sample]
+        table = self._gather(counts) if together else [counts]
+        sizes, have_this, have_next, first_samples = zip(*table, strict=True)
+        self._check.compare(first_samples)
+        enough = all if drops else any
+        if not enough(have_this) and (together or self.ranks.world_size == 1):
+            raise _ran_dry(position, drops)
+        after = turns.position_after(taken, ends_epoch=not enough(have_next))
+
+        made = [self._with_batch(each) for each in taken or [Made(None, None)]]
+        while len(made) < parts:
+            batch, info = made[0]
+            made.append(Made(copy.deepcopy(batch), ShardBatch(info.ids, 0, {})))
+        return _Update(Bookmark(position, after), sum(sizes), made)
+
+    def _look(
+        self, position: StreamPosition, wanted: int, ahead: int
+    ) -> tuple[RoundRobin, list[Made], int]:
+        uses_threads = self.config.uses_threads
+        try:
+            with self._draw_check.while_waiting() if uses_threads else contextlib.nullcontext():
+                turns = self._turns_at(position)
+                return turns, *turns.look(wanted, ahead)
+        except BaseException:
+            self.close()
+            raise
+
+    def _turns_at(self, position: StreamPosition) -> RoundRobin:
+        running = self._ensure_running()
+        if running.turns is not None and running.turns.position is position:
+            return running.turns
+        # Kept workers know only the start of an epoch. And ids name other samples in each epoch,
+        # so what a pool has learned of fatal samples must not outlive one.
+        if position.cursors or running.replaced != self.meter.costs.replaced:
+            self.close()
+            running = self._ensure_running()
+        if any(cursor.needs_replay for cursor in position.cursors):
+            warn(
+                f"The stream has no state, so this epoch's first {position.step:,} steps are "
+                "replayed. Give it state_dict and load_state_dict to resume at once."
+            )
+        self._check.forget()
+        running.turns = RoundRobin(
+            running.shards, position, follows_cursors=self._source.state_is_exact
+        )
+        return running.turns
+
+    def _advance(self, update: _Update) -> None:
+        running = self._ensure_running()
+        assert running.turns is not None
+        running.turns.advance(len(update.parts), update.bookmark.after)
+        if update.bookmark.after.epoch != update.bookmark.before.epoch:
+            running.turns = None
+
+    def _gather(self, counts: list[int]) -> list[list[int]]:
+        if self.ranks.world_size == 1:
+            return [counts]
+        try:
+            return self.config.backend.group.gather(self.ranks, counts)
+        except RuntimeError as error:
+            raise WorkerError(
+                f"Rank {self.ranks.rank} lost the other ranks of a Stream: {error}. Either one has "
+                "failed, or it is not iterating: every rank must take every batch."
+            ) from error
+
+    def _with_batch(self, made: Made) -> Made:
+        """Filler takes the place of a batch that is missing, or whose samples all failed."""
+        if made.info is not None and made.info.real:
+            return made
+        running = self._ensure_running()
+        if not self._filler_sample:
+            if not self.config.num_workers:
+                # The dataset cannot be open twice. Its reader opens it again where it was.
+                running.shards[0].engine.close()
+            self._filler_sample.append(running.own.find_filler_sample())
+        batch, ids = running.own.make_filler(self._filler_sample[0], self.position.epoch)
+        return Made(batch, ShardBatch(ids, 0, made.info.skipped if made.info else {}))
+
+    def _deliver(self, update: _Update, batch: Any, info: ShardBatch) -> tuple[Any, Step]:
+        config = self.config
+        running = self._ensure_running()
+        record = self._record(update, info.ids, info.real, running)
+        if config.batch_transform is not None or config.mask_key is not None:
+            batch = self._transform_batch(batch, record, running.own)
+        if running.transfer is not None:
+            began = perf_counter()
+            batch = running.transfer.finish(running.transfer.start(batch))
+            self.meter.costs.seconds[Stage.TRANSFERRING] += perf_counter() - began
+        return self._hand_out(batch, record)
+
+    def _record(self, update: _Update, ids: Ids, real: int, running: ShardEngines) -> BatchRecord:
+        epoch = self.position.epoch
+        index = self.position.index
+        before, after = update.bookmark
+        is_last = after.epoch > epoch and (index + 1) % len(update.parts) == 0
+        return BatchRecord(
+            epoch=epoch,
+            batch_index=index,
+            update=before.update,
+            global_size=update.global_size,
+            rows=len(ids),
+            real=real,
+            full_rows=running.own.shard.rows,
+            is_last=is_last,
+            spec=None,
+            seed=self.seed,
+            split=self.split,
+            ids_and_draws=constant(ids, ids),
+            count_tokens=None,
+            bookmark=update.bookmark,
+        )
+
+    def _transform_batch(self, batch: Any, record: BatchRecord, fetcher: StreamFetcher) -> Any:
+        """This runs in the trainer: a worker cannot know the step before the ranks have counted."""
+        config = self.config
+        convert = config.backend.on_host().convert
+        step = Step(record, convert, config.loss_scale(record.split), self.watch)
+        if config.batch_transform is not None:
+            progress = Progress(self.meter.costs)
+            progress.enter(Stage.TRANSFORMING)
+            rows = Rows(record.epoch, *record.ids_and_draws(), np.empty, progress, step)
+            work = partial(fetcher.transform_batch, batch, rows)
+            stage = Label.STREAM_BATCH_TRANSFORM.format(rank=self.ranks.rank, index=step.index)
+            batch = Seeding(self.seed, borrowed=True).run_seeded(work, stage, record.epoch)
+            progress.enter(Stage.IDLE)
+        fetcher.add_mask(batch, step)
+        return batch
+
+    # Workers
+
+    def _ensure_running(self) -> ShardEngines:
+        key = (self.ranks, self.seed, os.getpid())
+        if self._running is None or self._running.key != key:
+            self.close()
+            self._running = self._open_engines(key)
+        return self._running
+
+    def _open_engines(self, key: object) -> ShardEngines:
+        config = self.config
+        count = max(config.most_workers, 1)
+
+        def fetcher_of(source: StreamOpener, worker: int) -> StreamFetcher:
+            workers = Ranks(worker, count)
+            shard = Shard(source, self.ranks, workers, self.rows(), self.seed, config.shuffle)
+            return StreamFetcher(config, self.split, shard)
+
+        shards = []
+        for worker in range(count):
+            source = self._source.for_thread() if config.uses_threads else self._source
+            fetcher = fetcher_of(source, worker)
+            ids = range(worker, worker + 1) if config.num_workers else range(0)
+            engine = open_engine(fetcher, config.worker_options(ids, count), self.meter.costs)
+            shards.append(ShardEngine(fetcher, engine))
+        own = fetcher_of(self._source, 0)
+        transfer = config.backend.open_transfer()
+        return ShardEngines(key, shards, own, transfer, self.meter.costs.replaced)
+
+    # The position
+
+    def state(self, after: BatchRecord | None) -> State:
+        position = self._stream_position()
+        if after is not None:
+            if not isinstance(after.bookmark, Bookmark):
+                raise ConfigError("after must be a Step of this loader.")
+            ends_update = (after.batch_index + 1) % after.split.micro_batches == 0
+            position = after.bookmark.after if ends_update else after.bookmark.before
+        return stream_state.write({**self._identity(), "rank": self.ranks.rank}, position)
+
+    def load(self, state: object, *, resize: bool) -> tuple[int, int]:
+        owner = {**self._identity(), "rank": self.ranks.rank}
+        any_seed = self.config.choose_seed is not None
+        position, seed = stream_state.read(state, owner, resize=resize, any_seed=any_seed)
+        self._adopt_seed(seed)
+        self._known = [position]
+        return position.epoch, position.step * self.config.micro_batches
+
+    def start_epoch(self, epoch: int) -> None:
+        self._known = [StreamPosition(epoch, 0, self._known[-1].update)]
+
+    def _stream_position(self) -> StreamPosition:
+        epoch = self.position.epoch
+        step = self.position.index // self.config.micro_batches
+        for known in self._known[::-1]:
+            if (known.epoch, known.step) == (epoch, step):
+                return known
+        # The last pass was abandoned, so this is the start of the next epoch.
+        return StreamPosition(epoch, 0, self._known[-1].update)
+
+    def _identity(self) -> State:
+        self.config.check_split(self.split, "Stream")
+        buffer = self._source.shuffle_buffer
+        return stream_state.identity(self.config, self.split, self.seed, buffer)
+
+    def _announce(self) -> None:
+        self._consistency.announce(self.ranks, {**self._identity(), **self._source.identity()})
+
+    def _join_group(self) -> None:
+        before = self.ranks
+        self.refresh()
+        if self.ranks != before and self._stream_position().step:
+            raise ConfigError(
+                "This stream was started before the process group, so its epoch is not split. "
+                "Build the loader after init_process_group."
+            )
+
+
+def _ran_dry(position: StreamPosition, drops: bool) -> EvenfeedError:
+    if position.step:
+        return StateError(
+            "The stream ended at a place where more samples followed when the state was saved. "
+            "Resume with the same data, or go on with set_epoch."
+        )
+    if drops:
+        return ConfigError(
+            "Dropping the last batch leaves nothing: some rank's stream does not fill one update. "
+            "Keep the last batch, or use a smaller one."
+        )
+    return ConfigError(
+        f"The stream is empty in epoch {position.epoch}. Check its path and filters, and that its "
+        "__iter__ starts from the beginning each time."
+    )

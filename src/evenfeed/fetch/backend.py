@@ -1,0 +1,112 @@
+"""All that a loader needs from a framework."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from evenfeed.arrays import SMALL, Allocate, Array, Ids
+from evenfeed.distributed.group import Group, TorchGroup
+from evenfeed.engine.base import MemoryHook
+from evenfeed.engine.transfer import Transfer
+from evenfeed.fetch.collate import LARGE, collate
+
+PLAIN_ARRAYS = (np.ndarray, np.memmap)
+
+
+class Worker(NamedTuple):
+    id: int
+    num_workers: int
+    seed: int
+
+
+class Backend:
+    """Collation, worker set-up, transfer to a device, and the ranks' group.
+
+    These are NumPy's answers, which PyTorch's and JAX's backends override.
+    """
+
+    group: Group = TorchGroup()
+    sets_up_workers = False  # This says whether `init_worker` does anything.
+
+    # Collation
+
+    def collate(self, samples: Sequence[Any], allocate: Allocate) -> Any:
+        return collate(samples, allocate)
+
+    def adopt(self, column: Any) -> Any:
+        """A batch's array or list, as the caller wants it, without a copy."""
+        return column
+
+    def empty_batch(self, value: Any, rows: int, allocate: Allocate) -> Any:
+        """Room to stack `rows` values like this one, if it is a large array; else None."""
+        is_large = type(value) in PLAIN_ARRAYS and value.nbytes >= LARGE
+        if not is_large or value.dtype.kind not in "biufc":
+            return None
+        return allocate((rows, *value.shape), value.dtype)
+
+    def reads_many(self, dataset: Any) -> bool:
+        """Whether to ask the dataset for all of a batch's samples at once."""
+        return callable(getattr(dataset, "__getitems__", None))
+
+    def columns(self, dataset: Any) -> Any:
+        """The array, or dict or tuple of arrays, that `dataset` amounts to; else None."""
+        if isinstance(dataset, dict) and all(isinstance(key, str) for key in dataset):
+            # A subclass with a length of its own is an ordinary dataset that happens to be a dict.
+            return dataset if type(dataset).__len__ is dict.__len__ else None
+        return dataset if type(dataset) in PLAIN_ARRAYS else None
+
+    def gather(self, column: Any, indices: Ids, allocate: Allocate) -> Any:
+        """These rows of one column, collated."""
+        if type(column) not in PLAIN_ARRAYS or column.dtype.hasobject:
+            return self.collate([cell(column, index) for index in indices.tolist()], allocate)
+        flags = column.flags
+        if not (flags.c_contiguous and flags.aligned):
+            # np.take would first copy the whole column.
+            return np.asarray(column[indices])
+        if column.strides[0] * len(indices) < SMALL:
+            return np.asarray(column).take(indices, 0)
+        out = allocate((len(indices), *column.shape[1:]), column.dtype)
+        # The indices are in range, and the default mode would go through a buffer.
+        return np.asarray(column).take(indices, axis=0, out=out, mode="clip")
+
+    # Workers
+
+    def enter_process(self, worker: Worker, dataset: Any) -> None:
+        """Tell the framework which worker this process is."""
+
+    def init_worker(self, worker: Worker) -> None:
+        """Run the caller's set-up in a new worker process or thread."""
+
+    # Devices
+
+    def convert(self, array: Array) -> Any:
+        """One of a step's arrays, of the caller's kind and on the caller's device."""
+        return array
+
+    def open_transfer(self) -> Transfer | None:
+        """What takes batches to the device, if they are not to stay where they are made."""
+        return None
+
+    def memory_hook(self) -> MemoryHook | None:
+        return None
+
+    def on_host(self) -> "Backend":
+        """This backend without its device, for workers. It must be possible to pickle it."""
+        return self
+
+    def on_device(self, device: Any) -> "Backend":
+        """This backend with a device that an adapter offers, if it can use one and has none."""
+        return self
+
+
+def cell(column: Any, index: int) -> Any:
+    # Without iloc, pandas would look up a label.
+    return getattr(column, "iloc", column)[index]
+
+
+def set_torch_worker_info(worker: Worker, dataset: Any) -> None:
+    """Decides what `torch.utils.data.get_worker_info()` returns in this process."""
+    module = importlib.import_module("torch.utils.data._utils.worker")
+    vars(module)["_worker_info"] = module.WorkerInfo(**worker._asdict(), dataset=dataset)

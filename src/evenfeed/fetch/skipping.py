@@ -1,0 +1,118 @@
+"""`on_error="skip"`: samples that fail become filler, unless there are too many of them."""
+
+import itertools
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from evenfeed.arrays import Ids
+from evenfeed.errors import SampleError
+
+MOST_SUBSTITUTES_TRIED = 1000
+_SHORTEST_WINDOW = 1000
+# A share is judged only from this many failures on, because fewer could be chance.
+_FEWEST_FAILURES = 32
+
+_log = logging.getLogger("evenfeed")
+
+
+class Skipped(NamedTuple):
+    """A batch's rows after its failures, and each error by id. The real rows still come first."""
+
+    ids: Ids
+    draws: Ids
+    real: int
+    errors: dict[int, str]
+
+
+def first_line(error: SampleError) -> str:
+    return str(error).partition("\n")[0]
+
+
+def try_each(
+    rows: Iterable[tuple[int, int]],
+    substitutes: Iterable[tuple[int, int]],
+    read: Callable[[Ids, Ids], Any],
+) -> tuple[Skipped, list[Any]]:
+    """Read (id, draw) pairs one at a time. If all fail, read substitutes until one does not.
+
+    Returns the rows that worked, and what `read` gave for each.
+    """
+    good: list[tuple[int, int, Any]] = []
+    errors: list[tuple[int, SampleError]] = []
+
+    def attempt(id: int, draw: int) -> None:
+        try:
+            good.append((id, draw, read(np.array([id]), np.array([draw]))))
+        except SampleError as error:
+            errors.append((id, error))
+
+    for id, draw in rows:
+        attempt(id, draw)
+    real = len(good)
+    skipped = {id: first_line(error) for id, error in errors}
+    for id, draw in itertools.islice(substitutes, MOST_SUBSTITUTES_TRIED):
+        if good:
+            break
+        if id not in skipped:
+            attempt(id, draw)
+    if not good:
+        raise none_to_fill_with([error for _, error in errors], tuple(skipped))
+    ids, draws, samples = zip(*good, strict=True)
+    return Skipped(np.array(ids), np.array(draws), real, skipped), list(samples)
+
+
+def none_to_fill_with(errors: list[SampleError], ids: tuple[int, ...] = ()) -> SampleError:
+    error = SampleError(
+        f"All {len(errors)} samples that were tried failed, so there is none to make filler "
+        f"of, and the data is probably out of reach. {errors[0]}",
+        ids,
+    )
+    error.__cause__ = errors[0].__cause__
+    return error
+
+
+class SkipLimit:
+    """Runs in the trainer. It lists the samples that were skipped, and stops a run at too many."""
+
+    def __init__(self, most: float, errors: dict[int, str]) -> None:
+        """An integer `most` counts distinct samples. A float is a share of the latest ones."""
+        self._most = most
+        self._errors = errors
+        self._window = max(_SHORTEST_WINDOW, _FEWEST_FAILURES / (most or 1))
+        self._seen = 0
+        # For each recent batch with failures, these are the samples seen before it and its count.
+        self._recent: deque[tuple[int, int]] = deque()
+
+    def note(self, good: int, skipped: dict[int, str]) -> None:
+        """Count a batch that is about to be handed out."""
+        seen = self._seen + good + len(skipped)
+        if skipped:
+            new = {id: error for id, error in skipped.items() if id not in self._errors}
+            if excess := self._excess(seen, len(skipped), len(new)):
+                raise SampleError(
+                    f"{excess}, more than max_skipped={self._most} allows. Fix the data or raise "
+                    f"that limit; loader.stats().skipped has earlier errors. The loader stays at "
+                    f"this batch. The latest: {next(iter(skipped.values()))}",
+                    tuple(skipped),
+                )
+            for error in new.values():
+                _log.warning("Skipped: %s", error)
+            self._errors.update(new)
+            self._recent.append((self._seen, len(skipped)))
+        self._seen = seen
+
+    def _excess(self, seen: int, failed: int, new: int) -> str | None:
+        start = min(max(int(seen - self._window), 0), self._seen)
+        while self._recent and self._recent[0][0] < start:
+            self._recent.popleft()
+        if isinstance(self._most, int):
+            count = len(self._errors) + new
+            return f"{count:,} sample(s) have failed" if count > self._most else None
+        failed += sum(count for _, count in self._recent)
+        if failed >= _FEWEST_FAILURES and failed > self._most * (seen - start):
+            return f"{failed:,} of this rank's last {seen - start:,} samples have failed"
+        return None

@@ -1,0 +1,229 @@
+"""Makes the batches of one shard of a stream, each with the place that follows it."""
+
+import copy
+import itertools
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from evenfeed.arrays import Allocate, Ids
+from evenfeed.config import Config
+from evenfeed.distributed.ranks import ALONE
+from evenfeed.engine.base import Made
+from evenfeed.engine.progress import Costs, Progress, Stage
+from evenfeed.errors import ConfigError, SampleError
+from evenfeed.fetch.backend import Worker, set_torch_worker_info
+from evenfeed.fetch.fetcher import BaseFetcher, Rows, with_filler
+from evenfeed.fetch.skipping import MOST_SUBSTITUTES_TRIED, first_line, none_to_fill_with
+from evenfeed.fetch.stream_reader import Cursor, Shard, ShardReader
+from evenfeed.plan.permutation import permute
+from evenfeed.plan.seeds import Label, derive_key
+from evenfeed.plan.sharding import Split
+
+
+class ShardBatch(NamedTuple):
+    """What a `StreamFetcher` tells about a batch. The batch is None if all its samples failed."""
+
+    ids: Ids
+    real: int
+    skipped: dict[int, str]
+    shard: int = 0
+    after: Cursor = Cursor()
+    first_sample: int = 0
+
+
+class StreamFetcher(BaseFetcher):
+    """The producer for one shard. A job is `(epoch, the batch's number in the shard)`.
+
+    It keeps the stream open from one job to the next. Otherwise it opens the stream at
+    `resume_point`, and reads on to the job's block. The trainer keeps that point up to date, so a
+    replacement worker inherits a recent one. A job past the shard's end gives `Made(None, None)`.
+    """
+
+    is_sequential = True
+
+    def __init__(self, config: Config, split: Split, shard: Shard) -> None:
+        super().__init__(config, shard.seed, split)
+        self.reuses_objects = config.collate_fn is not None
+        self.shard = shard
+        self.resume_point = (0, Cursor())
+        self._reader: ShardReader | None = None
+        self._next_number = 0
+        self._shuffled: tuple[int, Ids] | None = None
+        self._worker_epoch: int | None = None
+
+    def job_at(self, epoch: int, cursor: Cursor) -> tuple[int, int]:
+        return epoch, cursor.block * self.shard.block_batches + cursor.batches
+
+    def after(self, job: tuple[int, int]) -> tuple[int, int]:
+        return job[0], job[1] + 1
+
+    def describe(self, job: tuple[int, int], *, with_ids: bool = False) -> str:
+        return f"batch {job[1]} of the stream's shard {self.shard.workers.rank} in epoch {job[0]}"
+
+    def start(self, worker: int, workers: int, first: Any, *, in_process: bool) -> None:
+        epoch, _ = first
+        if in_process:
+            self._enter_epoch(epoch)
+        self._backend.init_worker(Worker(worker, workers, self._worker_seed(epoch)))
+
+    def close(self) -> None:
+        if self._reader is not None:
+            self._reader.close()
+        self._reader = self._shuffled = None
+
+    def make(self, job: tuple[int, int], allocate: Allocate, progress: Progress) -> Made:
+        shard = self.shard
+        epoch, number = job
+        block, within = divmod(number, shard.block_batches)
+        progress.enter(Stage.READING)
+        reader = self._read_to(epoch, number, block)
+        order = self._order_of(reader)
+        chosen = order[within * shard.rows : (within + 1) * shard.rows]
+        if reader.start.block < block or not len(chosen):
+            return Made(None, None)
+
+        # An id is a sample's place in its shard, interleaved with the other shards of all ranks.
+        shards = shard.ranks.world_size * shard.workers.world_size
+        places = block * shard.block_batches * shard.rows + chosen
+        ids = places * shards + shard.number
+        count = self._count_rows(len(ids))
+        if count > len(ids):
+            ids = np.resize(ids, count)
+        samples = [reader.samples[row] for row in chosen.tolist()]
+        batch, info = self._make_seeded(samples, Rows(epoch, ids, ids, allocate, progress))
+
+        after = reader.start._replace(batches=within + 1)
+        if (within + 1) * shard.rows >= len(order):
+            after = reader.end
+        return Made(batch, ShardBatch(*info[:3], shard.workers.rank, after, reader.first_sample))
+
+    def _worker_seed(self, epoch: int) -> int:
+        place = (self.shard.ranks.rank, self.shard.workers.rank)
+        return derive_key(self._seed, epoch, *place, Label.WORKER) >> 2
+
+    def _enter_epoch(self, epoch: int) -> None:
+        """A worker that is kept gets the seed of a new one, as it would after a resume."""
+        source = self.shard.source
+        worker = Worker(*self.shard.workers_to_split, self._worker_seed(epoch))
+        self._worker_epoch = epoch
+        self._enter_process(worker, source.dataset)
+        if source.needs_worker_info:
+            set_torch_worker_info(worker, source.dataset)
+
+    def _read_to(self, epoch: int, number: int, block: int) -> ShardReader:
+        reader = self._reader
+        try:
+            if reader is None or reader.epoch != epoch or number < self._next_number:
+                self.close()
+                if self._worker_epoch not in (None, epoch):
+                    self._enter_epoch(epoch)
+                resume_epoch, cursor = self.resume_point
+                is_usable = resume_epoch == epoch and cursor.block <= block
+                reader = self._reader = ShardReader(self.shard, epoch, self._seeding)
+                reader.open(cursor if is_usable else Cursor())
+            reader.read_to(block)
+        except BaseException:
+            self.close()
+            raise
+        self._next_number = number + 1
+        return reader
+
+    def _order_of(self, reader: ShardReader) -> Ids:
+        """The order in which the current block's samples are handed out."""
+        block = reader.start.block
+        if self._shuffled is None or self._shuffled[0] != block:
+            count = len(reader.samples)
+            order = np.arange(count)
+            if self.shard.shuffle:
+                purpose = (reader.epoch, Label.STREAM_BLOCK, self.shard.number, block)
+                order = permute(order, count, derive_key(self._seed, *purpose))
+            if self._config.last_batch == "drop":
+                order = order[: count - count % self.shard.rows]
+            self._shuffled = block, order
+        return self._shuffled[1]
+
+    def _count_rows(self, real: int) -> int:
+        # Shards cannot know each other's sizes, so only a step's one and only batch can be short.
+        if self._config.last_batch == "short" and self._split.batches == 1:
+            return self._split.batch_rows(real)
+        return self._split.rows_kept(self.shard.rows, real)
+
+    def _make_seeded(self, samples: list[Any], rows: Rows) -> tuple[Any, ShardBatch]:
+        if self._config.transform is None and self._config.collate_fn is None:
+            return self._make_batch(samples, rows)
+        stage = Label.STREAM_BATCH.format(first_id=rows.ids[0])
+        return self._seeding.run_seeded(partial(self._make_batch, samples, rows), stage, rows.epoch)
+
+    def _make_batch(self, samples: list[Any], rows: Rows) -> tuple[Any, ShardBatch]:
+        real = len(samples)
+        samples = with_filler(samples, len(rows.ids))
+        rows.progress.enter(Stage.TRANSFORMING)
+        if not self._config.skips:
+            rows.progress.refuse_fatal(rows.ids)
+            samples = self._transform(samples, rows)
+            return self._collate(samples, rows), ShardBatch(rows.ids, real, {})
+
+        good, errors = self._transform_each(samples, rows)
+        if not errors:
+            return self._collate(list(good.values()), rows), ShardBatch(rows.ids, real, {})
+        skipped = {int(rows.ids[row]): first_line(errors[row]) for row in errors if row < real}
+        kept = [row for row in good if row < real]
+        if not kept:
+            return None, ShardBatch(rows.ids, 0, skipped)
+        ids = np.resize(rows.ids[kept], self._split.rows_kept(len(rows.ids), len(kept)))
+        samples = with_filler([good[row] for row in kept], len(ids))
+        return self._collate(samples, rows._replace(ids=ids)), ShardBatch(ids, len(kept), skipped)
+
+    def _transform_each(
+        self, samples: list[Any], rows: Rows
+    ) -> tuple[dict[int, Any], dict[int, SampleError]]:
+        """The results and the errors, by row. No sample is tried twice: it may have been edited."""
+        good = {}
+        errors = {}
+        for row, sample in enumerate(samples):
+            id = rows.ids[row : row + 1]
+            try:
+                rows.progress.refuse_fatal(id)
+                [good[row]] = self._transform([sample], rows._replace(ids=id, draws=id))
+            except SampleError as error:
+                errors[row] = error
+        return good, errors
+
+    # The trainer calls these two for a rank that has no batch of its own.
+
+    def find_filler_sample(self) -> Any:
+        """The stream's first usable sample, so that a resumed run has the same shapes."""
+        errors: list[SampleError] = []
+
+        def find() -> list[Any]:
+            with self.shard.source.open(ALONE, ALONE, 0, None, None) as stream:
+                for sample in itertools.islice(stream.samples, MOST_SUBSTITUTES_TRIED):
+                    trial = [copy.deepcopy(sample)] if self._config.skips else []
+                    _, failed = self._transform_each(trial, self._filler_rows(0))
+                    if not failed:
+                        return [sample]
+                    errors.append(failed[0])
+            return []
+
+        found = self._seeding.run_seeded(find, Label.STREAM_FILLER, 0)
+        if found:
+            return found[0]
+        if errors:
+            raise none_to_fill_with(errors)
+        raise ConfigError(
+            f"The stream of {self.owner} is empty, so it has nothing to make filler from. Give "
+            "every rank at least one sample."
+        )
+
+    def make_filler(self, sample: Any, epoch: int) -> tuple[Any, Ids]:
+        rows = self._filler_rows(epoch)
+        batch, info = self._make_seeded([copy.deepcopy(sample)], rows)
+        if not info.real:
+            raise none_to_fill_with([SampleError(error) for error in info.skipped.values()])
+        return batch, info.ids
+
+    def _filler_rows(self, epoch: int) -> Rows:
+        ids = np.zeros(self._split.rows_kept(self.shard.rows, 0), np.int64)
+        return Rows(epoch, ids, ids, np.empty, Progress(Costs()))

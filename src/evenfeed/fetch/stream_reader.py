@@ -1,0 +1,193 @@
+"""Reads one shard of a stream, from any saved place.
+
+Each worker of each rank reads one **shard**: its part of the stream, in **blocks**. A block is
+shuffled as a whole, so a place in a shard is the stream's own state at the start of a block, and
+a count of batches. Without shuffling, a block is one batch.
+"""
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from evenfeed import tree
+from evenfeed.arrays import ceil_div
+from evenfeed.distributed.ranks import ALONE, Ranks
+from evenfeed.errors import SampleError
+from evenfeed.fetch.seeding import NoSeeding
+from evenfeed.plan.seeds import Label, derive_key, digest
+
+T = TypeVar("T")
+
+
+class OpenStream(NamedTuple):
+    samples: Iterator[Any]
+    state: Callable[[], Any]  # This returns None if the stream keeps no state.
+
+
+class StreamSource(Protocol):
+    """What it does not split itself, every shard reads whole and keeps a part of."""
+
+    dataset: Any
+    splits_ranks: bool
+    splits_workers: bool
+    needs_worker_info: bool
+    shuffle_buffer: int
+
+    def open(
+        self, ranks: Ranks, workers: Ranks, epoch: int, seed: int | None, state: Any
+    ) -> contextlib.AbstractContextManager[OpenStream]:
+        """`seed` is None unless the loader shuffles, and `state` at the start of the stream."""
+
+
+class Cursor(NamedTuple):
+    """A place in a shard: a block, the batches taken from it, and the state at its start."""
+
+    block: int = 0
+    batches: int = 0
+    state: Any = None
+    ended: bool = False
+
+    @property
+    def needs_replay(self) -> bool:
+        return self.block > 0 and self.state is None and not self.ended
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Which part of a stream one worker reads. `workers` is its place among the rank's."""
+
+    source: StreamSource
+    ranks: Ranks
+    workers: Ranks
+    rows: int
+    seed: int
+    shuffle: bool
+
+    @property
+    def number(self) -> int:
+        """Its place among the shards of all ranks."""
+        return self.workers.rank * self.ranks.world_size + self.ranks.rank
+
+    @property
+    def block_batches(self) -> int:
+        return ceil_div(self.source.shuffle_buffer, self.rows) if self.shuffle else 1
+
+    @property
+    def workers_to_split(self) -> Ranks:
+        """A dataset that is not to split itself is told that it is the only worker."""
+        return self.workers if self.source.splits_workers else ALONE
+
+    @property
+    def stride(self) -> tuple[int, int]:
+        """`(i, n)`: this shard keeps batch i of every n that the stream yields here."""
+        rank, ranks = ALONE if self.source.splits_ranks else self.ranks
+        worker, workers = ALONE if self.source.splits_workers else self.workers
+        return worker * ranks + rank, workers * ranks
+
+
+class ShardReader:
+    """An open stream and its current block.
+
+    The global generators are seeded for each block, so that a resume draws the same numbers.
+    """
+
+    def __init__(self, shard: Shard, epoch: int, seeding: NoSeeding) -> None:
+        self.epoch = epoch
+        self.samples: list[Any] = []
+        # These are the places at the start of the current block, and after it.
+        self.start = Cursor(-1)
+        self.end = Cursor()
+        # This is the fingerprint of the epoch's first sample, or 0 if that was not read.
+        self.first_sample = 0
+        self._shard = shard
+        self._seeding = seeding
+        self._closing = contextlib.ExitStack()
+
+    def open(self, cursor: Cursor) -> None:
+        """Go to the start of the cursor's block, or of the epoch if the cursor has no state."""
+        if cursor.state is not None:
+            self.end = cursor._replace(batches=0)
+        self._stream = self._run(self._open, Label.STREAM_OPEN)
+
+    def read_to(self, block: int) -> None:
+        """Make `block` the current one, unless the stream ends before it."""
+        shard = self._shard
+        shows_replay = block > self.end.block == 0 and shard.number == 0
+        # Shards that pick from the same samples must draw alike, or they would see other orders.
+        rank = shard.ranks.rank if shard.source.splits_ranks else Label.STREAM_READ_ALIKE
+        worker = shard.workers.rank if shard.source.splits_workers else Label.STREAM_READ_ALIKE
+        while self.start.block < block and not self.end.ended:
+            self.start = self.end
+            stage = Label.STREAM_READ.format(block=self.start.block, rank=rank, shard=worker)
+            self.end = self._run(self._read_block, stage)
+            if shows_replay and self.start.block < block:
+                _show_replay(self.start.block + 1, block)
+
+    def close(self) -> None:
+        self._closing.close()
+
+    def _open(self) -> OpenStream:
+        shard = self._shard
+        seed = shard.seed if shard.shuffle else None
+        state = self.end.state
+        opening = shard.source.open(shard.ranks, shard.workers_to_split, self.epoch, seed, state)
+        stream = self._closing.enter_context(opening)
+        if state is not None:
+            return stream
+        # A generator may shuffle its files before its first sample. Seeded here, it does so
+        # alike in all shards.
+        first = list(itertools.islice(stream.samples, 1))
+        self.first_sample = 1 + (derive_key(_describe(first)) >> 2)
+        return stream._replace(samples=itertools.chain(first, stream.samples))
+
+    def _read_block(self) -> Cursor:
+        rows = self._shard.rows
+        own, stride = self._shard.stride
+        self.samples = []
+        for number in range(self._shard.block_batches * stride):
+            batch = list(itertools.islice(self._stream.samples, rows))
+            if number % stride == own:
+                self.samples += batch
+            if len(batch) < rows:
+                return Cursor(ended=True)
+        return Cursor(self.start.block + 1, 0, self._stream.state())
+
+    def _run(self, work: Callable[[], T], stage: str) -> T:
+        shard = self._shard
+        try:
+            return self._seeding.run_seeded(work, stage, self.epoch)
+        except Exception as error:
+            read = self.end.block * shard.block_batches * shard.rows
+            raise SampleError(
+                f"The stream raised {type(error).__name__}: {error}\nThat was on rank "
+                f"{shard.ranks.rank}, after {read} samples or so of worker {shard.workers.rank}. "
+                "The loader stays at this batch; iterate again to retry. An iterator that raises "
+                'may have lost any number of samples, so on_error="skip" covers only work that is '
+                "done in the loader's transform."
+            ) from error
+
+
+def _describe(value: Any, depth: int = 8) -> str:
+    """A text that is equal for equal samples in any process, which a pickle is not."""
+    parts = tree.children(value) if depth else None
+    if parts is not None:
+        pairs = [(str(key), _describe(part, depth - 1)) for key, part in parts.items()]
+        return str(derive_key(ascii(sorted(pairs))))
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor) and value.layout is torch.strided:
+        return ascii(value.flatten()[:256].tolist())
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return digest(value.ravel())
+    return ascii(value) if isinstance(value, str | bytes | int | float) else type(value).__name__
+
+
+def _show_replay(done: int, total: int) -> None:
+    if done == total or done * 100 // total > (done - 1) * 100 // total:
+        bar = "#" * (30 * done // total)
+        end = "\n" if done == total else ""
+        print(f"\rReplaying the stream [{bar:30}] {done / total:4.0%}", end=end, file=sys.stderr)

@@ -1,0 +1,74 @@
+"""What a stream needs to know of a Hugging Face `IterableDataset`, private members included."""
+
+import sys
+from typing import Any
+
+from evenfeed.distributed.ranks import Ranks
+from evenfeed.plan.seeds import derive_key
+
+
+def is_hugging_face(dataset: Any) -> bool:
+    return isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+
+
+def split_by_node(dataset: Any) -> Ranks | None:
+    """The share that `split_dataset_by_node` has given the dataset, if it has."""
+    split = dataset._distributed if is_hugging_face(dataset) else None
+    return None if split is None else Ranks(split.rank, split.world_size)
+
+
+def has_shuffle_buffer(dataset: Any) -> bool:
+    return bool(_stages(dataset, "BufferShuffled"))
+
+
+def shuffle_seeds(dataset: Any) -> str:
+    """Identifies the generators of its `.shuffle()`, which with no seed differ on each rank."""
+    states = [stage.generator.bit_generator.state for stage in _stages(dataset, "BufferShuffled")]
+    return f"{derive_key(ascii(states)):016x}"
+
+
+def can_split(dataset: Any) -> bool:
+    """A dataset would apply `take` and `skip` to each share, and so select other samples."""
+    return is_hugging_face(dataset) and not _stages(dataset, "Take", "Skip")
+
+
+def _stages(dataset: Any, *kinds: str) -> list[Any]:
+    stages = [dataset._ex_iterable] if is_hugging_face(dataset) else []
+    for stage in stages:
+        stages += getattr(stage, "ex_iterables", [])
+        stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
+    return [s for s in stages if type(s).__name__.removesuffix("ExamplesIterable") in kinds]
+
+
+def share_of(dataset: Any, ranks: Ranks) -> Any:
+    """A new dataset, with an epoch and a state of its own. An earlier split stays in force."""
+    from datasets.distributed import split_dataset_by_node
+
+    return split_dataset_by_node(dataset, ranks.rank, ranks.world_size)
+
+
+def share_of_worker(dataset: Any, workers: Ranks) -> Any:
+    """A dataset from `share_of`, limited to the files that it would read in that PyTorch worker.
+
+    It does this by itself in PyTorch's worker processes, but not in threads or without PyTorch.
+    """
+    data = sys.modules.get("torch.utils.data")
+    if workers.world_size == 1 or (data and data.get_worker_info() is not None):
+        return dataset
+    if workers.rank >= dataset.num_shards:
+        return ()
+    from datasets.iterable_dataset import shift_ex_examples_rngs
+
+    prepare_whole = dataset._prepare_ex_iterable_for_iteration
+
+    def prepare_share() -> Any:
+        share = prepare_whole().shard_data_sources(*reversed(workers), contiguous=False)
+        share = shift_ex_examples_rngs(share, workers.rank)
+        share._init_state_dict()
+        if dataset._starting_state_dict:
+            share.load_state_dict(dataset._starting_state_dict["examples_iterable"])
+        dataset._state_dict["examples_iterable"] = share._state_dict
+        return share
+
+    dataset._prepare_ex_iterable_for_iteration = prepare_share
+    return dataset

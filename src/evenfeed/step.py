@@ -1,0 +1,126 @@
+"""What the caller is told about a batch."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from evenfeed.arrays import Array
+from evenfeed.errors import ConfigError, warn
+from evenfeed.plan.plan import BatchRecord
+
+
+@dataclass
+class MaskWatch:
+    """Warns if a loader hands out filler while nobody asks its steps for a mask or weights."""
+
+    seen: bool = False
+    filler_is_out: bool = False
+
+    def check(self) -> None:
+        """Call this once the caller is done with a batch."""
+        if self.filler_is_out and not self.seen:
+            self.seen = True
+            warn(
+                "A batch held filler (repeated samples that keep the ranks in step), but nothing "
+                "has read step.mask or step.weights, so those rows count twice in losses and "
+                "metrics. Iterate over loader.steps() and weight the loss, or pass mask_key. A "
+                "partial step of fixed batches can also be dropped."
+            )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Step:
+    """A batch's place in training, and which of its rows count.
+
+    Arrays are of the loader's kind (NumPy, or tensors on its device) and made on demand.
+    """
+
+    _record: BatchRecord
+    _convert: Callable[[Array], Any]
+    _loss_scale: int
+    _watch: MaskWatch
+
+    @property
+    def epoch(self) -> int:
+        return self._record.epoch
+
+    @property
+    def index(self) -> int:
+        """The batch's index within its epoch."""
+        return self._record.batch_index
+
+    @property
+    def update(self) -> int:
+        """Global steps since the start of training. A skipped step keeps its number."""
+        return self._record.update
+
+    @property
+    def ids(self) -> Any:
+        """The sample id of each row, as int64. Filler repeats real ids."""
+        return self._convert(self._record.ids_and_draws()[0])
+
+    @property
+    def mask(self) -> Any:
+        """True for real rows, False for filler."""
+        return self._convert(self._read_mask())
+
+    @property
+    def global_size(self) -> int:
+        """Real samples in the whole update, over all ranks and micro-batches."""
+        return self._record.global_size
+
+    @property
+    def global_tokens(self) -> int | None:
+        """Under a `TokenBudget`, the sum of the lengths of the update's real samples."""
+        count = self._record.count_tokens
+        return None if count is None else count()
+
+    @property
+    def weights(self) -> Any:
+        """`mask / global_size`: they sum to 1 over the update."""
+        return self._convert(self._read_mask() / self.global_size)
+
+    @property
+    def loss_scale(self) -> int:
+        """The factor that undoes the framework's own averaging of gradients."""
+        return self._loss_scale
+
+    @property
+    def spec(self) -> Any:
+        """What the batching chose for this step. Batches of a fixed size choose nothing."""
+        return self._record.spec
+
+    @property
+    def ends_update(self) -> bool:
+        """Whether this is the last micro-batch of its update."""
+        return (self.index + 1) % self._record.split.micro_batches == 0
+
+    @property
+    def is_last(self) -> bool:
+        """Whether this is the last batch of its epoch."""
+        return self._record.is_last
+
+    def random(self, n: int, *, key: str | int) -> Any:
+        """`[rows, n]` uniform numbers in [0, 1) that depend on (seed, epoch, id, key) alone."""
+        if n < 0:
+            raise ConfigError(f"step.random cannot draw n={n} numbers a row. Pass 0 or more.")
+        plain_key = str(key) if isinstance(key, str) else operator.index(key)
+        return self._convert(self._record.random(n, plain_key))
+
+    def __repr__(self) -> str:
+        return (
+            f"Step(epoch={self.epoch}, index={self.index}, update={self.update}, "
+            f"global_size={self.global_size})"
+        )
+
+    def _read_mask(self) -> Array:
+        self._watch.seen = True
+        return np.arange(self._record.rows) < self._record.real
+
+
+def record_of(step: Step) -> BatchRecord:
+    """For evenfeed's own code. Reading the record does not count as having masked the filler."""
+    return step._record  # noqa: SLF001

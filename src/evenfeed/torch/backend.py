@@ -1,0 +1,193 @@
+"""Collation, worker set-up and devices for PyTorch.
+
+PyTorch's own `collate` walks the samples, so structure and dtypes are its by construction. Only
+the stacking of arrays and tensors is replaced, to write into the engine's memory.
+"""
+
+import dataclasses
+import math
+from abc import ABC
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import numpy.random  # Importing this now keeps the first batch from waiting for it.
+import torch
+from torch.utils.data import Subset, TensorDataset
+from torch.utils.data._utils import collate as torch_collate
+
+from evenfeed.arrays import SMALL, Allocate, Array, Ids
+from evenfeed.distributed.group import Group
+from evenfeed.engine.base import MemoryHook
+from evenfeed.engine.transfer import Transfer
+from evenfeed.fetch.backend import PLAIN_ARRAYS, Backend, Worker, set_torch_worker_info
+from evenfeed.fetch.collate import LARGE, Staged, collate_fields, collate_staged, stack_alike
+from evenfeed.torch.device import BlockingTransfer, CudaTransfer, is_plain, lock_pages
+
+_RULES: dict[Any, Callable[..., Any]] = torch_collate.default_collate_fn_map
+_BYTE = np.dtype(np.uint8)
+
+
+class _Record(ABC):  # noqa: B024
+    """Matches the dataclasses that PyTorch's collation would refuse."""
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        return dataclasses.is_dataclass(other) and not issubclass(other, Mapping | Sequence)
+
+
+@dataclasses.dataclass(eq=False)
+class Torch(Backend):
+    worker_init_fn: Callable[[int], object] | None = None
+    device: torch.device | None = None
+    pin_memory: bool = False
+    group: Group = Backend.group
+
+    def __post_init__(self) -> None:
+        self.sets_up_workers = self.worker_init_fn is not None
+
+    # Collation
+
+    def adopt(self, column: Any) -> Any:
+        return torch.from_numpy(column) if isinstance(column, np.ndarray) else column
+
+    def collate(self, samples: Sequence[Any], allocate: Allocate) -> Any:
+        def again(column: list[Any]) -> Any:
+            return self.collate(column, allocate)
+
+        faster: dict[Any, Callable[..., Any]] = {
+            torch_collate.collate_tensor_fn: lambda items, **_: _stack_tensors(items, allocate),
+            _stack_privately: lambda items, **_: _stack_tensors(items, allocate),
+            torch_collate.collate_numpy_array_fn: lambda items, **_: _stack_arrays(items, allocate),
+            torch_collate.collate_int_fn: lambda items, **_: _stack_integers(items),
+        }
+        # The rules are read each time, since callers may register their own.
+        rules = {kind: faster.get(rule, rule) for kind, rule in _RULES.items()}
+        rules[Staged] = lambda items, **_: torch.as_tensor(collate_staged(items, again))
+        rules[_Record] = lambda items, **_: collate_fields(items, again)
+        return torch_collate.collate(samples, collate_fn_map=rules)
+
+    def empty_batch(self, value: Any, rows: int, allocate: Allocate) -> Any:
+        if not is_plain(value):
+            stock = _RULES[np.ndarray] is torch_collate.collate_numpy_array_fn
+            return super().empty_batch(value, rows, allocate) if stock else None
+        stock = _RULES[torch.Tensor] in (torch_collate.collate_tensor_fn, _stack_privately)
+        if not stock or value.nbytes < LARGE:
+            return None
+        return _empty((rows, *value.shape), value.dtype, allocate)
+
+    def reads_many(self, dataset: Any) -> bool:
+        # A Subset has __getitems__ whether or not that saves anything.
+        while type(dataset) is Subset:
+            dataset = dataset.dataset
+        return super().reads_many(dataset)
+
+    def columns(self, dataset: Any) -> Any:
+        if type(dataset) is TensorDataset:
+            return tuple(dataset.tensors)
+        return dataset if type(dataset) is torch.Tensor else super().columns(dataset)
+
+    def gather(self, column: Any, indices: Ids, allocate: Allocate) -> Any:
+        if is_plain(column):
+            out = _empty((len(indices), *column.shape[1:]), column.dtype, allocate)
+            return torch.index_select(column, 0, torch.from_numpy(indices.copy()), out=out)
+        if isinstance(column, np.ndarray) and column.dtype.kind in "US":
+            return column[indices].tolist()
+        return self.adopt(super().gather(column, indices, allocate))
+
+    # Workers
+
+    def enter_process(self, worker: Worker, dataset: Any) -> None:
+        # This decides what torch.initial_seed() returns.
+        torch.default_generator.manual_seed(worker.seed)
+        set_torch_worker_info(worker, dataset)
+        # Seeing itself in a worker, default_collate would put every tensor in /dev/shm.
+        if _RULES[torch.Tensor] is torch_collate.collate_tensor_fn:
+            _RULES[torch.Tensor] = _stack_privately
+
+    def init_worker(self, worker: Worker) -> None:
+        if self.worker_init_fn is not None:
+            self.worker_init_fn(worker.id)
+
+    # Devices
+
+    def convert(self, array: Array) -> torch.Tensor:
+        tensor = torch.from_numpy(array.copy())
+        # With less than float32, weights would not sum to 1.
+        if tensor.is_floating_point() and torch.get_default_dtype() is not torch.float64:
+            tensor = tensor.float()
+        if self.device is None:
+            return tensor
+        # A blocking copy would wait for the model's queued work. From pageable memory, CUDA has
+        # read the source by the time it returns.
+        gpu = self._gpu()
+        return tensor.to(gpu or self.device, non_blocking=gpu is not None)
+
+    def open_transfer(self) -> Transfer | None:
+        if gpu := self._gpu():
+            return CudaTransfer(gpu)
+        if self.device is not None:
+            return BlockingTransfer("to", self.device)
+        # This is PyTorch's own pinned memory, not a locked slot. The caller's asynchronous copy
+        # may outlive its last view of the batch, and only PyTorch's allocator waits for that.
+        if self.pin_memory and torch.cuda.is_available():
+            return BlockingTransfer("pin_memory")
+        return None
+
+    def memory_hook(self) -> MemoryHook | None:
+        gpu = self._gpu()
+        return None if gpu is None else partial(lock_pages, gpu)
+
+    def on_host(self) -> Backend:
+        return Torch(self.worker_init_fn)
+
+    def on_device(self, device: Any) -> Backend:
+        return dataclasses.replace(self, device=self.device or device)
+
+    def _gpu(self) -> torch.device | None:
+        """Plain "cuda" is the caller's current device at first use, for batches and steps alike."""
+        if self.device is None or self.device.type != "cuda":
+            return None
+        if self.device.index is None:
+            self.device = torch.device("cuda", torch.cuda.current_device())
+        return self.device
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype, allocate: Allocate) -> torch.Tensor | None:
+    """A tensor in the engine's memory, or None where torch's own will do."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < SMALL:
+        return None
+    return torch.from_numpy(allocate((nbytes,), _BYTE)).view(dtype).view(shape).detach()
+
+
+def _stack_tensors(tensors: Sequence[torch.Tensor], allocate: Allocate) -> torch.Tensor:
+    first = tensors[0]
+    if is_plain(first) and first.nbytes * len(tensors) >= SMALL:
+        dtype = first.dtype
+        if all(tensor.dtype is dtype and not tensor.requires_grad for tensor in tensors):
+            out = _empty((len(tensors), *first.shape), dtype, allocate)
+            return torch.stack(list(tensors), out=out)
+    return _stack_privately(tensors)
+
+
+def _stack_privately(tensors: Sequence[torch.Tensor], **_: Any) -> torch.Tensor:
+    return torch.stack(list(tensors))
+
+
+def _stack_integers(values: Sequence[Any]) -> torch.Tensor:
+    if set(map(type, values)) == {int}:
+        # This takes a third of torch.tensor's time.
+        return torch.from_numpy(np.array(values, np.int64))
+    return torch.tensor(values)
+
+
+def _stack_arrays(arrays: Sequence[Array], allocate: Allocate) -> torch.Tensor:
+    first = arrays[0]
+    if type(first) in PLAIN_ARRAYS and first.dtype.kind in "biufc":
+        stacked = stack_alike(arrays, allocate)
+        if stacked is not None:
+            return torch.from_numpy(stacked)
+    # NumPy and torch promote mixed dtypes differently.
+    return torch.stack([torch.as_tensor(array) for array in arrays])

@@ -1,0 +1,110 @@
+"""Every kind of source, for the suite of the promises. A new source joins it with a line in KINDS.
+
+A builder gets a `Place`, and returns that rank's source. Each sample must be made from its own id.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from evenfeed import Partitioned, Presplit, Ranges, Weighted
+from tests.sources.outside import Rotated
+from tests.support import Calls
+
+LEFT_OUT = -1
+
+
+class Place(NamedTuple):
+    length: int  # An epoch has this many samples.
+    sample: Callable
+    rank: int
+    world_size: int
+
+    def cut(self, length, parts):
+        """Sizes that sum to `length`, and are the same on every rank. Some may be 0."""
+        rng = np.random.default_rng(self.length)
+        return rng.multinomial(length, rng.dirichlet(np.full(parts, 0.5)))
+
+
+def plain(place, ids=None):
+    ids = range(place.length) if ids is None else ids
+    return Calls(len(ids), lambda index: place.sample(int(ids[index])))
+
+
+def partitioned(place, ids=None):
+    ids = np.arange(place.length) if ids is None else ids
+    sizes = place.cut(len(ids), 1 + place.length % 12)
+    groups = np.split(ids, np.cumsum(sizes)[:-1])
+    return Partitioned(lambda chosen: plain(place, np.hstack([groups[g] for g in chosen])), sizes)
+
+
+def ranges(inner):
+    def build(place, ids=None):
+        ids = np.arange(place.length) if ids is None else ids
+        first, second = np.array_split(ids, 2)
+        whole = np.hstack([[LEFT_OUT], second, [LEFT_OUT] * 3, first, [LEFT_OUT]])
+        start = len(second) + 4
+        return Ranges(inner(place, whole), [start, 0, 1], [start + len(first), 0, 1 + len(second)])
+
+    return build
+
+
+def weighted(inner, **options):
+    """Only the first of every three samples has no weight."""
+
+    def build(place, ids=None):
+        ids = np.arange(2 * place.length + 1) if ids is None else ids
+        weights = np.arange(len(ids)) % 3
+        samples = np.where(weights > 0, ids, LEFT_OUT)
+        return Weighted(inner(place, samples), weights, place.length, **options)
+
+    return build
+
+
+def share_sizes(place):
+    return 1 + place.cut(place.length - place.world_size, place.world_size)
+
+
+def presplit(inner):
+    def build(place):
+        sizes = share_sizes(place)
+        shares = np.split(np.arange(place.length), np.cumsum(sizes)[:-1])
+        return Presplit(inner(place, shares[place.rank]), sizes)
+
+    return build
+
+
+def presplit_weighted(place):
+    sizes = share_sizes(place)
+    ids = np.arange(4 + place.rank) * place.world_size + place.rank
+    return Presplit(weighted(plain)(place._replace(length=sizes[place.rank]), ids), sizes)
+
+
+class Kind(NamedTuple):
+    build: Callable
+    draws: bool = False  # An epoch is drawn at random, so it need not hold every id.
+    repeats: bool = False  # An id may come twice in an epoch.
+    lanes: bool = False  # Every step has its full shape, and filler may be on any rank.
+    shares: bool = False  # The steps depend on the ranks, which must divide them.
+    buckets: bool = False  # TokenBudget and Buckets work.
+
+
+KINDS = {
+    "plain": Kind(plain, buckets=True),
+    "Ranges": Kind(ranges(plain), buckets=True),
+    "Partitioned": Kind(partitioned, lanes=True),
+    "Ranges(Partitioned)": Kind(ranges(partitioned), lanes=True),
+    "Ranges(Ranges(Partitioned))": Kind(ranges(ranges(partitioned)), lanes=True),
+    "Weighted": Kind(weighted(plain), draws=True, repeats=True),
+    "Weighted without replacement": Kind(weighted(plain, replacement=False), draws=True),
+    "Weighted(Ranges)": Kind(weighted(ranges(plain)), draws=True, repeats=True),
+    "Weighted(Partitioned)": Kind(weighted(partitioned), draws=True, repeats=True, lanes=True),
+    "Weighted(Ranges(Partitioned))": Kind(
+        weighted(ranges(partitioned)), draws=True, repeats=True, lanes=True
+    ),
+    "Presplit": Kind(presplit(plain), shares=True),
+    "Presplit(Ranges)": Kind(presplit(ranges(plain)), shares=True),
+    "Presplit(Weighted)": Kind(presplit_weighted, draws=True, repeats=True, shares=True),
+    "from outside": Kind(lambda place: Rotated(plain(place))),
+}
