@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from evenfeed import EvenfeedWarning, Loader, SampleError
-from evenfeed.fetch.seeding import global_generators
+from evenfeed.fetch.seeding import checked, global_generators
 from tests.fetch.test_collate import Many
 from tests.support import Calls, Logged, draws, flat, lists, on_ranks, run_script, updates
 
@@ -38,6 +38,18 @@ def test_a_fingerprint_changes_with_every_draw_and_only_then(draw):
         assert fingerprints() == before
         draw()
         assert fingerprints() != before
+
+
+def test_a_fingerprint_that_misses_draws_is_replaced_by_the_official_state():
+    fast = global_generators()[0]
+    state = random.getstate()
+    assert checked(fast, random.gauss) is fast
+    slow = checked(fast._replace(fingerprint=lambda: 0), random.gauss)
+    assert random.getstate() == state
+    before = slow.fingerprint()
+    assert slow.fingerprint() == before
+    random.random()
+    assert slow.fingerprint() != before
 
 
 @pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)

@@ -46,7 +46,9 @@ class Reader:
                 "iterable to the loader as evenfeed.Stream(dataset)."
             )
         self.dataset = dataset
-        self.has_columns = backend.columns(dataset) is not None
+        columns = backend.columns(dataset)
+        self.has_columns = columns is not None
+        self._is_columns = columns is dataset
         self.gathers = self.has_columns or isinstance(dataset, BatchDataset)
         self._backend = backend
         self._reads_many = isinstance(dataset, BatchDataset) or backend.reads_many(dataset)
@@ -69,7 +71,7 @@ class Reader:
         indices = self._indices(ids)
         if not self.has_columns:
             return _map_columns(backend.adopt, self.dataset.gather(indices, allocate))
-        columns = backend.columns(self.dataset)
+        columns = self.dataset if self._is_columns else backend.columns(self.dataset)
         return _map_columns(lambda column: backend.gather(column, indices, allocate), columns)
 
     def read(

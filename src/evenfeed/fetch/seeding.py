@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import pickle
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -194,6 +195,22 @@ def global_generators() -> tuple[GlobalGenerator, ...]:
     return _python(), _numpy()
 
 
+def checked(generator: GlobalGenerator, draw_normal: Callable[[], object]) -> GlobalGenerator:
+    """`generator`, with a slow official fingerprint if this build lays its C struct out otherwise.
+
+    Normals come in pairs, so two draws test both the bits and the cached value.
+    """
+    state = generator.get_state()
+    fingerprints = set()
+    for _ in range(3):
+        fingerprints.add(generator.fingerprint())
+        draw_normal()
+    generator.set_state(state)
+    if len(fingerprints) == 3:
+        return generator
+    return generator._replace(fingerprint=lambda: pickle.dumps(generator.get_state()))
+
+
 def _c_struct(instance: object, kind: type) -> Any:
     """A view of the bytes behind an object. It is only ever read."""
     return (ctypes.c_char * (kind.__basicsize__ - _HEADER)).from_address(id(instance) + _HEADER)
@@ -207,7 +224,8 @@ def _python() -> GlobalGenerator:
     def fingerprint() -> object:
         return struct.raw, instance.gauss_next
 
-    return GlobalGenerator(Label.PYTHON, fingerprint, random.getstate, random.setstate, random.seed)
+    fast = GlobalGenerator(Label.PYTHON, fingerprint, random.getstate, random.setstate, random.seed)
+    return checked(fast, random.gauss)
 
 
 @cache
@@ -222,7 +240,8 @@ def _numpy() -> GlobalGenerator:
         return struct.raw, _c_struct(bits, type(bits)).raw
 
     get_state = partial(module.get_state, legacy=False)
-    return GlobalGenerator(Label.NUMPY, fingerprint, get_state, module.set_state, module.seed)
+    fast = GlobalGenerator(Label.NUMPY, fingerprint, get_state, module.set_state, module.seed)
+    return checked(fast, module.standard_normal)
 
 
 @cache
