@@ -11,6 +11,7 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_OFFLINE="1",
+    NO_ALBUMENTATIONS_UPDATE="1",
 )
 for name in ("RANK", "WORLD_SIZE"):
     os.environ.pop(name, None)

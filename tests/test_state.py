@@ -54,7 +54,7 @@ def test_a_foreign_state_is_refused(state):
 
 
 def test_a_newer_state_is_refused():
-    assert_refused({"format": "evenfeed", "version": 2}, "newer evenfeed.*Upgrade")
+    assert_refused({"format": "evenfeed", "version": 3}, "newer evenfeed.*Upgrade")
 
 
 @pytest.mark.parametrize("key", saved())

@@ -29,6 +29,7 @@ class Config:
     micro_batches: int = 1
     shuffle: bool = False
     seed: int = 0
+    augmentation_seed: int | None = None
     last_batch: LastBatch = "short"
     uneven: bool = False
     transform: Callable[[Any, Context], Any] | None = None
@@ -50,8 +51,15 @@ class Config:
     backend: Backend = field(default_factory=Backend)
     prefetch_factor: int | None = None
     multiprocessing_context: Any = None
-    # If no seed was given, this chooses one once the ranks are known, and a state may replace it.
-    choose_seed: Callable[[Ranks], int] | None = None
+    # If no seed was given, this chooses one, and a state may replace it. It is told whether other
+    # processes must have the same.
+    choose_seed: Callable[[bool], int] | None = None
+    # This process's draw from the run's generator. It seeds augmentation if the seed is not it.
+    drawn_seed: int | None = None
+    # The state of this object, the caller's dataset, is saved with the loader's.
+    stateful: Any = None
+    # A state of version 1 goes on as it began: a `__getitems__` that draws gets one id at a time.
+    seeds_batches_by_row: bool = False
     # Each epoch leaves out `length % world_size` samples, as a DistributedSampler can.
     equal_shares: bool = False
     # `Split` explains these four.
@@ -76,6 +84,7 @@ class Config:
             **_check_workers(self),
             shuffle=checks.flag("shuffle", self.shuffle),
             seed=checks.integer("seed", self.seed),
+            augmentation_seed=_check_augmentation_seed(self.augmentation_seed),
             transform=checks.function("transform", self.transform),
             collate_fn=checks.function("collate_fn", self.collate_fn),
             batch_transform=checks.function("batch_transform", self.batch_transform),
@@ -93,6 +102,11 @@ class Config:
     def may_split(self) -> bool:
         """`batch_size` alone does not say whether the dataset is to be split among the ranks."""
         return self.world_size is not None or bool(self.distributed) or self.batch_size is None
+
+    @property
+    def description(self) -> tuple[object, ...]:
+        """What tells this loader from a program's others, and is equal on all ranks."""
+        return self.batch_size, self.global_batch_size, self.shuffle, self.last_batch
 
     @property
     def skips(self) -> bool:
@@ -159,7 +173,9 @@ class Config:
     def for_workers(self) -> "Config":
         """Without what only the trainer needs, which may be impossible to pickle."""
         backend = self.backend.on_host()
-        return replace(self, backend=backend, finish=None, multiprocessing_context=None)
+        return replace(
+            self, backend=backend, finish=None, multiprocessing_context=None, stateful=None
+        )
 
 
 def _check_sizes(config: Config) -> dict[str, Any]:
@@ -225,6 +241,10 @@ def _check_workers(config: Config) -> dict[str, Any]:
         if getattr(config, name) is not None:
             values[name] = checks.integer(name, getattr(config, name), 1)
     return values
+
+
+def _check_augmentation_seed(seed: Any) -> int | None:
+    return None if seed is None else checks.integer("augmentation_seed", seed)
 
 
 def _check_mask_key(key: Any) -> Any:

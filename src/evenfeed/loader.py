@@ -37,7 +37,8 @@ class Loader:
         batching: A `Schedule`, `TokenBudget` or `Buckets`, for steps that vary in size.
         micro_batches: Hand each step out in this many parts, for gradient accumulation.
         shuffle: Give each epoch a new order.
-        seed: Decides order and augmentation. It must be equal on all ranks.
+        seed: Decides the order. It must be equal on all ranks.
+        augmentation_seed: Decides the random numbers of datasets and transforms. None means `seed`.
         last_batch: Make a partial step `"short"`, `"pad"` it to the full shape, or `"drop"` it.
         uneven: Allow a global batch that the ranks do not divide; each step then has filler.
         transform: `transform(sample, context)`, applied to each sample.
@@ -67,6 +68,7 @@ class Loader:
         micro_batches: int = 1,
         shuffle: bool = False,
         seed: int = 0,
+        augmentation_seed: int | None = None,
         last_batch: LastBatch = "short",
         uneven: bool = False,
         transform: Callable[[Any, Context], Any] | None = None,
@@ -91,6 +93,7 @@ class Loader:
             micro_batches=micro_batches,
             shuffle=shuffle,
             seed=seed,
+            augmentation_seed=augmentation_seed,
             last_batch=last_batch,
             uneven=uneven,
             transform=transform,
@@ -223,7 +226,7 @@ class Loader:
         order = "shuffled" if config.shuffle else "in order"
         most = "up to " if config.num_workers == "auto" else ""
         return (
-            f"<{type(self).__name__} of {feed.describe()}, {order}, seed {feed.seed}, "
+            f"<{type(self).__name__} of {feed.describe()}, {order}, seed {feed.seeds.order}, "
             f"rank {feed.ranks.rank} of {feed.ranks.world_size}, "
             f"{most}{config.most_workers} workers, "
             f"at epoch {feed.position.epoch}, batch {feed.position.index}>"

@@ -1,5 +1,10 @@
-"""The saved form of a position: a flat dict of JSON scalars with fixed keys."""
+"""The saved form of a position: a flat dict of JSON scalars with fixed keys.
 
+Version 2 adds **notes**, such as the augmentation seed. They follow the text of "source", because
+`torch.distributed.checkpoint` cannot load a checkpoint that lacks a key of the current state.
+"""
+
+import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -9,9 +14,11 @@ from evenfeed.plan.plan import Plan, PlanPosition
 from evenfeed.plan.seeds import derive_key
 
 State = dict[str, bool | int | str]
+Notes = dict[str, Any]
 
 _FORMAT = "evenfeed"
-_VERSION = 1
+_NEWEST_VERSION = 2
+_BEFORE_NOTES = " | "
 _POSITION: dict[str, type] = dict.fromkeys(PlanPosition._fields, int)
 _RESIZABLE = ("batching", "global_batch_size", "last_batch")
 
@@ -34,8 +41,8 @@ def kept_or_dropped(last_batch: LastBatch) -> str:
     return "drop" if last_batch == "drop" else "keep"
 
 
-def write_state(plan: Plan, position: PlanPosition) -> State:
-    return seal({**identity(plan), **position._asdict()}, _VERSION)
+def write_state(plan: Plan, position: PlanPosition, notes: Notes) -> State:
+    return seal({**identity(plan), **position._asdict()}, notes)
 
 
 def read_state(
@@ -44,7 +51,7 @@ def read_state(
     """The position and seed in `state`, if it is whole and `plan` can go on from it."""
     mine = identity(plan)
     free = (*_RESIZABLE, "seed") if any_seed else _RESIZABLE
-    fields = unseal(state, mine, _POSITION, free, _VERSION)
+    fields = unseal(state, mine, _POSITION, free)
     position = PlanPosition(*(fields[name] for name in _POSITION))
     changed = [name for name in _RESIZABLE if fields[name] != mine[name]]
     if "batching" in changed and "global_batch_size" in changed:
@@ -67,12 +74,31 @@ def read_state(
     return position, fields["seed"]
 
 
-def seal(fields: State, version: int) -> State:
+def require_whole(state: object, plan: Plan) -> None:
+    """Raise unless `state` is undamaged and of this kind of source, whatever else it says."""
+    mine = identity(plan)
+    unseal(state, mine, _POSITION, mine.keys())
+
+
+def seal(fields: State, notes: Notes, version: int = 1) -> State:
+    if notes:
+        fields = {**fields, "source": f"{fields['source']}{_BEFORE_NOTES}{json.dumps(notes)}"}
+        version = _NEWEST_VERSION
     return {"format": _FORMAT, "version": version, **fields, "checksum": _checksum(fields)}
 
 
+def read_notes(state: object) -> Notes:
+    """The notes of a state. Only `unseal` tells whether it is whole and fits."""
+    source = _scalar(state.get("source")) if isinstance(state, Mapping) else None
+    text = source.partition(_BEFORE_NOTES)[2] if isinstance(source, str) else ""
+    try:
+        return dict(json.loads(text or "{}"))
+    except (ValueError, TypeError) as error:
+        raise _damaged("its source cannot be read") from error
+
+
 def unseal(
-    state: object, mine: State, position: Mapping[str, type], free: Collection[str], newest: int
+    state: object, mine: State, position: Mapping[str, type], free: Collection[str]
 ) -> dict[str, Any]:
     """The fields of `state`. Those of `mine` must be equal to it, unless they are `free`."""
     if not isinstance(state, Mapping) or _scalar(state.get("format")) != _FORMAT:
@@ -82,24 +108,28 @@ def unseal(
             "what loader.state_dict() returned. For another loader's checkpoint, use "
             "loader.set_epoch(epoch) or loader.seek(update)."
         )
-    # The source decides which fields and versions there are, so another one is named first.
-    if "source" in state and _field(state, "source", str) != mine["source"]:
-        raise _does_not_fit(["source"], dict(state), mine)
     version = _field(state, "version", int)
-    if version > newest:
+    if version > _NEWEST_VERSION:
         raise StateError(
             f"This state has version {version}, from a newer evenfeed; this one reads up to "
-            f"version {newest}. Upgrade evenfeed."
+            f"version {_NEWEST_VERSION}. Upgrade evenfeed."
         )
     if version < 1:
         raise _damaged(f"its version is {version}")
 
+    # The source decides which fields there are, so another one is named first.
+    source = _field(state, "source", str).partition(_BEFORE_NOTES)[0]
+    if source != mine["source"]:
+        raise _does_not_fit(["source"], {**state, "source": source}, mine)
+
     kinds = {**{name: type(value) for name, value in mine.items()}, **position}
     fields = {name: _field(state, name, kind) for name, kind in kinds.items()}
+    checksum = _checksum(fields)
+    fields["source"] = source
     differing = [name for name in mine if fields[name] != mine[name]]
     if not set(differing) <= set(free):
         raise _does_not_fit(differing, fields, mine)
-    if _field(state, "checksum", str) != _checksum(fields):
+    if _field(state, "checksum", str) != checksum:
         raise _damaged("its checksum does not match, so a value has changed since it was saved")
     return fields
 

@@ -31,7 +31,7 @@ class MaskWatch:
             )
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Step:
     """A batch's place in training, and which of its rows count.
 

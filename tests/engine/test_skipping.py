@@ -40,7 +40,10 @@ def test_good_samples_come_once_unchanged_and_ranks_stay_in_step(length, bad, sp
             with_masks(sound), with_masks(loader), strict=True
         ):
             kept = [row for row in expected[planned.mask].tolist() if int(row) not in bad]
-            assert (batch[step.mask].tolist(), len(batch)) == (kept, len(expected))
+            rows = batch[step.mask].tolist()
+            if kind is Many:  # It draws for the whole batch, which now has other rows.
+                rows, kept = list(map(int, rows)), list(map(int, kept))
+            assert (rows, len(batch)) == (kept, len(expected))
             assert batch.astype(int).tolist() == step.ids.tolist()
             assert step.global_size == planned.global_size
     assert set(flat(loader.stats().skipped for loader in loaders)) == bad

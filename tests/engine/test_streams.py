@@ -4,13 +4,15 @@ import itertools
 import os
 import random
 import signal
+import time
+import warnings
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from evenfeed import EvenfeedWarning, Loader, SampleError, Stream
+from evenfeed import EvenfeedWarning, Loader, SampleError, Stream, WorkerError
 from evenfeed.torch import DataLoader
 from tests import streams
 from tests.engine.engines import every_engine
@@ -75,6 +77,64 @@ def test_every_sample_comes_once_through_killed_workers(kind, persistent):
                 os.kill(rng.choice(workers()).pid, signal.SIGKILL)
         assert loader.stats().replaced_workers >= 5
     assert seen == expected
+
+
+@pytest.mark.parametrize("loader_type", [Loader, DataLoader])
+def test_concatenated_hugging_face_streams_resume_on_several_workers(loader_type):
+    import datasets
+
+    def build():
+        parts = [streams.hugging_face(40, 4), streams.hugging_face(40, 4)]
+        return loader_type(Stream(datasets.concatenate_datasets(parts)), 4, num_workers=2)
+
+    loader, resumed = build(), build()
+    batches = iter(loader)
+    take(batches, 7)
+    resumed.load_state_dict(loader.state_dict())
+    assert lists(b["x"] for b in resumed) == lists(b["x"] for b in batches)
+
+
+def own_pid(sample, context):
+    return os.getpid()
+
+
+class Unrepeatable:
+    def __iter__(self):
+        return iter(np.random.default_rng().permutation(10**5).tolist())
+
+
+def test_a_replacement_that_finds_another_stream_is_an_error():
+    with Loader(Stream(Unrepeatable()), 4, num_workers=1, transform=own_pid) as loader:
+        batches = iter(loader)
+        os.kill(take(batches, 5)[0][0], signal.SIGKILL)
+        with warnings.catch_warnings(), pytest.raises(WorkerError, match="found other samples"):  # noqa: PT012
+            warnings.filterwarnings("ignore", ".*is replaced")
+            list(batches)
+
+
+class Slow(streams.Plain):
+    delay = 0
+
+    def sample(self, number):
+        time.sleep(self.delay)
+        return number
+
+
+@pytest.mark.filterwarnings("ignore:The stream has no state")
+def test_a_replay_that_takes_longer_than_the_timeout_is_no_hang():
+    dataset = Slow(80)
+    loader = Loader(Stream(dataset), 1)
+    take(iter(loader), 75)
+    dataset.delay = 0.02
+    with Loader(Stream(dataset), 1, num_workers=1, timeout=1) as resumed:
+        resumed.load_state_dict(loader.state_dict())
+        assert flat(lists(resumed)) == list(range(75, 80))
+
+
+def test_one_bad_sample_counts_once_however_the_stream_moves_it():
+    options = {"transform": lambda x, _: 1 / x, "on_error": "skip", "max_skipped": 1}
+    loader = Loader(Stream(streams.ShufflesItself(40)), 4, **options)
+    assert sum(int(step.mask.sum()) for _, step in loader.steps(4)) == 4 * 39
 
 
 class DiesOnce(streams.Stateful):

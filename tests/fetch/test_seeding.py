@@ -4,10 +4,21 @@ import numpy as np
 import pytest
 import torch
 
-from evenfeed import EvenfeedWarning, Loader, SampleError
-from evenfeed.fetch.seeding import checked, global_generators
+from evenfeed import EvenfeedWarning, Loader, Ranges, SampleError, StateError
+from evenfeed.fetch.generators import checked, global_generators
+from evenfeed.torch import DataLoader
 from tests.fetch.test_collate import Many
-from tests.support import Calls, Logged, draws, flat, lists, on_ranks, run_script, updates
+from tests.support import (
+    Calls,
+    Logged,
+    draws,
+    flat,
+    lists,
+    on_ranks,
+    run_script,
+    through_json,
+    updates,
+)
 
 DRAWS = {
     "random": random.random,
@@ -81,15 +92,117 @@ def test_the_generators_are_put_back_after_an_error():
     assert np.random.randn() == expected
 
 
-def test_a_dataset_that_never_draws_is_read_once_and_one_that_does_at_most_twice():
-    dataset = Logged(12)
+def test_a_dataset_is_read_once_whether_or_not_it_draws():
+    dataset = Logged(200)
     list(Loader(dataset, 4))
-    assert dataset.reads == list(range(12))
+    assert dataset.reads == list(range(200))
     dataset.reads.clear()
-    list(
-        Loader(dataset, 4, transform=lambda id, _: draws(id), batch_transform=lambda b, _: draws(0))
-    )
-    assert dataset.reads == [0, 1, 2, 3, *range(12)]
+    options = {"transform": lambda id, _: draws(id), "batch_transform": lambda b, _: draws(0)}
+    list(Loader(dataset, 4, **options))
+    assert dataset.reads == list(range(200))
+
+
+def test_a_first_draw_that_comes_late_is_repeatable_too():
+    dataset = Calls(400, lambda id: random.random() if id > 300 else 0.0)
+    late = Loader(dataset, 8)
+    late.seek(40)
+    assert lists(Loader(dataset, 8))[40:] == lists(late)
+
+
+class EditsInPlace:
+    def __init__(self):
+        self.pixels = np.full((64, 2), 200.0)
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, id):
+        self.pixels[id] /= 100
+        return self.pixels[id] * np.random.choice([-1, 1])
+
+
+def test_a_dataset_that_edits_its_samples_in_place_does_so_once():
+    loader = DataLoader(EditsInPlace(), 8, shuffle=True, num_workers=2)
+    assert {abs(x) for _ in range(3) for x in flat(flat(lists(loader)))} == {2}
+
+
+MODULE_RNG = np.random.default_rng()
+
+
+class OwnsGenerators:
+    of_class = np.random.RandomState()
+
+    def __init__(self):
+        closed_over = random.Random()
+        self.steps = [{"jitter": lambda: closed_over.random()}]
+        self.generator = torch.Generator()
+
+    def __len__(self):
+        return 48
+
+    def __getitem__(self, id):
+        own = torch.rand((), generator=self.generator).item()
+        return np.array([self.of_class.rand(), self.steps[0]["jitter"](), own, MODULE_RNG.random()])
+
+
+def monai_transform():
+    from monai import transforms
+
+    flips = [transforms.RandFlip(0.5, 0), transforms.RandGaussianNoise(1.0)]
+    return lambda id, compose=transforms.Compose(flips): compose(torch.ones(1, 4)).numpy().ravel()  # noqa: B008
+
+
+def albumentations_transform():
+    import albumentations
+
+    compose = albumentations.Compose([albumentations.RandomCrop(2, 2), albumentations.D4()])
+    image = np.arange(10**6, dtype=np.float32).reshape(1000, 1000)
+    return lambda id: compose(image=image)["image"].ravel()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        OwnsGenerators,
+        lambda: torch.utils.data.Subset(OwnsGenerators(), range(48)),
+        lambda: Calls(48, albumentations_transform()),
+        pytest.param(lambda: Calls(48, monai_transform()), marks=pytest.mark.slow),
+    ],
+    ids=["plain", "subset", "albumentations", "monai"],
+)
+def test_generators_that_a_dataset_owns_are_seeded_for_each_sample(build):
+    def run(size, **options):
+        loader = Loader(build(), size, persistent_workers=False, **options)
+        return [tuple(row) for _ in range(3) for row in flat(lists(loader))]
+
+    rows = run(4, num_workers=2)
+    assert len(set(rows)) == 3 * 48
+    assert run(6) == rows
+    assert not set(run(6, augmentation_seed=1)) & set(rows)
+
+
+def test_a_generator_that_the_dataset_owns_is_left_as_it_was():
+    dataset = OwnsGenerators()
+    before = dataset.generator.get_state()
+    list(Loader(dataset, 4))
+    assert dataset.generator.get_state().equal(before)
+
+
+def test_the_augmentation_seed_changes_the_draws_and_not_the_order():
+    def build(**seeds):
+        return Loader(Calls(8, draws), 4, shuffle=True, seed=3, **seeds)
+
+    default, other = (np.concatenate(list(build(augmentation_seed=s))) for s in (None, 4))
+    assert lists(build(augmentation_seed=3)) == lists(build())
+    assert (default[:, 0] == other[:, 0]).all()
+    assert (default[:, 1:] != other[:, 1:]).all()
+
+    resumed, state = build(), through_json(build(augmentation_seed=4).state_dict())
+    resumed.load_state_dict(state)
+    assert np.array_equal(np.concatenate(list(resumed)), other)
+    assert state.keys() == build().state_dict().keys()
+    with pytest.raises(StateError, match="augmentation_seed was 4 and is now 5"):
+        build(augmentation_seed=5).load_state_dict(state)
 
 
 def test_a_draw_that_depends_on_another_is_seeded_too():
@@ -97,17 +210,32 @@ def test_a_draw_that_depends_on_another_is_seeded_too():
     assert flat(lists(Loader(dataset, 1))) == flat(lists(Loader(dataset, 8)))
 
 
-def test_getitems_and_transforms_get_their_own_numbers_per_sample():
-    def run(world_size):
-        dataset = Many(lambda ids: [np.random.rand() for _ in ids])
-        options = {
-            "global_batch_size": 4,
-            "transform": lambda x, _: np.array([x, np.random.rand()]),
-        }
-        return updates(on_ranks(dataset, world_size, **options))
+def test_a_getitems_that_draws_gets_its_whole_batch_and_resumes():
+    def build(**options):
+        dataset = Many(lambda ids: [np.array([len(ids), np.random.rand()]) for _ in ids])
+        return Loader(dataset, 2, **options)
 
-    assert run(1) == run(2)
-    assert len(np.unique(run(1))) == 8
+    loader, resumed = build(), build(num_workers=1)
+    batches = iter(loader)
+    first = next(batches)
+    resumed.load_state_dict(loader.state_dict())
+    [second] = list(batches)
+    assert lists(resumed) == [second.tolist()]
+    assert {*first[:, 0], *second[:, 0]} == {2}
+    assert len({*first[:, 1], *second[:, 1]}) == 4
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda data: torch.utils.data.Subset(data, range(8)),
+        lambda data: Ranges(data, [0], [8]),
+        lambda data: torch.utils.data.Subset(Ranges(data, [0], [8]), range(8)),
+    ],
+)
+def test_a_wrappers_getitems_leaves_the_draws_with_their_samples(wrap):
+    dataset = wrap(Calls(8, draws))
+    assert flat(lists(Loader(dataset, 4))) == flat(lists(Loader(dataset, 1)))
 
 
 def test_a_collate_fn_that_draws_is_repeatable():

@@ -109,7 +109,8 @@ class Activity(NamedTuple):
     serial: int
     job: Job | None
     stage: Stage
-    id: int | None
+    id: int | None  # This is the sample, if it is at a single one.
+    replayed: int
 
     def describe(self, producer: Producer) -> str:
         doing = self.stage.name.lower()

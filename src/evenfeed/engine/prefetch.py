@@ -69,6 +69,7 @@ class Prefetcher:
         self._error: EvenfeedError | None = None
         self._tasks: deque[Task] = deque()
         self._unasked: Job | None = None
+        self._last_asked: Job | None = None
 
     def get(self, job: Job) -> Made:
         if job != self._next or not self._made:
@@ -173,10 +174,14 @@ class Prefetcher:
         self._unasked = job
 
     def _top_up(self, pool: Pool) -> None:
+        if self._unasked is None:
+            # The producer may allow more by now.
+            self._unasked = self._producer.after(self._last_asked)
         while len(self._tasks) < self._sizer.tasks and pool.has_room():
             jobs: list[Job] = []
             while self._unasked is not None and len(jobs) < self._sizer.jobs_per_task:
                 jobs.append(self._unasked)
+                self._last_asked = self._unasked
                 self._unasked = self._producer.after(self._unasked)
             if not jobs:
                 return

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from evenfeed.arrays import Ids
 from evenfeed.errors import SampleError, WorkerError
 
-STATUS_WORDS = 3
-_STAGE, _ID, _JOB = range(STATUS_WORDS)
+STATUS_WORDS = 4
+_STAGE, _ID, _JOB, _REPLAYED = range(STATUS_WORDS)
 _SLOWEST_KEPT = 8
 
 
@@ -74,6 +74,10 @@ class Progress:
     def begin_job(self, place_in_task: int) -> None:
         self.status[_JOB] = place_in_task
 
+    def note_replay(self) -> None:
+        """A part of a stream has been read again. However long that goes on, it is no hang."""
+        self.status[_REPLAYED] += 1
+
     def enter(self, stage: Stage) -> None:
         now = perf_counter()
         if self._stage > Stage.STARTING:
@@ -110,10 +114,11 @@ class Progress:
         return costs
 
 
-def read_status(status: Any, jobs: Sequence[Any]) -> tuple[Any, Stage, int | None]:
-    """The job among a task's `jobs`, the stage, and the sample if it is a single one."""
+def read_status(status: Any, jobs: Sequence[Any]) -> tuple[Any, Stage, int | None, int]:
+    """The last four fields of an `Activity`, for a worker whose task has these `jobs`."""
     place = status[_JOB]
     stage = Stage(status[_STAGE])
     id = status[_ID]
     has_sample = id >= 0 and stage > Stage.STARTING
-    return jobs[place] if place < len(jobs) else None, stage, id if has_sample else None
+    job = jobs[place] if place < len(jobs) else None
+    return job, stage, id if has_sample else None, status[_REPLAYED]

@@ -18,8 +18,8 @@ _log = logging.getLogger("evenfeed")
 class Watchdog:
     """Tells a hung worker from a slow one, and has the hung one replaced.
 
-    The timeout starts again whenever a worker is replaced, and leaves out a worker's start. A
-    worker counts as hung only after a whole timeout at one and the same sample.
+    The timeout starts again whenever a worker is replaced, and leaves out a worker's start and
+    its replay of a stream. A worker counts as hung only after a whole timeout at one sample.
     """
 
     def __init__(self, producer: Producer, job: Job, timeout: float | None, costs: Costs) -> None:
@@ -28,6 +28,7 @@ class Watchdog:
         self._timeout = timeout or math.inf
         self._costs = costs
         self._replaced = costs.replaced
+        self._replayed = 0
         self._began = self._checked = time.monotonic()
         self._deadline = self._began + self._timeout
         self._next_log = STALL_SECONDS
@@ -53,7 +54,11 @@ class Watchdog:
         # If no worker has the task, all are held up by other tasks.
         suspects = [a for a in everyone if task and a.serial == task.serial] or everyone
         starting = [a for a in suspects if a.stage == Stage.STARTING]
-        if was_replaced or any(now - since[a] < _SECONDS_TO_START for a in starting):
+        is_starting = any(now - since[a] < _SECONDS_TO_START for a in starting)
+        replayed = sum(a.replayed for a in everyone)
+        is_replaying = replayed != self._replayed
+        self._replayed = replayed
+        if was_replaced or is_starting or is_replaying:
             self._deadline = now + self._timeout
         if now < self._deadline:
             return

@@ -1,19 +1,22 @@
 """What a loader draws its batches from."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any
 
 from evenfeed.arrays import Ids, ceil_div
 from evenfeed.config import Config
 from evenfeed.distributed.consistency import ConsistencyCheck
-from evenfeed.distributed.ranks import ALONE, RankResolver
-from evenfeed.errors import ConfigError
+from evenfeed.distributed.ranks import ALONE, RankResolver, group_ranks
+from evenfeed.encoding import from_text, to_text
+from evenfeed.errors import ConfigError, StateError, warn
+from evenfeed.feeds.seeds import Seeds
 from evenfeed.fetch.seeding import ThreadDrawCheck
 from evenfeed.fetch.skipping import SkipLimit
 from evenfeed.plan.plan import BatchRecord, Plan
 from evenfeed.plan.sharding import Split
 from evenfeed.position import Position
-from evenfeed.state import State
+from evenfeed.state import Notes, State
 from evenfeed.stats import Meter
 from evenfeed.step import MaskWatch, Step
 
@@ -32,6 +35,8 @@ class Feed(ABC):
         self.config = config
         self.position = Position()
         self.last_step: Step | None = None
+        # The loader sets this for each pass.
+        self.reads_next_epoch = True
         self.meter = Meter()
         self.watch = MaskWatch(seen=config.mask_key is not None)
         self._skip_limit = SkipLimit(config.max_skipped, self.meter.skipped)
@@ -42,10 +47,9 @@ class Feed(ABC):
         found = self._resolver.resolve(config.ranks)
         # Until the split is asked for, the loader cannot be used and its ranks do not matter.
         self.ranks = found if config.may_split else ALONE
-        self.seed = config.seed
-        self._choose_seed = config.choose_seed
-        if self._choose_seed is not None and found == self.ranks:
-            self.seed = self._choose_seed(found)
+        self.seeds = Seeds(config)
+        if found == self.ranks:
+            self._settle_seeds()
 
     @property
     def split(self) -> Split:
@@ -60,13 +64,13 @@ class Feed(ABC):
                 "global_batch_size) to split it, or distributed=False if this rank is to read all "
                 "of it. If it is this rank's share already, wrap it in evenfeed.Presplit."
             )
-        if self._choose_seed is not None and self.ranks.world_size == 1 < ranks.world_size:
-            # A seed that one process chose alone may differ from the others'.
-            self.seed = self._choose_seed(ranks)
         self.ranks = ranks
+        self._settle_seeds()
 
     def reconfigure(self, config: Config) -> None:
         self.close()
+        if config.choose_seed is not self.config.choose_seed:
+            self.seeds = Seeds(config)
         self.config = config
 
     def rows(self) -> int:
@@ -74,9 +78,29 @@ class Feed(ABC):
         split = self.split
         return ceil_div(self.config.step_sizes(split)[0], split.batches)
 
-    def _adopt_seed(self, seed: int) -> None:
-        self.seed = seed
-        self._choose_seed = None
+    def _settle_seeds(self) -> None:
+        has_peers = self.config.peers_share_batches and (group_ranks() or ALONE).world_size > 1
+        self.seeds.settle(is_shared=self.ranks.world_size > 1 or has_peers)
+
+    def _fetcher_config(self) -> Config:
+        return replace(
+            self.config, seed=self.seeds.order, augmentation_seed=self.seeds.augmentation()
+        )
+
+    def _notes(self) -> Notes:
+        """What any kind of state holds beyond the position."""
+        notes = self.seeds.notes()
+        if self.config.stateful is not None:
+            try:
+                notes["dataset"] = to_text([self.config.stateful.state_dict()], "dataset")
+            except StateError as error:
+                warn(f"{error} The loader's state leaves it out.")
+        return notes
+
+    def _restore_dataset(self, notes: Notes) -> None:
+        if self.config.stateful is not None and "dataset" in notes:
+            self.close()
+            self.config.stateful.load_state_dict(*from_text(notes["dataset"]))
 
     def _hand_out(self, batch: Any, record: BatchRecord) -> tuple[Any, Step]:
         config = self.config

@@ -2,6 +2,7 @@
 
 import math
 import os
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from evenfeed.arrays import Ids
@@ -12,18 +13,18 @@ from evenfeed.engine.base import Engine
 from evenfeed.engine.transfer import DevicePrefetcher
 from evenfeed.errors import ConfigError, StateError
 from evenfeed.feeds.base import Feed
-from evenfeed.fetch.fetcher import Fetcher
+from evenfeed.fetch.fetcher import PlanFetcher
 from evenfeed.plan.batching import FIXED, Batching, FixedBatches
 from evenfeed.plan.plan import BatchRecord, Plan, PlanPosition
 from evenfeed.sources.base import LayoutRequest, Source
-from evenfeed.state import State, identity, read_state, write_state
+from evenfeed.state import State, identity, read_notes, read_state, require_whole, write_state
 from evenfeed.step import Step
 
 
 class _Running(NamedTuple):
     """What is made for the first batch. It serves one plan in one process."""
 
-    fetcher: Fetcher
+    fetcher: PlanFetcher
     engine: Engine
     pid: int
 
@@ -56,7 +57,7 @@ class PlannedFeed(Feed):
         self.refresh()
         epoch = self.position.epoch
         plan = self._plan or self._build_plan()
-        if (plan.split, plan.order.seed) != (self.split, self.seed):
+        if (plan.split, plan.order.seed) != (self.split, self.seeds.order):
             plan = self._plan_for_other_ranks(plan)
         if self.position.index == 0 and self.source.data_length() != self._length:
             plan = self._build_plan().resume(PlanPosition(epoch, 0, plan.update(epoch, 0)))
@@ -71,7 +72,8 @@ class PlannedFeed(Feed):
         length = self.source.data_length()
         sizes = config.step_sizes(split)
         drops = config.last_batch == "drop"
-        layout = self.source.layout(LayoutRequest(self.seed, config.shuffle, split, sizes, drops))
+        request = LayoutRequest(self.seeds.order, config.shuffle, split, sizes, drops)
+        layout = self.source.layout(request)
         if layout.samples == 0:
             raise ConfigError("The dataset is empty. Check its path, split or filter.")
         if config.equal_shares:
@@ -133,8 +135,8 @@ class PlannedFeed(Feed):
     def begin_pass(self) -> None:
         self._check_plan()
         self._consistency.compare_position(self.ranks, self.position.epoch, self.position.index)
-        if self._running is not None:
-            self._running.fetcher.start_pass()
+        if self._running is not None and not self._running.fetcher.start_pass():
+            self.close()
 
     def get(self) -> tuple[Any, Step]:
         batch, record, errors = self._fetch()
@@ -163,14 +165,15 @@ class PlannedFeed(Feed):
         plan = self._plan
         if plan is None or index == 0 or self._resolver.group_appeared:
             plan = self.plan()
-        engine = self._engine_for(plan)
+        fetcher, engine, _ = self._run(plan)
+        fetcher.last_epoch = epoch + self.reads_next_epoch
         if self.config.uses_threads and not engine.ready(job):
             with self._draw_check.while_waiting():
                 batch, notes = engine.get(job)
         else:
             batch, notes = engine.get(job)
 
-        record = plan.record(epoch, index)
+        record = plan.record(epoch, index, self.seeds.augmentation())
         if notes is None:
             return batch, record, {}
         self.watch.seen |= notes.mask_seen
@@ -179,14 +182,15 @@ class PlannedFeed(Feed):
         ids, draws, real, errors = notes.skipped
         return batch, record.with_rows(ids, draws, real), errors
 
-    def _engine_for(self, plan: Plan) -> Engine:
+    def _run(self, plan: Plan) -> _Running:
         running = self._running
         if running is not None and running.fetcher.plan is plan and running.pid == os.getpid():
-            return running.engine
+            return running
         self.close()
         config = self.config
         costs = self.meter.costs
-        fetcher = Fetcher(config, plan, self.source.open(plan.order, config.backend.on_host()))
+        reader = self.source.open(plan.order, config.backend.on_host())
+        fetcher = PlanFetcher(self._fetcher_config(), plan, reader)
         options = config.worker_options(range(config.most_workers))
         engine: Engine
         if self._tuner is None:
@@ -197,7 +201,7 @@ class PlannedFeed(Feed):
         if transfer := config.backend.open_transfer():
             engine = DevicePrefetcher(engine, fetcher, transfer, costs)
         self._running = _Running(fetcher, engine, os.getpid())
-        return engine
+        return self._running
 
     # The position
 
@@ -210,17 +214,39 @@ class PlannedFeed(Feed):
                 plan = after.bookmark
             epochs, index = divmod(after.batch_index + 1, plan.batches)
             epoch = after.epoch + epochs
-        return write_state(plan, plan.position_of(epoch, index))
+        notes = self._notes()
+        if self.source.builds_batches and not self.config.seeds_batches_by_row:
+            notes["whole_batches"] = True
+        return write_state(plan, plan.position_of(epoch, index), notes)
 
     def load(self, state: object, *, resize: bool) -> tuple[int, int]:
+        notes = read_notes(state)
+        self.seeds.check(notes)
+        if "dataset" in notes:
+            # The dataset's state may decide its length, so it comes before the comparison.
+            require_whole(state, self.plan())
+            self._restore_dataset(notes)
+            self._plan = self._build_plan()
         plan = self.plan()
         any_seed = self.config.choose_seed is not None
         position, seed = read_state(state, plan, resize=resize, any_seed=any_seed)
-        self._adopt_seed(seed)
+
+        before = self._fetcher_seeds()
+        self.seeds.adopt(seed, notes)
+        by_row = self.source.builds_batches and "whole_batches" not in notes
+        self.config = replace(self.config, seeds_batches_by_row=by_row)
+        if before != self._fetcher_seeds():
+            self.close()
         if seed != plan.order.seed:
             plan = self._build_plan()
         self._plan = plan.resume(position)
         return _start_of(self._plan, position.update)
+
+    def _fetcher_seeds(self) -> object:
+        """What running workers would have to be told."""
+        if self._running is None:
+            return None
+        return self.seeds.augmentation(), self.config.seeds_batches_by_row
 
     def find(self, update: int) -> tuple[int, int]:
         return _start_of(self.plan(), update)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from evenfeed.engine.base import Made
 from evenfeed.engine.prefetch import Inline, Prefetcher
 from evenfeed.engine.transfer import Transfer
-from evenfeed.errors import EvenfeedError
+from evenfeed.errors import EvenfeedError, WorkerError
 from evenfeed.feeds.stream_state import StreamPosition
 from evenfeed.fetch.stream_fetcher import StreamFetcher
 from evenfeed.fetch.stream_reader import Cursor
@@ -34,6 +34,7 @@ class RoundRobin:
         self._follows_cursors = follows_cursors
         self._ahead: deque[Made] = deque()
         self._error: EvenfeedError | None = None
+        self._first_samples: dict[int, int] = {}
         # These are the shards that have not ended, each with its next job, in the order of turns.
         self._turns: deque[tuple[int, tuple[int, int]]] = deque()
         cursors = self._cursors()
@@ -84,6 +85,10 @@ class RoundRobin:
             return
         if made.info is None:
             return
+        first = made.info.first_sample
+        if first and self._first_samples.setdefault(shard, first) != first:
+            self._error = _replay_differs(shard)
+            return
         self._ahead.append(made)
         if not made.info.after.ended:
             self._turns.append((shard, fetcher.after(job)))
@@ -96,6 +101,14 @@ class RoundRobin:
         self._error = None
         assert error is not None
         return error
+
+
+def _replay_differs(shard: int) -> WorkerError:
+    return WorkerError(
+        f"Worker {shard} died, and its replacement found other samples when it read the stream "
+        "again, so some would be lost and others repeated. Make the stream's order depend on its "
+        "epoch alone, or give it state_dict and load_state_dict. Go on with set_epoch."
+    )
 
 
 @dataclass

@@ -21,14 +21,13 @@ from evenfeed.feeds import stream_state
 from evenfeed.feeds.base import Feed
 from evenfeed.feeds.round_robin import RoundRobin, ShardEngine, ShardEngines
 from evenfeed.feeds.stream_state import StreamPosition
-from evenfeed.fetch.fetcher import Rows
-from evenfeed.fetch.seeding import Seeding
+from evenfeed.fetch.base_fetcher import Rows
 from evenfeed.fetch.stream_fetcher import ShardBatch, StreamFetcher
 from evenfeed.fetch.stream_reader import Shard
 from evenfeed.plan.plan import BatchRecord, constant
 from evenfeed.plan.seeds import Label
 from evenfeed.sources.stream import Stream, StreamOpener
-from evenfeed.state import State
+from evenfeed.state import State, read_notes
 from evenfeed.step import Step
 
 
@@ -195,6 +194,8 @@ class StreamFeed(Feed):
                 "replayed. Give it state_dict and load_state_dict to resume at once."
             )
         self._check.forget()
+        if position.step == 0:
+            self._skip_limit.forget_ids()
         running.turns = RoundRobin(
             running.shards, position, follows_cursors=self._source.state_is_exact
         )
@@ -258,7 +259,7 @@ class StreamFeed(Feed):
             full_rows=running.own.shard.rows,
             is_last=is_last,
             spec=None,
-            seed=self.seed,
+            seed=self.seeds.augmentation(),
             split=self.split,
             ids_and_draws=constant(ids, ids),
             count_tokens=None,
@@ -276,7 +277,7 @@ class StreamFeed(Feed):
             rows = Rows(record.epoch, *record.ids_and_draws(), np.empty, progress, step)
             work = partial(fetcher.transform_batch, batch, rows)
             stage = Label.STREAM_BATCH_TRANSFORM.format(rank=self.ranks.rank, index=step.index)
-            batch = Seeding(self.seed, borrowed=True).run_seeded(work, stage, record.epoch)
+            batch = fetcher.run_seeded(work, record.epoch, stage)
             progress.enter(Stage.IDLE)
         fetcher.add_mask(batch, step)
         return batch
@@ -284,19 +285,19 @@ class StreamFeed(Feed):
     # Workers
 
     def _ensure_running(self) -> ShardEngines:
-        key = (self.ranks, self.seed, os.getpid())
+        key = (self.ranks, self.seeds.order, self.seeds.augmentation(), os.getpid())
         if self._running is None or self._running.key != key:
             self.close()
             self._running = self._open_engines(key)
         return self._running
 
     def _open_engines(self, key: object) -> ShardEngines:
-        config = self.config
+        config = self._fetcher_config()
         count = max(config.most_workers, 1)
 
         def fetcher_of(source: StreamOpener, worker: int) -> StreamFetcher:
             workers = Ranks(worker, count)
-            shard = Shard(source, self.ranks, workers, self.rows(), self.seed, config.shuffle)
+            shard = Shard(source, self.ranks, workers, self.rows(), config.seed, config.shuffle)
             return StreamFetcher(config, self.split, shard)
 
         shards = []
@@ -307,6 +308,7 @@ class StreamFeed(Feed):
             engine = open_engine(fetcher, config.worker_options(ids, count), self.meter.costs)
             shards.append(ShardEngine(fetcher, engine))
         own = fetcher_of(self._source, 0)
+        own.run_in_trainer()
         transfer = config.backend.open_transfer()
         return ShardEngines(key, shards, own, transfer, self.meter.costs.replaced)
 
@@ -319,13 +321,16 @@ class StreamFeed(Feed):
                 raise ConfigError("after must be a Step of this loader.")
             ends_update = (after.batch_index + 1) % after.split.micro_batches == 0
             position = after.bookmark.after if ends_update else after.bookmark.before
-        return stream_state.write({**self._identity(), "rank": self.ranks.rank}, position)
+        owner = {**self._identity(), "rank": self.ranks.rank}
+        return stream_state.write(owner, position, self._notes())
 
     def load(self, state: object, *, resize: bool) -> tuple[int, int]:
         owner = {**self._identity(), "rank": self.ranks.rank}
         any_seed = self.config.choose_seed is not None
         position, seed = stream_state.read(state, owner, resize=resize, any_seed=any_seed)
-        self._adopt_seed(seed)
+        notes = read_notes(state)
+        self.seeds.check(notes)
+        self.seeds.adopt(seed, notes)
         self._known = [position]
         return position.epoch, position.step * self.config.micro_batches
 
@@ -344,7 +349,7 @@ class StreamFeed(Feed):
     def _identity(self) -> State:
         self.config.check_split(self.split, "Stream")
         buffer = self._source.shuffle_buffer
-        return stream_state.identity(self.config, self.split, self.seed, buffer)
+        return stream_state.identity(self.config, self.split, self.seeds.order, buffer)
 
     def _announce(self) -> None:
         self._consistency.announce(self.ranks, {**self._identity(), **self._source.identity()})

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from evenfeed.errors import ConfigError, SampleError, WorkerError
 from evenfeed.fetch.backend import Backend, cell
 from evenfeed.fetch.collate import Staging
 from evenfeed.fetch.seeding import Reseed
+from evenfeed.fetch.wrappers import builds_batches
 
 
 class BatchDataset(ABC):
@@ -52,12 +53,17 @@ class Reader:
         self.gathers = self.has_columns or isinstance(dataset, BatchDataset)
         self._backend = backend
         self._reads_many = isinstance(dataset, BatchDataset) or backend.reads_many(dataset)
+        self.builds_batches = builds_batches(dataset)
         self._renumberings: tuple[Callable[[Ids], Ids], ...] = ()
 
     def __len__(self) -> int:
         if self.has_columns:
             return _count_rows(self._backend.columns(self.dataset))
         return len(self.dataset)
+
+    def length(self) -> int | None:
+        """A dataset that a sampler indexes need not have one."""
+        return len(self) if isinstance(self.dataset, Sized) else None
 
     def through(self, renumber: Callable[[Ids], Ids]) -> "Reader":
         """A reader for other ids, which `renumber` turns into those of this one."""
@@ -73,6 +79,12 @@ class Reader:
             return _map_columns(backend.adopt, self.dataset.gather(indices, allocate))
         columns = self.dataset if self._is_columns else backend.columns(self.dataset)
         return _map_columns(lambda column: backend.gather(column, indices, allocate), columns)
+
+    def read_whole(self, ids: Ids, reseed: Reseed | None) -> Any:
+        """One call of `__getitems__`, which may pad or pair its samples, so it is seeded once."""
+        if reseed is not None and len(ids):
+            reseed(0)
+        return self._read_many(ids)
 
     def read(
         self,

@@ -1,26 +1,26 @@
-"""Makes draws from the global random generators repeatable, at a cost only to code that draws."""
+"""Makes draws from random generators repeatable, at a cost only to code that draws."""
 
 import contextlib
-import ctypes
-import pickle
-import random
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache, partial
-from typing import Any, NamedTuple, TypeVar
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any, TypeVar
 
 import numpy as np
 
 from evenfeed.arrays import Ids
 from evenfeed.errors import warn
-from evenfeed.plan.seeds import Label, derive_key, hash_counters
+from evenfeed.fetch.generators import RandomGenerator, global_generators, owned_generators
+from evenfeed.plan.seeds import derive_key, hash_counters
 
 T = TypeVar("T")
 # This seeds the generators for the row that it is given.
 Reseed = Callable[[int], None]
 
-# An object's header holds its reference count, which changes all the time.
-_HEADER = object.__basicsize__
+_ROWS_TO_WATCH = 64
+# Beside a sample that takes this long, seeding every generator costs next to nothing.
+_SLOW_ROW_SECONDS = 0.003
 
 
 class NoSeeding:
@@ -29,8 +29,14 @@ class NoSeeding:
     def run(self, make: Callable[[], T]) -> T:
         return make()
 
-    def run_seeded(self, work: Callable[[], T], stage: str, epoch: int) -> T:
+    def run_seeded(self, work: Callable[[], T], *purpose: int | str, owned: bool = False) -> T:
         return work()
+
+    def find_owned(self, owners: dict[str, Any]) -> None:
+        pass
+
+    def never_watch(self, stage: str) -> None:
+        pass
 
     def begin(self, stage: str, epoch: int, draws: Ids) -> Reseed | None:
         """Start a stage. Returns what to call before each row, if anything."""
@@ -40,36 +46,59 @@ class NoSeeding:
         pass
 
 
-class Seeding(NoSeeding):
-    """Seeds, for each sample, only the generators that a stage is known to draw from.
+@dataclass
+class _Stage:
+    """What is known of one kind of the caller's code, such as reading or transforming."""
 
-    A batch is first made unseeded. If a stage turns out to have moved a generator, the batch is
-    made again with seeding, and that stage has that generator seeded from then on. `borrowed`
-    generators are the caller's, and are left exactly as they were.
+    drawn: set[str] = field(default_factory=set)
+    rows_to_watch: int = _ROWS_TO_WATCH
+
+
+class Seeding(NoSeeding):
+    """Seeds, for each sample, the generators that a stage draws from.
+
+    A stage's first rows are watched: all generators are seeded, and those that move are noted.
+    After that, only those are seeded. If another one moves later, its batch is made again.
+    `borrowed` generators are the caller's, and are left exactly as they were.
     """
 
     def __init__(self, seed: int, *, borrowed: bool) -> None:
         self._seed = seed
         self._borrowed = borrowed
-        self._drawn_by_stage: dict[str, set[str]] = {}
+        self._owned: tuple[RandomGenerator, ...] = ()
+        self._stages: defaultdict[str, _Stage] = defaultdict(_Stage)
         # These two are by generator: its fingerprint and state before, and its latest fingerprint.
         self._saved: dict[str, tuple[object, Any]] = {}
         self._latest: dict[str, object] = {}
+        self._seeded: Iterable[str] = ()
         self._missed_a_draw = False
-        self._seeds_all = False
+        self._is_second_try = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # What has been found belongs to this process.
+        return _new_seeding, (self._seed, self._borrowed)
+
+    def find_owned(self, owners: dict[str, Any]) -> None:
+        """From now on, also seed the generators that these objects hold."""
+        self._owned = owned_generators(owners)
+        self._saved.clear()
+        self._latest.clear()
+
+    def never_watch(self, stage: str) -> None:
+        """Seed nothing for this stage until it has drawn."""
+        self._stages[stage].rows_to_watch = 0
 
     def run(self, make: Callable[[], T]) -> T:
         """Call `make`, at most twice."""
         self._save()
-        self._missed_a_draw = self._seeds_all = False
+        self._missed_a_draw = self._is_second_try = False
         try:
             result = make()
             if self._missed_a_draw:
-                # Other numbers may take another branch and reach another generator.
-                self._seeds_all = True
+                self._is_second_try = True
                 result = make()
         except BaseException as error:
-            if self._seeds_all:
+            if self._is_second_try:
                 error.add_note(
                     "This batch drew random numbers, so it was being made a second time, seeded. "
                     "If it worked the first time, some code edits the dataset's own samples."
@@ -80,34 +109,59 @@ class Seeding(NoSeeding):
             self._restore()
         return result
 
-    def run_seeded(self, work: Callable[[], T], stage: str, epoch: int) -> T:
-        """Call `work` exactly once, with every generator seeded."""
+    def run_seeded(self, work: Callable[[], T], *purpose: int | str, owned: bool = False) -> T:
+        """Call `work` exactly once, with the global generators seeded, or with the `owned` too."""
         self._save()
         try:
-            seed_all(self._seed, epoch, stage)
+            _seed(self._generators() if owned else global_generators(), *purpose)
             return work()
         finally:
             self._find_moved()
             self._restore()
 
     def begin(self, stage: str, epoch: int, draws: Ids) -> Reseed | None:
-        drawn = self._drawn_by_stage.get(stage, ())
-        if not drawn and not self._seeds_all:
+        known = self._stages[stage]
+        # With other numbers, a second try may take another branch and reach another generator.
+        if known.rows_to_watch > 0 or self._is_second_try:
+            generators = self._generators()
+            self._seeded = [generator.name for generator in generators]
+            return self._watching(known, _reseeder(generators, draws, self._seed, epoch, stage))
+        self._seeded = known.drawn
+        if not known.drawn:
             return None
-        chosen = [g for g in global_generators() if self._seeds_all or g.name in drawn]
-        return _reseeder(chosen, draws, self._seed, epoch, stage)
+        drawn = [generator for generator in self._generators() if generator.name in known.drawn]
+        return _reseeder(drawn, draws, self._seed, epoch, stage)
 
     def end(self, stage: str) -> None:
-        moved = self._find_moved()
-        if moved and not self._seeds_all:
-            drawn = self._drawn_by_stage.setdefault(stage, set())
-            self._missed_a_draw |= not drawn.issuperset(moved)
-            drawn.update(moved)
+        if moved := self._find_moved():
+            self._missed_a_draw |= not set(moved).issubset(self._seeded)
+            self._stages[stage].drawn.update(moved)
+
+    def _watching(self, known: _Stage, reseed: Reseed) -> Reseed:
+        last_row_began = None
+
+        def watch(row: int) -> None:
+            nonlocal last_row_began
+            if last_row_began is None or perf_counter() - last_row_began < _SLOW_ROW_SECONDS:
+                known.rows_to_watch -= 1
+            else:
+                known.rows_to_watch = _ROWS_TO_WATCH
+            moved = self._find_moved()
+            self._missed_a_draw |= not set(moved).issubset(self._seeded)
+            known.drawn.update(moved)
+            reseed(row)
+            self._find_moved()
+            last_row_began = perf_counter()
+
+        return watch
+
+    def _generators(self) -> tuple[RandomGenerator, ...]:
+        return global_generators() + self._owned
 
     def _save(self) -> None:
         if self._latest and not self._borrowed:
             return
-        for generator in global_generators():
+        for generator in self._generators():
             fingerprint = self._latest[generator.name] = generator.fingerprint()
             saved = self._saved.get(generator.name)
             if saved is None or saved[0] != fingerprint:
@@ -116,7 +170,7 @@ class Seeding(NoSeeding):
     def _find_moved(self) -> list[str]:
         """The generators that have moved since the last call."""
         moved = []
-        for generator in global_generators():
+        for generator in self._generators():
             fingerprint = generator.fingerprint()
             if fingerprint != self._latest.get(generator.name):
                 self._latest[generator.name] = fingerprint
@@ -126,10 +180,44 @@ class Seeding(NoSeeding):
     def _restore(self) -> None:
         if not self._borrowed:
             return
-        for generator in global_generators():
+        for generator in self._generators():
             saved = self._saved.get(generator.name)
             if saved is not None and saved[0] != self._latest[generator.name]:
                 generator.set_state(saved[1])
+
+
+def _new_seeding(seed: int, borrowed: bool) -> Seeding:
+    return Seeding(seed, borrowed=borrowed)
+
+
+class PrivateGenerators:
+    """Gives an iterator global generators of its own, which go on from one call to the next.
+
+    Its draws then do not depend on how many items are taken at a time, or on the trainer's draws.
+    """
+
+    def __init__(self, seeds: Mapping[str, int], *purpose: int | str) -> None:
+        """`seeds` has one for each global generator, by name."""
+        self._seeds = seeds
+        self._purpose = purpose
+        self._states: dict[str, Any] = {}
+
+    def run(self, work: Callable[[], T]) -> T:
+        generators = global_generators()
+        callers = [generator.get_state() for generator in generators]
+        for generator in generators:
+            if generator.name in self._states:
+                generator.set_state(self._states[generator.name])
+            else:
+                _seed([generator], self._seeds[generator.name], *self._purpose)
+        before = [generator.fingerprint() for generator in generators]
+        try:
+            return work()
+        finally:
+            for generator, fingerprint, state in zip(generators, before, callers, strict=True):
+                if generator.name not in self._states or generator.fingerprint() != fingerprint:
+                    self._states[generator.name] = generator.get_state()
+                generator.set_state(state)
 
 
 class ThreadDrawCheck:
@@ -148,17 +236,22 @@ class ThreadDrawCheck:
             self._warned = True
             warn(
                 f"Worker threads draw from the global generator of {' and '.join(moved)}. Threads "
-                "share it, so these batches cannot be repeated or resumed exactly. Draw from "
-                'context.rng in a transform, or use worker_type="process".'
+                "share it, so these batches cannot be repeated or resumed exactly, and a stream "
+                "that shuffles with it loses and repeats samples. Draw from context.rng in a "
+                'transform, or use worker_type="process".'
             )
 
 
 def seed_all(*purpose: int | str) -> None:
-    _reseeder(global_generators(), np.zeros(1, np.int64), *purpose)(0)
+    _seed(global_generators(), *purpose)
 
 
-def _reseeder(generators: Iterable["GlobalGenerator"], draws: Ids, *purpose: int | str) -> Reseed:
-    # All three generators are Mersenne Twisters, so equal seeds would give equal numbers.
+def _seed(generators: Iterable[RandomGenerator], *purpose: int | str) -> None:
+    _reseeder(generators, np.zeros(1, np.int64), *purpose)(0)
+
+
+def _reseeder(generators: Iterable[RandomGenerator], draws: Ids, *purpose: int | str) -> Reseed:
+    # The global generators are all Mersenne Twisters, so equal seeds would give equal numbers.
     seeds = [
         (g.seed, (hash_counters(derive_key(*purpose, g.name), draws) >> np.uint64(32)).tolist())
         for g in generators
@@ -169,90 +262,3 @@ def _reseeder(generators: Iterable["GlobalGenerator"], draws: Ids, *purpose: int
             seed(values[row])
 
     return reseed
-
-
-# The generators
-
-
-class GlobalGenerator(NamedTuple):
-    """`fingerprint` changes with every draw, and `seed` takes 32 bits.
-
-    Fingerprints are taken around every batch, and the official `get_state` of `random` or NumPy
-    costs more than a cheap batch does. So they are read from the generators' C structs.
-    """
-
-    name: str
-    fingerprint: Callable[[], object]
-    get_state: Callable[[], Any]
-    set_state: Callable[[Any], object]
-    seed: Callable[[int], object]
-
-
-def global_generators() -> tuple[GlobalGenerator, ...]:
-    """Those in use. Torch's counts from the moment that something imports torch."""
-    if hasattr(sys.modules.get("torch"), "default_generator"):
-        return _python(), _numpy(), _torch()
-    return _python(), _numpy()
-
-
-def checked(generator: GlobalGenerator, draw_normal: Callable[[], object]) -> GlobalGenerator:
-    """`generator`, with a slow official fingerprint if this build lays its C struct out otherwise.
-
-    Normals come in pairs, so two draws test both the bits and the cached value.
-    """
-    state = generator.get_state()
-    fingerprints = set()
-    for _ in range(3):
-        fingerprints.add(generator.fingerprint())
-        draw_normal()
-    generator.set_state(state)
-    if len(fingerprints) == 3:
-        return generator
-    return generator._replace(fingerprint=lambda: pickle.dumps(generator.get_state()))
-
-
-def _c_struct(instance: object, kind: type) -> Any:
-    """A view of the bytes behind an object. It is only ever read."""
-    return (ctypes.c_char * (kind.__basicsize__ - _HEADER)).from_address(id(instance) + _HEADER)
-
-
-@cache
-def _python() -> GlobalGenerator:
-    instance = random.random.__self__  # type: ignore[attr-defined]
-    struct = _c_struct(instance, random.Random.__mro__[1])
-
-    def fingerprint() -> object:
-        return struct.raw, instance.gauss_next
-
-    fast = GlobalGenerator(Label.PYTHON, fingerprint, random.getstate, random.setstate, random.seed)
-    return checked(fast, random.gauss)
-
-
-@cache
-def _numpy() -> GlobalGenerator:
-    module: Any = np.random
-    instance = module.random.__self__
-    struct = _c_struct(instance, type(instance))
-
-    def fingerprint() -> object:
-        # The RandomState caches a normal, which a draw can consume without moving the bits.
-        bits = module.get_bit_generator()
-        return struct.raw, _c_struct(bits, type(bits)).raw
-
-    get_state = partial(module.get_state, legacy=False)
-    fast = GlobalGenerator(Label.NUMPY, fingerprint, get_state, module.set_state, module.seed)
-    return checked(fast, module.standard_normal)
-
-
-@cache
-def _torch() -> GlobalGenerator:
-    generator = sys.modules["torch"].default_generator
-    view = ctypes.c_char * len(generator.get_state())
-
-    def fingerprint() -> object:
-        state = generator.get_state()
-        return view.from_address(state.data_ptr()).raw
-
-    # torch.manual_seed would also seed every accelerator, which is far slower.
-    seed = generator.manual_seed
-    return GlobalGenerator(Label.TORCH, fingerprint, generator.get_state, generator.set_state, seed)

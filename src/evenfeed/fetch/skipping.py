@@ -105,6 +105,10 @@ class SkipLimit:
             self._recent.append((self._seen, len(skipped)))
         self._seen = seen
 
+    def forget_ids(self) -> None:
+        """A stream's ids name other samples in each epoch."""
+        self._errors.clear()
+
     def _excess(self, seen: int, failed: int, new: int) -> str | None:
         start = min(max(int(seen - self._window), 0), self._seen)
         while self._recent and self._recent[0][0] < start:

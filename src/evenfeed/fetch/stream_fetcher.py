@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ from evenfeed.engine.base import Made
 from evenfeed.engine.progress import Costs, Progress, Stage
 from evenfeed.errors import ConfigError, SampleError
 from evenfeed.fetch.backend import Worker, set_torch_worker_info
-from evenfeed.fetch.fetcher import BaseFetcher, Rows, with_filler
+from evenfeed.fetch.base_fetcher import BaseFetcher, Rows, with_filler
+from evenfeed.fetch.seeding import NoSeeding, Seeding, T
 from evenfeed.fetch.skipping import MOST_SUBSTITUTES_TRIED, first_line, none_to_fill_with
 from evenfeed.fetch.stream_reader import Cursor, Shard, ShardReader
 from evenfeed.plan.permutation import permute
@@ -44,7 +46,7 @@ class StreamFetcher(BaseFetcher):
     is_sequential = True
 
     def __init__(self, config: Config, split: Split, shard: Shard) -> None:
-        super().__init__(config, shard.seed, split)
+        super().__init__(config, split)
         self.reuses_objects = config.collate_fn is not None
         self.shard = shard
         self.resume_point = (0, Cursor())
@@ -52,6 +54,7 @@ class StreamFetcher(BaseFetcher):
         self._next_number = 0
         self._shuffled: tuple[int, Ids] | None = None
         self._worker_epoch: int | None = None
+        self._searched: NoSeeding | None = None
 
     def job_at(self, epoch: int, cursor: Cursor) -> tuple[int, int]:
         return epoch, cursor.block * self.shard.block_batches + cursor.batches
@@ -78,7 +81,7 @@ class StreamFetcher(BaseFetcher):
         epoch, number = job
         block, within = divmod(number, shard.block_batches)
         progress.enter(Stage.READING)
-        reader = self._read_to(epoch, number, block)
+        reader = self._read_to(epoch, number, block, progress)
         order = self._order_of(reader)
         chosen = order[within * shard.rows : (within + 1) * shard.rows]
         if reader.start.block < block or not len(chosen):
@@ -99,6 +102,17 @@ class StreamFetcher(BaseFetcher):
             after = reader.end
         return Made(batch, ShardBatch(*info[:3], shard.workers.rank, after, reader.first_sample))
 
+    def run_in_trainer(self) -> None:
+        """The trainer may seed the generators even if the workers are threads."""
+        self._seeding = Seeding(self._seed, borrowed=True)
+
+    def run_seeded(self, work: Callable[[], T], epoch: int, stage: str) -> T:
+        if self._searched is not self._seeding:
+            # The dataset's own generators are left alone: they may decide its order.
+            self._seeding.find_owned(self._functions())
+            self._searched = self._seeding
+        return self._seeding.run_seeded(work, self._seed, epoch, stage, owned=True)
+
     def _worker_seed(self, epoch: int) -> int:
         place = (self.shard.ranks.rank, self.shard.workers.rank)
         return derive_key(self._seed, epoch, *place, Label.WORKER) >> 2
@@ -112,7 +126,7 @@ class StreamFetcher(BaseFetcher):
         if source.needs_worker_info:
             set_torch_worker_info(worker, source.dataset)
 
-    def _read_to(self, epoch: int, number: int, block: int) -> ShardReader:
+    def _read_to(self, epoch: int, number: int, block: int, progress: Progress) -> ShardReader:
         reader = self._reader
         try:
             if reader is None or reader.epoch != epoch or number < self._next_number:
@@ -121,9 +135,9 @@ class StreamFetcher(BaseFetcher):
                     self._enter_epoch(epoch)
                 resume_epoch, cursor = self.resume_point
                 is_usable = resume_epoch == epoch and cursor.block <= block
-                reader = self._reader = ShardReader(self.shard, epoch, self._seeding)
+                reader = self._reader = ShardReader(self.shard, epoch, self._seeding, self._seed)
                 reader.open(cursor if is_usable else Cursor())
-            reader.read_to(block)
+            reader.read_to(block, progress)
         except BaseException:
             self.close()
             raise
@@ -138,7 +152,7 @@ class StreamFetcher(BaseFetcher):
             order = np.arange(count)
             if self.shard.shuffle:
                 purpose = (reader.epoch, Label.STREAM_BLOCK, self.shard.number, block)
-                order = permute(order, count, derive_key(self._seed, *purpose))
+                order = permute(order, count, derive_key(self.shard.seed, *purpose))
             if self._config.last_batch == "drop":
                 order = order[: count - count % self.shard.rows]
             self._shuffled = block, order
@@ -154,7 +168,7 @@ class StreamFetcher(BaseFetcher):
         if self._config.transform is None and self._config.collate_fn is None:
             return self._make_batch(samples, rows)
         stage = Label.STREAM_BATCH.format(first_id=rows.ids[0])
-        return self._seeding.run_seeded(partial(self._make_batch, samples, rows), stage, rows.epoch)
+        return self.run_seeded(partial(self._make_batch, samples, rows), rows.epoch, stage)
 
     def _make_batch(self, samples: list[Any], rows: Rows) -> tuple[Any, ShardBatch]:
         real = len(samples)
@@ -207,7 +221,7 @@ class StreamFetcher(BaseFetcher):
                     errors.append(failed[0])
             return []
 
-        found = self._seeding.run_seeded(find, Label.STREAM_FILLER, 0)
+        found = self._seeding.run_seeded(find, self.shard.seed, 0, Label.STREAM_FILLER)
         if found:
             return found[0]
         if errors:

@@ -17,6 +17,7 @@ import numpy as np
 from evenfeed import tree
 from evenfeed.arrays import ceil_div
 from evenfeed.distributed.ranks import ALONE, Ranks
+from evenfeed.engine.progress import Progress
 from evenfeed.errors import SampleError
 from evenfeed.fetch.seeding import NoSeeding
 from evenfeed.plan.seeds import Label, derive_key, digest
@@ -96,7 +97,9 @@ class ShardReader:
     The global generators are seeded for each block, so that a resume draws the same numbers.
     """
 
-    def __init__(self, shard: Shard, epoch: int, seeding: NoSeeding) -> None:
+    def __init__(
+        self, shard: Shard, epoch: int, seeding: NoSeeding, augmentation_seed: int
+    ) -> None:
         self.epoch = epoch
         self.samples: list[Any] = []
         # These are the places at the start of the current block, and after it.
@@ -106,15 +109,17 @@ class ShardReader:
         self.first_sample = 0
         self._shard = shard
         self._seeding = seeding
+        # Ranks that pick from the same samples must draw alike, and they share the order's seed.
+        self._seed = augmentation_seed if shard.source.splits_ranks else shard.seed
         self._closing = contextlib.ExitStack()
 
     def open(self, cursor: Cursor) -> None:
         """Go to the start of the cursor's block, or of the epoch if the cursor has no state."""
         if cursor.state is not None:
             self.end = cursor._replace(batches=0)
-        self._stream = self._run(self._open, Label.STREAM_OPEN)
+        self._stream = self._run(self._open, self._shard.seed, Label.STREAM_OPEN)
 
-    def read_to(self, block: int) -> None:
+    def read_to(self, block: int, progress: Progress) -> None:
         """Make `block` the current one, unless the stream ends before it."""
         shard = self._shard
         shows_replay = block > self.end.block == 0 and shard.number == 0
@@ -124,9 +129,11 @@ class ShardReader:
         while self.start.block < block and not self.end.ended:
             self.start = self.end
             stage = Label.STREAM_READ.format(block=self.start.block, rank=rank, shard=worker)
-            self.end = self._run(self._read_block, stage)
-            if shows_replay and self.start.block < block:
-                _show_replay(self.start.block + 1, block)
+            self.end = self._run(self._read_block, self._seed, stage)
+            if self.start.block < block:
+                progress.note_replay()
+                if shows_replay:
+                    _show_replay(self.start.block + 1, block)
 
     def close(self) -> None:
         self._closing.close()
@@ -157,10 +164,10 @@ class ShardReader:
                 return Cursor(ended=True)
         return Cursor(self.start.block + 1, 0, self._stream.state())
 
-    def _run(self, work: Callable[[], T], stage: str) -> T:
+    def _run(self, work: Callable[[], T], seed: int, stage: str) -> T:
         shard = self._shard
         try:
-            return self._seeding.run_seeded(work, stage, self.epoch)
+            return self._seeding.run_seeded(work, seed, self.epoch, stage)
         except Exception as error:
             read = self.end.block * shard.block_batches * shard.rows
             raise SampleError(

@@ -120,7 +120,8 @@ class Plan:
 
     # Batches
 
-    def record(self, epoch: int, index: int) -> BatchRecord:
+    def record(self, epoch: int, index: int, seed: int = 0) -> BatchRecord:
+        """`seed` is the augmentation's, which a plan does not depend on."""
         split = self.split
         step, part = divmod(index, split.micro_batches)
         if step < self._regular_steps:
@@ -144,7 +145,7 @@ class Plan:
             self.full_rows,
             index + 1 == self.batches,
             spec,
-            self.order.seed,
+            seed,
             split,
             partial(self.ids_and_draws, epoch, index),
             partial(self._count_tokens, epoch, step) if has_lengths else None,

@@ -52,14 +52,23 @@ def share_of_worker(dataset: Any, workers: Ranks) -> Any:
 
     It does this by itself in PyTorch's worker processes, but not in threads or without PyTorch.
     """
-    data = sys.modules.get("torch.utils.data")
-    if workers.world_size == 1 or (data and data.get_worker_info() is not None):
+    if workers.world_size == 1:
         return dataset
-    if workers.rank >= dataset.num_shards:
+    data = sys.modules.get("torch.utils.data")
+    splits_itself = data is not None and data.get_worker_info() is not None
+    if not splits_itself and workers.rank >= dataset.num_shards:
         return ()
     from datasets.iterable_dataset import shift_ex_examples_rngs
 
-    prepare_whole = dataset._prepare_ex_iterable_for_iteration
+    prepare = dataset._prepare_ex_iterable_for_iteration
+
+    def prepare_whole() -> Any:
+        # The state is that of one worker's share, and does not fit every kind of whole dataset.
+        state = dataset._starting_state_dict
+        dataset._starting_state_dict = None
+        whole = prepare()
+        dataset._starting_state_dict = state
+        return whole
 
     def prepare_share() -> Any:
         share = prepare_whole().shard_data_sources(*reversed(workers), contiguous=False)
@@ -70,5 +79,5 @@ def share_of_worker(dataset: Any, workers: Ranks) -> Any:
         dataset._state_dict["examples_iterable"] = share._state_dict
         return share
 
-    dataset._prepare_ex_iterable_for_iteration = prepare_share
+    dataset._prepare_ex_iterable_for_iteration = prepare_whole if splits_itself else prepare_share
     return dataset

@@ -9,6 +9,7 @@ from typing import Any
 
 from evenfeed import checks
 from evenfeed.distributed.ranks import ALONE, Ranks
+from evenfeed.encoding import has_state
 from evenfeed.errors import ConfigError, warn
 from evenfeed.fetch.stream_reader import OpenStream
 from evenfeed.plan.seeds import Label, derive_key
@@ -45,7 +46,7 @@ class Stream(Wrapper):
                 f"Stream needs an iterable of samples, not a {type(dataset).__name__}. Pass one "
                 "split of a dataset, or give a dataset with a length to the loader as it is."
             )
-        if isinstance(dataset, Iterator) and not _has_state(dataset):
+        if isinstance(dataset, Iterator) and not has_state(dataset):
             raise ConfigError(
                 f"A {type(dataset).__name__} can be read only once, so it can give no second epoch "
                 "and no resume. Pass an object whose __iter__ starts from the beginning."
@@ -94,7 +95,7 @@ class StreamOpener:
                 "shuffle=True, which resumes exactly."
             )
         # Not every dataset rewinds itself, and none does after a pass that was cut short.
-        rewinds = _has_state(dataset) and not self._is_hugging_face
+        rewinds = has_state(dataset) and not self._is_hugging_face
         self._start = copy.deepcopy(dataset.state_dict()) if rewinds else None
         self._openings = 0
 
@@ -173,13 +174,9 @@ class StreamOpener:
             self.dataset.load_state_dict(copy.deepcopy(self._start))
 
 
-def _has_state(value: Any) -> bool:
-    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
-
-
 def _state_of(dataset: Any, iterator: Any) -> tuple[Any, Any] | None:
-    dataset_state = dataset.state_dict() if _has_state(dataset) else None
-    has_own_state = iterator is not dataset and _has_state(iterator)
+    dataset_state = dataset.state_dict() if has_state(dataset) else None
+    has_own_state = iterator is not dataset and has_state(iterator)
     iterator_state = iterator.state_dict() if has_own_state else None
     if dataset_state is None and iterator_state is None:
         return None

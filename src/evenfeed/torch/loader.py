@@ -15,7 +15,6 @@ from evenfeed import checks
 from evenfeed.batchings.base import VariableBatching
 from evenfeed.config import Config
 from evenfeed.distributed.group import TorchGroup
-from evenfeed.distributed.ranks import Ranks
 from evenfeed.errors import ConfigError, warn
 from evenfeed.fetch.context import Context
 from evenfeed.loader import Loader
@@ -83,6 +82,7 @@ class DataLoader(Loader):
         batching: VariableBatching | None = None,
         micro_batches: int = 1,
         seed: int | None = None,
+        augmentation_seed: int | None = None,
         last_batch: LastBatch | None = None,
         uneven: bool = False,
         transform: Callable[[Any, Context], Any] | None = None,
@@ -142,6 +142,7 @@ class DataLoader(Loader):
             micro_batches=micro_batches,
             shuffle=sampling.shuffle,
             seed=0 if seed is None else seed,
+            augmentation_seed=augmentation_seed,
             last_batch=last_batch or ("drop" if drop_last else "short"),
             uneven=uneven,
             transform=transform,
@@ -248,11 +249,11 @@ class DataLoader(Loader):
             self.set_epoch(self._sampler.epoch)
 
 
-def _choose_seed(drawn: int | None, ranks: Ranks, *, shuffles: bool, has_mesh: bool) -> int:
+def _choose_seed(drawn: int | None, is_shared: bool, *, shuffles: bool, has_mesh: bool) -> int:
     """The seed of a loader that was given none. `drawn` comes from the caller's generator."""
     if drawn is not None:
         return drawn
-    if ranks.world_size == 1 and not has_mesh:
+    if not is_shared and not has_mesh:
         return _draw_seed(None)
     if shuffles:
         warn(

@@ -63,7 +63,7 @@ class StatusTable:
 
     def assign(self, worker: int, request: Request) -> None:
         """Give a worker that is about to start its first request."""
-        self._line(worker)[:] = RECORD.pack(*request) + RECORD.pack(Stage.STARTING, -1, 0)
+        self._line(worker)[:] = RECORD.pack(*request) + struct.pack("4q", Stage.STARTING, -1, 0, 0)
 
     def receive(self, worker: int, requests: Descriptor) -> None:
         """One system call moves a request from the pipe to here, so no death can lose it."""

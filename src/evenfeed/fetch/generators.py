@@ -1,0 +1,218 @@
+"""The random generators that a dataset may draw from: the global ones, and those that it owns."""
+
+import contextlib
+import ctypes
+import itertools
+import pickle
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from evenfeed.plan.seeds import Label
+
+# An object's header holds its reference count, which changes all the time.
+_HEADER = object.__basicsize__
+
+# These keep the search for generators short, however much data a dataset holds.
+_MOST_OBJECTS = 4000
+_MOST_ITEMS = 256
+_SHORT_CONTAINER = 32
+_CONTAINERS = (list, tuple, dict)
+_NEVER_HOLDERS = (str, bytes, int, float, type(None), np.ndarray, np.generic, ModuleType, type)
+_ENTRY_POINTS = ("__getitem__", "__getitems__", "__call__")
+
+
+class RandomGenerator(NamedTuple):
+    """`fingerprint` changes with every draw, and `seed` takes 32 bits."""
+
+    name: str
+    fingerprint: Callable[[], object]
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], object]
+    seed: Callable[[int], object]
+
+
+# The global generators
+#
+# Their fingerprints are taken around every batch, and the official `get_state` of `random` or
+# NumPy costs more than a cheap batch does. So they are read from the generators' C structs.
+
+
+def global_generators() -> tuple[RandomGenerator, ...]:
+    """Those in use. Torch's counts from the moment that something imports torch."""
+    if hasattr(sys.modules.get("torch"), "default_generator"):
+        return _python(), _numpy(), _torch()
+    return _python(), _numpy()
+
+
+def checked(generator: RandomGenerator, draw_normal: Callable[[], object]) -> RandomGenerator:
+    """`generator`, with a slow official fingerprint if this build lays its C struct out otherwise.
+
+    Normals come in pairs, so two draws test both the bits and the cached value.
+    """
+    state = generator.get_state()
+    fingerprints = set()
+    for _ in range(3):
+        fingerprints.add(generator.fingerprint())
+        draw_normal()
+    generator.set_state(state)
+    if len(fingerprints) == 3:
+        return generator
+    return generator._replace(fingerprint=partial(_pickled, generator.get_state))
+
+
+def _pickled(get_state: Callable[[], Any]) -> bytes:
+    return pickle.dumps(get_state())
+
+
+def _c_struct(instance: object, kind: type) -> Any:
+    """A view of the bytes behind an object. It is only ever read."""
+    return (ctypes.c_char * (kind.__basicsize__ - _HEADER)).from_address(id(instance) + _HEADER)
+
+
+@cache
+def _python() -> RandomGenerator:
+    instance = random.random.__self__  # type: ignore[attr-defined]
+    struct = _c_struct(instance, random.Random.__mro__[1])
+
+    def fingerprint() -> object:
+        return struct.raw, instance.gauss_next
+
+    fast = RandomGenerator(Label.PYTHON, fingerprint, random.getstate, random.setstate, random.seed)
+    return checked(fast, random.gauss)
+
+
+@cache
+def _numpy() -> RandomGenerator:
+    module: Any = np.random
+    instance = module.random.__self__
+    struct = _c_struct(instance, type(instance))
+
+    def fingerprint() -> object:
+        # The RandomState caches a normal, which a draw can consume without moving the bits.
+        bits = module.get_bit_generator()
+        return struct.raw, _c_struct(bits, type(bits)).raw
+
+    get_state = partial(module.get_state, legacy=False)
+    fast = RandomGenerator(Label.NUMPY, fingerprint, get_state, module.set_state, module.seed)
+    return checked(fast, module.standard_normal)
+
+
+@cache
+def _torch() -> RandomGenerator:
+    # torch.manual_seed would also seed every accelerator, which is far slower.
+    return _of_torch(Label.TORCH, sys.modules["torch"].default_generator)
+
+
+def _of_torch(name: str, generator: Any) -> RandomGenerator:
+    view = ctypes.c_char * len(generator.get_state())
+
+    def fingerprint() -> object:
+        state = generator.get_state()
+        return view.from_address(state.data_ptr()).raw
+
+    seed = generator.manual_seed
+    return RandomGenerator(name, fingerprint, generator.get_state, generator.set_state, seed)
+
+
+# Generators that the caller's objects own
+
+
+def owned_generators(owners: dict[str, Any]) -> tuple[RandomGenerator, ...]:
+    """Those that a bounded search from `owners` finds. Each is named by its path, for its seeds."""
+    torch = sys.modules.get("torch")
+    module: Any = np.random
+    shared = [random.random.__self__, module.random.__self__]  # type: ignore[attr-defined]
+    seen = {id(value) for value in (*shared, getattr(torch, "default_generator", None))}
+    waiting = deque(owners.items())
+    found = []
+    while waiting and len(seen) < _MOST_OBJECTS:
+        path, value = waiting.popleft()
+        if id(value) in seen or issubclass(type(value), _NEVER_HOLDERS):
+            continue
+        seen.add(id(value))
+        generator = _as_generator(path, value)
+        if generator is None:
+            waiting.extend((f"{path}.{name}", member) for name, member in _members(value))
+        else:
+            found.append(generator)
+    return tuple(found)
+
+
+def _as_generator(name: str, value: Any) -> RandomGenerator | None:
+    kind = type(value)
+    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
+        return RandomGenerator(name, value.getstate, value.getstate, value.setstate, value.seed)
+    if issubclass(kind, np.random.RandomState):
+        get_state = partial(value.get_state, legacy=False)
+        is_twister = get_state()["bit_generator"] == "MT19937"
+        seed = value.seed if is_twister else partial(_seed_bits, value._bit_generator)  # noqa: SLF001
+        return RandomGenerator(name, partial(_pickled, get_state), get_state, value.set_state, seed)
+    if issubclass(kind, np.random.Generator):
+        bits = value.bit_generator
+        get_state = partial(getattr, bits, "state")
+        set_state = partial(setattr, bits, "state")
+        seed = partial(_seed_bits, bits)
+        return RandomGenerator(name, partial(_pickled, get_state), get_state, set_state, seed)
+    is_torch = issubclass(kind, getattr(sys.modules.get("torch"), "Generator", ()))
+    return _of_torch(name, value) if is_torch and value.device.type == "cpu" else None
+
+
+def _seed_bits(bits: Any, seed: int) -> None:
+    bits.state = type(bits)(seed).state
+
+
+def _members(value: Any) -> Iterator[tuple[object, Any]]:
+    """What `value` refers to. No property or `__getattr__` of the caller's runs."""
+    kind = type(value)
+    if kind is FunctionType:
+        yield from _used_by(value)
+    elif kind is MethodType:
+        yield from (("self", value.__self__), ("function", value.__func__))
+    elif kind is partial:
+        yield from (("func", value.func), ("args", value.args), ("keywords", value.keywords))
+    else:
+        yield from _items(value)
+        yield from _attributes(value)
+
+
+def _items(value: Any) -> Iterator[tuple[object, Any]]:
+    container: Any = next((c for c in _CONTAINERS if issubclass(type(value), c)), None)
+    if container is None:
+        return
+    items = dict.values(value) if container is dict else container.__iter__(value)
+    # A long container of containers is a table of samples.
+    is_short = container.__len__(value) <= _SHORT_CONTAINER
+    for place, item in enumerate(list(itertools.islice(items, _MOST_ITEMS))):
+        if is_short or not issubclass(type(item), _CONTAINERS):
+            yield place, item
+
+
+def _attributes(value: Any) -> Iterator[tuple[object, Any]]:
+    with contextlib.suppress(AttributeError):
+        yield from list(object.__getattribute__(value, "__dict__").items())
+    for kind in type(value).__mro__:
+        if kind.__module__ == "builtins":
+            continue
+        for name, member in list(vars(kind).items()):
+            if name in _ENTRY_POINTS or not (name[:2] == "__" or hasattr(type(member), "__get__")):
+                yield name, member
+
+
+def _used_by(function: FunctionType) -> Iterator[tuple[object, Any]]:
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):
+            yield name, cell.cell_contents
+    yield "defaults", function.__defaults__
+    for name in code.co_names:
+        used = function.__globals__.get(name)
+        # Functions of other modules would lead through whole libraries.
+        if type(used) is not FunctionType or used.__globals__ is function.__globals__:
+            yield name, used
