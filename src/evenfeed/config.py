@@ -60,7 +60,17 @@ class Config:
     stateful: Any = None
     # A state of version 1 goes on as it began: a `__getitems__` that draws gets one id at a time.
     seeds_batches_by_row: bool = False
-    # Each epoch leaves out `length % world_size` samples, as a DistributedSampler can.
+    # Passes behave as PyTorch's do: they can nest, and they move on after repeated peeks or errors.
+    pytorch_passes: bool = False
+    # These two accept what PyTorch does: `batch_size` alone on several ranks, and no batches.
+    may_read_all: bool = False
+    may_be_empty: bool = False
+    # A batch is one sample, which `collate_fn` is given by itself.
+    unbatched: bool = False
+    # A DistributedSampler asks for these. `SamplerSharding` explains the first two, and with the
+    # last, each epoch leaves out `length % world_size` samples.
+    pads_ranks: bool = False
+    strided: bool = False
     equal_shares: bool = False
     # `Split` explains these four.
     trims_filler: bool = False

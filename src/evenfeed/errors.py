@@ -1,7 +1,11 @@
 """What evenfeed raises and warns. Every message names a cause and a remedy."""
 
+import contextlib
 import inspect
 import warnings
+from functools import cache
+from types import FrameType
+from typing import Any
 
 
 class EvenfeedError(Exception):
@@ -27,7 +31,7 @@ class SampleError(EvenfeedError):
         self.ids = ids
 
 
-class WorkerError(EvenfeedError):
+class WorkerError(EvenfeedError, RuntimeError):
     """A worker could not start, died, or took longer than the timeout."""
 
 
@@ -35,11 +39,61 @@ class EvenfeedWarning(UserWarning):
     """The loader carries on, but probably not as the caller intends."""
 
 
-def warn(message: str) -> None:
-    """Warn, pointing at the nearest line outside this package."""
+class EmptyError(ConfigError):
+    """An epoch would have no batches."""
+
+
+def of_its_causes_type(error: EvenfeedError) -> EvenfeedError:
+    """A copy of a `SampleError` or `WorkerError` that a handler for its cause catches too."""
+    cause = error.__cause__
+    if not isinstance(error, SampleError | WorkerError):
+        return error
+    # A StopIteration would end the caller's loop without a word.
+    ends_loops = isinstance(cause, StopIteration | StopAsyncIteration)
+    if ends_loops or not isinstance(cause, Exception):
+        cause = RuntimeError()
+    if isinstance(error, type(cause)):
+        return error
+    try:
+        both = _rebuild(type(error), type(cause), error.args, {**vars(cause), **vars(error)})
+    except TypeError:
+        # Some classes cannot be subclassed, or cannot be made without their own arguments.
+        return error
+    for name in ("errno", "strerror", "filename", "name", "path"):
+        with contextlib.suppress(AttributeError):
+            setattr(both, name, getattr(cause, name))
+    both.__cause__ = error.__cause__
+    return both.with_traceback(error.__traceback__)
+
+
+def _rebuild(own: type, cause: type, args: Any, attributes: dict[str, Any]) -> EvenfeedError:
+    kind = _subclass_of_both(own, cause)
+    error: EvenfeedError = kind.__new__(kind)
+    error.args = args
+    vars(error).update(attributes)
+    return error
+
+
+@cache
+def _subclass_of_both(own: type, cause: type) -> Any:
+    members = {
+        "__module__": own.__module__,
+        "__str__": Exception.__str__,
+        "__reduce__": lambda error: (_rebuild, (own, cause, error.args, vars(error))),
+    }
+    return type(own.__name__, (cause,) if issubclass(cause, own) else (own, cause), members)
+
+
+def outside_caller() -> tuple[FrameType | None, int]:
+    """The nearest frame outside this package, and how far it is from this function's caller."""
     frame = inspect.currentframe()
-    level = 1
+    distance = -1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "evenfeed":
         frame = frame.f_back
-        level += 1
-    warnings.warn(message, EvenfeedWarning, stacklevel=level)
+        distance += 1
+    return frame, distance
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the nearest line outside this package."""
+    warnings.warn(message, EvenfeedWarning, stacklevel=outside_caller()[1] + 1)

@@ -1,14 +1,20 @@
 """What an adapter may know of a loader and change in it, beyond the loader's public members."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from evenfeed.config import Config
 from evenfeed.distributed.ranks import Ranks
+from evenfeed.encoding import has_state
+from evenfeed.feeds.indexed import IndexedFeed
+from evenfeed.feeds.planned import PlannedFeed
+from evenfeed.feeds.sampled import SampledFeed
 from evenfeed.loader import Loader
 from evenfeed.plan.plan import Plan
 from evenfeed.plan.sharding import Split
 from evenfeed.position import Position
+from evenfeed.step import Step
 
 
 class Handle:
@@ -20,12 +26,19 @@ class Handle:
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
 
+    def detached(self) -> "Handle":
+        """A handle on the same position, which does not keep the loader itself alive."""
+        stand_in = Loader.__new__(Loader)
+        stand_in._passes = self._loader._passes
+        return Handle(stand_in)
+
     @property
     def config(self) -> Config:
         return self._loader._feed.config
 
     @property
     def position(self) -> Position:
+        self._loader._follow_caller()
         return self._loader._feed.position
 
     @property
@@ -34,9 +47,77 @@ class Handle:
         return self._loader._feed.has_state_per_rank
 
     @property
+    def reads_all(self) -> bool:
+        """Whether no split was asked for, which is so in a program that was written for PyTorch."""
+        return self._loader._feed.reads_all
+
+    @property
+    def splits_itself(self) -> bool:
+        """Whether the data is of a kind that asks for the split, as a `Presplit` does."""
+        return not self.config.may_read_all and self.config.may_split
+
+    @property
+    def has_shared_state(self) -> bool:
+        """Whether the loader has a length, and a state that is right for every rank."""
+        feed = self._loader._feed
+        if isinstance(feed, SampledFeed):
+            is_by_rank = feed.has_state_per_rank and has_state(feed.sampled.sampler)
+            return feed.sampled.length() is not None and not is_by_rank
+        return not feed.has_state_per_rank
+
+    @property
+    def has_plan(self) -> bool:
+        return isinstance(self._loader._feed, PlannedFeed)
+
+    def count_batches(self) -> int:
+        """`len(loader)`, which a subclass may have given another meaning."""
+        return self._loader._current_feed().count_batches()
+
+    def sampler_batches(self) -> Iterator[list[Any]]:
+        """The keys of this rank's batches in this epoch, if the loader iterates a sampler."""
+        feed = self._loader._current_feed()
+        return feed.batches_of_keys() if isinstance(feed, SampledFeed) else iter(())
+
+    @property
     def split(self) -> Split:
         """Who shares a step. This raises if there are several ranks and no split was asked for."""
         return self._loader._current_feed().split
+
+    @property
+    def last_steps(self) -> tuple[Step | None, Step | None]:
+        """Those of the two batches last handed out. The latest is last."""
+        feed = self._loader._feed
+        return feed.step_before_last, feed.last_step
+
+    def steps(self, epochs: int | None, *, is_plain: bool = False) -> Iterator[tuple[Any, Step]]:
+        """`loader.steps`, without any adapter. `is_plain` means that it serves `iter(loader)`."""
+        return Loader._iterate(self._loader, epochs, with_steps=True, is_plain=is_plain)
+
+    def state(self, after: Step | None = None) -> dict[str, Any]:
+        """`loader.state_dict`, which a subclass may have given another meaning."""
+        return Loader.state_dict(self._loader, after)
+
+    def load(self, state: Any, *, resize: bool = False) -> None:
+        Loader.load_state_dict(self._loader, state, resize)
+
+    def set_epoch(self, epoch: int) -> None:
+        Loader.set_epoch(self._loader, epoch)
+
+    def start_epoch(self, epoch: int) -> None:
+        """Unlike `set_epoch`, this also moves within an epoch, and never warns."""
+        feed = self._loader._current_feed()
+        feed.position.move(epoch, 0)
+        feed.start_epoch(epoch)
+
+    def skip(self, batches: int) -> bool:
+        """Move to that batch of this epoch, and return whether that is possible without reading."""
+        feed = self._loader._current_feed()
+        if feed.position.index != batches:
+            self.start_epoch(feed.position.epoch)
+            if not isinstance(feed, IndexedFeed):
+                return batches == 0
+            feed.position.move(feed.position.epoch, batches)
+        return True
 
     def rows(self) -> int:
         """The rows in this rank's largest batch."""
@@ -52,7 +133,7 @@ class Handle:
 
     def split_among(self, ranks: Ranks | None) -> None:
         """Ask for the split: among the caller's ranks, else among these, else among those found."""
-        self._loader._feed.reconfigure(self.config.split_among(ranks))
+        self._loader._split_among(ranks)
 
     def note_filler_handled(self) -> None:
         """The adapter keeps filler out of losses or metrics, so the loader need not warn of it."""

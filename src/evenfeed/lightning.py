@@ -1,18 +1,26 @@
-"""evenfeed under PyTorch Lightning."""
+"""evenfeed under Lightning, as either the `lightning` or the `pytorch_lightning` package."""
 
+import importlib
+import importlib.util
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+import torch.distributed
 from torch.utils._pytree import tree_leaves
 
+from evenfeed.distributed.ranks import group_ranks
 from evenfeed.errors import ConfigError, StateError
 from evenfeed.handle import Handle
 from evenfeed.loader import Loader
 
 __all__ = ["LoaderCheckpoint"]
 
+# Each package's Trainer accepts only callbacks that derive from its own class.
+_PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
+_INSTALLED = [module for name, module in _PACKAGES.items() if importlib.util.find_spec(name)]
+_CALLBACKS = [importlib.import_module(name).Callback for name in _INSTALLED or ["lightning"]]
 
-class LoaderCheckpoint(Callback):  # type: ignore[misc]
+
+class LoaderCheckpoint(*_CALLBACKS):  # type: ignore[misc]
     """Keeps the training loader's position in every checkpoint, and moves it from epoch to epoch.
 
     Lightning restores a loader's state from some checkpoints only, but a callback's from all.
@@ -31,18 +39,20 @@ class LoaderCheckpoint(Callback):  # type: ignore[misc]
         self._loaders: list[Loader] = []
         # Lightning loads these before the loaders exist.
         self._states: list[dict[str, Any]] | None = None
+        self._batch_index = -1
         if loader is not None:
-            _take_charge(loader)
+            Handle(loader).position.follows_sampler = False
             Handle(loader).split_among(None)
 
     def state_dict(self) -> dict[str, Any]:
-        states = [{"state": each.state_dict(), "index": each.index} for each in self._loaders]
-        return {"loaders": states if self._states is None else self._states}
+        if self._states is not None:
+            return {"loaders": self._states}
+        return {"loaders": [self._state_of(Handle(loader)) for loader in self._loaders]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._states = state_dict["loaders"]
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._loaders = self._find(trainer)
         states = self._states
         self._states = None
@@ -55,32 +65,54 @@ class LoaderCheckpoint(Callback):  # type: ignore[misc]
                 "load the weights alone, or resume once without this callback."
             )
         for loader, state in zip(self._loaders, states, strict=True):
-            loader.load_state_dict(state["state"])
-            # A state points to the start of an update, but Lightning goes on from within one.
-            handle = Handle(loader)
-            if 0 < state["index"] - loader.index < handle.config.micro_batches:
-                handle.position.move(loader.epoch, state["index"])
+            _load(Handle(loader), state)
+        fetcher = trainer.fit_loop._data_fetcher  # noqa: SLF001
+        if fetcher.length is None:
+            # Lightning has read a batch ahead already, from before the state was loaded.
+            iter(fetcher)
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         # With reload_dataloaders_every_n_epochs, new loaders go on where the old ones were.
         old = self._loaders
         self._loaders = self._find(trainer)
         for before, loader in zip(old, self._loaders, strict=False):
             if loader is not before:
-                loader.set_epoch(before.epoch)
+                Handle(loader).set_epoch(Handle(before).position.epoch)
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._batch_index = batch_idx
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         # A resume can reload the loaders and skip the epoch's hook.
         self._loaders = self._find(trainer)
         # Under limit_train_batches the epoch ends early, and a checkpoint may be saved next.
         if batch_idx + 1 >= trainer.num_training_batches:
-            for loader in self._loaders:
-                if loader.step is not None:
-                    loader.set_epoch(loader.step.epoch + 1)
+            for handle in map(Handle, self._loaders):
+                _, last = handle.last_steps
+                if last is not None:
+                    handle.set_epoch(last.epoch + 1)
 
-    def _find(self, trainer: Trainer) -> list[Loader]:
+    def _state_of(self, handle: Handle) -> dict[str, Any]:
+        state = {"state": handle.state(), "index": handle.position.index}
+        # Lightning reads one batch ahead of a loader that has no length.
+        trained, last = handle.last_steps
+        if trained is not None and last is not None and trained.index == self._batch_index:
+            is_ahead = (last.epoch, last.index) == (trained.epoch, trained.index + 1)
+            if is_ahead and not handle.has_shared_state:
+                state = {"state": handle.state(after=trained), "index": last.index}
+        ranks = group_ranks()
+        if ranks is None or ranks.world_size == 1 or not handle.has_state_per_rank:
+            return state
+        # Every rank builds the checkpoint, but only the first one's is written.
+        states: list[Any] = [None] * ranks.world_size
+        torch.distributed.all_gather_object(states, state)
+        return {"ranks": states}
+
+    def _find(self, trainer: Any) -> list[Loader]:
         found = [leaf for leaf in tree_leaves(trainer.train_dataloader) if isinstance(leaf, Loader)]
         if not found:
             raise ConfigError(
@@ -88,16 +120,18 @@ class LoaderCheckpoint(Callback):  # type: ignore[misc]
                 "with evenfeed.torch.DataLoader, or remove the callback."
             )
         for loader in found:
-            _take_charge(loader)
+            # Lightning's own epoch count is off by one after some resumes.
+            Handle(loader).position.follows_sampler = False
         return found
 
 
-def _take_charge(loader: Loader) -> None:
-    handle = Handle(loader)
-    if handle.has_state_per_rank:
-        raise ConfigError(
-            "Lightning reads ahead of a loader that has no length and saves only rank 0's state, "
-            "so a Stream cannot resume under it. Use a dataset with a length."
-        )
-    # Lightning's own epoch count is off by one after some resumes.
-    handle.position.follows_sampler = False
+def _load(handle: Handle, saved: dict[str, Any]) -> None:
+    if "ranks" in saved:
+        # If there are more ranks now, the loader says whether another one's state will do.
+        ranks = group_ranks()
+        saved = saved["ranks"][(0 if ranks is None else ranks.rank) % len(saved["ranks"])]
+    handle.load(saved["state"])
+    # A state points to the start of an update, but Lightning goes on from within one.
+    position = handle.position
+    if 0 < saved["index"] - position.index < handle.config.micro_batches:
+        position.move(position.epoch, saved["index"])

@@ -1,26 +1,26 @@
 """The loader: a feed of batches, and a position in it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from time import perf_counter
 from typing import Any, Literal, Self
 
 from evenfeed import checks
 from evenfeed.arrays import Ids
 from evenfeed.batchings.base import VariableBatching
 from evenfeed.config import Config
-from evenfeed.errors import ConfigError, warn
-from evenfeed.feeds.base import Feed
+from evenfeed.distributed.ranks import Ranks
+from evenfeed.errors import ConfigError, EmptyError, EvenfeedError, of_its_causes_type
+from evenfeed.feeds.base import EpochEnded, Feed
 from evenfeed.feeds.planned import PlannedFeed
+from evenfeed.feeds.sampled import SampledFeed
 from evenfeed.feeds.stream import StreamFeed
 from evenfeed.fetch.context import Context
+from evenfeed.passes import Passes, PassIterator
 from evenfeed.plan.batching import LastBatch
-from evenfeed.position import Pass
 from evenfeed.sources.base import as_source
+from evenfeed.sources.sampled import Sampled
 from evenfeed.sources.stream import as_stream
 from evenfeed.stats import Stats
 from evenfeed.step import Step, record_of
-
-_PEEKS_BEFORE_WARNING = 10
 
 
 class Loader:
@@ -116,33 +116,35 @@ class Loader:
     def _set_up(self, dataset: Any, config: Config, data: Any) -> None:
         """Every loader class's constructor ends here. `data` is what is read for `dataset`."""
         self._dataset = dataset
-        self._warned_of_abandoning = False
-        stream = as_stream(data)
-        self._feed: Feed
-        if stream is None:
-            self._feed = PlannedFeed(as_source(data), config)
-        else:
-            self._feed = StreamFeed(stream, config)
+        self._passes = Passes(open_feed(data, config))
+
+    @property
+    def _feed(self) -> Feed:
+        return self._passes.feed
 
     # Batches
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of the current epoch."""
-        return self._iterator(1, with_steps=False)
+        return self._iterate(1, with_steps=False, is_plain=True)
 
     def steps(self, epochs: int | None = 1) -> Iterator[tuple[Any, Step]]:
         """`(batch, step)` until `epochs` epochs have ended, the current one included."""
         count = None if epochs is None else checks.integer("epochs", epochs, 0)
-        return self._iterator(count, with_steps=True)
+        return self._iterate(count, with_steps=True, is_plain=False)
 
     def forever(self) -> Iterator[Any]:
         """Batches across epochs, without end."""
-        return self._iterator(None, with_steps=False)
+        return self._iterate(None, with_steps=False, is_plain=False)
 
     def peek(self) -> Any:
         """The next batch. The position stays where it is."""
         try:
             return self._current_feed().peek()
+        except EpochEnded:
+            raise EmptyError("There is no batch to look at. Check the data.") from None
+        except EvenfeedError as error:
+            raise of_its_causes_type(error) from error.__cause__
         finally:
             if not self._feed.position.is_in_pass:
                 self._feed.end_pass()
@@ -157,21 +159,20 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch of the next batch."""
-        self._follow_sampler()
+        self._follow_caller()
         return self._feed.position.epoch
 
     @property
     def index(self) -> int:
         """The next batch's index within its epoch."""
-        self._follow_sampler()
+        self._follow_caller()
         return self._feed.position.index
 
     def set_epoch(self, epoch: int) -> None:
         """Move to the start of `epoch`, unless the loader is in it already."""
         epoch = checks.integer("epoch", epoch, 0)
-        self._follow_sampler()
-        if self._feed.position.set_epoch(epoch):
-            self._feed.start_epoch(epoch)
+        self._follow_caller()
+        self._set_epoch(epoch)
 
     def seek(self, update: int) -> None:
         """Move to the start of an update."""
@@ -201,7 +202,7 @@ class Loader:
 
     def __len__(self) -> int:
         """Batches in a whole epoch, on every rank."""
-        return self._current_feed().plan().batches
+        return self._current_feed().count_batches()
 
     def __bool__(self) -> bool:
         return True
@@ -232,105 +233,40 @@ class Loader:
             f"at epoch {feed.position.epoch}, batch {feed.position.index}>"
         )
 
-    def _follow_sampler(self) -> None:
-        """A loader that has a sampler takes up the epoch that the caller has set on that."""
+    # A subclass may give the public names other meanings, so the loader itself uses these.
+
+    def _follow_caller(self) -> None:
+        """Take up what the caller has changed behind the loader's back, such as a sampler."""
 
     def _current_feed(self) -> Feed:
-        self._follow_sampler()
+        self._follow_caller()
         self._feed.refresh()
         return self._feed
 
-    def _iterator(self, epochs: int | None, *, with_steps: bool) -> "_Iterator":
-        return _Iterator(self, self._feed, self._begin_pass, epochs, with_steps=with_steps)
+    def _set_epoch(self, epoch: int) -> None:
+        if self._feed.position.set_epoch(epoch):
+            self._feed.start_epoch(epoch)
 
-    def _begin_pass(self) -> Pass:
-        feed = self._current_feed()
-        gave_up = feed.position.resolve_abandoned()
-        feed.end_pass()
-        feed.begin_pass()
-        shares_order = feed.ranks.world_size > 1 and feed.config.shuffle
-        if gave_up and shares_order and not self._warned_of_abandoning:
-            self._warned_of_abandoning = True
-            warn(
-                f"The last pass was left unfinished, so this one starts epoch {self.epoch}. All "
-                "ranks must do the same, or their samples will overlap. To be explicit, call "
-                "set_epoch on every rank; to go on with the old pass, keep its iterator."
-            )
-        if feed.position.peeks_in_a_row == _PEEKS_BEFORE_WARNING and feed.config.shuffle:
-            warn(
-                "next(iter(loader)) is taken for a look at the next batch, so it keeps giving the "
-                "same one. To draw batches one by one, keep one iterator: it = loader.forever()."
-            )
-        return feed.position.begin()
+    def _split_among(self, ranks: Ranks | None) -> None:
+        self._feed.reconfigure(self._feed.config.split_among(ranks))
+
+    def _prepare_pass(self) -> None:
+        self._current_feed()
+        self._passes.resolve_abandoned()
+
+    def _iterate(self, epochs: int | None, *, with_steps: bool, is_plain: bool) -> Iterator[Any]:
+        return PassIterator(
+            self._passes,
+            self._prepare_pass,
+            self.__len__,
+            epochs,
+            with_steps=with_steps,
+            is_plain=is_plain,
+        )
 
 
-class _Iterator:
-    """Takes batches from the feed and moves the position on.
-
-    It is not a generator, which an error would end: here the next call tries the batch again.
-    """
-
-    def __init__(
-        self,
-        loader: Loader,
-        feed: Feed,
-        begin_pass: Callable[[], Pass],
-        epochs: int | None,
-        *,
-        with_steps: bool,
-    ) -> None:
-        self._loader = loader
-        self._feed = feed
-        self._begin_pass = begin_pass
-        self._epochs = epochs
-        self._epochs_left = epochs
-        self._with_steps = with_steps
-        self._pass: Pass | None = None
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        feed = self._feed
-        if self._epochs_left == 0:
-            if self._pass is not None:
-                feed.position.keep(self._pass)
-                feed.watch.check()
-            raise StopIteration
-        if self._pass is None:
-            self._pass = self._begin_pass()
-        else:
-            feed.watch.check()
-
-        feed.position.require_current(self._pass)
-        asked = perf_counter()
-        try:
-            batch, step = feed.get()
-        except BaseException:
-            feed.position.keep(self._pass)
-            raise
-
-        record = record_of(step)
-        feed.last_step = step
-        feed.position.advance(self._pass, ends_epoch=record.is_last)
-        if record.real < record.rows:
-            feed.watch.filler_is_out = True
-        if record.is_last:
-            feed.end_pass()
-            if self._epochs_left is not None:
-                self._epochs_left -= 1
-        feed.meter.note_batch(asked, first=self._pass.handed_out == 1)
-        return (batch, step) if self._with_steps else batch
-
-    def __len__(self) -> int:
-        """The batches in as many whole epochs, for progress bars."""
-        if self._epochs is None:
-            raise TypeError("an endless iterator has no length")
-        return self._epochs * len(self._loader)
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __del__(self) -> None:
-        if self._pass is not None and self._pass is self._feed.position.current:
-            self._feed.end_pass()
+def open_feed(data: Any, config: Config) -> Feed:
+    if isinstance(data, Sampled):
+        return SampledFeed(data, config)
+    stream = as_stream(data)
+    return PlannedFeed(as_source(data), config) if stream is None else StreamFeed(stream, config)

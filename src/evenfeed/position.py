@@ -1,5 +1,6 @@
 """Where the loader is, and every rule by which that changes."""
 
+import copy
 from dataclasses import dataclass
 
 from evenfeed.errors import StateError, warn
@@ -31,6 +32,7 @@ class Position:
         self.index = 0
         self.current: Pass | None = None
         self.peeks_in_a_row = 0
+        self._failures = 0
         # It was loaded from a state, and nothing has been handed out since.
         self.restored = False
         # An adapter that moves the position itself turns `loader.sampler.set_epoch` off.
@@ -40,14 +42,18 @@ class Position:
     def is_in_pass(self) -> bool:
         return self.current is not None and self.current.open
 
-    def resolve_abandoned(self) -> bool:
+    def copy(self) -> "Position":
+        position = copy.copy(self)
+        position.current = copy.copy(self.current)
+        return position
+
+    def resolve_abandoned(self, most_peeks: float) -> bool:
         """Deal with an abandoned pass. Returns whether the rest of its epoch was given up."""
         peek = self._peek()
-        if peek is not None:
+        self.peeks_in_a_row = 0 if peek is None else self.peeks_in_a_row + 1
+        if peek is not None and self.peeks_in_a_row <= most_peeks:
             self._undo(peek)
-            self.peeks_in_a_row += 1
             return False
-        self.peeks_in_a_row = 0
         last = self.current
         self.current = None
         if last is None or not last.open or self.index == 0:
@@ -79,6 +85,18 @@ class Position:
         own.open = True
         own.repeats = False
         self.restored = False
+        self._failures = 0
+
+    def end_epoch(self, own: Pass) -> None:
+        """The data has run out, which was not known at its last batch."""
+        self._next_epoch()
+        self.restored = False
+        self.keep(own)
+
+    def count_failure(self) -> int:
+        """How often in a row the batch here has failed."""
+        self._failures += 1
+        return self._failures
 
     def keep(self, own: Pass) -> None:
         """The pass ended or failed rather than being abandoned, so the next goes on from here."""
@@ -88,7 +106,8 @@ class Position:
         """Returns whether this is a move to the start of another epoch."""
         peek = self._peek()
         if peek is not None and peek.epoch == epoch:
-            # A peek at this epoch stays a peek.
+            # A peek at this epoch stays a peek, however often the caller asks for that.
+            self.peeks_in_a_row = 0
             if self.epoch != epoch:
                 self._undo(peek)
             return False
@@ -112,10 +131,12 @@ class Position:
         self.index = index
         self.current = None
         self.restored = restored
+        self._failures = 0
 
     def _next_epoch(self) -> None:
         self.epoch += 1
         self.index = 0
+        self._failures = 0
 
     def _peek(self) -> Pass | None:
         """The current pass, if it is no more than `next(iter(loader))` so far."""

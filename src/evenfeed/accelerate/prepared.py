@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from accelerate import Accelerator
 
+from evenfeed import checks
 from evenfeed.accelerate import private
 from evenfeed.accelerate.gathering import gather_for_metrics
 from evenfeed.errors import warn
@@ -20,21 +21,27 @@ class Prepared:
         self.loader = loader
         # This counts the real samples of all ranks.
         self.samples_in_pass = 0
-        self._accelerator = accelerator
+        self.accelerator = accelerator
         self._handle = Handle(loader)
         self._progress = private.Progress(self._handle)
         self._was_synced = False
         self._warned = False
+        self.after_batch: Callable[[], None] | None = None
         private.replace_gather_for_metrics(accelerator, gather_for_metrics)
 
     def __iter__(self) -> Iterator[Any]:
-        return _Iterator(self.loader.steps(), self._next, self._leave, with_steps=False)
+        return self.iterate(1, with_steps=False, is_plain=True)
 
     def steps(self, epochs: int | None = 1) -> Iterator[tuple[Any, Step]]:
-        return _Iterator(self.loader.steps(epochs), self._next, self._leave, with_steps=True)
+        count = None if epochs is None else checks.integer("epochs", epochs, 0)
+        return self.iterate(count, with_steps=True, is_plain=False)
 
     def forever(self) -> Iterator[Any]:
-        return _Iterator(self.loader.steps(None), self._next, self._leave, with_steps=False)
+        return self.iterate(None, with_steps=False, is_plain=False)
+
+    def iterate(self, epochs: int | None, *, with_steps: bool, is_plain: bool) -> Iterator[Any]:
+        steps = self._handle.steps(epochs, is_plain=is_plain)
+        return _Iterator(steps, self._next, self._leave, with_steps=with_steps)
 
     # Checkpoint libraries look for these on the class, where `__getattr__` does not help.
 
@@ -45,7 +52,7 @@ class Prepared:
         self.loader.load_state_dict(state, resize)
 
     def __len__(self) -> int:
-        return len(self.loader)
+        return self._handle.count_batches()
 
     def __bool__(self) -> bool:
         return True
@@ -75,15 +82,17 @@ class Prepared:
         """Have `accumulate` and `gather_for_metrics` apply to this step's batch."""
         self._progress.step = step
         self._progress.end_of_dataloader = step.is_last
-        private.activate(self._accelerator, self._progress)
+        private.activate(self.accelerator, self._progress)
 
     def _next(self, steps: Iterator[tuple[Any, Step]], last: Step | None) -> tuple[Any, Step]:
-        accelerator = self._accelerator
+        accelerator = self.accelerator
         if last is None:
             self.samples_in_pass = 0
         else:
             self._check_window()
-        restored = self._handle.position.restored
+            if self.after_batch is not None:
+                self.after_batch()
+        restored = last is None and self._handle.position.restored
         try:
             batch, step = next(steps)
         except BaseException:
@@ -104,11 +113,11 @@ class Prepared:
     def _check_window(self) -> None:
         """This runs when the caller is done with a batch."""
         config = self._handle.config
-        began_window = self._was_synced and not self._accelerator.sync_gradients
+        began_window = self._was_synced and not self.accelerator.sync_gradients
         batch_is_update = config.batch_size is None and config.micro_batches == 1
         if began_window and batch_is_update and not self._warned:
             self._warned = True
-            steps = self._accelerator.gradient_accumulation_steps
+            steps = self.accelerator.gradient_accumulation_steps
             warn(
                 f"The accelerator accumulates {steps} of this loader's steps, so an update has "
                 f"more samples than its global batch. Give the loader micro_batches={steps}."
@@ -116,9 +125,9 @@ class Prepared:
 
     def _leave(self, last: Step | None) -> None:
         """An iterator has ended after `last`. A newer one may be in charge by now."""
-        if last is not None and last is self.loader.step:
+        if last is not None and last is self._progress.step:
             self._progress.step = None
-            private.deactivate(self._accelerator, self._progress)
+            private.deactivate(self.accelerator, self._progress)
 
 
 class _Iterator:

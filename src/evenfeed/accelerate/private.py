@@ -39,6 +39,14 @@ def active_progress(accelerator: Accelerator) -> Progress | None:
     return active if isinstance(active, Progress) else None
 
 
+def prepared_loaders(accelerator: Accelerator) -> list[Any]:
+    return list(accelerator._dataloaders)
+
+
+def prepared_schedulers(accelerator: Accelerator) -> list[Any]:
+    return list(accelerator._schedulers)
+
+
 def set_batches_accumulated(accelerator: Accelerator, count: int) -> None:
     accelerator.step = count
 

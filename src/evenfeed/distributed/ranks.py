@@ -13,6 +13,7 @@ class Ranks(NamedTuple):
 
 
 ALONE = Ranks(0, 1)
+LIGHTNING = frozenset({"lightning", "lightning_fabric", "pytorch_lightning"})
 
 
 class RankResolver:
@@ -48,11 +49,22 @@ def group_ranks() -> Ranks | None:
     return None if group is None else Ranks(group.get_rank(), group.get_world_size())
 
 
+def process_ranks() -> Ranks:
+    """For a loader that does not split, to which a wrong environment is no concern."""
+    try:
+        return group_ranks() or environment_ranks()
+    except ConfigError:
+        return ALONE
+
+
 def environment_ranks() -> Ranks:
     """What a launcher such as torchrun has announced; one process if it has not."""
     rank = os.environ.get("RANK")
     world_size = os.environ.get("WORLD_SIZE")
     if not world_size or (world_size == "1" and not rank):
+        return ALONE
+    # Lightning's own launcher sets no RANK, and makes the group before it uses a loader.
+    if not rank and "LOCAL_RANK" in os.environ and not LIGHTNING.isdisjoint(sys.modules):
         return ALONE
     if not (rank and rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size)):
         raise ConfigError(

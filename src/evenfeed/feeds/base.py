@@ -1,13 +1,14 @@
 """What a loader draws its batches from."""
 
+import copy
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 from evenfeed.arrays import Ids, ceil_div
 from evenfeed.config import Config
 from evenfeed.distributed.consistency import ConsistencyCheck
-from evenfeed.distributed.ranks import ALONE, RankResolver, group_ranks
+from evenfeed.distributed.ranks import ALONE, RankResolver, Ranks, group_ranks, process_ranks
 from evenfeed.encoding import from_text, to_text
 from evenfeed.errors import ConfigError, StateError, warn
 from evenfeed.feeds.seeds import Seeds
@@ -19,6 +20,10 @@ from evenfeed.position import Position
 from evenfeed.state import Notes, State
 from evenfeed.stats import Meter
 from evenfeed.step import MaskWatch, Step
+
+
+class EpochEnded(Exception):
+    """A feed has no batch at the position, and did not know that at the batch before."""
 
 
 class Feed(ABC):
@@ -35,8 +40,10 @@ class Feed(ABC):
         self.config = config
         self.position = Position()
         self.last_step: Step | None = None
-        # The loader sets this for each pass.
+        self.step_before_last: Step | None = None
+        # The loader sets these for each pass. `is_last` may take reading a batch ahead.
         self.reads_next_epoch = True
+        self.needs_is_last = True
         self.meter = Meter()
         self.watch = MaskWatch(seen=config.mask_key is not None)
         self._skip_limit = SkipLimit(config.max_skipped, self.meter.skipped)
@@ -44,7 +51,7 @@ class Feed(ABC):
         self._consistency = ConsistencyCheck(config.backend.group)
 
         self._resolver = RankResolver()
-        found = self._resolver.resolve(config.ranks)
+        found = self._find_ranks()
         # Until the split is asked for, the loader cannot be used and its ranks do not matter.
         self.ranks = found if config.may_split else ALONE
         self.seeds = Seeds(config)
@@ -56,7 +63,7 @@ class Feed(ABC):
         return self.config.split(self.ranks)
 
     def refresh(self) -> None:
-        ranks = self._resolver.resolve(self.config.ranks)
+        ranks = self._find_ranks()
         if ranks.world_size > 1 and not self.config.may_split:
             raise ConfigError(
                 f"This is rank {ranks.rank} of {ranks.world_size}, and batch_size alone does not "
@@ -66,6 +73,35 @@ class Feed(ABC):
             )
         self.ranks = ranks
         self._settle_seeds()
+
+    @property
+    def reads_all(self) -> bool:
+        """Whether no split was asked for, and this process reads everything as PyTorch would."""
+        return self.config.may_read_all and not self.config.may_split
+
+    def _find_ranks(self) -> Ranks:
+        return ALONE if self.reads_all else self._resolver.resolve(self.config.ranks)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_running": None}
+
+    def fork(self) -> Self:
+        """A feed at the same place, which has its own position and workers."""
+        feed = copy.copy(self)
+        feed.position = self.position.copy()
+        return feed
+
+    def take_over(self, old: "Feed") -> None:
+        """Go on after a feed of the same loader, which read the data in another way."""
+        old.close()
+        if self.config.choose_seed is not None:
+            self.seeds = old.seeds
+        self.meter = old.meter
+        self._skip_limit = SkipLimit(self.config.max_skipped, self.meter.skipped)
+        self.watch = old.watch
+        self.position.follows_sampler = old.position.follows_sampler
+        self.position.move(old.position.epoch, 0)
+        self.start_epoch(old.position.epoch)
 
     def reconfigure(self, config: Config) -> None:
         self.close()
@@ -90,12 +126,23 @@ class Feed(ABC):
     def _notes(self) -> Notes:
         """What any kind of state holds beyond the position."""
         notes = self.seeds.notes()
+        process = process_ranks()
+        if self._has_own_seeds() and process.world_size > 1:
+            notes["process"] = process.rank
         if self.config.stateful is not None:
             try:
                 notes["dataset"] = to_text([self.config.stateful.state_dict()], "dataset")
             except StateError as error:
                 warn(f"{error} The loader's state leaves it out.")
         return notes
+
+    def _has_own_seeds(self) -> bool:
+        return self.reads_all and self.config.choose_seed is not None
+
+    def _is_another_processes(self, notes: Notes) -> bool:
+        """Programs often load rank 0's state everywhere, which must not make all ranks alike."""
+        process = process_ranks().rank
+        return bool(notes.get("process", process) != process)
 
     def _restore_dataset(self, notes: Notes) -> None:
         if self.config.stateful is not None and "dataset" in notes:
@@ -112,6 +159,14 @@ class Feed(ABC):
     @abstractmethod
     def plan(self) -> Plan:
         """The current plan. A feed that has none raises TypeError."""
+
+    @abstractmethod
+    def count_batches(self) -> int:
+        """Those of a whole epoch. A feed that cannot tell raises TypeError."""
+
+    @abstractmethod
+    def is_at_last_batch(self) -> bool:
+        """Whether the epoch ends if the batch at the position is left out."""
 
     @abstractmethod
     def begin_pass(self) -> None: ...

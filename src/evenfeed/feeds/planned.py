@@ -1,55 +1,39 @@
 """The feed for data that is read by id: a plan, and an engine that makes its batches."""
 
-import math
-import os
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from evenfeed.arrays import Ids
 from evenfeed.config import Config
-from evenfeed.engine import open_engine
-from evenfeed.engine.autotune import AutoEngine, Tuner
-from evenfeed.engine.base import Engine
-from evenfeed.engine.transfer import DevicePrefetcher
-from evenfeed.errors import ConfigError, StateError
-from evenfeed.feeds.base import Feed
+from evenfeed.errors import ConfigError, EmptyError, StateError
+from evenfeed.feeds.base import EpochEnded
+from evenfeed.feeds.indexed import IndexedFeed
 from evenfeed.fetch.fetcher import PlanFetcher
 from evenfeed.plan.batching import FIXED, Batching, FixedBatches
 from evenfeed.plan.plan import BatchRecord, Plan, PlanPosition
+from evenfeed.plan.sharding import SamplerSharding
 from evenfeed.sources.base import LayoutRequest, Source
 from evenfeed.state import State, identity, read_notes, read_state, require_whole, write_state
-from evenfeed.step import Step
 
 
-class _Running(NamedTuple):
-    """What is made for the first batch. It serves one plan in one process."""
-
-    fetcher: PlanFetcher
-    engine: Engine
-    pid: int
-
-
-class PlannedFeed(Feed):
+class PlannedFeed(IndexedFeed[PlanFetcher]):
     """Keeps its plan true to what can change after a loader is built: the ranks and the length."""
 
     def __init__(self, source: Source, config: Config) -> None:
         super().__init__(config.split_among(None) if source.splits_ranks else config)
         self.source = source
         self._length = source.data_length()
-        self._running: _Running | None = None
         self._was_used = False
-        # Only a worker can time out or be set up, so then there must be some from the start.
-        needs_workers = config.timeout is not None or config.backend.sets_up_workers
-        tunes = config.num_workers == "auto" and not needs_workers
-        self._tuner = Tuner(config.most_workers) if tunes else None
-
         self._plan: Plan | None = None
-        if source.announce(self.ranks, are_given=config.ranks is not None):
+        if source.announce(self.ranks, are_given=config.ranks is not None) and not self._is_empty():
             self._plan = self._build_plan()
             self._consistency.announce(self.ranks, identity(self._plan))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_running": None}
+    def reconfigure(self, config: Config) -> None:
+        if _sizes_of(config) != _sizes_of(self.config) or (self.reads_all and config.may_split):
+            # A loader that was used before an adapter split it starts its epoch again.
+            self._plan = None
+            self.position.move(self.position.epoch, 0)
+        super().reconfigure(config)
 
     # The plan
 
@@ -66,7 +50,7 @@ class PlannedFeed(Feed):
         self._was_used = True
         return plan
 
-    def _build_plan(self) -> Plan:
+    def _build_plan(self, *, keeps_length: bool = False) -> Plan:
         config = self.config
         split = self.split
         length = self.source.data_length()
@@ -75,9 +59,12 @@ class PlannedFeed(Feed):
         request = LayoutRequest(self.seeds.order, config.shuffle, split, sizes, drops)
         layout = self.source.layout(request)
         if layout.samples == 0:
-            raise ConfigError("The dataset is empty. Check its path, split or filter.")
+            raise EmptyError("The dataset is empty. Check its path, split or filter.")
         if config.equal_shares:
             layout = layout._replace(samples=layout.samples - layout.samples % split.world_size)
+        if config.pads_ranks and config.batching is None:
+            sharding = SamplerSharding(layout.samples, split.world_size, strided=config.strided)
+            layout = layout._replace(sharding=sharding)
 
         config.check_split(split)
         positions = layout.sharding.positions_to_cut(layout.samples, drops=drops)
@@ -86,12 +73,30 @@ class PlannedFeed(Feed):
         if config.batching is not None and positions:
             order, batching = config.batching.lay_out(order, positions, config.last_batch)
         if not batching.steps_after(0):
-            raise ConfigError(
+            raise EmptyError(
                 f"Dropping the last batch leaves nothing: there are {length} sample(s) here and a "
                 f"step takes {batching.global_size}. Keep the last batch, or use a smaller one."
             )
-        self._length = length
+        if not keeps_length:
+            self._length = length
         return Plan(layout._replace(order=order), batching, split)
+
+    def _is_empty(self) -> bool:
+        """Whether the epoch has no batches. Where that is an error, the plan raises it."""
+        if not self.config.may_be_empty or self.position.index:
+            return False
+        if self._plan is None or self.source.data_length() != self._length:
+            try:
+                self._build_plan(keeps_length=True)
+            except EmptyError:
+                return True
+        return False
+
+    def count_batches(self) -> int:
+        return 0 if self._is_empty() else self.plan().batches
+
+    def is_at_last_batch(self) -> bool:
+        return self.position.index + 1 == self.count_batches()
 
     def _plan_for_other_ranks(self, old: Plan) -> Plan:
         new = self._build_plan()
@@ -123,7 +128,7 @@ class PlannedFeed(Feed):
     def describe(self) -> str:
         plan = self._plan
         if plan is None:
-            return f"a share of {len(self.source):,} samples"
+            return f"{'a share of ' * self.source.splits_ranks}{len(self.source):,} samples"
         most = "" if plan.batching.name == FIXED else "up to "
         return (
             f"{plan.order.length:,} samples in {plan.batches:,} batches, "
@@ -133,79 +138,34 @@ class PlannedFeed(Feed):
     # Batches
 
     def begin_pass(self) -> None:
-        self._check_plan()
-        self._consistency.compare_position(self.ranks, self.position.epoch, self.position.index)
-        if self._running is not None and not self._running.fetcher.start_pass():
-            self.close()
-
-    def get(self) -> tuple[Any, Step]:
-        batch, record, errors = self._fetch()
-        if self.config.skips:
-            self._skip_limit.note(record.real, errors)
-        return self._hand_out(batch, record)
+        if not self._is_empty():
+            self._check_plan()
+        super().begin_pass()
 
     def peek(self) -> Any:
         self._check_plan()
-        batch, record, _ = self._fetch()
-        return self._hand_out(batch, record)[0]
-
-    def end_pass(self) -> None:
-        # Workers that are not persistent go, and with them their copy of the dataset.
-        if self.config.num_workers and not self.config.persistent_workers:
-            self.close()
-
-    def close(self) -> None:
-        running = self._running
-        self._running = None
-        if running is not None:
-            running.engine.close()
+        return super().peek()
 
     def _fetch(self) -> tuple[Any, BatchRecord, dict[int, str]]:
         job = epoch, index = self.position.epoch, self.position.index
         plan = self._plan
-        if plan is None or index == 0 or self._resolver.group_appeared:
+        if plan is None or index == 0 or (self._resolver.group_appeared and not self.reads_all):
+            if self._is_empty():
+                raise EpochEnded
             plan = self.plan()
-        fetcher, engine, _ = self._run(plan)
+        fetcher = self._running_fetcher()
+        if fetcher is None or fetcher.plan is not plan:
+            reader = self.source.open(plan.order, self.config.backend.on_host())
+            fetcher = PlanFetcher(self._fetcher_config(), plan, reader)
+            self._start(fetcher, plan.batches)
         fetcher.last_epoch = epoch + self.reads_next_epoch
-        if self.config.uses_threads and not engine.ready(job):
-            with self._draw_check.while_waiting():
-                batch, notes = engine.get(job)
-        else:
-            batch, notes = engine.get(job)
-
-        record = plan.record(epoch, index, self.seeds.augmentation())
-        if notes is None:
-            return batch, record, {}
-        self.watch.seen |= notes.mask_seen
-        if notes.skipped is None:
-            return batch, record, {}
-        ids, draws, real, errors = notes.skipped
-        return batch, record.with_rows(ids, draws, real), errors
-
-    def _run(self, plan: Plan) -> _Running:
-        running = self._running
-        if running is not None and running.fetcher.plan is plan and running.pid == os.getpid():
-            return running
-        self.close()
-        config = self.config
-        costs = self.meter.costs
-        reader = self.source.open(plan.order, config.backend.on_host())
-        fetcher = PlanFetcher(self._fetcher_config(), plan, reader)
-        options = config.worker_options(range(config.most_workers))
-        engine: Engine
-        if self._tuner is None:
-            engine = open_engine(fetcher, options, costs)
-        else:
-            life = math.inf if config.persistent_workers else plan.batches
-            engine = AutoEngine(fetcher, options, costs, self._tuner, life)
-        if transfer := config.backend.open_transfer():
-            engine = DevicePrefetcher(engine, fetcher, transfer, costs)
-        self._running = _Running(fetcher, engine, os.getpid())
-        return self._running
+        return self._make(job, plan.record(epoch, index, self.seeds.augmentation()))
 
     # The position
 
     def state(self, after: BatchRecord | None) -> State:
+        if self._is_empty():
+            return {}
         plan = self.plan()
         epoch = self.position.epoch
         index = self.position.index
@@ -231,22 +191,15 @@ class PlannedFeed(Feed):
         any_seed = self.config.choose_seed is not None
         position, seed = read_state(state, plan, resize=resize, any_seed=any_seed)
 
-        before = self._fetcher_seeds()
-        self.seeds.adopt(seed, notes)
-        by_row = self.source.builds_batches and "whole_batches" not in notes
-        self.config = replace(self.config, seeds_batches_by_row=by_row)
-        if before != self._fetcher_seeds():
-            self.close()
+        if self._is_another_processes(notes):
+            seed = self.seeds.order
+        else:
+            by_row = self.source.builds_batches and "whole_batches" not in notes
+            self._adopt_seeds(seed, notes, by_row=by_row)
         if seed != plan.order.seed:
             plan = self._build_plan()
         self._plan = plan.resume(position)
         return _start_of(self._plan, position.update)
-
-    def _fetcher_seeds(self) -> object:
-        """What running workers would have to be told."""
-        if self._running is None:
-            return None
-        return self.seeds.augmentation(), self.config.seeds_batches_by_row
 
     def find(self, update: int) -> tuple[int, int]:
         return _start_of(self.plan(), update)
@@ -265,6 +218,10 @@ class PlannedFeed(Feed):
 def _start_of(plan: Plan, update: int) -> tuple[int, int]:
     epoch, step = plan.find(update)
     return epoch, step * plan.split.micro_batches
+
+
+def _sizes_of(config: Config) -> tuple[object, ...]:
+    return config.batch_size, config.global_batch_size, config.last_batch, config.strided
 
 
 def _steps_of(plan: Plan) -> tuple[object, ...]:

@@ -26,18 +26,27 @@ class RoundRobin:
     """
 
     def __init__(
-        self, shards: list[ShardEngine], position: StreamPosition, *, follows_cursors: bool
+        self,
+        shards: list[ShardEngine],
+        position: StreamPosition,
+        first_samples: dict[int, int],
+        *,
+        follows_cursors: bool,
     ) -> None:
-        """Without `follows_cursors`, a replacement worker reads on from `position`."""
+        """Without `follows_cursors`, a replacement worker reads on from `position`.
+
+        `first_samples` has the fingerprints that each shard has given in this epoch so far.
+        """
         self.position = position
         self._shards = shards
         self._follows_cursors = follows_cursors
         self._ahead: deque[Made] = deque()
         self._error: EvenfeedError | None = None
-        self._first_samples: dict[int, int] = {}
+        self._first_samples = first_samples
         # These are the shards that have not ended, each with its next job, in the order of turns.
         self._turns: deque[tuple[int, tuple[int, int]]] = deque()
         cursors = self._cursors()
+        self.final_states = [cursor.state if cursor.ended else None for cursor in cursors]
         for turn in range(len(shards)):
             shard = (position.turn + turn) % len(shards)
             fetcher, engine = shards[shard]
@@ -83,14 +92,17 @@ class RoundRobin:
         except EvenfeedError as error:
             self._error = error
             return
-        if made.info is None:
+        if isinstance(made.info, Cursor):
+            self.final_states[shard] = made.info.state
             return
         first = made.info.first_sample
         if first and self._first_samples.setdefault(shard, first) != first:
             self._error = _replay_differs(shard)
             return
         self._ahead.append(made)
-        if not made.info.after.ended:
+        if made.info.after.ended:
+            self.final_states[shard] = made.info.after.state
+        else:
             self._turns.append((shard, fetcher.after(job)))
             if self._follows_cursors:
                 fetcher.resume_point = (job[0], made.info.after)
@@ -105,9 +117,9 @@ class RoundRobin:
 
 def _replay_differs(shard: int) -> WorkerError:
     return WorkerError(
-        f"Worker {shard} died, and its replacement found other samples when it read the stream "
-        "again, so some would be lost and others repeated. Make the stream's order depend on its "
-        "epoch alone, or give it state_dict and load_state_dict. Go on with set_epoch."
+        f"After a failure, worker {shard} found other samples when it read the stream again, so "
+        "some would be lost and others repeated. Make the stream's order depend on its epoch "
+        "alone, or give it state_dict and load_state_dict. Go on with set_epoch."
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from evenfeed.arrays import Ids
+from evenfeed.arrays import Ids, ceil_div
 from evenfeed.config import Config
 from evenfeed.distributed.consistency import StreamCheck
 from evenfeed.distributed.ranks import Ranks
@@ -18,15 +18,15 @@ from evenfeed.engine.base import Made
 from evenfeed.engine.progress import Progress, Stage
 from evenfeed.errors import ConfigError, EvenfeedError, StateError, WorkerError, warn
 from evenfeed.feeds import stream_state
-from evenfeed.feeds.base import Feed
+from evenfeed.feeds.base import EpochEnded, Feed
 from evenfeed.feeds.round_robin import RoundRobin, ShardEngine, ShardEngines
 from evenfeed.feeds.stream_state import StreamPosition
 from evenfeed.fetch.base_fetcher import Rows
 from evenfeed.fetch.stream_fetcher import ShardBatch, StreamFetcher
-from evenfeed.fetch.stream_reader import Shard
+from evenfeed.fetch.stream_reader import Cursor, Shard
 from evenfeed.plan.plan import BatchRecord, constant
 from evenfeed.plan.seeds import Label
-from evenfeed.sources.stream import Stream, StreamOpener
+from evenfeed.sources.stream import Stream, StreamOpener, opener_of
 from evenfeed.state import State, read_notes
 from evenfeed.step import Step
 
@@ -60,7 +60,7 @@ class StreamFeed(Feed):
                 "A Stream does not know its samples ahead, so its steps cannot vary in size. Use "
                 "global_batch_size, or a dataset that can be read by id."
             )
-        self._source = StreamOpener(stream)
+        self._source = opener_of(stream)
         self._source.check_workers(config.num_workers, are_threads=config.uses_threads)
         super().__init__(config.split_among(None) if self._source.is_presplit else config)
         self.meter.costs.workers = config.num_workers
@@ -72,13 +72,29 @@ class StreamFeed(Feed):
         self._update: _Update | None = None
         self._filler_sample: list[Any] = []
         self._check = StreamCheck()
+        self._first_samples: dict[int, int] = {}
+        # These are the states in which a bare dataset's copies ended their last epoch.
+        self._carried: tuple[Cursor, ...] = ()
         self._running: ShardEngines | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_running": None}
 
     def plan(self) -> NoReturn:
         raise TypeError("A loader over a Stream has no length, and no ids known ahead.")
+
+    def count_batches(self) -> int:
+        length = self._source.length(self.ranks)
+        if length is None:
+            self.plan()
+        size = self.config.step_sizes(self.split)[0]
+        steps = length // size if self.config.last_batch == "drop" else ceil_div(length, size)
+        return steps * self.config.micro_batches
+
+    def is_at_last_batch(self) -> bool:
+        """An iterator that has raised cannot be trusted to go on."""
+        return True
+
+    def reconfigure(self, config: Config) -> None:
+        self._source.check_workers(config.most_workers, are_threads=config.uses_threads)
+        super().reconfigure(config)
 
     def find(self, update: int) -> NoReturn:
         raise ConfigError(
@@ -139,20 +155,25 @@ class StreamFeed(Feed):
 
     def _assemble(self, *, together: bool) -> _Update:
         """The update at the position. Without `together`, as far as this rank alone can tell."""
-        if self._resolver.group_appeared:
+        if self._resolver.group_appeared and not self.reads_all:
             self._join_group()
         position = self._stream_position()
         parts = self.config.micro_batches
         drops = self.config.last_batch == "drop"
         # A rank takes part in an update if it has this many batches.
         needed = parts if drops else 1
-        turns, taken, found = self._look(position, parts, parts + needed)
+        # A bare dataset may depend on the training, so it is not read ahead.
+        is_lazy = self._source.is_bare and not self.needs_is_last
+        turns, taken, found = self._look(position, parts, parts if is_lazy else parts + needed)
+        if self._source.is_bare and not found:
+            self._end_epoch(turns)
+            raise EpochEnded
 
         samples = sum(info.real + len(info.skipped) for _, info in taken)
-        for _, info in taken:
+        for _, info in [] if self._source.is_bare else taken:
             self._check.note(info.shard if self._source.splits_workers else 0, info.first_sample)
         first_sample = 0 if self._source.splits_ranks else self._check.of_first_part()
-        counts = [samples, found >= needed, found >= parts + needed, first_sample]
+        counts = [samples, found >= needed, is_lazy or found >= parts + needed, first_sample]
         table = self._gather(counts) if together else [counts]
         sizes, have_this, have_next, first_samples = zip(*table, strict=True)
         self._check.compare(first_samples)
@@ -196,8 +217,12 @@ class StreamFeed(Feed):
         self._check.forget()
         if position.step == 0:
             self._skip_limit.forget_ids()
+            self._first_samples = {}
         running.turns = RoundRobin(
-            running.shards, position, follows_cursors=self._source.state_is_exact
+            running.shards,
+            position,
+            self._first_samples,
+            follows_cursors=self._source.state_is_exact,
         )
         return running.turns
 
@@ -206,7 +231,19 @@ class StreamFeed(Feed):
         assert running.turns is not None
         running.turns.advance(len(update.parts), update.bookmark.after)
         if update.bookmark.after.epoch != update.bookmark.before.epoch:
-            running.turns = None
+            self._end_epoch(running.turns)
+
+    def _end_epoch(self, turns: RoundRobin) -> None:
+        self._carried = self._carried_by(turns)
+        self._ensure_running().turns = None
+
+    def _carried_by(self, turns: RoundRobin) -> tuple[Cursor, ...]:
+        """Workers that are not persistent begin each epoch with a fresh copy."""
+        is_kept = self.config.persistent_workers or not self.config.num_workers
+        states = turns.final_states
+        if not is_kept or all(state is None for state in states):
+            return ()
+        return tuple(Cursor(state=state) for state in states)
 
     def _gather(self, counts: list[int]) -> list[list[int]]:
         if self.ranks.world_size == 1:
@@ -321,8 +358,19 @@ class StreamFeed(Feed):
                 raise ConfigError("after must be a Step of this loader.")
             ends_update = (after.batch_index + 1) % after.split.micro_batches == 0
             position = after.bookmark.after if ends_update else after.bookmark.before
+        if self._source.is_bare:
+            position = self._bare_position(position)
         owner = {**self._identity(), "rank": self.ranks.rank}
         return stream_state.write(owner, position, self._notes())
+
+    def _bare_position(self, position: StreamPosition) -> StreamPosition:
+        """A bare stream has not looked whether its last batch ended the epoch, so this does."""
+        if position.step == 0:
+            return position._replace(cursors=position.cursors or self._carried)
+        turns = self._running and self._running.turns
+        if not turns or turns.position is not position or turns.look(0, 1)[1]:
+            return position
+        return StreamPosition(position.epoch + 1, 0, position.update, 0, self._carried_by(turns))
 
     def load(self, state: object, *, resize: bool) -> tuple[int, int]:
         owner = {**self._identity(), "rank": self.ranks.rank}
@@ -330,7 +378,18 @@ class StreamFeed(Feed):
         position, seed = stream_state.read(state, owner, resize=resize, any_seed=any_seed)
         notes = read_notes(state)
         self.seeds.check(notes)
-        self.seeds.adopt(seed, notes)
+        if not self._is_another_processes(notes):
+            self.seeds.adopt(seed, notes)
+        elif position.cursors:
+            raise StateError(
+                f"This is the state of rank {notes['process']}'s stream. Save and load one state "
+                "for each rank."
+            )
+        if len(position.cursors) not in (0, max(self.config.most_workers, 1)):
+            position = position._replace(cursors=())
+        if self._source.is_bare and position.step and not self._source.state_is_exact:
+            warn("This dataset's state forgets its shuffle buffer, so those samples are lost.")
+        self._first_samples = {}
         self._known = [position]
         return position.epoch, position.step * self.config.micro_batches
 
@@ -349,7 +408,8 @@ class StreamFeed(Feed):
     def _identity(self) -> State:
         self.config.check_split(self.split, "Stream")
         buffer = self._source.shuffle_buffer
-        return stream_state.identity(self.config, self.split, self.seeds.order, buffer)
+        identity = stream_state.identity(self.config, self.split, self.seeds.order, buffer)
+        return {**identity, "source": "stream, read whole"} if self._source.is_bare else identity
 
     def _announce(self) -> None:
         self._consistency.announce(self.ranks, {**self._identity(), **self._source.identity()})

@@ -103,7 +103,8 @@ class BaseFetcher(Producer):
     def _collate(self, samples: Any, rows: Rows) -> Any:
         rows.progress.enter(Stage.COLLATING)
         if self._config.collate_fn is not None:
-            return self._call("collate_fn", self._config.collate_fn, rows, samples)
+            given = samples[0] if self._config.unbatched else samples
+            return self._call("collate_fn", self._config.collate_fn, rows, given)
         _require_sample_list(samples, rows.ids)
         try:
             return self._backend.collate(samples, rows.allocate)

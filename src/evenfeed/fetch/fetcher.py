@@ -43,7 +43,7 @@ class Fetcher(BaseFetcher):
 
     def __init__(self, config: Config, split: Split, reader: Reader) -> None:
         super().__init__(config, split)
-        self._reader = reader
+        self._reader = reader.sample_by_sample() if config.unbatched else reader
         self._watch = MaskWatch()
         self._epoch_followers = wrappers.epoch_followers(reader.dataset)
         self._calls_by_script = self._count_calls_by_script()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed.arrays import Allocate, Ids
+from evenfeed.arrays import Allocate, Array, Ids
 from evenfeed.engine.progress import Progress, Stage
 from evenfeed.errors import ConfigError, SampleError, WorkerError
 from evenfeed.fetch.backend import Backend, cell
@@ -38,8 +38,9 @@ class Reader:
     other dataset is read through `__getitems__` if it has that, or else sample by sample.
     """
 
-    def __init__(self, dataset: Any, backend: Backend) -> None:
-        is_indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    def __init__(self, dataset: Any, backend: Backend, *, needs_length: bool = True) -> None:
+        has_length = hasattr(dataset, "__len__") or not needs_length
+        is_indexable = has_length and hasattr(dataset, "__getitem__")
         if not is_indexable or isinstance(dataset, str | bytes | type):
             raise ConfigError(
                 f"A {type(dataset).__name__} is not a dataset that can be read by id. Pass an "
@@ -54,7 +55,7 @@ class Reader:
         self._backend = backend
         self._reads_many = isinstance(dataset, BatchDataset) or backend.reads_many(dataset)
         self.builds_batches = builds_batches(dataset)
-        self._renumberings: tuple[Callable[[Ids], Ids], ...] = ()
+        self._renumberings: tuple[Callable[[Ids], Array], ...] = ()
 
     def __len__(self) -> int:
         if self.has_columns:
@@ -65,10 +66,21 @@ class Reader:
         """A dataset that a sampler indexes need not have one."""
         return len(self) if isinstance(self.dataset, Sized) else None
 
-    def through(self, renumber: Callable[[Ids], Ids]) -> "Reader":
-        """A reader for other ids, which `renumber` turns into those of this one."""
+    def through(self, renumber: Callable[[Ids], Array]) -> "Reader":
+        """A reader for other ids, which `renumber` turns into the keys of this one."""
+        return self._with(_renumberings=(renumber, *self._renumberings))
+
+    def sample_by_sample(self) -> "Reader":
+        """A reader that uses neither a gather nor `__getitems__`."""
+        return self._with(gathers=False, builds_batches=False, _reads_many=False)
+
+    def without_columns(self) -> "Reader":
+        """A reader that gives the dataset itself each key, whatever that is."""
+        return self._with(gathers=False, has_columns=False)
+
+    def _with(self, **changes: Any) -> "Reader":
         reader = copy.copy(self)
-        vars(reader)["_renumberings"] = (renumber, *self._renumberings)
+        vars(reader).update(changes)
         return reader
 
     def gather(self, ids: Ids, allocate: Allocate) -> Any:

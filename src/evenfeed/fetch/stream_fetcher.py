@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,7 +17,8 @@ from evenfeed.engine.progress import Costs, Progress, Stage
 from evenfeed.errors import ConfigError, SampleError
 from evenfeed.fetch.backend import Worker, set_torch_worker_info
 from evenfeed.fetch.base_fetcher import BaseFetcher, Rows, with_filler
-from evenfeed.fetch.seeding import NoSeeding, Seeding, T
+from evenfeed.fetch.generators import global_generators
+from evenfeed.fetch.seeding import NoSeeding, PrivateGenerators, Seeding, T
 from evenfeed.fetch.skipping import MOST_SUBSTITUTES_TRIED, first_line, none_to_fill_with
 from evenfeed.fetch.stream_reader import Cursor, Shard, ShardReader
 from evenfeed.plan.permutation import permute
@@ -40,7 +42,7 @@ class StreamFetcher(BaseFetcher):
 
     It keeps the stream open from one job to the next. Otherwise it opens the stream at
     `resume_point`, and reads on to the job's block. The trainer keeps that point up to date, so a
-    replacement worker inherits a recent one. A job past the shard's end gives `Made(None, None)`.
+    replacement worker inherits a recent one. A job past the shard's end gives only its last cursor.
     """
 
     is_sequential = True
@@ -85,7 +87,7 @@ class StreamFetcher(BaseFetcher):
         order = self._order_of(reader)
         chosen = order[within * shard.rows : (within + 1) * shard.rows]
         if reader.start.block < block or not len(chosen):
-            return Made(None, None)
+            return Made(None, reader.end if reader.end.ended else Cursor(ended=True))
 
         # An id is a sample's place in its shard, interleaved with the other shards of all ranks.
         shards = shard.ranks.world_size * shard.workers.world_size
@@ -114,6 +116,9 @@ class StreamFetcher(BaseFetcher):
         return self._seeding.run_seeded(work, self._seed, epoch, stage, owned=True)
 
     def _worker_seed(self, epoch: int) -> int:
+        if self.shard.source.is_bare:
+            # Datasets find the seed that all workers share as `info.seed - info.id`.
+            return (derive_key(self._seed, epoch, Label.WORKER) >> 2) + self.shard.workers.rank
         place = (self.shard.ranks.rank, self.shard.workers.rank)
         return derive_key(self._seed, epoch, *place, Label.WORKER) >> 2
 
@@ -123,6 +128,8 @@ class StreamFetcher(BaseFetcher):
         worker = Worker(*self.shard.workers_to_split, self._worker_seed(epoch))
         self._worker_epoch = epoch
         self._enter_process(worker, source.dataset)
+        if source.is_bare:
+            self._seeding = Seeding(self._seed, borrowed=True)
         if source.needs_worker_info:
             set_torch_worker_info(worker, source.dataset)
 
@@ -135,7 +142,7 @@ class StreamFetcher(BaseFetcher):
                     self._enter_epoch(epoch)
                 resume_epoch, cursor = self.resume_point
                 is_usable = resume_epoch == epoch and cursor.block <= block
-                reader = self._reader = ShardReader(self.shard, epoch, self._seeding, self._seed)
+                reader = self._reader = self._new_reader(epoch)
                 reader.open(cursor if is_usable else Cursor())
             reader.read_to(block, progress)
         except BaseException:
@@ -143,6 +150,13 @@ class StreamFetcher(BaseFetcher):
             raise
         self._next_number = number + 1
         return reader
+
+    def _new_reader(self, epoch: int) -> ShardReader:
+        # A worker's own generators are the dataset's to use, and the trainer's are not.
+        seeds = {generator.name: self._seed for generator in global_generators()}
+        is_in_trainer = not self._config.num_workers
+        run = PrivateGenerators(seeds, epoch, Label.READ).run if is_in_trainer else operator.call
+        return ShardReader(self.shard, epoch, self._seeding, self._seed, run)
 
     def _order_of(self, reader: ShardReader) -> Ids:
         """The order in which the current block's samples are handed out."""

@@ -38,6 +38,7 @@ class StreamSource(Protocol):
     splits_workers: bool
     needs_worker_info: bool
     shuffle_buffer: int
+    is_bare: bool  # It is read as PyTorch reads it.
 
     def open(
         self, ranks: Ranks, workers: Ranks, epoch: int, seed: int | None, state: Any
@@ -94,11 +95,17 @@ class Shard:
 class ShardReader:
     """An open stream and its current block.
 
-    The global generators are seeded for each block, so that a resume draws the same numbers.
+    The global generators are seeded for each block, so that a resume draws the same numbers. A
+    bare dataset may seed them itself, so for that one they simply go on until it has a state.
     """
 
     def __init__(
-        self, shard: Shard, epoch: int, seeding: NoSeeding, augmentation_seed: int
+        self,
+        shard: Shard,
+        epoch: int,
+        seeding: NoSeeding,
+        augmentation_seed: int,
+        run_unseeded: Callable[[Callable[[], Any]], Any],
     ) -> None:
         self.epoch = epoch
         self.samples: list[Any] = []
@@ -109,6 +116,7 @@ class ShardReader:
         self.first_sample = 0
         self._shard = shard
         self._seeding = seeding
+        self._run_unseeded = run_unseeded
         # Ranks that pick from the same samples must draw alike, and they share the order's seed.
         self._seed = augmentation_seed if shard.source.splits_ranks else shard.seed
         self._closing = contextlib.ExitStack()
@@ -140,33 +148,51 @@ class ShardReader:
 
     def _open(self) -> OpenStream:
         shard = self._shard
-        seed = shard.seed if shard.shuffle else None
+        seed = shard.seed if shard.shuffle or shard.source.is_bare else None
         state = self.end.state
         opening = shard.source.open(shard.ranks, shard.workers_to_split, self.epoch, seed, state)
         stream = self._closing.enter_context(opening)
-        if state is not None:
+        if state is not None and self.end.block == 0 and shard.source.is_bare:
+            return self._open_next_epoch(stream)
+        if state is not None or shard.source.is_bare:
             return stream
         # A generator may shuffle its files before its first sample. Seeded here, it does so
         # alike in all shards.
         first = list(itertools.islice(stream.samples, 1))
-        self.first_sample = 1 + (derive_key(_describe(first)) >> 2)
+        self.first_sample = _fingerprint(first)
         return stream._replace(samples=itertools.chain(first, stream.samples))
+
+    def _open_next_epoch(self, stream: OpenStream) -> OpenStream:
+        """The state is from the end of the last epoch, and some datasets go back to that end."""
+        first = list(itertools.islice(stream.samples, 1))
+        if first:
+            return stream._replace(samples=itertools.chain(first, stream.samples))
+        self._closing.close()
+        self.end = Cursor()
+        return self._open()
 
     def _read_block(self) -> Cursor:
         rows = self._shard.rows
         own, stride = self._shard.stride
+        is_bare = self._shard.source.is_bare
         self.samples = []
         for number in range(self._shard.block_batches * stride):
             batch = list(itertools.islice(self._stream.samples, rows))
             if number % stride == own:
                 self.samples += batch
+            if is_bare and self.start.block == 0:
+                self.first_sample = _fingerprint(batch[:1])
             if len(batch) < rows:
-                return Cursor(ended=True)
+                # What a bare dataset carries into its next epoch is part of a state.
+                return Cursor(state=self._stream.state() if is_bare else None, ended=True)
         return Cursor(self.start.block + 1, 0, self._stream.state())
 
     def _run(self, work: Callable[[], T], seed: int, stage: str) -> T:
         shard = self._shard
         try:
+            if shard.source.is_bare and (self.end.block == 0 or self.end.state is None):
+                result: T = self._run_unseeded(work)
+                return result
             return self._seeding.run_seeded(work, seed, self.epoch, stage)
         except Exception as error:
             read = self.end.block * shard.block_batches * shard.rows
@@ -179,11 +205,15 @@ class ShardReader:
             ) from error
 
 
-def _describe(value: Any, depth: int = 8) -> str:
+def _fingerprint(samples: list[Any]) -> int:
+    return 1 + (derive_key(describe_value(samples)) >> 2)
+
+
+def describe_value(value: Any, depth: int = 8) -> str:
     """A text that is equal for equal samples in any process, which a pickle is not."""
     parts = tree.children(value) if depth else None
     if parts is not None:
-        pairs = [(str(key), _describe(part, depth - 1)) for key, part in parts.items()]
+        pairs = [(str(key), describe_value(part, depth - 1)) for key, part in parts.items()]
         return str(derive_key(ascii(sorted(pairs))))
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor) and value.layout is torch.strided:

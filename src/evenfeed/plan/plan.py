@@ -18,10 +18,10 @@ import numpy as np
 
 from evenfeed.arrays import Array, Ids, clamp
 from evenfeed.errors import ConfigError
-from evenfeed.plan.batching import FIXED, Batching, Span
+from evenfeed.plan.batching import FIXED, Batching, FixedBatches, Span
 from evenfeed.plan.order import Order
 from evenfeed.plan.seeds import Label, derive_key, hash_counters, to_uniform
-from evenfeed.plan.sharding import Sharding, Split
+from evenfeed.plan.sharding import SamplerSharding, Sharding, Split
 
 # Ids are computed for a chunk of steps at once, which spreads NumPy's cost per call.
 _CHUNK_ROWS = 8192
@@ -107,7 +107,7 @@ class Plan:
         # In the commonest plan, all steps but the last are full and alike, which is much quicker.
         is_regular = (
             batching.name == FIXED
-            and type(self.sharding) is Sharding
+            and type(self.sharding) in (Sharding, SamplerSharding)
             and batching.global_size % split.divisor == 0
         )
         self._regular_steps = self.steps - 1 if is_regular else 0
@@ -249,6 +249,12 @@ class Plan:
     def from_start(self) -> "Plan":
         """This plan as it would be had it never been resized."""
         return Plan(self.layout, self.batching, self.split)
+
+    def keeping_last(self) -> "Plan":
+        """This plan of fixed batches, with the samples that it would drop."""
+        positions = self.sharding.positions_to_cut(self.layout.samples, drops=False)
+        batching = FixedBatches(positions, self.batching.global_size, "short")
+        return Plan(self.layout, batching, self.split)
 
     def _offset(self, epoch: int, step: int) -> int:
         if epoch == self.origin.epoch:

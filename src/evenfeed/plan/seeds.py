@@ -45,6 +45,7 @@ class Label:
     TRANSFORM = "transform"
     BATCH = "batch"
     SET_EPOCH = "set_epoch"
+    SAMPLER = "sampler"
     WORKER = "worker"
     WORKER_OF_RANK = "rank {}"
     WORKER_OF_HOST = "host {}"

@@ -114,3 +114,36 @@ class Sharding:
     def step_positions(self, span: Span) -> Ids:
         """The positions of all real rows, in the order of the ranks."""
         return np.arange(span.start, span.start + span.size, dtype=np.int64)
+
+
+class SamplerSharding(Sharding):
+    """Deals positions as PyTorch's DistributedSampler does.
+
+    That pads the epoch to a multiple of the ranks before a short last batch is dropped. If
+    `strided`, rank r has the rows r, r + world_size and so on, and filler is the epoch's start.
+    """
+
+    def __init__(self, samples: int, world_size: int, *, strided: bool) -> None:
+        self._samples = samples
+        self._world_size = world_size
+        self._strided = strided
+
+    def positions_to_cut(self, samples: int, *, drops: bool) -> int:
+        return ceil_div(samples, self._world_size) * self._world_size if drops else samples
+
+    def rows(self, span: Span, split: Split) -> RankRows:
+        rows = super().rows(self._without_padding(span), split)
+        if not self._strided:
+            return rows
+        return rows._replace(real=ceil_div(rows.global_size - split.rank, split.world_size))
+
+    def positions(self, span: Span, split: Split, per_batch: int, rows: Ids) -> Ids:
+        if self._strided:
+            return (span.start + rows * split.world_size + split.rank) % self._samples
+        return super().positions(self._without_padding(span), split, per_batch, rows)
+
+    def step_positions(self, span: Span) -> Ids:
+        return super().step_positions(self._without_padding(span))
+
+    def _without_padding(self, span: Span) -> Span:
+        return span._replace(size=min(span.size, self._samples - span.start))

@@ -35,8 +35,6 @@ class Source(ABC):
 
     # Each rank can read only some samples, so the source asks for the split by itself.
     splits_ranks = False
-    # A PyTorch sampler may give the settings for the source's order.
-    takes_sampler = False
     # This ends the error for a wrapper that cannot hold this source.
     wrapping_advice = "Give it to the loader as it is."
 
@@ -79,8 +77,6 @@ class Source(ABC):
 
 class Indexed(Source):
     """A plain dataset, of which every rank can read every sample."""
-
-    takes_sampler = True
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
@@ -129,8 +125,10 @@ def as_source(dataset: Any) -> Source:
     return Indexed(dataset)
 
 
-def takes_sampler(dataset: Any) -> bool:
-    return not isinstance(dataset, Wrapper) and as_source(dataset).takes_sampler
+def has_own_order(dataset: Any) -> bool:
+    """Whether this is a source or a stream of evenfeed's, to which no sampler can be applied."""
+    is_view_of_source = isinstance(dataset, View) and dataset.source is not None
+    return is_view_of_source or isinstance(dataset, Source | Wrapper)
 
 
 def unwrap(dataset: Any) -> Any:

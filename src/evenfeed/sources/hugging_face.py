@@ -1,6 +1,8 @@
 """What a stream needs to know of a Hugging Face `IterableDataset`, private members included."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from evenfeed.distributed.ranks import Ranks
@@ -45,6 +47,20 @@ def share_of(dataset: Any, ranks: Ranks) -> Any:
     from datasets.distributed import split_dataset_by_node
 
     return split_dataset_by_node(dataset, ranks.rank, ranks.world_size)
+
+
+@contextlib.contextmanager
+def resuming(dataset: Any, workers: Ranks, *, has_state: bool) -> Iterator[None]:
+    """For one iteration of any dataset. Hugging Face's would start every later one there too."""
+    if not (has_state and is_hugging_face(dataset)):
+        yield
+        return
+    share_of_worker(dataset, workers)
+    try:
+        yield
+    finally:
+        dataset._starting_state_dict = None
+        vars(dataset).pop("_prepare_ex_iterable_for_iteration", None)
 
 
 def share_of_worker(dataset: Any, workers: Ranks) -> Any:

@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import importlib.util
+import inspect
+import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 from evenfeed import checks
@@ -32,6 +34,8 @@ class Stream(Wrapper):
 
     # Predictions are matched to samples by position, so evaluation must not split by files.
     keeps_order = False
+    # A trainer that counts its steps itself has no use for the dataset's length.
+    uses_length = True
 
     def __init__(
         self,
@@ -46,7 +50,9 @@ class Stream(Wrapper):
                 f"Stream needs an iterable of samples, not a {type(dataset).__name__}. Pass one "
                 "split of a dataset, or give a dataset with a length to the loader as it is."
             )
-        if isinstance(dataset, Iterator) and not has_state(dataset):
+        # A class that is written in Python may well rewind in its __iter__.
+        may_rewind = inspect.isfunction(type(dataset).__iter__) or has_state(dataset)
+        if isinstance(dataset, Iterator) and not may_rewind:
             raise ConfigError(
                 f"A {type(dataset).__name__} can be read only once, so it can give no second epoch "
                 "and no resume. Pass an object whose __iter__ starts from the beginning."
@@ -60,20 +66,39 @@ class Stream(Wrapper):
         return f"Stream({self.dataset!r})"
 
 
+class BareStream(Stream):
+    """An `IterableDataset` that is read as PyTorch reads it: whole, by each worker of each rank.
+
+    `prepare(dataset, workers, seed)` runs before each iteration.
+    """
+
+    def __init__(self, dataset: Iterable[Any], prepare: Callable[[Any, Ranks, int], None]) -> None:
+        self.dataset = dataset
+        self.prepare = prepare
+        self.presplit = False
+        self.splits_workers = True
+        self.shuffle_buffer = 1
+
+
 def as_stream(dataset: Any, *, wraps_iterables: bool = False) -> Stream | None:
     """`dataset` if it is a stream. With `wraps_iterables`, so is whatever cannot be read by id."""
     if isinstance(dataset, Stream):
         return dataset
     if not wraps_iterables or isinstance(dataset, Source):
         return None
-    torch_iterable = getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())
-    if isinstance(dataset, torch_iterable) or not hasattr(dataset, "__getitem__"):
+    if _is_torch_iterable(dataset) or not hasattr(dataset, "__getitem__"):
         return Stream(dataset)
     return None
 
 
+def opener_of(stream: Stream) -> "StreamOpener":
+    return BareOpener(stream) if isinstance(stream, BareStream) else StreamOpener(stream)
+
+
 class StreamOpener:
     """One loader's access to a `Stream`. It remembers the dataset's state at the start."""
+
+    is_bare = False
 
     def __init__(self, stream: Stream) -> None:
         dataset = self.dataset = stream.dataset
@@ -96,8 +121,14 @@ class StreamOpener:
             )
         # Not every dataset rewinds itself, and none does after a pass that was cut short.
         rewinds = has_state(dataset) and not self._is_hugging_face
-        self._start = copy.deepcopy(dataset.state_dict()) if rewinds else None
+        self._start = copy.deepcopy(_state_if_any(dataset)) if rewinds else None
         self._openings = 0
+        self._has_length = stream.uses_length and _is_torch_iterable(dataset)
+
+    def length(self, ranks: Ranks) -> int | None:
+        """The samples of all ranks, if an `IterableDataset` tells them."""
+        is_known = self._has_length and not (self.splits_ranks and ranks.world_size > 1)
+        return len(self.dataset) if is_known and isinstance(self.dataset, Sized) else None
 
     def identity(self) -> dict[str, str]:
         """What the dataset itself must have alike on all ranks."""
@@ -141,14 +172,7 @@ class StreamOpener:
         self._openings += 1
         opening = self._openings
         try:
-            dataset = self._prepare(ranks, workers, epoch, seed)
-            dataset_state, iterator_state = copy.deepcopy(state or (None, None))
-            if dataset_state is not None:
-                dataset.load_state_dict(dataset_state)
-            iterator: Any = iter(dataset)
-            if iterator_state is not None:
-                iterator.load_state_dict(iterator_state)
-            yield OpenStream(iterator, lambda: _state_of(dataset, iterator))
+            yield _open_at(self._prepare(ranks, workers, epoch, seed), state)
         finally:
             # The next loader over the dataset must find its start, unless a newer reader has it.
             if opening == self._openings:
@@ -172,6 +196,62 @@ class StreamOpener:
     def _rewind(self) -> None:
         if self._start is not None:
             self.dataset.load_state_dict(copy.deepcopy(self._start))
+
+
+class BareOpener(StreamOpener):
+    """Neither rewinds the dataset nor tells it the epoch, since PyTorch does not."""
+
+    is_bare = True
+
+    def __init__(self, stream: BareStream) -> None:
+        self.dataset = stream.dataset
+        self.shuffle_buffer = 1
+        self.is_presplit = False
+        self.splits_ranks = self.splits_workers = self.needs_worker_info = True
+        self.state_is_exact = not hugging_face.has_shuffle_buffer(self.dataset)
+        self._before_iterating = stream.prepare
+        self._has_length = True
+
+    def identity(self) -> dict[str, str]:
+        return {}
+
+    def check_ranks(self, ranks: Ranks) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def open(
+        self, ranks: Ranks, workers: Ranks, epoch: int, seed: int | None, state: Any
+    ) -> Iterator[OpenStream]:
+        dataset = self.dataset
+        self._before_iterating(dataset, workers, derive_key(seed or 0, epoch, Label.STREAM_OPEN))
+        with hugging_face.resuming(dataset, workers, has_state=state is not None):
+            yield _open_at(dataset, state)
+
+
+def _is_torch_iterable(dataset: Any) -> bool:
+    return isinstance(dataset, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ()))
+
+
+def _open_at(dataset: Any, state: Any) -> OpenStream:
+    dataset_state, iterator_state = state or (None, None)
+    if dataset_state is not None:
+        dataset.load_state_dict(copy.deepcopy(dataset_state))
+    iterator: Any = iter(dataset)
+    if iterator is dataset and dataset_state is not None:
+        # Its __iter__ may have rewound it.
+        dataset.load_state_dict(copy.deepcopy(dataset_state))
+    if iterator_state is not None:
+        iterator.load_state_dict(copy.deepcopy(iterator_state))
+    # Only __next__ may be called from here on, because __iter__ may rewind.
+    samples = map(next, itertools.repeat(iterator))
+    return OpenStream(samples, lambda: _state_of(dataset, iterator))
+
+
+def _state_if_any(dataset: Any) -> Any:
+    # Some datasets have a state only once they have been opened.
+    with contextlib.suppress(AttributeError):
+        return dataset.state_dict()
+    return None
 
 
 def _state_of(dataset: Any, iterator: Any) -> tuple[Any, Any] | None:

@@ -1,60 +1,77 @@
-"""`Loader` behind the arguments and attributes of PyTorch's `DataLoader`."""
+"""`Loader` as a subclass of PyTorch's `DataLoader`, with its arguments and attributes."""
 
-import multiprocessing
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from multiprocessing.context import BaseContext
-from types import GenericAlias
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
-from torch.utils.data import IterableDataset, default_collate, default_convert
+from torch.utils import data
 
 from evenfeed import checks
 from evenfeed.batchings.base import VariableBatching
 from evenfeed.config import Config
 from evenfeed.distributed.group import TorchGroup
-from evenfeed.errors import ConfigError, warn
+from evenfeed.distributed.ranks import Ranks
+from evenfeed.encoding import has_state
+from evenfeed.errors import ConfigError
 from evenfeed.fetch.context import Context
-from evenfeed.loader import Loader
+from evenfeed.fetch.wrappers import count_calls_by_script
+from evenfeed.handle import Handle
+from evenfeed.loader import Loader, open_feed
 from evenfeed.plan.batching import LastBatch
-from evenfeed.position import Pass
-from evenfeed.sources.base import takes_sampler
+from evenfeed.sources.base import has_own_order, unwrap
 from evenfeed.step import Step
+from evenfeed.torch import arguments, frameworks, samplers
+from evenfeed.torch.arguments import WORKER_ATTRIBUTES, Indexing, is_iterable
 from evenfeed.torch.backend import Torch
 from evenfeed.torch.device import check_device
+from evenfeed.torch.hooks import FrameworkHooks
 from evenfeed.torch.mesh import data_parallel_ranks
-from evenfeed.torch.samplers import (
-    BatchView,
-    EpochCalls,
-    SamplerView,
-    Sampling,
-    read_sampler,
-    require_unchanged,
-    unwrap_batch_sampler,
-)
+from evenfeed.torch.views import BatchView, SamplerView, real_sampler
+
+T_co = TypeVar("T_co", covariant=True)
 
 # PyTorch gives batch_size=None a meaning of its own.
 _UNSET: Any = ...
+_CONTEXT = "_DataLoader__multiprocessing_context"
 
 
-class DataLoader(Loader):
+class Assignable:
+    """A property that gives way to an attribute of the same name."""
+
+    def __init__(self, computed: Any) -> None:
+        self._computed = computed
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        return self._computed.__get__(instance, owner)
+
+
+class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
     """Takes the arguments of `torch.utils.data.DataLoader` and of `evenfeed.Loader`.
 
-    It is not a subclass of PyTorch's, which Accelerate would split a second time.
+    PyTorch's constructor sets the attributes that programs read and assign. Each use of the loader
+    begins by looking whether they have changed.
 
     Args:
-        sampler: A `DistributedSampler`, `RandomSampler`, `SequentialSampler` or
-            `WeightedRandomSampler`. Its settings are taken over; it is never iterated.
         persistent_workers: False, as in PyTorch, so that edits to the dataset reach the workers.
         seed: If None, it comes from the sampler, `generator` or, in one process, torch's global
             generator, and a loaded state replaces it.
+        augmentation_seed: If None, it is `seed` if that is given, and else a draw from `generator`
+            or from torch's global generator.
         device: Deliver batches and the step's tensors there, one batch ahead.
         mesh: A `DeviceMesh`. Data is split along its data-parallel axes, and the same along others.
+        snapshot_every_n_steps: torchdata's. It is not needed, since every state is exact.
     """
 
-    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
+    # PyTorch has no such members, so programs and subclasses may use these names for their own.
+    epoch: Any = Assignable(Loader.epoch)
+    index: Any = Assignable(Loader.index)
+    step: Any = Assignable(Loader.step)
+    # These are attributes, unless evenfeed's own arguments make them vary.
+    dataset: Any = None
+    batch_size: Any = Assignable(property(lambda loader: loader._varying_batch_size()))  # noqa: SLF001
+    num_workers: Any = Assignable(property(lambda loader: Loader.stats(loader).workers))
 
     def __init__(
         self,
@@ -76,6 +93,7 @@ class DataLoader(Loader):
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
+        snapshot_every_n_steps: int | None = 1,
         device: torch.device | str | int | None = None,
         mesh: Any = None,
         global_batch_size: int | None = None,
@@ -96,208 +114,251 @@ class DataLoader(Loader):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        if isinstance(dataset, IterableDataset):
-            raise ConfigError(
-                f"{type(dataset).__name__} is an IterableDataset, which cannot be read by id. Wrap "
-                "it in evenfeed.Stream, and say there whether it splits itself."
-            )
         sized_otherwise = global_batch_size is not None or batching is not None
-        if batch_sampler is not None:
-            if batch_size not in (_UNSET, 1) or sized_otherwise or drop_last or sampler is not None:
-                raise ConfigError(
-                    "batch_sampler excludes a batch size, sampler and drop_last. Remove those."
-                )
-            sampler, batch_size, drop_last = unwrap_batch_sampler(batch_sampler)
-        self._unbatched = batch_size is None and not sized_otherwise
-        if batch_size is _UNSET or batch_size is None:
-            batch_size = None if sized_otherwise else 1
+        splitting = (distributed, rank, world_size, mesh)
+        self._has_own_split = sized_otherwise or any(each is not None for each in splitting)
+        self._has_seed = seed is not None
+        self._next_epoch: int | None = None
+        if (original := frameworks.loader_being_copied(batch_sampler)) is not None:
+            sampler, batch_sampler, batch_size, shuffle, drop_last = original._given_indexing  # noqa: SLF001
+        self._given_indexing = (sampler, batch_sampler, batch_size, shuffle, drop_last)
         if drop_last and last_batch not in (None, "drop"):
             raise ConfigError(f"drop_last=True contradicts last_batch={last_batch!r}. Remove one.")
+        if batch_sampler is not None and sized_otherwise:
+            raise ConfigError("batch_sampler excludes global_batch_size and batching. Remove one.")
+        has_batch_size = batch_size is not _UNSET and batch_size is not None
+        if batch_size is _UNSET or (batch_size is None and sized_otherwise):
+            batch_size = 1
 
-        self._sampler = sampler
-        self._sampling = sampling = _check_sampling(dataset, sampler, shuffle)
-        if sampling.distributed is not None:
-            self._epoch_calls_seen = (0, EpochCalls.of(sampler).count)
-            seed = _agree("seed", seed, sampler.seed, "sampler")
-            rank = _agree("rank", rank, sampler.rank, "sampler")
-            world_size = _agree("world_size", world_size, sampler.num_replicas, "sampler")
-        if mesh is not None:
-            found = data_parallel_ranks(mesh)
-            rank = _agree("rank", rank, found.rank, "mesh")
-            world_size = _agree("world_size", world_size, found.world_size, "mesh")
-
-        self._generator = _check_generator(sampling.generator or generator)
-        default = default_convert if self._unbatched else default_collate
-        self._collate_fn = checks.function("collate_fn", collate_fn) or default
-        self._backend = Torch(
-            checks.function("worker_init_fn", worker_init_fn),
-            check_device(device),
-            bool(pin_memory),
-            TorchGroup(compares_all_processes=mesh is not None),
+        is_alone = world_size == 1 or (distributed is not None and not distributed)
+        self._is_split = self._has_own_split and not is_alone
+        self._shuffle = checks.flag("shuffle", bool(shuffle))
+        shuffles_itself = has_own_order(dataset) or (self._is_split and is_iterable(dataset))
+        if has_own_order(dataset) and (sampler is not None or batch_sampler is not None):
+            raise ConfigError(f"A {type(dataset).__name__} takes no sampler. Use shuffle=.")
+        self._init_as_pytorch(
+            dataset,
+            batch_size=None if batch_size is None else checks.integer("batch_size", batch_size, 1),
+            shuffle=None if shuffles_itself else shuffle,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            collate_fn=collate_fn,
+            drop_last=drop_last or last_batch == "drop",
+            generator=generator,
         )
+        workers = {
+            "num_workers": num_workers,
+            "collate_fn": self.collate_fn,
+            "pin_memory": pin_memory,
+            "timeout": timeout or 0,
+            "worker_init_fn": worker_init_fn,
+            "prefetch_factor": prefetch_factor,
+            "persistent_workers": persistent_workers,
+            "multiprocessing_context": arguments.check_context(multiprocessing_context),
+        }
+        vars(self).update(workers, pin_memory_device=pin_memory_device, in_order=in_order)
+
+        self._indexing = Indexing.of(vars(self), None)
+        self._sampling = sampling = self._read_sampling()
+        asked = dict(sampling.config)
+        for name, given in {"seed": seed, "rank": rank, "world_size": world_size}.items():
+            asked[name] = arguments.agree(name, given, asked.get(name, given), "sampler")
+        if mesh is not None:
+            for name, found in data_parallel_ranks(mesh)._asdict().items():
+                asked[name] = arguments.agree(name, asked[name], found, "mesh")
         config = Config(
-            batch_size=batch_size,
+            batch_size=batch_size if has_batch_size else None,
             global_batch_size=global_batch_size,
             batching=batching,
             micro_batches=micro_batches,
-            shuffle=sampling.shuffle,
-            seed=0 if seed is None else seed,
             augmentation_seed=augmentation_seed,
-            last_batch=last_batch or ("drop" if drop_last else "short"),
             uneven=uneven,
             transform=transform,
-            collate_fn=self._effective_collate_fn(),
             batch_transform=batch_transform,
             mask_key=mask_key,
-            num_workers=num_workers,
             worker_type=worker_type,
-            persistent_workers=persistent_workers,
             on_error=on_error,
             max_skipped=max_skipped,
             prefetch_bytes=prefetch_bytes,
-            timeout=timeout or None,
             distributed=distributed,
-            rank=rank,
-            world_size=world_size,
-            backend=self._backend,
-            prefetch_factor=prefetch_factor,
-            multiprocessing_context=_check_context(multiprocessing_context),
-            equal_shares=sampling.distributed is not None and bool(sampler.drop_last),
-        ).checked()
-        if seed is None:
-            drawn = None if self._generator is None else _draw_seed(self._generator)
-            choose = partial(
-                _choose_seed, drawn, shuffles=config.shuffle, has_mesh=mesh is not None
-            )
-            config = replace(config, choose_seed=choose)
-        self._set_up(dataset, config, sampling.weighted or dataset)
-
-    # PyTorch's attributes. They are read-only: a change would silently do nothing.
-
-    @property
-    def batch_size(self) -> int | None:
-        """Rows in each full batch of this rank; None if that varies."""
-        varies = self._feed.config.batching is not None
-        return None if self._unbatched or varies else BatchView(self).batch_size
-
-    @property
-    def sampler(self) -> SamplerView:
-        return SamplerView(self)
-
-    @property
-    def batch_sampler(self) -> BatchView:
-        return BatchView(self)
-
-    @property
-    def collate_fn(self) -> Any:
-        return self._collate_fn
-
-    @property
-    def drop_last(self) -> bool:
-        return self._feed.config.last_batch == "drop"
-
-    @property
-    def num_workers(self) -> int:
-        """With `"auto"`, how many there are now."""
-        count = self._feed.config.num_workers
-        return self._feed.meter.costs.workers if count == "auto" else count
-
-    @property
-    def persistent_workers(self) -> bool:
-        return self._feed.config.persistent_workers
-
-    @property
-    def pin_memory(self) -> bool:
-        return self._backend.pin_memory
-
-    @property
-    def prefetch_factor(self) -> int | None:
-        return self._feed.config.prefetch_factor
-
-    @property
-    def timeout(self) -> float:
-        return self._feed.config.timeout or 0
-
-    @property
-    def multiprocessing_context(self) -> Any:
-        return self._feed.config.multiprocessing_context
-
-    @property
-    def generator(self) -> torch.Generator | None:
-        return self._generator
-
-    @property
-    def worker_init_fn(self) -> Any:
-        return self._backend.worker_init_fn
-
-    def _effective_collate_fn(self) -> Any:
-        if self._unbatched:
-            return partial(_convert_one, self._collate_fn)
-        return None if self._collate_fn is default_collate else self._collate_fn
-
-    def _begin_pass(self) -> Pass:
-        if self._sampling.weighted is not None:
-            require_unchanged(self._sampler, self._sampling.weighted)
-        return super()._begin_pass()
-
-    def _follow_sampler(self) -> None:
-        if self._sampling.distributed is None:
-            return
-        seen = (self._sampler.epoch, EpochCalls.of(self._sampler).count)
-        if seen != self._epoch_calls_seen:
-            self._epoch_calls_seen = seen
-            self.set_epoch(self._sampler.epoch)
-
-
-def _choose_seed(drawn: int | None, is_shared: bool, *, shuffles: bool, has_mesh: bool) -> int:
-    """The seed of a loader that was given none. `drawn` comes from the caller's generator."""
-    if drawn is not None:
-        return drawn
-    if not is_shared and not has_mesh:
-        return _draw_seed(None)
-    if shuffles:
-        warn(
-            "This loader shuffles with seed 0, whatever torch.manual_seed says, since the ranks "
-            "must share a seed and their global generators may differ. Pass seed= to choose it."
+            backend=Torch(
+                device=check_device(device),
+                group=TorchGroup(compares_all_processes=mesh is not None),
+            ),
+            stateful=dataset if has_state(dataset) and not is_iterable(dataset) else None,
+            pytorch_passes=True,
+            may_read_all=not has_own_order(dataset),
+            may_be_empty=not (self._has_own_split or has_own_order(dataset)),
+            peers_share_batches=mesh is not None,
+            last_batch=last_batch or "short",
         )
-    return 0
+        config = replace(config, **self._size_config(config))
+        config = replace(config, **arguments.worker_config(config, workers))
+        asked["prefetch_factor"] = prefetch_factor or asked.get("prefetch_factor", prefetch_factor)
+        is_for_order = asked["seed"] is None
+        asked["seed"] = 0 if is_for_order else asked["seed"]
+        config = replace(config, **asked).checked()
+        if seed is None:
+            config = self._with_drawn_seed(config, is_for_order, mesh is not None)
+
+        count_calls_by_script(unwrap(dataset))
+        self._set_up(dataset, config, sampling.data)
+        self._show_as_pytorch(sized_otherwise=sized_otherwise)
+
+    def _init_as_pytorch(self, dataset: Any, **options: Any) -> None:
+        stand_in = arguments.stand_in_for(dataset)
+        if options["shuffle"] and not is_iterable(dataset) and arguments.length_of(dataset) == 0:
+            raise ConfigError("The dataset is empty. Check its path, split or filter.")
+        try:
+            data.DataLoader.__init__(self, stand_in, **options)
+        except ValueError as error:
+            raise ConfigError(f"These arguments do not go together: {error}") from None
+        if stand_in is not dataset or is_iterable(dataset):
+            vars(self)["dataset"] = dataset
+
+    def _with_drawn_seed(self, config: Config, is_for_order: bool, has_mesh: bool) -> Config:
+        generator = self._sampling.generator or self.generator
+        drawn = arguments.draw_seed(generator)
+        if not is_for_order:
+            return replace(config, drawn_seed=drawn)
+        choose = arguments.seed_chooser(
+            drawn,
+            is_from_generator=generator is not None,
+            shuffles=config.shuffle,
+            has_mesh=has_mesh,
+        )
+        return replace(config, drawn_seed=drawn, choose_seed=choose)
+
+    def _show_as_pytorch(self, *, sized_otherwise: bool) -> None:
+        attributes = vars(self)
+        config = self._feed.config
+        if config.num_workers and config.num_workers != "auto":
+            attributes["prefetch_factor"] = config.prefetch_factor or 2
+        if config.num_workers == "auto":
+            del attributes["num_workers"]
+        if sized_otherwise:
+            del attributes["batch_size"]
+        # PyTorch's property keeps this one under another name.
+        attributes[_CONTEXT] = attributes.pop("multiprocessing_context")
+        self._workers_seen = self._workers_at_first = self._worker_attributes()
+        self._show_views()
+
+    def _show_views(self) -> None:
+        """Views stand in for the samplers wherever the loader does not simply iterate those."""
+        attributes = vars(self)
+        is_split_here = self._has_own_split or self._attached is not None
+        is_split_here |= has_own_order(self.dataset) or self._is_split
+        if self._sampling.kind is None and not is_split_here:
+            return
+        batches = attributes["batch_sampler"]
+        has_own_batches = batches is not None and attributes.get("batch_size", 1) is None
+        is_known = has_own_batches and self._sampling.kind is not None
+        view = SamplerView(self._indexing.sampler if is_known else real_sampler(self.sampler))
+        view.bind(self)
+        attributes["sampler"] = view
+        if batches is None or (has_own_batches and not is_split_here):
+            return
+        if is_split_here:
+            attributes["batch_sampler"] = BatchView(view)
+        else:
+            batches.sampler = view
+
+    def _varying_batch_size(self) -> int | None:
+        """Rows in each full batch of this rank; None if that varies."""
+        return None if self._feed.config.batching is not None else Handle(self).rows()
+
+    # What the caller has changed
+
+    def _follow_caller(self) -> None:
+        feed = self._feed
+        workers = self._worker_attributes()
+        if changed := {n: v for n, v in workers.items() if v is not self._workers_seen[n]}:
+            fields = arguments.worker_config(feed.config, changed)
+            feed.reconfigure(replace(feed.config, **fields).checked())
+            self._workers_seen = workers
+        # As in PyTorch, a sampler's changes are for the next pass, not for one that is running.
+        running = self._passes.unfinished()
+        if running is not None and not running.is_peek:
+            return
+        epoch = self._sampling.epochs.take()
+        epoch = self._next_epoch if epoch is None else epoch
+        self._next_epoch = None
+        if epoch is not None and feed.position.follows_sampler:
+            self._set_epoch(epoch)
+        if feed.position.index == 0:
+            self._follow_indexing()
+
+    def _prepare_pass(self) -> None:
+        frameworks.follow_lightning(Handle(self))
+        super()._prepare_pass()
+        # An abandoned pass has only now been dealt with.
+        self._current_feed()
+
+    def _follow_indexing(self, *, anyway: bool = False) -> None:
+        indexing = Indexing.of(vars(self), self._indexing)
+        is_same = indexing.is_same_as(self._indexing)
+        if is_same and not anyway and not samplers.has_changed(indexing.sampler, self._sampling):
+            return
+        old = self._feed
+        before = self._sampling.config | self._size_config(old.config)
+        self._indexing = indexing
+        self._sampling = self._read_sampling()
+        now = self._sampling.config | self._size_config(old.config)
+        # What has not changed may have been set otherwise by an adapter.
+        gone = {name: getattr(Config, name) for name in before.keys() - now.keys()}
+        changes = gone | {name: value for name, value in now.items() if value != before.get(name)}
+        if "seed" in changes:
+            changes["choose_seed"] = None
+        self._passes.feed = open_feed(self._sampling.data, replace(old.config, **changes).checked())
+        self._feed.take_over(old)
+        if (epoch := self._sampling.epochs.take()) is not None:
+            self._set_epoch(epoch)
+
+    def _read_sampling(self) -> samplers.Sampling:
+        return arguments.read_sampling(
+            self._indexing, shuffle=self._shuffle, is_split=self._is_split, has_seed=self._has_seed
+        )
+
+    def _size_config(self, config: Config) -> dict[str, Any]:
+        indexing = self._indexing
+        kept = "short" if config.last_batch == "drop" else config.last_batch
+        fields: dict[str, Any] = {"last_batch": "drop" if indexing.drop_last else kept}
+        if config.global_batch_size is None and config.batching is None:
+            fields["batch_size"] = indexing.batch_size or 1
+            fields["unbatched"] = indexing.batch_size is None and not indexing.yields_batches
+        return fields
+
+    def _worker_attributes(self) -> dict[str, Any]:
+        attributes = vars(self)
+        found = {name: attributes.get(name) for name in WORKER_ATTRIBUTES}
+        return found | {"multiprocessing_context": attributes[_CONTEXT]}
+
+    def _assigned_attributes(self) -> dict[str, Any]:
+        now = self._worker_attributes()
+        return {name: now[name] for name in now if now[name] is not self._workers_at_first[name]}
+
+    def _split_among(self, ranks: Ranks | None) -> None:
+        super()._split_among(ranks)
+        was_split = self._is_split
+        self._is_split |= ranks is None or ranks.world_size > 1
+        if self._is_split and not was_split and is_iterable(self.dataset):
+            self._follow_indexing(anyway=True)
+        self._show_views()
+
+    def __bool__(self) -> bool:
+        """As in PyTorch, an empty loader is false."""
+        return not self._feed.config.may_be_empty or _length_or_one(self) > 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # The views' weak references were not copied.
+        for view in (state["sampler"], getattr(state["batch_sampler"], "sampler", None)):
+            if type(view) is SamplerView and view.loader is None:
+                view.bind(self)
 
 
-def _draw_seed(generator: torch.Generator | None) -> int:
-    device = "cpu" if generator is None else generator.device
-    # 53 bits survive JSON readers that keep numbers as doubles.
-    return int(torch.randint(2**53, (), generator=generator, device=device))
-
-
-def _check_sampling(dataset: Any, sampler: Any, shuffle: Any) -> Sampling:
-    if sampler is None:
-        return Sampling(checks.flag("shuffle", shuffle or False))
-    if shuffle:
-        raise ConfigError("The sampler decides whether to shuffle. Remove shuffle=True.")
-    if not takes_sampler(dataset):
-        raise ConfigError(f"A {type(dataset).__name__} takes no sampler. Use shuffle=.")
-    return read_sampler(sampler, dataset)
-
-
-def _agree(name: str, given: int | None, found: int, source: str) -> int:
-    if given is not None and given != found:
-        raise ConfigError(f"{name}={given} contradicts the {source}'s {found}. Remove one.")
-    return found
-
-
-def _check_generator(generator: Any) -> torch.Generator | None:
-    if generator is None or isinstance(generator, torch.Generator):
-        return generator
-    raise ConfigError(f"generator must be a torch.Generator or None, not {generator!r}.")
-
-
-def _check_context(context: Any) -> BaseContext | None:
-    if context is None or isinstance(context, BaseContext):
-        return context
-    methods = multiprocessing.get_all_start_methods()
-    method: str = checks.one_of("multiprocessing_context", context, methods)
-    return multiprocessing.get_context(method)
-
-
-def _convert_one(convert: Callable[[Any], Any], samples: list[Any]) -> Any:
-    return convert(samples[0])
+def _length_or_one(loader: Loader) -> int:
+    try:
+        return len(loader)
+    except TypeError:
+        return 1

@@ -1,164 +1,202 @@
-"""Reads PyTorch's samplers as settings. Applying one on top of the plan would split twice."""
+"""Reads a loader's sampler: for its settings if evenfeed knows its class, and else as it is."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+import random
+import sys
+from collections.abc import Sized
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch.utils.data import (
-    BatchSampler,
-    DistributedSampler,
-    RandomSampler,
-    SequentialSampler,
-    WeightedRandomSampler,
-)
+from torch.utils import data
 
-from evenfeed.arrays import ceil_div
+from evenfeed.arrays import Array
+from evenfeed.distributed.ranks import Ranks, process_ranks
 from evenfeed.errors import ConfigError
-from evenfeed.handle import Handle
+from evenfeed.plan.seeds import Label
+from evenfeed.sources.drawn import Drawn
+from evenfeed.sources.sampled import Sampled, SamplerEpochs
 from evenfeed.sources.weighted import Weighted
+from evenfeed.torch.views import real_sampler
 
-if TYPE_CHECKING:
-    from evenfeed.torch.loader import DataLoader
+Kind = Literal["sequential", "random", "distributed", "weighted", "subset", "drawn"]
+
+_DEEPEST_NESTING = 5
+_SETTINGS = ("num_samples", "replacement", "shuffle", "seed", "drop_last", "rank", "num_replicas")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sampling:
-    """What a sampler asks for."""
+    """What a sampler asks for: the `data` that the loader reads, and fields of its `Config`."""
 
-    shuffle: bool
+    data: Any
+    config: dict[str, Any]
+    kind: Kind | None = None
+    epochs: SamplerEpochs = field(default_factory=lambda: SamplerEpochs([]))
     generator: torch.Generator | None = None
-    distributed: DistributedSampler[Any] | None = None
-    weighted: Weighted | None = None
+    settings: tuple[object, ...] = ()
 
 
-def read_sampler(sampler: Any, dataset: Any) -> Sampling:
-    if _acts_as(sampler, DistributedSampler):
-        _require_whole(sampler, sampler.dataset, dataset)
-        return Sampling(bool(sampler.shuffle), distributed=sampler)
-    if _acts_as(sampler, SequentialSampler):
-        _require_whole(sampler, sampler.data_source, dataset)
-        return Sampling(False)
-    if _acts_as(sampler, WeightedRandomSampler):
-        draws = Weighted(
-            dataset, sampler.weights, sampler.num_samples, replacement=sampler.replacement
-        )
-        return Sampling(True, sampler.generator, weighted=draws)
-    if _acts_as(sampler, RandomSampler):
-        _require_whole(sampler, sampler.data_source, dataset)
-        if sampler.replacement or sampler.num_samples != len(dataset):
-            raise ConfigError(
-                "A RandomSampler with replacement or num_samples does not give every sample once. "
-                "Use evenfeed.Weighted with equal weights for such draws."
-            )
-        return Sampling(True, sampler.generator)
-    raise ConfigError(
-        f"evenfeed decides the order itself and cannot apply a {type(sampler).__name__}. Use "
-        "shuffle=True for a random order, and torch.utils.data.Subset(dataset, indices) to select, "
-        "repeat or order samples, or evenfeed.Ranges for stretches. DistributedSampler, "
-        "RandomSampler, SequentialSampler and WeightedRandomSampler work."
+def kind_of(sampler: Any, length: int | None) -> Kind | None:
+    """None for a sampler that has to be iterated. `length` is the dataset's."""
+    if _acts_as(sampler, "DistributedSampler", "StatefulDistributedSampler"):
+        share = len(sampler.dataset) / sampler.num_replicas
+        is_as_built = abs(sampler.num_samples - share) < 1
+        return "distributed" if is_as_built and len(sampler.dataset) == length else None
+    if _acts_as(sampler, "SequentialSampler"):
+        return "sequential" if len(sampler.data_source) == length else None
+    if _acts_as(sampler, "WeightedRandomSampler"):
+        return "weighted" if len(sampler.weights) == length else None
+    if _acts_as(sampler, "RandomSampler") and length is not None:
+        is_whole = len(sampler.data_source) == sampler.num_samples == length
+        if is_whole and not sampler.replacement:
+            return "random"
+        return "drawn" if 0 < len(sampler.data_source) <= length else None
+    if _acts_as(sampler, "SubsetRandomSampler") and length is not None:
+        return "subset" if _indices_of(sampler, length) is not None else None
+    return None
+
+
+def is_plain_batch_sampler(batch_sampler: Any) -> bool:
+    return _acts_as(batch_sampler, "BatchSampler")
+
+
+def read_known(sampler: Any, kind: Kind, dataset: Any, length: int) -> Sampling:
+    settings = _settings_of(sampler, kind)
+    config: dict[str, Any]
+    if kind == "distributed":
+        config = {
+            "shuffle": bool(sampler.shuffle),
+            "seed": sampler.seed,
+            "rank": sampler.rank,
+            "world_size": sampler.num_replicas,
+            "pads_ranks": True,
+            "strided": not sampler.shuffle,
+            "equal_shares": bool(sampler.drop_last),
+        }
+        return Sampling(dataset, config, kind, SamplerEpochs([sampler]), settings=settings)
+    if kind == "weighted":
+        count = sampler.num_samples
+        dataset = Weighted(dataset, sampler.weights, count, replacement=sampler.replacement)
+    elif kind == "drawn":
+        dataset = Drawn(dataset, len(sampler.data_source), sampler.num_samples, sampler.replacement)
+    elif kind == "subset":
+        count = len(sampler.indices)
+        dataset = Drawn(dataset, count, count, indices=_indices_of(sampler, length))
+    generator = getattr(sampler, "generator", None)
+    config = {"shuffle": kind != "sequential"}
+    return Sampling(dataset, config, kind, generator=generator, settings=settings)
+
+
+def read_unknown(sampler: Any, dataset: Any, *, yields_batches: bool, has_seed: bool) -> Sampling:
+    if not hasattr(sampler, "__iter__") and not hasattr(sampler, "__getitem__"):
+        raise ConfigError(f"A sampler must be iterable, and {sampler!r:.100} is not.")
+    nested = _nested(sampler)
+    # An endless sampler that repeats another, as in timm's MultiEpochsDataLoader, has no epochs.
+    has_own_epochs = callable(getattr(sampler, "set_epoch", None))
+    spans_epochs = not isinstance(sampler, Sized) and not has_own_epochs
+    named = [ranks for each in nested if (ranks := _ranks_of(each))]
+    config: dict[str, Any] = {"shuffle": False}
+    if _is_lightnings_wrapper(nested[0]):
+        # It splits a list that every rank must draw alike.
+        has_seed = True
+        config["seed"] = sampler.seed
+    is_uneven_on_purpose = any(_is_lightnings(each, "Unrepeated") for each in nested)
+    sampled = Sampled(
+        dataset,
+        sampler,
+        yields_batches,
+        SamplerEpochs(nested),
+        spans_epochs,
+        own_ranks=named[0] if named else None,
+        evens_ranks=bool(named) and not is_uneven_on_purpose,
+        seeds=None if has_seed else _draw_from_each_generator(),
     )
+    epochs = SamplerEpochs([]) if spans_epochs else sampled.epochs
+    return Sampling(sampled, config, epochs=epochs)
 
 
-def require_unchanged(sampler: Any, weighted: Weighted) -> None:
-    same_weights = np.array_equal(np.asarray(sampler.weights, np.float64), weighted.weights)
-    if not same_weights or sampler.num_samples != weighted.num_samples:
-        raise ConfigError(
-            "The WeightedRandomSampler has changed since the loader was built, and a loader's "
-            "weights are fixed. Build a new loader, and call its set_epoch to go on."
-        )
+def without_second_split(sampler: Any) -> Any:
+    """Lightning splits a sampler that names its rank again, unless it is a DistributedSampler."""
+    if _is_lightnings_wrapper(sampler):
+        inner = real_sampler(sampler.dataset._sampler)  # noqa: SLF001
+        if any(map(_ranks_of, _nested(inner))):
+            return inner
+    return sampler
 
 
-def unwrap_batch_sampler(batch_sampler: Any) -> tuple[Any, int, bool]:
-    """Its sampler, batch size and drop_last."""
-    if not _acts_as(batch_sampler, BatchSampler):
-        raise ConfigError(
-            f"evenfeed forms the batches itself and cannot apply a {type(batch_sampler).__name__}. "
-            "Use batch_size or global_batch_size, with shuffle=True for a random order."
-        )
-    return batch_sampler.sampler, batch_sampler.batch_size, batch_sampler.drop_last
+def has_changed(sampler: Any, sampling: Sampling) -> bool:
+    """Whether the script has edited a known sampler since it was read."""
+    if sampling.kind is None:
+        return False
+    if sampling.kind == "weighted":
+        same_values = np.array_equal(np.asarray(sampler.weights), sampling.data.weights)
+    elif sampling.kind == "subset":
+        same_values = np.array_equal(np.asarray(sampler.indices), sampling.data.indices)
+    else:
+        same_values = True
+    return not same_values or _settings_of(sampler, sampling.kind) != sampling.settings
 
 
-class EpochCalls:
-    """Counts the calls of a sampler's `set_epoch`, since one may repeat the epoch that it has."""
-
-    def __init__(self, sampler: DistributedSampler[Any]) -> None:
-        self._sampler = sampler
-        self.count = 0
-
-    @classmethod
-    def of(cls, sampler: Any) -> "EpochCalls":
-        if not isinstance(sampler.set_epoch, cls):
-            sampler.set_epoch = cls(sampler)
-        calls: EpochCalls = sampler.set_epoch
-        return calls
-
-    def __call__(self, epoch: int) -> None:
-        type(self._sampler).set_epoch(self._sampler, epoch)
-        self.count += 1
+def _settings_of(sampler: Any, kind: Kind) -> tuple[object, ...]:
+    # A RandomSampler's count follows the dataset, unless it is set.
+    names = ("_num_samples", "replacement") if kind == "random" else _SETTINGS
+    return tuple(getattr(sampler, name, None) for name in names)
 
 
-def _acts_as(sampler: Any, kind: Any) -> bool:
-    return isinstance(sampler, kind) and type(sampler).__iter__ is kind.__iter__
+def _acts_as(sampler: Any, *names: str) -> bool:
+    """Whether it iterates as PyTorch's or torchdata's class of one of these names does."""
+    modules = (data, sys.modules.get("torchdata.stateful_dataloader.sampler"))
+    kinds = [getattr(module, name, None) for module in modules for name in names]
+    iterate = getattr(type(sampler), "__iter__", None)
+    return any(kind and isinstance(sampler, kind) and iterate is kind.__iter__ for kind in kinds)
 
 
-def _require_whole(sampler: Any, source: Any, dataset: Any) -> None:
-    if len(source) != len(dataset):
-        raise ConfigError(
-            f"The {type(sampler).__name__} covers {len(source)} samples, but the dataset has "
-            f"{len(dataset)}. Build it on the same dataset, or take a torch.utils.data.Subset."
-        )
+def _indices_of(sampler: Any, length: int) -> Array | None:
+    if not len(sampler.indices) or not np.isscalar(np.asarray(sampler.indices[0])[()]):
+        return None
+    indices = np.asarray(sampler.indices)
+    is_usable = indices.dtype.kind in "iu" and 0 <= indices.min() <= indices.max() < length
+    return indices.astype(np.int64) if is_usable else None
 
 
-class BatchView:
-    """`loader.batch_sampler`: the ids of this rank's batches in the current epoch."""
-
-    def __init__(self, loader: "DataLoader") -> None:
-        self._loader = loader
-
-    @property
-    def sampler(self) -> "SamplerView":
-        return SamplerView(self._loader)
-
-    @property
-    def batch_size(self) -> int:
-        return Handle(self._loader).rows()
-
-    @property
-    def drop_last(self) -> bool:
-        return self._loader.drop_last
-
-    def set_epoch(self, epoch: int) -> None:
-        self.sampler.set_epoch(epoch)
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __iter__(self) -> Iterator[list[int]]:
-        plan = Handle(self._loader).plan().from_start()
-        epoch = self._loader.epoch
-        return (plan.ids_and_draws(epoch, index)[0].tolist() for index in range(plan.batches))
+def _nested(sampler: Any) -> list[Any]:
+    """The sampler and those inside it, outermost first."""
+    found = [real_sampler(sampler)]
+    while len(found) < _DEEPEST_NESTING:
+        members = getattr(found[-1], "__dict__", {})
+        inner = [members.get(name) for name in ("sampler", "batch_sampler", "_batch_sampler")]
+        inner = [each for each in inner if each is not None]
+        if not inner:
+            break
+        found.append(real_sampler(inner[0]))
+    return found
 
 
-class SamplerView:
-    """`loader.sampler`: the ids of this rank's rows in the current epoch, filler included."""
+def _ranks_of(sampler: Any) -> Ranks | None:
+    """The rank that a sampler names, and how many there are."""
+    rank = getattr(sampler, "rank", None)
+    count = getattr(sampler, "num_replicas", getattr(sampler, "world_size", None))
+    if not isinstance(rank, int) and not isinstance(getattr(sampler, "num_replicas", None), int):
+        return None
+    process = process_ranks()
+    rank = rank if isinstance(rank, int) else process.rank
+    count = count if isinstance(count, int) else process.world_size
+    return Ranks(rank, count) if 0 <= rank < count else None
 
-    def __init__(self, loader: "DataLoader") -> None:
-        self._loader = loader
 
-    @property
-    def epoch(self) -> int:
-        return self._loader.epoch
+def _is_lightnings(sampler: Any, prefix: str) -> bool:
+    return "lightning" in type(sampler).__module__ and type(sampler).__name__.startswith(prefix)
 
-    def set_epoch(self, epoch: int) -> None:
-        if Handle(self._loader).position.follows_sampler:
-            self._loader.set_epoch(epoch)
 
-    def __len__(self) -> int:
-        """A rank's share of an epoch, as PyTorch's samplers count it."""
-        plan = Handle(self._loader).plan()
-        return ceil_div(plan.batching.samples, plan.split.world_size)
+def _is_lightnings_wrapper(sampler: Any) -> bool:
+    return _is_lightnings(sampler, "DistributedSamplerWrapper")
 
-    def __iter__(self) -> Iterator[int]:
-        return (id for ids in BatchView(self._loader) for id in ids)
+
+def _draw_from_each_generator() -> dict[str, int]:
+    """Ranks whose generators are seeded alike then list alike, and others differently."""
+    return {
+        Label.PYTHON: random.getrandbits(32),
+        Label.NUMPY: int(np.random.randint(2**31)),
+        Label.TORCH: int(torch.randint(2**32, (), device="cpu")),
+    }

@@ -13,7 +13,7 @@ from evenfeed.handle import Handle
 from evenfeed.sources.base import rewrap, unwrap
 from evenfeed.sources.stream import as_stream
 from evenfeed.torch import DataLoader
-from evenfeed.torch.samplers import read_sampler
+from evenfeed.torch.samplers import kind_of
 
 # The Trainer's own arithmetic depends on these, or its filler is gone before they would act.
 _NOT_OPTIONS = {
@@ -87,8 +87,9 @@ def _build(
         collator = trainer._get_collator_with_removed_columns(collator, description=description)
     source = rewrap(source, dataset)
     stream = as_stream(source, wraps_iterables=True)
-    if stream is not None and description != "Training":
-        stream.keeps_order = True
+    if stream is not None:
+        stream.uses_length = False
+        stream.keeps_order |= description != "Training"
 
     ranks = data_parallel_ranks(trainer.accelerator, trainer.get_tp_size())
     if args.accelerator_config.split_batches and "batch_size" in options:
@@ -108,9 +109,9 @@ def _build(
     # As in the stock Trainer, a stream keeps its own order.
     if stream is None:
         arguments |= _from_sampler(get_sampler(dataset), dataset)
-    loader = DataLoader(stream or source, **{**arguments, **options})
+    loader: DataLoader[Any] = DataLoader(stream or source, **{**arguments, **options})
     handle = Handle(loader)
-    handle.configure(trims_filler=True, peers_share_batches=True)
+    handle.configure(trims_filler=True, peers_share_batches=True, strided=False, may_be_empty=False)
     handle.note_filler_handled()
     return Prepared(trainer.accelerator, loader)
 
@@ -118,8 +119,15 @@ def _build(
 def _from_sampler(sampler: Any, dataset: Any) -> dict[str, Any]:
     if sampler is None:
         return {}
-    sampling = read_sampler(sampler, dataset)
-    if sampling.distributed is not None or sampling.generator is not None:
+    kind = kind_of(sampler, len(dataset))
+    if kind is None:
+        raise ConfigError(
+            f"evenfeed's Trainer cannot apply a {type(sampler).__name__}. Use PyTorch's own "
+            "samplers, or torch.utils.data.Subset(dataset, indices) to select or order samples."
+        )
+    if kind == "distributed" or getattr(sampler, "generator", None) is not None:
         # A subclass of the Trainer has brought a sampler with a seed of its own.
         return {"sampler": sampler, "seed": None}
-    return {"shuffle": sampling.shuffle} if sampling.weighted is None else {"sampler": sampler}
+    if kind in ("sequential", "random"):
+        return {"shuffle": kind == "random"}
+    return {"sampler": sampler}

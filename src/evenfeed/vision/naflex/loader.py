@@ -32,7 +32,7 @@ _REJECTED_OPTIONS = {
 }
 
 
-class NaFlexLoader(DataLoader):
+class NaFlexLoader(DataLoader[Any]):
     """The `DataLoader` that `naflex_loader` returns. It normalises each batch on its device."""
 
     def __init__(self, dataset: Any, budget: Budget, finish: Finish, **rest: Any) -> None:

@@ -1,0 +1,122 @@
+"""What the feeds for data that is read by id share: one fetcher, and the engine that runs it."""
+
+import math
+import os
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
+
+from evenfeed.config import Config
+from evenfeed.engine import open_engine
+from evenfeed.engine.autotune import AutoEngine, Tuner
+from evenfeed.engine.base import Engine, Job
+from evenfeed.engine.transfer import DevicePrefetcher
+from evenfeed.feeds.base import Feed
+from evenfeed.fetch.fetcher import Fetcher
+from evenfeed.plan.plan import BatchRecord
+from evenfeed.state import Notes
+from evenfeed.step import Step
+
+F = TypeVar("F", bound=Fetcher)
+
+
+@dataclass
+class _Running(Generic[F]):
+    """What is made for the first batch. It serves one process."""
+
+    fetcher: F
+    engine: Engine
+    pid: int
+
+
+class IndexedFeed(Feed, Generic[F]):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._running: _Running[F] | None = None
+        self._tuner = _tuner_for(config)
+
+    @abstractmethod
+    def _fetch(self) -> tuple[Any, BatchRecord, dict[int, str]]:
+        """The batch at the position, its record, and the errors of its skipped samples."""
+
+    def reconfigure(self, config: Config) -> None:
+        if config.num_workers != self.config.num_workers:
+            self._tuner = _tuner_for(config)
+        super().reconfigure(config)
+
+    def begin_pass(self) -> None:
+        self._consistency.compare_position(self.ranks, self.position.epoch, self.position.index)
+        if self._running is not None and not self._running.fetcher.start_pass():
+            self.close()
+
+    def get(self) -> tuple[Any, Step]:
+        batch, record, errors = self._fetch()
+        if self.config.skips:
+            self._skip_limit.note(record.real, errors)
+        return self._hand_out(batch, record)
+
+    def peek(self) -> Any:
+        batch, record, _ = self._fetch()
+        return self._hand_out(batch, record)[0]
+
+    def end_pass(self) -> None:
+        # Workers that are not persistent go, and with them their copy of the dataset.
+        if self.config.num_workers and not self.config.persistent_workers:
+            self.close()
+
+    def close(self) -> None:
+        running = self._running
+        self._running = None
+        if running is not None:
+            running.engine.close()
+
+    def _running_fetcher(self) -> F | None:
+        running = self._running
+        return running.fetcher if running is not None and running.pid == os.getpid() else None
+
+    def _start(self, fetcher: F, batches: float) -> None:
+        """`batches` is the length of an epoch."""
+        self.close()
+        config = self.config
+        costs = self.meter.costs
+        options = config.worker_options(range(config.most_workers))
+        engine: Engine
+        if self._tuner is None:
+            engine = open_engine(fetcher, options, costs)
+        else:
+            life = math.inf if config.persistent_workers else batches
+            engine = AutoEngine(fetcher, options, costs, self._tuner, life)
+        if transfer := config.backend.open_transfer():
+            engine = DevicePrefetcher(engine, fetcher, transfer, costs)
+        self._running = _Running(fetcher, engine, os.getpid())
+
+    def _make(self, job: Job, record: BatchRecord) -> tuple[Any, BatchRecord, dict[int, str]]:
+        assert self._running is not None
+        engine = self._running.engine
+        if self.config.uses_threads and not engine.ready(job):
+            with self._draw_check.while_waiting():
+                batch, notes = engine.get(job)
+        else:
+            batch, notes = engine.get(job)
+        if notes is None:
+            return batch, record, {}
+        self.watch.seen |= notes.mask_seen
+        if notes.skipped is None:
+            return batch, record, {}
+        ids, draws, real, errors = notes.skipped
+        return batch, record.with_rows(ids, draws, real), errors
+
+    def _adopt_seeds(self, seed: int, notes: Notes, *, by_row: bool = False) -> None:
+        """Take up those of a state. Workers that have other ones are stopped."""
+        before = self._running and (self.seeds.augmentation(), self.config.seeds_batches_by_row)
+        self.seeds.adopt(seed, notes)
+        self.config = replace(self.config, seeds_batches_by_row=by_row)
+        if before != (self.seeds.augmentation(), by_row):
+            self.close()
+
+
+def _tuner_for(config: Config) -> Tuner | None:
+    # Only a worker can time out or be set up, so then there must be some from the start.
+    needs_workers = config.timeout is not None or config.backend.sets_up_workers
+    tunes = config.num_workers == "auto" and not needs_workers
+    return Tuner(config.most_workers) if tunes else None

@@ -1,0 +1,179 @@
+"""Turns the attributes that PyTorch's loader keeps into what evenfeed reads, and a `Config`."""
+
+import multiprocessing
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from multiprocessing.context import BaseContext
+from typing import Any
+
+import torch
+from torch.utils import data
+from torch.utils.data import graph_settings
+
+from evenfeed import checks
+from evenfeed.config import Config
+from evenfeed.distributed.ranks import Ranks, process_ranks
+from evenfeed.errors import ConfigError, warn
+from evenfeed.fetch.reader import Reader
+from evenfeed.sources.base import as_source, has_own_order
+from evenfeed.sources.stream import BareStream, Stream
+from evenfeed.torch import samplers
+from evenfeed.torch.backend import Torch
+from evenfeed.torch.samplers import Sampling
+from evenfeed.torch.views import BatchView, real_sampler
+
+# A sampler without a length may follow the training, so it is not drawn far ahead.
+_PREFETCH_OF_PYTORCH = 2
+WORKER_ATTRIBUTES = (
+    "num_workers",
+    "collate_fn",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Indexing:
+    """What PyTorch would iterate. `batch_size` is None if that yields batches or single samples."""
+
+    dataset: Any
+    sampler: Any
+    batch_size: int | None
+    drop_last: bool
+    yields_batches: bool = False
+
+    @classmethod
+    def of(cls, attributes: dict[str, Any], before: "Indexing | None") -> "Indexing":
+        dataset = attributes["dataset"]
+        batches = attributes["batch_sampler"]
+        if type(batches) is BatchView and before is not None:
+            return replace(before, dataset=dataset)
+        if batches is None:
+            return cls(dataset, real_sampler(attributes["sampler"]), None, False)
+        if samplers.is_plain_batch_sampler(batches):
+            sampler = samplers.without_second_split(real_sampler(batches.sampler))
+            return cls(dataset, sampler, batches.batch_size, batches.drop_last)
+        return cls(dataset, batches, None, bool(getattr(batches, "drop_last", False)), True)
+
+    def is_same_as(self, other: "Indexing") -> bool:
+        same_objects = self.dataset is other.dataset and self.sampler is other.sampler
+        same_sizes = (self.batch_size, self.drop_last) == (other.batch_size, other.drop_last)
+        return same_objects and same_sizes
+
+
+def read_sampling(indexing: Indexing, *, shuffle: bool, is_split: bool, has_seed: bool) -> Sampling:
+    """`shuffle` is for the datasets that take no sampler."""
+    dataset = indexing.dataset
+    if is_iterable(dataset):
+        stream = Stream(dataset) if is_split else BareStream(dataset, _prepare_data_pipe)
+        return Sampling(stream, {"shuffle": shuffle and is_split})
+    if has_own_order(dataset):
+        return Sampling(dataset, {"shuffle": shuffle})
+    length = length_of(dataset)
+    kind = None if indexing.yields_batches else samplers.kind_of(indexing.sampler, length)
+    if kind is not None:
+        assert length is not None
+        return samplers.read_known(indexing.sampler, kind, dataset, length)
+    sampling = samplers.read_unknown(
+        indexing.sampler, dataset, yields_batches=indexing.yields_batches, has_seed=has_seed
+    )
+    if sampling.data.length() is None:
+        sampling.config["prefetch_factor"] = _PREFETCH_OF_PYTORCH
+    return sampling
+
+
+def is_iterable(dataset: Any) -> bool:
+    return isinstance(dataset, data.IterableDataset)
+
+
+def length_of(dataset: Any) -> int | None:
+    """A dataset that a sampler indexes need not have one."""
+    try:
+        return Reader(dataset, Torch(), needs_length=False).length()
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def stand_in_for(dataset: Any) -> Any:
+    """What PyTorch's constructor can build its samplers on."""
+    if is_iterable(dataset):
+        return dataset
+    if isinstance(dataset, Stream):
+        return range(1)
+    is_columns = isinstance(dataset, dict) and Torch().columns(dataset) is not None
+    return as_source(dataset) if is_columns or has_own_order(dataset) else dataset
+
+
+def worker_config(config: Config, changed: dict[str, Any]) -> dict[str, Any]:
+    """The fields of `config` that follow from these of the `WORKER_ATTRIBUTES`."""
+    fields = dict(changed)
+    for_backend = {n: fields.pop(n) for n in ("pin_memory", "worker_init_fn") if n in fields}
+    if for_backend:
+        checks.function("worker_init_fn", for_backend.get("worker_init_fn"))
+        assert isinstance(config.backend, Torch)
+        fields["backend"] = replace(config.backend, **for_backend)
+    if fields.get("collate_fn") is data.default_collate and not config.unbatched:
+        fields["collate_fn"] = None
+    if "timeout" in fields:
+        fields["timeout"] = fields["timeout"] or None
+    return fields
+
+
+def check_context(context: Any) -> BaseContext | None:
+    if context is None or isinstance(context, BaseContext):
+        return context
+    methods = multiprocessing.get_all_start_methods()
+    method: str = checks.one_of("multiprocessing_context", context, methods)
+    return multiprocessing.get_context(method)
+
+
+def agree(name: str, given: Any, found: Any, source: str) -> Any:
+    if given is not None and given != found:
+        raise ConfigError(f"{name}={given} contradicts the {source}'s {found}. Remove one.")
+    return found
+
+
+# Seeds
+
+
+def draw_seed(generator: Any) -> int:
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise ConfigError(f"generator must be a torch.Generator or None, not {generator!r}.")
+    device = "cpu" if generator is None else generator.device
+    # 53 bits survive JSON readers that keep numbers as doubles.
+    return int(torch.randint(2**53, (), generator=generator, device=device))
+
+
+def seed_chooser(
+    drawn: int, *, is_from_generator: bool, shuffles: bool, has_mesh: bool
+) -> Callable[[bool], int]:
+    """For a loader that was given no seed."""
+    return partial(_choose_seed, drawn, is_from_generator, shuffles, has_mesh)
+
+
+def _choose_seed(
+    drawn: int, is_from_generator: bool, shuffles: bool, has_mesh: bool, is_shared: bool
+) -> int:
+    if is_from_generator or not (is_shared or has_mesh):
+        return drawn
+    if shuffles:
+        warn(
+            "This loader shuffles with seed 0, whatever torch.manual_seed says, since the ranks "
+            "must share a seed and their global generators may differ. Pass seed= to choose it."
+        )
+    return 0
+
+
+def _prepare_data_pipe(dataset: Any, workers: Ranks, seed: int) -> None:
+    """A DataPipe relies on the loader to say which share it has, and to seed its shuffles."""
+    if not isinstance(dataset, data.IterDataPipe):
+        return
+    rank, world_size = process_ranks()
+    shares = workers.world_size * world_size
+    graph_settings.apply_sharding(dataset, shares, workers.rank * world_size + rank)
+    graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(seed >> 1))

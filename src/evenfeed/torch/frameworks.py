@@ -1,0 +1,84 @@
+"""Notices that Accelerate or Lightning has taken a loader. Neither is imported or patched.
+
+They offer no hook for that, so the one that is calling is found on the stack.
+"""
+
+import math
+import sys
+from dataclasses import replace
+from typing import Any
+
+from evenfeed.distributed.group import TorchGroup
+from evenfeed.distributed.ranks import LIGHTNING, Ranks, process_ranks
+from evenfeed.errors import outside_caller
+from evenfeed.handle import Handle
+
+
+def calling_accelerator() -> Any:
+    """The accelerator whose `prepare` is asking the loader something, if one is."""
+    frame, _ = outside_caller()
+    if frame is None or frame.f_code.co_qualname != "Accelerator.prepare_data_loader":
+        return None
+    return frame.f_locals["self"]
+
+
+def calling_device_placement() -> bool | None:
+    """What that call of `prepare` was told for this loader."""
+    frame, _ = outside_caller()
+    return None if frame is None else frame.f_locals.get("device_placement")
+
+
+def is_called_by_accelerate() -> bool:
+    frame, _ = outside_caller()
+    return frame is not None and frame.f_code.co_name == "skip_first_batches"
+
+
+def loader_being_copied(batch_sampler: Any) -> Any:
+    """For predictions, Lightning builds a loader anew, around a copy of its batch sampler."""
+    copied = getattr(batch_sampler, "_batch_sampler", None)
+    is_view = type(copied).__module__ == "evenfeed.torch.views"
+    return copied.sampler.loader if is_view else None  # type: ignore[union-attr]
+
+
+def is_called_by_lightning() -> bool:
+    if LIGHTNING.isdisjoint(sys.modules):
+        return False
+    frame, _ = outside_caller()
+    return frame is not None and _package_of(frame) in LIGHTNING
+
+
+def follow_lightning(handle: Handle) -> None:
+    """Take up the data-parallel ranks and the accumulation of a calling Trainer or Fabric."""
+    trainer = _calling_trainer()
+    if trainer is None:
+        return
+    config = handle.config
+    given = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
+    everyone = process_ranks()
+    ranks = Ranks(given.get("rank", everyone.rank), given.get("num_replicas", everyone.world_size))
+    if ranks != everyone and config.may_split and config.ranks is None:
+        backend = replace(config.backend, group=TorchGroup(compares_all_processes=True))  # type: ignore[type-var]
+        handle.configure(backend=backend, peers_share_batches=True)
+        handle.split_among(ranks)
+
+    # Lightning divides a loss by its count of batches, as the weights of micro-batches do already.
+    accumulated = getattr(trainer, "accumulate_grad_batches", None)
+    if accumulated is not None and not (trainer.evaluating or trainer.sanity_checking):
+        divisor = math.gcd(accumulated, config.micro_batches)
+        if divisor != config.loss_divisor:
+            handle.configure(loss_divisor=divisor)
+
+
+def _calling_trainer() -> Any:
+    frame = outside_caller()[0] if is_called_by_lightning() else None
+    while frame is not None:
+        owner = frame.f_code.co_qualname.partition(".")[0]
+        is_method = owner in ("Trainer", "Fabric") and _package_of(frame) in LIGHTNING
+        if is_method and "self" in frame.f_locals:
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
+
+
+def _package_of(frame: Any) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]

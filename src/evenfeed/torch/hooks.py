@@ -1,0 +1,117 @@
+"""The members through which Accelerate and Lightning deal with a `DataLoader` of PyTorch's."""
+
+import importlib
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from evenfeed.handle import Handle
+from evenfeed.loader import Loader
+from evenfeed.step import Step
+from evenfeed.torch import frameworks
+
+
+class FrameworkHooks(Loader):
+    """Accelerate would rebuild a loader as one of its own, and Lightning as one of its class."""
+
+    _has_own_split: bool
+    # After `accelerator.prepare`, this keeps the accelerator informed of each pass.
+    _attached: Any = None
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        loader = super().__new__(cls)
+        vars(loader)["_arguments"] = (arguments, options)
+        return loader
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # The default would ask `__class__`.
+        return object.__new__, (type(self),), self.__getstate__()
+
+    # Accelerate
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Accelerate takes a loader as it is if this is True, so it is prepared here, in place."""
+        accelerator = frameworks.calling_accelerator()
+        if accelerator is None:
+            return self._attached is not None
+        is_new = self._attached is None or self._attached.accelerator is not accelerator
+        if is_new and not self._has_own_split and not Handle(self).splits_itself:
+            attach = importlib.import_module("evenfeed.accelerate.stock").attach
+            attach(accelerator, self, frameworks.calling_device_placement())
+        return True
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, value: bool) -> None:
+        pass
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Accelerate's own functions treat only its own class as prepared."""
+        if self._attached is None or not frameworks.is_called_by_accelerate():
+            return type(self)
+        kind: type = self._attached.stands_in_for
+        return kind
+
+    def __getattr__(self, name: str) -> Any:
+        if self._attached is not None and name in self._attached.ATTRIBUTES:
+            return getattr(self._attached, name)
+        # This raises the usual error, or that of a property which has failed.
+        return object.__getattribute__(self, name)
+
+    def _iterate(self, epochs: int | None, *, with_steps: bool, is_plain: bool) -> Iterator[Any]:
+        iterate = super()._iterate if self._attached is None else self._attached.iterate
+        iterator: Iterator[Any] = iterate(epochs, with_steps=with_steps, is_plain=is_plain)
+        return iterator
+
+    def __len__(self) -> int:
+        frameworks.follow_lightning(Handle(self))
+        return super().__len__() if self._attached is None else len(self._attached)
+
+    # Lightning saves and loads the state of any loader that has one, without being asked to.
+
+    def state_dict(self, after: Step | None = None) -> dict[str, Any]:
+        if frameworks.is_called_by_lightning() and not Handle(self).has_shared_state:
+            # It would save rank 0's state for all ranks, or one that it has read ahead of.
+            return {}
+        return super().state_dict(after)
+
+    def load_state_dict(self, state: Mapping[str, Any], resize: bool = False) -> None:
+        """An empty state changes nothing, as in torchdata."""
+        if state != {}:
+            is_resized = frameworks.is_called_by_lightning() and not self._has_own_split
+            super().load_state_dict(state, resize or is_resized)
+
+
+def _arguments_by_name(loader: Any) -> dict[str, Any]:
+    """Those that the loader was built with. Lightning replaces some by name, so all have one."""
+    arguments, options = loader._arguments  # noqa: SLF001
+    names = [name for kind in type(loader).__mro__ for name in _positional_names(kind)]
+    own = _positional_names(type(loader))
+    if len(own) < len(arguments):
+        # A subclass passes *args on to the next constructor that names any.
+        own = list(dict.fromkeys(names))
+    return {**dict(zip(own, arguments, strict=False)), **options}
+
+
+def _positional_names(kind: Any) -> list[str]:
+    parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]
+    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+
+
+def _attribute_changes(loader: Any) -> list[Any]:
+    """Lightning repeats these on its copy."""
+    changed = loader._assigned_attributes()  # noqa: SLF001
+    return [((name, value), setattr) for name, value in changed.items()]
+
+
+# Lightning records these only for loaders that are built inside its hooks. Without them, it would
+# take the arguments from attributes, and lose those that evenfeed adds.
+for _name, _getter in {
+    "__pl_saved_args": lambda loader: (),
+    "__pl_saved_arg_names": lambda loader: (),
+    "__pl_saved_kwargs": _arguments_by_name,
+    "__pl_attrs_record": _attribute_changes,
+    "__dataset": lambda loader: loader.dataset,
+}.items():
+    setattr(FrameworkHooks, _name, property(_getter, lambda loader, value: None))

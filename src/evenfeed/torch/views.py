@@ -1,0 +1,161 @@
+"""`loader.sampler` and `loader.batch_sampler`, where the loader decides the order itself."""
+
+import weakref
+from collections.abc import Iterator
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import BatchSampler, DistributedSampler
+
+from evenfeed import checks
+from evenfeed.arrays import ceil_div
+from evenfeed.errors import outside_caller
+from evenfeed.handle import Handle
+from evenfeed.sources.listing import is_listing
+from evenfeed.torch import frameworks
+
+if TYPE_CHECKING:
+    from evenfeed.torch.loader import DataLoader
+
+
+class SamplerView:
+    """Acts as the caller's sampler, but yields the ids of this rank's rows in the loader's epoch.
+
+    Once it serves something other than its loader, it simply is the caller's sampler.
+    """
+
+    _sampler: Any
+
+    def __init__(self, sampler: Any) -> None:
+        vars(self).update(_sampler=sampler, _loader=None, _shown_epoch=None, _is_changed=False)
+
+    def bind(self, loader: "DataLoader[Any]") -> None:
+        # A strong reference would keep the loader's workers until the next garbage collection.
+        vars(self).update(_loader=weakref.ref(loader), _detached=Handle(loader).detached())
+
+    @property
+    def loader(self) -> "DataLoader[Any] | None":
+        return None if self._loader is None else self._loader()
+
+    @property
+    def handle(self) -> Handle:
+        loader = self.loader
+        return self._detached if loader is None else Handle(loader)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """Lightning splits the data itself unless it finds a DistributedSampler here."""
+        kind: Any = type(self._sampler)
+        if self.loader is None or self.handle.reads_all or not frameworks.is_called_by_lightning():
+            return kind
+        frameworks.follow_lightning(self.handle)
+        return _distributed(kind)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_sampler":
+            raise AttributeError(name)
+        return getattr(self._sampler, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._sampler, name, value)
+        vars(self)["_is_changed"] = True
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _new_view, (self._sampler,)
+
+    @property
+    def epoch(self) -> int:
+        return self.handle.position.epoch if self._shows_plan() else self._sampler.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        if callable(getattr(self._sampler, "set_epoch", None)):
+            self._sampler.set_epoch(epoch)
+        elif self.loader is not None:
+            vars(self.loader)["_next_epoch"] = checks.integer("epoch", epoch, 0)
+
+    def __len__(self) -> int:
+        """A rank's share of an epoch, as PyTorch's samplers count it."""
+        if not self._shows_plan() or self.handle.reads_all:
+            return len(self._sampler)
+        plan = self.handle.plan()
+        return ceil_div(plan.layout.samples, plan.split.world_size)
+
+    def __iter__(self) -> Any:
+        if not self._shows_plan():
+            return iter(self._sampler)
+        handle = self.handle
+        if handle.reads_all:
+            # Another loader that is built on this sampler needs a new order for each pass.
+            is_shown = self._shown_epoch == handle.position.epoch
+            vars(self)["_shown_epoch"] = handle.position.epoch
+            if is_shown or self._is_changed or not handle.config.shuffle:
+                return iter(self._sampler)
+        return (id for ids in _batches(handle, keeps_last=True) for id in ids)
+
+    def _shows_plan(self) -> bool:
+        if self._loader is None or is_listing.get():
+            return False
+        return self.handle.has_plan and self.handle.count_batches() > 0
+
+
+class BatchView(BatchSampler):
+    """The ids of this rank's batches in the current epoch, where PyTorch would cut other ones."""
+
+    sampler: SamplerView
+    # Accelerate's join_uneven_inputs reads and sets this.
+    even_batches = True
+
+    def __init__(self, sampler: Any, batch_size: Any = None, drop_last: Any = None) -> None:
+        self.sampler = sampler
+
+    @property
+    def batch_size(self) -> int:  # type: ignore[override]
+        return self.sampler.handle.rows()
+
+    @property
+    def drop_last(self) -> bool:  # type: ignore[override]
+        return self.sampler.handle.config.last_batch == "drop"
+
+    def set_epoch(self, epoch: int) -> None:
+        self.sampler.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return self.sampler.handle.count_batches()
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        handle = self.sampler.handle
+        caller, _ = outside_caller()
+        # Accelerate's skip_first_batches builds a loader on this, which then makes the pass.
+        is_pass = caller is not None and caller.f_code.co_qualname.startswith("SkipBatchSampler")
+        epoch = handle.position.epoch
+        yield from _batches(handle) if handle.has_plan else handle.sampler_batches()
+        if is_pass:
+            handle.start_epoch(epoch + 1)
+
+
+def real_sampler(sampler: Any) -> Any:
+    while type(sampler) is SamplerView:
+        sampler = vars(sampler)["_sampler"]
+    return sampler
+
+
+def _batches(handle: Handle, *, keeps_last: bool = False) -> Iterator[list[int]]:
+    plan = handle.plan().from_start()
+    if keeps_last and handle.config.last_batch == "drop" and handle.config.batching is None:
+        plan = plan.keeping_last()
+    epoch = handle.position.epoch
+    return (plan.ids_and_draws(epoch, index)[0].tolist() for index in range(plan.batches))
+
+
+def _new_view(sampler: Any) -> SamplerView:
+    return SamplerView(sampler)
+
+
+@cache
+def _distributed(kind: type) -> type:
+    if issubclass(kind, DistributedSampler):
+        return kind
+    try:
+        return type(kind.__name__, (DistributedSampler, kind), {})
+    except TypeError:
+        return DistributedSampler
