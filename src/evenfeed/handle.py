@@ -7,7 +7,6 @@ from typing import Any
 from evenfeed.config import Config
 from evenfeed.distributed.ranks import Ranks
 from evenfeed.encoding import has_state
-from evenfeed.feeds.indexed import IndexedFeed
 from evenfeed.feeds.planned import PlannedFeed
 from evenfeed.feeds.sampled import SampledFeed
 from evenfeed.loader import Loader
@@ -67,6 +66,7 @@ class Handle:
 
     @property
     def has_plan(self) -> bool:
+        self._loader._follow_caller()
         return isinstance(self._loader._feed, PlannedFeed)
 
     def count_batches(self) -> int:
@@ -114,7 +114,7 @@ class Handle:
         feed = self._loader._current_feed()
         if feed.position.index != batches:
             self.start_epoch(feed.position.epoch)
-            if not isinstance(feed, IndexedFeed):
+            if not feed.can_seek:
                 return batches == 0
             feed.position.move(feed.position.epoch, batches)
         return True

@@ -57,8 +57,11 @@ class Passes:
         if other is not None and not other.is_peek:
             self._fork_for_inner_pass(other)
             return other
-        if other is not None:
+        if other is not None and self.feed.can_seek:
+            # The new pass gets the workers, since a peek is seldom continued.
             other.move_to(self.feed.fork())
+        elif other is not None:
+            self.feed = self.feed.fork()
         return None
 
     def resolve_abandoned(self) -> None:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler, TensorDataset
 
-from evenfeed import EvenfeedWarning
+from evenfeed import EvenfeedWarning, Loader
 from evenfeed.torch import DataLoader
 from tests.distributed.launch import error_of, run_scenarios
 from tests.support import flat, lists, updates
@@ -24,7 +24,8 @@ def built_before_the_group():
     next(running)
     measured = DataLoader(range(12), 2, distributed=True)
     len(measured)
-    unasked = DataLoader(range(12), 2)
+    unasked = Loader(range(12), 2)
+    whole = DataLoader(range(12), 2)
 
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
     dist.init_process_group("gloo")
@@ -35,6 +36,7 @@ def built_before_the_group():
         "running": next(running).tolist(),
         "measured": error_of(measured.peek),
         "unasked": error_of(unasked.peek),
+        "whole": updates([whole]),
     }
 
 

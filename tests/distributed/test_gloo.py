@@ -23,6 +23,7 @@ def test_a_loader_built_before_the_group_does_not_go_on_alone(ranks):
     for result in results:
         assert "after init_process_group" in result["measured"]
         assert "distributed=True" in result["unasked"]
+        assert flat(result["whole"]) == list(range(12))
 
 
 def test_an_uneven_epoch_ends_on_all_ranks_at_once(ranks):

@@ -3,6 +3,7 @@
 import contextlib
 import io
 
+import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
@@ -10,7 +11,7 @@ from accelerate.state import AcceleratorState, GradientState
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DistributedSampler, TensorDataset
 
-from evenfeed import Presplit, Stream
+from evenfeed import EvenfeedWarning, Presplit, Stream
 from evenfeed.accelerate import prepare
 from evenfeed.torch import DataLoader
 from examples import robot_policy
@@ -69,6 +70,7 @@ def syncs_at_the_end():
     validation = prepare(accelerator, DataLoader(range(40), 2))
     for _ in range(2):
         for _ in loader:
+            validation.set_epoch(0)
             next(iter(validation))
             with accelerator.accumulate():
                 syncs.append(accelerator.sync_gradients)
@@ -140,7 +142,9 @@ def schedules():
             seen.append(scheduler.get_last_lr()[0])
         return [before, len(loader), seen.index(0) + 1]
 
-    return {"recipe": rates(False), "trap": rates(True)}
+    recipe = rates(False)
+    with pytest.warns(EvenfeedWarning, match="ends after 2 updates"):
+        return {"recipe": recipe, "trap": rates(True)}
 
 
 def shares_batches_among_model_parallel_peers():

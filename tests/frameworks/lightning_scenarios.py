@@ -1,12 +1,21 @@
 """Lightning runs that work on any number of ranks."""
 
+from functools import partial
+
 import lightning
 import torch
+import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.utils.data import DistributedSampler
 
+from evenfeed import Stream
 from evenfeed.lightning import LoaderCheckpoint
 from evenfeed.torch import DataLoader
+from tests import streams
 from tests.distributed.launch import shared_folder
+from tests.support import lists
+from tests.torch import samplers
 
 
 class Records(lightning.LightningModule):
@@ -74,3 +83,115 @@ def lightning_resumes():
         with_every_resume(folder / "step", 2, every="step", max_epochs=2),
         with_every_resume(folder / "epoch", 2, every="epoch", limit_train_batches=3),
     ]
+
+
+def trainer_on(devices, package=lightning, **options):
+    quiet = ("enable_checkpointing", "enable_progress_bar", "enable_model_summary", "logger")
+    defaults = {"strategy": "ddp" if devices > 1 else "auto", "max_epochs": 1}
+    return package.Trainer(
+        accelerator="cpu", devices=devices, **dict.fromkeys(quiet, False) | defaults | options
+    )
+
+
+class Predicts(Records):
+    def predict_step(self, batch):
+        return batch
+
+    def configure_model(self):
+        """ModelParallelStrategy insists on this hook."""
+
+
+def trained(devices, loader, **options):
+    module = Predicts(1)
+    module.train_dataloader = lambda: loader
+    trainer_on(devices, limit_val_batches=0, **options).fit(module)
+    return module.trained
+
+
+def lightning_splits_once():
+    rank = dist.get_rank()
+    loaders = {
+        "shuffled": DataLoader(range(24), 4, shuffle=True, num_workers=1),
+        "DistributedSampler": DataLoader(range(24), 4, sampler=DistributedSampler(range(24))),
+        "shared sampler": DataLoader(range(24), 4, sampler=samplers.Shuffles(24)),
+        "own sampler": DataLoader(range(24), 4, sampler=samplers.OfRank(24, rank, 2)),
+        "global_batch_size": DataLoader(range(24), global_batch_size=8, shuffle=True, seed=0),
+    }
+    results = {name: trained(2, loader, max_epochs=2) for name, loader in loaders.items()}
+    fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+    fabric.launch()
+    for name, size in {"batch_size": 4, "global_batch_size": 8}.items():
+        loader = DataLoader(range(24), shuffle=True, seed=0, **{name: size})
+        loader = fabric.setup_dataloaders(loader)
+        results[f"Fabric with {name}"] = lists(loader) + lists(loader)
+    return results
+
+
+def lightning_predicts(devices=2):
+    results = []
+    for kind in (torch.utils.data.DataLoader, DataLoader):
+        results.append(lists(trainer_on(devices).predict(Predicts(1), kind(range(9), 2))))
+    return results
+
+
+def lightning_tensor_parallel():
+    strategy = partial(ModelParallelStrategy, data_parallel_size=1, tensor_parallel_size=2)
+    return [
+        trained(2, loader, strategy=strategy(), callbacks=[LoaderCheckpoint()])
+        for loader in (DataLoader(range(8), global_batch_size=4), DataLoader(range(8), 4))
+    ]
+
+
+class Slope(lightning.LightningModule):
+    """One update moves the weight by the mean of the samples."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+
+    def training_step(self, batch):
+        step = self.trainer.train_dataloader.step
+        return (-self.weight * batch * step.weights).sum() * step.loss_scale
+
+    def validation_step(self, batch):
+        step = self.trainer.val_dataloaders.step
+        share = (batch * step.weights).sum() * step.loss_scale
+        self.log("mean", share, batch_size=step.global_size, sync_dist=True)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1.0)
+
+
+def lightning_is_exact(devices=2):
+    moved = []
+    for parts in (1, 4):
+        module = Slope()
+        loader = DataLoader(torch.arange(7.0), global_batch_size=8, micro_batches=parts)
+        trainer_on(devices, accumulate_grad_batches=parts, limit_val_batches=0).fit(module, loader)
+        moved.append(module.weight.item())
+    validation = DataLoader(torch.arange(9.0) ** 2, global_batch_size=4)
+    [metrics] = trainer_on(devices).validate(Slope(), validation, verbose=False)
+    return {"moved": moved, "mean": metrics["mean"]}
+
+
+def lightning_resumes_a_stream(devices=2, folder=None):
+    folder = folder or shared_folder() / "lightning/stream"
+
+    def run(saves, resume=None):
+        module = Predicts(1)
+        stream = Stream(streams.Stateful(20), shuffle_buffer=4)
+        options = {"global_batch_size": 4, "shuffle": True, "seed": 0}
+        module.train_dataloader = lambda: DataLoader(stream, **options)
+        saving = ModelCheckpoint(folder, "{step:02}", save_top_k=-1, every_n_train_steps=1)
+        trainer = trainer_on(
+            devices,
+            callbacks=[LoaderCheckpoint(), *[saving] * saves],
+            enable_checkpointing=saves,
+            limit_val_batches=0,
+            max_epochs=2,
+        )
+        trainer.fit(module, ckpt_path=resume)
+        trainer.strategy.barrier()
+        return module.trained
+
+    return run(True), [[step, run(False, folder / f"step={step:02}.ckpt")] for step in (1, 4, 5, 7)]

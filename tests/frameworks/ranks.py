@@ -29,6 +29,8 @@ def scenarios(world_size):
     from trl import SFTTrainer  # noqa: F401
 
     from tests.frameworks import lightning_scenarios as lightning
+    from tests.frameworks import sampler_scenarios as sampler
+    from tests.frameworks import stock_scenarios as stock
     from tests.frameworks import stream_scenarios as stream
 
     return [
@@ -38,6 +40,15 @@ def scenarios(world_size):
         accelerate.resumes_from_every_checkpoint,
         accelerate.trains_for_another_world_size,
         accelerate.trains_a_robot_policy,
+        stock.trains_without_a_trainer,
+        stock.prepares_as_stock,
+        stock.splits_anything_once,
+        stock.own_prepare_splits_batches,
+        stock.resumes_as_a_stateful_loader,
+        sampler.real_samplers,
+        sampler.evens_unequal_shares,
+        sampler.samplers_disagree,
+        sampler.shares_the_first_ranks_augmentation_seed,
         stream.streams_end_together,
         stream.stream_split_by_node_is_read_once,
         stream.streams_resume_after_a_rank_has_run_out,
@@ -55,6 +66,11 @@ def scenarios(world_size):
         trainer.saves_halfway,
         trainer.stock_trainer_takes_a_loader,
         lightning.lightning_resumes,
+        lightning.lightning_splits_once,
+        lightning.lightning_predicts,
+        lightning.lightning_is_exact,
+        lightning.lightning_resumes_a_stream,
+        lightning.lightning_tensor_parallel,
     ]
 
 

@@ -1,10 +1,15 @@
-import pytest
+import json
 
-from evenfeed import ConfigError, Loader, StateError, Stream
+import pytest
+import pytorch_lightning
+import torch
+
+from evenfeed import ConfigError, Loader, StateError
 from evenfeed.lightning import LoaderCheckpoint
 from evenfeed.torch import DataLoader
+from tests.frameworks import lightning_scenarios as scenarios
 from tests.frameworks.lightning_scenarios import fit, with_every_resume
-from tests.support import flat
+from tests.support import flat, run_script
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
@@ -65,5 +70,93 @@ def test_what_cannot_resume_is_refused(tmp_path):
     fit(tmp_path, every="epoch", callback=False, max_epochs=1)
     with pytest.raises(StateError, match="made without it"):
         fit(tmp_path, resume=next(tmp_path.glob("*.ckpt")))
-    with pytest.raises(ConfigError, match="Stream cannot resume"):
-        LoaderCheckpoint(DataLoader(Stream([1])))
+    with pytest.raises(ConfigError, match="takes an evenfeed loader"):
+        LoaderCheckpoint(torch.utils.data.DataLoader([1]))
+
+
+def test_lightning_and_fabric_split_any_loader_once(two):
+    first, second = two["lightning_splits_once"]
+    for name in first:
+        epochs = [flat(first[name][part] + second[name][part]) for part in (slice(3), slice(3, 9))]
+        assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(24)), name
+        assert epochs[0] != epochs[1], name
+
+
+def test_predictions_are_those_with_pytorchs_loader(two):
+    for theirs, ours in [*two["lightning_predicts"], scenarios.lightning_predicts(1)]:
+        assert ours == theirs
+
+
+def test_tensor_parallel_peers_get_the_same_batches(two):
+    first, second = two["lightning_tensor_parallel"]
+    assert first == second
+    assert [sorted(flat(batches)) for batches in first] == [list(range(8))] * 2
+
+
+def test_the_loss_and_the_validation_recipe_are_exact(two):
+    for result in [*two["lightning_is_exact"], scenarios.lightning_is_exact(1)]:
+        assert result["moved"] == pytest.approx([3, 3])
+        assert result["mean"] == pytest.approx(204 / 9)
+
+
+def test_a_stream_resumes_from_any_step(two, tmp_path):
+    alone = scenarios.lightning_resumes_a_stream(1, tmp_path)
+    assert sorted(flat(alone[0])) == sorted([*range(20)] * 2)
+    for whole, resumes in [*two["lightning_resumes_a_stream"], alone]:
+        for step, resumed in resumes:
+            assert resumed == whole[step:], step
+
+
+def test_overfitting_repeats_the_same_batches():
+    loader = DataLoader(range(16), 2, shuffle=True)
+    batches = scenarios.trained(1, loader, overfit_batches=2, max_epochs=3)
+    assert batches == [[0, 1], [2, 3]] * 3
+
+
+def test_the_callback_serves_the_pytorch_lightning_package_too(tmp_path):
+    class Module(pytorch_lightning.LightningModule):
+        training_step = scenarios.Records.training_step
+        configure_optimizers = scenarios.Records.configure_optimizers
+
+    def run(steps, resume=None):
+        module = Module()
+        module.weight, module.trained = torch.nn.Parameter(torch.ones(())), []
+        options = {"callbacks": [LoaderCheckpoint()], "max_steps": steps, "max_epochs": -1}
+        trainer = scenarios.trainer_on(1, pytorch_lightning, **options)
+        trainer.fit(module, DataLoader(range(16), 4, shuffle=True, seed=0), ckpt_path=resume)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        return module.trained
+
+    assert run(2) + run(4, tmp_path / "last.ckpt") == planned(1, 4)
+
+
+@pytest.mark.slow
+def test_a_loader_that_is_built_before_lightning_launches_its_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    script = """
+        import json
+        import lightning
+        import torch
+        from evenfeed.torch import DataLoader
+
+        class Module(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.weight, self.seen = torch.nn.Parameter(torch.ones(())), []
+
+            def training_step(self, batch):
+                self.seen += self.all_gather(batch).flatten().tolist()
+                return self.weight * 0
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+
+        loader, module = DataLoader(range(16), global_batch_size=4, shuffle=True, seed=0), Module()
+        options = {"enable_checkpointing": False, "logger": False, "max_epochs": 1}
+        trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", **options)
+        trainer.fit(module, loader)
+        if module.global_rank == 0:
+            json.dump(module.seen, open("seen.json", "w"))
+    """
+    run_script(tmp_path, script)
+    assert json.loads((tmp_path / "seen.json").read_text()) == flat(planned(1, 4))

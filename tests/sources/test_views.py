@@ -109,13 +109,12 @@ class TestWeighted:
             build((1, 2, 4)).load_state_dict(loader.state_dict())
         assert lists(resumed) == lists(loader)
 
-    def test_weights_that_change_are_refused_not_ignored(self):
+    def test_weights_that_change_are_never_ignored(self):
         sampler = WeightedRandomSampler([1e308] * 3, 40)
         loader = DataLoader(range(3), 40, sampler=sampler)
         assert set(flat(lists(loader))) == {0, 1, 2}
         sampler.weights[0] = 0
-        with pytest.raises(ConfigError, match="weights are fixed"):
-            list(loader)
+        assert set(flat(lists(loader))) == {1, 2}
         with pytest.raises(ValueError, match="read-only"):
             Weighted(range(1), [1], 1).weights[0] = 2
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from evenfeed import ConfigError, EvenfeedWarning, StateError, WorkerError
+from evenfeed import ConfigError, EvenfeedWarning, StateError, Stream, Weighted, WorkerError
 from evenfeed.torch import DataLoader
 from tests.support import Calls, Counter, draws, flat, lists, take, updates, wait_until
 
@@ -22,33 +22,20 @@ def distributed(dataset, world_size, batch_size, **options):
     return samplers, [DataLoader(dataset, batch_size, sampler=sampler) for sampler in samplers]
 
 
-class Stream(data.IterableDataset):
-    def __iter__(self):
-        return iter(TEN)
-
-
-class Reversed(data.SequentialSampler):
-    def __iter__(self):
-        return reversed(TEN)
-
-
 @pytest.mark.parametrize(
     ("options", "match"),
     [
-        ({"sampler": data.SubsetRandomSampler([1, 2])}, "Subset"),
-        ({"sampler": [3, 1]}, "Subset"),
-        ({"sampler": Reversed(TEN)}, "Reversed"),
-        ({"sampler": data.RandomSampler(TEN, replacement=True)}, "replacement"),
-        ({"sampler": data.RandomSampler(TEN, num_samples=3)}, "num_samples"),
-        ({"sampler": data.SequentialSampler(range(4))}, "covers 4 samples"),
-        ({"sampler": data.RandomSampler(TEN), "shuffle": True}, "Remove shuffle"),
+        ({"sampler": 3}, "must be iterable"),
+        ({"sampler": data.RandomSampler(TEN), "shuffle": True}, "exclusive with shuffle"),
         ({"sampler": data.DistributedSampler(TEN, 2, 0), "seed": 5}, "seed=5 contradicts"),
         ({"sampler": data.DistributedSampler(TEN, 2, 0), "rank": 1}, "rank=1 contradicts"),
-        ({"batch_sampler": [[0, 1]]}, "forms the batches itself"),
-        ({"batch_sampler": data.BatchSampler(TEN, 2, False), "batch_size": 2}, "excludes"),
+        ({"batch_sampler": [[0, 1]], "global_batch_size": 2}, "excludes"),
+        ({"batch_sampler": data.BatchSampler(TEN, 2, False), "batch_size": 2}, "exclusive"),
         ({"drop_last": True, "last_batch": "pad"}, "contradicts"),
         ({"batch_size": 2, "global_batch_size": 2}, "exactly one"),
-        ({"dataset": Stream()}, "IterableDataset"),
+        ({"dataset": Stream(TEN), "sampler": [0]}, "takes no sampler"),
+        ({"dataset": Weighted(TEN, [1] * 10, 5), "sampler": [0]}, "cannot follow this list"),
+        ({"dataset": {"train": 1}}, "dict of splits"),
         ({"device": "gpu"}, "not a device"),
         ({"device": "cuda:99"}, "does not exist"),
         ({"prefetch_factor": 0}, "prefetch_factor"),
@@ -73,9 +60,9 @@ def test_what_cannot_be_honoured_is_refused(options, match):
 )
 def test_positional_arguments_and_attributes_are_pytorchs(arguments):
     ours, theirs = DataLoader[int](TEN, *arguments), data.DataLoader(TEN, *arguments)
-    assert not isinstance(ours, data.DataLoader)
+    assert isinstance(ours, data.DataLoader)
     assert list(ours.batch_sampler) == list(theirs.batch_sampler)
-    assert ours.batch_size == theirs.batch_sampler.batch_size
+    assert ours.batch_size == theirs.batch_size
     assert (len(ours), len(ours.sampler)) == (len(theirs), len(theirs.sampler))
     assert (ours.dataset, ours.collate_fn) == (theirs.dataset, theirs.collate_fn)
     assert lists(ours) == lists(theirs)
@@ -120,7 +107,6 @@ class TestDistributedSampler:
         _, loaders = distributed(range(23), 3, 2, seed=5)
         alone = DataLoader(range(23), 6, True, seed=5)
         assert updates(loaders) == lists(alone)
-        assert flat(updates(distributed(range(23), 3, 2, shuffle=False)[1])) == list(range(23))
 
     def test_a_change_of_its_epoch_moves_the_loader(self):
         [sampler], [loader] = distributed(range(20), 1, 5)

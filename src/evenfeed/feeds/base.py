@@ -35,6 +35,8 @@ class Feed(ABC):
 
     # A stream's state holds places in this rank's own shards.
     has_state_per_rank = False
+    # A stream reaches a place only by reading up to it, or from a state.
+    can_seek = True
 
     def __init__(self, config: Config) -> None:
         self.config = config

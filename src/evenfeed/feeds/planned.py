@@ -10,7 +10,7 @@ from evenfeed.feeds.indexed import IndexedFeed
 from evenfeed.fetch.fetcher import PlanFetcher
 from evenfeed.plan.batching import FIXED, Batching, FixedBatches
 from evenfeed.plan.plan import BatchRecord, Plan, PlanPosition
-from evenfeed.plan.sharding import SamplerSharding
+from evenfeed.plan.sharding import SamplerSharding, Sharding
 from evenfeed.sources.base import LayoutRequest, Source
 from evenfeed.state import State, identity, read_notes, read_state, require_whole, write_state
 
@@ -62,7 +62,8 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
             raise EmptyError("The dataset is empty. Check its path, split or filter.")
         if config.equal_shares:
             layout = layout._replace(samples=layout.samples - layout.samples % split.world_size)
-        if config.pads_ranks and config.batching is None:
+        # A source with a sharding of its own can read only the samples that this gives it.
+        if config.pads_ranks and config.batching is None and type(layout.sharding) is Sharding:
             sharding = SamplerSharding(layout.samples, split.world_size, strided=config.strided)
             layout = layout._replace(sharding=sharding)
 

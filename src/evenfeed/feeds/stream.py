@@ -48,6 +48,7 @@ class StreamFeed(Feed):
     """A stream has no plan, so it learns what an update holds only by reading it."""
 
     has_state_per_rank = True
+    can_seek = False
 
     def __init__(self, stream: Stream, config: Config) -> None:
         if config.num_workers == "auto":
@@ -369,7 +370,10 @@ class StreamFeed(Feed):
             return position._replace(cursors=position.cursors or self._carried)
         turns = self._running and self._running.turns
         if not turns or turns.position is not position or turns.look(0, 1)[1]:
-            return position
+            # A worker that has not had its turn yet is still where its last epoch left it.
+            pairs = zip(position.cursors, self._carried or position.cursors, strict=True)
+            cursors = tuple(carried if own == Cursor() else own for own, carried in pairs)
+            return position._replace(cursors=cursors)
         return StreamPosition(position.epoch + 1, 0, position.update, 0, self._carried_by(turns))
 
     def load(self, state: object, *, resize: bool) -> tuple[int, int]:
@@ -390,6 +394,7 @@ class StreamFeed(Feed):
         if self._source.is_bare and position.step and not self._source.state_is_exact:
             warn("This dataset's state forgets its shuffle buffer, so those samples are lost.")
         self._first_samples = {}
+        self._carried = ()
         self._known = [position]
         return position.epoch, position.step * self.config.micro_batches
 

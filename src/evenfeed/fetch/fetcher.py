@@ -182,7 +182,8 @@ class Fetcher(BaseFetcher):
         transforms = config.transform is not None
         rows.progress.enter(Stage.READING)
         reseed = self._seeding.begin(Label.READ, rows.epoch, rows.draws)
-        if reader.builds_batches and not config.seeds_batches_by_row:
+        # One sample is read in the usual way, which notes its id in case it kills the worker.
+        if reader.builds_batches and len(rows.ids) > 1 and not config.seeds_batches_by_row:
             samples = reader.read_whole(rows.ids, reseed)
         else:
             samples = reader.read(rows.ids, rows.progress, reseed, None if transforms else staging)

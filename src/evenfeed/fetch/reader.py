@@ -94,7 +94,7 @@ class Reader:
 
     def read_whole(self, ids: Ids, reseed: Reseed | None) -> Any:
         """One call of `__getitems__`, which may pad or pair its samples, so it is seeded once."""
-        if reseed is not None and len(ids):
+        if reseed is not None:
             reseed(0)
         return self._read_many(ids)
 

@@ -72,10 +72,17 @@ def read_sampling(indexing: Indexing, *, shuffle: bool, is_split: bool, has_seed
     if is_iterable(dataset):
         stream = Stream(dataset) if is_split else BareStream(dataset, _prepare_data_pipe)
         return Sampling(stream, {"shuffle": shuffle and is_split})
-    if has_own_order(dataset):
+    if isinstance(dataset, Stream):
         return Sampling(dataset, {"shuffle": shuffle})
-    length = length_of(dataset)
+    length = len(as_source(dataset)) if has_own_order(dataset) else length_of(dataset)
     kind = None if indexing.yields_batches else samplers.kind_of(indexing.sampler, length)
+    if has_own_order(dataset) and kind == "sequential":
+        return Sampling(dataset, {"shuffle": shuffle})
+    if has_own_order(dataset) and kind not in ("random", "distributed", "weighted"):
+        raise ConfigError(
+            f"A {type(dataset).__name__} decides which samples each rank reads, so it cannot "
+            f"follow this {type(indexing.sampler).__name__}. Use shuffle=, Ranges or Weighted."
+        )
     if kind is not None:
         assert length is not None
         return samplers.read_known(indexing.sampler, kind, dataset, length)
@@ -96,6 +103,11 @@ def length_of(dataset: Any) -> int | None:
     try:
         return Reader(dataset, Torch(), needs_length=False).length()
     except (TypeError, NotImplementedError):
+        return None
+    except ConfigError:
+        # A dict that has no columns may hold samples, whose names a sampler gives.
+        if not isinstance(dataset, dict):
+            raise
         return None
 
 

@@ -21,6 +21,7 @@ from evenfeed.handle import Handle
 from evenfeed.loader import Loader, open_feed
 from evenfeed.plan.batching import LastBatch
 from evenfeed.sources.base import has_own_order, unwrap
+from evenfeed.sources.stream import Stream
 from evenfeed.step import Step
 from evenfeed.torch import arguments, frameworks, samplers
 from evenfeed.torch.arguments import WORKER_ATTRIBUTES, Indexing, is_iterable
@@ -134,12 +135,13 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
         self._is_split = self._has_own_split and not is_alone
         self._shuffle = checks.flag("shuffle", bool(shuffle))
         shuffles_itself = has_own_order(dataset) or (self._is_split and is_iterable(dataset))
-        if has_own_order(dataset) and (sampler is not None or batch_sampler is not None):
-            raise ConfigError(f"A {type(dataset).__name__} takes no sampler. Use shuffle=.")
+        has_sampler = sampler is not None or batch_sampler is not None
+        if has_sampler and isinstance(dataset, Stream):
+            raise ConfigError("A Stream takes no sampler. Use shuffle=.")
         self._init_as_pytorch(
             dataset,
             batch_size=None if batch_size is None else checks.integer("batch_size", batch_size, 1),
-            shuffle=None if shuffles_itself else shuffle,
+            shuffle=None if shuffles_itself and not has_sampler else shuffle,
             sampler=sampler,
             batch_sampler=batch_sampler,
             collate_fn=collate_fn,

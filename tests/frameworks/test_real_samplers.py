@@ -1,0 +1,44 @@
+import pytest
+
+from evenfeed.torch import DataLoader
+from tests.frameworks import sampler_scenarios as scenarios
+from tests.support import Calls, draws, flat, lists
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize("name", scenarios.OF_RANK | scenarios.WHOLE)
+def test_a_real_sampler_is_followed_and_resumes(two, name, world_size):
+    if world_size == 1:
+        results = [scenarios.with_a_resume(name)]
+    else:
+        results = [of_rank[name] for of_rank in two["real_samplers"]]
+    [batches] = {len(result["ids"]) for result in results}
+    for result in results:
+        assert result["resumes"]
+        assert result["reads_only_what_follows"]
+        assert name in scenarios.WHOLE or result["ids"] == result["theirs"]
+    if name in scenarios.WHOLE:
+        epochs = [slice(batches // 2), slice(batches // 2, None)]
+        first, second = (flat(flat(result["ids"][e] for result in results)) for e in epochs)
+        assert sorted(first) == sorted(second) == list(scenarios.ALL)
+        assert first != second
+
+
+def test_shares_of_unequal_length_are_evened_with_filler(two):
+    for result in two["evens_unequal_shares"]:
+        rows, sizes = zip(*result["steps"], strict=True)
+        assert (result["length"], sizes) == (3, (4, 4, 1))
+        assert flat(rows) == result["own"]
+
+
+def test_ranks_whose_shared_sampler_differs_are_told(two):
+    errors = two["samplers_disagree"][0]
+    assert any("samplers give different keys" in (error or "") for error in errors)
+
+
+def test_ranks_with_different_global_generators_share_one_augmentation_seed(two):
+    first, second = two["shares_the_first_ranks_augmentation_seed"]
+    assert first["state"] == second["state"]
+    alone = DataLoader(Calls(8, draws), 4, shuffle=True)
+    alone.load_state_dict(first["state"])
+    assert sorted(flat(lists(alone))) == sorted(first["rows"] + second["rows"])

@@ -1,0 +1,89 @@
+"""`accelerator.prepare` means the same for evenfeed's loader as for PyTorch's."""
+
+import pickle
+
+import pytest
+import torch
+from accelerate import Accelerator
+
+import evenfeed.accelerate
+from evenfeed.torch import DataLoader
+from tests.frameworks import stock_scenarios as scenarios
+from tests.support import flat, lists
+
+
+@pytest.fixture(params=[1, 2], ids=["one rank", "two ranks"])
+def runs(request, two, tmp_path):
+    if request.param == 2:
+        return two["trains_without_a_trainer"]
+    return [scenarios.trains_without_a_trainer(tmp_path)]
+
+
+def test_a_script_without_a_trainer_has_stocks_rates_and_resumes_exactly(runs):
+    for run in runs:
+        assert [entry[:3] for entry in run["ours"]] == [entry[:3] for entry in run["theirs"]]
+        ends_of_updates = [place for place, entry in enumerate(run["ours"], 1) if entry[2]]
+        for update, log in run["resumed"]:
+            assert log == run["ours"][ends_of_updates[update - 1] :], update
+    for epoch in range(scenarios.EPOCHS):
+        batches = [entry[3] for run in runs for entry in run["ours"] if entry[0] == epoch]
+        assert sorted(flat(batches)) == list(range(28))
+
+
+@pytest.mark.parametrize("name", scenarios.PROGRAMS)
+def test_lengths_rows_and_gathered_results_are_stocks(two, name):
+    for results in two["prepares_as_stock"]:
+        theirs, ours = results[name]
+        assert ours == theirs
+
+
+def test_any_loader_is_split_once(two):
+    for results in two["splits_anything_once"]:
+        for name, ids in results.items():
+            assert sorted(ids) == list(range(23)), name
+
+
+def test_evenfeeds_own_prepare_honours_split_batches(two):
+    first, second = two["own_prepare_splits_batches"]
+    assert (first, second) == ([[0, 1, 2, 3], [8, 9, 10, 11]], [[4, 5, 6, 7], [12, 13, 14, 15]])
+
+
+def test_use_stateful_dataloader_resumes_without_skipping(two):
+    for rest, resumed in two["resumes_as_a_stateful_loader"]:
+        assert len(rest) == 4
+        assert resumed == rest
+
+
+def test_without_skipping_a_loaded_epoch_starts_again(tmp_path):
+    accelerator = Accelerator(cpu=True)
+    loader = accelerator.prepare(DataLoader(range(8), 2, shuffle=True))
+    whole = []
+    for batch in loader:
+        whole.append(batch.tolist())
+        if len(whole) == 2:
+            accelerator.save_state(tmp_path)
+    accelerator.load_state(tmp_path)
+    assert lists(loader) == whole
+
+
+def test_skipped_batches_are_not_read():
+    accelerator, reads = Accelerator(cpu=True), []
+    loader = accelerator.prepare(DataLoader(range(8), 2, collate_fn=lambda ids: reads.extend(ids)))
+    assert len(list(accelerator.skip_first_batches(loader, 3))) == 1
+    assert reads == [6, 7]
+
+
+def test_the_last_batch_of_an_epoch_syncs():
+    accelerator, syncs = Accelerator(cpu=True, gradient_accumulation_steps=2), []
+    model, loader = accelerator.prepare(torch.nn.Linear(1, 1), DataLoader(range(3)))
+    for _ in loader:
+        with accelerator.accumulate(model):
+            syncs.append(accelerator.sync_gradients)
+    assert syncs == [False, True, True]
+
+
+@pytest.mark.parametrize("prepare", [Accelerator.prepare, evenfeed.accelerate.prepare])
+def test_the_accelerator_can_still_be_pickled(prepare):
+    accelerator = Accelerator(cpu=True)
+    prepare(accelerator, DataLoader(range(4), 2))
+    assert isinstance(pickle.loads(pickle.dumps(accelerator)), Accelerator)
