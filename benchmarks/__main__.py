@@ -29,6 +29,7 @@ BENCHMARKS = {
     "tokens": "tokens:main",
     "startup": "startup:main",
     "scale": "scale:main",
+    "listing": "listing:main",
     "memory": "memory:main",
     "partitioned": "partitioned:main",
 }

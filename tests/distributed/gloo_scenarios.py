@@ -101,7 +101,21 @@ def sampler_from_the_group():
     return flat(updates([loader]))
 
 
-def train(**options):
+def row_by_row(model, x, y, step):
+    losses = (model(x)[:, 0] - y) ** 2
+    return (losses * step.weights).sum() * step.loss_scale
+
+
+def plain_mean(model, x, y, step):
+    return ((model(x)[:, 0] - y) ** 2).mean()
+
+
+def from_one_loss(model, x, y, step):
+    rows = max(int(step.mask.sum()), 1)
+    return plain_mean(model, x[:rows], y[:rows], step) * step.weights.sum() * step.loss_scale
+
+
+def train(loss, **options):
     torch.manual_seed(0)
     dataset = TensorDataset(torch.randn(37, 3), torch.randn(37))
     model = torch.nn.Linear(3, 1)
@@ -110,9 +124,7 @@ def train(**options):
     options = options or {"micro_batches": 2}
     loader = DataLoader(dataset, global_batch_size=12, shuffle=True, seed=1, **options)
     for (x, y), step in loader.steps(epochs=2):
-        losses = (parallel(x)[:, 0] - y) ** 2
-        weighted = (losses * step.weights).sum() * step.loss_scale
-        (losses.mean() if parallel is model else weighted).backward()
+        loss(parallel, x, y, step).backward()
         if step.ends_update:
             optimizer.step()
             optimizer.zero_grad()
@@ -120,7 +132,7 @@ def train(**options):
 
 
 def ddp_with_accumulation():
-    return train(), train(distributed=False)
+    return train(row_by_row), train(from_one_loss), train(plain_mean, distributed=False)
 
 
 def scenarios(world_size):

@@ -58,5 +58,6 @@ def test_a_distributed_sampler_splits_once(ranks):
 
 
 def test_ddp_with_accumulation_and_filler_equals_one_process_with_a_plain_mean(ranks):
-    for distributed, alone in ranks["ddp_with_accumulation"]:
-        assert distributed == pytest.approx(alone, abs=1e-6)
+    for row_by_row, from_one_loss, alone in ranks["ddp_with_accumulation"]:
+        assert row_by_row == pytest.approx(alone, abs=1e-6)
+        assert from_one_loss == pytest.approx(alone, abs=1e-6)
