@@ -4,13 +4,19 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from evenfeed.config import Config
+from evenfeed.distributed.ranks import Ranks
+from evenfeed.engine import open_engine
 from evenfeed.engine.base import Made
 from evenfeed.engine.prefetch import Inline, Prefetcher
+from evenfeed.engine.progress import Costs
 from evenfeed.engine.transfer import Transfer
 from evenfeed.errors import EvenfeedError, WorkerError
 from evenfeed.feeds.stream_state import StreamPosition
 from evenfeed.fetch.stream_fetcher import StreamFetcher
-from evenfeed.fetch.stream_reader import Cursor
+from evenfeed.fetch.stream_reader import Cursor, Shard
+from evenfeed.plan.sharding import Split
+from evenfeed.sources.stream import StreamOpener
 
 
 class ShardEngine(NamedTuple):
@@ -139,3 +145,25 @@ class ShardEngines:
             self.transfer.close()
         for shard in self.shards:
             shard.engine.close()
+
+
+def open_engines(
+    key: object, source: StreamOpener, config: Config, split: Split, rows: int, costs: Costs
+) -> ShardEngines:
+    """One engine for each of this rank's shards, whose batches have `rows` rows."""
+    ranks = Ranks(split.rank, split.world_size)
+    count = max(config.most_workers, 1)
+
+    def fetcher_of(source: StreamOpener, worker: int) -> StreamFetcher:
+        shard = Shard(source, ranks, Ranks(worker, count), rows, config.seed, config.shuffle)
+        return StreamFetcher(config, split, shard)
+
+    shards = []
+    for worker in range(count):
+        fetcher = fetcher_of(source.for_thread() if config.uses_threads else source, worker)
+        ids = range(worker, worker + 1) if config.num_workers else range(0)
+        engine = open_engine(fetcher, config.worker_options(ids, count), costs)
+        shards.append(ShardEngine(fetcher, engine))
+    own = fetcher_of(source, 0)
+    own.run_in_trainer()
+    return ShardEngines(key, shards, own, config.backend.open_transfer(), costs.replaced)

@@ -10,11 +10,12 @@ from evenfeed.arrays import Ids
 from evenfeed.config import Config
 from evenfeed.distributed.exchange import Exchange
 from evenfeed.distributed.ranks import group_ranks
-from evenfeed.errors import ConfigError, StateError, warn
+from evenfeed.errors import ConfigError, StateError
 from evenfeed.feeds import sampled_state
 from evenfeed.feeds.base import EpochEnded
 from evenfeed.feeds.indexed import IndexedFeed
 from evenfeed.feeds.sampled_epoch import Cutting, SampledEpoch
+from evenfeed.feeds.sampled_ranks import SECONDS_TO_WAIT, ShareLengths
 from evenfeed.feeds.sampled_state import History
 from evenfeed.fetch.generators import global_generators
 from evenfeed.fetch.key_fetcher import KeyFetcher
@@ -28,7 +29,6 @@ from evenfeed.state import Notes, State, kept_or_dropped, read_notes, seal, unse
 _MOST_ITEMS_AT_ONCE = 1 << 28
 # A rank's own sampler without a length is drawn this far, to see whether it ends.
 _ITEMS_TO_FIND_AN_END = 1 << 18
-_SECONDS_TO_WAIT = 60
 _POSITION: dict[str, type] = dict.fromkeys(PlanPosition._fields, int)
 
 
@@ -53,7 +53,7 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
         self._listing_seeds: dict[str, int] | None = None
         self._loaded_between_epochs: Notes | None = None
         self._exchange = Exchange(sampled.name, self.config.description)
-        self._longest: dict[int, int] = {}
+        self._shares = ShareLengths(sampled, self._exchange)
         self._announce()
 
     def fork(self) -> Self:
@@ -110,7 +110,7 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
         epoch.forget_before(index)
         # The first batch waits for no other rank, so that one rank can take a look alone.
         if self._evens() and epoch.lengths is None and (index or not epoch.has_step(step + 1)):
-            epoch.lengths = self._lengths_of_ranks(epoch)
+            epoch.lengths = self._shares.take_listed(epoch.listing.epoch, self.ranks.world_size)
         job = epoch.job(index)
         if job is None:
             self._raise_at_end(epoch)
@@ -182,7 +182,7 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
         self._known = origin._replace(offset=0, update=self._epoch.update(0))
         self._was_read = False
         if self._evens():
-            self._exchange.offer(f"length {listing.epoch}", self._own_length(listing))
+            self._shares.offer_listed(listing)
         elif self.sampled.own_ranks is None and self.ranks.world_size > 1:
             self._compare_listing(self._epoch)
         return self._epoch
@@ -210,7 +210,7 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
         seeds = self.sampled.seeds
         if seeds is not None and not self._has_own_seeds() and self.ranks.world_size > 1:
             self._exchange.offer("seeds", seeds)
-            first = self._exchange.take("seeds", [0], _SECONDS_TO_WAIT)
+            first = self._exchange.take("seeds", [0], SECONDS_TO_WAIT)
             seeds = None if first is None else first[0]
         self._listing_seeds = seeds or {g.name: self.seeds.order for g in global_generators()}
         return self._listing_seeds
@@ -223,7 +223,7 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
         items = self.sampled.length()
         if items is None:
             items = 0 if self._epoch is None else self._epoch.listing.count
-        steps = self._cutting().count_steps(max([items, *self._longest.values()]))
+        steps = self._cutting().count_steps(max(items, self._shares.longest_claim))
         return max(self._known.update + (epoch - self._known.epoch) * steps, 0)
 
     # The other ranks
@@ -231,7 +231,7 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
     def _announce(self) -> None:
         self._consistency.announce(self.ranks, self._identity())
         if self._evens():
-            self._exchange.offer("length", self.sampled.length() or 0)
+            self._shares.offer_claim()
         elif self.ranks.world_size > 1 and self.sampled.own_ranks is None and self.sampled.seeds:
             self._exchange.offer("seeds", self.sampled.seeds)
 
@@ -252,38 +252,11 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
         everyone = group_ranks()
         return self.sampled.evens_ranks and everyone == self.ranks and everyone.world_size > 1
 
-    def _own_length(self, listing: Listing) -> int:
-        """-1 stands for a sampler that may be endless."""
-        if listing.ended:
-            return listing.count
-        return (self.sampled.length() or -1) if listing.is_stateful else -1
-
-    def _lengths_of_ranks(self, epoch: SampledEpoch) -> list[int]:
-        everyone = range(self.ranks.world_size)
-        lengths = self._exchange.take(f"length {epoch.listing.epoch}", everyone, _SECONDS_TO_WAIT)
-        if lengths is None:
-            warn(
-                f"Not every rank has begun epoch {epoch.listing.epoch} of this loader, so this one "
-                "cannot know how many batches the others take, and goes on alone."
-            )
-            return []
-        if 0 in lengths and max(lengths) > 0:
-            raise ConfigError(
-                f"The sampler of rank {lengths.index(0)} is empty, so it has nothing to make "
-                "filler from. Give every rank at least one sample."
-            )
-        return [] if -1 in lengths else lengths
-
     def _longest_length(self, own: int) -> int:
         epoch = self._epoch
         if epoch is not None and epoch.lengths and epoch.listing.epoch == self.position.epoch:
             return max(epoch.lengths)
-        if own not in self._longest:
-            self._exchange.offer("length", own)
-            everyone = range(self.ranks.world_size)
-            lengths = self._exchange.take("length", everyone, _SECONDS_TO_WAIT)
-            self._longest = {own: max(lengths or [own])}
-        return self._longest[own]
+        return self._shares.take_longest_claim(own, self.ranks.world_size)
 
     # The position
 

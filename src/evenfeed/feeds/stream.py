@@ -3,30 +3,23 @@
 import contextlib
 import copy
 import os
-from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, NoReturn
-
-import numpy as np
 
 from evenfeed.arrays import Ids, ceil_div
 from evenfeed.config import Config
 from evenfeed.distributed.consistency import StreamCheck
-from evenfeed.distributed.ranks import Ranks
-from evenfeed.engine import open_engine
 from evenfeed.engine.base import Made
-from evenfeed.engine.progress import Progress, Stage
-from evenfeed.errors import ConfigError, EvenfeedError, StateError, WorkerError, warn
+from evenfeed.engine.progress import Stage
+from evenfeed.errors import ConfigError, StateError, WorkerError, warn
 from evenfeed.feeds import stream_state
 from evenfeed.feeds.base import EpochEnded, Feed
-from evenfeed.feeds.round_robin import RoundRobin, ShardEngine, ShardEngines
+from evenfeed.feeds.round_robin import RoundRobin, ShardEngines, open_engines
 from evenfeed.feeds.stream_state import StreamPosition
-from evenfeed.fetch.base_fetcher import Rows
-from evenfeed.fetch.stream_fetcher import ShardBatch, StreamFetcher
-from evenfeed.fetch.stream_reader import Cursor, Shard
+from evenfeed.fetch.stream_fetcher import ShardBatch
+from evenfeed.fetch.stream_reader import Cursor
 from evenfeed.plan.plan import BatchRecord, constant
-from evenfeed.plan.seeds import Label
-from evenfeed.sources.stream import Stream, StreamOpener, opener_of
+from evenfeed.sources.stream import Stream, opener_of
 from evenfeed.state import State, read_notes
 from evenfeed.step import Step
 
@@ -180,7 +173,7 @@ class StreamFeed(Feed):
         self._check.compare(first_samples)
         enough = all if drops else any
         if not enough(have_this) and (together or self.ranks.world_size == 1):
-            raise _ran_dry(position, drops)
+            raise stream_state.ran_dry(position, drops)
         after = turns.position_after(taken, ends_epoch=not enough(have_next))
 
         made = [self._with_batch(each) for each in taken or [Made(None, None)]]
@@ -275,7 +268,9 @@ class StreamFeed(Feed):
         running = self._ensure_running()
         record = self._record(update, info.ids, info.real, running)
         if config.batch_transform is not None or config.mask_key is not None:
-            batch = self._transform_batch(batch, record, running.own)
+            convert = config.backend.on_host().convert
+            step = Step(record, convert, config.loss_scale(record.split), self.watch)
+            batch = running.own.finish_in_trainer(batch, step, self.meter.costs)
         if running.transfer is not None:
             began = perf_counter()
             batch = running.transfer.finish(running.transfer.start(batch))
@@ -304,51 +299,16 @@ class StreamFeed(Feed):
             bookmark=update.bookmark,
         )
 
-    def _transform_batch(self, batch: Any, record: BatchRecord, fetcher: StreamFetcher) -> Any:
-        """This runs in the trainer: a worker cannot know the step before the ranks have counted."""
-        config = self.config
-        convert = config.backend.on_host().convert
-        step = Step(record, convert, config.loss_scale(record.split), self.watch)
-        if config.batch_transform is not None:
-            progress = Progress(self.meter.costs)
-            progress.enter(Stage.TRANSFORMING)
-            rows = Rows(record.epoch, *record.ids_and_draws(), np.empty, progress, step)
-            work = partial(fetcher.transform_batch, batch, rows)
-            stage = Label.STREAM_BATCH_TRANSFORM.format(rank=self.ranks.rank, index=step.index)
-            batch = fetcher.run_seeded(work, record.epoch, stage)
-            progress.enter(Stage.IDLE)
-        fetcher.add_mask(batch, step)
-        return batch
-
     # Workers
 
     def _ensure_running(self) -> ShardEngines:
         key = (self.ranks, self.seeds.order, self.seeds.augmentation(), os.getpid())
         if self._running is None or self._running.key != key:
             self.close()
-            self._running = self._open_engines(key)
+            config = self._fetcher_config()
+            costs = self.meter.costs
+            self._running = open_engines(key, self._source, config, self.split, self.rows(), costs)
         return self._running
-
-    def _open_engines(self, key: object) -> ShardEngines:
-        config = self._fetcher_config()
-        count = max(config.most_workers, 1)
-
-        def fetcher_of(source: StreamOpener, worker: int) -> StreamFetcher:
-            workers = Ranks(worker, count)
-            shard = Shard(source, self.ranks, workers, self.rows(), config.seed, config.shuffle)
-            return StreamFetcher(config, self.split, shard)
-
-        shards = []
-        for worker in range(count):
-            source = self._source.for_thread() if config.uses_threads else self._source
-            fetcher = fetcher_of(source, worker)
-            ids = range(worker, worker + 1) if config.num_workers else range(0)
-            engine = open_engine(fetcher, config.worker_options(ids, count), self.meter.costs)
-            shards.append(ShardEngine(fetcher, engine))
-        own = fetcher_of(self._source, 0)
-        own.run_in_trainer()
-        transfer = config.backend.open_transfer()
-        return ShardEngines(key, shards, own, transfer, self.meter.costs.replaced)
 
     # The position
 
@@ -427,20 +387,3 @@ class StreamFeed(Feed):
                 "This stream was started before the process group, so its epoch is not split. "
                 "Build the loader after init_process_group."
             )
-
-
-def _ran_dry(position: StreamPosition, drops: bool) -> EvenfeedError:
-    if position.step:
-        return StateError(
-            "The stream ended at a place where more samples followed when the state was saved. "
-            "Resume with the same data, or go on with set_epoch."
-        )
-    if drops:
-        return ConfigError(
-            "Dropping the last batch leaves nothing: some rank's stream does not fill one update. "
-            "Keep the last batch, or use a smaller one."
-        )
-    return ConfigError(
-        f"The stream is empty in epoch {position.epoch}. Check its path and filters, and that its "
-        "__iter__ starts from the beginning each time."
-    )

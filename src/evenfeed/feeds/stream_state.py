@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from evenfeed.config import Config
 from evenfeed.encoding import from_text, to_text
+from evenfeed.errors import ConfigError, EvenfeedError, StateError
 from evenfeed.fetch.stream_reader import Cursor
 from evenfeed.plan.sharding import Split
 from evenfeed.state import Notes, State, kept_or_dropped, seal, unseal
@@ -60,3 +61,21 @@ def read(
     fields = unseal(state, owner, _POSITION, free)
     fields["cursors"] = tuple(Cursor(*cursor) for cursor in from_text(fields["cursors"]))
     return StreamPosition(*(fields[name] for name in _POSITION)), fields["seed"]
+
+
+def ran_dry(position: StreamPosition, drops: bool) -> EvenfeedError:
+    """The error for a stream that has no batch at a position where one is due."""
+    if position.step:
+        return StateError(
+            "The stream ended at a place where more samples followed when the state was saved. "
+            "Resume with the same data, or go on with set_epoch."
+        )
+    if drops:
+        return ConfigError(
+            "Dropping the last batch leaves nothing: some rank's stream does not fill one update. "
+            "Keep the last batch, or use a smaller one."
+        )
+    return ConfigError(
+        f"The stream is empty in epoch {position.epoch}. Check its path and filters, and that its "
+        "__iter__ starts from the beginning each time."
+    )

@@ -24,6 +24,7 @@ from evenfeed.fetch.stream_reader import Cursor, Shard, ShardReader
 from evenfeed.plan.permutation import permute
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.sharding import Split
+from evenfeed.step import Step, record_of
 
 
 class ShardBatch(NamedTuple):
@@ -107,6 +108,19 @@ class StreamFetcher(BaseFetcher):
     def run_in_trainer(self) -> None:
         """The trainer may seed the generators even if the workers are threads."""
         self._seeding = Seeding(self._seed, borrowed=True)
+
+    def finish_in_trainer(self, batch: Any, step: Step, costs: Costs) -> Any:
+        """Transform and mask. A worker cannot know the step before the ranks have counted."""
+        if self._config.batch_transform is not None:
+            progress = Progress(costs)
+            progress.enter(Stage.TRANSFORMING)
+            rows = Rows(step.epoch, *record_of(step).ids_and_draws(), np.empty, progress, step)
+            rank = self.shard.ranks.rank
+            stage = Label.STREAM_BATCH_TRANSFORM.format(rank=rank, index=step.index)
+            batch = self.run_seeded(partial(self.transform_batch, batch, rows), step.epoch, stage)
+            progress.enter(Stage.IDLE)
+        self.add_mask(batch, step)
+        return batch
 
     def run_seeded(self, work: Callable[[], T], epoch: int, stage: str) -> T:
         if self._searched is not self._seeding:
