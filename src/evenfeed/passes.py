@@ -232,8 +232,8 @@ class PassIterator:
         feed.meter.note_batch(asked, first=own.handed_out == 1)
         return (batch, step) if self._with_steps else batch
 
-    def _advance(self, own: Pass, *, ends_epoch: bool) -> None:
-        self.feed.position.advance(own, ends_epoch=ends_epoch)
+    def _advance(self, own: Pass, *, ends_epoch: bool, failed: bool = False) -> None:
+        self.feed.position.advance(own, ends_epoch=ends_epoch, failed=failed)
         if ends_epoch:
             self._count_epoch()
 
@@ -257,7 +257,7 @@ class PassIterator:
             return
         if feed.position.count_failure() > _MOST_REPEATS:
             is_last = feed.is_at_last_batch()
-            self._advance(own, ends_epoch=is_last)
+            self._advance(own, ends_epoch=is_last, failed=True)
             self._passes.warn_once(
                 "A batch has failed several times in a row, so the loader moves on without it, or "
                 'without the rest of a stream\'s epoch. on_error="skip" loses only the bad sample.'

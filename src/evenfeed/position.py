@@ -75,7 +75,7 @@ class Position:
                 "loaded a state, or began a newer iterator. Call iter(loader) again."
             )
 
-    def advance(self, own: Pass, *, ends_epoch: bool) -> None:
+    def advance(self, own: Pass, *, ends_epoch: bool, failed: bool = False) -> None:
         # The epoch ends with its last batch, because trainers count batches and then stop asking.
         if ends_epoch:
             self._next_epoch()
@@ -85,7 +85,8 @@ class Position:
         own.open = True
         own.repeats = False
         self.restored = False
-        self._failures = 0
+        if not failed:
+            self._failures = 0
 
     def end_epoch(self, own: Pass) -> None:
         """The data has run out, which was not known at its last batch."""
@@ -94,7 +95,7 @@ class Position:
         self.keep(own)
 
     def count_failure(self) -> int:
-        """How often in a row the batch here has failed."""
+        """How many failures there have been since the last batch that was handed out."""
         self._failures += 1
         return self._failures
 
@@ -136,7 +137,6 @@ class Position:
     def _next_epoch(self) -> None:
         self.epoch += 1
         self.index = 0
-        self._failures = 0
 
     def _peek(self) -> Pass | None:
         """The current pass, if it is no more than `next(iter(loader))` so far."""

@@ -128,7 +128,8 @@ def unseal(
     fields["source"] = source
     differing = [name for name in mine if fields[name] != mine[name]]
     if not set(differing) <= set(free):
-        raise _does_not_fit(differing, fields, mine)
+        # A seed that the state may replace is no reason.
+        raise _does_not_fit([n for n in differing if n != "seed" or n not in free], fields, mine)
     if _field(state, "checksum", str) != checksum:
         raise _damaged("its checksum does not match, so a value has changed since it was saved")
     return fields

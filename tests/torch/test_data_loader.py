@@ -211,8 +211,11 @@ def test_workers_that_start_clean_get_closures_shared_values_and_mapped_files(me
     rows = np.load(tmp_path / "rows.npy", mmap_mode="r+")[::-2]
     reads, shared, private = Counter(context), torch.zeros(()).share_memory_(), torch.arange(9000)
 
+    sparse = torch.eye(2).to_sparse()
+
     def read(id):
         reads.add()
+        assert sparse.sum() == 2
         return rows[id], shared.clone(), private[id], draws(id), os.getpid()
 
     loader = DataLoader(

@@ -1,7 +1,9 @@
 """An `IterableDataset` without a wrapper is read as PyTorch reads it."""
 
 import datasets
+import numpy as np
 import pytest
+import torch
 from torch.utils import data
 from torch.utils.data.datapipes.iter import IterableWrapper
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -131,6 +133,71 @@ def test_a_state_resumes_from_any_batch(kind, workers):
         with DataLoader(kind(), 3, **workers) as resumed:
             resumed.load_state_dict(state)
             assert flat(lists(resumed) for _ in range(resumed.epoch, 2)) == whole[taken:]
+
+
+@pytest.mark.parametrize("workers", WORKERS, ids=["none", "workers", "persistent"])
+def test_a_state_from_before_the_first_batch_goes_back_there(workers):
+    with DataLoader(CountsEpochs(), 3, **workers) as loader:
+        state = through_json(loader.state_dict())
+        first = lists(loader)
+        take(loader, 2)
+        loader.load_state_dict(state)
+        assert lists(loader) == first
+
+
+class MakesItsCursorLate(Rewinds):
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place += state["place"]
+
+
+def test_its_own_iterator_gets_its_state_once_it_has_been_opened():
+    loader, resumed = (DataLoader(MakesItsCursorLate(), 3) for _ in range(2))
+    batches = iter(loader)
+    take(batches, 2)
+    resumed.load_state_dict(loader.state_dict())
+    assert lists(resumed) == lists(batches) == [[6, 7, 8], [9, 10]]
+
+
+class PicksAtRandom(data.IterableDataset):
+    place = 0
+
+    def __iter__(self):
+        while self.place < 4:
+            self.place += 1
+            yield np.random.randint(2**30)
+        self.place = 0
+
+
+class PicksAtRandomWithState(PicksAtRandom):
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("kind", [PicksAtRandom, PicksAtRandomWithState])
+def test_seeding_by_rank_in_worker_init_fn_holds_in_every_epoch_and_after_a_resume(kind):
+    def of_rank(rank):
+        torch.manual_seed(0)
+
+        def seed_worker(_):
+            np.random.seed((torch.initial_seed() + rank) % 2**32)
+
+        workers = {"num_workers": 1, "persistent_workers": True, "worker_init_fn": seed_worker}
+        return DataLoader(kind(), 2, **workers)
+
+    with of_rank(0) as first, of_rank(1) as second, of_rank(1) as resumed:
+        draws = lists(first) + lists(first) + lists(second)
+        resumed.load_state_dict(second.state_dict())
+        last_epoch = lists(second)
+        assert len(set(flat(draws + last_epoch))) == 16
+        assert lists(resumed) == last_epoch
+        resumed.set_epoch(1)
+        assert lists(resumed) == last_epoch
 
 
 def test_one_without_a_state_is_replayed():

@@ -50,6 +50,9 @@ class TestClass:
 
         assert flat(lists(Doubles(TEN))) == list(range(0, 20, 2))
 
+    def test_flags_may_be_any_value(self):
+        assert len(list(DataLoader(TEN, 5, persistent_workers=None, pin_memory=0))) == 2
+
     def test_a_pickled_loader_has_the_same_batches(self):
         loader = DataLoader(TEN, 3, shuffle=True)
         copy = pickle.loads(pickle.dumps(loader))
@@ -130,6 +133,18 @@ class TestPasses:
                 except ZeroDivisionError:
                     seen.append(None)
         assert seen == [[0, 1], None, None, None, None, [4, 5]]
+
+    def test_after_that_further_failures_in_a_row_are_not_tried_again(self):
+        batches, errors = iter(DataLoader(raising(OSError()), sampler=[0] * 9)), 0
+        with pytest.warns(EvenfeedWarning, match="moves on"):  # noqa: PT031
+            while True:
+                try:
+                    next(batches)
+                except OSError:
+                    errors += 1
+                except StopIteration:
+                    break
+        assert errors == 3 + 9
 
     def test_a_pass_reads_nothing_of_the_next_epoch(self):
         dataset = Logged(8)

@@ -327,7 +327,10 @@ class StreamFeed(Feed):
     def _bare_position(self, position: StreamPosition) -> StreamPosition:
         """A bare stream has not looked whether its last batch ended the epoch, so this does."""
         if position.step == 0:
-            return position._replace(cursors=position.cursors or self._carried)
+            # Workers begin with copies, whose states may differ from the trainer's.
+            state = None if self.config.num_workers else self._source.unread_state()
+            unread = () if state is None else (Cursor(state=state),)
+            return position._replace(cursors=position.cursors or self._carried or unread)
         turns = self._running and self._running.turns
         if not turns or turns.position is not position or turns.look(0, 1)[1]:
             # A worker that has not had its turn yet is still where its last epoch left it.
@@ -355,6 +358,7 @@ class StreamFeed(Feed):
             warn("This dataset's state forgets its shuffle buffer, so those samples are lost.")
         self._first_samples = {}
         self._carried = ()
+        self.close()
         self._known = [position]
         return position.epoch, position.step * self.config.micro_batches
 

@@ -51,6 +51,15 @@ def global_generators() -> tuple[RandomGenerator, ...]:
     return _python(), _numpy()
 
 
+def draw_from_each() -> dict[str, int]:
+    """One number from each global generator, by name. Torch must have been imported."""
+    return {
+        Label.PYTHON: random.getrandbits(32),
+        Label.NUMPY: int(np.random.randint(2**31)),
+        Label.TORCH: int(sys.modules["torch"].randint(2**32, (), device="cpu")),
+    }
+
+
 def checked(generator: RandomGenerator, draw_normal: Callable[[], object]) -> RandomGenerator:
     """`generator`, with a slow official fingerprint if this build lays its C struct out otherwise.
 

@@ -11,7 +11,12 @@ import numpy as np
 
 from evenfeed.arrays import Ids
 from evenfeed.errors import warn
-from evenfeed.fetch.generators import RandomGenerator, global_generators, owned_generators
+from evenfeed.fetch.generators import (
+    RandomGenerator,
+    draw_from_each,
+    global_generators,
+    owned_generators,
+)
 from evenfeed.plan.seeds import derive_key, hash_counters
 
 T = TypeVar("T")
@@ -218,6 +223,34 @@ class PrivateGenerators:
                 if generator.name not in self._states or generator.fingerprint() != fingerprint:
                     self._states[generator.name] = generator.get_state()
                 generator.set_state(state)
+
+
+class CallersSeeds:
+    """What a `worker_init_fn` has done to the global generators, such as seeding them by rank.
+
+    A stream may pick its samples with them, so their later seeds must follow from that.
+    """
+
+    def __init__(self, init_worker: Callable[[], object]) -> None:
+        generators = global_generators()
+        before = [generator.fingerprint() for generator in generators]
+        init_worker()
+        pairs = zip(generators, before, strict=True)
+        self._moved = [generator for generator, old in pairs if generator.fingerprint() != old]
+        self._states = {generator.name: generator.get_state() for generator in generators}
+        self._draws = draw_from_each()
+        for generator in generators:
+            generator.set_state(self._states[generator.name])
+
+    def mixed_into(self, seed: int) -> int:
+        draws = [self._draws[generator.name] for generator in self._moved]
+        return derive_key(seed, *draws) if draws else seed
+
+    def enter_epoch(self, epoch: int) -> None:
+        for generator in self._moved:
+            generator.set_state(self._states[generator.name])
+            if epoch:
+                _seed([generator], self._draws[generator.name], epoch)
 
 
 class ThreadDrawCheck:

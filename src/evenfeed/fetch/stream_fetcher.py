@@ -18,7 +18,7 @@ from evenfeed.errors import ConfigError, SampleError
 from evenfeed.fetch.backend import Worker, set_torch_worker_info
 from evenfeed.fetch.base_fetcher import BaseFetcher, Rows, with_filler
 from evenfeed.fetch.generators import global_generators
-from evenfeed.fetch.seeding import NoSeeding, PrivateGenerators, Seeding, T
+from evenfeed.fetch.seeding import CallersSeeds, NoSeeding, PrivateGenerators, Seeding, T
 from evenfeed.fetch.skipping import MOST_SUBSTITUTES_TRIED, first_line, none_to_fill_with
 from evenfeed.fetch.stream_reader import Cursor, Shard, ShardReader
 from evenfeed.plan.permutation import permute
@@ -58,6 +58,7 @@ class StreamFetcher(BaseFetcher):
         self._shuffled: tuple[int, Ids] | None = None
         self._worker_epoch: int | None = None
         self._searched: NoSeeding | None = None
+        self._callers_seeds: CallersSeeds | None = None
 
     def job_at(self, epoch: int, cursor: Cursor) -> tuple[int, int]:
         return epoch, cursor.block * self.shard.block_batches + cursor.batches
@@ -70,9 +71,17 @@ class StreamFetcher(BaseFetcher):
 
     def start(self, worker: int, workers: int, first: Any, *, in_process: bool) -> None:
         epoch, _ = first
+        follows_caller = in_process and self.shard.source.is_bare
+        if follows_caller and self._config.persistent_workers:
+            # After a resume, the worker is set up as the one that it stands in for was.
+            epoch = 0
         if in_process:
             self._enter_epoch(epoch)
-        self._backend.init_worker(Worker(worker, workers, self._worker_seed(epoch)))
+        init = partial(self._backend.init_worker, Worker(worker, workers, self._worker_seed(epoch)))
+        if follows_caller:
+            self._callers_seeds = CallersSeeds(init)
+        else:
+            init()
 
     def close(self) -> None:
         if self._reader is not None:
@@ -146,13 +155,16 @@ class StreamFetcher(BaseFetcher):
             self._seeding = Seeding(self._seed, borrowed=True)
         if source.needs_worker_info:
             set_torch_worker_info(worker, source.dataset)
+        if self._callers_seeds is not None:
+            self._callers_seeds.enter_epoch(epoch)
 
     def _read_to(self, epoch: int, number: int, block: int, progress: Progress) -> ShardReader:
         reader = self._reader
         try:
             if reader is None or reader.epoch != epoch or number < self._next_number:
                 self.close()
-                if self._worker_epoch not in (None, epoch):
+                is_repeat = reader is not None and self._callers_seeds is not None
+                if is_repeat or self._worker_epoch not in (None, epoch):
                     self._enter_epoch(epoch)
                 resume_epoch, cursor = self.resume_point
                 is_usable = resume_epoch == epoch and cursor.block <= block
@@ -170,7 +182,10 @@ class StreamFetcher(BaseFetcher):
         seeds = {generator.name: self._seed for generator in global_generators()}
         is_in_trainer = not self._config.num_workers
         run = PrivateGenerators(seeds, epoch, Label.READ).run if is_in_trainer else operator.call
-        return ShardReader(self.shard, epoch, self._seeding, self._seed, run)
+        seed = self._seed
+        if self._callers_seeds is not None:
+            seed = self._callers_seeds.mixed_into(seed)
+        return ShardReader(self.shard, epoch, self._seeding, seed, run)
 
     def _order_of(self, reader: ShardReader) -> Ids:
         """The order in which the current block's samples are handed out."""

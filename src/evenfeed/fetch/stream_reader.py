@@ -27,7 +27,9 @@ T = TypeVar("T")
 
 class OpenStream(NamedTuple):
     samples: Iterator[Any]
-    state: Callable[[], Any]  # This returns None if the stream keeps no state.
+    # These return None if there is no state. The second leaves out the iterator's own.
+    state: Callable[[], Any]
+    dataset_state: Callable[[], Any]
 
 
 class StreamSource(Protocol):
@@ -184,7 +186,7 @@ class ShardReader:
                 self.first_sample = _fingerprint(batch[:1])
             if len(batch) < rows:
                 # What a bare dataset carries into its next epoch is part of a state.
-                return Cursor(state=self._stream.state() if is_bare else None, ended=True)
+                return Cursor(state=self._stream.dataset_state() if is_bare else None, ended=True)
         return Cursor(self.start.block + 1, 0, self._stream.state())
 
     def _run(self, work: Callable[[], T], seed: int, stage: str) -> T:

@@ -138,6 +138,10 @@ class StreamOpener:
             "the seed of the dataset's own .shuffle()": hugging_face.shuffle_seeds(self.dataset)
         }
 
+    def unread_state(self) -> Any:
+        """The state of a dataset that is still unread. None if the loader rewinds it anyway."""
+        return None
+
     def check_ranks(self, ranks: Ranks) -> None:
         split = self._own_split
         if split is not None and split != ranks and ranks.world_size > 1:
@@ -211,9 +215,16 @@ class BareOpener(StreamOpener):
         self.state_is_exact = not hugging_face.has_shuffle_buffer(self.dataset)
         self._before_iterating = stream.prepare
         self._has_length = True
+        self._openings = 0
 
     def identity(self) -> dict[str, str]:
         return {}
+
+    def unread_state(self) -> Any:
+        if self._openings or not has_state(self.dataset):
+            return None
+        state = _state_if_any(self.dataset)
+        return None if state is None else (copy.deepcopy(state), None)
 
     def check_ranks(self, ranks: Ranks) -> None:
         pass
@@ -223,6 +234,7 @@ class BareOpener(StreamOpener):
         self, ranks: Ranks, workers: Ranks, epoch: int, seed: int | None, state: Any
     ) -> Iterator[OpenStream]:
         dataset = self.dataset
+        self._openings += 1
         self._before_iterating(dataset, workers, derive_key(seed or 0, epoch, Label.STREAM_OPEN))
         with hugging_face.resuming(dataset, workers, has_state=state is not None):
             yield _open_at(dataset, state)
@@ -234,17 +246,18 @@ def _is_torch_iterable(dataset: Any) -> bool:
 
 def _open_at(dataset: Any, state: Any) -> OpenStream:
     dataset_state, iterator_state = state or (None, None)
-    if dataset_state is not None:
+    # A dataset that is its own iterator may rewind in __iter__, or only there make its cursor.
+    is_own_iterator = isinstance(dataset, Iterator)
+    if dataset_state is not None and not is_own_iterator:
         dataset.load_state_dict(copy.deepcopy(dataset_state))
     iterator: Any = iter(dataset)
-    if iterator is dataset and dataset_state is not None:
-        # Its __iter__ may have rewound it.
+    if dataset_state is not None and is_own_iterator:
         dataset.load_state_dict(copy.deepcopy(dataset_state))
     if iterator_state is not None:
         iterator.load_state_dict(copy.deepcopy(iterator_state))
     # Only __next__ may be called from here on, because __iter__ may rewind.
     samples = map(next, itertools.repeat(iterator))
-    return OpenStream(samples, lambda: _state_of(dataset, iterator))
+    return OpenStream(samples, lambda: _state_of(dataset, iterator), lambda: _state_of(dataset))
 
 
 def _state_if_any(dataset: Any) -> Any:
@@ -254,7 +267,7 @@ def _state_if_any(dataset: Any) -> Any:
     return None
 
 
-def _state_of(dataset: Any, iterator: Any) -> tuple[Any, Any] | None:
+def _state_of(dataset: Any, iterator: Any = None) -> tuple[Any, Any] | None:
     dataset_state = dataset.state_dict() if has_state(dataset) else None
     has_own_state = iterator is not dataset and has_state(iterator)
     iterator_state = iterator.state_dict() if has_own_state else None

@@ -124,6 +124,8 @@ def stand_in_for(dataset: Any) -> Any:
 def worker_config(config: Config, changed: dict[str, Any]) -> dict[str, Any]:
     """The fields of `config` that follow from these of the `WORKER_ATTRIBUTES`."""
     fields = dict(changed)
+    # PyTorch takes any value for its flags.
+    fields |= {n: bool(fields[n]) for n in ("pin_memory", "persistent_workers") if n in fields}
     for_backend = {n: fields.pop(n) for n in ("pin_memory", "worker_init_fn") if n in fields}
     if for_backend:
         checks.function("worker_init_fn", for_backend.get("worker_init_fn"))

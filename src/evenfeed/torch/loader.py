@@ -244,6 +244,8 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
         attributes[_CONTEXT] = attributes.pop("multiprocessing_context")
         self._workers_seen = self._workers_at_first = self._worker_attributes()
         self._show_views()
+        if config.num_workers != "auto" and not config.uses_threads:
+            self.check_worker_number_rationality()
 
     def _show_views(self) -> None:
         """Views stand in for the samplers wherever the loader does not simply iterate those."""

@@ -1,6 +1,5 @@
 """Reads a loader's sampler: for its settings if evenfeed knows its class, and else as it is."""
 
-import random
 import sys
 from collections.abc import Sized
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from torch.utils import data
 from evenfeed.arrays import Array
 from evenfeed.distributed.ranks import Ranks, process_ranks
 from evenfeed.errors import ConfigError
-from evenfeed.plan.seeds import Label
+from evenfeed.fetch.generators import draw_from_each
 from evenfeed.sources.drawn import Drawn
 from evenfeed.sources.sampled import Sampled, SamplerEpochs
 from evenfeed.sources.weighted import Weighted
@@ -110,7 +109,8 @@ def read_unknown(sampler: Any, dataset: Any, *, yields_batches: bool, has_seed: 
         spans_epochs,
         own_ranks=named[0] if named else None,
         evens_ranks=bool(named) and not is_uneven_on_purpose,
-        seeds=None if has_seed else _draw_from_each_generator(),
+        # Ranks whose generators are seeded alike then list alike, and others differently.
+        seeds=None if has_seed else draw_from_each(),
     )
     epochs = SamplerEpochs([]) if spans_epochs else sampled.epochs
     return Sampling(sampled, config, epochs=epochs)
@@ -191,12 +191,3 @@ def _is_lightnings(sampler: Any, prefix: str) -> bool:
 
 def _is_lightnings_wrapper(sampler: Any) -> bool:
     return _is_lightnings(sampler, "DistributedSamplerWrapper")
-
-
-def _draw_from_each_generator() -> dict[str, int]:
-    """Ranks whose generators are seeded alike then list alike, and others differently."""
-    return {
-        Label.PYTHON: random.getrandbits(32),
-        Label.NUMPY: int(np.random.randint(2**31)),
-        Label.TORCH: int(torch.randint(2**32, (), device="cpu")),
-    }

@@ -55,6 +55,11 @@ class ReceivedPayload(NamedTuple):
         return content
 
 
+def _is_shared(tensor: Any) -> bool:
+    # Only a strided tensor has a storage to ask.
+    return tensor.layout is sys.modules["torch"].strided and bool(tensor.is_shared())
+
+
 class _PayloadSerializer(Serializer, cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, slot: Slot, placed: _Placed, *, has_main: bool) -> None:
         super().__init__(slot)
@@ -67,7 +72,7 @@ class _PayloadSerializer(Serializer, cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if kind in (np.memmap, np.ndarray) and (mapped := _reduce_mapped(value)):
             return mapped
-        is_private_tensor = kind is self._tensor and not value.is_shared()
+        is_private_tensor = kind is self._tensor and not _is_shared(value)
         if kind in self._sharing and not is_private_tensor:
             return self._sharing[kind](value)
         return super().reducer_override(value)
