@@ -73,6 +73,9 @@ class Handle:
         """`len(loader)`, which a subclass may have given another meaning."""
         return self._loader._current_feed().count_batches()
 
+    def ends_with_filler_alone(self) -> bool:
+        return self._loader._current_feed().ends_with_filler_alone()
+
     def sampler_batches(self) -> Iterator[list[Any]]:
         """The keys of this rank's batches in this epoch, if the loader iterates a sampler."""
         feed = self._loader._current_feed()

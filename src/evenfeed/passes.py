@@ -179,6 +179,14 @@ class PassIterator:
             raise TypeError("an endless iterator has no length")
         return self._epochs * self._count_batches()
 
+    def state_dict(self) -> dict[str, Any]:
+        """torchdata's iterators have this too."""
+        return self.feed.state(None)
+
+    def _shutdown_workers(self) -> None:
+        """Programs call this member of PyTorch's iterators to free memory early."""
+        self.feed.close()
+
     def __bool__(self) -> bool:
         return True
 

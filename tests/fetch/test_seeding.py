@@ -16,6 +16,7 @@ from tests.support import (
     lists,
     on_ranks,
     run_script,
+    take,
     through_json,
     updates,
 )
@@ -179,6 +180,24 @@ def test_generators_that_a_dataset_owns_are_seeded_for_each_sample(build):
     assert len(set(rows)) == 3 * 48
     assert run(6) == rows
     assert not set(run(6, augmentation_seed=1)) & set(rows)
+
+
+def test_generators_that_begin_alike_keep_an_image_and_its_mask_aligned():
+    import albumentations
+
+    for_image, for_mask = (
+        albumentations.Compose([albumentations.RandomCrop(2, 2)], seed=7) for _ in range(2)
+    )
+    pixels = np.arange(100, dtype=np.uint8).reshape(10, 10)
+
+    def read(_):
+        return for_image(image=pixels)["image"][0, 0], for_mask(image=pixels)["image"][0, 0]
+
+    for workers in (0, 2):
+        with Loader(Calls(16, read), 16, num_workers=workers) as loader:
+            for images, masks in take(loader.forever(), 2):
+                assert images.tolist() == masks.tolist()
+                assert len(set(images.tolist())) > 8
 
 
 def test_a_generator_that_the_dataset_owns_is_left_as_it_was():

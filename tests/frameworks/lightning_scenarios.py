@@ -128,10 +128,14 @@ def lightning_splits_once():
 
 
 def lightning_predicts(devices=2):
-    results = []
-    for kind in (torch.utils.data.DataLoader, DataLoader):
-        results.append(lists(trainer_on(devices).predict(Predicts(1), kind(range(9), 2))))
-    return results
+    def predictions(kind):
+        module = Predicts(1)
+        # Lightning records how a loader is built, if that happens inside this hook.
+        module.predict_dataloader = lambda: kind(range(9), batch_size=2)
+        given = trainer_on(devices).predict(Predicts(1), kind(range(9), 2))
+        return lists(given), lists(trainer_on(devices).predict(module))
+
+    return predictions(torch.utils.data.DataLoader), predictions(DataLoader)
 
 
 def lightning_tensor_parallel():

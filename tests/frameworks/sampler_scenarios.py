@@ -1,5 +1,7 @@
 """Samplers of other packages, on whatever ranks there are, with a resume in mid-epoch."""
 
+import warnings
+
 import torch
 import torch.distributed as dist
 from timm.data.distributed_sampler import OrderedDistributedSampler, RepeatAugSampler
@@ -10,7 +12,7 @@ from transformers.trainer_pt_utils import DistributedLengthGroupedSampler, Lengt
 from evenfeed.distributed.ranks import process_ranks
 from evenfeed.torch import DataLoader
 from tests.distributed.launch import error_of
-from tests.support import Calls, Logged, draws, flat, through_json
+from tests.support import Calls, Logged, draws, flat, lists, take, through_json
 from tests.torch import samplers
 
 LENGTH = 46
@@ -89,6 +91,41 @@ def evens_unequal_shares():
     loader = DataLoader(range(9), 2, sampler=sampler)
     steps = [(batch[step.mask].tolist(), step.global_size) for batch, step in loader.steps()]
     return {"length": len(loader), "steps": steps, "own": list(sampler)}
+
+
+class Repeats:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        while True:
+            yield from self.sampler
+
+
+def repeats_a_share_for_ever():
+    """The script sets the inner sampler's epoch between the rounds of one endless pass."""
+    results = []
+    for kind in (data.DataLoader, DataLoader):
+        sampler = data.DistributedSampler(range(20))
+        batches = iter(kind(range(20), batch_sampler=Repeats(data.BatchSampler(sampler, 4, False))))
+        results.append([sampler.set_epoch(e) or lists(take(batches, 3)) for e in range(4)])
+    return results
+
+
+class Groups(Repeats):
+    def __iter__(self):
+        return iter(data.BatchSampler(self.sampler, 2 + dist.get_rank(), False))
+
+
+def evens_batches_without_a_length():
+    loader = DataLoader(range(12), batch_sampler=Groups(data.DistributedSampler(range(12))))
+    return [batch[step.mask].tolist() for batch, step in loader.steps()]
+
+
+def leaves_an_empty_rank_alone():
+    loader = DataLoader(range(1), 2, sampler=samplers.OfRank(1, dist.get_rank(), 2))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        return len(loader), lists(loader), ["is empty" in str(each.message) for each in caught]
 
 
 def samplers_disagree():

@@ -8,7 +8,7 @@ from torch.utils import data
 
 import evenfeed.accelerate
 from evenfeed.torch import DataLoader
-from tests.distributed.launch import shared_folder
+from tests.distributed.launch import error_of, shared_folder
 from tests.frameworks.accelerate_scenarios import fresh, gathered
 from tests.support import lists
 from tests.torch import samplers
@@ -70,6 +70,10 @@ PROGRAMS = {
     "dropping": ({}, lambda kind: kind(range(21), 4, drop_last=True)),
     "split_batches": ({"split_batches": True}, lambda kind: kind(range(21), 4)),
     "uneven": ({"even_batches": False}, lambda kind: kind(range(19), 4)),
+    "uneven batches": (
+        {"even_batches": False},
+        lambda kind: kind(range(8), batch_sampler=BATCHES[:3]),
+    ),
     "sampler": ({}, lambda kind: kind(range(21), 4, sampler=samplers.Shuffles(21))),
     "batch_sampler": ({}, lambda kind: kind(range(8), batch_sampler=BATCHES)),
 }
@@ -82,9 +86,9 @@ def prepares_as_stock():
             accelerator = fresh(dataloader_config=DataLoaderConfiguration(**options))
             loader = accelerator.prepare(make(kind))
             result = {"length": len(loader)}
-            if name != "batch_sampler":
+            if name not in ("batch_sampler", "uneven batches"):
                 result["total_batch_size"] = loader.total_batch_size
-            if name == "uneven":
+            if name.startswith("uneven"):
                 result["batches"] = lists(loader)
             else:
                 batches = [(len(b), accelerator.gather_for_metrics(b).tolist()) for b in loader]
@@ -103,6 +107,17 @@ def splits_anything_once():
         "iterable": DataLoader(ByWorker(), 4),
     }
     return {name: gathered(accelerator, accelerator.prepare(loaders[name])) for name in loaders}
+
+
+def skips_with_the_function():
+    accelerator = fresh()
+    loader = accelerator.prepare(DataLoader(range(11), 2))
+    stream = accelerator.prepare(DataLoader(ByWorker(), 2))
+    return {
+        "gathered": gathered(accelerator, skip_first_batches(loader, 1)),
+        "error": error_of(lambda: skip_first_batches(stream, 1)),
+        "by method": gathered(accelerator, accelerator.skip_first_batches(stream, 4)),
+    }
 
 
 def own_prepare_splits_batches():

@@ -1,5 +1,6 @@
 import json
 
+import lightning
 import pytest
 import pytorch_lightning
 import torch
@@ -9,7 +10,8 @@ from evenfeed.lightning import LoaderCheckpoint
 from evenfeed.torch import DataLoader
 from tests.frameworks import lightning_scenarios as scenarios
 from tests.frameworks.lightning_scenarios import fit, with_every_resume
-from tests.support import flat, run_script
+from tests.support import flat, lists, run_script, take
+from tests.torch.test_iterables import CountsEpochs
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
@@ -105,6 +107,21 @@ def test_a_stream_resumes_from_any_step(two, tmp_path):
     for whole, resumes in [*two["lightning_resumes_a_stream"], alone]:
         for step, resumed in resumes:
             assert resumed == whole[step:], step
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: DataLoader(range(16), 2, shuffle=True), lambda: DataLoader(CountsEpochs(), 2)]
+)
+def test_fabric_saves_and_resumes_a_loader(make, tmp_path):
+    fabric, loader, resumed = lightning.Fabric(accelerator="cpu"), make(), make()
+    wrapped = fabric.setup_dataloaders(loader)
+    list(wrapped)
+    batches = iter(wrapped)
+    take(batches, 2)
+    fabric.save(tmp_path / "last.ckpt", {"loader": loader})
+    fabric.load(tmp_path / "last.ckpt", {"loader": resumed})
+    resumed = fabric.setup_dataloaders(resumed)
+    assert lists(resumed) + lists(resumed) == lists(batches) + lists(wrapped)
 
 
 def test_overfitting_repeats_the_same_batches():

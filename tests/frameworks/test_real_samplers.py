@@ -31,6 +31,21 @@ def test_shares_of_unequal_length_are_evened_with_filler(two):
         assert flat(rows) == result["own"]
 
 
+def test_an_endless_wrapper_follows_the_scripts_epochs(two):
+    for theirs, ours in two["repeats_a_share_for_ever"]:
+        assert ours == theirs
+
+
+def test_a_wrapper_that_ends_is_evened_too(two):
+    first, second = two["evens_batches_without_a_length"]
+    assert (list(map(len, first)), list(map(len, second))) == ([2, 2, 2], [3, 3, 0])
+    assert sorted(flat(first + second)) == list(range(12))
+
+
+def test_a_rank_without_samples_takes_no_batches_and_warns(two):
+    assert two["leaves_an_empty_rank_alone"] == [[1, [[0]], []], [0, [], [True]]]
+
+
 def test_ranks_whose_shared_sampler_differs_are_told(two):
     errors = two["samplers_disagree"][0]
     assert any("samplers give different keys" in (error or "") for error in errors)

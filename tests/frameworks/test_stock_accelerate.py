@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, skip_first_batches
 
 import evenfeed.accelerate
 from evenfeed.torch import DataLoader
@@ -41,6 +41,26 @@ def test_any_loader_is_split_once(two):
     for results in two["splits_anything_once"]:
         for name, ids in results.items():
             assert sorted(ids) == list(range(23)), name
+
+
+def test_the_function_that_skips_is_exact_or_names_the_method(two):
+    for result in two["skips_with_the_function"]:
+        assert result["gathered"] == list(range(4, 11))
+        assert "accelerator.skip_first_batches" in result["error"]
+        assert result["by method"] == list(range(16, 23))
+
+
+def test_a_state_saved_late_in_such_a_pass_is_of_its_epoch(tmp_path):
+    accelerator = Accelerator(cpu=True)
+    loader = accelerator.prepare(DataLoader(range(8), 2, shuffle=True, num_workers=1))
+    rest = []
+    for batch in skip_first_batches(loader, 1):
+        rest.append(batch.tolist())
+        if len(rest) == 2:
+            accelerator.save_state(tmp_path)
+    assert lists(loader)[1:] != rest
+    accelerator.load_state(tmp_path)
+    assert lists(skip_first_batches(loader, 3)) == rest[2:]
 
 
 def test_evenfeeds_own_prepare_honours_split_batches(two):

@@ -111,6 +111,13 @@ class TestPasses:
         assert lists(resumed) == outer[3:]
         assert (loader.epoch, loader.index) == (1, 0)
 
+    def test_the_length_follows_a_dataset_that_grows_after_a_break(self):
+        dataset = list(range(6))
+        loader = DataLoader(dataset, 2)
+        take(loader, 2)
+        dataset += range(6)
+        assert len(loader) == len(list(loader)) == 6
+
     def test_two_iterators_at_once_are_each_whole(self):
         loader = DataLoader(TEN, 2, shuffle=True)
         first, second = zip(*zip(loader, loader, strict=True), strict=True)
@@ -229,6 +236,27 @@ class TestDatasetEpoch:
                 seen.append(epochs_seen(loader))
         assert seen == [{40}, {41}, {7}]
 
+    def test_so_does_an_assignment(self, wrapper, workers):
+        dataset, seen = Staged(), []
+        with DataLoader(WRAPPERS[wrapper](dataset), 2, **workers) as loader:
+            for epoch in (0, 7, 8):
+                dataset.epoch = epoch
+                seen.append(epochs_seen(loader))
+        assert seen == [{0}, {7}, {8}]
+
+
+def test_a_call_from_before_the_first_loader_holds():
+    class Private(Calls):
+        def set_epoch(self, epoch):
+            self._epoch = epoch
+
+        def __getitem__(self, id):
+            return self._epoch
+
+    dataset = Private(2, None)
+    dataset.set_epoch(3)
+    assert lists(DataLoader(dataset, 2)) == [[3, 3]]
+
 
 class Curriculum(Staged):
     def __getitem__(self, id):
@@ -248,6 +276,20 @@ def test_a_datasets_state_is_saved_with_the_loaders():
     next(iter(loader))
     resumed.load_state_dict(through_json(loader.state_dict()))
     assert lists(resumed) == [[5, 5]]
+
+
+def test_an_epoch_in_that_state_is_not_taken_for_the_scripts():
+    class SavesEpoch(Staged):
+        def state_dict(self):
+            return {"epoch": self.epoch}
+
+        def load_state_dict(self, state):
+            self.epoch = state["epoch"]
+
+    loader, resumed = DataLoader(SavesEpoch(), 2), DataLoader(SavesEpoch(), 2)
+    take(loader.forever(), 3)
+    resumed.load_state_dict(loader.state_dict())
+    assert [epochs_seen(resumed) for _ in range(2)] == [{1}, {2}]
 
 
 class TestRandomness:

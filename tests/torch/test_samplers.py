@@ -120,6 +120,53 @@ def test_a_sampler_is_listed_once_an_epoch_and_gets_the_loaders_epoch():
     assert loader.sampler is sampler
 
 
+@pytest.mark.parametrize("known", [False, True])
+def test_an_assignment_to_its_epoch_acts_as_a_call(known):
+    sampler = data.DistributedSampler(ALL, 1, 0) if known else samplers.Shuffles(LENGTH)
+    loader = DataLoader(ALL, 4, sampler=sampler)
+    for epoch in (5, 6, 2):
+        sampler.epoch = epoch
+        assert {step.epoch for _, step in loader.steps()} == {epoch} == {sampler.epoch}
+
+
+def test_a_sampler_that_counts_its_own_epochs_does_not_move_the_loader():
+    class Counts(samplers.Shuffles):
+        def __iter__(self):
+            keys = super().__iter__()
+            self.epoch += 1
+            return keys
+
+    loader, theirs = (
+        kind(ALL, 4, sampler=Counts(LENGTH)) for kind in (DataLoader, data.DataLoader)
+    )
+    assert lists(loader) + lists(take(loader, 2)) == lists(theirs) + lists(take(theirs, 2))
+    assert (loader.epoch, loader.index) == (1, 2)
+
+
+def test_a_set_epoch_that_needs_more_arguments_is_left_to_the_script():
+    class Starts(samplers.Shuffles):
+        def set_epoch(self, epoch, start):
+            self.epoch = epoch
+
+    loader = DataLoader(ALL, 4, sampler=Starts(LENGTH))
+    assert lists(loader) == lists(loader)
+
+
+def test_a_samplers_state_may_be_all_its_attributes():
+    class SavesAll(samplers.Shuffles):
+        def state_dict(self):
+            return dict(vars(self))
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    loader, resumed = (DataLoader(ALL, 4, sampler=SavesAll(LENGTH)) for _ in range(2))
+    batches = iter(loader)
+    take(batches, 2)
+    resumed.load_state_dict(through_json(batches.state_dict()))
+    assert lists(resumed) == lists(batches)
+
+
 def test_listing_leaves_the_callers_generators_alone():
     loader = DataLoader(ALL, 4, sampler=samplers.FromGlobals(LENGTH, "torch"))
     before = torch.get_rng_state()
@@ -291,6 +338,12 @@ class TestAttribute:
         loader = DataLoader(ALL, 4, shuffle=True)
         assert list(loader.sampler) == flat(lists(loader))
         assert list(loader.batch_sampler) == lists(loader)
+
+    def test_lists_them_after_the_pass_too_if_the_script_sets_the_epochs(self):
+        loader = DataLoader(ALL, 4, sampler=data.DistributedSampler(ALL, 1, 0))
+        for epoch in (0, 1, 5):
+            loader.sampler.set_epoch(epoch)
+            assert list(loader.sampler) == flat(lists(loader)) == list(loader.sampler)
 
     def test_serves_another_loader(self):
         sampler = DataLoader(ALL, shuffle=True).sampler

@@ -11,13 +11,14 @@ from typing import Any
 
 from accelerate import Accelerator, skip_first_batches
 from accelerate.data_loader import DataLoaderShard
+from torch.utils.data import IterableDataset
 
 from evenfeed.accelerate import parallelism, private
 from evenfeed.accelerate.prepared import Prepared
 from evenfeed.accelerate.preparing import adopt
 from evenfeed.checkpoint import find_state, save_state
 from evenfeed.distributed.exchange import Exchange
-from evenfeed.errors import StateError, warn
+from evenfeed.errors import ConfigError, StateError, warn
 from evenfeed.handle import Handle
 from evenfeed.loader import Loader
 from evenfeed.step import Step, record_of
@@ -66,6 +67,7 @@ class Attached(Prepared):
         self.base_dataloader = loader
         # Accelerate goes on in mid-epoch only if it is configured to, or told what to skip.
         self.starts_epoch_again = False
+        self._lent_epoch: int | None = None
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(name)
@@ -94,18 +96,36 @@ class Attached(Prepared):
         return vars(self.loader)["sampler"]
 
     def __len__(self) -> int:
-        count = super().__len__()
-        if count and self._handle.config.trims_filler and self._handle.has_plan:
-            plan = self._handle.plan().from_start()
-            count -= plan.record(0, count - 1).real == 0
-        return count
+        drops_filler = self._handle.config.trims_filler
+        return super().__len__() - (drops_filler and self._handle.ends_with_filler_alone())
 
     def iterate(self, epochs: int | None, *, with_steps: bool, is_plain: bool) -> Iterator[Any]:
+        self.end_lent_epoch()
         position = self._handle.position
         if self.starts_epoch_again and position.restored and position.index:
             self._handle.start_epoch(position.epoch)
         self.starts_epoch_again = False
         return super().iterate(epochs, with_steps=with_steps, is_plain=is_plain)
+
+    def lend_epoch(self, skipped: int) -> None:
+        """Accelerate's function `skip_first_batches` makes this pass, with a loader of its own."""
+        self.end_lent_epoch()
+        if not _is_past_last_batch(self.loader, skipped):
+            self._lent_epoch = self._handle.position.epoch
+
+    def end_lent_epoch(self) -> None:
+        epoch = self._handle.position.epoch
+        if self._lent_epoch == epoch:
+            self._handle.start_epoch(epoch + 1)
+        self._lent_epoch = None
+
+    def check_can_be_rebuilt(self) -> None:
+        is_iterable = isinstance(self.loader.dataset, IterableDataset)
+        if is_iterable and self._handle.split.world_size > 1:
+            raise ConfigError(
+                "The function skip_first_batches would read this IterableDataset whole on every "
+                "rank. Call the method instead: accelerator.skip_first_batches(loader, batches)."
+            )
 
     def _next(self, steps: Iterator[tuple[Any, Step]], last: Step | None) -> tuple[Any, Step]:
         batch, step = super()._next(steps, last)
@@ -128,8 +148,7 @@ class _Skipping:
         position = handle.position
         _attached(self._loader).starts_epoch_again = False
         if _length(self._loader) <= self._batches:
-            # A state from an epoch's last batch is at the start of the next one already.
-            if not (position.restored and position.index == 0):
+            if not _is_past_last_batch(self._loader, self._batches):
                 handle.start_epoch(position.epoch + 1)
             return iter(())
         left_to_skip = 0 if handle.skip(self._batches) else self._batches
@@ -152,6 +171,12 @@ def _skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:
 
 def _attached(loader: Any) -> Any:
     return vars(loader).get("_attached") if isinstance(loader, Loader) else None
+
+
+def _is_past_last_batch(loader: Loader, skipped: int) -> bool:
+    """A state from an epoch's last batch is at the start of the next one already."""
+    position = Handle(loader).position
+    return position.restored and position.index == 0 and _length(loader) <= skipped
 
 
 def _length(loader: Loader) -> float:
@@ -187,6 +212,8 @@ def _named_loaders(accelerator: Accelerator) -> Iterator[tuple[str, Loader]]:
 
 def _save(accelerator: Accelerator, models: object, weights: object, folder: str) -> None:
     for name, loader in _named_loaders(accelerator):
+        if not accelerator.gradient_state.in_dataloader:
+            _attached(loader).end_lent_epoch()
         try:
             state = Handle(loader).state()
         except StateError as error:
@@ -200,6 +227,7 @@ def _load(accelerator: Accelerator, models: object, folder: str) -> None:
     for name, loader in _named_loaders(accelerator):
         try:
             if state := find_state(loader, folder, name):
+                _attached(loader).end_lent_epoch()
                 Handle(loader).load(state, resize=True)
                 _attached(loader).starts_epoch_again = not is_asked_for
         except StateError as error:

@@ -12,6 +12,7 @@ from evenfeed.distributed.ranks import ALONE, RankResolver, Ranks, group_ranks, 
 from evenfeed.encoding import from_text, to_text
 from evenfeed.errors import ConfigError, StateError, warn
 from evenfeed.feeds.seeds import Seeds
+from evenfeed.fetch import wrappers
 from evenfeed.fetch.seeding import ThreadDrawCheck
 from evenfeed.fetch.skipping import SkipLimit
 from evenfeed.plan.plan import BatchRecord, Plan
@@ -116,6 +117,10 @@ class Feed(ABC):
         split = self.split
         return ceil_div(self.config.step_sizes(split)[0], split.batches)
 
+    def ends_with_filler_alone(self) -> bool:
+        """Whether this rank's last batch of an epoch is known to have no real row."""
+        return False
+
     def _settle_seeds(self) -> None:
         has_peers = self.config.peers_share_batches and (group_ranks() or ALONE).world_size > 1
         self.seeds.settle(is_shared=self.ranks.world_size > 1 or has_peers)
@@ -150,6 +155,7 @@ class Feed(ABC):
         if self.config.stateful is not None and "dataset" in notes:
             self.close()
             self.config.stateful.load_state_dict(*from_text(notes["dataset"]))
+            wrappers.ignore_assignments([self.config.stateful])
 
     def _hand_out(self, batch: Any, record: BatchRecord) -> tuple[Any, Step]:
         config = self.config

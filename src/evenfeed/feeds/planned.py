@@ -94,7 +94,17 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
         return False
 
     def count_batches(self) -> int:
-        return 0 if self._is_empty() else self.plan().batches
+        if self._is_empty():
+            return 0
+        plan = self.plan()
+        if self.source.data_length() != self._length:
+            # The dataset has changed since a pass was left, and the next one is planned anew.
+            return self._build_plan(keeps_length=True).batches
+        return plan.batches
+
+    def ends_with_filler_alone(self) -> bool:
+        count = self.count_batches()
+        return count > 0 and self.plan().from_start().record(0, count - 1).real == 0
 
     def is_at_last_batch(self) -> bool:
         return self.position.index + 1 == self.count_batches()

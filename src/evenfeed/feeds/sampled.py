@@ -27,8 +27,6 @@ from evenfeed.state import Notes, State, kept_or_dropped, read_notes, seal, unse
 
 # A sampler that claims more is endless in effect.
 _MOST_ITEMS_AT_ONCE = 1 << 28
-# A rank's own sampler without a length is drawn this far, to see whether it ends.
-_ITEMS_TO_FIND_AN_END = 1 << 18
 _POSITION: dict[str, type] = dict.fromkeys(PlanPosition._fields, int)
 
 
@@ -83,6 +81,11 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
         if self._evens():
             length = self._longest_length(length)
         return self._cutting().count_steps(length) * self.config.micro_batches
+
+    def ends_with_filler_alone(self) -> bool:
+        items = self.sampled.length() or 0
+        among, size, drops = self._cutting()
+        return not drops and 0 < items % size <= among.rank * size // among.world_size
 
     def is_at_last_batch(self) -> bool:
         return self._current_epoch().is_last(self.position.index, looks_ahead=False)
@@ -201,7 +204,7 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
         if length is not None and length <= _MOST_ITEMS_AT_ONCE:
             listing.reach(length + 1)
         elif self._evens():
-            listing.reach(_ITEMS_TO_FIND_AN_END)
+            self._shares.look_for_end(listing)
         return listing
 
     def _seeds_for_listing(self) -> dict[str, int]:
@@ -254,6 +257,8 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
 
     def _longest_length(self, own: int) -> int:
         epoch = self._epoch
+        if not own:
+            return 0
         if epoch is not None and epoch.lengths and epoch.listing.epoch == self.position.epoch:
             return max(epoch.lengths)
         return self._shares.take_longest_claim(own, self.ranks.world_size)

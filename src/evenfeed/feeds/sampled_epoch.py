@@ -77,7 +77,8 @@ class SampledEpoch:
         """This draws the step's items."""
         if self._count_items(step):
             return True
-        longest = max(self.lengths or [0])
+        # Without a key of its own, a rank has nothing to make filler from.
+        longest = max(self.lengths) if self.lengths and self.listing.count else 0
         return self.cutting.count_steps(longest - self.offset(step)) > 0
 
     def is_last(self, index: int, *, looks_ahead: bool) -> bool:
@@ -105,7 +106,10 @@ class SampledEpoch:
         if self._sampled.own_ranks is None:
             return own
         size = self.cutting.items_per_step
-        lengths = self.lengths or [start + items] * self._split.world_size
+        lengths = self.lengths
+        if not lengths or (items and start + items > lengths[self._split.rank]):
+            # If the samplers may be endless, the others are taken to give as much as this one.
+            lengths = [start + items] * self._split.world_size
         counts = [clamp(length - start, size) for length in lengths]
         counts = [count for count in counts if count == size or not self.cutting.drops]
         if not self._sampled.yields_batches:

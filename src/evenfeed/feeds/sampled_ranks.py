@@ -1,12 +1,17 @@
 """Lets ranks that each have a sampler of their own take the same number of steps."""
 
+from collections.abc import Sized
+
 from evenfeed.distributed.exchange import Exchange
-from evenfeed.errors import ConfigError, warn
+from evenfeed.errors import warn
 from evenfeed.sources.listing import Listing
 from evenfeed.sources.sampled import Sampled
 
 SECONDS_TO_WAIT = 60
 _MAY_BE_ENDLESS = -1
+# To see whether a sampler without a length ends, about as many keys are drawn as there are samples.
+_FEWEST_KEYS = 1 << 18
+_MOST_KEYS = 1 << 24
 
 
 class ShareLengths:
@@ -30,8 +35,23 @@ class ShareLengths:
             self.longest_claim = max(claims or [own])
         return self.longest_claim
 
+    def look_for_end(self, listing: Listing) -> None:
+        dataset = self._sampled.dataset
+        samples = len(dataset) if isinstance(dataset, Sized) else 0
+        keys = min(max(samples + 1, _FEWEST_KEYS), _MOST_KEYS)
+        if self._sampled.inner_share is not None:
+            # If it repeats that share for ever, the next round must wait for the next `set_epoch`.
+            keys = len(self._sampled.inner_share)
+        listing.reach(keys, keys)
+
     def offer_listed(self, listing: Listing) -> None:
-        length = listing.count if listing.ended else _MAY_BE_ENDLESS
+        if listing.ended and not listing.count:
+            warn(
+                "This rank's sampler is empty, so it has nothing to make filler from, and takes no "
+                "batches. If the ranks must stay in step, give each at least one sample."
+            )
+        is_known = listing.ended or (self._sampled.inner_share is not None and listing.count > 0)
+        length = listing.count if is_known else _MAY_BE_ENDLESS
         if listing.is_stateful and not listing.ended:
             # Such a sampler is not drawn to its end ahead of time, so its claim has to do.
             length = self._sampled.length() or _MAY_BE_ENDLESS
@@ -46,9 +66,4 @@ class ShareLengths:
                 "how many batches the others take, and goes on alone."
             )
             return []
-        if 0 in lengths and max(lengths) > 0:
-            raise ConfigError(
-                f"The sampler of rank {lengths.index(0)} is empty, so it has nothing to make "
-                "filler from. Give every rank at least one sample."
-            )
         return [] if _MAY_BE_ENDLESS in lengths else lengths

@@ -49,12 +49,11 @@ def save(listing: Listing, history: History, offset: int | None, step_items: int
 
 
 def save_unused(sampled: Sampled) -> Notes:
-    sampler: Any = sampled.sampler
-    if not has_state(sampler):
+    if not has_state(sampled.sampler):
         return {}
     # Some samplers have a state only once they have been iterated.
     with contextlib.suppress(AttributeError):
-        return {"sampler": to_text([sampler.state_dict(), None], "sampler")}
+        return {"sampler": to_text([sampled.state(), None], "sampler")}
     return {}
 
 

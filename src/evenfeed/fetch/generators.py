@@ -36,6 +36,8 @@ class RandomGenerator(NamedTuple):
     get_state: Callable[[], Any]
     set_state: Callable[[Any], object]
     seed: Callable[[int], object]
+    # If this names another generator, the two get the same seeds.
+    twin: str | None = None
 
 
 # The global generators

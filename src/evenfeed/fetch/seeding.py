@@ -71,6 +71,7 @@ class Seeding(NoSeeding):
         self._seed = seed
         self._borrowed = borrowed
         self._owned: tuple[RandomGenerator, ...] = ()
+        self._twins: dict[str, str] = {}
         self._stages: defaultdict[str, _Stage] = defaultdict(_Stage)
         # These two are by generator: its fingerprint and state before, and its latest fingerprint.
         self._saved: dict[str, tuple[object, Any]] = {}
@@ -85,7 +86,13 @@ class Seeding(NoSeeding):
 
     def find_owned(self, owners: dict[str, Any]) -> None:
         """From now on, also seed the generators that these objects hold."""
-        self._owned = owned_generators(owners)
+        found = owned_generators(owners)
+        # Generators that begin alike draw alike in PyTorch, as for an image and its mask.
+        first_with: dict[object, str] = {}
+        for generator in found:
+            twin = first_with.setdefault(generator.fingerprint(), generator.name)
+            self._twins.setdefault(generator.name, twin)
+        self._owned = tuple(each._replace(twin=self._twins[each.name]) for each in found)
         self._saved.clear()
         self._latest.clear()
 
@@ -285,10 +292,10 @@ def _seed(generators: Iterable[RandomGenerator], *purpose: int | str) -> None:
 
 def _reseeder(generators: Iterable[RandomGenerator], draws: Ids, *purpose: int | str) -> Reseed:
     # The global generators are all Mersenne Twisters, so equal seeds would give equal numbers.
-    seeds = [
-        (g.seed, (hash_counters(derive_key(*purpose, g.name), draws) >> np.uint64(32)).tolist())
-        for g in generators
-    ]
+    seeds = []
+    for generator in generators:
+        key = derive_key(*purpose, generator.twin or generator.name)
+        seeds.append((generator.seed, (hash_counters(key, draws) >> np.uint64(32)).tolist()))
 
     def reseed(row: int) -> None:
         for seed, values in seeds:

@@ -8,6 +8,8 @@ from contextvars import ContextVar
 from typing import Any
 
 _CALLS = "_evenfeed_set_epoch_calls"
+_EPOCHS_SEEN = "_evenfeed_epochs_seen"
+_EPOCH_NAMES = ("epoch", "_epoch", "current_epoch", "_current_epoch", "cur_epoch")
 _loader_is_calling = ContextVar("loader_is_calling", default=False)
 
 
@@ -42,9 +44,23 @@ def builds_batches(dataset: Any) -> bool:
 # Epochs
 
 
+def takes_an_epoch(method: Any) -> bool:
+    """Whether the loader can call this `set_epoch`. Some need more arguments than it knows."""
+    if not callable(method):
+        return False
+    try:
+        inspect.signature(method).bind(0)
+    except TypeError:
+        return False
+    except ValueError:
+        # A function that is written in C may have no signature.
+        return True
+    return True
+
+
 def epoch_followers(dataset: Any) -> list[Any]:
     """The outermost datasets that have a `set_epoch`, each once."""
-    if not isinstance(dataset, Selection) and callable(getattr(dataset, "set_epoch", None)):
+    if not isinstance(dataset, Selection) and takes_an_epoch(getattr(dataset, "set_epoch", None)):
         return [dataset]
     found = [follower for part in parts_of(dataset) for follower in epoch_followers(part)]
     return list({id(follower): follower for follower in found}.values())
@@ -60,6 +76,14 @@ def set_epoch(followers: list[Any], epoch: int) -> None:
             dataset.set_epoch(epoch)
     finally:
         _loader_is_calling.reset(outer)
+    ignore_assignments(followers)
+
+
+def ignore_assignments(followers: list[Any]) -> None:
+    """What their epochs are now is the loader's doing."""
+    for dataset in followers:
+        if _EPOCHS_SEEN in getattr(dataset, "__dict__", {}):
+            vars(dataset)[_EPOCHS_SEEN] = _epoch_attributes(dataset)
 
 
 def calls_by_script(dataset: Any) -> int:
@@ -78,9 +102,19 @@ def count_calls_by_script(dataset: Any) -> None:
             continue
         if not hasattr(method, _CALLS):
             type(follower).set_epoch = _counting(method)
-        # A call from before the class was wrapped shows only in its effect.
-        epoch = vars(follower).get("epoch")
-        vars(follower).setdefault(_CALLS, int(isinstance(epoch, int) and epoch > 0))
+        # An assignment, or a call from before the class was wrapped, shows only in its effect.
+        attributes = vars(follower)
+        epochs = _epoch_attributes(follower)
+        if _EPOCHS_SEEN in attributes:
+            attributes[_CALLS] += epochs != attributes[_EPOCHS_SEEN]
+        else:
+            attributes.setdefault(_CALLS, int(any(epoch > 0 for epoch in epochs)))
+        attributes[_EPOCHS_SEEN] = epochs
+
+
+def _epoch_attributes(dataset: Any) -> list[int]:
+    values = [vars(dataset).get(name) for name in _EPOCH_NAMES]
+    return [value for value in values if isinstance(value, int)]
 
 
 def _counting(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -95,12 +95,12 @@ class Listing:
 
     # Drawing
 
-    def reach(self, count: int) -> int:
+    def reach(self, count: int, most_keys: int | None = None) -> int:
         """Draw up to that many items in all, and return how many of them there are."""
         if count > self.count and not self.ended:
             self._note_epoch()
             try:
-                self._run(lambda: self._draw(count))
+                self._run(lambda: self._draw(count, most_keys))
             except Exception as error:
                 self.error = error
                 self.ended = True
@@ -120,13 +120,18 @@ class Listing:
     def _run(self, work: Any) -> Any:
         outer = is_listing.set(True)
         try:
-            return self._generators.run(work)
+            with self._sampled.epochs.while_sampler_runs():
+                return self._generators.run(work)
         finally:
             is_listing.reset(outer)
 
-    def _draw(self, count: int) -> None:
+    def _draw(self, count: int, most_keys: int | None) -> None:
         while self.count < count and not self.ended:
             wanted = min(count - self.count, _CHUNK)
+            if most_keys is not None and self._sampled.yields_batches:
+                if self.key_number(self.count) >= most_keys:
+                    return
+                wanted = 1
             before = self.count
             items = itertools.islice(self._iterator, wanted)
             if self._sampled.yields_batches:
@@ -195,7 +200,7 @@ class Listing:
         iterator: Any = self._iterator
         has_own = has_state(iterator) and iterator is not sampler
         return [
-            sampler.state_dict() if has_state(sampler) else None,
+            self._sampled.state() if has_state(sampler) else None,
             iterator.state_dict() if has_own else None,
         ]
 

@@ -47,6 +47,26 @@ def is_called_by_lightning() -> bool:
     return frame is not None and _package_of(frame) in LIGHTNING
 
 
+def is_called_by_lightnings_trainer() -> bool:
+    """Fabric, unlike the Trainer, saves only what the script has asked it to."""
+    frame, _ = outside_caller()
+    return frame is not None and is_called_by_lightning() and not _is_fabrics(frame)
+
+
+def is_called_by_fabrics_loader() -> bool:
+    frame, _ = outside_caller()
+    caller = frame and frame.f_back
+    return caller is not None and caller.f_code.co_qualname == "_FabricDataLoader.__iter__"
+
+
+def batches_skipped_by_caller() -> int | None:
+    """Accelerate's function `skip_first_batches` wraps the loader's batch sampler."""
+    frame, _ = outside_caller()
+    if frame is None or frame.f_code.co_qualname != "SkipBatchSampler.__iter__":
+        return None
+    return int(frame.f_locals["self"].skip_batches)
+
+
 def follow_lightning(handle: Handle) -> None:
     """Take up the data-parallel ranks and the accumulation of a calling Trainer or Fabric."""
     trainer = _calling_trainer()
@@ -78,6 +98,11 @@ def _calling_trainer() -> Any:
             return frame.f_locals["self"]
         frame = frame.f_back
     return None
+
+
+def _is_fabrics(frame: Any) -> bool:
+    module = str(frame.f_globals.get("__name__", ""))
+    return module.startswith(("lightning.fabric.", "lightning_fabric."))
 
 
 def _package_of(frame: Any) -> str:

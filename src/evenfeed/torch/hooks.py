@@ -50,6 +50,7 @@ class FrameworkHooks(Loader):
         """Accelerate's own functions treat only its own class as prepared."""
         if self._attached is None or not frameworks.is_called_by_accelerate():
             return type(self)
+        self._attached.check_can_be_rebuilt()
         kind: type = self._attached.stands_in_for
         return kind
 
@@ -68,10 +69,10 @@ class FrameworkHooks(Loader):
         frameworks.follow_lightning(Handle(self))
         return super().__len__() if self._attached is None else len(self._attached)
 
-    # Lightning saves and loads the state of any loader that has one, without being asked to.
+    # Lightning's Trainer saves and loads the state of any loader that has one, unasked.
 
     def state_dict(self, after: Step | None = None) -> dict[str, Any]:
-        if frameworks.is_called_by_lightning() and not Handle(self).has_shared_state:
+        if frameworks.is_called_by_lightnings_trainer() and not Handle(self).has_shared_state:
             # It would save rank 0's state for all ranks, or one that it has read ahead of.
             return {}
         return super().state_dict(after)

@@ -265,7 +265,8 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
         if is_split_here:
             attributes["batch_sampler"] = BatchView(view)
         else:
-            batches.sampler = view
+            # Lightning would repeat a plain assignment on its copy, over the sampler that it adds.
+            vars(batches)["sampler"] = view
 
     def _varying_batch_size(self) -> int | None:
         """Rows in each full batch of this rank; None if that varies."""
@@ -294,6 +295,7 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
 
     def _prepare_pass(self) -> None:
         frameworks.follow_lightning(Handle(self))
+        count_calls_by_script(unwrap(self.dataset))
         super()._prepare_pass()
         # An abandoned pass has only now been dealt with.
         self._current_feed()

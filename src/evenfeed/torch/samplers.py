@@ -95,6 +95,7 @@ def read_unknown(sampler: Any, dataset: Any, *, yields_batches: bool, has_seed: 
     has_own_epochs = callable(getattr(sampler, "set_epoch", None))
     spans_epochs = not isinstance(sampler, Sized) and not has_own_epochs
     named = [ranks for each in nested if (ranks := _ranks_of(each))]
+    shares = [each for each in nested if _ranks_of(each) and isinstance(each, Sized)]
     config: dict[str, Any] = {"shuffle": False}
     if _is_lightnings_wrapper(nested[0]):
         # It splits a list that every rank must draw alike.
@@ -111,6 +112,7 @@ def read_unknown(sampler: Any, dataset: Any, *, yields_batches: bool, has_seed: 
         evens_ranks=bool(named) and not is_uneven_on_purpose,
         # Ranks whose generators are seeded alike then list alike, and others differently.
         seeds=None if has_seed else draw_from_each(),
+        inner_share=shares[0] if shares and spans_epochs else None,
     )
     epochs = SamplerEpochs([]) if spans_epochs else sampled.epochs
     return Sampling(sampled, config, epochs=epochs)

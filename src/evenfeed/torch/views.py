@@ -9,9 +9,9 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from evenfeed import checks
 from evenfeed.arrays import ceil_div
-from evenfeed.errors import outside_caller
 from evenfeed.handle import Handle
 from evenfeed.sources.listing import is_listing
+from evenfeed.sources.sampled import EpochCalls
 from evenfeed.torch import frameworks
 
 if TYPE_CHECKING:
@@ -68,6 +68,9 @@ class SamplerView:
         return self.handle.position.epoch if self._shows_plan() else self._sampler.epoch
 
     def set_epoch(self, epoch: int) -> None:
+        # Fabric counts its passes from 0 in each run, which would undo a loaded state.
+        if frameworks.is_called_by_fabrics_loader() and epoch < self.handle.position.epoch:
+            return
         if callable(getattr(self._sampler, "set_epoch", None)):
             self._sampler.set_epoch(epoch)
         elif self.loader is not None:
@@ -90,7 +93,17 @@ class SamplerView:
             vars(self)["_shown_epoch"] = handle.position.epoch
             if is_shown or self._is_changed or not handle.config.shuffle:
                 return iter(self._sampler)
-        return (id for ids in _batches(handle, keeps_last=True) for id in ids)
+        batches = _batches(handle, self._epoch_to_show(), keeps_last=True)
+        return (id for ids in batches for id in ids)
+
+    def _epoch_to_show(self) -> int:
+        """After a pass, a script that sets the epochs expects the keys of that pass."""
+        position = self.handle.position
+        calls = getattr(self._sampler, "set_epoch", None)
+        was_set = isinstance(calls, EpochCalls) and calls.count > 0
+        if was_set and position.index == 0 and position.epoch == self._sampler.epoch + 1:
+            return position.epoch - 1
+        return position.epoch
 
     def _shows_plan(self) -> bool:
         if self._loader is None or is_listing.get():
@@ -113,6 +126,11 @@ class BatchView(BatchSampler):
         return self.sampler.handle.rows()
 
     @property
+    def num_processes(self) -> int:
+        """Accelerate needs this to know how many rows of a last step are real."""
+        return self.sampler.handle.split.world_size
+
+    @property
     def drop_last(self) -> bool:  # type: ignore[override]
         return self.sampler.handle.config.last_batch == "drop"
 
@@ -124,12 +142,14 @@ class BatchView(BatchSampler):
 
     def __iter__(self) -> Iterator[list[Any]]:
         handle = self.sampler.handle
-        caller, _ = outside_caller()
-        # Accelerate's skip_first_batches builds a loader on this, which then makes the pass.
-        is_pass = caller is not None and caller.f_code.co_qualname.startswith("SkipBatchSampler")
+        skipped = frameworks.batches_skipped_by_caller()
+        attached = getattr(self.sampler.loader, "_attached", None)
+        if skipped is not None and attached is not None:
+            attached.lend_epoch(skipped)
         epoch = handle.position.epoch
-        yield from _batches(handle) if handle.has_plan else handle.sampler_batches()
-        if is_pass:
+        yield from _batches(handle, epoch) if handle.has_plan else handle.sampler_batches()
+        if skipped is not None and attached is None:
+            # The loader that was built on this has made the epoch's pass.
             handle.start_epoch(epoch + 1)
 
 
@@ -139,11 +159,10 @@ def real_sampler(sampler: Any) -> Any:
     return sampler
 
 
-def _batches(handle: Handle, *, keeps_last: bool = False) -> Iterator[list[int]]:
+def _batches(handle: Handle, epoch: int, *, keeps_last: bool = False) -> Iterator[list[int]]:
     plan = handle.plan().from_start()
     if keeps_last and handle.config.last_batch == "drop" and handle.config.batching is None:
         plan = plan.keeping_last()
-    epoch = handle.position.epoch
     return (plan.ids_and_draws(epoch, index)[0].tolist() for index in range(plan.batches))
 
 
