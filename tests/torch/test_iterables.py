@@ -145,6 +145,22 @@ def test_a_state_from_before_the_first_batch_goes_back_there(workers):
         assert lists(loader) == first
 
 
+def test_such_a_state_may_hold_the_global_generator():
+    class SavesGenerator(data.IterableDataset):
+        def __iter__(self):
+            return (torch.rand(()) for _ in range(4))
+
+        def state_dict(self):
+            return {"generator": torch.get_rng_state()}
+
+        def load_state_dict(self, state):
+            torch.set_rng_state(state["generator"])
+
+    loader, resumed = (DataLoader(SavesGenerator(), 2) for _ in range(2))
+    resumed.load_state_dict(loader.state_dict())
+    assert lists(resumed) == lists(loader)
+
+
 class MakesItsCursorLate(Rewinds):
     def state_dict(self):
         return {"place": self.place}

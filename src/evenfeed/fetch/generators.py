@@ -53,6 +53,16 @@ def global_generators() -> tuple[RandomGenerator, ...]:
     return _python(), _numpy()
 
 
+@contextlib.contextmanager
+def keeping_global_generators() -> Iterator[None]:
+    states = [(generator, generator.get_state()) for generator in global_generators()]
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
+
+
 def draw_from_each() -> dict[str, int]:
     """One number from each global generator, by name. Torch must have been imported."""
     return {

@@ -15,6 +15,7 @@ from evenfeed.fetch.generators import (
     RandomGenerator,
     draw_from_each,
     global_generators,
+    keeping_global_generators,
     owned_generators,
 )
 from evenfeed.plan.seeds import derive_key, hash_counters
@@ -245,9 +246,8 @@ class CallersSeeds:
         pairs = zip(generators, before, strict=True)
         self._moved = [generator for generator, old in pairs if generator.fingerprint() != old]
         self._states = {generator.name: generator.get_state() for generator in generators}
-        self._draws = draw_from_each()
-        for generator in generators:
-            generator.set_state(self._states[generator.name])
+        with keeping_global_generators():
+            self._draws = draw_from_each()
 
     def mixed_into(self, seed: int) -> int:
         draws = [self._draws[generator.name] for generator in self._moved]

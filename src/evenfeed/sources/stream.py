@@ -13,6 +13,7 @@ from evenfeed import checks
 from evenfeed.distributed.ranks import ALONE, Ranks
 from evenfeed.encoding import has_state
 from evenfeed.errors import ConfigError, warn
+from evenfeed.fetch.generators import keeping_global_generators
 from evenfeed.fetch.stream_reader import OpenStream
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.sources import hugging_face
@@ -249,15 +250,21 @@ def _open_at(dataset: Any, state: Any) -> OpenStream:
     # A dataset that is its own iterator may rewind in __iter__, or only there make its cursor.
     is_own_iterator = isinstance(dataset, Iterator)
     if dataset_state is not None and not is_own_iterator:
-        dataset.load_state_dict(copy.deepcopy(dataset_state))
+        _load(dataset, dataset_state)
     iterator: Any = iter(dataset)
     if dataset_state is not None and is_own_iterator:
-        dataset.load_state_dict(copy.deepcopy(dataset_state))
+        _load(dataset, dataset_state)
     if iterator_state is not None:
-        iterator.load_state_dict(copy.deepcopy(iterator_state))
+        _load(iterator, iterator_state)
     # Only __next__ may be called from here on, because __iter__ may rewind.
     samples = map(next, itertools.repeat(iterator))
     return OpenStream(samples, lambda: _state_of(dataset, iterator), lambda: _state_of(dataset))
+
+
+def _load(stateful: Any, state: Any) -> None:
+    # A state may hold the global generators, but the loader seeds those itself.
+    with keeping_global_generators():
+        stateful.load_state_dict(copy.deepcopy(state))
 
 
 def _state_if_any(dataset: Any) -> Any:
