@@ -11,7 +11,7 @@ from benchmarks.harness import isolated, print_header, print_row, spread
 from evenfeed.torch import DataLoader
 
 KEYS = 10**7
-ROUNDS = 7
+ROUNDS = 21
 
 
 class Shuffles:

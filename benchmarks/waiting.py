@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from operator import methodcaller
 from statistics import median
 from typing import Any
 
@@ -48,12 +49,12 @@ def stragglers() -> None:
     )
 
 
-def waits(build: Any) -> np.ndarray:
+def waits(build: Any, iterate: Any) -> np.ndarray:
     """Milliseconds for each step of each epoch but the first, with what ends the epoch before."""
     loader, times = build(ShortEpoch, 16, WORKERS), []
     asked = time.perf_counter()
     for _ in range(EPOCHS + 1):
-        for _ in loader:
+        for _ in iterate(loader):
             times.append(time.perf_counter() - asked)
             time.sleep(STEP_SECONDS)
             asked = time.perf_counter()
@@ -63,11 +64,12 @@ def waits(build: Any) -> np.ndarray:
 def boundary() -> None:
     print_header("Wait, ms", "An epoch's first step", "Other steps", "Their 95th percentile")
     loaders = {
-        "evenfeed": peers.ours,
-        "PyTorch": peers.pytorch,
-        "StatefulDataLoader": peers.stateful,
+        "evenfeed, `loader.steps()`": (peers.ours, methodcaller("steps")),
+        "evenfeed, `for batch in loader`": (peers.ours, iter),
+        "PyTorch": (peers.pytorch, iter),
+        "StatefulDataLoader": (peers.stateful, iter),
     }
-    for name, build in loaders.items():
-        table = isolated(waits, build)
+    for name, (build, iterate) in loaders.items():
+        table = isolated(waits, build, iterate)
         figures = median(table[:, 0]), np.median(table[:, 1:]), np.percentile(table[:, 1:], 95)
         print_row(name, *(f"{figure:.2f}" for figure in figures))

@@ -234,16 +234,13 @@ class PassIterator:
         record = record_of(step)
         feed.step_before_last = feed.last_step
         feed.last_step = step
-        self._advance(own, ends_epoch=record.is_last)
+        feed.position.advance(own, ends_epoch=record.is_last)
+        if record.is_last:
+            self._count_epoch()
         if record.real < record.rows:
             feed.watch.filler_is_out = True
         feed.meter.note_batch(asked, first=own.handed_out == 1)
         return (batch, step) if self._with_steps else batch
-
-    def _advance(self, own: Pass, *, ends_epoch: bool, failed: bool = False) -> None:
-        self.feed.position.advance(own, ends_epoch=ends_epoch, failed=failed)
-        if ends_epoch:
-            self._count_epoch()
 
     def _end_epoch(self) -> None:
         position = self.feed.position
@@ -265,7 +262,9 @@ class PassIterator:
             return
         if feed.position.count_failure() > _MOST_REPEATS:
             is_last = feed.is_at_last_batch()
-            self._advance(own, ends_epoch=is_last, failed=True)
+            feed.position.advance(own, ends_epoch=is_last, failed=True)
+            if is_last:
+                self._count_epoch()
             self._passes.warn_once(
                 "A batch has failed several times in a row, so the loader moves on without it, or "
                 'without the rest of a stream\'s epoch. on_error="skip" loses only the bad sample.'

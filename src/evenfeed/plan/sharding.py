@@ -146,4 +146,5 @@ class SamplerSharding(Sharding):
         return super().step_positions(self._without_padding(span))
 
     def _without_padding(self, span: Span) -> Span:
-        return span._replace(size=min(span.size, self._samples - span.start))
+        left = self._samples - span.start
+        return span if span.size <= left else span._replace(size=left)

@@ -44,7 +44,7 @@ class Keys:
             self._type = self._type or type(keys[0])
             if self._type in (int, np.int64) and type(keys[0]) is type(keys[-1]) is self._type:
                 with contextlib.suppress(struct.error, TypeError):
-                    self._values.frombytes(struct.pack(f"{len(keys)}q", *keys))
+                    self._values.frombytes(struct.Struct(f"{len(keys)}q").pack(*keys))
                     return
             self._values = list(map(self._type, self._values))
         self._values.extend(keys)
