@@ -128,6 +128,20 @@ def test_a_collate_fn_that_always_dies_is_an_error_at_its_batch(engine):
     assert loader.index == 1
 
 
+@pytest.mark.filterwarnings("ignore:Worker")
+def test_single_deaths_at_neighbouring_batches_do_not_add_up(tmp_path):
+    def dies_once(ids):
+        # By now the batches are known to be cheap, so one task holds many.
+        if 3000 <= ids[0] < 3010 and not (marker := tmp_path / str(ids[0])).exists():
+            marker.touch()
+            os._exit(1)
+        return ids
+
+    with Loader(range(3100), 1, collate_fn=dies_once, num_workers=1) as loader:
+        assert flat(loader) == list(range(3100))
+        assert loader.stats().replaced_workers == 10
+
+
 def test_a_batch_of_slow_samples_blames_none_of_them():
     loader = Loader(
         Calls(40, lambda _: time.sleep(0.1)), 40, num_workers=1, timeout=1, on_error="skip"

@@ -10,8 +10,8 @@ from evenfeed.errors import WorkerError, warn
 _DEATHS_AT_A_SAMPLE = 3
 _HANGS_AT_A_SAMPLE = 2
 # A task is given up when it reaches any of these.
-_UNEXPLAINED_DEATHS = 5
-_DEATHS_BEFORE_WORK = 12
+_UNEXPLAINED_DEATHS_AT_A_BATCH = 5
+_UNEXPLAINED_DEATHS = 12
 _FATAL_SAMPLES = 5
 
 _REMEDY = "The loader stays at this batch, and starts new workers if you iterate again."
@@ -42,11 +42,12 @@ class CrashPolicy:
                 f'on_error="skip". {_REMEDY}'
             )
 
-        before_work = sum(death.stage <= Stage.STARTING for death in deaths)
-        unexplained = sum(death.id not in self._fatal for death in deaths) - before_work
+        unexplained = [death for death in deaths if death.id not in self._fatal]
+        # A task may hold many batches, and kills that are spread over them blame none.
+        at_batch = sum(each.job == last.job and each.stage > Stage.STARTING for each in unexplained)
         if (
-            unexplained >= _UNEXPLAINED_DEATHS
-            or before_work >= _DEATHS_BEFORE_WORK
+            at_batch >= _UNEXPLAINED_DEATHS_AT_A_BATCH
+            or len(unexplained) >= _UNEXPLAINED_DEATHS
             or len({death.id for death in deaths} & self._fatal.keys()) >= _FATAL_SAMPLES
             or (hung and last.id is None and is_repeated)
         ):
