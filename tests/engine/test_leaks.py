@@ -10,6 +10,7 @@ import pytest
 
 from tests.support import is_gone, run_script, wait_until
 
+pytestmark = pytest.mark.slow
 TRAINER = """if True:
     import multiprocessing, signal, sys, threading, time, numpy, evenfeed
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it

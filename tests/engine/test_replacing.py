@@ -15,6 +15,7 @@ from evenfeed.engine import watchdog
 from tests.engine.engines import every_pool, every_process
 from tests.support import Calls, Many, flat, lists, take, wait_until, workers
 
+pytestmark = pytest.mark.slow
 OPTIONS = {"batch_size": 4, "shuffle": True, "transform": lambda id, _: id + np.random.rand() / 2}
 FAULTS = {
     "exited with code 7": lambda: os._exit(7),
