@@ -167,6 +167,22 @@ def test_a_samplers_state_may_be_all_its_attributes():
     assert lists(resumed) == lists(batches)
 
 
+def test_a_samplers_length_is_not_asked_for_at_each_batch():
+    class CountsLengths(samplers.Shuffles):
+        asked = 0
+
+        def __len__(self):
+            self.asked += 1
+            return self.length
+
+    sampler = CountsLengths(100)
+    batches = iter(DataLoader(range(100), sampler=sampler))
+    next(batches)
+    asked = sampler.asked
+    assert sum(1 for _ in batches) == 99
+    assert sampler.asked == asked
+
+
 def test_listing_leaves_the_callers_generators_alone():
     loader = DataLoader(ALL, 4, sampler=samplers.FromGlobals(LENGTH, "torch"))
     before = torch.get_rng_state()

@@ -118,12 +118,13 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
         if job is None:
             self._raise_at_end(epoch)
 
+        length = epoch.listing.claimed_length or math.inf
         fetcher = self._running_fetcher()
         if fetcher is None:
             fetcher = KeyFetcher(self._fetcher_config(), self.split, self._reader())
-            self._start(fetcher, self.sampled.length() or math.inf)
+            self._start(fetcher, length)
         fetcher.job_at = epoch.job
-        is_at_length = epoch.offset(step + 1) >= (self.sampled.length() or math.inf)
+        is_at_length = epoch.offset(step + 1) >= length
         is_last = epoch.is_last(index, looks_ahead=self.needs_is_last or is_at_length)
         is_last = is_last and epoch.listing.error is None
         record = job[2].record._replace(
@@ -197,7 +198,7 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
 
     def _open_listing(self, epoch: int, *, is_lazy: bool = False) -> Listing:
         listing = Listing(self.sampled, epoch, self._seeds_for_listing())
-        length = self.sampled.length()
+        length = listing.claimed_length
         # A sampler's own state must stay near the batches that have been handed out.
         if listing.is_stateful or is_lazy:
             return listing

@@ -54,7 +54,7 @@ class ShareLengths:
         length = listing.count if is_known else _MAY_BE_ENDLESS
         if listing.is_stateful and not listing.ended:
             # Such a sampler is not drawn to its end ahead of time, so its claim has to do.
-            length = self._sampled.length() or _MAY_BE_ENDLESS
+            length = listing.claimed_length or _MAY_BE_ENDLESS
         self._exchange.offer(f"length {listing.epoch}", length)
 
     def take_listed(self, epoch: int, world_size: int) -> list[int]:

@@ -91,6 +91,8 @@ class Listing:
         if not sampled.spans_epochs:
             self._run(lambda: sampled.epochs.set(epoch))
         self._iterator: Iterator[Any] = self._run(lambda: iter(sampled.sampler))
+        # This is asked for once, because some samplers find their length by iterating.
+        self.claimed_length = sampled.length()
         self.is_stateful = has_state(sampled.sampler) or has_state(self._iterator)
 
     # Drawing
