@@ -108,9 +108,7 @@ class Handle:
 
     def start_epoch(self, epoch: int) -> None:
         """Unlike `set_epoch`, this also moves within an epoch, and never warns."""
-        feed = self._loader._current_feed()
-        feed.position.move(epoch, 0)
-        feed.start_epoch(epoch)
+        self._loader._current_feed().move_to_start_of(epoch)
 
     def skip(self, batches: int) -> bool:
         """Move to that batch of this epoch, and return whether that is possible without reading."""

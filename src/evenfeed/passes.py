@@ -109,9 +109,7 @@ class Passes:
         outer.passes_since_batch += 1
         self.feed = feed = self.feed.fork()
         repeats = feed.position.current is not None and feed.position.current.repeats
-        epoch = feed.position.epoch + (0 if repeats else outer.inner_passes)
-        feed.position.move(epoch, 0)
-        feed.start_epoch(epoch)
+        feed.move_to_start_of(feed.position.epoch + (0 if repeats else outer.inner_passes))
 
 
 class PassIterator:

@@ -19,7 +19,7 @@ Notes = dict[str, Any]
 _FORMAT = "evenfeed"
 _NEWEST_VERSION = 2
 _BEFORE_NOTES = " | "
-_POSITION: dict[str, type] = dict.fromkeys(PlanPosition._fields, int)
+POSITION_FIELDS: dict[str, type] = dict.fromkeys(PlanPosition._fields, int)
 _RESIZABLE = ("batching", "global_batch_size", "last_batch")
 
 
@@ -51,8 +51,8 @@ def read_state(
     """The position and seed in `state`, if it is whole and `plan` can go on from it."""
     mine = identity(plan)
     free = (*_RESIZABLE, "seed") if any_seed else _RESIZABLE
-    fields = unseal(state, mine, _POSITION, free)
-    position = PlanPosition(*(fields[name] for name in _POSITION))
+    fields = unseal(state, mine, POSITION_FIELDS, free)
+    position = PlanPosition(*(fields[name] for name in POSITION_FIELDS))
     changed = [name for name in _RESIZABLE if fields[name] != mine[name]]
     if "batching" in changed and "global_batch_size" in changed:
         # The size follows from the batching.
@@ -77,7 +77,7 @@ def read_state(
 def require_whole(state: object, plan: Plan) -> None:
     """Raise unless `state` is undamaged and of this kind of source, whatever else it says."""
     mine = identity(plan)
-    unseal(state, mine, _POSITION, mine.keys())
+    unseal(state, mine, POSITION_FIELDS, mine.keys())
 
 
 def seal(fields: State, notes: Notes, version: int = 1) -> State:

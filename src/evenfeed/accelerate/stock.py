@@ -4,6 +4,8 @@ The loader is prepared in place, and means what Accelerate's own `DataLoaderShar
 """
 
 import itertools
+import operator
+import sys
 import weakref
 from collections.abc import Iterator
 from functools import partial
@@ -179,11 +181,8 @@ def _is_past_last_batch(loader: Loader, skipped: int) -> bool:
     return position.restored and position.index == 0 and _length(loader) <= skipped
 
 
-def _length(loader: Loader) -> float:
-    try:
-        return len(loader)
-    except TypeError:
-        return float("inf")
+def _length(loader: Loader) -> int:
+    return operator.length_hint(loader, sys.maxsize)
 
 
 def _shared_seed(accelerator: Accelerator, handle: Handle) -> int | None:

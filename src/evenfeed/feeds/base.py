@@ -103,8 +103,11 @@ class Feed(ABC):
         self._skip_limit = SkipLimit(self.config.max_skipped, self.meter.skipped)
         self.watch = old.watch
         self.position.follows_sampler = old.position.follows_sampler
-        self.position.move(old.position.epoch, 0)
-        self.start_epoch(old.position.epoch)
+        self.move_to_start_of(old.position.epoch)
+
+    def move_to_start_of(self, epoch: int) -> None:
+        self.position.move(epoch, 0)
+        self.start_epoch(epoch)
 
     def reconfigure(self, config: Config) -> None:
         self.close()

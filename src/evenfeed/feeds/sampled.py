@@ -23,11 +23,10 @@ from evenfeed.fetch.reader import Reader
 from evenfeed.plan.plan import BatchRecord, PlanPosition
 from evenfeed.sources.listing import Listing
 from evenfeed.sources.sampled import Sampled
-from evenfeed.state import Notes, State, kept_or_dropped, read_notes, seal, unseal
+from evenfeed.state import POSITION_FIELDS, Notes, State, kept_or_dropped, read_notes, seal, unseal
 
 # A sampler that claims more is endless in effect.
 _MOST_ITEMS_AT_ONCE = 1 << 28
-_POSITION: dict[str, type] = dict.fromkeys(PlanPosition._fields, int)
 
 
 class SampledFeed(IndexedFeed[KeyFetcher]):
@@ -305,8 +304,8 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
         mine = {**self._identity(), "seed": self.seeds.order}
         free = {"global_batch_size", "last_batch"} if resize else set()
         free |= {"seed"} if self.config.choose_seed else set()
-        fields = unseal(state, mine, _POSITION, free)
-        position = PlanPosition(*(fields[name] for name in _POSITION))
+        fields = unseal(state, mine, POSITION_FIELDS, free)
+        position = PlanPosition(*(fields[name] for name in POSITION_FIELDS))
         notes = read_notes(state)
         self.seeds.check(notes)
         is_own = not self._is_another_processes(notes)

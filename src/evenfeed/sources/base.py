@@ -126,7 +126,7 @@ def as_source(dataset: Any) -> Source:
 
 
 def has_own_order(dataset: Any) -> bool:
-    """Whether this is a source or a stream of evenfeed's, to which no sampler can be applied."""
+    """Whether this is a source or a stream of evenfeed's, for which no sampler is iterated."""
     is_view_of_source = isinstance(dataset, View) and dataset.source is not None
     return is_view_of_source or isinstance(dataset, Source | Wrapper)
 

@@ -122,7 +122,7 @@ class StreamOpener:
             )
         # Not every dataset rewinds itself, and none does after a pass that was cut short.
         rewinds = has_state(dataset) and not self._is_hugging_face
-        self._start = copy.deepcopy(_state_if_any(dataset)) if rewinds else None
+        self._start = _state_before_opening(dataset) if rewinds else None
         self._openings = 0
         self._has_length = stream.uses_length and _is_torch_iterable(dataset)
 
@@ -200,7 +200,7 @@ class StreamOpener:
 
     def _rewind(self) -> None:
         if self._start is not None:
-            self.dataset.load_state_dict(copy.deepcopy(self._start))
+            self.dataset.load_state_dict(copy.deepcopy(self._start[0]))
 
 
 class BareOpener(StreamOpener):
@@ -222,10 +222,7 @@ class BareOpener(StreamOpener):
         return {}
 
     def unread_state(self) -> Any:
-        if self._openings or not has_state(self.dataset):
-            return None
-        state = _state_if_any(self.dataset)
-        return None if state is None else (copy.deepcopy(state), None)
+        return None if self._openings else _state_before_opening(self.dataset)
 
     def check_ranks(self, ranks: Ranks) -> None:
         pass
@@ -267,10 +264,10 @@ def _load(stateful: Any, state: Any) -> None:
         stateful.load_state_dict(copy.deepcopy(state))
 
 
-def _state_if_any(dataset: Any) -> Any:
+def _state_before_opening(dataset: Any) -> tuple[Any, Any] | None:
     # Some datasets have a state only once they have been opened.
     with contextlib.suppress(AttributeError):
-        return dataset.state_dict()
+        return _state_of(dataset)
     return None
 
 

@@ -87,10 +87,10 @@ class FrameworkHooks(Loader):
 def _arguments_by_name(loader: Any) -> dict[str, Any]:
     """Those that the loader was built with. Lightning replaces some by name, so all have one."""
     arguments, options = loader._arguments  # noqa: SLF001
-    names = [name for kind in type(loader).__mro__ for name in _positional_names(kind)]
     own = _positional_names(type(loader))
     if len(own) < len(arguments):
         # A subclass passes *args on to the next constructor that names any.
+        names = [name for kind in type(loader).__mro__ for name in _positional_names(kind)]
         own = list(dict.fromkeys(names))
     return {**dict(zip(own, arguments, strict=False)), **options}
 

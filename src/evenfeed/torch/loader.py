@@ -1,5 +1,6 @@
 """`Loader` as a subclass of PyTorch's `DataLoader`, with its arguments and attributes."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 from multiprocessing.context import BaseContext
@@ -353,7 +354,7 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
 
     def __bool__(self) -> bool:
         """As in PyTorch, an empty loader is false."""
-        return not self._feed.config.may_be_empty or _length_or_one(self) > 0
+        return not self._feed.config.may_be_empty or operator.length_hint(self, 1) > 0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -361,10 +362,3 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
         for view in (state["sampler"], getattr(state["batch_sampler"], "sampler", None)):
             if type(view) is SamplerView and view.loader is None:
                 view.bind(self)
-
-
-def _length_or_one(loader: Loader) -> int:
-    try:
-        return len(loader)
-    except TypeError:
-        return 1

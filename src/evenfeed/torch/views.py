@@ -61,7 +61,7 @@ class SamplerView:
         vars(self)["_is_changed"] = True
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _new_view, (self._sampler,)
+        return SamplerView, (self._sampler,)
 
     @property
     def epoch(self) -> int:
@@ -164,10 +164,6 @@ def _batches(handle: Handle, epoch: int, *, keeps_last: bool = False) -> Iterato
     if keeps_last and handle.config.last_batch == "drop" and handle.config.batching is None:
         plan = plan.keeping_last()
     return (plan.ids_and_draws(epoch, index)[0].tolist() for index in range(plan.batches))
-
-
-def _new_view(sampler: Any) -> SamplerView:
-    return SamplerView(sampler)
 
 
 @cache
