@@ -47,6 +47,7 @@ def scenarios(world_size):
         stock.own_prepare_splits_batches,
         stock.resumes_as_a_stateful_loader,
         sampler.real_samplers,
+        sampler.resumes_one_iterator_for_all_epochs,
         sampler.evens_unequal_shares,
         sampler.repeats_a_share_for_ever,
         sampler.evens_batches_without_a_length,

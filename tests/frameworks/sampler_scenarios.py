@@ -14,6 +14,7 @@ from evenfeed.torch import DataLoader
 from tests.distributed.launch import error_of
 from tests.support import Calls, Logged, draws, flat, lists, take, through_json
 from tests.torch import samplers
+from tests.torch.multi_epochs import MultiEpochs
 
 LENGTH = 46
 ALL = range(LENGTH)
@@ -83,6 +84,23 @@ def with_a_resume(name):
 
 def real_samplers():
     return {name: with_a_resume(name) for name in OF_RANK | WHOLE}
+
+
+def resumes_one_iterator_for_all_epochs():
+    rank, world_size = process_ranks()
+
+    def make():
+        return MultiEpochs(
+            range(48), 4, sampler=data.DistributedSampler(range(48), world_size, rank)
+        )
+
+    loader, resumed = make(), make()
+    first = lists(loader)
+    loader.sampler.set_epoch(1)
+    begun = lists(take(loader.iterator, 2))
+    resumed.load_state_dict(through_json(loader.state_dict()))
+    rest = [lists(take(each.iterator, len(loader) - 2)) for each in (loader, resumed)]
+    return {"epochs": [first, begun + rest[0]], "rest": rest}
 
 
 def evens_unequal_shares():

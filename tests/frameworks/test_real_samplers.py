@@ -24,6 +24,16 @@ def test_a_real_sampler_is_followed_and_resumes(two, name, world_size):
         assert first != second
 
 
+def test_timms_loader_with_one_iterator_resumes_on_one_and_two_ranks(two):
+    alone = [scenarios.resumes_one_iterator_for_all_epochs()]
+    for results in (alone, two["resumes_one_iterator_for_all_epochs"]):
+        first, second = (flat(flat(each["epochs"][e] for each in results)) for e in range(2))
+        assert sorted(first) == sorted(second) == list(range(48))
+        assert first != second
+        for unbroken, resumed in (each["rest"] for each in results):
+            assert resumed == unbroken
+
+
 def test_shares_of_unequal_length_are_evened_with_filler(two):
     for result in two["evens_unequal_shares"]:
         rows, sizes = zip(*result["steps"], strict=True)

@@ -13,6 +13,7 @@ import evenfeed
 from evenfeed import EvenfeedWarning, SampleError
 from evenfeed.torch import DataLoader
 from tests.support import Calls, Logged, flat, lists, take, through_json
+from tests.torch.multi_epochs import MultiEpochs
 
 TEN = range(10)
 
@@ -345,22 +346,6 @@ class TestRandomness:
 
 
 def test_timms_loader_that_keeps_one_iterator_for_all_epochs():
-    from timm.data import loader as timm
-
-    class MultiEpochs(DataLoader):
-        def __init__(self, *arguments, **options):
-            super().__init__(*arguments, **options)
-            self._DataLoader__initialized = False
-            self.batch_sampler = timm._RepeatSampler(self.batch_sampler)  # noqa: SLF001
-            self._DataLoader__initialized = True
-            self.iterator = super().__iter__()
-
-        def __len__(self):
-            return len(self.batch_sampler.sampler)
-
-        def __iter__(self):
-            return iter(take(self.iterator, len(self)))
-
     with MultiEpochs(TEN, 4, shuffle=True, num_workers=2) as loader:
         epochs = [lists(loader) for _ in range(3)]
     assert [list(map(len, batches)) for batches in epochs] == [[4, 4, 2]] * 3
