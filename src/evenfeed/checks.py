@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed.arrays import Ids
+from evenfeed.arrays import Array, Ids
 from evenfeed.errors import ConfigError
 
 
@@ -24,15 +24,20 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
 
 def counts(name: str, values: Any) -> Ids:
     """A new array of integers of at least 0."""
+    return uncopied_counts(name, values).astype(np.int64)
+
+
+def uncopied_counts(name: str, values: Any) -> Array:
+    """Integers of at least 0, which may be the caller's own array, of any integer type."""
     array = np.asarray(values if hasattr(values, "__array__") else _listed(name, values))
     if array.dtype.hasobject and hasattr(values, "__array__"):
         array = np.asarray(_listed(name, values))
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise ConfigError(f"{name} must be a list of integers, not {values!r:.100}.")
-    negative = np.flatnonzero(array < 0)
-    if negative.size:
-        raise ConfigError(f"{name}[{negative[0]}] is {array[negative[0]]}, and must be at least 0.")
-    return array.astype(np.int64)
+    if array.min(initial=0) < 0:
+        place = np.argmax(array < 0)
+        raise ConfigError(f"{name}[{place}] is {array[place]}, and must be at least 0.")
+    return array
 
 
 def _listed(name: str, values: Any) -> list[int]:

@@ -123,6 +123,10 @@ class Config:
         return self.on_error == "skip"
 
     @property
+    def has_functions(self) -> bool:
+        return (self.transform, self.collate_fn, self.batch_transform) != (None, None, None)
+
+    @property
     def uses_threads(self) -> bool:
         return self.num_workers != 0 and self.worker_type == "thread"
 

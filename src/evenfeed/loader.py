@@ -1,5 +1,6 @@
 """The loader: a feed of batches, and a position in it."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self
 
@@ -14,6 +15,7 @@ from evenfeed.feeds.planned import PlannedFeed
 from evenfeed.feeds.sampled import SampledFeed
 from evenfeed.feeds.stream import StreamFeed
 from evenfeed.fetch.context import Context
+from evenfeed.fetch.threads import note_builder
 from evenfeed.passes import Passes, PassIterator
 from evenfeed.plan.batching import LastBatch
 from evenfeed.sources.base import as_source
@@ -115,6 +117,7 @@ class Loader:
 
     def _set_up(self, dataset: Any, config: Config, data: Any) -> None:
         """Every loader class's constructor ends here. `data` is what is read for `dataset`."""
+        note_builder()
         self._dataset = dataset
         self._passes = Passes(open_feed(data, config))
 
@@ -214,6 +217,12 @@ class Loader:
     def close(self) -> None:
         """Stop the workers and free their memory. The position stays, and use starts them anew."""
         self._feed.close()
+
+    def __copy__(self) -> Self:
+        """The copy shares the dataset, and has a position and workers of its own."""
+        loader = object.__new__(type(self))
+        vars(loader).update(vars(self), _passes=copy.copy(self._passes))
+        return loader
 
     def __enter__(self) -> Self:
         return self

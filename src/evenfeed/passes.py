@@ -38,7 +38,19 @@ class Passes:
         self._warnings: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_latest": _nothing}
+        """A copy has no iterator, so its first pass goes on where the loader is."""
+        feed = self.feed.copy()
+        position = feed.position
+        iterator = self._latest()
+        is_running = iterator is not None and iterator.feed is self.feed and iterator.is_in_pass
+        if is_running and feed.config.pytorch_passes:
+            # PyTorch's programs keep the iterator with which they have looked at one batch.
+            is_running = iterator is not None and not iterator.is_peek
+        if position.is_in_peek and not is_running:
+            position.resolve_abandoned(math.inf)
+        elif is_running or not feed.config.pytorch_passes:
+            position.current = None
+        return {"feed": feed, "_latest": _nothing, "_warnings": set(self._warnings)}
 
     def go_to(self, iterator: "PassIterator") -> None:
         self.feed = iterator.feed
@@ -96,6 +108,13 @@ class Passes:
                 "There are several ranks, and this loader shuffles and reads the whole dataset on "
                 "each, as PyTorch's would. Pass distributed=True to split it among them, or "
                 "distributed=False to silence this."
+            )
+        if feed.guesses_ranks:
+            self.warn_once(
+                f"Slurm or MPI says that this is task {feed.ranks.rank} of "
+                f"{feed.ranks.world_size}, so the loader gives it only its share. Pass "
+                "distributed=True to silence this, or distributed=False if each task is a run of "
+                "its own."
             )
         return feed.position.begin()
 
@@ -165,6 +184,10 @@ class PassIterator:
                 return self._next_batch()
             except EpochEnded:
                 self._end_epoch()
+            except BaseException:
+                if self._pass is not None:
+                    self.feed.position.fail(self._pass)
+                raise
         if self._pass is not None:
             self.feed.position.keep(self._pass)
             self._return_to_outer()
@@ -213,32 +236,38 @@ class PassIterator:
             self.feed.watch.check()
         feed = self.feed
         own = self._pass
-        feed.position.require_current(own)
+        position = feed.position
+        position.require_current(own)
         if self.passes_since_batch or self._passes.feed is not feed:
             self.passes_since_batch = 0
             self._passes.go_to(self)
+        # One rank may retry alone, so a retry is not compared.
+        if not (own.handed_out and position.index) and not position.is_retry:
+            feed.compare_with_ranks()
         asked = perf_counter()
         try:
             batch, step = feed.get()
         except EvenfeedError as error:
             if isinstance(error, SampleError):
                 self._give_up_if_hopeless(own)
-            feed.position.keep(own)
             raise of_its_causes_type(error) from error.__cause__
-        except BaseException:
-            feed.position.keep(own)
-            raise
 
         record = record_of(step)
-        feed.step_before_last = feed.last_step
-        feed.last_step = step
-        feed.position.advance(own, ends_epoch=record.is_last)
-        if record.is_last:
-            self._count_epoch()
-        if record.real < record.rows:
-            feed.watch.filler_is_out = True
-        feed.meter.note_batch(asked, first=own.handed_out == 1)
-        return (batch, step) if self._with_steps else batch
+        before = position.epoch, position.index, own.handed_out, self._epochs_left
+        try:
+            position.advance(own, ends_epoch=record.is_last)
+            if record.is_last:
+                self._count_epoch()
+            if record.real < record.rows:
+                feed.watch.filler_is_out = True
+            feed.meter.note_batch(asked, first=own.handed_out == 1)
+            feed.step_before_last = feed.last_step
+            feed.last_step = step
+            return (batch, step) if self._with_steps else batch
+        except BaseException:
+            # After Ctrl-C in here, the caller does not get the batch.
+            position.epoch, position.index, own.handed_out, self._epochs_left = before
+            raise
 
     def _end_epoch(self) -> None:
         position = self.feed.position
@@ -249,9 +278,9 @@ class PassIterator:
         self._count_epoch()
 
     def _count_epoch(self) -> None:
-        self.feed.end_pass()
         if self._epochs_left is not None:
             self._epochs_left -= 1
+        self.feed.end_pass()
 
     def _give_up_if_hopeless(self, own: Pass) -> None:
         """A program that swallows errors would otherwise try one batch for ever."""

@@ -33,6 +33,8 @@ class Position:
         self.current: Pass | None = None
         self.peeks_in_a_row = 0
         self._failures = 0
+        # The last request for this batch failed or was interrupted.
+        self.is_retry = False
         # It was loaded from a state, and nothing has been handed out since.
         self.restored = False
         # An adapter that moves the position itself turns `loader.sampler.set_epoch` off.
@@ -46,6 +48,10 @@ class Position:
         position = copy.copy(self)
         position.current = copy.copy(self.current)
         return position
+
+    @property
+    def is_in_peek(self) -> bool:
+        return self._peek() is not None
 
     def resolve_abandoned(self, most_peeks: float) -> bool:
         """Deal with an abandoned pass. Returns whether the rest of its epoch was given up."""
@@ -84,15 +90,20 @@ class Position:
         own.handed_out += 1
         own.open = True
         own.repeats = False
-        self.restored = False
+        self.restored = self.is_retry = False
         if not failed:
             self._failures = 0
 
     def end_epoch(self, own: Pass) -> None:
         """The data has run out, which was not known at its last batch."""
         self._next_epoch()
-        self.restored = False
+        self.restored = self.is_retry = False
         self.keep(own)
+
+    def fail(self, own: Pass) -> None:
+        """The batch was not handed out, so this pass or the next tries it again."""
+        self.keep(own)
+        self.is_retry |= own is self.current
 
     def count_failure(self) -> int:
         """How many failures there have been since the last batch that was handed out."""
@@ -132,6 +143,7 @@ class Position:
         self.index = index
         self.current = None
         self.restored = restored
+        self.is_retry = False
         self._failures = 0
 
     def _next_epoch(self) -> None:

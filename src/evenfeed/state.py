@@ -6,7 +6,7 @@ Version 2 adds **notes**, such as the augmentation seed. They follow the text of
 
 import json
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from evenfeed.errors import StateError
 from evenfeed.plan.batching import LastBatch
@@ -21,6 +21,7 @@ _NEWEST_VERSION = 2
 _BEFORE_NOTES = " | "
 POSITION_FIELDS: dict[str, type] = dict.fromkeys(PlanPosition._fields, int)
 _RESIZABLE = ("batching", "global_batch_size", "last_batch")
+_OF_THE_DATA = ("source", "length")
 
 
 def identity(plan: Plan) -> State:
@@ -50,10 +51,13 @@ def read_state(
 ) -> tuple[PlanPosition, int]:
     """The position and seed in `state`, if it is whole and `plan` can go on from it."""
     mine = identity(plan)
-    free = (*_RESIZABLE, "seed") if any_seed else _RESIZABLE
+    free: tuple[str, ...] = (*_RESIZABLE, "seed") if any_seed else _RESIZABLE
+    if _is_of_other_length(state, mine) and _scalar(state.get("offset")) == 0:
+        # Between epochs the data may have changed. Some sources have their sizes in their name.
+        free += _OF_THE_DATA
     fields = unseal(state, mine, POSITION_FIELDS, free)
     position = PlanPosition(*(fields[name] for name in POSITION_FIELDS))
-    changed = [name for name in _RESIZABLE if fields[name] != mine[name]]
+    changed = [name for name in (*_OF_THE_DATA, *_RESIZABLE) if fields[name] != mine[name]]
     if "batching" in changed and "global_batch_size" in changed:
         # The size follows from the batching.
         changed.remove("global_batch_size")
@@ -74,10 +78,15 @@ def read_state(
     return position, fields["seed"]
 
 
+def _is_of_other_length(state: object, mine: State) -> TypeGuard[Mapping[str, Any]]:
+    length = mine["length"]
+    return isinstance(state, Mapping) and _scalar(state.get("length", length)) != length
+
+
 def require_whole(state: object, plan: Plan) -> None:
     """Raise unless `state` is undamaged and of this kind of source, whatever else it says."""
     mine = identity(plan)
-    unseal(state, mine, POSITION_FIELDS, mine.keys())
+    unseal(state, mine, POSITION_FIELDS, mine.keys() - {"source"})
 
 
 def seal(fields: State, notes: Notes, version: int = 1) -> State:
@@ -106,7 +115,7 @@ def unseal(
         raise StateError(
             f"This is not an evenfeed state: it has no format={_FORMAT!r} (found {found}). Pass "
             "what loader.state_dict() returned. For another loader's checkpoint, use "
-            "loader.set_epoch(epoch) or loader.seek(update)."
+            "loader.set_epoch(epoch) or, unless the data is a stream, loader.seek(update)."
         )
     version = _field(state, "version", int)
     if version > _NEWEST_VERSION:
@@ -119,7 +128,7 @@ def unseal(
 
     # The source decides which fields there are, so another one is named first.
     source = _field(state, "source", str).partition(_BEFORE_NOTES)[0]
-    if source != mine["source"]:
+    if source != mine["source"] and "source" not in free:
         raise _does_not_fit(["source"], {**state, "source": source}, mine)
 
     kinds = {**{name: type(value) for name, value in mine.items()}, **position}
@@ -158,7 +167,7 @@ def _field(state: Mapping[str, Any], name: str, kind: type) -> Any:
 def _damaged(how: str) -> StateError:
     return StateError(
         f"This state is damaged: {how}. Load an earlier checkpoint, or move the loader with "
-        "loader.seek(update)."
+        "loader.set_epoch(epoch) or, unless the data is a stream, loader.seek(update)."
     )
 
 
@@ -170,6 +179,12 @@ def _does_not_fit(names: list[str], saved: State, mine: State) -> StateError:
             ". Within an epoch, a Stream also needs the same ranks and workers, and each rank "
             "needs its own state"
         )
+    elif (
+        "length" in names
+        and _scalar(saved.get("offset")) == 0
+        and not set(names) & {"seed", "shuffle"}
+    ):
+        remedy += ", or pass resize=True to begin the next epoch on the changed dataset"
     elif "presplit" in f"{mine['source']}" and "source" in names:
         remedy += ". A Presplit needs the same number of ranks, with the same shares"
     elif set(names) <= set(_RESIZABLE):

@@ -25,8 +25,8 @@ class MaskWatch:
             self.seen = True
             warn(
                 "A batch held filler (repeated samples that keep the ranks in step), but nothing "
-                "has read step.mask or step.weights, so those rows count twice in losses and "
-                "metrics. Iterate over loader.steps() and weight the loss, or pass mask_key. A "
+                "has read step.mask or step.weights, so losses and metrics count those samples "
+                "again. Iterate over loader.steps() and weight the loss, or pass mask_key. A "
                 "partial step of fixed batches can also be dropped."
             )
 

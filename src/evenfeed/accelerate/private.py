@@ -8,6 +8,7 @@ from typing import Any
 from accelerate import Accelerator
 
 from evenfeed.handle import Handle
+from evenfeed.private import require
 from evenfeed.step import Step
 
 
@@ -48,9 +49,11 @@ def prepared_schedulers(accelerator: Accelerator) -> list[Any]:
 
 
 def set_batches_accumulated(accelerator: Accelerator, count: int) -> None:
+    require(accelerator, "step", "Accelerate", "resume within an update")
     accelerator.step = count
 
 
 def replace_gather_for_metrics(accelerator: Accelerator, gather: Callable[..., Any]) -> None:
     """On this instance only. `gather` takes the accelerator first."""
+    require(accelerator, "gather_for_metrics", "Accelerate", "leave filler out of metrics")
     accelerator.gather_for_metrics = partial(gather, accelerator)

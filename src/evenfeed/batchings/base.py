@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from evenfeed import checks
-from evenfeed.arrays import Array
+from evenfeed.arrays import Array, Ids, index_type, pieces, starts_of
 from evenfeed.errors import ConfigError
 from evenfeed.plan.batching import Bucket, BucketBatches, LastBatch
 from evenfeed.plan.order import Order
@@ -45,11 +45,10 @@ class Keyed(VariableBatching):
 
     def __init__(self, assigned: Array, sizes: Mapping[Any, int], label: str) -> None:
         """`assigned` is each sample's bucket, as an index into `sizes`, which is by spec."""
-        # NumPy sorts small integers by radix, which is much faster.
-        assigned = assigned.astype(np.min_scalar_type(len(sizes)))
+        assigned = assigned.astype(bucket_type(len(sizes)), copy=False)
         self._sizes = dict(sizes)
-        self._members = np.argsort(assigned, kind="stable").astype(np.int64, copy=False)
-        self._counts = np.bincount(assigned, minlength=len(sizes)).astype(np.int64, copy=False)
+        self._counts = histogram(assigned, len(sizes))
+        self._members = _sort_by_bucket(assigned, self._counts)
         table = (part for spec, size in sizes.items() for part in (stable_repr(spec), size))
         self._label = label
         self._key = derive_key(digest(assigned), *table)
@@ -77,6 +76,32 @@ class Keyed(VariableBatching):
         ]
         name = f"{self._label} ({self._key:016x})"
         return order, BucketBatches(name, buckets, order, last, lengths=self._lengths)
+
+
+def bucket_type(buckets: int) -> np.dtype[Any]:
+    """A state's name for the batching is a hash of bucket numbers in this type."""
+    return np.min_scalar_type(buckets)
+
+
+def histogram(values: Array, length: int) -> Ids:
+    counts = np.zeros(length, np.int64)
+    for piece in pieces(len(values)):
+        found = np.bincount(values[piece].astype(np.int64))
+        counts[: len(found)] += found
+    return counts
+
+
+def _sort_by_bucket(assigned: Array, counts: Ids) -> Array:
+    """A stable counting sort, which needs no memory for each sample but that of its result."""
+    members = np.empty(len(assigned), index_type(len(assigned)))
+    ends = starts_of(counts)
+    for piece in pieces(len(assigned)):
+        order = np.argsort(assigned[piece], kind="stable")
+        found = histogram(assigned[piece], len(counts))
+        places = np.arange(len(order)) + np.repeat(ends - starts_of(found), found)
+        members[places] = order + piece.start
+        ends += found
+    return members
 
 
 def check_sizes(sizes: Any) -> dict[Any, int]:

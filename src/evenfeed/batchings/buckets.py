@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from evenfeed import checks
-from evenfeed.arrays import Ids
-from evenfeed.batchings.base import Keyed, check_sizes
+from evenfeed.arrays import Array, pieces
+from evenfeed.batchings.base import Keyed, bucket_type, check_sizes
 from evenfeed.errors import ConfigError
 
 
@@ -40,22 +40,34 @@ class Buckets(Keyed):
         super().__init__(assigned, sizes, f"Buckets of {len(sizes)} keys")
 
 
-def _number(keys: Any) -> tuple[list[Any], Ids]:
+def _number(keys: Any) -> tuple[list[Any], Array]:
     """The distinct keys as they first appear, and each sample's index among them."""
     if not isinstance(keys, Iterable) or isinstance(keys, str | bytes | Mapping):
         raise ConfigError(f"keys must be a list with one key for each sample, not {keys!r:.100}.")
     if hasattr(keys, "__array__"):
         keys = np.asarray(keys)
         if keys.ndim == 1 and not keys.dtype.hasobject:
-            values, firsts, assigned = np.unique(keys, return_index=True, return_inverse=True)
-            appearance = np.argsort(firsts)
-            return values[appearance].tolist(), np.argsort(appearance)[assigned]
+            return _number_array(keys)
     numbers: dict[Any, int] = {}
     try:
         listed = [numbers.setdefault(_hashable(key), len(numbers)) for key in keys]
     except TypeError as error:
         raise ConfigError(f"Each key must be a number, a string or a tuple: {error}.") from error
     return list(numbers), np.array(listed, np.int64)
+
+
+def _number_array(keys: Array) -> tuple[list[Any], Array]:
+    firsts = [np.zeros(0, np.int64)]
+    for piece in pieces(len(keys)):
+        firsts.append(np.unique(keys[piece], return_index=True)[1] + piece.start)
+    candidates = np.concatenate(firsts)
+    values, earliest = np.unique(keys[candidates], return_index=True)
+    appearance = np.argsort(candidates[earliest])
+    numbers = np.argsort(appearance)
+    assigned = np.empty(len(keys), bucket_type(len(values)))
+    for piece in pieces(len(keys)):
+        assigned[piece] = numbers[np.searchsorted(values, keys[piece])]
+    return values[appearance].tolist(), assigned
 
 
 def _hashable(key: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 from evenfeed import checks, tree
 from evenfeed.arrays import Allocate, Array
 from evenfeed.errors import ConfigError, SampleError
+from evenfeed.fetch.collate import integer_type, keep_integers
 from evenfeed.fetch.context import batch_context
 from evenfeed.step import Step
 
@@ -65,7 +66,7 @@ class Pad:
     def _collate(self, columns: dict[Any, list[Any]], *, masked: bool) -> dict[Any, Any]:
         step, backend, allocate = batch_context.get()
         sequences = {
-            key: [np.asarray(row) for row in column]
+            key: [keep_integers(np.asarray(row), row) for row in column]
             for key, column in columns.items()
             if all(map(_is_sequence, column))
         }
@@ -106,17 +107,28 @@ class Pad:
     def _pad(self, rows: list[Array], length: int, value: Any, allocate: Allocate) -> Array:
         # An empty list has no dtype of its own.
         filled = [row for row in rows if len(row)]
-        dtype = np.result_type(*{row.dtype for row in filled} or {np.dtype(np.int64)})
+        types = {row.dtype for row in filled} or {np.dtype(np.int64)}
+        dtype = np.result_type(*types)
         if dtype.kind in "biu" and np.array(value).astype(dtype) != value:
             # The padding does not fit the type, as -100 does not fit uint16.
             dtype = np.array(value).dtype
-        padded = allocate((len(rows), length, *(filled or rows)[0].shape[1:]), dtype)
+        if dtype != np.uint64 and np.dtype(np.uint64) in types:
+            dtype = _exact_type([np.array(value), *filled], dtype)
+        shape = (len(rows), length, *(filled or rows)[0].shape[1:])
+        padded = np.empty(shape, dtype) if dtype.hasobject else allocate(shape, dtype)
         padded.fill(value)
         for out, row in zip(padded, rows, strict=True):
             if len(row):
                 start = length - len(row) if self._left else 0
                 out[start : start + len(row)] = row.reshape(len(row), *out.shape[1:])
         return padded
+
+
+def _exact_type(arrays: list[Array], otherwise: np.dtype[Any]) -> np.dtype[Any]:
+    """Beside other integers, NumPy promotes uint64 to floats."""
+    if any(array.dtype.kind not in "iu" for array in arrays):
+        return otherwise
+    return integer_type(min(int(a.min()) for a in arrays), max(int(a.max()) for a in arrays))
 
 
 def _is_sequence(value: Any) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from evenfeed import checks
-from evenfeed.arrays import Ids, ceil_div, starts_of
-from evenfeed.batchings.base import Keyed
+from evenfeed.arrays import Array, Ids, ceil_div, pieces, starts_of
+from evenfeed.batchings.base import Keyed, bucket_type, histogram
 from evenfeed.errors import ConfigError
 from evenfeed.plan.sharding import Split
 
@@ -42,13 +42,13 @@ class TokenBudget(Keyed):
         rows = self._rows = checks.integer("rows_multiple_of", rows_multiple_of, 1)
         unit = checks.integer("length_multiple_of", length_multiple_of, 1)
         most = checks.integer("num_buckets", num_buckets, 1)
-        counted = checks.counts("lengths", lengths)
+        counted = checks.uncopied_counts("lengths", lengths)
         if not counted.size:
             raise ConfigError("lengths is empty. Give one for each sample.")
         _require_fit(counted, budget, rows, unit)
         self._lengths = counted.astype(np.min_scalar_type(counted.max()))
 
-        edges, assigned = _assign(np.maximum(-(-counted // unit), 1), most)
+        edges, assigned = _assign(self._lengths, unit, most)
         sizes = {length: budget // length // rows * rows for length in (edges * unit).tolist()}
         super().__init__(assigned, sizes, f"TokenBudget of {budget} tokens in {len(sizes)} buckets")
 
@@ -77,18 +77,34 @@ class TokenBudget(Keyed):
         )
 
 
-def _assign(lengths: Ids, most: int) -> tuple[Ids, Ids]:
-    """The buckets' padded lengths, and each sample's bucket."""
-    if lengths.max() > _LONGEST_IN_HISTOGRAM:
-        edges = _best_edges(*np.unique(lengths, return_counts=True), most)
-        return edges, np.searchsorted(edges, lengths)
-    histogram = np.bincount(lengths)
-    present = np.flatnonzero(histogram)
-    edges = _best_edges(present, histogram[present], most)
-    return edges, np.searchsorted(edges, np.arange(len(histogram)))[lengths]
+def _assign(lengths: Array, unit: int, most: int) -> tuple[Ids, Array]:
+    """The buckets' padded lengths, counted in units, and each sample's bucket."""
+
+    def in_units(some: Array) -> Ids:
+        return np.maximum(-(-some.astype(np.int64) // unit), 1)
+
+    present, counts = _count_distinct(lengths)
+    units, firsts = np.unique(in_units(present), return_index=True)
+    edges = _best_edges(units, np.add.reduceat(counts, firsts), most)
+    assigned = np.empty(len(lengths), bucket_type(len(edges)))
+    has_table = present[-1] <= _LONGEST_IN_HISTOGRAM
+    table = np.searchsorted(edges, in_units(np.arange(present[-1] + 1 if has_table else 0)))
+    for piece in pieces(len(lengths)):
+        some = lengths[piece]
+        assigned[piece] = table[some] if has_table else np.searchsorted(edges, in_units(some))
+    return edges, assigned
 
 
-def _require_fit(lengths: Ids, budget: int, rows: int, unit: int) -> None:
+def _count_distinct(lengths: Array) -> tuple[Ids, Ids]:
+    longest = int(lengths.max())
+    if longest > _LONGEST_IN_HISTOGRAM:
+        present, counts = np.unique(lengths, return_counts=True)
+        return present.astype(np.int64), counts
+    counts = histogram(lengths, longest + 1)
+    return np.flatnonzero(counts), counts[counts > 0]
+
+
+def _require_fit(lengths: Array, budget: int, rows: int, unit: int) -> None:
     id = int(lengths.argmax())
     longest = max(int(lengths[id]), 1)
     padded = ceil_div(longest, unit) * unit

@@ -5,21 +5,35 @@ import hashlib
 import inspect
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from evenfeed.distributed.group import Group, store_key
+from evenfeed.distributed.group import Group, Peers
 from evenfeed.distributed.ranks import Ranks
-from evenfeed.errors import ConfigError, warn
+from evenfeed.errors import ConfigError, outside_caller, warn
 
 _loaders_built: Counter[str] = Counter()
+# A loader and its copies share a key, so these counts are not the loader's own.
+_epochs_begun: Counter[str] = Counter()
+
+
+class Place(NamedTuple):
+    """Where a pass starts, or enters an epoch. After a resize, `index` does not tell `offset`."""
+
+    epoch: int
+    batch: int
+    offset: int = 0
+
+    def __str__(self) -> str:
+        after = f", after {self.offset} samples" if self.offset else ""
+        return f"batch {self.batch} of epoch {self.epoch}{after}"
 
 
 class ConsistencyCheck:
     """Compares one loader with those that the same calls built on the other ranks.
 
     It uses the group's key-value store and never waits, so one rank may build or use a loader
-    alone. The store raises RuntimeError once its host has finished, which ends the checks.
+    alone. The rank that comes later sees a difference, and leaves a report for the others.
     """
 
     def __init__(self, group: Group) -> None:
@@ -27,71 +41,119 @@ class ConsistencyCheck:
         # A plain count of loaders would pair the wrong ones once a rank had built an extra one.
         self._site = _call_site()
         self._key: str | None = None
-        self._all_agree = False
-        self._loops: set[str] = set()
+        # Passes are compared under the loader's first key, even if its feed is replaced.
+        self.first_key: str | None = None
+        self._has_warned = False
+        self._store_has_ended = False
+
+    @property
+    def has_peers(self) -> bool:
+        return self._key is not None
+
+    def take_over(self, old: "ConsistencyCheck") -> None:
+        self.first_key = old.first_key or self.first_key
 
     def announce(self, ranks: Ranks, identity: Mapping[str, Any]) -> None:
         """Publish what decides this loader's steps, and any difference from the first rank's."""
         peers = self._group.peers(ranks) if self._key is None else None
         if peers is None:
             return
-        store, ranks = peers
         _loaders_built[self._site] += 1
-        self._key = store_key(ranks.world_size, self._site, _loaders_built[self._site])
-        with contextlib.suppress(RuntimeError):
-            own = json.dumps([ranks.rank, identity])
-            first_rank, first = json.loads(store.compare_set(self._key, "", own))
-            conflicts = [
-                f"{name} ({first.get(name)!r} on rank {first_rank}, {value!r} on rank {ranks.rank})"
-                for name, value in identity.items()
-                if first.get(name) != value
-            ]
-            if conflicts:
-                store.set(f"{self._key}/conflict", " and ".join(conflicts))
-            store.add(f"{self._key}/announced", 1)
+        self._key = f"{self._site}/{_loaders_built[self._site]}"
+        self.first_key = self.first_key or self._key
+        with self._using_store():
+            own = json.dumps([peers.ranks.rank, identity])
+            first_rank, first = json.loads(peers.store.setdefault(self._key, own))
+            self._report_conflict(peers, identity, first_rank, first)
 
     def check(self, ranks: Ranks) -> None:
-        """Raise if any rank has announced something else so far."""
-        peers = self._group.peers(ranks) if self._key and not self._all_agree else None
+        """Raise or warn if any rank has reported a difference so far."""
+        peers = self._peers(ranks)
+        report = None
+        with self._using_store():
+            report = peers and peers.store.get(f"{self.first_key}/report")
+        is_error, message = json.loads(report) if report else (False, None)
+        if is_error:
+            raise ConfigError(message)
+        if message and not self._has_warned:
+            self._has_warned = True
+            warn(message)
+
+    def compare_pass(
+        self, ranks: Ranks, identity: Mapping[str, Any], place: Place, *, epochs_differ: bool
+    ) -> None:
+        """Compare with where the other ranks were when the calling loop began as many epochs.
+
+        Without `epochs_differ`, all epochs have the same order, and an extra pass does no harm.
+        """
+        peers = self._peers(ranks)
         if peers is None:
             return
-        store, ranks = peers
-        key = f"{self._key}/conflict"
-        try:
-            is_complete = store.add(f"{self._key}/announced", 0) >= ranks.world_size
-            conflict = store.get(key).decode() if store.check([key]) else None
-        except RuntimeError:
-            self._all_agree = True
+        loop = f"{self.first_key}/{_call_site()}"
+        _epochs_begun[loop] += 1
+        count = _epochs_begun[loop]
+        rank = peers.ranks.rank
+        first_rank, first, first_place = rank, identity, place
+        with self._using_store():
+            own = json.dumps([rank, identity, place])
+            first_rank, first, fields = json.loads(peers.store.setdefault(f"{loop}/{count}", own))
+            first_place = Place(*fields)
+        if self._report_conflict(peers, identity, first_rank, first):
+            self.check(ranks)
+        if place[1:] == first_place[1:] and count > 1 and not epochs_differ:
             return
-        if conflict:
-            raise ConfigError(
-                f"The ranks' loaders disagree on {conflict}, so samples would be lost and "
-                "repeated. Give every rank the same dataset and arguments: the loader splits the "
-                "data and varies the augmentation itself, so do not add the rank to the seed."
-            )
-        self._all_agree = is_complete
-
-    def compare_position(self, ranks: Ranks, epoch: int, index: int) -> None:
-        """Warn if another rank was elsewhere when it first came to the loop that is starting."""
-        loop = _call_site() if self._key else None
-        if loop is None or loop in self._loops:
-            return
-        self._loops.add(loop)
-        own = f"batch {index} of epoch {epoch}"
-        first = self.first_value(ranks, loop, own)
-        if first != own:
-            warn(
-                f"This rank starts at {own}, but another rank at {first}, so they will overlap "
-                "or fall out of step. Load the state, and call set_epoch, on all."
+        if place != first_place:
+            self._report_drift(
+                peers,
+                f"Rank {rank} is at {place}, where rank {first_rank} was at {first_place}, so "
+                "samples will be lost and repeated, or the ranks fall out of step. Load the state "
+                "on all ranks, and call loader.set_epoch(epoch) on all before each pass. For a "
+                "pass on one rank alone, build another loader with distributed=False.",
             )
 
     def first_value(self, ranks: Ranks, name: str, own: str) -> str:
         """The value that the earliest rank gave under this name."""
-        peers = self._group.peers(ranks) if self._key else None
-        if peers is not None:
-            with contextlib.suppress(RuntimeError):
-                return str(peers.store.compare_set(f"{self._key}/{name}", "", own).decode())
+        peers = self._peers(ranks)
+        with self._using_store():
+            return own if peers is None else peers.store.setdefault(f"{self._key}/{name}", own)
         return own
+
+    def _report_conflict(
+        self, peers: Peers, own: Mapping[str, Any], first_rank: int, first: Mapping[str, Any]
+    ) -> bool:
+        rank = peers.ranks.rank
+        conflicts = " and ".join(
+            f"{name} ({first.get(name)!r} on rank {first_rank}, {value!r} on rank {rank})"
+            for name, value in own.items()
+            if first.get(name) != value
+        )
+        if conflicts:
+            message = (
+                f"The ranks' loaders disagree on {conflicts}, so samples would be lost and "
+                "repeated. Give every rank the same dataset, arguments and state: the loader "
+                "splits the data and varies the augmentation itself, so do not add the rank to "
+                "the seed."
+            )
+            with self._using_store():
+                peers.store.set(f"{self.first_key}/report", json.dumps([True, message]))
+        return bool(conflicts)
+
+    def _report_drift(self, peers: Peers, message: str) -> None:
+        # Scripts often silence all ranks but one, so the others repeat the warning.
+        with self._using_store():
+            peers.store.setdefault(f"{self.first_key}/report", json.dumps([False, message]))
+        self._has_warned = True
+        warn(message)
+
+    def _peers(self, ranks: Ranks) -> Peers | None:
+        return self._group.peers(ranks) if self._key and not self._store_has_ended else None
+
+    @contextlib.contextmanager
+    def _using_store(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError:
+            self._store_has_ended = True
 
 
 class StreamCheck:
@@ -127,9 +189,13 @@ class StreamCheck:
 
 
 def _call_site() -> str:
+    """Identifies the program's lines that have led here."""
     lines = []
-    frame = inspect.currentframe()
+    frame, _ = outside_caller()
     while frame is not None:
-        lines.append(f"{frame.f_code.co_qualname}:{frame.f_lineno}")
+        code = frame.f_code
+        # A wrapper such as tqdm's progress bar is often around one rank's loader alone.
+        if not (code.co_name == "__iter__" and code.co_flags & inspect.CO_GENERATOR):
+            lines.append(f"{code.co_qualname}:{frame.f_lineno}")
         frame = frame.f_back
     return hashlib.blake2b(ascii(lines).encode(), digest_size=8).hexdigest()

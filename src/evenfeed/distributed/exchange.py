@@ -3,13 +3,12 @@
 import contextlib
 import hashlib
 import json
-import time
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from evenfeed.distributed.group import group_store, store_key
 from evenfeed.distributed.ranks import group_ranks
+from evenfeed.distributed.store import group_store
 
 _exchanges_made: Counter[str] = Counter()
 
@@ -28,15 +27,16 @@ class Exchange:
 
     def offer(self, name: str, value: Any) -> None:
         ranks = group_ranks()
-        if ranks is None or self._offered.get(name) == value:
+        store = group_store()
+        if ranks is None or store is None or self._offered.get(name) == value:
             return
         if self._prefix is None:
             _exchanges_made[self._name] += 1
-            self._prefix = store_key(self._name, _exchanges_made[self._name])
+            self._prefix = f"{self._name}/{_exchanges_made[self._name]}"
         self._offered[name] = value
         # The store raises RuntimeError once its host has finished.
         with contextlib.suppress(RuntimeError):
-            group_store().set(f"{self._prefix}/{name}/{ranks.rank}", json.dumps(value))
+            store.offer(f"{self._prefix}/{name}/{ranks.rank}", json.dumps(value))
 
     def take(self, name: str, processes: Iterable[int], seconds: float) -> list[Any] | None:
         """What these processes have offered. None if there is no group, or one has not in time."""
@@ -44,12 +44,7 @@ class Exchange:
         if store is None or self._prefix is None:
             return None
         keys = [f"{self._prefix}/{name}/{process}" for process in processes]
-        began = time.monotonic()
         with contextlib.suppress(RuntimeError):
-            while not store.check(keys):
-                waited = time.monotonic() - began
-                if waited >= seconds:
-                    return None
-                time.sleep(min(0.001 + waited / 10, 0.2))
-            return [json.loads(value) for value in store.multi_get(keys)]
+            values = store.take(keys, seconds)
+            return None if values is None else [json.loads(value) for value in values]
         return None

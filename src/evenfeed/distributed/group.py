@@ -1,21 +1,31 @@
 """How the ranks of a loader reach each other."""
 
-import os
 import sys
 import weakref
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from evenfeed.distributed.ranks import ALONE, Ranks, group_ranks, process_group
+from evenfeed.distributed.store import group_store
 
 # Each default group gets a second one on the CPU, so that counting never waits for the GPU.
 _cpu_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-class Peers(NamedTuple):
-    """Processes whose loaders must agree, and a store with the methods of PyTorch's."""
+class KeyValues(Protocol):
+    """No method waits for another process. Each raises RuntimeError once the host has finished."""
 
-    store: Any
+    def get(self, key: str) -> str | None: ...
+
+    def set(self, key: str, value: str) -> None: ...
+
+    def setdefault(self, key: str, value: str) -> str: ...
+
+
+class Peers(NamedTuple):
+    """Processes whose loaders must agree, and a store that they share."""
+
+    store: KeyValues
     ranks: Ranks
 
 
@@ -43,7 +53,8 @@ class TorchGroup:
         # Loaders that span only a part of the group may differ on purpose.
         if ranks.world_size == 1 or ranks.world_size != everyone.world_size:
             return None
-        return Peers(group_store(), ranks)
+        store = group_store()
+        return None if store is None else Peers(store, ranks)
 
     def can_gather(self) -> bool:
         return process_group() is not None
@@ -58,15 +69,3 @@ class TorchGroup:
         # Model-parallel processes report the same row, so a sum would count it twice.
         dist.all_reduce(table, dist.ReduceOp.MAX, _cpu_groups[dist.group.WORLD])
         return list(table.tolist())
-
-
-def group_store() -> Any:
-    """The key-value store through which the default group was set up, if there is one."""
-    group = process_group()
-    return None if group is None else group.distributed_c10d._get_default_store()  # noqa: SLF001
-
-
-def store_key(*parts: object) -> str:
-    # The store outlives the restarts of an elastic job.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return "/".join(map(str, ("evenfeed", attempt, *parts)))

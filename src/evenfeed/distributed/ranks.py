@@ -14,25 +14,38 @@ class Ranks(NamedTuple):
 
 ALONE = Ranks(0, 1)
 LIGHTNING = frozenset({"lightning", "lightning_fabric", "pytorch_lightning"})
+# mpirun may itself run under Slurm, so Slurm comes last. A batch script has SLURM_NTASKS but is
+# one process, so the count is that of an srun step.
+_SCHEDULERS = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
 
 
 class RankResolver:
     """Finds a loader's ranks, which may become known only after the loader is built.
 
-    Ranks that are given come first, then those of the process group, then the environment's.
+    Ranks that are given come first, then those of the process group, then torchrun's, and
+    last those of Slurm or MPI.
     """
 
     def __init__(self) -> None:
         self._known: Ranks | None = None
+        # Tasks of Slurm or MPI may also be separate runs, as in a sweep.
+        self.is_from_scheduler = False
 
     @property
     def group_appeared(self) -> bool:
         return self._known is None and process_group() is not None
 
-    def resolve(self, given: Ranks | None) -> Ranks:
+    def resolve(self, given: Ranks | None, *, may_split: bool) -> Ranks:
         # A group's ranks are remembered, because the loader may outlive the group.
         self._known = given or self._known or group_ranks()
-        return self._known or environment_ranks()
+        tasks = scheduler_ranks() if may_split and self._known is None else ALONE
+        self.is_from_scheduler = tasks != ALONE
+        return self._known or (tasks if self.is_from_scheduler else environment_ranks())
 
 
 def process_group() -> Any:
@@ -55,6 +68,19 @@ def process_ranks() -> Ranks:
         return group_ranks() or environment_ranks()
     except ConfigError:
         return ALONE
+
+
+def scheduler_ranks() -> Ranks:
+    """What Slurm or MPI has announced, unless a launcher such as torchrun runs inside that."""
+    if os.environ.get("WORLD_SIZE"):
+        return ALONE
+    for names in _SCHEDULERS:
+        rank, size = (os.environ.get(name, "") for name in names)
+        # `srun --pty` starts a shell, in which each program runs alone.
+        is_shell = names[0] == "SLURM_PROCID" and "SLURM_PTY_PORT" in os.environ
+        if rank.isdecimal() and size.isdecimal() and int(rank) < int(size) and not is_shell:
+            return Ranks(int(rank), int(size))
+    return ALONE
 
 
 def environment_ranks() -> Ranks:

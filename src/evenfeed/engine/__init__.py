@@ -5,13 +5,13 @@ The engine never looks inside a job or a batch. `base.py` has its contracts.
 
 from functools import partial
 
-from evenfeed.engine.base import Producer, WorkerOptions
+from evenfeed.engine.base import Engine, Producer, WorkerOptions
 from evenfeed.engine.prefetch import Inline, Prefetcher
 from evenfeed.engine.progress import Costs
 from evenfeed.engine.threads import ThreadPool
 
 
-def open_engine(producer: Producer, options: WorkerOptions, costs: Costs) -> Inline | Prefetcher:
+def open_engine(producer: Producer, options: WorkerOptions, costs: Costs) -> Engine:
     """The engine that the options call for. Its workers start with its first job."""
     costs.workers = len(options.ids) * options.pools
     if not options.ids:

@@ -1,9 +1,6 @@
-"""`num_workers="auto"`: starts with none, and adds workers for as long as that helps."""
+"""`num_workers="auto"`: starts with few workers, and adds more for as long as that helps."""
 
-import contextlib
 import math
-import os
-import stat
 from time import perf_counter
 
 from evenfeed.engine import open_engine
@@ -27,6 +24,7 @@ class Tuner:
         self._cores = cores
         # During a trial, these are the count before it and that count's seconds per batch.
         self._before: tuple[int, float] | None = None
+        self.workers_have_worked = False
         self._waited = self._seconds = 0.0
         self._gaps: list[float] = []
 
@@ -59,6 +57,10 @@ class Tuner:
         self.settled = True
         self._before = None
 
+    def do_without_workers(self) -> None:
+        self.give_up()
+        self.count = 0
+
     def _decide(self, wait: float, gap: float) -> None:
         if self._before is not None and wait + gap > self._before[1]:
             self.give_up()
@@ -85,7 +87,11 @@ class AutoEngine:
         self._costs = costs
         self._tuner = tuner
         self._life = life
-        starts_quickly = options.type == "thread" or choose_start(options.context).method == "fork"
+        forks = options.type == "process" and choose_start(options.context).method == "fork"
+        if forks and producer.runs_callers_code and not tuner.settled:
+            # Reading here could start threads or open connections, which a later fork would break.
+            tuner.count = max(tuner.count, 1)
+        starts_quickly = options.type == "thread" or forks
         self._trial_seconds = _TRIAL_SECONDS if starts_quickly else _SPAWNED_TRIAL_SECONDS
         self._startup_per_batch = 0.0
         self._returned: float | None = None
@@ -100,7 +106,10 @@ class AutoEngine:
             return self._engine.get(job)
         try:
             return self._get_timed(job)
-        except WorkerError as error:
+        except (WorkerError, SampleError) as error:
+            is_first_try = tuner.count and not tuner.workers_have_worked
+            if is_first_try and _may_work_in_trainer(error):
+                return self._get_without_workers(job, error)
             if isinstance(error, SampleError) or not tuner.is_trying:
                 raise
             tuner.give_up()
@@ -109,6 +118,9 @@ class AutoEngine:
 
     def ready(self, job: Job) -> bool:
         return self._engine.ready(job)
+
+    def start(self, job: Job) -> None:
+        self._engine.start(job)
 
     def close(self) -> None:
         self._returned = None
@@ -121,31 +133,30 @@ class AutoEngine:
 
     def _get_timed(self, job: Job) -> Made:
         returned = self._returned
-        sockets = _sockets() if returned is None and not self._count else None
         asked = perf_counter()
         made = self._engine.get(job)
         self._returned = perf_counter()
+        self._tuner.workers_have_worked |= self._count > 0
         wait = self._returned - asked
         if returned is not None:
             wait += self._startup_per_batch
             self._tuner.note(wait, asked - returned, self._trial_seconds, self._life)
         elif self._count:
             self._startup_per_batch = wait / self._life
-        elif sockets is not None and _sockets() - sockets:
-            self._tuner.give_up()
-            warn(
-                'num_workers="auto" stays at 0: the dataset has opened a connection, which workers '
-                "would share, and so mix up their replies. Give a number of workers."
-            )
         return made
 
+    def _get_without_workers(self, job: Job, error: Exception) -> Made:
+        self._tuner.do_without_workers()
+        warn(f'num_workers="auto" stays at 0, since its first trial failed: {_first_line(error)}')
+        return self.get(job)
 
-def _sockets() -> set[int]:
-    """This process's sockets and pipes. Workers reopen files, but cannot reopen those."""
-    found = set()
-    for name in os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ():
-        with contextlib.suppress(OSError):
-            status = os.fstat(int(name))
-            if stat.S_ISSOCK(status.st_mode) or stat.S_ISFIFO(status.st_mode):
-                found.add(status.st_ino)
-    return found
+
+def _may_work_in_trainer(error: Exception) -> bool:
+    """A bad sample would fail there too. A dataset that is on a GPU works nowhere else."""
+    if isinstance(error, SampleError):
+        return "CUDA" in _first_line(error) or "fork" in _first_line(error)
+    return True
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

@@ -39,6 +39,11 @@ class Producer(ABC):
     # `prepare` changes what threads share, so it must wait until discarded tasks have ended.
     prepares_shared_state = False
 
+    @property
+    def runs_callers_code(self) -> bool:
+        """If so, workers must not be forked once `make` has run in the trainer."""
+        return True
+
     @abstractmethod
     def start(self, worker: int, workers: int, first: Job, *, in_process: bool) -> None:
         """Set a new worker up. This runs in that worker, before its first job."""
@@ -53,6 +58,10 @@ class Producer(ABC):
 
     @abstractmethod
     def describe(self, job: Job, *, with_ids: bool = False) -> str: ...
+
+    def for_process(self, job: Job) -> Job:
+        """The job as a worker process gets it, with whatever only the trainer should compute."""
+        return job
 
     def prepare(self, job: Job) -> None:  # noqa: B027
         """This runs in the trainer, before a job goes to a thread."""
@@ -80,6 +89,9 @@ class Engine(Protocol):
 
     def ready(self, job: Job) -> bool:
         """Whether `get` would return this batch without waiting."""
+
+    def start(self, job: Job) -> None:
+        """Have the workers begin at this job, without waiting for them."""
 
     def close(self) -> None:
         """Give up workers and memory. The next `get` starts anew."""

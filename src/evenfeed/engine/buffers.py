@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -10,12 +11,16 @@ from typing import Any
 import numpy as np
 
 from evenfeed.arrays import Array
-from evenfeed.engine.base import MemoryHook
+from evenfeed.engine.base import MemoryHook, WorkerOptions
 from evenfeed.engine.resources import require_memory
 
 # malloc gives larger blocks back to the system, so each batch would fault in fresh pages.
 _SMALLEST = 256 << 10
+# Spare buffers go once there are more than both of these allow.
 _SPARE_BUFFERS = 16
+_SPARE_BYTES = 256 << 20
+# A spare buffer also goes if none of this many arrays has needed it.
+_MOST_IDLE_ALLOCATIONS = 256
 # This is a cache line, and JAX needs it to use memory on the CPU without a copy.
 ALIGNMENT = 64
 
@@ -45,39 +50,71 @@ def is_lent(array: Array) -> bool:
 
 
 class Buffers:
-    """Hands out arrays, and takes their memory back when the last view of one dies."""
+    """Hands out arrays, and takes their memory back when the last view of one dies.
 
-    def __init__(self, on_memory: MemoryHook | None) -> None:
+    `limit` bounds the bytes that are kept for reuse, which are all that the hook gets to lock.
+    """
+
+    def __init__(self, on_memory: MemoryHook | None, limit: float = math.inf) -> None:
         self._on_memory = on_memory
-        # Finalisers run at any moment in any thread, so only a deque's atomic calls are used.
-        self._spare: deque[Array] = deque(maxlen=_SPARE_BUFFERS)
+        self._limit = limit
+        self._lock = threading.Lock()
+        # Finalisers run at any moment in any thread, so they only append to this.
+        self._returned: deque[Array] = deque()
+        # Each has the count of allocations at which it was returned. The oldest is first.
+        self._spare: list[tuple[int, Array]] = []
+        self._allocations = 0
+        self._kept_bytes = 0
+
+    @classmethod
+    def of(cls, options: WorkerOptions) -> "Buffers":
+        return cls(options.on_memory, (options.prefetch_bytes or math.inf) / options.pools)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
-        if nbytes < _SMALLEST:
+        if nbytes < _SMALLEST and not self._kept_bytes:
             return np.empty(shape, dtype)
-        memory = self._reuse(nbytes)
+        with self._lock:
+            memory = self._reuse(nbytes)
+            if memory is None and nbytes >= _SMALLEST:
+                memory = self._new(nbytes)
         if memory is None:
-            memory = self._new(nbytes)
-        return np.ndarray(shape, dtype, lend(memory, self._spare.append, memory))
+            return np.empty(shape, dtype)
+        return np.ndarray(shape, dtype, lend(memory, self._returned.append, memory))
 
-    def _new(self, nbytes: int) -> Array:
+    def _new(self, nbytes: int) -> Array | None:
+        while self._spare and self._kept_bytes + nbytes > self._limit:
+            self._drop_oldest()
         require_memory(nbytes)
+        if self._kept_bytes + nbytes > self._limit:
+            return None
         if self._on_memory is None:
             memory = np.empty(nbytes + ALIGNMENT, np.uint8)
-            return memory[-memory.ctypes.data % ALIGNMENT :][:nbytes]
-        # The buffer gets pages of its own, since the hook may lock them.
-        memory = np.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), np.uint8)
-        self._on_memory(memory)
+            memory = memory[-memory.ctypes.data % ALIGNMENT :][:nbytes]
+        else:
+            # The buffer gets pages of its own, since the hook may lock them.
+            memory = np.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), np.uint8)
+            self._on_memory(memory)
+        self._kept_bytes += nbytes
         return memory
 
     def _reuse(self, nbytes: int) -> Array | None:
-        for _ in range(len(self._spare)):
-            try:
-                memory = self._spare.pop()
-            except IndexError:
-                break
-            if nbytes <= len(memory) <= 2 * nbytes:
-                return memory
-            self._spare.appendleft(memory)
+        self._allocations += 1
+        spare = self._spare
+        while self._returned:
+            spare.append((self._allocations, self._returned.popleft()))
+        while spare and self._has_too_many_spare():
+            self._drop_oldest()
+        for place in reversed(range(len(spare))):
+            if nbytes <= len(spare[place][1]) <= 2 * nbytes:
+                return spare.pop(place)[1]
         return None
+
+    def _has_too_many_spare(self) -> bool:
+        spare = self._spare
+        if self._allocations - spare[0][0] > _MOST_IDLE_ALLOCATIONS:
+            return True
+        return len(spare) > _SPARE_BUFFERS and sum(len(each) for _, each in spare) > _SPARE_BYTES
+
+    def _drop_oldest(self) -> None:
+        self._kept_bytes -= len(self._spare.pop(0)[1])

@@ -18,8 +18,8 @@ class Inline:
 
     def __init__(self, producer: Producer, options: WorkerOptions, costs: Costs) -> None:
         self._producer = producer
-        self._on_memory = options.on_memory
-        self._buffers = Buffers(options.on_memory)
+        self._options = options
+        self._buffers = Buffers.of(options)
         self._progress = Progress(costs)
 
     def get(self, job: Job) -> Made:
@@ -35,7 +35,7 @@ class Inline:
         pass
 
     def close(self) -> None:
-        self._buffers = Buffers(self._on_memory)
+        self._buffers = Buffers.of(self._options)
         self._producer.close()
 
 
@@ -98,7 +98,6 @@ class Prefetcher:
         return bool(self._made)
 
     def start(self, job: Job) -> None:
-        """Have the workers begin at this job, without waiting for them."""
         if self._pool is None:
             self._sizer = TaskSizer(self._options)
             self._pool = self._open_pool(self._sizer.most_tasks)
@@ -116,8 +115,9 @@ class Prefetcher:
         self._made.clear()
         self._tasks.clear()
         if pool is not None:
-            self._finalizer.detach()
+            # If this is interrupted, the finaliser still ends the workers.
             pool.close(patient=patient)
+            self._finalizer.detach()
 
     def _wait_for(self, job: Job) -> None:
         if job == self._next and self._error is not None:

@@ -24,14 +24,17 @@ _BYTES_WORTH_CHECKING = 4 << 20
 
 
 def cores_of_rank(root: Path = Path("/")) -> int:
+    variable, ranks = _ranks_on_node()
     own = shared = os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = os.sched_getaffinity(0)
         own = shared = len(cores)
         # A launcher that binds its ranks to cores has all of their cores itself.
         with contextlib.suppress(OSError):
-            shared = len(cores | os.sched_getaffinity(os.getppid()))
-    share = min([shared, *_cpu_quotas(root)]) / _ranks_on_node()
+            shared = len(cores | os.sched_getaffinity(_launcher(root, variable)))
+    if variable.startswith("SLURM"):
+        shared = max(shared, _count("SLURM_CPUS_ON_NODE"), _count("SLURM_CPUS_PER_TASK") * ranks)
+    share = min([shared, *_cpu_quotas(root)]) / ranks
     return max(int(min(own, share)), 1)
 
 
@@ -55,13 +58,27 @@ def require_memory(nbytes: int) -> None:
         )
 
 
-def _ranks_on_node() -> int:
-    for name in _RANKS_ON_NODE:
-        # Slurm writes lists such as "4(x2),3".
-        first = os.environ.get(name, "").partition(",")[0].partition("(")[0]
-        if first.isdecimal():
-            return max(int(first), 1)
-    return 1
+def _ranks_on_node() -> tuple[str, int]:
+    """The variable that counts them, and their count."""
+    return next(((name, _count(name)) for name in _RANKS_ON_NODE if _count(name)), ("", 1))
+
+
+def _count(variable: str) -> int:
+    # Slurm writes lists such as "4(x2),3".
+    first = os.environ.get(variable, "").partition(",")[0].partition("(")[0]
+    return int(first) if first.isdecimal() else 0
+
+
+def _launcher(root: Path, variable: str) -> int:
+    """The nearest ancestor that lacks `variable`. Those that have it are scripts around a rank."""
+    pid = os.getppid()
+    while variable and f"\0{variable}=" in "\0" + _read(root / f"proc/{pid}/environ"):
+        # The parent's id is the second field after the program's name.
+        fields = _read(root / f"proc/{pid}/stat").rpartition(")")[2].split()
+        if len(fields) < 2 or fields[1] == "0":
+            break
+        pid = int(fields[1])
+    return pid
 
 
 def _cpu_quotas(root: Path) -> Iterator[float]:
@@ -93,6 +110,6 @@ def _table(path: Path) -> dict[str, float]:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text()
+        return path.read_text(errors="replace")
     except OSError:
         return ""

@@ -10,11 +10,11 @@ from evenfeed.engine.progress import Progress
 from evenfeed.errors import EvenfeedError, WorkerError
 
 _TASKS_PER_WORKER = 4
-_BYTES_IN_FLIGHT = 256 << 20
+BYTES_IN_FLIGHT = 256 << 20
 # While one slow batch holds up the order, the other workers need more to go on with.
 _SMALL_TASKS_PER_WORKER = 8
 _SMALL_BYTES_IN_FLIGHT = 16 << 20
-# Each task in flight takes file descriptors.
+# More tasks than this would only hold memory, unless the workers are very many.
 _MOST_TASKS = 64
 
 # A message costs tens of microseconds at each end, so cheap batches travel together.
@@ -78,7 +78,7 @@ class TaskSizer:
         bytes_in_all_pools = nbytes * self.jobs_per_task * self._options.pools
         tasks = max(_TASKS_PER_WORKER * workers, _SMALL_BYTES_IN_FLIGHT // bytes_in_all_pools)
         if self._options.prefetch_bytes is None:
-            tasks = min(tasks, max(_BYTES_IN_FLIGHT // bytes_in_all_pools, workers + 1))
+            tasks = min(tasks, max(BYTES_IN_FLIGHT // bytes_in_all_pools, workers + 1))
         return tasks
 
 

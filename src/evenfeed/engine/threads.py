@@ -1,6 +1,7 @@
 """A pool of threads, for datasets that spend their time outside the interpreter lock."""
 
 import contextlib
+import operator
 import queue
 import threading
 import time
@@ -19,7 +20,7 @@ class ThreadPool:
     def __init__(self, producer: Producer, options: WorkerOptions) -> None:
         self._producer = producer
         self._options = options
-        self._buffers = Buffers(options.on_memory)
+        self._buffers = Buffers.of(options)
         self._threads: list[threading.Thread] = []
         self._doing: dict[int, tuple[Task, Progress]] = {}
         self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
@@ -122,7 +123,10 @@ class ThreadPool:
 
 
 def _count_bytes(value: Any) -> int:
-    nbytes = getattr(value, "nbytes", None)
-    if isinstance(nbytes, int):
-        return nbytes
-    return len(value) if isinstance(value, str | bytes) else 8
+    if isinstance(value, str | bytes):
+        return len(value)
+    # Sparse and nested tensors raise when they are asked, and so may any class of the caller's.
+    try:
+        return operator.index(getattr(value, "nbytes", 8))
+    except Exception:
+        return 8

@@ -13,6 +13,9 @@ from evenfeed.errors import EvenfeedError
 class Transfer:
     """Moves batches in two phases, so that one can travel while the last is in use."""
 
+    # Batches take no memory on a device, so many may be moved ahead.
+    stays_on_host = False
+
     def start(self, batch: Any) -> Any:
         return batch
 
@@ -48,6 +51,10 @@ class DevicePrefetcher:
 
     def ready(self, job: Job) -> bool:
         return job in self._ahead
+
+    def start(self, job: Job) -> None:
+        self._ahead = {}
+        self._engine.start(job)
 
     def close(self) -> None:
         self._ahead = {}

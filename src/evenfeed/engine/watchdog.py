@@ -29,27 +29,31 @@ class Watchdog:
         self._costs = costs
         self._replaced = costs.replaced
         self._replayed = 0
-        self._began = self._checked = time.monotonic()
-        self._deadline = self._began + self._timeout
+        self._checked = time.monotonic()
+        # The times below are on this clock, which stands still while the job is suspended.
+        self._waited = 0.0
+        self._deadline = self._timeout
         self._next_log = STALL_SECONDS
         self._since: dict[Activity, float] = {}
         self.interval = min(_SECONDS_BETWEEN_CHECKS, self._timeout / 10)
 
     def check(self, pool: Pool, task: Task | None) -> None:
         """`task` is the one that has the awaited batch."""
-        now = time.monotonic()
+        passed = time.monotonic() - self._checked
         # The results of other workers wake the caller too, and far more often.
-        if now - self._checked < self.interval / 2:
+        if passed < self.interval / 2:
             return
-        self._checked = now
+        self._checked += passed
+        self._waited += min(passed, 2 * self.interval)
+        now = self._waited
         everyone = pool.activities()
         was_replaced = self._costs.replaced != self._replaced
         self._replaced = self._costs.replaced
         known = {} if was_replaced else self._since
         since = self._since = {activity: known.get(activity, now) for activity in everyone}
-        if now - self._began >= self._next_log:
+        if now >= self._next_log:
             self._next_log *= 2
-            _log.warning(self._describe(f"{now - self._began:.0f} seconds so far", everyone))
+            _log.warning(self._describe(f"{now:.0f} seconds so far", everyone))
 
         # If no worker has the task, all are held up by other tasks.
         suspects = [a for a in everyone if task and a.serial == task.serial] or everyone

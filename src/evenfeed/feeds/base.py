@@ -2,19 +2,21 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
 
 from evenfeed.arrays import Ids, ceil_div
 from evenfeed.config import Config
-from evenfeed.distributed.consistency import ConsistencyCheck
+from evenfeed.distributed.consistency import ConsistencyCheck, Place
 from evenfeed.distributed.ranks import ALONE, RankResolver, Ranks, group_ranks, process_ranks
 from evenfeed.encoding import from_text, to_text
 from evenfeed.errors import ConfigError, StateError, warn
 from evenfeed.feeds.seeds import Seeds
 from evenfeed.fetch import wrappers
-from evenfeed.fetch.seeding import ThreadDrawCheck
+from evenfeed.fetch.epochs import forget_epoch
 from evenfeed.fetch.skipping import SkipLimit
+from evenfeed.fetch.threads import IN_WORKER_THREADS, DrawCheck
 from evenfeed.plan.plan import BatchRecord, Plan
 from evenfeed.plan.sharding import Split
 from evenfeed.position import Position
@@ -50,7 +52,7 @@ class Feed(ABC):
         self.meter = Meter()
         self.watch = MaskWatch(seen=config.mask_key is not None)
         self._skip_limit = SkipLimit(config.max_skipped, self.meter.skipped)
-        self._draw_check = ThreadDrawCheck()
+        self._draw_check = DrawCheck(IN_WORKER_THREADS)
         self._consistency = ConsistencyCheck(config.backend.group)
 
         self._resolver = RankResolver()
@@ -82,8 +84,22 @@ class Feed(ABC):
         """Whether no split was asked for, and this process reads everything as PyTorch would."""
         return self.config.may_read_all and not self.config.may_split
 
+    @property
+    def guesses_ranks(self) -> bool:
+        """Whether it splits among Slurm's or MPI's tasks without having been told to."""
+        return self._resolver.is_from_scheduler and not self.config.distributed
+
     def _find_ranks(self) -> Ranks:
-        return ALONE if self.reads_all else self._resolver.resolve(self.config.ranks)
+        if self.reads_all:
+            return ALONE
+        return self._resolver.resolve(self.config.ranks, may_split=self.config.may_split)
+
+    def compare_with_ranks(self) -> None:
+        """A pass starts at the position, or has come to the start of an epoch."""
+        if self._consistency.has_peers:
+            identity, offset, epochs_differ = self._facts_to_compare()
+            place = Place(self.position.epoch, self.position.index, offset)
+            self._consistency.compare_pass(self.ranks, identity, place, epochs_differ=epochs_differ)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_running": None}
@@ -94,6 +110,12 @@ class Feed(ABC):
         feed.position = self.position.copy()
         return feed
 
+    def copy(self) -> Self:
+        """A fork for another loader, which may load a state of its own."""
+        feed = self.fork()
+        feed.seeds = copy.copy(self.seeds)
+        return feed
+
     def take_over(self, old: "Feed") -> None:
         """Go on after a feed of the same loader, which read the data in another way."""
         old.close()
@@ -102,6 +124,7 @@ class Feed(ABC):
         self.meter = old.meter
         self._skip_limit = SkipLimit(self.config.max_skipped, self.meter.skipped)
         self.watch = old.watch
+        self._consistency.take_over(old._consistency)  # noqa: SLF001
         self.position.follows_sampler = old.position.follows_sampler
         self.move_to_start_of(old.position.epoch)
 
@@ -159,6 +182,7 @@ class Feed(ABC):
             self.close()
             self.config.stateful.load_state_dict(*from_text(notes["dataset"]))
             wrappers.ignore_assignments([self.config.stateful])
+            forget_epoch(self.config.stateful)
 
     def _hand_out(self, batch: Any, record: BatchRecord) -> tuple[Any, Step]:
         config = self.config
@@ -166,6 +190,10 @@ class Feed(ABC):
         if config.finish is not None:
             batch = config.finish(batch, step)
         return batch, step
+
+    @abstractmethod
+    def _facts_to_compare(self) -> tuple[Mapping[str, Any], int, bool]:
+        """What decides the steps, the samples consumed, and whether epochs differ in order."""
 
     @abstractmethod
     def plan(self) -> Plan:

@@ -4,7 +4,7 @@ import math
 import os
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from evenfeed.config import Config
 from evenfeed.engine import open_engine
@@ -12,6 +12,7 @@ from evenfeed.engine.autotune import AutoEngine, Tuner
 from evenfeed.engine.base import Engine, Job
 from evenfeed.engine.transfer import DevicePrefetcher
 from evenfeed.feeds.base import Feed
+from evenfeed.fetch.epochs import DatasetEpochs
 from evenfeed.fetch.fetcher import Fetcher
 from evenfeed.plan.plan import BatchRecord
 from evenfeed.state import Notes
@@ -34,6 +35,7 @@ class IndexedFeed(Feed, Generic[F]):
         super().__init__(config)
         self._running: _Running[F] | None = None
         self._tuner = _tuner_for(config)
+        self._dataset_epochs = DatasetEpochs()
 
     @abstractmethod
     def _fetch(self) -> tuple[Any, BatchRecord, dict[int, str]]:
@@ -44,10 +46,23 @@ class IndexedFeed(Feed, Generic[F]):
             self._tuner = _tuner_for(config)
         super().reconfigure(config)
 
+    def fork(self) -> Self:
+        feed = super().fork()
+        vars(feed)["_dataset_epochs"] = self._dataset_epochs.copy()
+        return feed
+
+    def take_over(self, old: Feed) -> None:
+        super().take_over(old)
+        if isinstance(old, IndexedFeed):
+            self._dataset_epochs = vars(old)["_dataset_epochs"]
+
     def begin_pass(self) -> None:
-        self._consistency.compare_position(self.ranks, self.position.epoch, self.position.index)
-        if self._running is not None and not self._running.fetcher.start_pass():
+        fetcher = self._running_fetcher()
+        if fetcher is not None and fetcher.script_has_set_epoch():
             self.close()
+        elif fetcher is not None and not self.config.uses_threads:
+            # The script may have given the dataset other generators.
+            fetcher.forget_epoch()
 
     def get(self) -> tuple[Any, Step]:
         batch, record, errors = self._fetch()
@@ -74,9 +89,27 @@ class IndexedFeed(Feed, Generic[F]):
         running = self._running
         return running.fetcher if running is not None and running.pid == os.getpid() else None
 
+    def _usable_fetcher(self) -> F | None:
+        """The running one, if its copies of the dataset can come to the position's epoch."""
+        fetcher = self._running_fetcher()
+        if fetcher is None or not fetcher.followers:
+            return fetcher
+        if not self._dataset_epochs.enter(self.position.epoch):
+            return None
+        if self._dataset_epochs.were_moved(fetcher.followers):
+            if self.config.uses_threads:
+                # They may have read ahead in the other loader's epoch.
+                return None
+            fetcher.forget_epoch()
+        return fetcher
+
     def _start(self, fetcher: F, batches: float) -> None:
         """`batches` is the length of an epoch."""
         self.close()
+        if fetcher.followers:
+            self._dataset_epochs.enter(self.position.epoch)
+            # Workers inherit the earlier calls, or each new one would have to make them all.
+            fetcher.tell_epochs(with_current=False)
         config = self.config
         costs = self.meter.costs
         options = config.worker_options(range(config.most_workers))
@@ -94,7 +127,7 @@ class IndexedFeed(Feed, Generic[F]):
         assert self._running is not None
         engine = self._running.engine
         if self.config.uses_threads and not engine.ready(job):
-            with self._draw_check.while_waiting():
+            with self._draw_check.watching():
                 batch, notes = engine.get(job)
         else:
             batch, notes = engine.get(job)
@@ -105,6 +138,19 @@ class IndexedFeed(Feed, Generic[F]):
             return batch, record, {}
         ids, draws, real, errors = notes.skipped
         return batch, record.with_rows(ids, draws, real), errors
+
+    def _notes_in(self, epoch: int) -> Notes:
+        notes = self._notes()
+        # A dataset with a state of its own keeps there what its earlier epochs did.
+        if self.config.stateful is None and (earlier := self._dataset_epochs.before(epoch)):
+            notes["epochs"] = earlier
+        return notes
+
+    def _restore_epochs(self, notes: Notes, epoch: int) -> None:
+        fetcher = self._running_fetcher()
+        if fetcher is not None and fetcher.followers:
+            self.close()
+        self._dataset_epochs.restore(notes.get("epochs", []), epoch)
 
     def _adopt_seeds(self, seed: int, notes: Notes, *, by_row: bool = False) -> None:
         """Take up those of a state. Workers that have other ones are stopped."""

@@ -130,6 +130,13 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
                 "an epoch. Change it only between epochs, or move on with set_epoch."
             )
 
+    def _facts_to_compare(self) -> tuple[State, int, bool]:
+        if self._is_empty():
+            return {"length": 0}, 0, False
+        plan = self.plan()
+        offset = plan.position_of(self.position.epoch, self.position.index).offset
+        return identity(plan), offset, plan.order.shuffle or self._dataset_epochs.are_told
+
     def rows(self) -> int:
         if self.config.batching is not None:
             return self.plan().full_rows
@@ -164,10 +171,10 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
             if self._is_empty():
                 raise EpochEnded
             plan = self.plan()
-        fetcher = self._running_fetcher()
+        fetcher = self._usable_fetcher()
         if fetcher is None or fetcher.plan is not plan:
             reader = self.source.open(plan.order, self.config.backend.on_host())
-            fetcher = PlanFetcher(self._fetcher_config(), plan, reader)
+            fetcher = PlanFetcher(self._fetcher_config(), plan, reader, self._dataset_epochs)
             self._start(fetcher, plan.batches)
         fetcher.last_epoch = epoch + self.reads_next_epoch
         return self._make(job, plan.record(epoch, index, self.seeds.augmentation()))
@@ -185,7 +192,7 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
                 plan = after.bookmark
             epochs, index = divmod(after.batch_index + 1, plan.batches)
             epoch = after.epoch + epochs
-        notes = self._notes()
+        notes = self._notes_in(epoch)
         if self.source.builds_batches and not self.config.seeds_batches_by_row:
             notes["whole_batches"] = True
         return write_state(plan, plan.position_of(epoch, index), notes)
@@ -210,6 +217,7 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
         if seed != plan.order.seed:
             plan = self._build_plan()
         self._plan = plan.resume(position)
+        self._restore_epochs(notes, position.epoch)
         return _start_of(self._plan, position.update)
 
     def find(self, update: int) -> tuple[int, int]:

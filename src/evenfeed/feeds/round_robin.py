@@ -7,10 +7,9 @@ from typing import NamedTuple
 from evenfeed.config import Config
 from evenfeed.distributed.ranks import Ranks
 from evenfeed.engine import open_engine
-from evenfeed.engine.base import Made
-from evenfeed.engine.prefetch import Inline, Prefetcher
+from evenfeed.engine.base import Engine, Made
 from evenfeed.engine.progress import Costs
-from evenfeed.engine.transfer import Transfer
+from evenfeed.engine.transfer import DevicePrefetcher, Transfer
 from evenfeed.errors import EvenfeedError, WorkerError
 from evenfeed.feeds.stream_state import StreamPosition
 from evenfeed.fetch.stream_fetcher import StreamFetcher
@@ -21,7 +20,7 @@ from evenfeed.sources.stream import StreamOpener
 
 class ShardEngine(NamedTuple):
     fetcher: StreamFetcher
-    engine: Inline | Prefetcher
+    engine: Engine
 
 
 class RoundRobin:
@@ -158,12 +157,16 @@ def open_engines(
         shard = Shard(source, ranks, Ranks(worker, count), rows, config.seed, config.shuffle)
         return StreamFetcher(config, split, shard)
 
+    transfer = config.backend.open_transfer()
     shards = []
     for worker in range(count):
         fetcher = fetcher_of(source.for_thread() if config.uses_threads else source, worker)
         ids = range(worker, worker + 1) if config.num_workers else range(0)
         engine = open_engine(fetcher, config.worker_options(ids, count), costs)
+        # A transform in the trainer would make new tensors, so pinning before it is no use.
+        if transfer is not None and transfer.stays_on_host and config.batch_transform is None:
+            engine = DevicePrefetcher(engine, fetcher, transfer, costs)
         shards.append(ShardEngine(fetcher, engine))
     own = fetcher_of(source, 0)
     own.run_in_trainer()
-    return ShardEngines(key, shards, own, config.backend.open_transfer(), costs.replaced)
+    return ShardEngines(key, shards, own, transfer, costs.replaced)

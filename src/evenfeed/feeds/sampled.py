@@ -53,6 +53,16 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
         self._shares = ShareLengths(sampled, self._exchange)
         self._announce()
 
+    def __getstate__(self) -> dict[str, Any]:
+        # An epoch is left out of pickles, since each Step refers to it. A loader's copy needs it.
+        return {**super().__getstate__(), "_epoch": self._epoch and vars(self._epoch)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if state["_epoch"] is not None:
+            self._epoch = object.__new__(SampledEpoch)
+            vars(self._epoch).update(state["_epoch"])
+
     def fork(self) -> Self:
         feed = super().fork()
         vars(feed)["_history"] = list(self._history)
@@ -118,9 +128,11 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
             self._raise_at_end(epoch)
 
         length = epoch.listing.claimed_length or math.inf
-        fetcher = self._running_fetcher()
+        fetcher = self._usable_fetcher()
         if fetcher is None:
-            fetcher = KeyFetcher(self._fetcher_config(), self.split, self._reader())
+            fetcher = KeyFetcher(
+                self._fetcher_config(), self.split, self._reader(), self._dataset_epochs
+            )
             self._start(fetcher, length)
         fetcher.job_at = epoch.job
         is_at_length = epoch.offset(step + 1) >= length
@@ -238,6 +250,9 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
         elif self.ranks.world_size > 1 and self.sampled.own_ranks is None and self.sampled.seeds:
             self._exchange.offer("seeds", self.sampled.seeds)
 
+    def _facts_to_compare(self) -> tuple[State, int, bool]:
+        return self._identity(), 0, True
+
     def _compare_listing(self, epoch: SampledEpoch) -> None:
         listing = epoch.listing
         start = 0 if listing.ended and listing.has_kept(0) else epoch.origin.offset
@@ -290,7 +305,7 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
             position = PlanPosition(number + 1, 0, epoch.update(step))
         elif epoch is not None and step:
             position = PlanPosition(number, epoch.offset(step), epoch.update(step))
-        notes = {**self._notes(), "seeds": self._seeds_for_listing()}
+        notes = {**self._notes_in(position.epoch), "seeds": self._seeds_for_listing()}
         if epoch is not None and (position.offset or self._was_read):
             size = epoch.cutting.items_per_step
             notes |= sampled_state.save(epoch.listing, self._history, position.offset or None, size)
@@ -320,6 +335,7 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
         else:
             notes.pop("sampler", None)
         self._restore_dataset(notes)
+        self._restore_epochs(notes, position.epoch)
 
         self._epoch = None
         self._known = position

@@ -61,7 +61,7 @@ class SampledEpoch:
         self._jobs: dict[int, KeyJob] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # An iterator cannot be copied, so a copy of the loader lists its epoch again.
+        # A copy of a Step must not bring the sampler and the dataset along.
         return type(None), ()
 
     def offset(self, step: int) -> int:

@@ -113,7 +113,6 @@ class StreamFeed(Feed):
         self._pass_start = self._stream_position()
         self._announce()
         self._consistency.check(self.ranks)
-        self._consistency.compare_position(self.ranks, self.position.epoch, self.position.index)
 
     def get(self) -> tuple[Any, Step]:
         part = self.position.index % self.config.micro_batches
@@ -187,7 +186,7 @@ class StreamFeed(Feed):
     ) -> tuple[RoundRobin, list[Made], int]:
         uses_threads = self.config.uses_threads
         try:
-            with self._draw_check.while_waiting() if uses_threads else contextlib.nullcontext():
+            with self._draw_check.watching() if uses_threads else contextlib.nullcontext():
                 turns = self._turns_at(position)
                 return turns, *turns.look(wanted, ahead)
         except BaseException:
@@ -204,10 +203,7 @@ class StreamFeed(Feed):
             self.close()
             running = self._ensure_running()
         if any(cursor.needs_replay for cursor in position.cursors):
-            warn(
-                f"The stream has no state, so this epoch's first {position.step:,} steps are "
-                "replayed. Give it state_dict and load_state_dict to resume at once."
-            )
+            warn(stream_state.describe_replay(position, self._source.dataset))
         self._check.forget()
         if position.step == 0:
             self._skip_limit.forget_ids()
@@ -354,6 +350,7 @@ class StreamFeed(Feed):
             )
         if len(position.cursors) not in (0, max(self.config.most_workers, 1)):
             position = position._replace(cursors=())
+        position = stream_state.without_faulty_states(position, self._source.dataset)
         if self._source.is_bare and position.step and not self._source.state_is_exact:
             warn("This dataset's state forgets its shuffle buffer, so those samples are lost.")
         self._first_samples = {}
@@ -381,7 +378,10 @@ class StreamFeed(Feed):
         return {**identity, "source": "stream, read whole"} if self._source.is_bare else identity
 
     def _announce(self) -> None:
-        self._consistency.announce(self.ranks, {**self._identity(), **self._source.identity()})
+        self._consistency.announce(self.ranks, self._facts_to_compare()[0])
+
+    def _facts_to_compare(self) -> tuple[State, int, bool]:
+        return {**self._identity(), **self._source.identity()}, 0, True
 
     def _join_group(self) -> None:
         before = self.ranks

@@ -4,13 +4,14 @@ In version 2 that string is JSON. In version 1 it was a PyTorch archive.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from evenfeed.config import Config
 from evenfeed.encoding import from_text, to_text
 from evenfeed.errors import ConfigError, EvenfeedError, StateError
 from evenfeed.fetch.stream_reader import Cursor
 from evenfeed.plan.sharding import Split
+from evenfeed.sources import hugging_face
 from evenfeed.state import Notes, State, kept_or_dropped, seal, unseal
 
 _VERSION = 2
@@ -61,6 +62,25 @@ def read(
     fields = unseal(state, owner, _POSITION, free)
     fields["cursors"] = tuple(Cursor(*cursor) for cursor in from_text(fields["cursors"]))
     return StreamPosition(*(fields[name] for name in _POSITION)), fields["seed"]
+
+
+def without_faulty_states(position: StreamPosition, dataset: Any) -> StreamPosition:
+    """A cursor also counts its blocks, so the stream can be replayed to it."""
+    if not hugging_face.has_faulty_state(dataset):
+        return position
+    return position._replace(cursors=tuple(each._replace(state=None) for each in position.cursors))
+
+
+def describe_replay(position: StreamPosition, dataset: Any) -> str:
+    cause = "The stream has no state"
+    remedy = "Give it state_dict and load_state_dict"
+    if hugging_face.is_hugging_face(dataset):
+        cause = "Before datasets 5.1, a stream's state is wrong after .map or .filter"
+        remedy = "Upgrade datasets, or move that work to the loader's transform,"
+    return (
+        f"{cause}, so this epoch's first {position.step:,} steps are replayed. {remedy} to resume "
+        "at once."
+    )
 
 
 def ran_dry(position: StreamPosition, drops: bool) -> EvenfeedError:

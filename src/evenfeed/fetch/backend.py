@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from evenfeed import private
 from evenfeed.arrays import SMALL, Allocate, Array, Ids
 from evenfeed.distributed.group import Group, TorchGroup
 from evenfeed.engine.base import MemoryHook
@@ -67,8 +68,10 @@ class Backend:
             return np.asarray(column[indices])
         if column.strides[0] * len(indices) < SMALL:
             return np.asarray(column).take(indices, 0)
+        if indices.max() >= len(column):
+            raise IndexError("the column has shrunk")
         out = allocate((len(indices), *column.shape[1:]), column.dtype)
-        # The indices are in range, and the default mode would go through a buffer.
+        # The default mode checks the indices too, but goes through a buffer.
         return np.asarray(column).take(indices, axis=0, out=out, mode="clip")
 
     # Workers
@@ -109,4 +112,5 @@ def cell(column: Any, index: int) -> Any:
 def set_torch_worker_info(worker: Worker, dataset: Any) -> None:
     """Decides what `torch.utils.data.get_worker_info()` returns in this process."""
     module = importlib.import_module("torch.utils.data._utils.worker")
+    private.require(module, "_worker_info", "PyTorch", "set get_worker_info()")
     vars(module)["_worker_info"] = module.WorkerInfo(**worker._asdict(), dataset=dataset)

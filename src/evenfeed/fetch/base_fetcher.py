@@ -97,7 +97,7 @@ class BaseFetcher(Producer):
                 # Staging found no memory, which is not the sample's fault.
                 raise
             except Exception as error:
-                raise failure("Transforming", [ids[row]], error) from error
+                raise failure("Transforming", [ids[row]], error, can_skip=True) from error
         return transformed
 
     def _collate(self, samples: Any, rows: Rows) -> Any:

@@ -69,11 +69,42 @@ def _stack(arrays: Sequence[Array], allocate: Allocate) -> Array:
     if type(arrays[0]) is not np.ndarray and np.ma.isMaskedArray(arrays[0]):
         return np.ma.stack(arrays)
     stacked = stack_alike(arrays, allocate)
-    return np.stack(arrays) if stacked is None else stacked
+    return keep_integers(np.stack(arrays), arrays) if stacked is None else stacked
+
+
+def keep_integers(array: Array, items: Sequence[Any]) -> Array:
+    """`array`, which was made of `items`, or an exact one if NumPy has made floats of integers.
+
+    It does that to integers on both sides of 2**63, such as hashes, and loses their low bits.
+    """
+    if array.dtype != np.float64 or not array.size or not all(map(_is_integral, items)):
+        return array
+    exact = np.array([np.asarray(item, object) for item in items], object).reshape(array.shape)
+    exact = np.vectorize(int, [object])(exact)
+    dtype = integer_type(exact.min(), exact.max())
+    return np.asarray(exact.astype(dtype))
+
+
+def integer_type(least: int, greatest: int) -> np.dtype[Any]:
+    """One that holds these two, which is `object` if none of NumPy's does."""
+    for limits in map(np.iinfo, (np.int64, np.uint64)):
+        if limits.min <= least and greatest <= limits.max:
+            return np.dtype(limits.dtype)
+    return np.dtype(object)
+
+
+def _is_integral(item: Any) -> bool:
+    if isinstance(item, list | tuple):
+        return all(map(_is_integral, item))
+    return isinstance(item, int) or getattr(getattr(item, "dtype", None), "kind", "") in ("i", "u")
 
 
 def _stack_numbers(values: Sequence[Any]) -> Array:
     array = np.array(values)
+    if array.dtype.kind == "f":
+        return keep_integers(array, values)
+    if array.dtype.hasobject and all(map(_is_integral, values)):
+        return array
     if array.dtype.kind in "OUS" and array.dtype.kind != np.asarray(values[0]).dtype.kind:
         raise TypeError("numbers are mixed with values of other types")
     return array

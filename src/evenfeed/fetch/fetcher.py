@@ -19,10 +19,12 @@ from evenfeed.fetch import wrappers
 from evenfeed.fetch.backend import Worker
 from evenfeed.fetch.base_fetcher import BaseFetcher, Rows, with_filler
 from evenfeed.fetch.collate import Staging
+from evenfeed.fetch.epochs import DatasetEpochs
+from evenfeed.fetch.generators import RandomGenerator
 from evenfeed.fetch.reader import Reader, is_sample_list
 from evenfeed.fetch.skipping import Skipped, try_each
 from evenfeed.plan.order import BucketOrder
-from evenfeed.plan.plan import BatchRecord, Plan
+from evenfeed.plan.plan import BatchRecord, Plan, constant
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.sharding import Split
 from evenfeed.step import MaskWatch, Step
@@ -41,13 +43,18 @@ class Fetcher(BaseFetcher):
     A subclass says which rows a job has, and which job follows it.
     """
 
-    def __init__(self, config: Config, split: Split, reader: Reader) -> None:
+    def __init__(self, config: Config, split: Split, reader: Reader, epochs: DatasetEpochs) -> None:
         super().__init__(config, split)
         self._reader = reader.sample_by_sample() if config.unbatched else reader
         self._watch = MaskWatch()
         self._epoch_followers = wrappers.epoch_followers(reader.dataset)
         self._calls_by_script = self._count_calls_by_script()
+        # The loader tells these their epoch. The script tells any others.
+        self.followers = [d for d in self._epoch_followers if not wrappers.calls_by_script(d)]
+        self._epochs = epochs
         self._dataset_epoch: int | None = None
+        # In a worker process, these are the owned generators as the last `set_epoch` left them.
+        self._owned_states: list[tuple[RandomGenerator, Any]] | None = None
         # Threads share one dataset, which can be in only one epoch at a time.
         self.prepares_shared_state = bool(self._epoch_followers) and config.uses_threads
         self._may_gather = not (config.transform or config.collate_fn)
@@ -75,7 +82,12 @@ class Fetcher(BaseFetcher):
         if in_process:
             self._enter_process(info, self._reader.dataset)
             self._dataset_epoch = None
+            self._owned_states = []
         self._backend.init_worker(info)
+
+    @property
+    def runs_callers_code(self) -> bool:
+        return self._reader.runs_callers_code or self._config.has_functions
 
     def describe(self, job: Job, *, with_ids: bool = False) -> str:
         text = f"batch {job[1]} of epoch {job[0]}"
@@ -85,45 +97,54 @@ class Fetcher(BaseFetcher):
 
     # Epochs
 
-    def prepare(self, job: Job) -> None:
+    def prepare(self, job: Job, progress: Progress | None = None) -> None:
         """Tell this process's copy of the dataset the epoch, and find the generators it owns."""
         epoch = job[0]
         if epoch == self._dataset_epoch:
             return
-        followers = [d for d in self._epoch_followers if not wrappers.calls_by_script(d)]
-        if followers:
-            self._set_epoch(followers, epoch)
-        self._seeding.find_owned({"dataset": self._reader.dataset, **self._functions()})
+        if self.followers:
+            # Each worker has seeded these for other samples, and `set_epoch` may draw from them.
+            for generator, state in self._owned_states or ():
+                generator.set_state(state)
+            self._epochs.count_on_to(epoch)
+            self.tell_epochs(with_current=True, progress=progress)
+        owned = self._seeding.find_owned({"dataset": self._reader.dataset, **self._functions()})
+        if self._owned_states is not None:
+            self._owned_states = [(generator, generator.get_state()) for generator in owned]
         if self._config.seeds_batches_by_row:
             self._seeding.never_watch(Label.READ)
         self._dataset_epoch = epoch
 
-    def start_pass(self) -> bool:
-        """Returns False if the script has set an epoch that the workers' copies do not have."""
-        # A loader that shares the dataset may have moved it, so it is told its epoch again.
+    def tell_epochs(self, *, with_current: bool, progress: Progress | None = None) -> None:
+        for epoch in self._epochs.due(self.followers, with_current=with_current):
+            before = self._reader.length()
+            self._epochs.tell(self.followers, epoch, self._config.seed)
+            if self._reader.length() != before:
+                raise ConfigError(
+                    f"The dataset's set_epoch({epoch}) changed its length from {before} to "
+                    f"{self._reader.length()}, after the epoch was planned. Call it yourself "
+                    "before each epoch starts, with persistent_workers=False."
+                )
+            if progress is not None:
+                progress.note_replay()
+
+    def forget_epoch(self) -> None:
+        """The dataset is looked at again before the next batch."""
         self._dataset_epoch = None
-        return self._calls_by_script == self._count_calls_by_script()
+
+    def script_has_set_epoch(self) -> bool:
+        """The workers' copies would not have that call."""
+        return self._calls_by_script != self._count_calls_by_script()
 
     def _count_calls_by_script(self) -> int:
         return sum(map(wrappers.calls_by_script, self._epoch_followers))
-
-    def _set_epoch(self, followers: list[Any], epoch: int) -> None:
-        before = self._reader.length()
-        # A dataset that rearranges itself here must do so alike in every worker and rank.
-        purpose = (self._config.seed, epoch, Label.SET_EPOCH)
-        self._seeding.run_seeded(lambda: wrappers.set_epoch(followers, epoch), *purpose)
-        if self._reader.length() != before:
-            raise ConfigError(
-                f"The dataset's set_epoch({epoch}) changed its length from {before} to "
-                f"{self._reader.length()}, after the epoch was planned. Call it yourself before "
-                "each epoch starts, with persistent_workers=False."
-            )
 
     # Batches
 
     def make(self, job: Job, allocate: Allocate, progress: Progress) -> Made:
         progress.enter(Stage.READING)
-        self.prepare(job)
+        if job[0] != self._dataset_epoch:
+            self.prepare(job, progress)
         step = self._step(job) if self._needs_step else None
         reader, ids, draws = self._rows(job)
         rows = Rows(job[0], ids, draws, allocate, progress, step)
@@ -232,14 +253,19 @@ class Fetcher(BaseFetcher):
 
 
 class PlanFetcher(Fetcher):
-    """A job is a batch's `(epoch, index)`, from which each worker computes the ids itself."""
+    """A job is a batch's `(epoch, index)`, from which each worker computes the ids itself.
 
-    def __init__(self, config: Config, plan: Plan, reader: Reader) -> None:
-        super().__init__(config, plan.split, reader)
+    If the order is too costly for that, the ids and draws go to a worker process as a third item.
+    """
+
+    def __init__(self, config: Config, plan: Plan, reader: Reader, epochs: DatasetEpochs) -> None:
+        super().__init__(config, plan.split, reader, epochs)
         self.plan = plan
         # The feed sets this to the last epoch of which batches may be made ahead.
         self.last_epoch = 0
-        self._crosses_epochs = config.persistent_workers and not self.prepares_shared_state
+        # A `set_epoch` cannot be undone, so no worker may call it before the loader is there.
+        has_one_epoch = bool(self._epoch_followers) or plan.order.is_costly
+        self._crosses_epochs = config.persistent_workers and not has_one_epoch
 
     def after(self, job: tuple[int, int]) -> tuple[int, int] | None:
         epoch, index = job
@@ -247,15 +273,20 @@ class PlanFetcher(Fetcher):
             return epoch, index + 1
         return (epoch + 1, 0) if self._crosses_epochs and epoch < self.last_epoch else None
 
-    def _record(self, job: tuple[int, int]) -> BatchRecord:
-        return self.plan.record(*job, self._seed)
+    def for_process(self, job: tuple[int, int]) -> Job:
+        return (*job, self.plan.ids_and_draws(*job)) if self.plan.order.is_costly else job
 
-    def _rows(self, job: tuple[int, int]) -> tuple[Reader, Ids, Ids]:
-        return self._reader, *self.plan.ids_and_draws(*job)
+    def _record(self, job: Job) -> BatchRecord:
+        record = self.plan.record(job[0], job[1], self._seed)
+        return record._replace(ids_and_draws=constant(*job[2])) if len(job) > 2 else record
 
-    def _substitutes(self, job: tuple[int, int]) -> Iterator[tuple[int, int]]:
+    def _rows(self, job: Job) -> tuple[Reader, Ids, Ids]:
+        ids, draws = job[2] if len(job) > 2 else self.plan.ids_and_draws(*job)
+        return self._reader, ids, draws
+
+    def _substitutes(self, job: Job) -> Iterator[tuple[int, int]]:
         """These can be read by this rank, and are of the batch's bucket."""
-        epoch, index = job
+        epoch, index = job[:2]
         step = index // self._split.micro_batches
         spec = self.plan.span(epoch, step).spec
         is_bucketed = isinstance(self.plan.order, BucketOrder)

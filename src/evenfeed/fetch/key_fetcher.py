@@ -8,6 +8,7 @@ import numpy as np
 
 from evenfeed.arrays import Array, Ids
 from evenfeed.config import Config
+from evenfeed.fetch.epochs import DatasetEpochs
 from evenfeed.fetch.fetcher import Fetcher
 from evenfeed.fetch.reader import Reader
 from evenfeed.plan.plan import BatchRecord
@@ -28,8 +29,8 @@ KeyJob = tuple[int, int, KeyBatch]
 class KeyFetcher(Fetcher):
     """A job is a batch's epoch, index and keys. Only the trainer ever runs the sampler."""
 
-    def __init__(self, config: Config, split: Split, reader: Reader) -> None:
-        super().__init__(config, split, reader)
+    def __init__(self, config: Config, split: Split, reader: Reader, epochs: DatasetEpochs) -> None:
+        super().__init__(config, split, reader, epochs)
         # The feed sets this to what gives the current epoch's job at an index.
         self.job_at: Callable[[int], KeyJob | None] | None = None
 

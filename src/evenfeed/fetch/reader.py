@@ -66,6 +66,14 @@ class Reader:
         """A dataset that a sampler indexes need not have one."""
         return len(self) if isinstance(self.dataset, Sized) else None
 
+    @property
+    def runs_callers_code(self) -> bool:
+        """Whether reading may start threads or open connections, after which a fork is unsafe."""
+        columns = self._backend.columns(self.dataset) if self.has_columns else (self.dataset,)
+        kinds: set[type] = set()
+        _map_columns(lambda column: kinds.add(type(column)), columns)
+        return any(kind.__module__ not in ("builtins", "numpy", "torch") for kind in kinds)
+
     def through(self, renumber: Callable[[Ids], Array]) -> "Reader":
         """A reader for other ids, which `renumber` turns into the keys of this one."""
         return self._with(_renumberings=(renumber, *self._renumberings))
@@ -154,7 +162,7 @@ class Reader:
             # Staging found no memory, which is not the sample's fault.
             raise
         except Exception as error:
-            raise failure("Reading", [int(ids[len(samples)])], error) from error
+            raise failure("Reading", [int(ids[len(samples)])], error, can_skip=True) from error
         return samples
 
     def _read_many(self, ids: Ids) -> Any:
@@ -168,7 +176,7 @@ class Reader:
                 # This raises for the sample at fault, if it is a single one.
                 for row in range(len(ids)):
                     self._read_many(ids[row : row + 1])
-            raise failure("Reading", ids.tolist(), error) from error
+            raise failure("Reading", ids.tolist(), error, can_skip=True) from error
 
 
 def is_sample_list(samples: Any, rows: int) -> bool:
@@ -176,15 +184,17 @@ def is_sample_list(samples: Any, rows: int) -> bool:
     return isinstance(samples, list | tuple) and len(samples) == rows
 
 
-def failure(action: str, ids: list[int], error: Exception) -> SampleError:
+def failure(
+    action: str, ids: list[int], error: Exception, *, can_skip: bool = False
+) -> SampleError:
     shown = ", ".join(map(str, ids[:16])) + (", ..." if len(ids) > 16 else "")
     subject = f"sample {shown}" if len(ids) == 1 else f"samples {shown}"
     message = (
         f"{action} {subject} raised {type(error).__name__}: {error}\n"
         "The loader stays at this batch. Fix the cause and iterate again, or move on with "
-        "set_epoch or seek."
+        "set_epoch."
     )
-    if len(ids) == 1:
+    if can_skip and len(ids) == 1:
         message += ' on_error="skip" would leave the sample out.'
     return SampleError(message, tuple(ids))
 

@@ -1,8 +1,7 @@
 """Makes draws from random generators repeatable, at a cost only to code that draws."""
 
-import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, TypeVar
@@ -10,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from evenfeed.arrays import Ids
-from evenfeed.errors import warn
+from evenfeed.fetch import threads
 from evenfeed.fetch.generators import (
     RandomGenerator,
     draw_from_each,
@@ -18,6 +17,7 @@ from evenfeed.fetch.generators import (
     keeping_global_generators,
     owned_generators,
 )
+from evenfeed.fetch.threads import IN_BACKGROUND, DrawCheck
 from evenfeed.plan.seeds import derive_key, hash_counters
 
 T = TypeVar("T")
@@ -27,6 +27,8 @@ Reseed = Callable[[int], None]
 _ROWS_TO_WATCH = 64
 # Beside a sample that takes this long, seeding every generator costs next to nothing.
 _SLOW_ROW_SECONDS = 0.003
+# A stream or a sampler is called about this often for its first batch, while the trainer waits.
+_CALLS_FOR_FIRST_BATCH = 3
 
 
 class NoSeeding:
@@ -38,8 +40,8 @@ class NoSeeding:
     def run_seeded(self, work: Callable[[], T], *purpose: int | str, owned: bool = False) -> T:
         return work()
 
-    def find_owned(self, owners: dict[str, Any]) -> None:
-        pass
+    def find_owned(self, owners: dict[str, Any]) -> tuple[RandomGenerator, ...]:
+        return ()
 
     def never_watch(self, stage: str) -> None:
         pass
@@ -65,7 +67,8 @@ class Seeding(NoSeeding):
 
     A stage's first rows are watched: all generators are seeded, and those that move are noted.
     After that, only those are seeded. If another one moves later, its batch is made again.
-    `borrowed` generators are the caller's, and are left exactly as they were.
+    `borrowed` generators are the caller's, and are left exactly as they were. Where the trainer
+    may draw at the same time, in another thread, the global ones are not touched at all.
     """
 
     def __init__(self, seed: int, *, borrowed: bool) -> None:
@@ -80,13 +83,18 @@ class Seeding(NoSeeding):
         self._seeded: Iterable[str] = ()
         self._missed_a_draw = False
         self._is_second_try = False
+        self._has_run = False
+        self._leaves_globals = False
+        self._first_batch_check = DrawCheck(IN_BACKGROUND, 1)
+        self._first_calls_check = DrawCheck(IN_BACKGROUND, _CALLS_FOR_FIRST_BATCH)
+        self._late_draw_check = DrawCheck(IN_BACKGROUND)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # What has been found belongs to this process.
         return _new_seeding, (self._seed, self._borrowed)
 
-    def find_owned(self, owners: dict[str, Any]) -> None:
-        """From now on, also seed the generators that these objects hold."""
+    def find_owned(self, owners: dict[str, Any]) -> tuple[RandomGenerator, ...]:
+        """From now on, also seed the generators that these objects hold. Returns those."""
         found = owned_generators(owners)
         # Generators that begin alike draw alike in PyTorch, as for an image and its mask.
         first_with: dict[object, str] = {}
@@ -96,6 +104,7 @@ class Seeding(NoSeeding):
         self._owned = tuple(each._replace(twin=self._twins[each.name]) for each in found)
         self._saved.clear()
         self._latest.clear()
+        return found
 
     def never_watch(self, stage: str) -> None:
         """Seed nothing for this stage until it has drawn."""
@@ -103,6 +112,24 @@ class Seeding(NoSeeding):
 
     def run(self, make: Callable[[], T]) -> T:
         """Call `make`, at most twice."""
+        check = None if threads.is_main() else self._check_for_other_thread()
+        self._has_run = True
+        self._leaves_globals = check is not None
+        if check is None:
+            return self._run(make)
+        with check.watching():
+            return self._run(make)
+
+    def _check_for_other_thread(self) -> DrawCheck | None:
+        """None if this thread may seed the global generators."""
+        if threads.is_background():
+            return self._first_batch_check
+        # A thread that builds a loader may yet be a prefetcher, so it seeds only what needs that.
+        drawn = {name for stage in self._stages.values() for name in stage.drawn}
+        draws = any(generator.name in drawn for generator in global_generators())
+        return None if draws or not self._has_run else self._late_draw_check
+
+    def _run(self, make: Callable[[], T]) -> T:
         self._save()
         self._missed_a_draw = self._is_second_try = False
         try:
@@ -124,10 +151,14 @@ class Seeding(NoSeeding):
 
     def run_seeded(self, work: Callable[[], T], *purpose: int | str, owned: bool = False) -> T:
         """Call `work` exactly once, with the global generators seeded, or with the `owned` too."""
+        self._leaves_globals = threads.is_background()
         self._save()
         try:
-            _seed(self._generators() if owned else global_generators(), *purpose)
-            return work()
+            _seed(self._generators() if owned else self._globals(), *purpose)
+            if not self._leaves_globals:
+                return work()
+            with self._first_calls_check.watching():
+                return work()
         finally:
             self._find_moved()
             self._restore()
@@ -169,7 +200,10 @@ class Seeding(NoSeeding):
         return watch
 
     def _generators(self) -> tuple[RandomGenerator, ...]:
-        return global_generators() + self._owned
+        return self._globals() + self._owned
+
+    def _globals(self) -> tuple[RandomGenerator, ...]:
+        return () if self._leaves_globals else global_generators()
 
     def _save(self) -> None:
         if self._latest and not self._borrowed:
@@ -214,8 +248,12 @@ class PrivateGenerators:
         self._seeds = seeds
         self._purpose = purpose
         self._states: dict[str, Any] = {}
+        self._draw_check = DrawCheck(IN_BACKGROUND, _CALLS_FOR_FIRST_BATCH)
 
     def run(self, work: Callable[[], T]) -> T:
+        if threads.is_background():
+            with self._draw_check.watching():
+                return work()
         generators = global_generators()
         callers = [generator.get_state() for generator in generators]
         for generator in generators:
@@ -260,26 +298,15 @@ class CallersSeeds:
                 _seed([generator], self._draws[generator.name], epoch)
 
 
-class ThreadDrawCheck:
-    """Warns, once, if worker threads draw from a global generator."""
-
-    def __init__(self) -> None:
-        self._warned = False
-
-    @contextlib.contextmanager
-    def while_waiting(self) -> Iterator[None]:
-        """The trainer is blocked in here, so a draw in this time is not the model's."""
-        before = [(g, g.fingerprint()) for g in global_generators()]
-        yield
-        moved = [g.name for g, fingerprint in before if g.fingerprint() != fingerprint]
-        if moved and not self._warned:
-            self._warned = True
-            warn(
-                f"Worker threads draw from the global generator of {' and '.join(moved)}. Threads "
-                "share it, so these batches cannot be repeated or resumed exactly, and a stream "
-                "that shuffles with it loses and repeats samples. Draw from context.rng in a "
-                'transform, or use worker_type="process".'
-            )
+def run_with_seeds(work: Callable[[], object], *purpose: int | str) -> None:
+    """The global generators are seeded for `work`, and are then put back."""
+    if threads.is_background():
+        with DrawCheck(IN_BACKGROUND).watching():
+            work()
+        return
+    with keeping_global_generators():
+        seed_all(*purpose)
+        work()
 
 
 def seed_all(*purpose: int | str) -> None:

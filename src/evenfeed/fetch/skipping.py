@@ -68,7 +68,7 @@ def try_each(
 def none_to_fill_with(errors: list[SampleError], ids: tuple[int, ...] = ()) -> SampleError:
     error = SampleError(
         f"All {len(errors)} samples that were tried failed, so there is none to make filler "
-        f"of, and the data is probably out of reach. {errors[0]}",
+        f"of, and the data is probably out of reach. {first_line(errors[0])}",
         ids,
     )
     error.__cause__ = errors[0].__cause__

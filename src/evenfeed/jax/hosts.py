@@ -22,8 +22,7 @@ class JaxGroup:
 
     def peers(self, ranks: Ranks) -> Peers | None:
         client = distributed.global_state.client
-        # One host has no client, and that of an older JAX cannot count.
-        if not hasattr(client, "key_value_increment"):
+        if client is None:
             return None
         return Peers(_Store(client), Ranks(jax.process_index(), jax.process_count()))
 
@@ -47,28 +46,22 @@ class JaxGroup:
 
 
 class _Store:
-    """As much of PyTorch's store as `ConsistencyCheck` uses. No call waits for another host."""
+    """`KeyValues` in the store of `jax.distributed`, which ends with the job."""
 
     def __init__(self, client: Any) -> None:
         self._client = client
 
     def set(self, key: str, value: str) -> None:
-        self._client.key_value_set(key, value, allow_overwrite=True)
+        self._client.key_value_set(f"evenfeed/{key}", value, allow_overwrite=True)
 
-    def get(self, key: str) -> bytes:
-        return bytes(self._client.key_value_try_get_bytes(key))
+    def get(self, key: str) -> str | None:
+        try:
+            return str(self._client.key_value_try_get(f"evenfeed/{key}"))
+        except RuntimeError:
+            return None
 
-    def add(self, key: str, amount: int) -> int:
-        return int(self._client.key_value_increment(key, amount))
-
-    def compare_set(self, key: str, _: str, value: str) -> bytes:
+    def setdefault(self, key: str, value: str) -> str:
         # This fails if another host was first.
         with contextlib.suppress(RuntimeError):
-            self._client.key_value_set(key, value)
-        return self.get(key)
-
-    def check(self, keys: list[str]) -> bool:
-        try:
-            return all(map(self.get, keys))
-        except RuntimeError:
-            return False
+            self._client.key_value_set(f"evenfeed/{key}", value)
+        return self.get(key) or value

@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, get_mesh
 
 from evenfeed import checks, tree
 from evenfeed.config import Config
-from evenfeed.distributed.ranks import ALONE, environment_ranks
+from evenfeed.distributed.ranks import ALONE, environment_ranks, scheduler_ranks
 from evenfeed.errors import ConfigError
 from evenfeed.jax.backend import Jax
 from evenfeed.jax.hosts import JaxGroup
@@ -115,7 +115,7 @@ def _among_hosts(config: Config, rows: Rows, data: Any) -> Config:
 
 
 def _require_initialised() -> None:
-    launched = environment_ranks()
+    launched = max(environment_ranks(), scheduler_ranks(), key=lambda ranks: ranks.world_size)
     if launched.world_size > 1 and jax.process_count() == 1:
         raise ConfigError(
             f"The environment says that this is rank {launched.rank} of {launched.world_size}, but "

@@ -9,16 +9,16 @@ on any number of ranks.
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 
 from evenfeed.arrays import Array, Ids, SegmentMap, ceil_div, clamp, segment_of, starts_of
 from evenfeed.plan.batching import Span
-from evenfeed.plan.order import Order, WeightedOrder, cumulative_shares
+from evenfeed.plan.order import Order, WeightedOrder
 from evenfeed.plan.permutation import permute, permute_each
 from evenfeed.plan.seeds import Label, derive_key, digest, hash_counters
 from evenfeed.plan.sharding import RankRows, Sharding, Split
+from evenfeed.plan.weights import CumulativeShares
 
 
 class Lanes(Sharding):
@@ -140,7 +140,7 @@ class WeightedLaneOrder(LaneOrder):
         high = self.lanes.starts(lanes + 1)
         points = low + self.weighted.uniform(epoch, positions) * (high - low)
         # Rounding must not carry a draw into the next lane, whose group may be on another rank.
-        places = np.minimum(self._place(points, "right"), self._place(high, "left"))
+        places = np.minimum(self._first_place(points), self._last_place(high))
         return self._line_to_ids(places)
 
     def draws(self, positions: Ids, ids: Ids) -> Ids:
@@ -148,15 +148,19 @@ class WeightedLaneOrder(LaneOrder):
 
     def _own_ends(self) -> Ids:
         first, last = super()._own_ends()
-        return np.array([self._place(first, "right"), self._place(last + 1, "left")])
+        return np.array([self._first_place(first), self._last_place(last + 1)])
 
-    def _place(self, draws: Array, side: Literal["left", "right"]) -> Ids:
-        """Where on the line the weight of that many draws is used up."""
-        return np.searchsorted(self._cumulative, draws / self.lanes.length, side)
+    def _first_place(self, draws: Array) -> Ids:
+        """The place on the line that has the weight just after that many draws."""
+        return self._cumulative.search(draws / self.lanes.length, inclusive=True)
+
+    def _last_place(self, draws: Array) -> Ids:
+        """The place on the line where the weight of that many draws is used up."""
+        return self._cumulative.search(draws / self.lanes.length, inclusive=False)
 
     @cached_property
-    def _cumulative(self) -> Array:
-        return cumulative_shares(self.weighted.weights[self._line_to_ids(np.arange(self.length))])
+    def _cumulative(self) -> CumulativeShares:
+        return CumulativeShares(self.weighted.weights, self._line_to_ids)
 
 
 def _describe_groups(sizes: Ids) -> str:

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from evenfeed.arrays import Array, Ids
 from evenfeed.errors import ConfigError
 from evenfeed.plan.permutation import permute, permute_within
 from evenfeed.plan.seeds import Label, derive_key, digest, hash_counters, to_uniform
+from evenfeed.plan.weights import CumulativeShares, rank_by_weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,11 @@ class Order(ABC):
     def draws(self, positions: Ids, ids: Ids) -> Ids:
         """What seeds each row's augmentation: its id, unless an epoch may repeat ids."""
         return ids
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether each epoch takes work for every sample, which workers should not repeat."""
+        return False
 
     def by_bucket(self, members: Ids, counts: Ids) -> "Order":
         """This order with its samples sorted into buckets, if the source allows that."""
@@ -67,7 +74,7 @@ class BucketOrder(Order):
     def ids(self, epoch: int, positions: Ids) -> Ids:
         if self.shuffle:
             positions = permute_within(positions, self.counts, self.seed, epoch, Label.BUCKET)
-        return self.members[positions]
+        return self.members[positions].astype(np.int64, copy=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,23 +86,27 @@ class WeightedOrder(Order):
     replacement: bool
     _latest_ranking: dict[int, Ids] = field(default_factory=dict, init=False)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_latest_ranking": {}}
+
     @cached_property
     def name(self) -> str:
         kind = "with" if self.replacement else "without"
         return f"{self.count} weighted draws {kind} replacement ({digest(self.weights)})"
 
+    @property
+    def is_costly(self) -> bool:
+        return not self.replacement
+
     def ids(self, epoch: int, positions: Ids) -> Ids:
         if self.replacement:
-            return np.searchsorted(self._cumulative, self.uniform(epoch, positions), "right")
+            return self._cumulative.search(self.uniform(epoch, positions), inclusive=True)
         ranking = self._latest_ranking.get(epoch)
         if ranking is None:
-            # This is Efraimidis-Spirakis sampling: sort by exponential variates over the weights.
-            candidates = np.flatnonzero(self.weights)
-            keys = -np.log1p(-self.uniform(epoch, candidates)) / self.weights[candidates]
-            ranking = candidates[np.argsort(keys, kind="stable")[: self.count]]
             self._latest_ranking.clear()
+            ranking = rank_by_weight(self.weights, self.count, partial(self.uniform, epoch))
             self._latest_ranking[epoch] = ranking
-        return ranking[positions]
+        return ranking[positions].astype(np.int64)
 
     def draws(self, positions: Ids, ids: Ids) -> Ids:
         return positions
@@ -104,11 +115,5 @@ class WeightedOrder(Order):
         return to_uniform(hash_counters(derive_key(self.seed, epoch, Label.DRAW), counters))
 
     @cached_property
-    def _cumulative(self) -> Array:
-        return cumulative_shares(self.weights)
-
-
-def cumulative_shares(weights: Array) -> Array:
-    """Running sums that end at 1. Scaling first keeps them from overflowing."""
-    sums = np.cumsum(weights / weights.max())
-    return np.asarray(sums / sums[-1])
+    def _cumulative(self) -> CumulativeShares:
+        return CumulativeShares(self.weights)

@@ -50,6 +50,10 @@ class NestedShareOrder(ShareOrder):
     def name(self) -> str:
         return f"{super().name}, each in its own order"
 
+    @property
+    def is_costly(self) -> bool:
+        return self.local.is_costly
+
     def ids(self, epoch: int, positions: Ids) -> Ids:
         local_positions = positions - self.start
         if ((local_positions < 0) | (local_positions >= self.sizes[self.rank])).any():

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from evenfeed import private
 from evenfeed.distributed.ranks import Ranks
 from evenfeed.plan.seeds import derive_key
 
@@ -34,12 +35,31 @@ def can_split(dataset: Any) -> bool:
     return is_hugging_face(dataset) and not _stages(dataset, "Take", "Skip")
 
 
+def has_faulty_state(dataset: Any) -> bool:
+    """Before 5.1, the state of a `.map` or `.filter` can lie past samples that it still holds."""
+    if not is_hugging_face(dataset):
+        return False
+    version = tuple(map(int, sys.modules["datasets"].__version__.split(".")[:2]))
+    return version < (5, 1) and bool(_stages(dataset, "Mapped", "Filtered"))
+
+
 def _stages(dataset: Any, *kinds: str) -> list[Any]:
-    stages = [dataset._ex_iterable] if is_hugging_face(dataset) else []
+    if not is_hugging_face(dataset):
+        return []
+    module = sys.modules["datasets.iterable_dataset"]
+    classes = tuple(_class_of_stage(module, kind) for kind in kinds)
+    stages = [dataset._ex_iterable]
     for stage in stages:
-        stages += getattr(stage, "ex_iterables", [])
-        stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
-    return [s for s in stages if type(s).__name__.removesuffix("ExamplesIterable") in kinds]
+        for member in vars(stage).values():
+            parts = member if isinstance(member, list) else [member]
+            stages += [part for part in parts if isinstance(part, module._BaseExamplesIterable)]
+    return [stage for stage in stages if isinstance(stage, classes)]
+
+
+def _class_of_stage(module: Any, kind: str) -> Any:
+    name = f"{kind}ExamplesIterable"
+    private.require(module, name, "datasets", "split and resume its streams")
+    return getattr(module, name)
 
 
 def share_of(dataset: Any, ranks: Ranks) -> Any:
@@ -55,6 +75,7 @@ def resuming(dataset: Any, workers: Ranks, *, has_state: bool) -> Iterator[None]
     if not (has_state and is_hugging_face(dataset)):
         yield
         return
+    private.require(dataset, "_starting_state_dict", "datasets", "begin the next epoch")
     share_of_worker(dataset, workers)
     try:
         yield

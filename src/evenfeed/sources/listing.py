@@ -14,6 +14,7 @@ import numpy as np
 
 from evenfeed.arrays import Array
 from evenfeed.encoding import has_state
+from evenfeed.errors import StateError
 from evenfeed.fetch.seeding import PrivateGenerators
 from evenfeed.fetch.stream_reader import describe_value
 from evenfeed.plan.seeds import Label, derive_key
@@ -82,6 +83,7 @@ class Listing:
         # If one iteration spans epochs, these are the counts at which the script set each.
         self.epoch_changes: list[tuple[int, int]] = []
         self._sampled = sampled
+        self._seeds = seeds
         self._generators = PrivateGenerators(seeds, epoch, Label.SAMPLER)
         self._keys = Keys()
         # Items before `first` are forgotten. A batch's keys lie between two of the bounds.
@@ -90,10 +92,14 @@ class Listing:
         self._snapshots: dict[int, bytes] = {}
         if not sampled.spans_epochs:
             self._run(lambda: sampled.epochs.set(epoch))
-        self._iterator: Iterator[Any] = self._run(lambda: iter(sampled.sampler))
+        self._iterator: Iterator[Any] | None = self._run(lambda: iter(sampled.sampler))
         # This is asked for once, because some samplers find their length by iterating.
         self.claimed_length = sampled.length()
         self.is_stateful = has_state(sampled.sampler) or has_state(self._iterator)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An iterator cannot be copied, so a copy that needs more items draws them all again."""
+        return {**self.__dict__, "_iterator": None}
 
     # Drawing
 
@@ -102,10 +108,17 @@ class Listing:
         if count > self.count and not self.ended:
             self._note_epoch()
             try:
+                if self._iterator is None:
+                    self._draw_again()
                 self._run(lambda: self._draw(count, most_keys))
             except Exception as error:
                 self.error = error
                 self.ended = True
+            except BaseException:
+                # Ctrl-C ends a generator for good, which would look like the end of the epoch.
+                self._iterator = None
+                self.ended = False
+                raise
             if self.is_stateful:
                 self._snapshots[self.count] = pickle.dumps(self.state())
         return min(count, self.count)
@@ -119,6 +132,19 @@ class Listing:
             if epoch is not None and stop <= count:
                 self._sampled.epochs.set(epoch)
 
+    def _draw_again(self) -> None:
+        again = Listing(self._sampled, self.epoch, self._seeds)
+        again.skip_to(self.count, self.epoch_changes)
+        start = max(self.first, again.first)
+        if again.count < self.count or again.digest(start, self.count) != self.digest(
+            start, self.count
+        ):
+            raise StateError(
+                "The loader was copied or interrupted in the middle of its sampler, which now "
+                "gives other keys. Go on from a saved state_dict, or with set_epoch."
+            )
+        vars(self).update(vars(again))
+
     def _run(self, work: Any) -> Any:
         outer = is_listing.set(True)
         try:
@@ -128,6 +154,7 @@ class Listing:
             is_listing.reset(outer)
 
     def _draw(self, count: int, most_keys: int | None) -> None:
+        assert self._iterator is not None
         while self.count < count and not self.ended:
             wanted = min(count - self.count, _CHUNK)
             if most_keys is not None and self._sampled.yields_batches:

@@ -1,5 +1,6 @@
 """A dataset that the caller has split already."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -7,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from evenfeed import checks
-from evenfeed.distributed.group import group_store, store_key
 from evenfeed.distributed.ranks import Ranks
+from evenfeed.distributed.store import group_store
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.backend import Backend
 from evenfeed.fetch.reader import Reader
@@ -109,7 +110,7 @@ class Presplit(Source, Wrapper):
     def _offer_size(self, ranks: Ranks) -> None:
         store = group_store() if self.sizes is None and ranks.world_size > 1 else None
         if store is not None:
-            store.set(self._key(*ranks), str(len(self)))
+            store.offer(self._key(*ranks), str(len(self)))
 
     def _exchange_sizes(self, ranks: Ranks) -> tuple[int, ...]:
         if ranks.world_size == 1:
@@ -122,15 +123,17 @@ class Presplit(Source, Wrapper):
             )
         self._offer_size(ranks)
         keys = [self._key(rank, ranks.world_size) for rank in range(ranks.world_size)]
-        try:
-            store.wait(keys)
-        except RuntimeError as error:
+        sizes = None
+        # The store raises if its host has finished.
+        with contextlib.suppress(RuntimeError):
+            sizes = store.take(keys)
+        if sizes is None:
             raise ConfigError(
                 "Not every rank told the length of its share before the process group's timeout. "
                 "Build each Presplit and its loader on all ranks, in one order, or pass "
                 "sizes=[...]."
-            ) from error
-        return tuple(int(store.get(key)) for key in keys)
+            )
+        return tuple(map(int, sizes))
 
     def _key(self, rank: int, world_size: int) -> str:
-        return store_key("presplit", self._exchange, world_size, rank)
+        return f"presplit/{self._exchange}/{world_size}/{rank}"

@@ -15,6 +15,7 @@ from evenfeed.encoding import has_state
 from evenfeed.errors import ConfigError, warn
 from evenfeed.fetch.generators import keeping_global_generators
 from evenfeed.fetch.stream_reader import OpenStream
+from evenfeed.fetch.threads import is_background
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.sources import hugging_face
 from evenfeed.sources.base import Source, Wrapper
@@ -260,7 +261,7 @@ def _open_at(dataset: Any, state: Any) -> OpenStream:
 
 def _load(stateful: Any, state: Any) -> None:
     # A state may hold the global generators, but the loader seeds those itself.
-    with keeping_global_generators():
+    with contextlib.nullcontext() if is_background() else keeping_global_generators():
         stateful.load_state_dict(copy.deepcopy(state))
 
 
@@ -272,7 +273,8 @@ def _state_before_opening(dataset: Any) -> tuple[Any, Any] | None:
 
 
 def _state_of(dataset: Any, iterator: Any = None) -> tuple[Any, Any] | None:
-    dataset_state = dataset.state_dict() if has_state(dataset) else None
+    has_usable_state = has_state(dataset) and not hugging_face.has_faulty_state(dataset)
+    dataset_state = dataset.state_dict() if has_usable_state else None
     has_own_state = iterator is not dataset and has_state(iterator)
     iterator_state = iterator.state_dict() if has_own_state else None
     if dataset_state is None and iterator_state is None:

@@ -35,15 +35,15 @@ class Weighted(Source, Wrapper):
         self.num_samples = checks.integer("num_samples", num_samples, 1)
         self.replacement = checks.flag("replacement", replacement)
         try:
-            self._weights = np.asarray(weights, np.float64).copy()
+            self._weights = np.asarray(weights).astype(np.float64)
         except (TypeError, ValueError, RuntimeError) as error:
             raise ConfigError(
                 f"weights must be numbers on the CPU, one a sample: {error}"
             ) from error
         if self.weights.ndim != 1:
             raise ConfigError(f"weights must be one number a sample, not {self.weights.shape}.")
-        bad = np.flatnonzero(~(np.isfinite(self.weights) & (self.weights >= 0)))
-        if bad.size:
+        if not 0 <= self.weights.min(initial=0) <= self.weights.max(initial=0) < np.inf:
+            bad = np.flatnonzero(~(np.isfinite(self.weights) & (self.weights >= 0)))
             raise ConfigError(
                 f"weights[{bad[0]}] is {self.weights[bad[0]]}. It must be finite and at least 0."
             )
@@ -88,4 +88,7 @@ class Weighted(Source, Wrapper):
         return layout
 
     def open(self, order: Order, backend: Backend) -> Reader:
+        if isinstance(order, WeightedOrder) and order.replacement:
+            # The first draw builds a table. Workers start after this, and so share it.
+            order.ids(0, np.zeros(1, np.int64))
         return as_source(self.dataset).open(order, backend)

@@ -8,7 +8,6 @@ import dataclasses
 import math
 from abc import ABC
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,14 @@ from evenfeed.engine.base import MemoryHook
 from evenfeed.engine.transfer import Transfer
 from evenfeed.fetch.backend import PLAIN_ARRAYS, Backend, Worker, set_torch_worker_info
 from evenfeed.fetch.collate import LARGE, Staged, collate_fields, collate_staged, stack_alike
-from evenfeed.torch.device import BlockingTransfer, CudaTransfer, is_plain, lock_pages
+from evenfeed.torch.device import (
+    BlockingTransfer,
+    CudaTransfer,
+    PageLocker,
+    PinningTransfer,
+    is_plain,
+    refuse_xla,
+)
 
 _RULES: dict[Any, Callable[..., Any]] = torch_collate.default_collate_fn_map
 _BYTE = np.dtype(np.uint8)
@@ -45,6 +51,7 @@ class Torch(Backend):
     group: Group = Backend.group
 
     def __post_init__(self) -> None:
+        refuse_xla(self.device)
         self.sets_up_workers = self.worker_init_fn is not None
 
     # Collation
@@ -128,16 +135,16 @@ class Torch(Backend):
         if gpu := self._gpu():
             return CudaTransfer(gpu)
         if self.device is not None:
-            return BlockingTransfer("to", self.device)
+            return BlockingTransfer(self.device)
         # This is PyTorch's own pinned memory, not a locked slot. The caller's asynchronous copy
         # may outlive its last view of the batch, and only PyTorch's allocator waits for that.
         if self.pin_memory and torch.cuda.is_available():
-            return BlockingTransfer("pin_memory")
+            return PinningTransfer()
         return None
 
     def memory_hook(self) -> MemoryHook | None:
         gpu = self._gpu()
-        return None if gpu is None else partial(lock_pages, gpu)
+        return None if gpu is None else PageLocker(gpu)
 
     def on_host(self) -> Backend:
         return Torch(self.worker_init_fn)

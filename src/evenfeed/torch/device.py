@@ -1,10 +1,13 @@
 """Takes batches of tensors to a device, or to pinned memory."""
 
+import contextlib
 import operator
 import os
 import weakref
 from collections import deque
 from collections.abc import Callable, MutableMapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,7 +15,7 @@ import torch
 from evenfeed import tree
 from evenfeed.arrays import Array
 from evenfeed.engine.transfer import Transfer
-from evenfeed.errors import ConfigError, WorkerError
+from evenfeed.errors import ConfigError, warn
 
 _COPIES_IN_FLIGHT = 2
 _PORTABLE = 1  # This is cudaHostRegisterPortable, which locks pages for every device.
@@ -31,6 +34,15 @@ def check_device(name: Any) -> torch.device | None:
             'device(s). Check CUDA_VISIBLE_DEVICES, or pass device="cpu".'
         )
     return device
+
+
+def refuse_xla(device: torch.device | None) -> None:
+    if device is not None and device.type == "xla":
+        raise ConfigError(
+            "evenfeed does not deliver batches to torch_xla's devices, which need a mark_step "
+            "after each. Leave out device= (under Accelerate, do not prepare the loader), pass "
+            "rank and world_size, and wrap the loader in torch_xla's MpDeviceLoader."
+        )
 
 
 def is_plain(tensor: Any) -> bool:
@@ -55,14 +67,42 @@ def map_tensors(batch: Any, function: Callable[[Any], Any], method: str) -> Any:
 
 
 class BlockingTransfer(Transfer):
-    """Calls one method on each tensor. The copy is complete when `start` returns."""
+    """The copy is complete when `start` returns."""
 
-    def __init__(self, method: str, *arguments: Any) -> None:
-        self._method = method
-        self._call = operator.methodcaller(method, *arguments)
+    def __init__(self, device: torch.device) -> None:
+        self._move = operator.methodcaller("to", device)
 
     def start(self, batch: Any) -> Any:
-        return map_tensors(batch, self._call, self._method)
+        return map_tensors(batch, self._move, "to")
+
+
+class PinningTransfer(Transfer):
+    """Copies batches into pinned memory in a thread of its own, beside the model's work."""
+
+    stays_on_host = True
+
+    def __init__(self) -> None:
+        self._thread: ThreadPoolExecutor | None = None
+
+    def start(self, batch: Any) -> Future[Any]:
+        if self._thread is None:
+            self._thread = ThreadPoolExecutor(1, "evenfeed-pin", torch.set_num_threads, (1,))
+        # A new thread is on device 0, where pinning would give every rank a CUDA context.
+        device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1  # type: ignore[no-untyped-call]
+        return self._thread.submit(_pin, batch, device)
+
+    def finish(self, started: Future[Any]) -> Any:
+        return started.result()
+
+    def close(self) -> None:
+        if self._thread is not None:
+            self._thread.shutdown(cancel_futures=True)
+            self._thread = None
+
+
+def _pin(batch: Any, device: int) -> Any:
+    with torch.cuda.device(device):
+        return map_tensors(batch, operator.methodcaller("pin_memory"), "pin_memory")
 
 
 class CudaTransfer(Transfer):
@@ -70,8 +110,8 @@ class CudaTransfer(Transfer):
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-        # Each source batch is held until its event, so its slot is not refilled during the copy.
+        self._stream = side_stream(device)
+        # Source tensors are held until their event, so no slot is refilled during a copy.
         self._sources: deque[tuple[Any, Any]] = deque()
         self._pid = os.getpid()
         weakref.finalize(self, _await_copies, self._pid, self._sources).atexit = False
@@ -81,19 +121,24 @@ class CudaTransfer(Transfer):
             len(self._sources) >= _COPIES_IN_FLIGHT or self._sources[0][0].query()
         ):
             _release_oldest(self._sources)
+        # Holding the batch would not do: a mapping's copy may share its contents, and drop these.
+        sources: list[torch.Tensor] = []
         copies: list[torch.Tensor] = []
 
         def move(value: Any) -> Any:
             if is_plain(value):
+                sources.append(value)
                 with torch.cuda.stream(self._stream):
                     copies.append(value.to(self._device, non_blocking=True))
                 return copies[-1]
             # record_stream cannot reach inside this value, so it goes on the caller's stream.
             return value.to(self._device)
 
-        moved = map_tensors(batch, move, "to")
-        done = self._stream.record_event()
-        self._sources.append((done, batch))
+        try:
+            moved = map_tensors(batch, move, "to")
+        finally:
+            done = self._stream.record_event()
+            self._sources.append((done, sources))
         return moved, copies, done
 
     def finish(self, started: Any) -> Any:
@@ -109,6 +154,12 @@ class CudaTransfer(Transfer):
         _await_copies(self._pid, self._sources)
 
 
+@cache
+def side_stream(device: torch.device) -> Any:
+    """There is one for each device, because PyTorch's allocator caches memory by stream."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
 def _await_copies(pid: int, sources: deque[tuple[Any, Any]]) -> None:
     # A forked worker must not touch CUDA.
     while sources and os.getpid() == pid:
@@ -120,19 +171,42 @@ def _release_oldest(sources: deque[tuple[Any, Any]]) -> None:
     sources.popleft()
 
 
-def lock_pages(device: torch.device, memory: Array) -> None:
-    """Page-lock `memory` for as long as it lives, so that copies from it are asynchronous."""
-    runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
-    address = memory.ctypes.data
-    with torch.cuda.device(device):
-        failed = int(runtime.cudaHostRegister(address, memory.nbytes, _PORTABLE))
-    if failed:
-        raise WorkerError(
-            f"CUDA could not page-lock {memory.nbytes:,} bytes for batches (error {failed}). Lower "
-            "prefetch_bytes, or move batches yourself: pin_memory=True in place of device=, and "
-            "under Accelerate device_placement=False."
+class PageLocker:
+    """Page-locks memory for as long as it lives, so that copies from it are asynchronous."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._has_failed = False
+
+    def __call__(self, memory: Array) -> None:
+        if self._has_failed:
+            return
+        runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        address = memory.ctypes.data
+        with torch.cuda.device(self._device):
+            error = int(runtime.cudaHostRegister(address, memory.nbytes, _PORTABLE))
+        if not error:
+            finalizer = weakref.finalize(memory, _unlock_pages, os.getpid(), self._device, address)
+            finalizer.atexit = False
+            return
+        self._has_failed = True
+        _clear_pending_error(runtime, self._device)
+        warn(
+            f"CUDA could not page-lock the memory for batches (error {error}), so they are copied "
+            "from pageable memory, which is slower. Lower prefetch_bytes, or move batches "
+            "yourself: pin_memory=True in place of device=, and under Accelerate "
+            "device_placement=False."
         )
-    weakref.finalize(memory, _unlock_pages, os.getpid(), device, address).atexit = False
+
+
+def _clear_pending_error(runtime: Any, device: torch.device) -> None:
+    """CUDA keeps an error until it is asked for, and the model's next kernel would report it."""
+    if hasattr(runtime, "cudaGetLastError"):
+        runtime.cudaGetLastError()
+        return
+    # PyTorch does not export that function, but calls it after it launches a kernel.
+    with contextlib.suppress(RuntimeError):
+        torch.ones(1, device=device)
 
 
 def _unlock_pages(pid: int, device: torch.device, address: int) -> None:

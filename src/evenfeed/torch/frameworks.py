@@ -1,4 +1,4 @@
-"""Notices that Accelerate or Lightning has taken a loader. Neither is imported or patched.
+"""Notices that Accelerate or Lightning has taken a loader. Neither is patched.
 
 They offer no hook for that, so the one that is calling is found on the stack.
 """
@@ -6,16 +6,58 @@ They offer no hook for that, so the one that is calling is found on the stack.
 import math
 import sys
 from dataclasses import replace
+from functools import cache
+from importlib import import_module
 from typing import Any
 
+from evenfeed import private
 from evenfeed.distributed.group import TorchGroup
 from evenfeed.distributed.ranks import LIGHTNING, Ranks, process_ranks
 from evenfeed.errors import outside_caller
 from evenfeed.handle import Handle
 
 
+def check_caller() -> None:
+    """Raise if the framework that is calling no longer has a name that evenfeed looks for."""
+    frame, _ = outside_caller()
+    package = frame and _package_of(frame)
+    if package == "accelerate":
+        _check_accelerate()
+    elif package in LIGHTNING:
+        _check_lightning(package)
+
+
+@cache
+def _check_accelerate() -> None:
+    cause = ("Accelerate", "split a prepared loader once")
+    accelerator = import_module("accelerate").Accelerator
+    private.require(accelerator, "prepare_data_loader", *cause)
+    private.require_use(accelerator.prepare_data_loader, "_is_accelerate_prepared", *cause)
+    loaders = import_module("accelerate.data_loader")
+    private.require(loaders, "skip_first_batches", *cause)
+    private.require_use(loaders.skip_first_batches, "SkipBatchSampler", *cause)
+
+
+@cache
+def _check_lightning(package: str) -> None:
+    cause = ("Lightning", "keep a loader's arguments and position")
+    fabric = "lightning.fabric" if package == "lightning" else "lightning_fabric"
+    private.require(import_module(f"{fabric}.wrappers"), "_FabricDataLoader", *cause)
+    data = import_module(f"{fabric}.utilities.data")
+    uses = {
+        "_get_dataloader_init_args_and_kwargs": "__pl_saved_kwargs",
+        "_reinstantiate_wrapped_cls": "__pl_attrs_record",
+    }
+    for function, name in uses.items():
+        private.require(data, function, *cause)
+        private.require_use(getattr(data, function), name, *cause)
+    strategy = import_module(f"{fabric}.strategies").DDPStrategy
+    private.require(strategy, "distributed_sampler_kwargs", "Lightning", "find the ranks")
+
+
 def calling_accelerator() -> Any:
     """The accelerator whose `prepare` is asking the loader something, if one is."""
+    check_caller()
     frame, _ = outside_caller()
     if frame is None or frame.f_code.co_qualname != "Accelerator.prepare_data_loader":
         return None
@@ -72,6 +114,7 @@ def follow_lightning(handle: Handle) -> None:
     trainer = _calling_trainer()
     if trainer is None:
         return
+    check_caller()
     config = handle.config
     given = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
     everyone = process_ranks()

@@ -57,6 +57,8 @@ class FrameworkHooks(Loader):
     def __getattr__(self, name: str) -> Any:
         if self._attached is not None and name in self._attached.ATTRIBUTES:
             return getattr(self._attached, name)
+        # A framework that has renamed one of the members above asks for its new name here.
+        frameworks.check_caller()
         # This raises the usual error, or that of a property which has failed.
         return object.__getattribute__(self, name)
 

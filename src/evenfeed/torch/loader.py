@@ -1,10 +1,11 @@
 """`Loader` as a subclass of PyTorch's `DataLoader`, with its arguments and attributes."""
 
+import copy
 import operator
 from collections.abc import Callable
 from dataclasses import replace
 from multiprocessing.context import BaseContext
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch.utils import data
@@ -355,6 +356,16 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
     def __bool__(self) -> bool:
         """As in PyTorch, an empty loader is false."""
         return not self._feed.config.may_be_empty or operator.length_hint(self, 1) > 0
+
+    def __copy__(self) -> Self:
+        loader = super().__copy__()
+        if self._attached is not None:
+            # The accelerator knows only this loader, and makes the passes of both.
+            vars(loader)["_passes"] = self._passes
+        elif self._sampling.kind is not None:
+            epochs = copy.copy(self._sampling.epochs)
+            vars(loader)["_sampling"] = replace(self._sampling, epochs=epochs)
+        return loader
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from evenfeed import private
 from evenfeed.accelerate.prepared import Prepared
 from evenfeed.checkpoint import save_state
 from evenfeed.errors import ConfigError, warn
@@ -29,6 +30,13 @@ else:
     _Base = object
 
 _GETTERS = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader")
+# If the Trainer lost one of these, its replacement here would never be called.
+_OVERRIDDEN = (
+    "set_initial_training_values",
+    "_init_training_state",
+    "_save_checkpoint",
+    "get_batch_samples",
+)
 
 
 class TrainerMixin(_Base):  # type: ignore[misc]
@@ -53,6 +61,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def __init__(
         self, *args: Any, loader_options: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
+        for name in _OVERRIDDEN:
+            private.require(transformers.Trainer, name, "transformers", "resume and weigh batches")
         self._loader_options = loaders.check_options(loader_options)
         self._train_loader: Prepared | None = None
         self._kept_loaders: dict[str, Prepared] = {}

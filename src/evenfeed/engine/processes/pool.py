@@ -10,12 +10,14 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from evenfeed.engine.base import Activity, Made, Producer, Result, Task, WorkerOptions
-from evenfeed.engine.buffers import lend
-from evenfeed.engine.processes import shared_memory, startup
+from evenfeed.engine.processes import signals, startup
 from evenfeed.engine.processes.crash_policy import CrashPolicy
 from evenfeed.engine.processes.protocol import (
+    FIRST_SLOT,
     NO_TASK,
-    RECORD,
+    REPLY,
+    REQUEST,
+    SPAWN_PAYLOAD,
     STOP,
     Report,
     Request,
@@ -23,22 +25,20 @@ from evenfeed.engine.processes.protocol import (
     WorkerChannels,
 )
 from evenfeed.engine.processes.serialize import deserialize
-from evenfeed.engine.processes.shared_memory import Descriptor, Slot
+from evenfeed.engine.processes.shared_memory import Descriptor, Regions
+from evenfeed.engine.processes.slots import MOST_LENT, Slots
 from evenfeed.engine.processes.worker import work
 from evenfeed.engine.progress import Costs, RetryHints, Stage, read_status
 from evenfeed.errors import WorkerError
 
-# The caller may hold this many slots. Beyond that it gets copies, so workers never run out.
-_SLOTS_TO_LEND = 4
 _SECONDS_TO_EXIT = 1.0
 
 
 class ProcessPool:
     """Each task gets a slot of shared memory, which whichever worker is free fills.
 
-    A slot goes from free to running, then to reported, then to lent. It is free again when the
-    caller drops the last view of its batches. A replacement starts from the trainer, as the first
-    workers did, and redoes the dead worker's task in the same slot.
+    A replacement starts from the trainer, as the first workers did, and redoes the dead worker's
+    task in the same slot.
     """
 
     def __init__(
@@ -49,10 +49,8 @@ class ProcessPool:
         self._costs = costs
         self._owner = os.getpid()
         self._descriptors: list[Descriptor] = []
-        # Many pools each lend fewer slots, because every slot takes file descriptors.
-        self._most_lent = _SLOTS_TO_LEND if options.pools <= _SLOTS_TO_LEND else 2
         try:
-            self._open_channels(most_tasks + self._most_lent)
+            self._open_channels(most_tasks)
         except OSError as error:
             for descriptor in self._descriptors:
                 descriptor.close()
@@ -62,9 +60,6 @@ class ProcessPool:
         self._payload: Any = None
         self._imports_main = False
         self._crash_policy = CrashPolicy(producer)
-        # This is a stack, so spare slots stay untouched and cost no memory.
-        self._free = list(range(len(self._slots)))
-        self._lent: set[int] = set()
         # These three are by serial. A report is its slot, and its start and end there.
         self._running: dict[int, tuple[Task, int]] = {}
         self._reports: dict[int, tuple[int, int, int]] = {}
@@ -74,18 +69,18 @@ class ProcessPool:
     # Tasks
 
     def has_room(self) -> bool:
-        return bool(self._free)
+        return self._slots.has_room()
 
     def submit(self, task: Task) -> None:
-        slot = self._free.pop()
-        self._running[task.serial] = task, slot
+        jobs = pickle.dumps(list(map(self._producer.for_process, task.jobs)))
+        number, slot = self._slots.acquire()
+        self._running[task.serial] = task, number
         self._latest = task.serial
-        jobs_bytes = os.pwrite(self._slots[slot].file.fd, pickle.dumps(task.jobs), 0)
-        request = Request(task.serial, slot, jobs_bytes)
+        request = Request(task.serial, number, slot.region.write(jobs), slot.resident)
         if len(self._processes) < len(self._options.ids):
             self._start(self._options.ids[len(self._processes)], request, RetryHints({}))
         else:
-            os.write(self._requests.fd, RECORD.pack(*request))
+            os.write(self._requests.fd, REQUEST.pack(*request))
 
     def wait(self, seconds: float) -> None:
         events = {fd for fd, _ in self._poll.poll(seconds * 1000)}
@@ -105,16 +100,7 @@ class ProcessPool:
             return Result([], self._failures.pop(task.serial))
         began = time.perf_counter()
         number, start, end = self._reports.pop(task.serial)
-        slot = self._slots[number]
-        if slot.reach(end) and self._options.on_memory is not None:
-            self._options.on_memory(slot.memory)
-        slot.rewind()
-        copies = len(self._lent) >= self._most_lent
-        self._lent.add(number)
-        memory = lend(slot.memory, _give_back, self._lent, self._free, number)
-        if not copies:
-            shared_memory.protect_from_forks(memory)
-
+        memory, may_keep = self._slots.open(number)
         report: Report = pickle.loads(memory[start:end].data)
         result = report.result
         if result.error is not None and report.pickled_cause is not None:
@@ -122,7 +108,9 @@ class ProcessPool:
             with contextlib.suppress(Exception):
                 result.error.__cause__ = pickle.loads(report.pickled_cause)
         try:
-            lists = [deserialize(serialized, memory, copy=copies) for serialized in result.made]
+            lists = [
+                deserialize(serialized, memory, copy=not may_keep) for serialized in result.made
+            ]
         except Exception as error:
             raise WorkerError(
                 f"A worker's batch could not be unpickled: {error}. Return arrays and plain "
@@ -136,18 +124,19 @@ class ProcessPool:
 
     def discard(self) -> None:
         self._table.discard(self._latest)
-        self._free.extend(slot for slot, _, _ in self._reports.values())
-        self._reports.clear()
+        while self._reports:
+            self._slots.release(self._reports.popitem()[1][0])
         self._failures.clear()
 
     def _read_replies(self) -> None:
-        for serial, start, end in RECORD.iter_unpack(os.read(self._replies.fd, RECORD.size << 12)):
+        for serial, start, end in REPLY.iter_unpack(os.read(self._replies.fd, REPLY.size << 12)):
             _, slot = self._running.pop(serial)
+            self._slots.note_filled(slot, end)
             self._crash_policy.forget_task(serial)
             if serial > self._table.discarded():
                 self._reports[serial] = slot, start, end
             else:
-                self._free.append(slot)
+                self._slots.release(slot)
 
     def _activity(self, id: int) -> Activity:
         serial = self._table.request(id).serial
@@ -164,31 +153,42 @@ class ProcessPool:
         # A forked copy of the pool does not own the workers.
         if os.getpid() != self._owner:
             return
-        if patient and self._processes:
-            self.discard()
-            os.write(self._requests.fd, RECORD.pack(*STOP) * len(self._processes))
-        deadline = time.monotonic() + (_SECONDS_TO_EXIT if patient else 0)
+        with signals.deferring_ctrl_c():
+            try:
+                if patient and self._processes:
+                    self._ask_to_stop()
+            finally:
+                self._free_all()
+
+    def _ask_to_stop(self) -> None:
+        self._table.discard(self._latest)
+        os.write(self._requests.fd, REQUEST.pack(*STOP) * len(self._processes))
+        deadline = time.monotonic() + _SECONDS_TO_EXIT
         for process in self._processes.values():
             process.join(max(deadline - time.monotonic(), 0))
+
+    def _free_all(self) -> None:
+        for process in self._processes.values():
             process.kill()
         for id in list(self._processes):
             self._end(id, patience=0)
-        self._payload = None
-        self._slots.clear()
+        self._slots.close()
+        if self._payload is not None:
+            self._payload = None
+            self._channels.regions[SPAWN_PAYLOAD].clear()
         for descriptor in self._descriptors:
             descriptor.close()
 
-    def _open_channels(self, slots: int) -> None:
+    def _open_channels(self, most_tasks: int) -> None:
         opened = self._descriptors
         for _ in range(2):
             opened.extend(map(Descriptor, os.pipe()))
-        opened.extend(shared_memory.shared_file() for _ in range(slots + 2))
-        their_requests, self._requests, self._replies, their_replies = opened[:4]
-        table, self._payload_file, *files = opened[4:]
+        their_requests, self._requests, self._replies, their_replies = opened
         os.set_blocking(self._replies.fd, False)
-        self._channels = WorkerChannels(their_requests, their_replies, table, files)
-        self._slots = [Slot(file) for file in files]
-        self._table = StatusTable(table, self._options.ids)
+        regions = Regions(FIRST_SLOT + most_tasks + MOST_LENT, opened)
+        self._channels = WorkerChannels(their_requests, their_replies, regions)
+        self._slots = Slots(regions, self._options, most_tasks)
+        self._table = StatusTable(regions, self._options.ids)
         self._poll = select.poll()
         self._poll.register(self._replies.fd, select.POLLIN)
 
@@ -203,7 +203,8 @@ class ProcessPool:
             from evenfeed.engine.processes.spawn_payload import SpawnPayload
 
             if self._payload is None:
-                self._payload = SpawnPayload(payload, self._payload_file, runs_main=start.runs_main)
+                region = self._channels.regions[SPAWN_PAYLOAD]
+                self._payload = SpawnPayload(payload, region, runs_main=start.runs_main)
             payload = self._payload
             self._imports_main = start.runs_main
         workers = len(options.ids) * options.pools
@@ -214,20 +215,22 @@ class ProcessPool:
             name=f"{startup.NAME}-{id}",
             daemon=True,
         )
-        try:
-            with shared_memory.forking_a_worker(), startup.spawning(start):
-                process.start()
-        except Exception as error:
-            raise _cannot_start(error) from error
-        self._processes[id] = process
+        with signals.deferring_ctrl_c():
+            try:
+                with startup.starting(start, parent):
+                    process.start()
+            except Exception as error:
+                raise _cannot_start(error) from error
+            self._processes[id] = process
         self._poll.register(process.sentinel, select.POLLIN)
 
     def _end(self, id: int, patience: float) -> int:
         """Returns the worker's exit code, or minus the signal that ended it."""
-        process = self._processes.pop(id)
+        process = self._processes[id]
         process.join(patience)
         process.kill()
         process.join()
+        del self._processes[id]
         code = process.exitcode or 0
         # Closing fails if other code has reaped the process.
         with contextlib.suppress(ValueError):
@@ -261,16 +264,11 @@ class ProcessPool:
         if isinstance(hints, WorkerError):
             # The error is raised when the task's turn comes.
             self._failures[request.serial] = hints
-            self._free.append(self._running.pop(request.serial)[1])
+            self._slots.release(self._running.pop(request.serial)[1])
             hints = RetryHints({})
             request = NO_TASK
         self._costs.replaced += 1
         self._start(id, request, hints)
-
-
-def _give_back(lent: set[int], free: list[int], slot: int) -> None:
-    lent.remove(slot)
-    free.append(slot)
 
 
 def _cannot_start(error: Exception) -> WorkerError:

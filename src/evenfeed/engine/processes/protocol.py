@@ -10,11 +10,15 @@ import struct
 from typing import Any, NamedTuple
 
 from evenfeed.engine.base import Result
-from evenfeed.engine.processes.shared_memory import Descriptor, Slot
+from evenfeed.engine.processes.shared_memory import Descriptor, Regions
 from evenfeed.engine.progress import STATUS_WORDS, Stage
 
-# A request holds a `Request`. A reply holds the serial, and the start and end of the report.
-RECORD = struct.Struct("qqq")
+# These number a pool's regions of shared memory. The slots come last.
+TABLE, SPAWN_PAYLOAD, FIRST_SLOT = range(3)
+
+REQUEST = struct.Struct("qqqq")
+# A reply holds the serial, and the start and end of the report.
+REPLY = struct.Struct("qqq")
 # One cache line per worker avoids false sharing.
 _LINE = 64
 
@@ -23,6 +27,7 @@ class Request(NamedTuple):
     serial: int
     slot: int = 0
     jobs_bytes: int = 0
+    resident_bytes: int = 0
 
 
 NO_TASK = Request(0)
@@ -39,8 +44,7 @@ class Report(NamedTuple):
 class WorkerChannels(NamedTuple):
     requests: Descriptor
     replies: Descriptor
-    table: Descriptor
-    slots: list[Descriptor]
+    regions: Regions
 
 
 class StatusTable:
@@ -49,34 +53,34 @@ class StatusTable:
     It outlives a crash, and so tells which task to redo and which sample to suspect.
     """
 
-    def __init__(self, file: Descriptor, ids: range) -> None:
+    def __init__(self, regions: Regions, ids: range) -> None:
         self._ids = ids
-        self._slot = Slot(file)
-        self._slot.reach(_LINE * (len(ids) + 1))
+        self._memory = regions[TABLE].map(_LINE * (len(ids) + 1)).data
 
     def discarded(self) -> int:
         """The serial up to which tasks are no longer wanted."""
-        return self._slot.memory.data[:8].cast("q")[0]
+        return self._memory[:8].cast("q")[0]
 
     def discard(self, serial: int) -> None:
-        self._slot.memory.data[:8].cast("q")[0] = serial
+        self._memory[:8].cast("q")[0] = serial
 
     def assign(self, worker: int, request: Request) -> None:
         """Give a worker that is about to start its first request."""
-        self._line(worker)[:] = RECORD.pack(*request) + struct.pack("4q", Stage.STARTING, -1, 0, 0)
+        status = struct.pack("4q", Stage.STARTING, -1, 0, 0)
+        self._line(worker)[:] = REQUEST.pack(*request) + status
 
     def receive(self, worker: int, requests: Descriptor) -> None:
         """One system call moves a request from the pipe to here, so no death can lose it."""
-        field = self._line(worker)[: RECORD.size]
+        field = self._line(worker)[: REQUEST.size]
         if not os.readv(requests.fd, [field]):
-            field[:] = RECORD.pack(*STOP)
+            field[:] = REQUEST.pack(*STOP)
 
     def request(self, worker: int) -> Request:
-        return Request(*RECORD.unpack_from(self._line(worker)))
+        return Request(*REQUEST.unpack_from(self._line(worker)))
 
     def status(self, worker: int) -> Any:
-        return self._line(worker)[RECORD.size :].cast("q")
+        return self._line(worker)[REQUEST.size :].cast("q")
 
     def _line(self, worker: int) -> memoryview:
         start = _LINE * (self._ids.index(worker) + 1)
-        return self._slot.memory.data[start : start + RECORD.size + 8 * STATUS_WORDS]
+        return self._memory[start : start + REQUEST.size + 8 * STATUS_WORDS]

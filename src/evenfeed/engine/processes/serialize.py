@@ -30,7 +30,7 @@ class Serializer(pickle.Pickler):
         self._slot = slot
         self._file = io.BytesIO()
         self._spans: list[tuple[int, int]] = []
-        self._tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+        self._tensor: Any = getattr(sys.modules.get("torch"), "Tensor", ())
         super().__init__(self._file, 5, buffer_callback=_is_in_band)
 
     def serialize(self, value: Any) -> Serialized:
@@ -44,7 +44,7 @@ class Serializer(pickle.Pickler):
             self._spans.append((offset, offset + value.nbytes))
             dtype = value.dtype.str if value.dtype.kind in "biufc" else value.dtype
             return np.ndarray, (value.shape, dtype, _PLACEHOLDER)
-        if kind is self._tensor:
+        if issubclass(kind, self._tensor):
             return _reduce_tensor(value)
         if isinstance(value, type | types.FunctionType) and not self.found_by_name(value):
             return self.reduce_code(value)
@@ -89,12 +89,36 @@ def _is_in_band(buffer: pickle.PickleBuffer) -> bool:
 
 
 def _reduce_tensor(tensor: Any) -> Any:
-    """Has a plain CPU tensor travel as an array. Any other is left to PyTorch."""
+    """Has a dense CPU tensor travel as an array. PyTorch would send all of the storage it views."""
     torch = sys.modules["torch"]
-    is_plain = tensor.is_cpu and tensor.layout is torch.strided and not tensor.__dict__
-    if not is_plain or tensor.requires_grad or tensor.is_quantized or tensor.is_nested:
+    kind = type(tensor)
+    # A subclass with a dispatch of its own may have no memory at all.
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return NotImplemented
+    is_dense = tensor.is_cpu and tensor.layout is torch.strided
+    if not is_dense or tensor.is_quantized or tensor.is_nested:
+        return NotImplemented
+    if kind is torch.Tensor and not (tensor.requires_grad or tensor.__dict__):
+        return _reduce_plain(tensor)
 
+    rebuild, arguments, *rest = reduced = tensor.__reduce_ex__(5)
+    has_attributes = rebuild.__name__ == "_rebuild_from_type_v2"
+    if not has_attributes and kind is not torch.Tensor:
+        return reduced
+    plain = torch.Tensor.as_subclass(tensor, torch.Tensor).detach()
+    values = (plain, tensor.requires_grad)
+    if not has_attributes:
+        return _with_gradient, values
+    # PyTorch's own function then restores the class and the attributes.
+    return rebuild, (_with_gradient, arguments[1], values, arguments[3]), *rest
+
+
+def _with_gradient(tensor: Any, requires_grad: bool) -> Any:
+    return tensor.requires_grad_(requires_grad)
+
+
+def _reduce_plain(tensor: Any) -> tuple[Any, ...]:
+    torch = sys.modules["torch"]
     dtype = tensor.dtype
     axes = None
     if not tensor.is_contiguous():

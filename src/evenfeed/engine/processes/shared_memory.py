@@ -1,17 +1,20 @@
-"""Shared memory that batches are written into: nameless files that vanish with their users."""
+"""Shared memory that batches are written into: nameless files that vanish with their users.
 
-import contextlib
+A pool has one large sparse file, cut into **regions** that lie far apart. A region takes memory
+only where it has been written, and all of them together take one file descriptor.
+"""
+
+import ctypes
 import math
 import mmap
 import os
-import select
+import resource
 import sys
 import tempfile
-import threading
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from multiprocessing import reduction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,8 +23,18 @@ from evenfeed.engine.buffers import ALIGNMENT
 from evenfeed.engine.resources import require_memory
 from evenfeed.errors import WorkerError
 
-_FIRST_SIZE = 1 << 16  # This leaves room to report an error even if the slot cannot grow.
-_MADV_POPULATE_WRITE = 23  # Linux has this since 5.14, but the mmap module does not name it.
+_REGION_BYTES = 1 << 40
+_REGIONS_IN_A_FILE = 1 << 12
+_SMALLEST_MAPPING = 1 << 16
+
+# These constants are Linux's.
+_MFD_CLOEXEC = 1
+_PUNCH_HOLE_AND_KEEP_SIZE = 3
+_MADV_POPULATE_WRITE = 23
+
+# conda's Python lacks os.memfd_create, and each of Python's own mappings holds a descriptor.
+libc = ctypes.CDLL(None, use_errno=True)
+libc.mmap.restype = ctypes.c_ssize_t
 
 _descriptors: "weakref.WeakSet[Descriptor]" = weakref.WeakSet()
 _slots: "weakref.WeakSet[Slot]" = weakref.WeakSet()
@@ -48,71 +61,125 @@ def _adopt(duplicate: Any) -> Descriptor:
     return Descriptor(duplicate.detach())
 
 
-def shared_file() -> Descriptor:
-    if hasattr(os, "memfd_create"):
-        # Unlike a file in /dev/shm, it is not limited by that mount's size.
-        file = Descriptor(os.memfd_create("evenfeed"))
-    else:
-        with tempfile.TemporaryFile() as temporary:
-            file = Descriptor(os.dup(temporary.fileno()))
-    os.ftruncate(file.fd, _FIRST_SIZE)
-    return file
+class Region(NamedTuple):
+    file: Descriptor
+    start: int
+    capacity: int
+
+    def map(self, size: int, flags: int = mmap.MAP_SHARED) -> Array:
+        """The first `size` bytes. The mapping is never closed: it goes with its last view."""
+        return np.asarray(_Mapping(self, size, flags))
+
+    def read(self, size: int) -> bytes:
+        return os.pread(self.file.fd, size, self.start)
+
+    def write(self, data: bytes) -> int:
+        return os.pwrite(self.file.fd, data, self.start)
+
+    def clear(self) -> None:
+        """Give the region's pages back to the system, where that is possible."""
+        if sys.platform == "linux":
+            bounds = map(ctypes.c_int64, (self.start, self.capacity))
+            libc.fallocate(self.file.fd, _PUNCH_HOLE_AND_KEEP_SIZE, *bounds)
 
 
-def map_file(file: Descriptor, access: int = mmap.ACCESS_WRITE) -> Array:
-    """The whole file as bytes. The mapping is never closed: it goes with its last view."""
-    return np.frombuffer(mmap.mmap(file.fd, 0, access=access), np.uint8)
+class _Mapping:
+    def __init__(self, region: Region, size: int, flags: int) -> None:
+        length = ctypes.c_size_t(size)
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        start = ctypes.c_int64(region.start)
+        address = libc.mmap(None, length, access, flags, region.file.fd, start)
+        if address == -1:
+            raise _no_memory(size, os.strerror(ctypes.get_errno()))
+        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1"}
+        weakref.finalize(self, libc.munmap, ctypes.c_void_p(address), length).atexit = False
+
+
+class Regions:
+    """A pool's regions by number. There are at least `count` of them."""
+
+    def __init__(self, count: int, opened: list[Descriptor]) -> None:
+        """Each file is added to `opened`, whose owner closes it."""
+        largest_file = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+        self._per_file = _REGIONS_IN_A_FILE
+        self._capacity = _REGION_BYTES
+        if 0 <= largest_file < _REGIONS_IN_A_FILE * _REGION_BYTES:
+            # Under `ulimit -f`, each region gets a file of its own that is as large as allowed.
+            self._per_file = 1
+            self._capacity = min(largest_file, _REGION_BYTES)
+        self.files: list[Descriptor] = []
+        while len(self) < count:
+            file = _nameless_file()
+            opened.append(file)
+            self.files.append(file)
+            os.ftruncate(file.fd, self._per_file * self._capacity)
+
+    def __len__(self) -> int:
+        return len(self.files) * self._per_file
+
+    def __getitem__(self, number: int) -> Region:
+        file, place = divmod(number, self._per_file)
+        return Region(self.files[file], place * self._capacity, self._capacity)
+
+
+def _nameless_file() -> Descriptor:
+    """On Linux it must be in memory, because CUDA cannot page-lock a file on a disk."""
+    # Unlike a file in /dev/shm, a memfd is not limited by that mount's size.
+    fd = libc.memfd_create(b"evenfeed", _MFD_CLOEXEC) if hasattr(libc, "memfd_create") else -1
+    if fd >= 0:
+        return Descriptor(fd)
+    with tempfile.TemporaryFile(dir="/dev/shm" if sys.platform == "linux" else None) as file:
+        return Descriptor(os.dup(file.fileno()))
 
 
 class Slot:
-    """One process's view of a shared file, which holds one task's batches and is then reused.
+    """One process's view of a region, which holds one task's batches and is then reused.
 
     One process at a time fills it from the start. When it must grow, it is mapped again, and
     arrays in the earlier mappings stay valid.
     """
 
-    def __init__(self, file: Descriptor) -> None:
-        self.file = file
+    def __init__(self, region: Region) -> None:
+        self.region = region
         self.used = 0
-        self._prefaulted = 0
+        # This many bytes of the region have memory behind them, as far as this process knows.
+        self.resident = 0
         self.unmap()
         _slots.add(self)
 
     def unmap(self) -> None:
         self.memory: Array = np.empty(0, np.uint8)
         self._mappings: list[tuple[int, Array]] = []
+        self._prefaulted = 0
 
-    def reach(self, end: int) -> bool:
-        """Have `memory` hold at least `end` bytes. Returns whether that took a new mapping."""
+    def reach(self, end: int, headroom: float = 0.25) -> None:
+        """Have `memory` hold at least `end` bytes. Headroom saves mapping it again soon."""
         if end <= len(self.memory):
-            return False
-        try:
-            size = os.fstat(self.file.fd).st_size
-            if size < end:
-                require_memory(end - size)
-                # Pages that are never written cost nothing, unless CUDA locks them, so leave room.
-                os.ftruncate(self.file.fd, end + end // 4)
-            self.memory = map_file(self.file)
-        except OSError as error:
-            raise WorkerError(
-                f"Could not map the {end:,} bytes of shared memory that a batch needs: {error}. "
-                'Raise the limit (see ulimit -a), or use smaller batches or worker_type="thread".'
-            ) from error
+            return
+        if end > self.region.capacity:
+            raise _no_memory(end, f"the limit is {self.region.capacity:,}")
+        size = max(int(end * (1 + headroom)), _SMALLEST_MAPPING)
+        self.memory = self.region.map(min(size, self.region.capacity))
         self._mappings.append((self.memory.ctypes.data, self.memory))
         self._prefaulted = 0
-        return True
 
-    def rewind(self, keep: int = 0) -> None:
+    def rewind(self, keep: int, resident: int) -> None:
         """Start filling the slot again, after its first `keep` bytes."""
         self.used = keep
+        self.resident = resident
+        self._prefaulted = min(self._prefaulted, resident)
         del self._mappings[:-1]
 
     def reserve(self, nbytes: int) -> int:
         """Set `nbytes` aside, and return their offset."""
         offset = ceil_div(self.used, ALIGNMENT) * ALIGNMENT
-        self.reach(offset + nbytes)
-        self.used = offset + nbytes
-        if self.used > self._prefaulted:
+        end = offset + nbytes
+        if end > self.resident:
+            require_memory(end - self.resident)
+        self.reach(end)
+        self.used = end
+        self.resident = max(self.resident, end)
+        if end > self._prefaulted:
             self._prefault(max(self._prefaulted, offset))
         return offset
 
@@ -129,7 +196,7 @@ class Slot:
         return offset
 
     def offset_of(self, array: Array) -> int | None:
-        """Where `array` lies in the file, if it does. It may be a view of an earlier mapping."""
+        """Where `array` lies in the region, if it does. It may be a view of an earlier mapping."""
         address = array.ctypes.data
         for start, memory in self._mappings:
             if start <= address < start + len(memory):
@@ -141,61 +208,23 @@ class Slot:
         self._prefaulted = self.used
         start -= start % mmap.PAGESIZE
         if sys.platform == "linux" and self.used - start >= SMALL:
-            view: Any = self.memory.base
-            with contextlib.suppress(OSError):
-                view.obj.madvise(_MADV_POPULATE_WRITE, start, self.used - start)
+            # Before Linux 5.14 this fails, and the pages are then mapped one by one.
+            address = ctypes.c_void_p(self.memory.ctypes.data + start)
+            libc.madvise(address, ctypes.c_size_t(self.used - start), _MADV_POPULATE_WRITE)
+
+
+def _no_memory(nbytes: int, cause: str) -> WorkerError:
+    return WorkerError(
+        f"Could not map the {nbytes:,} bytes of shared memory that a batch needs: {cause}. "
+        'Raise the limit (see ulimit -a), or use smaller batches or worker_type="thread".'
+    )
 
 
 def disown_all_but(kept: Collection[Descriptor]) -> None:
     """In a forked worker, let go of other pools' memory, so that closing those frees it."""
     for slot in list(_slots):
-        if slot.file not in kept:
+        if slot.region.file not in kept:
             slot.unmap()
     for descriptor in list(_descriptors):
         if descriptor not in kept:
             descriptor.close()
-
-
-# A process that the trainer forks, such as a checkpoint writer, inherits the trainer's batches in
-# memory that stays shared. Their slots must not be refilled while it may read them. So the trainer
-# holds those batches until the child ends, which it learns from a pipe that the child keeps open.
-
-_lent: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
-_held_by_pipe: dict[int, list[Array]] = {}
-_forking = threading.local()
-
-
-def protect_from_forks(memory: Array) -> None:
-    _lent[id(memory)] = memory
-    for pipe in list(_held_by_pipe):
-        poll = select.poll()
-        poll.register(pipe)
-        if poll.poll(0) and _held_by_pipe.pop(pipe, None) is not None:
-            os.close(pipe)
-
-
-@contextlib.contextmanager
-def forking_a_worker() -> Iterator[None]:
-    """A worker reads no batch, and would otherwise hold those of other pools for all its life."""
-    _forking.worker = True
-    try:
-        yield
-    finally:
-        _forking.worker = False
-
-
-def _before_fork() -> None:
-    inherited = [] if getattr(_forking, "worker", False) else list(_lent.values())
-    _forking.pending = (*os.pipe(), inherited) if inherited else None
-
-
-def _after_fork_in_parent() -> None:
-    pending = vars(_forking).pop("pending", None)
-    if pending is not None:
-        own_end, childs_end, inherited = pending
-        _held_by_pipe[own_end] = inherited
-        os.close(childs_end)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent)

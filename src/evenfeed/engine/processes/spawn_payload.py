@@ -12,7 +12,7 @@ import numpy as np
 
 from evenfeed.arrays import Array
 from evenfeed.engine.processes.serialize import Serializer, deserialize
-from evenfeed.engine.processes.shared_memory import Descriptor, Slot, map_file
+from evenfeed.engine.processes.shared_memory import Region, Slot
 
 _Placed = dict[tuple[Any, ...], tuple[Array, int]]
 
@@ -24,9 +24,9 @@ class SpawnPayload:
     shared values that a dataset may hold be pickled. Its arrays are written only once.
     """
 
-    def __init__(self, content: Any, file: Descriptor, *, runs_main: bool) -> None:
+    def __init__(self, content: Any, region: Region, *, runs_main: bool) -> None:
         self._content = content
-        self._slot = Slot(file)
+        self._slot = Slot(region)
         # A notebook's __main__ cannot be imported again.
         self._has_main = runs_main and hasattr(sys.modules["__main__"], "__file__")
         self._placed: _Placed = {}
@@ -37,17 +37,17 @@ class SpawnPayload:
         header = pickle.dumps(serializer.serialize((self._content, serializer.main_classes)))
         # A large write to the start-up pipe would block for ever if the child had died.
         start = self._slot.write(header)
-        return ReceivedPayload, (self._slot.file, start, start + len(header))
+        return ReceivedPayload, (self._slot.region, start, start + len(header))
 
 
 class ReceivedPayload(NamedTuple):
-    file: Descriptor
+    region: Region
     start: int
     end: int
 
     def open(self) -> Any:
         # The mapping is copy-on-write, as memory is after a fork.
-        memory = map_file(self.file, mmap.ACCESS_COPY)
+        memory = self.region.map(self.end, mmap.MAP_PRIVATE)
         serialized = pickle.loads(memory[self.start : self.end].data)
         content, classes = deserialize(serialized, memory, copy=False)
         # Their instances then go back by name, and arrive as instances of the trainer's own.
@@ -72,10 +72,12 @@ class _PayloadSerializer(Serializer, cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if kind in (np.memmap, np.ndarray) and (mapped := _reduce_mapped(value)):
             return mapped
-        is_private_tensor = kind is self._tensor and not _is_shared(value)
-        if kind in self._sharing and not is_private_tensor:
+        is_tensor = issubclass(kind, self._tensor)
+        if is_tensor and not _is_shared(value):
+            return super().reducer_override(value)
+        if kind in self._sharing:
             return self._sharing[kind](value)
-        return super().reducer_override(value)
+        return NotImplemented if is_tensor else super().reducer_override(value)
 
     def reduce_code(self, value: Any) -> Any:
         # Code stays within this pickle, so that what a closure holds is shared like the rest.

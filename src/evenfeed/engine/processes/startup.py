@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.random  # Importing this here spares every forked worker from doing so.
 
+from evenfeed.engine.processes import signals
+
 NAME = "evenfeed"
 # These settings change what a transform computes.
 _JAX_SETTINGS = ("jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable")
@@ -47,29 +49,46 @@ def choose_start(context: Any) -> StartMethod:
         return StartMethod(context, runs_main=True)
     if _jax_has_started():
         # The script's author expected a fork, so it may have no guard. It must then not run again.
-        return StartMethod(multiprocessing.get_context("spawn"), runs_main=_main_has_guard())
+        has_guard = _main_has("if .*__name__.*__main__")
+        return StartMethod(multiprocessing.get_context("spawn"), runs_main=has_guard)
     method = "spawn"
     if sys.platform == "linux":
-        method = multiprocessing.get_start_method(allow_none=True) or "fork"
+        method = _method_set_by_program() or "fork"
     return StartMethod(multiprocessing.get_context(method), runs_main=True)
 
 
-def _main_has_guard() -> bool:
+def _method_set_by_program() -> str | None:
+    method = multiprocessing.get_start_method(allow_none=True)
+    # From 3.14 on, any lock or queue sets this default, and that looks the same as a choice.
+    is_default = method == "forkserver" and sys.version_info >= (3, 14)
+    return None if is_default and not _main_has(".*forkserver") else method
+
+
+def _main_has(pattern: str) -> bool:
     lines = linecache.getlines(getattr(sys.modules["__main__"], "__file__", ""))
-    return any(re.match(r"if .*__name__.*__main__", line) for line in lines)
+    return any(re.match(pattern, line) for line in lines)
 
 
 def _jax_has_started() -> bool:
+    # If JAX keeps its backends elsewhere, spawning is the safe choice.
     bridge = sys.modules.get("jax._src.xla_bridge")
-    return bridge is not None and bool(getattr(bridge, "_backends", True))
+    return "jax" in sys.modules and bool(getattr(bridge, "_backends", True))
 
 
 @contextlib.contextmanager
-def spawning(start: StartMethod) -> Iterator[None]:
-    """Changes what a spawned worker inherits, for the moment in which one is started."""
-    if start.method != "spawn":
+def starting(start: StartMethod, parent: "ParentInfo") -> Iterator[None]:
+    """Changes what a worker inherits, for the moment in which one is started."""
+    with contextlib.ExitStack() as changes:
+        # A fork server would keep the blocked signals, for other libraries' processes too.
+        if start.method != "forkserver":
+            changes.enter_context(signals.blocking(parent.signals))
+        if start.method == "spawn":
+            changes.enter_context(_spawning(start))
         yield
-        return
+
+
+@contextlib.contextmanager
+def _spawning(start: StartMethod) -> Iterator[None]:
     from multiprocessing import spawn
 
     def without_main(name: str) -> dict[str, Any]:
@@ -109,6 +128,7 @@ class ParentInfo(NamedTuple):
     forks: bool
     signals_its_death: bool
     files: list[OpenFile]
+    signals: set[int]
 
 
 def describe_parent(start_method: str) -> ParentInfo:
@@ -118,7 +138,7 @@ def describe_parent(start_method: str) -> ParentInfo:
     in_main_thread = threading.current_thread() is threading.main_thread()
     signals_its_death = is_linux and in_main_thread and start_method != "forkserver"
     files = _read_only_files() if forks and is_linux else []
-    return ParentInfo(os.getpid(), forks, signals_its_death, files)
+    return ParentInfo(os.getpid(), forks, signals_its_death, files, signals.trainers_signals())
 
 
 def _read_only_files() -> list[OpenFile]:
@@ -138,10 +158,7 @@ def _read_only_files() -> list[OpenFile]:
 
 
 def set_up_process(parent: ParentInfo) -> None:
-    # Ctrl-C is for the trainer to handle, and its SIGTERM handler may save a checkpoint.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.set_wakeup_fd(-1)
+    signals.replace_handlers(parent.signals)
     _die_with_parent(parent)
     _keep_freed_memory()
     # Each worker that opened an accelerator would take much of its memory.

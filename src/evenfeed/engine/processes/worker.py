@@ -33,9 +33,9 @@ def work(
     """
     set_up_process(parent)
     if parent.forks:
-        disown_all_but({channels.requests, channels.replies, channels.table, *channels.slots})
-    slots = [Slot(file) for file in channels.slots]
-    table = StatusTable(channels.table, ids)
+        disown_all_but({channels.requests, channels.replies, *channels.regions.files})
+    slots: dict[int, Slot] = {}
+    table = StatusTable(channels.regions, ids)
     progress = Progress(Costs(), table.status(id))
     progress.hints = hints
     runner = TaskRunner(progress, table.discarded)
@@ -43,10 +43,12 @@ def work(
 
     while (request := table.request(id)) != protocol.STOP:
         if request != protocol.NO_TASK:
+            if request.slot not in slots:
+                slots[request.slot] = Slot(channels.regions[request.slot])
             slot = slots[request.slot]
-            slot.rewind(keep=request.jobs_bytes)
+            slot.rewind(request.jobs_bytes, request.resident_bytes)
             try:
-                jobs = pickle.loads(os.pread(slot.file.fd, request.jobs_bytes, 0))
+                jobs = pickle.loads(slot.region.read(request.jobs_bytes))
                 producer = producer or _start(payload, id, workers, jobs[0], progress)
                 result = _run(producer, Task(request.serial, jobs), slot, runner, progress)
             except EvenfeedError as error:
@@ -118,7 +120,7 @@ def _write_report(result: Result, request: Request, slot: Slot) -> bytes:
     try:
         start = slot.write(report)
     except EvenfeedError as no_room:
-        slot.rewind(keep=request.jobs_bytes)
+        slot.rewind(request.jobs_bytes, slot.resident)
         report = pickle.dumps(Report(Result([], no_room), None))
         start = slot.write(report)
-    return protocol.RECORD.pack(request.serial, start, start + len(report))
+    return protocol.REPLY.pack(request.serial, start, start + len(report))
