@@ -1,5 +1,6 @@
 """What each rank of test_gloo.py does."""
 
+import io
 import os
 import warnings
 from datetime import timedelta
@@ -7,6 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler, TensorDataset
+from tqdm import tqdm
 
 from evenfeed import EvenfeedWarning, Loader
 from evenfeed.torch import DataLoader
@@ -86,6 +88,53 @@ def only_one_rank_moves():
     return error_of(lambda: list(loader))
 
 
+def warnings_of(program):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        program()
+    return [str(each.message) for each in caught]
+
+
+def rank_0_makes_extra_passes():
+    def train(*, shuffle=True, sets_epoch=False):
+        loader = DataLoader(range(60), global_batch_size=6, shuffle=shuffle, seed=0)
+        for epoch in range(3):
+            if sets_epoch:
+                loader.set_epoch(epoch)
+            list(loader)
+            if dist.get_rank() == 0 and epoch > 0:
+                list(loader)
+            dist.barrier()
+
+    return {
+        "plain": warnings_of(train),
+        "set_epoch": warnings_of(lambda: train(sets_epoch=True)),
+        "in order": warnings_of(lambda: train(shuffle=False)),
+    }
+
+
+def only_one_rank_grows():
+    data = list(range(60))
+    loader = DataLoader(data, global_batch_size=6, shuffle=True, seed=0)
+    errors = []
+    for _ in range(3):
+        errors.append(error_of(lambda: list(loader)))
+        data += range(6 * (dist.get_rank() == 0))
+        dist.barrier()
+    return errors
+
+
+def only_one_rank_has_a_progress_bar():
+    def train():
+        loader = DataLoader(range(60), global_batch_size=6, shuffle=True, seed=0)
+        for epoch in range(3):
+            loader.set_epoch(epoch + dist.get_rank() * (epoch > 0))
+            for _ in tqdm(loader, file=io.StringIO()) if dist.get_rank() == 0 else loader:
+                pass
+            dist.barrier()
+
+    return warnings_of(train)
+
+
 def one_rank_works_alone():
     alone = None
     if dist.get_rank() == 0:
@@ -142,6 +191,9 @@ def scenarios(world_size):
         global_generators_differ,
         loaders_disagree,
         only_one_rank_moves,
+        rank_0_makes_extra_passes,
+        only_one_rank_grows,
+        only_one_rank_has_a_progress_bar,
         one_rank_works_alone,
         sampler_from_the_group,
         ddp_with_accumulation,
@@ -150,6 +202,8 @@ def scenarios(world_size):
 
 def main():
     warnings.simplefilter("error", EvenfeedWarning)
+    # Each elastic agent counts its own restarts.
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = os.environ["RANK"]
     run_scenarios(scenarios(int(os.environ["WORLD_SIZE"])))
     dist.destroy_process_group()
 

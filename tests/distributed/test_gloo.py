@@ -47,6 +47,24 @@ def test_ranks_at_different_positions_are_told(ranks):
     assert any("Load the state" in (warning or "") for warning in ranks["only_one_rank_moves"])
 
 
+def test_an_extra_pass_on_one_rank_is_told_unless_it_does_no_harm(ranks):
+    results = ranks["rank_0_makes_extra_passes"]
+    told = flat(result["plain"] for result in results)
+    assert told
+    assert all("epoch 3" in text and "call loader.set_epoch(epoch) on all" in text for text in told)
+    assert flat(result["set_epoch"] + result["in order"] for result in results) == []
+
+
+def test_a_dataset_that_grows_on_one_rank_stops_all_ranks(ranks):
+    for first, _, last in ranks["only_one_rank_grows"]:
+        assert first is None
+        assert "disagree on length" in last
+
+
+def test_a_progress_bar_on_one_rank_hides_no_drift(ranks):
+    assert all(ranks["only_one_rank_has_a_progress_bar"])
+
+
 def test_one_rank_may_peek_and_evaluate_alone(ranks):
     alone, together = zip(*ranks["one_rank_works_alone"], strict=True)
     assert alone[0] == list(range(5))

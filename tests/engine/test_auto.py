@@ -1,11 +1,9 @@
 """`num_workers="auto"`, and the resources that it starts from."""
 
-import contextlib
-import functools
 import os
-import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,7 +12,7 @@ from evenfeed import EvenfeedWarning, Loader
 from evenfeed.engine import resources
 from evenfeed.engine.autotune import Tuner
 from evenfeed.torch import DataLoader
-from tests.support import Calls, lists
+from tests.support import Calls, flat, lists
 
 
 def settle(cores, wait_with, gap):
@@ -37,13 +35,14 @@ def test_it_gives_up_workers_that_make_things_slower():
 
 
 @pytest.mark.parametrize("persistent", [True, False])
-def test_workers_take_over_in_mid_epoch_with_the_same_batches(persistent):
+def test_more_workers_take_over_in_mid_epoch_with_the_same_batches(persistent):
     dataset = Calls(300, lambda id: (time.sleep(0.004), [id + np.random.rand(), os.getpid()])[1])
     options = {"shuffle": True, "collate_fn": np.array, "persistent_workers": persistent}
     with Loader(dataset, 4, num_workers="auto", **options) as loader:
         rows = np.concatenate(list(loader))
-    assert rows[0, 1] == os.getpid()
-    assert 0 < len(set(rows[:, 1]) - {os.getpid()}) <= resources.cores_of_rank()
+    assert os.getpid() not in rows[:, 1]
+    assert len(set(rows[-100:, 1])) <= resources.cores_of_rank()
+    assert len(set(rows[:, 1])) > 1 or resources.cores_of_rank() == 1
     expected = Loader(Calls(300, lambda id: id + np.random.rand()), 300, shuffle=True)
     assert [rows[:, 0].tolist()] == lists(expected)
 
@@ -55,14 +54,29 @@ def test_workers_are_not_tried_if_they_would_live_for_less_than_their_start():
     assert tuner.count == 0
 
 
-def test_a_dataset_that_opens_a_connection_or_fails_in_workers_stays_in_the_trainer():
-    with contextlib.ExitStack() as stack:
-        connect = functools.cache(lambda: list(map(stack.enter_context, socket.socketpair())))
-        for sample, match in ((connect, "opened a connection"), (threading.Lock, "trial failed")):
-            dataset = Calls(120, lambda _, sample=sample: time.sleep(0.005) or sample())
-            loader = Loader(dataset, 2, collate_fn=list, num_workers="auto")
-            with pytest.warns(EvenfeedWarning, match=f"stays at 0.*{match}"):
-                assert (len(list(loader)), loader.stats().workers) == (60, 0)
+def test_a_dataset_with_threads_of_its_own_is_not_read_before_the_fork():
+    with ThreadPoolExecutor(2) as pool:
+        dataset = Calls(200, lambda id: pool.submit(time.sleep, 0.004).result(5) or id)
+        with Loader(dataset, 2, num_workers="auto") as loader:
+            assert flat(lists(loader)) == list(range(200))
+            assert loader.stats().workers > 0
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options"),
+    [(np.arange(8), {}), (Calls(8, int), {"worker_type": "thread"})],
+    ids=["array", "threads"],
+)
+def test_it_starts_without_workers_where_no_later_fork_can_suffer(dataset, options):
+    loader = Loader(dataset, 2, num_workers="auto", **options)
+    assert (loader.peek().tolist(), loader.stats().workers) == ([0, 1], 0)
+
+
+def test_a_dataset_that_fails_in_workers_stays_in_the_trainer():
+    dataset = Calls(120, lambda _: time.sleep(0.005) or threading.Lock())
+    loader = Loader(dataset, 2, collate_fn=list, num_workers="auto")
+    with pytest.warns(EvenfeedWarning, match="stays at 0.*trial failed"):
+        assert (len(list(loader)), loader.stats().workers) == (60, 0)
 
 
 def test_what_needs_a_worker_gets_one_from_the_start():

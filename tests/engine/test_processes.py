@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from evenfeed import EvenfeedWarning, Loader, SampleError, WorkerError
+from evenfeed.engine.processes import shared_memory
 from tests.support import Calls, Counter, flat, lists, run_script, take, wait_until
 
 
@@ -184,7 +185,8 @@ def test_a_retry_sees_the_mended_dataset():
 
 
 def test_without_memfd_a_nameless_file_serves(monkeypatch):
-    monkeypatch.delattr(os, "memfd_create")
+    # This is what a kernel or a sandbox without that call answers.
+    monkeypatch.setattr(shared_memory.libc, "memfd_create", lambda *_: -1)
     data = np.random.default_rng(0).random((8, 90_000))
     assert np.array_equal(np.concatenate(list(Loader(data, 2, num_workers=2))), data)
 

@@ -10,6 +10,7 @@ import json
 from torch.utils.data import DistributedSampler, SubsetRandomSampler
 
 from evenfeed.torch import DataLoader
+from tests.fetch.test_epochs import Reshuffled
 from tests.released.golden import FOLDER
 from tests.support import Calls, draws, lists, take
 from tests.torch import samplers
@@ -24,6 +25,7 @@ LOADERS = {
     "batches": lambda: DataLoader(DATASET, batch_sampler=samplers.Ragged(9)),
     "one rank's": lambda: DataLoader(DATASET, 1, sampler=samplers.OfRank(9, 0, 2)),
     "sampler's state": lambda: DataLoader(DATASET, 2, sampler=samplers.KeepsItsPlace(9)),
+    "earlier epochs": lambda: DataLoader(Reshuffled(9), 2),
     "iterable": lambda: DataLoader(RewindsWithState(), 3),
 }
 

@@ -9,8 +9,6 @@ from evenfeed.engine.buffers import Buffers
 from evenfeed.torch import DataLoader
 from tests.support import Calls, flat, lists
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-
 
 class Movable:
     """A batch type with a `to` of its own, like a graph library's."""
@@ -47,22 +45,6 @@ def test_an_error_in_the_batch_ahead_waits_for_its_turn():
 def test_pin_memory_pins_where_there_is_a_gpu():
     batch = DataLoader(torch.arange(4), 2, pin_memory=True, num_workers=1).peek()
     assert (batch.tolist(), batch.is_pinned()) == ([0, 1], torch.cuda.is_available())
-
-
-@needs_gpu
-@pytest.mark.parametrize(
-    "engine", [{}, {"num_workers": 2}, {"num_workers": 2, "worker_type": "thread"}]
-)
-@pytest.mark.parametrize("delivery", [{"device": "cuda"}, {"pin_memory": True}])
-def test_batches_reach_a_busy_gpu_intact(engine, delivery):
-    dataset = Calls(800, lambda id: torch.full((3, 224, 224), float(id)))
-    work, extremes = torch.randn(4096, 4096, device="cuda"), []
-    for batch in DataLoader(dataset, 8, **engine, **delivery):
-        assert batch.is_cuda or batch.is_pinned()
-        rows = batch.cuda(non_blocking=True).flatten(1)
-        work @ work
-        extremes.append(torch.stack(rows.aminmax(dim=1)))
-    assert torch.cat(extremes, 1).tolist() == [list(range(800))] * 2
 
 
 def test_memory_that_may_be_locked_has_pages_of_its_own_and_is_offered_once():

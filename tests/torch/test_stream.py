@@ -133,7 +133,10 @@ def test_a_resume_does_not_replay_the_stream(kind, shuffle, most):
     assert reads.value <= most
 
 
-def test_a_filtered_stream_of_files_resumes_exactly(tmp_path):
+@pytest.mark.filterwarnings("ignore:Before datasets 5.1")
+@pytest.mark.parametrize("version", [datasets.__version__, "5.0.0"], ids=["installed", "faulty"])
+def test_a_filtered_stream_of_files_resumes_exactly(tmp_path, monkeypatch, version):
+    monkeypatch.setattr(datasets, "__version__", version)
     for file in range(4):
         rows = {"x": range(file * 50, file * 50 + 50)}
         datasets.Dataset.from_dict(rows).to_parquet(tmp_path / f"{file}.parquet", batch_size=20)
@@ -156,6 +159,20 @@ def test_a_filtered_stream_of_files_resumes_exactly(tmp_path):
         resumed = build()
         resumed.load_state_dict(run[done - 1][1])
         assert lists(resumed) == [batch for batch, _ in run[done:]]
+
+
+def test_the_states_that_old_datasets_gave_after_a_map_are_replayed_instead(monkeypatch):
+    reads = Counter()
+    loader = make(Stream(streams.hugging_face(99, 3)))
+    batches = iter(loader)
+    take(batches, 9)
+    state, rest = loader.state_dict(), lists(batches)
+    monkeypatch.setattr(datasets, "__version__", "4.8.1.dev0")
+    resumed = make(Stream(streams.hugging_face(99, 3, reads)))
+    resumed.load_state_dict(state)
+    with pytest.warns(EvenfeedWarning, match="9 steps are replayed. Upgrade datasets"):
+        assert lists(resumed) == rest
+    assert reads.value == 99
 
 
 def test_a_stream_with_no_state_is_replayed_with_a_warning_and_a_bar(capsys):
