@@ -140,11 +140,10 @@ def test_another_batch_size_is_taken_with_resize():
 def test_a_dataset_that_changed_in_mid_epoch_goes_on_with_set_epoch():
     data = list(range(8))
     loader = Loader(data, 2)
-    batches = iter(loader)
-    take(batches, 2)
+    loader.seek(2)
     data.extend([8, 9])
-    with pytest.raises(ConfigError, match="move on with set_epoch"):
-        list(batches)
+    with pytest.raises(StateError, match="move on with set_epoch"):
+        list(loader)
     loader.set_epoch(1)
     assert real_rows(loader) == list(range(10))
 
@@ -154,13 +153,13 @@ def test_an_iterator_that_lost_its_place_is_made_again():
     batches = iter(loader)
     take(batches, 1)
     loader.seek(3)
-    with pytest.raises(ConfigError, match=r"Call iter\(loader\) again"):
+    with pytest.raises(StateError, match=r"Call iter\(loader\) again"):
         next(batches)
     assert lists(iter(loader)) == [[6, 7]]
 
 
 def test_repeated_looks_become_one_iterator():
-    loader = Loader(range(80), 2)
+    loader = Loader(range(80), 2, shuffle=True)
     with pytest.warns(EvenfeedWarning, match=r"loader\.forever\(\)"):
-        [next(iter(loader)) for _ in range(5)]
-    assert lists(take(loader.forever(), 2)) == [[0, 1], [2, 3]]
+        [next(iter(loader)) for _ in range(12)]
+    assert sorted(flat(lists(take(loader.forever(), 40)))) == list(range(80))

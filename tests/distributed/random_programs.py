@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 import random
+import types
 import warnings
 
 import numpy as np
@@ -76,7 +77,8 @@ class Run:
         return self.take(number)
 
     def inner(self, number):
-        return None if self.steps is None else self.whole_pass(number)
+        # Only PyTorch's loader lets the outer pass go on afterwards.
+        return self.whole_pass(number) if self.steps and self.kind else None
 
     def copy(self, number):
         copier = [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))][number]
@@ -168,8 +170,14 @@ def perform(seed):
     return {"results": results, "messages": errors + [str(each.message) for each in caught]}
 
 
+def as_own_program(seed):
+    """Loaders are paired by the code that builds them, so a failed run must not share any."""
+    code = perform.__code__.replace(co_qualname=f"program {seed}")
+    return types.FunctionType(code, globals())(seed)
+
+
 def random_programs():
-    return [perform(seed) for seed in SEEDS]
+    return [as_own_program(seed) for seed in SEEDS]
 
 
 def scenarios(world_size):

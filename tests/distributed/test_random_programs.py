@@ -9,7 +9,7 @@ from tests.distributed.launch import launch_forked
 from tests.distributed.random_programs import SEEDS, SIZES, program
 from tests.support import flat
 
-HARMLESS = ("It is replaced", "is taken for a look")
+HARMLESS = ("It is replaced", "is taken for a look", "was left unfinished")
 OF_DRIFT = (
     "Load the state on all ranks",
     "The ranks' loaders disagree",
@@ -61,7 +61,7 @@ def follow(seed, results_of_ranks):
             model.read(steps, model.length)
         if name in ("grow", "grow_and_load"):
             model.length += 1 + number
-        if name == "inner" and model.is_in_pass:
+        if name == "inner" and steps:
             Model(model.length, model.size).read(steps, model.length)
         if name == "save":
             saved = copy.deepcopy(model)

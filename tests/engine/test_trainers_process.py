@@ -228,7 +228,7 @@ def test_a_lock_does_not_make_workers_use_a_fork_server(tmp_path):
 )
 def test_only_a_fork_server_that_was_chosen_is_used(tmp_path, monkeypatch, version, script, method):
     (tmp_path / "main.py").write_text(script)
-    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(tmp_path / "main.py"))
+    monkeypatch.setitem(vars(sys.modules["__main__"]), "__file__", str(tmp_path / "main.py"))
     monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: "forkserver")
     monkeypatch.setattr(sys, "version_info", version)
     monkeypatch.delitem(sys.modules, "jax", raising=False)

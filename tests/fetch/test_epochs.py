@@ -115,7 +115,8 @@ def test_an_edit_that_workers_can_see_arrives_within_the_next_epoch(worker_type)
 
 
 @pytest.mark.parametrize(
-    "wrap", [lambda data: data, lambda data: Weighted(data, np.ones(len(data)), len(data), False)]
+    "wrap",
+    [lambda data: data, lambda x: Weighted(x, np.ones(len(x)), len(x), replacement=False)],
 )
 def test_a_state_from_between_epochs_loads_on_a_grown_dataset(wrap):
     old = Loader(wrap(range(100)), 10, shuffle=True)

@@ -1,4 +1,4 @@
-"""Batches reach JAX's default device, which is the CPU unless `make test-gpu` has asked for CUDA."""
+"""Batches reach JAX's default device, which is the CPU except under `make test-gpu`."""
 
 import importlib.util
 import os

@@ -78,7 +78,7 @@ class Delivery(unittest.TestCase):
         memory = np.ones(1 << 20, np.uint8)
         PageLocker(DEVICE)(memory)
         # CUDA refuses to lock memory twice.
-        with self.assertWarnsRegex(evenfeed.EvenfeedWarning, "pageable"):  # noqa: PT027
+        with self.assertWarnsRegex(evenfeed.EvenfeedWarning, "pageable"):
             PageLocker(DEVICE)(memory)
         assert torch.ones(4, device=DEVICE).sum().item() == 4
 

@@ -90,8 +90,7 @@ class Listing:
         self.first = 0
         self._bounds = array("q", [0])
         self._snapshots: dict[int, bytes] = {}
-        if not sampled.spans_epochs:
-            self._run(lambda: sampled.epochs.set(epoch))
+        self._run(self._set_epoch)
         self._iterator: Iterator[Any] | None = self._run(lambda: iter(sampled.sampler))
         # This is asked for once, because some samplers find their length by iterating.
         self.claimed_length = sampled.length()
@@ -131,6 +130,10 @@ class Listing:
                 self.forget_before(self.count)
             if epoch is not None and stop <= count:
                 self._sampled.epochs.set(epoch)
+
+    def _set_epoch(self) -> None:
+        if not self._sampled.spans_epochs:
+            self._sampled.epochs.set(self.epoch)
 
     def _draw_again(self) -> None:
         again = Listing(self._sampled, self.epoch, self._seeds)

@@ -111,10 +111,11 @@ def batches_skipped_by_caller() -> int | None:
 
 def follow_lightning(handle: Handle) -> None:
     """Take up the data-parallel ranks and the accumulation of a calling Trainer or Fabric."""
+    if is_called_by_lightning():
+        check_caller()
     trainer = _calling_trainer()
     if trainer is None:
         return
-    check_caller()
     config = handle.config
     given = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
     everyone = process_ranks()

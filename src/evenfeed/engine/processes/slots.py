@@ -81,6 +81,8 @@ class Slots:
         memory = self._slots[number].memory
         may_keep = self._may_lend()
         if may_keep and self._on_memory is not None and number not in self._hooked:
+            # The first tasks went out before their size was known, so there may be too many.
+            self._clear_to_limit()
             self._hooked.add(number)
             self._on_memory(memory)
         loan = self._lent[number] = _Loan()
