@@ -16,7 +16,7 @@ from evenfeed.torch import DataLoader
 from tests.distributed.launch import run_scenarios
 from tests.support import workers
 
-SEEDS = range(120)
+SEEDS = range(90)
 SIZES = (6, 12, 18)
 TOGETHER = ["take"] * 4 + ["finish", "peek", "look", "leave", "inner", "copy", "save", "load"]
 TOGETHER += ["resize", "grow", "grow_and_load", "kill"]

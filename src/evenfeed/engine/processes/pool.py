@@ -100,7 +100,9 @@ class ProcessPool:
             return Result([], self._failures.pop(task.serial))
         began = time.perf_counter()
         number, start, end = self._reports.pop(task.serial)
-        memory, may_keep = self._slots.open(number)
+        # A worker that starts later would inherit a lent slot, and hold it for as long as it lives.
+        have_all_started = len(self._processes) == len(self._options.ids)
+        memory, may_keep = self._slots.open(number, may_lend=have_all_started)
         report: Report = pickle.loads(memory[start:end].data)
         result = report.result
         if result.error is not None and report.pickled_cause is not None:

@@ -75,14 +75,12 @@ class Slots:
         self._in_flight.remove(number)
         self._free.append(number)
 
-    def open(self, number: int) -> tuple[Array, bool]:
+    def open(self, number: int, *, may_lend: bool) -> tuple[Array, bool]:
         """The memory of a filled slot, and whether the caller may keep views of it."""
         _forget_ended_children()
         memory = self._slots[number].memory
-        may_keep = self._may_lend()
+        may_keep = may_lend and self._can_spare_slot()
         if may_keep and self._on_memory is not None and number not in self._hooked:
-            # The first tasks went out before their size was known, so there may be too many.
-            self._clear_to_limit()
             self._hooked.add(number)
             self._on_memory(memory)
         loan = self._lent[number] = _Loan()
@@ -105,7 +103,7 @@ class Slots:
     def _fit(self, count: int) -> bool:
         return count * self._largest <= self._limit
 
-    def _may_lend(self) -> bool:
+    def _can_spare_slot(self) -> bool:
         has_spare_region = FIRST_SLOT + len(self._lent) + self._most_tasks < len(self._regions)
         lent = self._count_lent()
         return has_spare_region and lent < MOST_LENT and self._fit(lent + 1 + _FEWEST_FOR_WORKERS)
