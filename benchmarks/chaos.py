@@ -1,6 +1,6 @@
 """Kills nodes and loader workers under examples/elastic.py, and checks that nothing changed.
 
-    python -m benchmarks.chaos --kills 100
+    python -m benchmarks.chaos --kills 100 --kind stream
 
 Two torchrun agents meet in a real elastic rendezvous on loopback. Linux only.
 """
@@ -8,7 +8,6 @@ Two torchrun agents meet in a real elastic rendezvous on loopback. Linux only.
 import argparse
 import contextlib
 import ctypes
-import io
 import math
 import os
 import random
@@ -28,6 +27,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from benchmarks import chaos_rank
+from benchmarks.chaos_rank import CHECKPOINT, UPDATES
 from examples import elastic
 
 PATIENCE = 120  # seconds, for any one thing
@@ -69,16 +70,36 @@ def descendants() -> list[psutil.Process]:
     return living
 
 
+class Tail:
+    """Gives the whole lines that a file has gained since the last call."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._bytes_read = 0
+        path.touch()
+
+    def read(self) -> str:
+        with self.path.open("rb") as file:
+            file.seek(self._bytes_read)
+            lines, newline, _ = file.read().rpartition(b"\n")
+        self._bytes_read += len(lines + newline)
+        return lines.decode()
+
+
 class Cluster:
     """The agents, and what their ranks have printed."""
 
-    def __init__(self, folder: Path, seed: int) -> None:
-        self.checkpoint, self.log = folder / "checkpoint.pt", folder / "log.txt"
-        self.log.touch()
+    def __init__(self, kind: str, folder: Path, seed: int) -> None:
+        self.kind = kind
+        self.folder = folder
+        # A stream resumes only on as many ranks as it had.
+        self.is_elastic = kind != "stream"
+        self.log = Tail(folder / "log.txt")
+        self._printed_updates = Tail(folder / UPDATES)
         self.agents: list[psutil.Popen] = []
         self.updates: list[Update] = []
         self.warnings = 0
-        self._bytes_read, self._random = 0, random.Random(seed)
+        self._random = random.Random(seed)
         # The rendezvous is hosted here, so that either agent may die.
         listener = socket.create_server(("127.0.0.1", 0))
         self._port = listener.getsockname()[1]
@@ -87,12 +108,13 @@ class Cluster:
         )
 
     def start_agent(self) -> None:
-        command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1:2"]
+        command = [sys.executable, "-m", "torch.distributed.run"]
+        command += ["--nnodes=1:2" if self.is_elastic else "--nnodes=2"]
         command += ["--max-restarts=1000", "--rdzv-backend=c10d", f"--rdzv-conf={RENDEZVOUS}"]
         command += [f"--rdzv-endpoint=127.0.0.1:{self._port}", "--local-addr=127.0.0.1"]
-        command += [f"--log-dir={self.log.parent}", elastic.__file__, str(self.checkpoint)]
-        command += [f"--updates={10**9}"]  # so that training outlasts the kills at any speed
-        with self.log.open("ab") as log:
+        command += [f"--log-dir={self.folder}", "-m", chaos_rank.__name__]
+        command += [self.kind, str(self.folder)]
+        with self.log.path.open("ab") as log:
             self.agents.append(psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT))
 
     def kill_worker(self) -> None:
@@ -149,16 +171,12 @@ class Cluster:
             self.read()
 
     def read(self) -> None:
-        with self.log.open("rb") as log:
-            log.seek(self._bytes_read)
-            lines, newline, _ = log.read().rpartition(b"\n")
-        self._bytes_read += len(lines + newline)
-        self.updates += parse(lines.decode())
-        self.warnings += len(re.findall(rb"EvenfeedWarning: Worker .* killed by SIGKILL", lines))
+        self.updates += parse(self._printed_updates.read())
+        self.warnings += len(re.findall("Warning: Worker .* killed by SIGKILL", self.log.read()))
 
 
 def disturb(cluster: Cluster, worker_kills: int, agent_kills: int) -> None:
-    """Goes from two agents to one and back, and spreads the workers' deaths over all stages."""
+    """Loses and regains agents, and spreads the workers' deaths over the stages in between."""
     stages = 2 * agent_kills + 1
     cluster.start_agent()
     for stage in range(stages):
@@ -166,7 +184,8 @@ def disturb(cluster: Cluster, worker_kills: int, agent_kills: int) -> None:
             # torchrun ranks agents by pid, so this takes rank 0, which saves, and rank 1 in turn.
             cluster.agents.sort(key=lambda agent: agent.pid)
             cluster.kill_agent(stage // 2 % 2)
-        else:
+        wanted = 1 if stage % 2 and cluster.is_elastic else 2
+        if len(cluster.agents) < wanted:
             cluster.start_agent()
         cluster.await_training()
         for _ in range(stage, worker_kills, stages):
@@ -176,44 +195,50 @@ def disturb(cluster: Cluster, worker_kills: int, agent_kills: int) -> None:
     cluster.stop()
 
 
-def train_undisturbed(checkpoint: Path, updates: int) -> list[Update]:
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        elastic.train(checkpoint, updates, num_workers=0)
-    dist.destroy_process_group()
-    return parse(output.getvalue())
+def train_undisturbed(cluster: Cluster, updates: int) -> Path:
+    """In one process, unless the batches depend on the ranks and workers, as a stream's do."""
+    ranks, workers = (1, 0) if cluster.is_elastic else (2, 2)
+    folder = cluster.folder / "undisturbed"
+    folder.mkdir()
+
+    def train(rank: int) -> None:
+        torch.set_num_threads(1)
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+        chaos_rank.train(cluster.kind, folder, updates, workers)
+
+    torch.multiprocessing.start_processes(train, nprocs=ranks, start_method="fork")
+    return folder
 
 
 def check(cluster: Cluster, worker_kills: int, agent_kills: int) -> None:
     print(f"Killed {agent_kills} agents and {worker_kills} workers; {cluster.warnings} warnings")
     require(cluster.warnings == worker_kills, "Each killed worker must give one warning.")
 
-    saved = torch.load(cluster.checkpoint)
+    saved = torch.load(cluster.folder / CHECKPOINT)
     updates = saved["loader"]["update"]
-    epochs, steps = divmod(updates, STEPS_PER_EPOCH)
+    epochs = updates // STEPS_PER_EPOCH
     whole, begun = saved["uses"][:epochs], saved["uses"][epochs:]
     require(epochs and (whole == 1).all(), "An epoch missed or repeated a sample.")
     require((begun <= 1).all(), "The last epoch repeated a sample.")
-    require(begun.sum() == steps * elastic.GLOBAL_BATCH_SIZE, "The last epoch missed a sample.")
     print(f"Each of {elastic.SAMPLES} samples was trained on once in each of {epochs} epochs")
 
     trained = [update for update in cluster.updates if update.number < updates]
     surviving = {update.number: update for update in trained}  # a repeat replaces what was lost
     require(len(surviving) == updates, "An update was never trained.")
     sizes = Counter(update.ranks for update in surviving.values())
-    require(sizes[1] and sizes[2], "Updates of both world sizes must survive.")
+    require(len(sizes) == 1 + cluster.is_elastic, "Updates of each world size must survive.")
     print(f"{updates} updates survive, {sizes[1]} on one rank and {sizes[2]} on two")
     require(len(trained) - updates >= agent_kills, "Each killed agent must cost an update.")
     print(f"{len(trained) - updates} updates were lost and done again")
 
     # Training forgets an early wrong batch, so the weights alone would prove too little.
-    reference = cluster.checkpoint.with_name("reference.pt")
-    undisturbed = train_undisturbed(reference, updates)
+    folder = train_undisturbed(cluster, updates)
+    undisturbed = parse((folder / UPDATES).read_text())
+    reference = torch.load(folder / CHECKPOINT)
+    require(saved["uses"].equal(reference["uses"]), "The last epoch missed a sample.")
     gaps = torch.tensor([update.loss - undisturbed[update.number].loss for update in trained])
     weights, expected = (
-        torch.nn.utils.parameters_to_vector(run["model"].values())
-        for run in (saved, torch.load(reference))
+        torch.nn.utils.parameters_to_vector(run["model"].values()) for run in (saved, reference)
     )
     gap, distance = gaps.abs().max(), (weights - expected).norm() / expected.norm()
     print(f"Largest difference from the undisturbed run's losses: {gap:.1e}")
@@ -225,6 +250,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=100, help="of agents and workers together")
     parser.add_argument("--agent-kills", type=int, help="by default, one kill in 25")
+    parser.add_argument("--kind", choices=chaos_rank.KINDS, default="dataset", help="of loader")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     agent_kills = math.ceil(args.kills / 25) if args.agent_kills is None else args.agent_kills
@@ -237,13 +263,12 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up, as after Ctrl-C
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        cluster = Cluster(Path(folder), args.seed)
+        cluster = Cluster(args.kind, Path(folder), args.seed)
         try:
             disturb(cluster, args.kills - agent_kills, agent_kills)
             check(cluster, args.kills - agent_kills, agent_kills)
         except BaseException:
-            lines = cluster.log.read_text().splitlines()
-            print(*[line for line in lines if not parse(line)][-80:], sep="\n", file=sys.stderr)
+            print(*cluster.log.path.read_text().splitlines()[-80:], sep="\n", file=sys.stderr)
             raise
         finally:
             while left := descendants():

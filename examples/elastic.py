@@ -9,7 +9,6 @@ docs/clusters.md explains the command.
 """
 
 import argparse
-import math
 import os
 from pathlib import Path
 
@@ -57,15 +56,7 @@ def save_atomically(contents: dict, path: Path) -> None:
         os.close(folder)
 
 
-def train(checkpoint: Path, updates: int, num_workers: int = 2) -> None:
-    loader = DataLoader(
-        Points(),
-        global_batch_size=GLOBAL_BATCH_SIZE,  # the same steps on any number of ranks
-        shuffle=True,
-        seed=0,
-        num_workers=num_workers,
-        persistent_workers=num_workers > 0,
-    )
+def train(loader: DataLoader, checkpoint: Path, updates: int) -> None:
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(FEATURES, 32), nn.Tanh(), nn.Linear(32, CLASSES))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.003, momentum=0.9)
@@ -79,7 +70,7 @@ def train(checkpoint: Path, updates: int, num_workers: int = 2) -> None:
         uses = saved["uses"]
 
     parallel = DistributedDataParallel(model)  # waits for all ranks, so none loads a newer file
-    for batch, step in loader.steps(epochs=math.ceil(updates / len(loader)) - loader.epoch):
+    for batch, step in loader.steps(epochs=None):  # an epoch has at least one update
         if step.update >= updates:
             break
         logits = parallel(batch["point"])
@@ -99,10 +90,11 @@ def train(checkpoint: Path, updates: int, num_workers: int = 2) -> None:
         if dist.get_rank() == 0:
             place = f"update {step.update} epoch {step.epoch} batch {step.index}"
             print(f"{place} ranks {dist.get_world_size()} loss {loss:.7f}", flush=True)
-            done = step.update + 1
-            if done % UPDATES_PER_CHECKPOINT == 0 or done == updates:
+        done = step.update + 1
+        if done % UPDATES_PER_CHECKPOINT == 0 or done == updates:
+            states = {name: part.state_dict() for name, part in parts.items()}
+            if dist.get_rank() == 0:
                 # One file, so that the model and the position can never be from different updates.
-                states = {name: part.state_dict() for name, part in parts.items()}
                 save_atomically({**states, "uses": uses}, checkpoint)
     loader.close()
 
@@ -113,7 +105,15 @@ def main() -> None:
     parser.add_argument("--updates", type=int, default=10_000)
     args = parser.parse_args()
     dist.init_process_group("gloo")
-    train(args.checkpoint, args.updates)
+    loader = DataLoader(
+        Points(),
+        global_batch_size=GLOBAL_BATCH_SIZE,  # the same steps on any number of ranks
+        shuffle=True,
+        seed=0,
+        num_workers=2,
+        persistent_workers=True,
+    )
+    train(loader, args.checkpoint, args.updates)
     dist.destroy_process_group()
 
 
