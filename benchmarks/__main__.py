@@ -28,6 +28,7 @@ BENCHMARKS = {
     "gpu": "gpu:main",
     "tokens": "tokens:main",
     "startup": "startup:main",
+    "planning": "planning:main",
     "scale": "scale:main",
     "listing": "listing:main",
     "memory": "memory:main",

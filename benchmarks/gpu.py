@@ -1,56 +1,98 @@
-"""602 kB samples all the way to a CUDA device."""
+"""602 kB samples all the way to a CUDA device.
+
+`make test-gpu` installs nothing, so this imports only what evenfeed and PyTorch need.
+"""
 
 import os
-from collections.abc import Iterable, Iterator
-from functools import partial
+import time
+from collections.abc import Callable, Iterable, Iterator
+from statistics import median
 from typing import Any
 
 import torch
+from torch.utils.data import Subset, TensorDataset
 
 import evenfeed.torch
-from benchmarks import peers
-from benchmarks.harness import isolated
-from benchmarks.race import OURS, Setting, Work, print_races
-from benchmarks.samples import Images, has_shape
+from benchmarks.harness import isolated, print_header, print_row, spread
 
-SHAPE, COUNTS = (64, 3, 224, 224), (4, 8, 14)
+ROWS = 64
+SHAPE = (3, 224, 224)
+WORKER_COUNTS = (2, 4, 8, 14)
+ROUNDS = 3
+WARM_UP_SECONDS = 1
+SECONDS = 2
+OURS = "evenfeed, `device`"
 
 
-def arrived(batches: Iterable[Any], device: str) -> Iterator[Any]:
-    """A batch counts once it is on the device."""
+def shuffled(kind: Any, workers: int, **options: Any) -> Iterable[Any]:
+    images = TensorDataset(torch.ones(ROWS, *SHAPE), torch.arange(ROWS))
+    dataset = Subset(images, list(range(ROWS)) * 2000)
+    return kind(dataset, ROWS, True, num_workers=workers, persistent_workers=True, **options)
+
+
+def one_pinned_batch(device: str, _: int) -> Iterable[Any]:
+    return [(torch.ones(ROWS, *SHAPE, pin_memory=device != "cpu"), torch.arange(ROWS))]
+
+
+LOADERS: dict[str, Callable[[str, int], Iterable[Any]]] = {
+    OURS: lambda device, workers: shuffled(evenfeed.torch.DataLoader, workers, device=device),
+    "evenfeed, `pin_memory`": lambda _, workers: shuffled(
+        evenfeed.torch.DataLoader, workers, pin_memory=True
+    ),
+    "PyTorch, `pin_memory`": lambda _, workers: shuffled(
+        torch.utils.data.DataLoader, workers, pin_memory=True
+    ),
+    "Bare pinned copy": one_pinned_batch,
+}
+
+
+def arrivals(batches: Iterable[Any], device: str) -> Iterator[None]:
+    """A batch counts once its last value can be read on the device."""
     while True:
         for batch in batches:
-            moved = {key: value.to(device, non_blocking=True) for key, value in batch.items()}
-            moved["x"][-1, -1, -1, -1].item()
-            yield moved
+            images, _ = (tensor.to(device, non_blocking=True) for tensor in batch)
+            assert images.shape == (ROWS, *SHAPE)
+            assert images[-1, -1, -1, -1].item() == 1
+            yield
 
 
-def ours(device: str, workers: int) -> Iterator[Any]:
-    kind = partial(evenfeed.torch.DataLoader, device=device)
-    return arrived(peers.like_pytorch(kind, Images, SHAPE[0], workers), device)
+def samples_a_second(batches: Iterator[None], seconds: float) -> float:
+    start = time.perf_counter()
+    samples = 0
+    while (elapsed := time.perf_counter() - start) < seconds:
+        next(batches)
+        samples += ROWS
+    return samples / elapsed
 
 
-def pytorch(device: str, workers: int) -> Iterator[Any]:
-    kind = partial(torch.utils.data.DataLoader, pin_memory=True)
-    return arrived(peers.like_pytorch(kind, Images, SHAPE[0], workers), device)
+def measure(name: str, device: str, workers: int) -> float:
+    batches = arrivals(LOADERS[name](device, workers), device)
+    next(batches)
+    samples_a_second(batches, WARM_UP_SECONDS)
+    return samples_a_second(batches, SECONDS)
 
 
-def bare_copy(device: str) -> Iterator[Any]:
-    images = torch.ones(SHAPE, pin_memory=device != "cpu")
-    return arrived([{"x": images, "label": torch.ones(SHAPE[0])}], device)
-
-
-def work(device: str, workers: int) -> Work:
-    loaders = {
-        OURS: peers.by_workers(ours, device, counts=[workers]),
-        "PyTorch, pin_memory": peers.by_workers(pytorch, device, counts=[workers]),
-        "Bare pinned copy": {"1 process": Setting(partial(bare_copy, device))},
-    }
-    return Work(
-        f"602 kB to the GPU, {workers} workers", SHAPE[0], partial(has_shape, SHAPE), loaders
-    )
+def race(device: str, workers: int) -> None:
+    rates: dict[str, list[float]] = {name: [] for name in LOADERS}
+    for _ in range(ROUNDS):
+        for name in LOADERS:
+            rates[name].append(isolated(measure, name, device, workers))
+    print_header(f"602 kB to the GPU, {workers} workers", "Samples/s", "evenfeed over it")
+    for name in LOADERS:
+        ratios = [ours / theirs for ours, theirs in zip(rates[OURS], rates[name], strict=True)]
+        print_row(name, f"{median(rates[name]):,.0f}", "" if name == OURS else spread(ratios))
+    print()
 
 
 def main() -> None:
-    if isolated(torch.cuda.is_available):  # asking here would spoil CUDA for the forks
-        print_races(work("cuda", n) for n in COUNTS if n <= len(os.sched_getaffinity(0)))
+    # Asking in this process would spoil CUDA for the forks.
+    if not isolated(torch.cuda.is_available):
+        return
+    print(f"On one {isolated(torch.cuda.get_device_name)}, with PyTorch {torch.__version__}.\n")
+    cores = len(os.sched_getaffinity(0))
+    for workers in [count for count in WORKER_COUNTS if count <= cores][-3:] or [1]:
+        race("cuda", workers)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,5 @@
 """What the benchmarks share: a fresh process for each measurement, and tables."""
 
-import contextlib
 import json
 import multiprocessing
 import subprocess
@@ -9,8 +8,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 from typing import TypeVar
-
-import psutil
 
 T = TypeVar("T")
 
@@ -25,23 +22,6 @@ def in_new_interpreter(module: str, *arguments: object) -> float:
     """For memory: a fork's pages would be shared with this process, and count only in part."""
     command = [sys.executable, "-m", module, json.dumps(arguments)]
     return float(subprocess.run(command, check=True, capture_output=True).stdout)
-
-
-def total_pss_mib(pid: int | None = None) -> float:
-    """PSS divides a shared page among its users, so it adds up over a process and its workers.
-
-    In a fork, pass the parent's `pid`: else each new fork would seem to add a share of its pages.
-    """
-    root, total = psutil.Process(pid), 0
-    for process in [root, *root.children(recursive=True)]:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            total += process.memory_full_info().pss
-    return total / 2**20
-
-
-def cpu_seconds() -> float:
-    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    return sum(sum(process.cpu_times()[:2]) for process in family)
 
 
 def spread(ratios: Sequence[float]) -> str:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import in_new_interpreter, print_header, print_row, total_pss_mib
+from benchmarks.harness import in_new_interpreter, print_header, print_row
+from benchmarks.usage import total_pss_mib
 
 BATCH_SIZE, WORKERS = 64, 4
 SAMPLES = {"4 kB samples": (1024,), "602 kB samples": (3, 224, 224)}

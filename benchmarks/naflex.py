@@ -13,7 +13,8 @@ from PIL import Image
 from timm.data import create_naflex_loader
 
 from benchmarks import photographs
-from benchmarks.harness import cpu_seconds, isolated, print_header, print_row, spread, total_pss_mib
+from benchmarks.harness import isolated, print_header, print_row, spread
+from benchmarks.usage import cpu_seconds, total_pss_mib
 from evenfeed.vision import naflex_loader
 
 SEQ_LENS, TOKENS = (128, 256, 576, 784, 1024), 16384  # timm's defaults

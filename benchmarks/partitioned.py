@@ -5,7 +5,8 @@ import sys
 
 import numpy as np
 
-from benchmarks.harness import in_new_interpreter, print_header, print_row, total_pss_mib
+from benchmarks.harness import in_new_interpreter, print_header, print_row
+from benchmarks.usage import total_pss_mib
 from evenfeed import Loader, Partitioned
 
 GROUPS, WHOLE_MIB, GLOBAL_BATCH_SIZE, WORKERS = 500, 2048, 256, 2

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from benchmarks.harness import cpu_seconds, print_header, print_row, spread, total_pss_mib
+from benchmarks.harness import print_header, print_row, spread
+from benchmarks.usage import cpu_seconds, total_pss_mib
 
 OURS = "evenfeed"
 ROUNDS = 3

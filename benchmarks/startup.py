@@ -1,9 +1,6 @@
 """The time and memory that it takes to get one rank's first shuffled batch."""
 
-import re
-import time
 from collections.abc import Callable
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -11,6 +8,7 @@ import torch.utils.data
 
 import evenfeed.torch
 from benchmarks.harness import isolated, print_header, print_row
+from benchmarks.usage import seconds_and_peak
 
 RANK, WORLD_SIZE, BATCH_SIZE = 3, 8, 32
 
@@ -36,18 +34,8 @@ def late_state(samples: int) -> Any:
     return loader.state_dict()
 
 
-def status_mib(field: str) -> float:
-    found = re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
-    assert found
-    return int(found[1]) / 1024
-
-
-def first_batch(build: Callable[..., Any], samples: int, state: Any) -> tuple[float, float]:
-    """Milliseconds, and MiB by which the peak of resident memory grew."""
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, start = status_mib("VmRSS"), time.perf_counter()
-    next(iter(build(samples, state)))
-    return (time.perf_counter() - start) * 1000, status_mib("VmHWM") - before
+def first_batch(build: Callable[..., Any], samples: int, state: Any) -> tuple[float, int]:
+    return seconds_and_peak(lambda: next(iter(build(samples, state))))
 
 
 def main() -> None:
@@ -59,5 +47,5 @@ def main() -> None:
     print_header("First batch", "Samples", "Time", "Peak memory added")
     for name, build, power, state, rounds in cases:
         runs = [isolated(first_batch, build, 10**power, state) for _ in range(rounds)]
-        milliseconds, mib = (median(column) for column in zip(*runs, strict=True))
-        print_row(name, f"10^{power}", f"{milliseconds:,.0f} ms", f"{mib:,.0f} MiB")
+        seconds, peak = (median(column) for column in zip(*runs, strict=True))
+        print_row(name, f"10^{power}", f"{seconds * 1000:,.0f} ms", f"{peak / 2**20:,.0f} MiB")

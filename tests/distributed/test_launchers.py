@@ -59,6 +59,7 @@ def test_a_process_that_is_no_task_of_a_step_reads_everything(environment):
 def test_jax_refuses_tasks_that_have_not_joined(environment, tmp_path):
     source = """
         import evenfeed.jax
+        assert len(evenfeed.jax.DataLoader(range(8), batch_size=4)) == 2
         try:
             evenfeed.jax.DataLoader(range(8), global_batch_size=4)
         except evenfeed.ConfigError as error:

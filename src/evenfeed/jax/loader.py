@@ -63,7 +63,7 @@ class DataLoader(Loader):
         backend = Jax(sharding, rows, config.mask_key, pmap=pmap)
 
         if config.ranks is None:
-            _require_initialised()
+            _require_initialised(config)
             config = _among_hosts(config, rows, data)
             on_all_hosts = pmap or all(each.mesh.size == jax.device_count() for each in shardings)
             if on_all_hosts and jax.process_count() > 1:
@@ -114,8 +114,11 @@ def _among_hosts(config: Config, rows: Rows, data: Any) -> Config:
     return replace(config.split_among(ALONE), slices=rows.slices, held=rows.held)
 
 
-def _require_initialised() -> None:
-    launched = max(environment_ranks(), scheduler_ranks(), key=lambda ranks: ranks.world_size)
+def _require_initialised(config: Config) -> None:
+    launched = environment_ranks()
+    # With batch_size alone, the tasks of Slurm or MPI may be separate runs.
+    if launched == ALONE and config.may_split:
+        launched = scheduler_ranks()
     if launched.world_size > 1 and jax.process_count() == 1:
         raise ConfigError(
             f"The environment says that this is rank {launched.rank} of {launched.world_size}, but "
