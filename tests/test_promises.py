@@ -1,6 +1,7 @@
 """Promises 1 to 4, as properties of every source under every batching."""
 
 import json
+import random
 from typing import NamedTuple
 
 import numpy as np
@@ -138,7 +139,7 @@ def test_ranks_are_in_step_and_weights_sum_to_one(source, batching, data):
 
 
 def noisy(id):
-    return [id, np.random.rand()]
+    return [id, np.random.rand(), random.random()]
 
 
 def augment(sample, context):

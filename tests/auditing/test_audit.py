@@ -19,6 +19,7 @@ EXAMPLE = ROOT / "examples/audit_me.py"
 def test_the_command_finds_a_double_split():
     command = [sys.executable, "-m", "evenfeed", "audit", f"{EXAMPLE}:split_twice", "--json"]
     run = subprocess.run(command, capture_output=True, text=True)
+    assert run.stdout, run.stderr
     report = json.loads(run.stdout)
     assert (run.returncode, report["ok"], report["missed"]) == (1, False, 500)
     assert "500 of 1,000 samples are missed" in report["faults"][0]["problem"]

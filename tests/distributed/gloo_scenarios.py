@@ -32,6 +32,8 @@ def built_before_the_group():
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
     dist.init_process_group("gloo")
     del os.environ["WORLD_SIZE"]  # so that only the group can be the source
+    # Each elastic agent counts its own restarts. PyTorch 2.5 needs them equal to make the group.
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = str(rank)
     return {
         "untouched": updates([untouched]),
         "looked_at": updates([looked_at]),
@@ -202,8 +204,6 @@ def scenarios(world_size):
 
 def main():
     warnings.simplefilter("error", EvenfeedWarning)
-    # Each elastic agent counts its own restarts.
-    os.environ["TORCHELASTIC_RESTART_COUNT"] = os.environ["RANK"]
     run_scenarios(scenarios(int(os.environ["WORLD_SIZE"])))
     dist.destroy_process_group()
 

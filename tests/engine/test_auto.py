@@ -11,7 +11,6 @@ import pytest
 from evenfeed import EvenfeedWarning, Loader
 from evenfeed.engine import resources
 from evenfeed.engine.autotune import Tuner
-from evenfeed.torch import DataLoader
 from tests.support import Calls, flat, lists
 
 
@@ -80,6 +79,8 @@ def test_a_dataset_that_fails_in_workers_stays_in_the_trainer():
 
 
 def test_what_needs_a_worker_gets_one_from_the_start():
+    from evenfeed.torch import DataLoader
+
     for options in ({"timeout": 30}, {"worker_init_fn": lambda _: None}):
         loader = DataLoader(Calls(4, lambda _: os.getpid()), 2, num_workers="auto", **options)
         assert loader.peek()[0] != os.getpid()

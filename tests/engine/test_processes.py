@@ -3,6 +3,7 @@ import multiprocessing
 import os
 import re
 import signal
+import sys
 import threading
 import time
 
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 from evenfeed import EvenfeedWarning, Loader, SampleError, WorkerError
-from evenfeed.engine.processes import shared_memory
+from evenfeed.engine.processes import shared_memory, startup
 from tests.support import Calls, Counter, flat, lists, run_script, take, wait_until
 
 
@@ -228,3 +229,33 @@ def test_beside_a_running_jax_workers_start_clean_and_share_arrays(tmp_path):
                 print(sum(m.anonymous for m in maps) < data.nbytes)
     """
     assert run_script(tmp_path, source) == "True\n"
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="the default was fork until then")
+def test_a_lock_does_not_make_workers_use_a_fork_server(tmp_path):
+    source = """
+        import multiprocessing
+        import evenfeed
+
+        lock = multiprocessing.RLock()
+        print(len(list(evenfeed.Loader(range(8), 2, transform=lambda x, _: x, num_workers=2))))
+    """
+    assert run_script(tmp_path, source) == "4\n"
+
+
+@pytest.mark.parametrize(
+    ("version", "script", "method"),
+    [
+        ((3, 14), "lock = RLock()", "fork"),
+        ((3, 14), 'set_start_method("forkserver")', "forkserver"),
+        ((3, 13), "lock = RLock()", "forkserver"),
+    ],
+    ids=["default", "chosen", "older"],
+)
+def test_only_a_fork_server_that_was_chosen_is_used(tmp_path, monkeypatch, version, script, method):
+    (tmp_path / "main.py").write_text(script)
+    monkeypatch.setitem(vars(sys.modules["__main__"]), "__file__", str(tmp_path / "main.py"))
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: "forkserver")
+    monkeypatch.setattr(sys, "version_info", version)
+    monkeypatch.delitem(sys.modules, "jax", raising=False)
+    assert startup.choose_start(None).method == method

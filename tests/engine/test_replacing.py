@@ -46,7 +46,9 @@ def test_a_worker_that_fails_once_is_replaced_with_one_warning(engine, how, tmp_
     loader = Loader(dataset, timeout=1 if "timeout" in how else None, **OPTIONS, **engine)
     with pytest.warns(EvenfeedWarning, match=f"{how}.* reading sample 13 .*replaced") as caught:
         batches = lists(loader)
-    assert (len(caught), loader.stats().replaced_workers) == (1, 1)
+    # From 3.12 on, Python itself warns of each fork beside pytest's threads.
+    ours = [warning for warning in caught if warning.category is EvenfeedWarning]
+    assert (len(ours), loader.stats().replaced_workers) == (1, 1)
     assert batches == lists(Loader(range(40), **OPTIONS))
 
 

@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evenfeed import Buckets, ConfigError, Loader, Partitioned, SampleError, Stream
-from evenfeed.torch import DataLoader
 from tests.engine.engines import every_engine
 from tests.support import Calls, Many, flat, on_ranks, updates, with_masks
 
@@ -67,6 +66,8 @@ def test_a_damaged_file_or_a_whole_batch_of_them(engine, bad, caplog):
 
 
 def test_every_stage_sees_the_mended_batch():
+    from evenfeed.torch import DataLoader
+
     def collate_fn(samples):
         return np.array([sample.pop("id") for sample in samples])
 

@@ -14,7 +14,6 @@ import pytest
 import torch
 
 from evenfeed import EvenfeedWarning, Loader, Stream
-from evenfeed.engine.processes import startup
 from evenfeed.torch import DataLoader
 from tests.support import Calls, flat, lists, run_script, workers
 
@@ -203,33 +202,3 @@ def test_ctrl_c_while_workers_start_or_end_leaks_none(ctrl_c, monkeypatch, momen
         with pytest.raises(KeyboardInterrupt), loader:
             loader.peek()
     assert set(workers()) <= before
-
-
-@pytest.mark.skipif(sys.version_info < (3, 14), reason="the default was fork until then")
-def test_a_lock_does_not_make_workers_use_a_fork_server(tmp_path):
-    source = """
-        import multiprocessing
-        import evenfeed
-
-        lock = multiprocessing.RLock()
-        print(len(list(evenfeed.Loader(range(8), 2, transform=lambda x, _: x, num_workers=2))))
-    """
-    assert run_script(tmp_path, source) == "4\n"
-
-
-@pytest.mark.parametrize(
-    ("version", "script", "method"),
-    [
-        ((3, 14), "lock = RLock()", "fork"),
-        ((3, 14), 'set_start_method("forkserver")', "forkserver"),
-        ((3, 13), "lock = RLock()", "forkserver"),
-    ],
-    ids=["default", "chosen", "older"],
-)
-def test_only_a_fork_server_that_was_chosen_is_used(tmp_path, monkeypatch, version, script, method):
-    (tmp_path / "main.py").write_text(script)
-    monkeypatch.setitem(vars(sys.modules["__main__"]), "__file__", str(tmp_path / "main.py"))
-    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: "forkserver")
-    monkeypatch.setattr(sys, "version_info", version)
-    monkeypatch.delitem(sys.modules, "jax", raising=False)
-    assert startup.choose_start(None).method == method

@@ -112,9 +112,10 @@ class Slots:
         if self._largest < _BYTES_WORTH_CLEARING:
             return
         sizes = sorted(self._recent_sizes)
-        # Within the budget, only a size that hardly any task needs is given up.
+        # While memory is ample, only a size that hardly any task needs is given up.
         usual = sizes[len(sizes) * 15 // 16 - 1]
-        if sum(slot.resident for slot in self._slots.values()) > self._budget:
+        # The tasks in flight may yet grow, so half of the budget is left for that.
+        if sum(slot.resident for slot in self._slots.values()) > self._budget / 2:
             usual = sizes[len(sizes) // 2]
         for number in list(self._free):
             if self._slots[number].resident > 2 * usual + _BYTES_WORTH_CLEARING:

@@ -1,0 +1,28 @@
+"""A plugin for `make test-compat`: skips the tests that need a library that was left out."""
+
+import re
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--without", default="", help="modules that are not installed, with spaces")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return skipped_if_left_out((yield), collector)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return skipped_if_left_out((yield), item)
+
+
+def skipped_if_left_out(report, node):
+    # The text also covers an import that fails in a worker or in a launched rank.
+    missing = re.search(r"No module named '(\w+)", report.longreprtext) if report.failed else None
+    if missing and missing[1] in node.config.getoption("--without").split():
+        report.outcome = "skipped"
+        report.longrepr = (str(node.path), 0, f"needs {missing[1]}")
+    return report
