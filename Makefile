@@ -2,9 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 LEROBOT := .venv-lerobot
 OLDEST := .venv-oldest
-OLDEST_JAX := .venv-oldest-jax
+OLDEST_FRAMEWORKS := .venv-oldest-frameworks
 NEWEST := .venv-newest
-TEST_TOOLS := hypothesis psutil pytest pytest-timeout pytest-xdist
+TEST_TOOLS := hypothesis pandas psutil pytest pytest-timeout pytest-xdist scipy
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 # Compiling all of torch and its friends takes minutes, so modules are compiled when first used.
@@ -37,7 +37,16 @@ test-gpu:
 	JAX_PLATFORMS=cuda $(PYTHON) -m unittest --verbose tests.gpu.test_torch tests.gpu.test_jax
 	$(PYTHON) -m benchmarks.gpu
 
-test-compat: $(OLDEST)/ready $(OLDEST_JAX)/ready $(NEWEST)/ready
+# Each environment lacks some libraries, and skips the tests that need those.
+COMPAT = -m pytest --numprocesses 2 --dist loadgroup -p tests.without $(ARGS) --without
+ONLY_IN_DEV := albumentations monai skimage trl
+OF_VISION := PIL av cv2 matplotlib numba sklearn timm torchvision
+OF_FRAMEWORKS := accelerate jax lightning pytorch_lightning transformers
+
+test-compat: $(OLDEST)/ready $(OLDEST_FRAMEWORKS)/ready $(NEWEST)/ready
+	$(OLDEST)/bin/python $(COMPAT) "$(ONLY_IN_DEV) $(OF_FRAMEWORKS)" -W "ignore:Before datasets 5.1"
+	$(OLDEST_FRAMEWORKS)/bin/python $(COMPAT) "$(ONLY_IN_DEV)" tests/frameworks tests/gpu tests/jax tests/released/test_frameworks.py
+	$(NEWEST)/bin/python $(COMPAT) "$(ONLY_IN_DEV) $(OF_FRAMEWORKS) $(OF_VISION) datasets pyarrow torch"
 
 # make bench ARGS="small large"
 bench: .venv/has-peers
@@ -63,18 +72,20 @@ $(BIN)/python:
 	$(BIN)/python $(INSTALL) --editable ".[$*]"
 	touch $@
 
-# This turns each "name>=version" of pyproject.toml into "name==version".
-OLDEST_PINS = $(shell sed -n '/^.project.$$/,/^.tool/p' pyproject.toml | grep -oE '[a-z-]+>=[0-9.]+' | sed 's/>=/==/')
+# This gives the requirements on the named lines of pyproject.toml, with == for each >=.
+oldest = $(shell grep -E '^($(1)) = ' pyproject.toml | grep -oE '[a-z-]+>=[0-9.]+' | sed 's/>=/==/')
 
 $(OLDEST)/ready: pyproject.toml
 	$(PYTHON) -m venv --clear $(OLDEST)
-	$(OLDEST)/bin/python $(INSTALL) $(filter-out jax==%,$(OLDEST_PINS)) $(TEST_TOOLS) torchdata --editable ".[examples]"
+	$(OLDEST)/bin/python $(INSTALL) $(call oldest,dependencies|torch|datasets|lerobot|vision|naflex|plot) \
+		$(TEST_TOOLS) torchdata --editable ".[examples]"
 	touch $@
 
-# The oldest JAX needs a newer NumPy than the oldest.
-$(OLDEST_JAX)/ready: pyproject.toml
-	$(PYTHON) -m venv --clear $(OLDEST_JAX)
-	$(OLDEST_JAX)/bin/python $(INSTALL) $(filter jax==%,$(OLDEST_PINS)) $(TEST_TOOLS) flax optax orbax-checkpoint --editable .
+# The oldest JAX and transformers need a newer NumPy and PyTorch than the oldest.
+$(OLDEST_FRAMEWORKS)/ready: pyproject.toml
+	$(PYTHON) -m venv --clear $(OLDEST_FRAMEWORKS)
+	$(OLDEST_FRAMEWORKS)/bin/python $(INSTALL) $(call oldest,accelerate|transformers|lightning|jax) \
+		$(TEST_TOOLS) flax optax orbax-checkpoint timm torchdata --editable ".[datasets,examples]"
 	touch $@
 
 $(NEWEST)/ready: pyproject.toml

@@ -103,9 +103,9 @@ class Cluster:
         # The rendezvous is hosted here, so that either agent may die.
         listener = socket.create_server(("127.0.0.1", 0))
         self._port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            "127.0.0.1", self._port, is_master=True, master_listen_fd=listener.detach()
-        )
+        # In PyTorch 2.5, the store that uses libuv cannot take a socket.
+        options = {"master_listen_fd": listener.detach(), "use_libuv": False}
+        self._store = dist.TCPStore("127.0.0.1", self._port, is_master=True, **options)
 
     def start_agent(self) -> None:
         command = [sys.executable, "-m", "torch.distributed.run"]

@@ -1,6 +1,7 @@
 """Turns the state of a caller's dataset or sampler into text and back, without running any code."""
 
 import base64
+import functools
 import importlib
 import io
 import json
@@ -82,10 +83,19 @@ def _from_archive(text: str) -> Any:
     torch = _import_torch()
     # Datasets keep NumPy generators' states here. Nothing that could run code is let in.
     examples: list[Any] = [np.zeros(1), np.int64(0)]
-    allowed = [np.ndarray, np.dtype, *(example.__reduce__()[0] for example in examples)]
+    allowed: list[Any] = [set, np.ndarray, np.dtype]
+    # NumPy 2 has moved these functions, and the state may be from the other version.
+    for module in ("numpy.core.multiarray", "numpy._core.multiarray"):
+        allowed += [_alias(example.__reduce__()[0], module) for example in examples]
     allowed += {type(np.dtype(code)) for code in "?bBhHiIlLqQefdSU"}
     with torch.serialization.safe_globals(allowed):
         return torch.load(io.BytesIO(base64.b64decode(text)), weights_only=True)
+
+
+def _alias(function: Callable[..., Any], module: str) -> Callable[..., Any]:
+    alias = functools.update_wrapper(functools.partial(function), function)
+    alias.__module__ = module
+    return alias
 
 
 def _import_torch() -> Any:

@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from importlib.metadata import version
 from typing import NamedTuple
 
 import numpy as np
@@ -161,7 +162,10 @@ def _options(kind, rank, world_size):
 
 
 _KINDS = ["stateful", "stateful iterator", "shuffles itself", "splits workers", "presplit"]
-_KINDS += ["Hugging Face", "Hugging Face, shuffled", "rich state"]
+_KINDS += ["Hugging Face", "rich state"]
+# The order of shuffled files is that of datasets 5, which wrote the fixtures.
+if int(version("datasets").partition(".")[0]) >= 5:
+    _KINDS += ["Hugging Face, shuffled"]
 RESUMED = [Case(kind, workers) for kind in _KINDS for workers in (0, 2)]
 RESUMED += [Case("micro-batches", 0)]
 CASES = [*RESUMED, Case("worker seed", 2), Case("worker seed, splits workers", 2)]

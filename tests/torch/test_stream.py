@@ -121,6 +121,8 @@ def test_a_resume_from_any_step_is_exact(kind, num_workers, shuffle):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("shuffle", "most"), [(False, 8), (True, 24)])
 def test_a_resume_does_not_replay_the_stream(kind, shuffle, most):
+    if kind == "hugging face":
+        pytest.importorskip("datasets", minversion="5.1")
     reads = Counter()
     loader, resumed = (
         make(KINDS[kind](900), shuffle=shuffle),
@@ -161,16 +163,17 @@ def test_a_filtered_stream_of_files_resumes_exactly(tmp_path, monkeypatch, versi
         assert lists(resumed) == [batch for batch, _ in run[done:]]
 
 
-def test_the_states_that_old_datasets_gave_after_a_map_are_replayed_instead(monkeypatch):
+@pytest.mark.parametrize(("version", "fixed_in"), [("4.8.1.dev0", "5.1"), ("3.5.0", "3.6")])
+def test_the_states_that_old_datasets_gave_are_replayed_instead(monkeypatch, version, fixed_in):
     reads = Counter()
     loader = make(Stream(streams.hugging_face(99, 3)))
     batches = iter(loader)
     take(batches, 9)
     state, rest = loader.state_dict(), lists(batches)
-    monkeypatch.setattr(datasets, "__version__", "4.8.1.dev0")
+    monkeypatch.setattr(datasets, "__version__", version)
     resumed = make(Stream(streams.hugging_face(99, 3, reads)))
     resumed.load_state_dict(state)
-    with pytest.warns(EvenfeedWarning, match="9 steps are replayed. Upgrade datasets"):
+    with pytest.warns(EvenfeedWarning, match=f"{fixed_in}.* 9 steps are replayed. Upgrade"):
         assert lists(resumed) == rest
     assert reads.value == 99
 

@@ -66,17 +66,14 @@ def read(
 
 def without_faulty_states(position: StreamPosition, dataset: Any) -> StreamPosition:
     """A cursor also counts its blocks, so the stream can be replayed to it."""
-    if not hugging_face.has_faulty_state(dataset):
+    if not hugging_face.state_fault(dataset):
         return position
     return position._replace(cursors=tuple(each._replace(state=None) for each in position.cursors))
 
 
 def describe_replay(position: StreamPosition, dataset: Any) -> str:
-    cause = "The stream has no state"
-    remedy = "Give it state_dict and load_state_dict"
-    if hugging_face.is_hugging_face(dataset):
-        cause = "Before datasets 5.1, a stream's state is wrong after .map or .filter"
-        remedy = "Upgrade datasets, or move that work to the loader's transform,"
+    has_no_state = "The stream has no state", "Give it state_dict and load_state_dict"
+    cause, remedy = hugging_face.state_fault(dataset) or has_no_state
     return (
         f"{cause}, so this epoch's first {position.step:,} steps are replayed. {remedy} to resume "
         "at once."

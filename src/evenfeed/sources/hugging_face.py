@@ -35,12 +35,22 @@ def can_split(dataset: Any) -> bool:
     return is_hugging_face(dataset) and not _stages(dataset, "Take", "Skip")
 
 
-def has_faulty_state(dataset: Any) -> bool:
-    """Before 5.1, the state of a `.map` or `.filter` can lie past samples that it still holds."""
+def state_fault(dataset: Any) -> tuple[str, str] | None:
+    """Why the dataset's state can lie past samples that it has not given, and the remedy."""
     if not is_hugging_face(dataset):
-        return False
-    version = tuple(map(int, sys.modules["datasets"].__version__.split(".")[:2]))
-    return version < (5, 1) and bool(_stages(dataset, "Mapped", "Filtered"))
+        return None
+    if _version() < (3, 6):
+        return "Before datasets 3.6, a stream's state is wrong", "Upgrade datasets"
+    if _version() < (5, 1) and _stages(dataset, "Mapped", "Filtered"):
+        return (
+            "Before datasets 5.1, a stream's state is wrong after .map or .filter",
+            "Upgrade datasets, or move that work to the loader's transform,",
+        )
+    return None
+
+
+def _version() -> tuple[int, ...]:
+    return tuple(map(int, sys.modules["datasets"].__version__.split(".")[:2]))
 
 
 def _stages(dataset: Any, *kinds: str) -> list[Any]:
@@ -95,8 +105,6 @@ def share_of_worker(dataset: Any, workers: Ranks) -> Any:
     splits_itself = data is not None and data.get_worker_info() is not None
     if not splits_itself and workers.rank >= dataset.num_shards:
         return ()
-    from datasets.iterable_dataset import shift_ex_examples_rngs
-
     prepare = dataset._prepare_ex_iterable_for_iteration
 
     def prepare_whole() -> Any:
@@ -109,7 +117,10 @@ def share_of_worker(dataset: Any, workers: Ranks) -> Any:
 
     def prepare_share() -> Any:
         share = prepare_whole().shard_data_sources(*reversed(workers), contiguous=False)
-        share = shift_ex_examples_rngs(share, workers.rank)
+        if _version() >= (4, 4):
+            from datasets.iterable_dataset import shift_ex_examples_rngs
+
+            share = shift_ex_examples_rngs(share, workers.rank)
         share._init_state_dict()
         if dataset._starting_state_dict:
             share.load_state_dict(dataset._starting_state_dict["examples_iterable"])

@@ -273,7 +273,7 @@ def _state_before_opening(dataset: Any) -> tuple[Any, Any] | None:
 
 
 def _state_of(dataset: Any, iterator: Any = None) -> tuple[Any, Any] | None:
-    has_usable_state = has_state(dataset) and not hugging_face.has_faulty_state(dataset)
+    has_usable_state = has_state(dataset) and not hugging_face.state_fault(dataset)
     dataset_state = dataset.state_dict() if has_usable_state else None
     has_own_state = iterator is not dataset and has_state(iterator)
     iterator_state = iterator.state_dict() if has_own_state else None
