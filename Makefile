@@ -4,7 +4,7 @@ LEROBOT := .venv-lerobot
 OLDEST := .venv-oldest
 OLDEST_FRAMEWORKS := .venv-oldest-frameworks
 NEWEST := .venv-newest
-TEST_TOOLS := hypothesis pandas psutil pytest pytest-timeout pytest-xdist scipy
+TEST_TOOLS := hypothesis pandas psutil pytest pytest-timeout pytest-xdist rich scipy
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 # Compiling all of torch and its friends takes minutes, so modules are compiled when first used.

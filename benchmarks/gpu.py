@@ -1,6 +1,7 @@
 """602 kB samples all the way to a CUDA device.
 
 `make test-gpu` installs nothing, so this imports only what evenfeed and PyTorch need.
+PyTorch's loader takes up to 2 GB of /dev/shm, which is more than Docker gives by default.
 """
 
 import os

@@ -41,16 +41,19 @@ class Passes:
         """A copy has no iterator, so its first pass goes on where the loader is."""
         feed = self.feed.copy()
         position = feed.position
-        iterator = self._latest()
-        is_running = iterator is not None and iterator.feed is self.feed and iterator.is_in_pass
-        if is_running and feed.config.pytorch_passes:
-            # PyTorch's programs keep the iterator with which they have looked at one batch.
-            is_running = iterator is not None and not iterator.is_peek
+        is_running = self._is_in_a_loop()
         if position.is_in_peek and not is_running:
             position.resolve_abandoned(math.inf)
         elif is_running or not feed.config.pytorch_passes:
             position.current = None
         return {"feed": feed, "_latest": _nothing, "_warnings": set(self._warnings)}
+
+    def _is_in_a_loop(self) -> bool:
+        iterator = self._latest()
+        if iterator is None or iterator.feed is not self.feed or not iterator.is_in_pass:
+            return False
+        # PyTorch's programs keep the iterator with which they have looked at one batch.
+        return not (self.feed.config.pytorch_passes and iterator.is_peek)
 
     def go_to(self, iterator: "PassIterator") -> None:
         self.feed = iterator.feed

@@ -3,10 +3,13 @@
 import io
 import os
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
+from rich.progress import track
 from torch.utils.data import DistributedSampler, TensorDataset
 from tqdm import tqdm
 
@@ -126,13 +129,27 @@ def only_one_rank_grows():
 
 
 def only_one_rank_has_a_progress_bar():
-    def train():
+    def train(bar):
         loader = DataLoader(range(60), global_batch_size=6, shuffle=True, seed=0)
         for epoch in range(3):
             loader.set_epoch(epoch + dist.get_rank() * (epoch > 0))
-            for _ in tqdm(loader, file=io.StringIO()) if dist.get_rank() == 0 else loader:
+            for _ in bar(loader) if dist.get_rank() == 0 else loader:
                 pass
             dist.barrier()
+
+    bars = partial(tqdm, file=io.StringIO()), partial(track, disable=True)
+    return [warnings_of(partial(train, bar)) for bar in bars]
+
+
+def all_passes_run_in_a_thread():
+    def train():
+        loader = DataLoader(range(60), global_batch_size=6, shuffle=True, seed=0)
+        with ThreadPoolExecutor(1) as thread:
+            for epoch in range(3):
+                loader.set_epoch(epoch)
+                for _ in range(2 if dist.get_rank() == 0 else 1):
+                    thread.submit(list, loader).result()
+                dist.barrier()
 
     return warnings_of(train)
 
@@ -196,6 +213,7 @@ def scenarios(world_size):
         rank_0_makes_extra_passes,
         only_one_rank_grows,
         only_one_rank_has_a_progress_bar,
+        all_passes_run_in_a_thread,
         one_rank_works_alone,
         sampler_from_the_group,
         ddp_with_accumulation,

@@ -62,7 +62,11 @@ def test_a_dataset_that_grows_on_one_rank_stops_all_ranks(ranks):
 
 
 def test_a_progress_bar_on_one_rank_hides_no_drift(ranks):
-    assert all(ranks["only_one_rank_has_a_progress_bar"])
+    assert all(flat(ranks["only_one_rank_has_a_progress_bar"]))
+
+
+def test_an_extra_pass_in_a_prefetching_thread_is_no_drift_after_set_epoch(ranks):
+    assert flat(ranks["all_passes_run_in_a_thread"]) == []
 
 
 def test_one_rank_may_peek_and_evaluate_alone(ranks):

@@ -61,6 +61,16 @@ def test_a_dataset_with_threads_of_its_own_is_not_read_before_the_fork():
             assert loader.stats().workers > 0
 
 
+def test_a_thread_pool_that_the_script_has_started_is_never_forked():
+    with ThreadPoolExecutor(2) as pool:
+        dataset = Calls(200, lambda id: pool.submit(time.sleep, 0.004).result(5) or id)
+        assert dataset[0] == 0
+        with pytest.warns(EvenfeedWarning, match="stays at 0.*pool has started"):
+            assert flat(lists(Loader(dataset, 2, num_workers="auto"))) == list(range(200))
+        with Loader(dataset, 2, num_workers="auto", worker_type="thread") as loader:
+            assert flat(lists(loader)) == list(range(200))
+
+
 @pytest.mark.parametrize(
     ("dataset", "options"),
     [(np.arange(8), {}), (Calls(8, int), {"worker_type": "thread"})],

@@ -63,10 +63,58 @@ def epochs_of(loader, numbers):
 @pytest.mark.parametrize("length", [20, 600])
 def test_workers_agree_on_a_dataset_that_shuffles_itself_in_place(options, length):
     # With 20 samples, some workers get no batch of an epoch.
-    numbers = [0, 1, 2, 3, 7, 8, 2, 3]
-    expected = epochs_of(Loader(Reshuffled(length), 10), numbers)
-    assert all(sorted(epoch) == list(range(length)) for epoch in expected)
-    assert epochs_of(Loader(Reshuffled(length), 10, **options), numbers) == expected
+    numbers = [0, 1, 2, 3, 7, 8]
+    epochs = epochs_of(Loader(Reshuffled(length), 10, **options), numbers)
+    assert all(sorted(epoch) == list(range(length)) for epoch in epochs)
+
+    def alone(*calls):
+        return epochs_of(Loader(Reshuffled(length), 10), calls)
+
+    # New worker processes begin again with the trainer's dataset.
+    if not options.get("persistent_workers", True):
+        assert epochs == flat(map(alone, numbers))
+    elif "worker_type" not in options:
+        assert epochs == alone(0, 1, 2, 3) + alone(7, 8)
+    else:
+        assert epochs == alone(*numbers)
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+def test_worker_processes_repeat_an_epoch_and_leave_the_trainers_dataset_alone(persistent):
+    dataset = Reshuffled(60)
+    loader = Loader(dataset, 10, num_workers=2, persistent_workers=persistent)
+    epochs = epochs_of(loader, [0, 1, 2, 3, 1, 2])
+    assert epochs[4:] == epochs[1:3]
+    assert dataset.items == list(range(60))
+
+
+def roll_back(loader):
+    list(loader)
+    take(loader, 2)
+    state = loader.state_dict()
+    rest = lists(resumed_from(loader, state))
+    list(loader)
+    return rest, lists(resumed_from(loader, state))
+
+
+def resumed_from(loader, state):
+    loader.load_state_dict(state)
+    return loader
+
+
+def test_an_epoch_that_cannot_be_repeated_warns_and_both_remedies_work():
+    class FromOriginal(Reshuffled):
+        def set_epoch(self, epoch):
+            self.items.sort()
+            random.shuffle(self.items)
+
+    with pytest.warns(EvenfeedWarning, match=r"set_epoch\(1\) has put `items` in another order"):
+        roll_back(Loader(Reshuffled(60), 10))
+    for loader in (Loader(FromOriginal(60), 10), Loader(Reshuffled(60), 10, num_workers=2)):
+        with loader:
+            first, second = roll_back(loader)
+        assert first == second
+        assert len(first) == 4
 
 
 def test_a_replacement_gets_the_calls_that_the_dead_worker_had():
@@ -82,20 +130,43 @@ def test_a_replacement_gets_the_calls_that_the_dead_worker_had():
 @pytest.mark.parametrize("options", ENGINES)
 @pytest.mark.parametrize("batches", [12, 15])
 def test_a_resumed_dataset_is_told_its_earlier_epochs(options, batches):
-    first = Loader(Reshuffled(60), 10)
-    stream = first.forever()
-    take(stream, batches)
-    with Loader(Reshuffled(60), 10, **options) as resumed:
+    first, resumed = (Loader(Reshuffled(60), 10, **options) for _ in range(2))
+    with first, resumed:
+        stream = first.forever()
+        take(stream, batches)
         resumed.load_state_dict(through_json(first.state_dict()))
         assert lists(take(resumed.forever(), 12)) == lists(take(stream, 12))
 
 
+@pytest.mark.parametrize("before", ENGINES[:3])
+@pytest.mark.parametrize("after", ENGINES[:3])
+def test_its_epoch_is_finished_under_any_other_workers(before, after):
+    with (
+        Loader(Reshuffled(60), 10, **before) as first,
+        Loader(Reshuffled(60), 10, **after) as resumed,
+    ):
+        stream = first.forever()
+        take(stream, 15)
+        resumed.load_state_dict(through_json(first.state_dict()))
+        assert lists(resumed) == lists(take(stream, 3))
+
+
+class Forwards(Calls):
+    def __init__(self, inner):
+        super().__init__(len(inner), inner.__getitem__)
+        self.inner = inner
+
+    def set_epoch(self, epoch):
+        self.inner.set_epoch(epoch)
+
+
 @pytest.mark.parametrize("options", ENGINES)
 @pytest.mark.parametrize("kind", [Loader, DataLoader])
-def test_validation_in_mid_epoch_does_not_move_the_trainings_epoch(kind, options):
+@pytest.mark.parametrize("wrap", [lambda data: data, Forwards], ids=["shared", "wrapped"])
+def test_validation_in_mid_epoch_does_not_move_the_trainings_epoch(kind, wrap, options):
     data = Curriculum()
-    train = kind(Ranges(data, [0], [80]), 10, **options)
-    validation = kind(Ranges(data, [80], [100]), 10, **options)
+    train = kind(Ranges(wrap(data), [0], [80]), 10, **options)
+    validation = kind(Ranges(wrap(data), [80], [100]), 10, **options)
     with train, validation:
         for batch, step in train.steps(epochs=3):
             assert set(batch.tolist()) == {step.epoch}

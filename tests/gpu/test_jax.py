@@ -26,11 +26,15 @@ print(found[0].devices().pop().platform)
 """
 
 
+ON_CPU = os.environ["JAX_PLATFORMS"] == "cpu"
+
+
 @unittest.skipUnless(importlib.util.find_spec("jax"), "needs JAX")
+@unittest.skipUnless(ON_CPU or importlib.util.find_spec("jax_plugins"), "needs JAX's CUDA plugin")
 class Delivery(unittest.TestCase):
     def test_batches_reach_a_busy_device_intact_and_workers_stay_off_it(self):
         environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         command = [sys.executable, "-c", PROGRAM]
         run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=180)
         assert run.returncode == 0, run.stderr
-        assert run.stdout == ("cpu\n" if os.environ["JAX_PLATFORMS"] == "cpu" else "gpu\n")
+        assert run.stdout == ("cpu\n" if ON_CPU else "gpu\n")

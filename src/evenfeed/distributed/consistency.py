@@ -6,6 +6,7 @@ import inspect
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from types import CodeType
 from typing import Any, NamedTuple
 
 from evenfeed.distributed.group import Group, Peers
@@ -27,6 +28,14 @@ class Place(NamedTuple):
     def __str__(self) -> str:
         after = f", after {self.offset} samples" if self.offset else ""
         return f"batch {self.batch} of epoch {self.epoch}{after}"
+
+
+class PassFacts(NamedTuple):
+    # This is all that decides the steps.
+    identity: Mapping[str, Any]
+    place: Place
+    # If all epochs have the same order, an extra pass on one rank does no harm.
+    epochs_differ: bool = True
 
 
 class ConsistencyCheck:
@@ -79,24 +88,22 @@ class ConsistencyCheck:
             self._has_warned = True
             warn(message)
 
-    def compare_pass(
-        self, ranks: Ranks, identity: Mapping[str, Any], place: Place, *, epochs_differ: bool
-    ) -> None:
-        """Compare with where the other ranks were when the calling loop began as many epochs.
-
-        Without `epochs_differ`, all epochs have the same order, and an extra pass does no harm.
-        """
+    def compare_pass(self, ranks: Ranks, facts: PassFacts, *, in_background: bool) -> None:
+        """Compare with where the other ranks were when the calling loop began as many epochs."""
+        identity, place, epochs_differ = facts
         peers = self._peers(ranks)
         if peers is None:
             return
         loop = f"{self.first_key}/{_call_site()}"
         _epochs_begun[loop] += 1
         count = _epochs_begun[loop]
+        # All loops that use one prefetching thread look alike, so only their plans are compared.
+        key = f"{loop}/{place if in_background and count > 1 else count}"
         rank = peers.ranks.rank
         first_rank, first, first_place = rank, identity, place
         with self._using_store():
             own = json.dumps([rank, identity, place])
-            first_rank, first, fields = json.loads(peers.store.setdefault(f"{loop}/{count}", own))
+            first_rank, first, fields = json.loads(peers.store.setdefault(key, own))
             first_place = Place(*fields)
         if self._report_conflict(peers, identity, first_rank, first):
             self.check(ranks)
@@ -106,7 +113,7 @@ class ConsistencyCheck:
             self._report_drift(
                 peers,
                 f"Rank {rank} is at {place}, where rank {first_rank} was at {first_place}, so "
-                "samples will be lost and repeated, or the ranks fall out of step. Load the state "
+                "samples can be lost and repeated, or the ranks fall out of step. Load the state "
                 "on all ranks, and call loader.set_epoch(epoch) on all before each pass. For a "
                 "pass on one rank alone, build another loader with distributed=False.",
             )
@@ -194,8 +201,15 @@ def _call_site() -> str:
     frame, _ = outside_caller()
     while frame is not None:
         code = frame.f_code
-        # A wrapper such as tqdm's progress bar is often around one rank's loader alone.
-        if not (code.co_name == "__iter__" and code.co_flags & inspect.CO_GENERATOR):
+        # A wrapper such as a progress bar is often around one rank's loader alone.
+        if not _only_passes_batches_on(code):
             lines.append(f"{code.co_qualname}:{frame.f_lineno}")
         frame = frame.f_back
     return hashlib.blake2b(ascii(lines).encode(), digest_size=8).hexdigest()
+
+
+def _only_passes_batches_on(code: CodeType) -> bool:
+    is_installed = "-packages" in code.co_filename
+    if code.co_flags & inspect.CO_GENERATOR:
+        return is_installed or code.co_name == "__iter__"
+    return is_installed and code.co_name == "__next__"

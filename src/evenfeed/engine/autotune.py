@@ -89,8 +89,7 @@ class AutoEngine:
         self._life = life
         forks = options.type == "process" and choose_start(options.context).method == "fork"
         if forks and producer.runs_callers_code and not tuner.settled:
-            # Reading here could start threads or open connections, which a later fork would break.
-            tuner.count = max(tuner.count, 1)
+            self._choose_first_count()
         starts_quickly = options.type == "thread" or forks
         self._trial_seconds = _TRIAL_SECONDS if starts_quickly else _SPAWNED_TRIAL_SECONDS
         self._startup_per_batch = 0.0
@@ -125,6 +124,18 @@ class AutoEngine:
     def close(self) -> None:
         self._returned = None
         self._engine.close()
+
+    def _choose_first_count(self) -> None:
+        if pools := self._producer.started_thread_pools():
+            self._tuner.do_without_workers()
+            warn(
+                f'num_workers="auto" stays at 0, since the thread pool {pools[0]} has started, '
+                "and a forked worker would wait for it for ever. Read no sample before the loader "
+                'does, or pass worker_type="thread".'
+            )
+        else:
+            # Reading here could start threads or open connections, which a later fork would break.
+            self._tuner.count = max(self._tuner.count, 1)
 
     def _open(self) -> Engine:
         self._count = self._tuner.count

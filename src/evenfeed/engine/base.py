@@ -44,6 +44,10 @@ class Producer(ABC):
         """If so, workers must not be forked once `make` has run in the trainer."""
         return True
 
+    def started_thread_pools(self) -> list[str]:
+        """The names of those that `make` may use. A fork has none of their threads."""
+        return []
+
     @abstractmethod
     def start(self, worker: int, workers: int, first: Job, *, in_process: bool) -> None:
         """Set a new worker up. This runs in that worker, before its first job."""

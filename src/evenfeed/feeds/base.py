@@ -2,21 +2,20 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
 
 from evenfeed.arrays import Ids, ceil_div
 from evenfeed.config import Config
-from evenfeed.distributed.consistency import ConsistencyCheck, Place
+from evenfeed.distributed.consistency import ConsistencyCheck, PassFacts
 from evenfeed.distributed.ranks import ALONE, RankResolver, Ranks, group_ranks, process_ranks
 from evenfeed.encoding import from_text, to_text
 from evenfeed.errors import ConfigError, StateError, warn
 from evenfeed.feeds.seeds import Seeds
 from evenfeed.fetch import wrappers
-from evenfeed.fetch.epochs import forget_epoch
+from evenfeed.fetch.followers import Followers
 from evenfeed.fetch.skipping import SkipLimit
-from evenfeed.fetch.threads import IN_WORKER_THREADS, DrawCheck
+from evenfeed.fetch.threads import IN_WORKER_THREADS, DrawCheck, is_background
 from evenfeed.plan.plan import BatchRecord, Plan
 from evenfeed.plan.sharding import Split
 from evenfeed.position import Position
@@ -97,9 +96,7 @@ class Feed(ABC):
     def compare_with_ranks(self) -> None:
         """A pass starts at the position, or has come to the start of an epoch."""
         if self._consistency.has_peers:
-            identity, offset, epochs_differ = self._facts_to_compare()
-            place = Place(self.position.epoch, self.position.index, offset)
-            self._consistency.compare_pass(self.ranks, identity, place, epochs_differ=epochs_differ)
+            self._consistency.compare_pass(self.ranks, self._facts(), in_background=is_background())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_running": None}
@@ -182,7 +179,7 @@ class Feed(ABC):
             self.close()
             self.config.stateful.load_state_dict(*from_text(notes["dataset"]))
             wrappers.ignore_assignments([self.config.stateful])
-            forget_epoch(self.config.stateful)
+            Followers(wrappers.epoch_followers(self.config.stateful)).forget_epoch()
 
     def _hand_out(self, batch: Any, record: BatchRecord) -> tuple[Any, Step]:
         config = self.config
@@ -192,8 +189,8 @@ class Feed(ABC):
         return batch, step
 
     @abstractmethod
-    def _facts_to_compare(self) -> tuple[Mapping[str, Any], int, bool]:
-        """What decides the steps, the samples consumed, and whether epochs differ in order."""
+    def _facts(self) -> PassFacts:
+        """What must be equal on all ranks when a pass starts at the position."""
 
     @abstractmethod
     def plan(self) -> Plan:

@@ -94,7 +94,7 @@ class IndexedFeed(Feed, Generic[F]):
         fetcher = self._running_fetcher()
         if fetcher is None or not fetcher.followers:
             return fetcher
-        if not self._dataset_epochs.enter(self.position.epoch):
+        if not self._enter_epoch():
             return None
         if self._dataset_epochs.were_moved(fetcher.followers):
             if self.config.uses_threads:
@@ -103,13 +103,20 @@ class IndexedFeed(Feed, Generic[F]):
             fetcher.forget_epoch()
         return fetcher
 
+    def _enter_epoch(self) -> bool:
+        return self._dataset_epochs.enter(self.position.epoch, copies_last=self._copies_last)
+
+    @property
+    def _copies_last(self) -> bool:
+        """Whether the dataset that is read in one epoch is read in the next too."""
+        config = self.config
+        return not config.num_workers or config.uses_threads or config.persistent_workers
+
     def _start(self, fetcher: F, batches: float) -> None:
         """`batches` is the length of an epoch."""
         self.close()
         if fetcher.followers:
-            self._dataset_epochs.enter(self.position.epoch)
-            # Workers inherit the earlier calls, or each new one would have to make them all.
-            fetcher.tell_epochs(with_current=False)
+            self._enter_epoch()
         config = self.config
         costs = self.meter.costs
         options = config.worker_options(range(config.most_workers))
@@ -141,8 +148,9 @@ class IndexedFeed(Feed, Generic[F]):
 
     def _notes_in(self, epoch: int) -> Notes:
         notes = self._notes()
+        earlier = self._dataset_epochs.save(epoch, copies_last=self._copies_last)
         # A dataset with a state of its own keeps there what its earlier epochs did.
-        if self.config.stateful is None and (earlier := self._dataset_epochs.before(epoch)):
+        if earlier and self.config.stateful is None:
             notes["epochs"] = earlier
         return notes
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from evenfeed.arrays import Ids
 from evenfeed.config import Config
+from evenfeed.distributed.consistency import PassFacts, Place
 from evenfeed.errors import ConfigError, EmptyError, StateError
 from evenfeed.feeds.base import EpochEnded
 from evenfeed.feeds.indexed import IndexedFeed
@@ -130,12 +131,13 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
                 "an epoch. Change it only between epochs, or move on with set_epoch."
             )
 
-    def _facts_to_compare(self) -> tuple[State, int, bool]:
+    def _facts(self) -> PassFacts:
+        epoch, index = self.position.epoch, self.position.index
         if self._is_empty():
-            return {"length": 0}, 0, False
+            return PassFacts({"length": 0}, Place(epoch, index), epochs_differ=False)
         plan = self.plan()
-        offset = plan.position_of(self.position.epoch, self.position.index).offset
-        return identity(plan), offset, plan.order.shuffle or self._dataset_epochs.are_told
+        place = Place(epoch, index, plan.position_of(epoch, index).offset)
+        return PassFacts(identity(plan), place, plan.order.shuffle or self._dataset_epochs.are_told)
 
     def rows(self) -> int:
         if self.config.batching is not None:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self
 
 from evenfeed.arrays import Ids
 from evenfeed.config import Config
+from evenfeed.distributed.consistency import PassFacts, Place
 from evenfeed.distributed.exchange import Exchange
 from evenfeed.distributed.ranks import group_ranks
 from evenfeed.errors import ConfigError, StateError
@@ -250,8 +251,8 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
         elif self.ranks.world_size > 1 and self.sampled.own_ranks is None and self.sampled.seeds:
             self._exchange.offer("seeds", self.sampled.seeds)
 
-    def _facts_to_compare(self) -> tuple[State, int, bool]:
-        return self._identity(), 0, True
+    def _facts(self) -> PassFacts:
+        return PassFacts(self._identity(), Place(self.position.epoch, self.position.index))
 
     def _compare_listing(self, epoch: SampledEpoch) -> None:
         listing = epoch.listing

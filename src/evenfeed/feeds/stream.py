@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from evenfeed.arrays import Ids, ceil_div
 from evenfeed.config import Config
-from evenfeed.distributed.consistency import StreamCheck
+from evenfeed.distributed.consistency import PassFacts, Place, StreamCheck
 from evenfeed.engine.base import Made
 from evenfeed.engine.progress import Stage
 from evenfeed.errors import ConfigError, StateError, WorkerError, warn
@@ -378,10 +378,11 @@ class StreamFeed(Feed):
         return {**identity, "source": "stream, read whole"} if self._source.is_bare else identity
 
     def _announce(self) -> None:
-        self._consistency.announce(self.ranks, self._facts_to_compare()[0])
+        self._consistency.announce(self.ranks, self._facts().identity)
 
-    def _facts_to_compare(self) -> tuple[State, int, bool]:
-        return {**self._identity(), **self._source.identity()}, 0, True
+    def _facts(self) -> PassFacts:
+        identity = {**self._identity(), **self._source.identity()}
+        return PassFacts(identity, Place(self.position.epoch, self.position.index))
 
     def _join_group(self) -> None:
         before = self.ranks

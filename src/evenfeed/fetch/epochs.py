@@ -4,85 +4,76 @@ A `set_epoch` may build on the calls before it, as one that shuffles a list in p
 that had different calls would then disagree on which sample an id names.
 """
 
-import copy
-from typing import Any
-
-from evenfeed.fetch import wrappers
-from evenfeed.fetch.seeding import run_with_seeds
-from evenfeed.plan.seeds import Label
-
-# A dataset keeps these two among its attributes, so that all its loaders and copies have them.
-_EPOCH = "_evenfeed_epoch"
-_CHANGES = "_evenfeed_epoch_changes"
-# Datasets that take no new attributes share this record, which tells only that one has changed.
-_shared_record: dict[str, Any] = {}
+from evenfeed.fetch.followers import Followers
 
 
 class DatasetEpochs:
-    """The epochs that one loader has been in, and how many of them this process's dataset has had.
+    """The calls that bring a loader's dataset to the current epoch.
 
-    A worker gets a copy together with the dataset, and makes the calls that are left.
+    A worker process gets a copy of this together with the dataset, and makes the calls that are
+    left. The trainer's own dataset gets calls only if the trainer or its threads read it.
     """
 
     def __init__(self) -> None:
-        self._history: list[int] = []
-        self._told = 0
+        self._calls: list[int] = []
+        # This process's dataset has had that many of the calls.
+        self._made = 0
         self._changes_seen = 0
 
     @property
     def are_told(self) -> bool:
         """Whether the dataset has turned out to have a `set_epoch` for the loader to call."""
-        return bool(self._history)
+        return bool(self._calls)
 
     def copy(self) -> "DatasetEpochs":
-        epochs = copy.copy(self)
-        vars(epochs)["_history"] = list(self._history)
+        epochs = DatasetEpochs()
+        vars(epochs).update(vars(self), _calls=list(self._calls))
         return epochs
 
-    def enter(self, epoch: int) -> bool:
-        """Returns whether workers can come here by themselves, which they do by counting on."""
-        last = self._history[-1] if self._history else None
-        if epoch != last:
-            self._history.append(epoch)
-        return last in (epoch, epoch - 1)
+    def enter(self, epoch: int, *, copies_last: bool) -> bool:
+        """Returns whether running workers can come here by themselves, by counting on.
 
-    def count_on_to(self, epoch: int) -> None:
-        self._history.extend(range(self._history[-1] + 1, epoch + 1))
+        Without `copies_last`, each epoch has new worker processes.
+        """
+        can_count_on = self._calls[-1:] in ([epoch], [epoch - 1])
+        self._calls = [*self._calls_before(epoch, copies_last), epoch]
+        return can_count_on
 
-    def were_moved(self, datasets: list[Any]) -> bool:
+    def _calls_before(self, epoch: int, copies_last: bool) -> list[int]:
+        calls = self._calls
+        if calls[-1:] == [epoch]:
+            return calls[:-1]
+        # The calls that this process's dataset has had cannot be undone.
+        if self._made or (copies_last and calls[-1:] == [epoch - 1]):
+            return calls
+        # New workers copy a dataset that has had no call, so they can repeat an epoch exactly.
+        return calls[: calls.index(epoch)] if copies_last and epoch in calls else []
+
+    def were_moved(self, followers: Followers) -> bool:
         """Whether another loader has set their epoch since this one did."""
-        return _count_changes(datasets) != self._changes_seen
+        return followers.count_changes() != self._changes_seen
 
-    def due(self, datasets: list[Any], *, with_current: bool) -> list[int]:
-        """The calls that these datasets have not had. The caller must `tell` each."""
-        if not all(_CHANGES in _record(dataset) for dataset in datasets):
-            self._told = 0
-        if not with_current:
-            return self._history[self._told : -1]
-        if self._told == len(self._history) and self.were_moved(datasets):
-            self._told -= 1
-        return self._history[self._told :]
+    def take_due(self, followers: Followers, epoch: int) -> list[int]:
+        """The calls that bring this process's datasets to `epoch`. The caller must `tell` each."""
+        self._calls.extend(range(self._calls[-1] + 1, epoch + 1))
+        if followers.are_new:
+            self._made = 0
+        elif self._made == len(self._calls) and self.were_moved(followers):
+            self._made -= 1
+        return self._calls[self._made :]
 
-    def tell(self, datasets: list[Any], epoch: int, seed: int) -> None:
-        # Another loader may have brought a dataset here, and a second call could change it.
-        elsewhere = [dataset for dataset in datasets if _record(dataset).get(_EPOCH) != epoch]
-        # A dataset that rearranges itself must do so alike in every worker and rank.
-        run_with_seeds(lambda: wrappers.set_epoch(elsewhere, epoch), seed, epoch, Label.SET_EPOCH)
-        for dataset in elsewhere:
-            _note_change(dataset, epoch)
-        self._told += 1
-        self._changes_seen = _count_changes(datasets)
+    def tell(self, followers: Followers, epoch: int, seed: int) -> None:
+        followers.set_epoch(epoch, seed)
+        self._made += 1
+        self._changes_seen = followers.count_changes()
 
-    def before(self, epoch: int) -> list[list[int]]:
-        """For a state in `epoch`: the earlier epochs, as the starts and stops of ranges."""
-        history = self._history
+    def save(self, epoch: int, *, copies_last: bool) -> list[list[int]]:
+        """For a state in `epoch`: the earlier calls, as the starts and stops of ranges."""
         # A state may be asked for a batch of the epoch before the current one.
-        for ending in ([epoch, epoch + 1], [epoch]):
-            if history[-len(ending) :] == ending:
-                history = history[: -len(ending)]
-                break
+        has_moved_on = self._calls[-2:] == [epoch, epoch + 1]
+        earlier = self._calls[:-2] if has_moved_on else self._calls_before(epoch, copies_last)
         ranges: list[list[int]] = []
-        for each in history:
+        for each in earlier:
             if ranges and ranges[-1][1] == each:
                 ranges[-1][1] += 1
             else:
@@ -90,30 +81,10 @@ class DatasetEpochs:
         return ranges
 
     def restore(self, ranges: list[list[int]], epoch: int) -> None:
-        history = [each for start, stop in ranges for each in range(start, stop)]
-        if self._history[: self._told] == [*history, epoch]:
-            history.append(epoch)
-        elif self._history[: self._told] != history[: self._told]:
-            self._told = 0
-        self._history = history
-
-
-def forget_epoch(dataset: Any) -> None:
-    """The dataset has loaded a state, which may have put it in any epoch."""
-    for follower in wrappers.epoch_followers(dataset):
-        _note_change(follower, None)
-
-
-def _record(dataset: Any) -> dict[str, Any]:
-    return getattr(dataset, "__dict__", _shared_record)
-
-
-def _note_change(dataset: Any, epoch: int | None) -> None:
-    record = _record(dataset)
-    record[_CHANGES] = record.get(_CHANGES, 0) + 1
-    if record is not _shared_record:
-        record[_EPOCH] = epoch
-
-
-def _count_changes(datasets: list[Any]) -> int:
-    return sum(_record(dataset).get(_CHANGES, 0) for dataset in datasets)
+        calls = [*(each for start, stop in ranges for each in range(start, stop)), epoch]
+        if not ranges and not self._made:
+            # The dataset may have no `set_epoch`. If it has, `enter` adds the one call.
+            self._calls = []
+        elif self._calls[: self._made] == calls[: self._made]:
+            self._calls = calls
+        # Otherwise this process's dataset has gone another way, and can only be told the epoch.

@@ -6,6 +6,7 @@ The same code runs in the trainer, in a thread and in a worker process.
 import contextlib
 from abc import abstractmethod
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,8 +21,10 @@ from evenfeed.fetch.backend import Worker
 from evenfeed.fetch.base_fetcher import BaseFetcher, Rows, with_filler
 from evenfeed.fetch.collate import Staging
 from evenfeed.fetch.epochs import DatasetEpochs
+from evenfeed.fetch.followers import Followers
 from evenfeed.fetch.generators import RandomGenerator
 from evenfeed.fetch.reader import Reader, is_sample_list
+from evenfeed.fetch.search import search
 from evenfeed.fetch.skipping import Skipped, try_each
 from evenfeed.plan.order import BucketOrder
 from evenfeed.plan.plan import BatchRecord, Plan, constant
@@ -50,7 +53,9 @@ class Fetcher(BaseFetcher):
         self._epoch_followers = wrappers.epoch_followers(reader.dataset)
         self._calls_by_script = self._count_calls_by_script()
         # The loader tells these their epoch. The script tells any others.
-        self.followers = [d for d in self._epoch_followers if not wrappers.calls_by_script(d)]
+        self.followers = Followers(
+            [dataset for dataset in self._epoch_followers if not wrappers.calls_by_script(dataset)]
+        )
         self._epochs = epochs
         self._dataset_epoch: int | None = None
         # In a worker process, these are the owned generators as the last `set_epoch` left them.
@@ -89,6 +94,12 @@ class Fetcher(BaseFetcher):
     def runs_callers_code(self) -> bool:
         return self._reader.runs_callers_code or self._config.has_functions
 
+    def started_thread_pools(self) -> list[str]:
+        return search(self._owners(), _name_if_started_pool)
+
+    def _owners(self) -> dict[str, Any]:
+        return {"dataset": self._reader.dataset, **self._functions()}
+
     def describe(self, job: Job, *, with_ids: bool = False) -> str:
         text = f"batch {job[1]} of epoch {job[0]}"
         if with_ids:
@@ -106,17 +117,16 @@ class Fetcher(BaseFetcher):
             # Each worker has seeded these for other samples, and `set_epoch` may draw from them.
             for generator, state in self._owned_states or ():
                 generator.set_state(state)
-            self._epochs.count_on_to(epoch)
-            self.tell_epochs(with_current=True, progress=progress)
-        owned = self._seeding.find_owned({"dataset": self._reader.dataset, **self._functions()})
+            self._bring_dataset_to(epoch, progress)
+        owned = self._seeding.find_owned(self._owners())
         if self._owned_states is not None:
             self._owned_states = [(generator, generator.get_state()) for generator in owned]
         if self._config.seeds_batches_by_row:
             self._seeding.never_watch(Label.READ)
         self._dataset_epoch = epoch
 
-    def tell_epochs(self, *, with_current: bool, progress: Progress | None = None) -> None:
-        for epoch in self._epochs.due(self.followers, with_current=with_current):
+    def _bring_dataset_to(self, current: int, progress: Progress | None) -> None:
+        for epoch in self._epochs.take_due(self.followers, current):
             before = self._reader.length()
             self._epochs.tell(self.followers, epoch, self._config.seed)
             if self._reader.length() != before:
@@ -299,3 +309,9 @@ class PlanFetcher(Fetcher):
             if not is_bucketed or record.spec == spec:
                 ids, draws = record.ids_and_draws()
                 yield from zip(ids.tolist(), draws.tolist(), strict=True)
+
+
+def _name_if_started_pool(name: str, value: Any) -> str | None:
+    # If Python keeps a pool's threads elsewhere, taking it as started is the safe choice.
+    is_started = issubclass(type(value), ThreadPoolExecutor) and getattr(value, "_threads", True)
+    return name if is_started else None

@@ -85,8 +85,10 @@ class Seeding(NoSeeding):
         self._is_second_try = False
         self._has_run = False
         self._leaves_globals = False
+        # In a background thread, these two watch `run` and `run_seeded` while the trainer waits.
         self._first_batch_check = DrawCheck(IN_BACKGROUND, 1)
         self._first_calls_check = DrawCheck(IN_BACKGROUND, _CALLS_FOR_FIRST_BATCH)
+        # In a thread that built its loader, this watches code that has not drawn so far.
         self._late_draw_check = DrawCheck(IN_BACKGROUND)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -298,10 +300,11 @@ class CallersSeeds:
                 _seed([generator], self._draws[generator.name], epoch)
 
 
-def run_with_seeds(work: Callable[[], object], *purpose: int | str) -> None:
+def run_with_seeds(work: Callable[[], object], *purpose: int | str, is_first: bool) -> None:
     """The global generators are seeded for `work`, and are then put back."""
     if threads.is_background():
-        with DrawCheck(IN_BACKGROUND).watching():
+        # The trainer waits only for the first batch. After that, the draws may be its own.
+        with DrawCheck(IN_BACKGROUND, most_checks=is_first).watching():
             work()
         return
     with keeping_global_generators():

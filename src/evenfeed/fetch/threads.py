@@ -16,8 +16,8 @@ IN_WORKER_THREADS = (
 IN_BACKGROUND = (
     "The loader runs in a background thread, where it cannot seed the global generator of {} "
     "without disturbing the trainer. If the dataset or sampler draws from that, batches cannot be "
-    "repeated or resumed exactly. Iterate in the main thread, or give the dataset workers: they "
-    "read ahead too."
+    "repeated or resumed exactly, and ranks that shuffle with it lose samples. Iterate in the main "
+    "thread, and read ahead with worker processes."
 )
 
 _builders: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
