@@ -203,3 +203,14 @@ def test_a_state_from_between_epochs_loads_on_a_grown_dataset(wrap):
     steps = list(grown.steps())
     assert (steps[0][1].epoch, steps[0][1].update) == (1, 10)
     assert sorted(flat(batch.tolist() for batch, _ in steps)) == list(range(120))
+
+
+@pytest.mark.parametrize("options", ENGINES)
+def test_running_workers_can_repeat_an_epoch(options):
+    with Loader(Curriculum(), 10, **options) as loader:
+        for epoch in (0, 0, 1, 1, 1, 2):
+            loader.set_epoch(epoch)
+            assert set(flat(lists(loader))) == {epoch}
+        take(loader, 8)
+        loader.seek(31)
+        assert set(flat(lists(loader))) == {3}
