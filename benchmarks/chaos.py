@@ -124,6 +124,12 @@ class Cluster:
         victim.kill()
         self.wait("the loader's warning", lambda: self.warnings > warned)
         self.await_training()
+        if self.kind == "stream":
+            # A rank that has replaced a worker starts all anew with its next epoch. One that was
+            # killed just before that would rightly give no warning.
+            start = (self.updates[-1].number // STEPS_PER_EPOCH + 1) * STEPS_PER_EPOCH
+            goal = start + self._random.randrange(STEPS_PER_EPOCH)
+            self.wait("the next epoch", lambda: self.updates[-1].number >= goal)
         require(all(rank.is_running() for rank in ranks), "A worker's death restarted a rank.")
 
     def kill_agent(self, which: int) -> None:

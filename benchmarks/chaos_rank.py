@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from evenfeed import Stream
+from evenfeed import EvenfeedWarning, Stream
 from evenfeed.torch import DataLoader
 from examples import elastic
 
@@ -77,6 +78,8 @@ def train(kind: str, folder: Path, updates: int, workers: int = 2) -> None:
 
 
 if __name__ == "__main__":
+    # The driver counts warnings, and Python would show equal ones only once.
+    warnings.simplefilter("always", EvenfeedWarning)
     dist.init_process_group("gloo")
     # Training must outlast the kills at any speed.
     train(sys.argv[1], Path(sys.argv[2]), updates=10**9)
