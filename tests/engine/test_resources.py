@@ -3,12 +3,13 @@
 import contextlib
 import os
 import sys
+import time
 
 import numpy as np
 import psutil
 import pytest
 
-from evenfeed import Loader, Weighted
+from evenfeed import Loader, Stream, Weighted
 from tests.support import Calls, run_script, take, workers
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -48,6 +49,31 @@ def test_slots_do_not_keep_the_size_of_a_rare_large_batch(limit, most):
             if step.index % 100 == 99
         ]
     assert 0 < max(sizes) <= most
+
+
+class Iterates:
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __iter__(self):
+        return map(self.dataset.__getitem__, range(len(self.dataset)))
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda data: data, lambda data: Stream(Iterates(data))], ids=["indexed", "stream"]
+)
+def test_when_batches_jump_in_size_each_worker_makes_one_more_at_most(wrap):
+    others = shared_files()
+    clips = Calls(120, lambda id: np.full((12 if 60 <= id < 80 else 1) << 20, id, np.uint8))
+    sizes, ids = [], []
+    with Loader(wrap(clips), 1, num_workers=2, prefetch_bytes=32 << 20) as loader:
+        for batch in loader:
+            ids.append(batch[0, -1])
+            # Workers get the time to fill all that they have been asked for.
+            time.sleep(0.03 * (50 < len(ids) < 65))
+            sizes.append(sum(size for inode, size in shared_files().items() if inode not in others))
+    assert ids == list(range(120))
+    assert max(sizes) <= (32 + 2 * 12) << 20
 
 
 def open_maps():

@@ -109,7 +109,7 @@ class Task(NamedTuple):
 
 
 class Result(NamedTuple):
-    """What came of a task. It has fewer batches than jobs after an error, or if it ran long."""
+    """What came of a task. It has fewer batches than jobs if it failed, ran long or was refused."""
 
     made: list[Any]
     error: EvenfeedError | None

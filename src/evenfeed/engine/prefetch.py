@@ -131,19 +131,20 @@ class Prefetcher:
             self._top_up(pool)
             first = self._tasks[0] if self._tasks else None
             if first is not None and pool.finished(first):
-                break
-            if watchdog is None:
+                self._take(pool)
+                if self._made or self._error is not None:
+                    break
+            elif watchdog is None:
                 watchdog = Watchdog(self._producer, job, self._options.timeout, self._costs)
             else:
                 watchdog.check(pool, first)
-        self._take(pool)
         if not self._made:
             self._raise()
 
     def _raise(self) -> None:
         error = self._error
         self._error = None
-        assert error is not None, "a task returns a batch or an error"
+        assert error is not None
         try:
             raise error
         finally:
@@ -160,7 +161,8 @@ class Prefetcher:
         self._error = result.error
 
         rest = task.jobs[len(result.made) :]
-        if rest and result.error is None and pool.has_room() and not self._producer.is_sequential:
+        was_cut_short = rest and result.made and result.error is None
+        if was_cut_short and pool.has_room() and not self._producer.is_sequential:
             self._tasks.appendleft(Task(next(self._serials), rest))
             pool.submit(self._tasks[0])
         elif rest:

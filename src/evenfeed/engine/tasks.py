@@ -91,7 +91,11 @@ class TaskRunner:
     def __init__(self, progress: Progress, discarded: Callable[[], int]) -> None:
         self._progress = progress
         self._discarded = discarded
-        self._unfinished = 0
+        self._refuses_after = 0
+
+    def refuse_after(self, serial: int) -> None:
+        """Later tasks return nothing, until the trainer has discarded this one and those."""
+        self._refuses_after = serial
 
     def run(
         self,
@@ -101,8 +105,7 @@ class TaskRunner:
         *,
         is_sequential: bool,
     ) -> Result:
-        # After an unfinished task, the queued ones would leave a gap. The trainer discards them.
-        if is_sequential and self._unfinished > self._discarded():
+        if self._refuses_after > self._discarded():
             return Result([], None)
         start = time.perf_counter()
         made: list[Any] = []
@@ -117,8 +120,9 @@ class TaskRunner:
         except EvenfeedError as error:
             return Result(made, error, time.perf_counter() - start, used_bytes())
         finally:
-            if len(made) < len(task.jobs):
-                self._unfinished = task.serial
+            # After an unfinished task, the queued ones would leave a gap.
+            if is_sequential and len(made) < len(task.jobs):
+                self.refuse_after(task.serial)
         return Result(made, None, time.perf_counter() - start, used_bytes())
 
 

@@ -76,7 +76,8 @@ class ProcessPool:
         number, slot = self._slots.acquire()
         self._running[task.serial] = task, number
         self._latest = task.serial
-        request = Request(task.serial, number, slot.region.write(jobs), slot.resident)
+        jobs_bytes = slot.region.write(jobs)
+        request = Request(task.serial, number, jobs_bytes, slot.resident, self._slots.expected)
         if len(self._processes) < len(self._options.ids):
             self._start(self._options.ids[len(self._processes)], request, RetryHints({}))
         else:

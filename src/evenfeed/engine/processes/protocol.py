@@ -16,11 +16,11 @@ from evenfeed.engine.progress import STATUS_WORDS, Stage
 # These number a pool's regions of shared memory. The slots come last.
 TABLE, SPAWN_PAYLOAD, FIRST_SLOT = range(3)
 
-REQUEST = struct.Struct("qqqq")
+REQUEST = struct.Struct("qqqqq")
 # A reply holds the serial, and the start and end of the report.
 REPLY = struct.Struct("qqq")
-# One cache line per worker avoids false sharing.
-_LINE = 64
+# Whole cache lines for each worker avoid false sharing.
+_LINE = 128
 
 
 class Request(NamedTuple):
@@ -28,6 +28,7 @@ class Request(NamedTuple):
     slot: int = 0
     jobs_bytes: int = 0
     resident_bytes: int = 0
+    expected_bytes: int = 0
 
 
 NO_TASK = Request(0)

@@ -35,6 +35,8 @@ class Slots:
         self._most_tasks = most_tasks
         self._limit = (options.prefetch_bytes or math.inf) / options.pools
         self._budget = BYTES_IN_FLIGHT / options.pools
+        has_own_limit = options.prefetch_factor or options.prefetch_bytes
+        self._tasks_always_allowed = most_tasks if has_own_limit else len(options.ids) + 1
         # Page-locking makes a mapping's headroom real memory, so a limit allows little of it.
         self._headroom = 1 / 4 if options.prefetch_bytes is None else 1 / 64
         self._slots: dict[int, Slot] = {}
@@ -45,12 +47,23 @@ class Slots:
         # The memory hook has been given the current mapping of each of these.
         self._hooked: set[int] = set()
         self._recent_sizes: deque[int] = deque(maxlen=_RECENT_TASKS)
+        self._largest_recent = 0
         self._largest = 0
 
+    @property
+    def expected(self) -> int:
+        """The bytes that `prefetch_bytes` counts for each task, or 0 if there is no such limit."""
+        return 0 if self._limit == math.inf else self._largest
+
     def has_room(self) -> bool:
-        if len(self._in_flight) >= self._most_tasks:
+        in_flight = len(self._in_flight)
+        if in_flight >= self._most_tasks:
             return False
-        return not self._in_flight or self._fit(len(self._in_flight) + self._count_lent() + 1)
+        # Any task may turn out as large as the largest recent one.
+        is_beyond_budget = (in_flight + 1) * self._largest_recent > self._budget
+        if is_beyond_budget and in_flight >= self._tasks_always_allowed:
+            return False
+        return not in_flight or self._fit(in_flight + self._count_lent() + 1)
 
     def acquire(self) -> tuple[int, Slot]:
         self._clear_oversized()
@@ -69,6 +82,7 @@ class Slots:
             slot.reach(end, self._headroom)
             slot.resident = len(slot.memory)
         self._recent_sizes.append(end)
+        self._largest_recent = max(self._recent_sizes)
         self._largest = max(self._largest, slot.resident)
 
     def release(self, number: int) -> None:
@@ -117,8 +131,12 @@ class Slots:
         # The tasks in flight may yet grow, so half of the budget is left for that.
         if sum(slot.resident for slot in self._slots.values()) > self._budget / 2:
             usual = sizes[len(sizes) // 2]
-        for number in list(self._free):
-            if self._slots[number].resident > 2 * usual + _BYTES_WORTH_CLEARING:
+        # The slots at the bottom of the stack are those that the budget leaves no task for.
+        usable = max(int(self._budget // self._largest_recent), self._tasks_always_allowed)
+        unused = len(self._free) + len(self._in_flight) - usable - MOST_LENT
+        for place, number in enumerate(list(self._free)):
+            most = 0 if place < unused else 2 * usual
+            if self._slots[number].resident > most + _BYTES_WORTH_CLEARING:
                 self._clear(number)
 
     def _clear_to_limit(self) -> None:

@@ -51,6 +51,9 @@ def work(
                 jobs = pickle.loads(slot.region.read(request.jobs_bytes))
                 producer = producer or _start(payload, id, workers, jobs[0], progress)
                 result = _run(producer, Task(request.serial, jobs), slot, runner, progress)
+                # More such tasks would pass prefetch_bytes, so the trainer must count anew.
+                if 0 < 2 * request.expected_bytes < slot.used:
+                    runner.refuse_after(request.serial)
             except EvenfeedError as error:
                 result = Result([], error)
             except Exception as error:
