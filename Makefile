@@ -39,13 +39,14 @@ test-gpu:
 
 # Each environment lacks some libraries, and skips the tests that need those.
 COMPAT = -m pytest --numprocesses 2 --dist loadgroup -p tests.without $(ARGS) --without
-ONLY_IN_DEV := albumentations monai skimage trl
-OF_VISION := PIL av cv2 matplotlib numba sklearn timm torchvision
-OF_FRAMEWORKS := accelerate jax lightning pytorch_lightning transformers
+ONLY_IN_DEV := albumentations monai
+OF_VISION := PIL av cv2 matplotlib numba skimage sklearn timm torchvision
+OF_FRAMEWORKS := accelerate jax lightning pytorch_lightning transformers trl
 
 test-compat: $(OLDEST)/ready $(OLDEST_FRAMEWORKS)/ready $(NEWEST)/ready
 	$(OLDEST)/bin/python $(COMPAT) "$(ONLY_IN_DEV) $(OF_FRAMEWORKS)" -W "ignore:Before datasets 5.1"
-	$(OLDEST_FRAMEWORKS)/bin/python $(COMPAT) "$(ONLY_IN_DEV)" tests/frameworks tests/gpu tests/jax tests/released/test_frameworks.py
+	$(OLDEST_FRAMEWORKS)/bin/python $(COMPAT) "$(ONLY_IN_DEV)" tests/frameworks tests/gpu tests/jax \
+		tests/released/test_frameworks.py tests/vision/test_frameworks.py
 	$(NEWEST)/bin/python $(COMPAT) "$(ONLY_IN_DEV) $(OF_FRAMEWORKS) $(OF_VISION) datasets pyarrow torch"
 
 # make bench ARGS="small large"
@@ -78,14 +79,15 @@ oldest = $(shell grep -E '^($(1)) = ' pyproject.toml | grep -oE '[a-z-]+>=[0-9.]
 $(OLDEST)/ready: pyproject.toml
 	$(PYTHON) -m venv --clear $(OLDEST)
 	$(OLDEST)/bin/python $(INSTALL) $(call oldest,dependencies|torch|datasets|lerobot|vision|naflex|plot) \
-		$(TEST_TOOLS) torchdata --editable ".[examples]"
+		$(TEST_TOOLS) scikit-image torchdata --editable ".[examples]"
 	touch $@
 
 # The oldest JAX and transformers need a newer NumPy and PyTorch than the oldest.
 $(OLDEST_FRAMEWORKS)/ready: pyproject.toml
 	$(PYTHON) -m venv --clear $(OLDEST_FRAMEWORKS)
 	$(OLDEST_FRAMEWORKS)/bin/python $(INSTALL) $(call oldest,accelerate|transformers|lightning|jax) \
-		$(TEST_TOOLS) flax optax orbax-checkpoint timm torchdata --editable ".[datasets,examples]"
+		$(TEST_TOOLS) flax optax orbax-checkpoint scikit-image torchdata trl \
+		--editable ".[datasets,examples,naflex,vision]"
 	touch $@
 
 $(NEWEST)/ready: pyproject.toml
