@@ -83,10 +83,11 @@ $(OLDEST)/ready: pyproject.toml
 	touch $@
 
 # The oldest JAX and transformers need a newer NumPy and PyTorch than the oldest.
+# Later versions of trl that fit these need a GPU.
 $(OLDEST_FRAMEWORKS)/ready: pyproject.toml
 	$(PYTHON) -m venv --clear $(OLDEST_FRAMEWORKS)
 	$(OLDEST_FRAMEWORKS)/bin/python $(INSTALL) $(call oldest,accelerate|transformers|lightning|jax) \
-		$(TEST_TOOLS) flax optax orbax-checkpoint scikit-image torchdata trl \
+		$(TEST_TOOLS) flax optax orbax-checkpoint scikit-image torchdata "trl<1.15" \
 		--editable ".[datasets,examples,naflex,vision]"
 	touch $@
 

@@ -120,10 +120,14 @@ def test_an_epoch_that_cannot_be_repeated_warns_and_both_remedies_work():
 def test_a_replacement_gets_the_calls_that_the_dead_worker_had():
     expected = epochs_of(Loader(Reshuffled(4000), 10), range(4))
     loader = Loader(Reshuffled(4000), 10, num_workers=2)
+    others = set(workers())
     batches = loader.forever()
     got = take(batches, 805)
+    victim = (set(workers()) - others).pop()
+    victim.kill()
+    victim.join()
     with pytest.warns(EvenfeedWarning, match="replaced"):
-        got += workers()[0].kill() or take(batches, 795)
+        got += take(batches, 795)
     assert flat(lists(got)) == flat(expected)
 
 

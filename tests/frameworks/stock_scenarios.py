@@ -1,6 +1,7 @@
 """Programs written for PyTorch's loader under Accelerate. Each runs with that one and with ours."""
 
 import math
+from importlib.metadata import version
 
 import torch
 from accelerate import DataLoaderConfiguration, skip_first_batches
@@ -14,6 +15,7 @@ from tests.support import lists
 from tests.torch import samplers
 from tests.torch.test_iterables import ByWorker
 
+ACCELERATE = tuple(map(int, version("accelerate").split(".")[:2]))
 EPOCHS = 2
 ACCUMULATED = 2
 
@@ -75,8 +77,10 @@ PROGRAMS = {
         lambda kind: kind(range(8), batch_sampler=BATCHES[:3]),
     ),
     "sampler": ({}, lambda kind: kind(range(21), 4, sampler=samplers.Shuffles(21))),
-    "batch_sampler": ({}, lambda kind: kind(range(8), batch_sampler=BATCHES)),
 }
+# Earlier versions refuse this with PyTorch's loader.
+if ACCELERATE >= (1, 14):
+    PROGRAMS["batch_sampler"] = ({}, lambda kind: kind(range(8), batch_sampler=BATCHES))
 
 
 def prepares_as_stock():
@@ -112,9 +116,11 @@ def splits_anything_once():
 def skips_with_the_function():
     accelerator = fresh()
     loader = accelerator.prepare(DataLoader(range(11), 2))
+    theirs = accelerator.prepare(data.DataLoader(range(11), 2))
     stream = accelerator.prepare(DataLoader(ByWorker(), 2))
     return {
         "gathered": gathered(accelerator, skip_first_batches(loader, 1)),
+        "by PyTorch's": gathered(accelerator, skip_first_batches(theirs, 1)),
         "error": error_of(lambda: skip_first_batches(stream, 1)),
         "by method": gathered(accelerator, accelerator.skip_first_batches(stream, 4)),
     }

@@ -45,7 +45,10 @@ def test_any_loader_is_split_once(two):
 
 def test_the_function_that_skips_is_exact_or_names_the_method(two):
     for result in two["skips_with_the_function"]:
-        assert result["gathered"] == list(range(4, 11))
+        # Before 1.16, the function's loader keeps the repeated row, whatever it is built from.
+        rows = 7 if scenarios.ACCELERATE >= (1, 16) else 8
+        assert len(result["gathered"]) == len(result["by PyTorch's"]) == rows
+        assert result["gathered"][:7] == list(range(4, 11))
         assert "accelerator.skip_first_batches" in result["error"]
         assert result["by method"] == list(range(16, 23))
 

@@ -95,10 +95,12 @@ def is_called_by_lightnings_trainer() -> bool:
     return frame is not None and is_called_by_lightning() and not _is_fabrics(frame)
 
 
-def is_called_by_fabrics_loader() -> bool:
+def is_called_by_counting_loader() -> bool:
+    """Fabric's loader counts its passes from 0, as does `skip_first_batches`'s before 1.15."""
     frame, _ = outside_caller()
     caller = frame and frame.f_back
-    return caller is not None and caller.f_code.co_qualname == "_FabricDataLoader.__iter__"
+    loops = ("_FabricDataLoader.__iter__", "DataLoaderShard.__iter__")
+    return caller is not None and caller.f_code.co_qualname in loops
 
 
 def batches_skipped_by_caller() -> int | None:

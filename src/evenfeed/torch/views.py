@@ -68,8 +68,8 @@ class SamplerView:
         return self.handle.position.epoch if self._shows_plan() else self._sampler.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        # Fabric counts its passes from 0 in each run, which would undo a loaded state.
-        if frameworks.is_called_by_fabrics_loader() and epoch < self.handle.position.epoch:
+        # A count that starts at 0 in each run would undo a loaded state.
+        if frameworks.is_called_by_counting_loader() and epoch < self.handle.position.epoch:
             return
         if callable(getattr(self._sampler, "set_epoch", None)):
             self._sampler.set_epoch(epoch)
