@@ -51,7 +51,7 @@ def test_no_worker_and_no_shared_memory_outlives_the_trainer(start):
 @pytest.mark.parametrize("worker_type", ["process", "thread"])
 def test_descriptors_threads_and_memory_stay_flat(tmp_path, worker_type):
     source = """
-        import gc, sys, numpy, psutil, evenfeed
+        import gc, sys, time, numpy, psutil, evenfeed
         gc.disable()  # counting references must be enough
         data = numpy.ones((6, 40_000))
         threads = sys.argv[1] == "thread"
@@ -62,6 +62,8 @@ def test_descriptors_threads_and_memory_stay_flat(tmp_path, worker_type):
         def usage(work, times):
             for _ in range(times):
                 work()
+            # The system still counts a thread for a moment after Python has joined it.
+            time.sleep(0.3)
             family = [psutil.Process(), *psutil.Process().children()]
             counts = [(p.num_fds(), p.num_threads()) for p in family]
             return counts, sum(p.memory_info().rss for p in family)
