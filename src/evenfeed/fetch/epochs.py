@@ -35,7 +35,10 @@ class DatasetEpochs:
 
         Without `copies_last`, each epoch has new worker processes.
         """
-        can_count_on = self._calls[-1:] in ([epoch], [epoch - 1])
+        # This is called for every batch, and nearly all are in the epoch of the one before.
+        if self._calls[-1:] == [epoch]:
+            return True
+        can_count_on = self._calls[-1:] == [epoch - 1]
         self._calls = [*self._calls_before(epoch, copies_last), epoch]
         return can_count_on
 
