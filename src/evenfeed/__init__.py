@@ -1,5 +1,6 @@
 """Feeds training data to many GPUs: split once, every sample once, resume anywhere."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from evenfeed.batchings.buckets import Buckets
@@ -10,12 +11,14 @@ from evenfeed.errors import (
     ConfigError,
     EvenfeedError,
     EvenfeedWarning,
+    FileError,
     SampleError,
     StateError,
     WorkerError,
 )
 from evenfeed.fetch.context import Context
 from evenfeed.loader import Loader
+from evenfeed.sources.mix import Mix
 from evenfeed.sources.partitioned import Partitioned
 from evenfeed.sources.presplit import Presplit
 from evenfeed.sources.ranges import Ranges
@@ -27,6 +30,11 @@ from evenfeed.step import Step
 
 if TYPE_CHECKING:
     from evenfeed.auditing.audit import audit
+    from evenfeed.sources.files.json_lines import JsonLines
+    from evenfeed.sources.files.parquet import Parquet
+    from evenfeed.sources.files.tar import Tar
+    from evenfeed.sources.files.tokens import Tokens
+    from evenfeed.sources.packed import Packed
 
 __version__ = "0.1.0"
 
@@ -36,8 +44,13 @@ __all__ = [
     "Context",
     "EvenfeedError",
     "EvenfeedWarning",
+    "FileError",
+    "JsonLines",
     "Loader",
+    "Mix",
+    "Packed",
     "Pad",
+    "Parquet",
     "Partitioned",
     "Presplit",
     "Ranges",
@@ -48,17 +61,26 @@ __all__ = [
     "Stats",
     "Step",
     "Stream",
+    "Tar",
     "TokenBudget",
+    "Tokens",
     "Weighted",
     "WorkerError",
     "audit",
 ]
 
+# These are imported on first use, to keep `import evenfeed` quick.
+_MODULES = {
+    "JsonLines": "sources.files.json_lines",
+    "Packed": "sources.packed",
+    "Parquet": "sources.files.parquet",
+    "Tar": "sources.files.tar",
+    "Tokens": "sources.files.tokens",
+    "audit": "auditing.audit",
+}
+
 
 def __getattr__(name: str) -> Any:
-    # The audit is imported on first use, to keep `import evenfeed` quick.
-    if name == "audit":
-        from evenfeed.auditing.audit import audit
-
-        return audit
-    raise AttributeError(f"module 'evenfeed' has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'evenfeed' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"evenfeed.{_MODULES[name]}"), name)

@@ -43,6 +43,13 @@ class EmptyError(ConfigError):
     """An epoch would have no batches."""
 
 
+class FileError(ConfigError):
+    """A file is missing, out of reach, damaged or of another format.
+
+    It is not the fault of one sample, so `on_error="skip"` does not skip it.
+    """
+
+
 def of_its_causes_type(error: EvenfeedError) -> EvenfeedError:
     """A copy of a `SampleError` or `WorkerError` that a handler for its cause catches too."""
     cause = error.__cause__

@@ -52,7 +52,9 @@ def read_state(
     """The position and seed in `state`, if it is whole and `plan` can go on from it."""
     mine = identity(plan)
     free: tuple[str, ...] = (*_RESIZABLE, "seed") if any_seed else _RESIZABLE
-    if _is_of_other_length(state, mine) and _scalar(state.get("offset")) == 0:
+    if plan.order.is_resizable:
+        free += ("length",)
+    elif _may_be_of_other_data(state, plan) and _scalar(state.get("offset")) == 0:
         # Between epochs the data may have changed. Some sources have their sizes in their name.
         free += _OF_THE_DATA
     fields = unseal(state, mine, POSITION_FIELDS, free)
@@ -78,9 +80,11 @@ def read_state(
     return position, fields["seed"]
 
 
-def _is_of_other_length(state: object, mine: State) -> TypeGuard[Mapping[str, Any]]:
-    length = mine["length"]
-    return isinstance(state, Mapping) and _scalar(state.get("length", length)) != length
+def _may_be_of_other_data(state: object, plan: Plan) -> TypeGuard[Mapping[str, Any]]:
+    if not isinstance(state, Mapping):
+        return False
+    length = plan.order.length
+    return plan.order.names_its_data or _scalar(state.get("length", length)) != length
 
 
 def require_whole(state: object, plan: Plan) -> None:
@@ -179,8 +183,10 @@ def _does_not_fit(names: list[str], saved: State, mine: State) -> StateError:
             ". Within an epoch, a Stream also needs the same ranks and workers, and each rank "
             "needs its own state"
         )
+    elif mine["source"] == saved["source"] == "mixture" and names == ["length"]:
+        remedy += ", or pass resize=True to go on with the new num_samples"
     elif (
-        "length" in names
+        ("length" in names or "lanes" in f"{mine['source']}")
         and _scalar(saved.get("offset")) == 0
         and not set(names) & {"seed", "shuffle"}
     ):

@@ -74,7 +74,7 @@ class Step:
 
     @property
     def global_tokens(self) -> int | None:
-        """Under a `TokenBudget`, the sum of the lengths of the update's real samples."""
+        """The real tokens of the whole update, under a `TokenBudget`, `Packed` or `Tokens`."""
         count = self._record.count_tokens
         return None if count is None else count()
 

@@ -9,6 +9,7 @@ from evenfeed.batchings.base import VariableBatching
 from evenfeed.batchings.buckets import Buckets
 from evenfeed.batchings.schedule import Schedule
 from evenfeed.batchings.token_budget import TokenBudget
+from evenfeed.cli import plan_files
 from evenfeed.cli.lengths import read_lengths
 from evenfeed.cli.plan_report import describe_epoch, describe_update, draw
 from evenfeed.errors import ConfigError
@@ -25,7 +26,12 @@ def add_command(commands: Any) -> None:
         description="Shows what a loader with these arguments would do. It reads no samples.",
     )
     add = parser.add_argument
-    add("samples", metavar="SIZE|FILE", help="a dataset's size, or its lengths as .npy or text")
+    add(
+        "samples",
+        nargs="+",
+        metavar="SIZE|FILE",
+        help="a dataset's size, its lengths as .npy or text, or data files, folders or URLs",
+    )
     add("--column", help="the one with the lengths, by name or number, if the text has several")
 
     group = parser.add_argument_group("batching").add_mutually_exclusive_group(required=True)
@@ -47,6 +53,8 @@ def add_command(commands: Any) -> None:
     add("--shuffle", action="store_true")
     add("--seed", type=int, default=0)
 
+    plan_files.add_options(parser)
+
     add = parser.add_argument_group("output").add_argument
     add("--update", type=int, metavar="N", help="list the ids of this step, counted over epochs")
     add("--plot", nargs="?", const="plan.png", metavar="FILE", help="default: %(const)s")
@@ -54,13 +62,20 @@ def add_command(commands: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    digits = args.samples.replace("_", "")
-    lengths = None if digits.isdecimal() else read_lengths(Path(args.samples), args.column)
-    size = int(digits) if lengths is None else len(lengths)
-    if size >= 2**63:
-        raise ConfigError(f"A dataset has fewer than 2^63 samples, not {size}.")
+    digits = args.samples[0].replace("_", "")
+    files = lengths = None
+    dataset: Any
+    if digits.isdecimal() and len(args.samples) == 1:
+        if int(digits) >= 2**63:
+            raise ConfigError(f"A dataset has fewer than 2^63 samples, not {int(digits)}.")
+        dataset = range(int(digits))
+    elif (files := plan_files.open_files(args)) is not None:
+        dataset = files
+    else:
+        lengths = read_lengths(Path(args.samples[0]), args.column)
+        dataset = range(len(lengths))
     loader = Loader(
-        range(size),
+        dataset,
         args.batch_size,
         global_batch_size=args.global_batch_size,
         batching=_make_batching(args, lengths),
@@ -78,8 +93,11 @@ def _run(args: argparse.Namespace) -> int:
     if args.update is not None and args.update < 0:
         raise ConfigError(f"--update must be at least 0, not {args.update}.")
     print(describe_epoch(plan, lengths))
+    if files is not None:
+        print(f"\n{plan_files.describe_reads(plan, files)}")
     if args.update is not None:
-        print(f"\n{describe_update(plan, args.update)}")
+        name = None if files is None else files.describe_sample
+        print(f"\n{describe_update(plan, args.update, name)}")
     if args.plot:
         draw(plan, lengths, args.plot)
         print(f"\nDrew {args.plot}")
@@ -99,7 +117,7 @@ def _make_batching(args: argparse.Namespace, lengths: Ids | None) -> VariableBat
         return None
     if lengths is None:
         raise ConfigError(
-            "This batching needs each sample's length. Name a file in place of a size."
+            "This batching needs each sample's length. Name a file of lengths instead."
         )
     if args.buckets:
         return Buckets(lengths, args.buckets)

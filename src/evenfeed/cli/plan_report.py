@@ -1,5 +1,7 @@
 """Shows a plan as text or as a chart."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from evenfeed.arrays import Ids
@@ -31,21 +33,26 @@ def describe_epoch(plan: Plan, lengths: Ids | None) -> str:
         if plan.batching.lengths is None:
             facts["Padding"] += ", with each batch padded to its longest row"
     lines = [f"{name:8} {fact}" for name, fact in facts.items()]
-    return "\n".join([*lines, "", *_format_table(summaries)])
+    return "\n".join([*lines, "", *format_table(_spec_table(summaries))])
 
 
-def _format_table(summaries: list[SpecSummary]) -> list[str]:
+def _spec_table(summaries: list[SpecSummary]) -> list[list[str]]:
     rows = [["spec", "samples", "global batch", "steps", "rows a batch", "filler"]]
     for entry in summaries:
         counts = (f"{count:,}" for count in (entry.samples, entry.global_size, entry.steps.total()))
         spec = "-" if entry.spec is None else str(entry.spec)
         shapes = " or ".join(map(str, entry.steps))
         rows.append([spec, *counts, shapes or "-", f"{entry.filler:,}"])
+    return rows
+
+
+def format_table(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.rjust, row, widths)) for row in rows]
 
 
-def describe_update(plan: Plan, update: int) -> str:
+def describe_update(plan: Plan, update: int, name: Callable[[int], str] | None = None) -> str:
+    """With `name`, each sample has a line of its own, which says where it is stored."""
     epoch, step = plan.find(update)
     ids = plan.step_ids(epoch, step).tolist()
     split = plan.split
@@ -58,6 +65,7 @@ def describe_update(plan: Plan, update: int) -> str:
         rank_ids = ids[rank * share : (rank + 1) * share]
         filler = [f"(+{share - len(rank_ids)} filler)"] if len(rank_ids) < share else []
         lines.append(" ".join([f"rank {rank}:", *map(str, rank_ids), *filler]))
+        lines += [f"  {id}: {name(id)}" for id in rank_ids] if name else []
     return "\n".join(lines)
 
 

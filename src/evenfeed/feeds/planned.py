@@ -25,9 +25,11 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
         self._length = source.data_length()
         self._was_used = False
         self._plan: Plan | None = None
+        # This is what the order has taken from a loaded state, such as a mixture's counts.
+        self._history: Any = None
         if source.announce(self.ranks, are_given=config.ranks is not None) and not self._is_empty():
             self._plan = self._build_plan()
-            self._consistency.announce(self.ranks, identity(self._plan))
+            self._consistency.announce(self.ranks, _shared_by_ranks(self._plan))
 
     def reconfigure(self, config: Config) -> None:
         if _sizes_of(config) != _sizes_of(self.config) or (self.reads_all and config.may_split):
@@ -46,18 +48,19 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
             plan = self._plan_for_other_ranks(plan)
         if self.position.index == 0 and self.source.data_length() != self._length:
             plan = self._build_plan().resume(PlanPosition(epoch, 0, plan.update(epoch, 0)))
-        self._consistency.announce(self.ranks, identity(plan))
+        self._consistency.announce(self.ranks, _shared_by_ranks(plan))
         self._plan = plan
         self._was_used = True
         return plan
 
-    def _build_plan(self, *, keeps_length: bool = False) -> Plan:
+    def _build_plan(self, *, keeps_length: bool = False, seed: int | None = None) -> Plan:
         config = self.config
         split = self.split
         length = self.source.data_length()
         sizes = config.step_sizes(split)
         drops = config.last_batch == "drop"
-        request = LayoutRequest(self.seeds.order, config.shuffle, split, sizes, drops)
+        seed = self.seeds.order if seed is None else seed
+        request = LayoutRequest(seed, config.shuffle, split, sizes, drops, self._history)
         layout = self.source.layout(request)
         if layout.samples == 0:
             raise EmptyError("The dataset is empty. Check its path, split or filter.")
@@ -137,7 +140,9 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
             return PassFacts({"length": 0}, Place(epoch, index), epochs_differ=False)
         plan = self.plan()
         place = Place(epoch, index, plan.position_of(epoch, index).offset)
-        return PassFacts(identity(plan), place, plan.order.shuffle or self._dataset_epochs.are_told)
+        order = plan.order
+        epochs_differ = order.shuffle or bool(order.settings) or self._dataset_epochs.are_told
+        return PassFacts(_shared_by_ranks(plan), place, epochs_differ)
 
     def rows(self) -> int:
         if self.config.batching is not None:
@@ -197,7 +202,10 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
         notes = self._notes_in(epoch)
         if self.source.builds_batches and not self.config.seeds_batches_by_row:
             notes["whole_batches"] = True
-        return write_state(plan, plan.position_of(epoch, index), notes)
+        position = plan.position_of(epoch, index)
+        if saved := plan.order.save(epoch, plan.samples_before(position)):
+            notes["order"] = saved
+        return write_state(plan, position, notes)
 
     def load(self, state: object, *, resize: bool) -> tuple[int, int]:
         notes = read_notes(state)
@@ -211,34 +219,59 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
         any_seed = self.config.choose_seed is not None
         position, seed = read_state(state, plan, resize=resize, any_seed=any_seed)
 
+        history = None
+        if "order" in notes:
+            history = self._restore_order(notes["order"], position, seed)
+
         if self._is_another_processes(notes):
             seed = self.seeds.order
         else:
             by_row = self.source.builds_batches and "whole_batches" not in notes
             self._adopt_seeds(seed, notes, by_row=by_row)
-        if seed != plan.order.seed:
+        if (seed, history) != (plan.order.seed, self._history):
+            self._history = history
             plan = self._build_plan()
         self._plan = plan.resume(position)
         self._restore_epochs(notes, position.epoch)
         return _start_of(self._plan, position.update)
 
+    def _restore_order(self, saved: Any, position: PlanPosition, seed: int) -> Any:
+        # The seed may be new to this loader, and it decides the sizes of a Schedule's steps.
+        plan = self._build_plan(keeps_length=True, seed=seed)
+        return plan.order.restore(saved, position.epoch, plan.samples_before(position))
+
     def find(self, update: int) -> tuple[int, int]:
-        return _start_of(self.plan(), update)
+        plan = self.plan()
+        epoch, index = _start_of(plan, update)
+        if not plan.order.knows(epoch, plan.samples_before(plan.position_of(epoch, index))):
+            raise ConfigError(
+                f"Update {update} lies before the mixture's weights last changed, and a state "
+                "keeps no earlier weights. Load a state from before that change, into a loader "
+                "that has the sources and weights of that time."
+            )
+        return epoch, index
 
     def ids_at(self, update: int) -> Ids:
-        plan = self.plan()
-        return plan.step_ids(*plan.find(update))
+        epoch, index = self.find(update)
+        return self.plan().step_ids(epoch, index // self.split.micro_batches)
 
     def start_epoch(self, epoch: int) -> None:
         # The epoch must be whole, even if a resize cut into it or came after it.
         plan = self._plan
-        if plan is not None and (epoch, 0) < (plan.origin.epoch, plan.origin.offset):
+        if plan is not None and not plan.order.knows(epoch, 0):
+            self._history = None
+            self._plan = self._build_plan(keeps_length=True)
+        elif plan is not None and (epoch, 0) < (plan.origin.epoch, plan.origin.offset):
             self._plan = plan.from_start()
 
 
 def _start_of(plan: Plan, update: int) -> tuple[int, int]:
     epoch, step = plan.find(update)
     return epoch, step * plan.split.micro_batches
+
+
+def _shared_by_ranks(plan: Plan) -> dict[str, Any]:
+    return identity(plan) | plan.order.settings
 
 
 def _sizes_of(config: Config) -> tuple[object, ...]:

@@ -182,7 +182,7 @@ class SampledEpoch:
         first = listing.key_number(start)
         count = listing.key_number(start + items) - first
         full = count if self._sampled.yields_batches else size
-        span = Span(first, count, full, self._config.last_batch == "pad")
+        span = Span(first, count, full, self._config.last_batch == "pad", listing.epoch)
         _, per_batch, real = Sharding().rows(span, among)
         rows = np.arange(part * per_batch, (part + 1) * per_batch)
         numbers = Sharding().positions(span, among, per_batch, rows)

@@ -75,7 +75,12 @@ class BaseFetcher(Producer):
         self._seeding = Seeding(self._seed, borrowed=False)
 
     def _transform(
-        self, samples: Any, rows: Rows, reseed: Reseed | None = None, staging: Staging | None = None
+        self,
+        samples: Any,
+        rows: Rows,
+        reseed: Reseed | None = None,
+        staging: Staging | None = None,
+        sources: list[Any] | None = None,
     ) -> Any:
         transform = self._config.transform
         if transform is None:
@@ -90,8 +95,9 @@ class BaseFetcher(Producer):
         for row in rows.progress.follow(rows.ids):
             if reseed is not None:
                 reseed(row)
+            context = Context(ids[row], epoch, spec, key | draws[row], sources and sources[row])
             try:
-                sample = transform(samples[row], Context(ids[row], epoch, spec, key | draws[row]))
+                sample = transform(samples[row], context)
                 transformed.append(sample if staging is None else staging.take(sample))
             except WorkerError:
                 # Staging found no memory, which is not the sample's fault.

@@ -11,14 +11,18 @@ from evenfeed.step import Step
 
 
 class Context:
-    """The sample's `id`, the `epoch`, the step's `spec`, and a generator of its own."""
+    """The sample's `id`, the `epoch`, the step's `spec`, and a generator of its own.
 
-    __slots__ = ("_rng", "_seed", "epoch", "id", "spec")
+    In a `Mix`, `source` is the name of the sample's source. Otherwise it is None.
+    """
 
-    def __init__(self, id: int, epoch: int, spec: Any, seed: int) -> None:
+    __slots__ = ("_rng", "_seed", "epoch", "id", "source", "spec")
+
+    def __init__(self, id: int, epoch: int, spec: Any, seed: int, source: Any = None) -> None:
         self.id = id
         self.epoch = epoch
         self.spec = spec
+        self.source = source
         self._seed = seed
         self._rng: np.random.Generator | None = None
 

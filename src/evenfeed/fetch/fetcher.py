@@ -15,7 +15,7 @@ from evenfeed.arrays import Allocate, Ids
 from evenfeed.config import Config
 from evenfeed.engine.base import Job, Made
 from evenfeed.engine.progress import Progress, Stage
-from evenfeed.errors import ConfigError, SampleError, WorkerError
+from evenfeed.errors import ConfigError, SampleError
 from evenfeed.fetch import wrappers
 from evenfeed.fetch.backend import Worker
 from evenfeed.fetch.base_fetcher import BaseFetcher, Rows, with_filler
@@ -23,7 +23,7 @@ from evenfeed.fetch.collate import Staging
 from evenfeed.fetch.epochs import DatasetEpochs
 from evenfeed.fetch.followers import Followers
 from evenfeed.fetch.generators import RandomGenerator
-from evenfeed.fetch.reader import Reader, is_sample_list
+from evenfeed.fetch.reader import NO_SAMPLES_FAULT, Reader, is_sample_list
 from evenfeed.fetch.search import search
 from evenfeed.fetch.skipping import Skipped, try_each
 from evenfeed.plan.order import BucketOrder
@@ -212,6 +212,7 @@ class Fetcher(BaseFetcher):
         config = self._config
         transforms = config.transform is not None
         rows.progress.enter(Stage.READING)
+        reader = reader.for_rows(rows.epoch, rows.draws)
         reseed = self._seeding.begin(Label.READ, rows.epoch, rows.draws)
         # One sample is read in the usual way, which notes its id in case it kills the worker.
         if reader.builds_batches and len(rows.ids) > 1 and not config.seeds_batches_by_row:
@@ -222,14 +223,14 @@ class Fetcher(BaseFetcher):
         if transforms:
             rows.progress.enter(Stage.TRANSFORMING)
             reseed = self._seeding.begin(Label.TRANSFORM, rows.epoch, rows.draws)
-            samples = self._transform(samples, rows, reseed, staging)
+            samples = self._transform(samples, rows, reseed, staging, reader.sources_of(rows.ids))
             self._seeding.end(Label.TRANSFORM)
         return samples
 
     def _gather(self, reader: Reader, rows: Rows) -> Any:
         try:
             return reader.gather(rows.ids, rows.allocate)
-        except WorkerError:
+        except NO_SAMPLES_FAULT:
             raise
         except Exception:
             # Reading sample by sample meets the same fault, and can name its sample.
@@ -276,6 +277,16 @@ class PlanFetcher(Fetcher):
         # A `set_epoch` cannot be undone, so no worker may call it before the loader is there.
         has_one_epoch = bool(self._epoch_followers) or plan.order.is_costly
         self._crosses_epochs = config.persistent_workers and not has_one_epoch
+        self._has_made_a_batch = False
+
+    def make(self, job: Job, allocate: Allocate, progress: Progress) -> Made:
+        # Nothing competes with the first batch, for which the trainer is waiting.
+        if self.plan.layout.lookahead and self._has_made_a_batch and len(job) == 2:
+            upcoming = self.plan.upcoming_ids(*job)
+            if upcoming is not None:
+                self._reader.read_ahead(upcoming)
+        self._has_made_a_batch = True
+        return super().make(job, allocate, progress)
 
     def after(self, job: tuple[int, int]) -> tuple[int, int] | None:
         epoch, index = job

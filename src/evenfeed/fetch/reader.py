@@ -9,11 +9,14 @@ import numpy as np
 
 from evenfeed.arrays import Allocate, Array, Ids
 from evenfeed.engine.progress import Progress, Stage
-from evenfeed.errors import ConfigError, SampleError, WorkerError
+from evenfeed.errors import ConfigError, FileError, SampleError, WorkerError
 from evenfeed.fetch.backend import Backend, cell
 from evenfeed.fetch.collate import Staging
 from evenfeed.fetch.seeding import Reseed
 from evenfeed.fetch.wrappers import builds_batches
+
+# These come when staging finds no memory, or a whole file is out of reach.
+NO_SAMPLES_FAULT = (WorkerError, FileError)
 
 
 class BatchDataset(ABC):
@@ -91,6 +94,17 @@ class Reader:
         vars(reader).update(changes)
         return reader
 
+    def for_rows(self, epochs: Ids | int, draws: Ids) -> "Reader":
+        """The reader for the ids that have these draws, if a sample depends on more than its id."""
+        return self
+
+    def read_ahead(self, ids: Ids) -> None:
+        """These ids will be read soon."""
+
+    def sources_of(self, ids: Ids) -> list[Any] | None:
+        """In a mixture, the name of each id's source."""
+        return None
+
     def gather(self, ids: Ids, allocate: Allocate) -> Any:
         """A collated batch, straight from the dataset's columns."""
         backend = self._backend
@@ -158,8 +172,7 @@ class Reader:
                     if reseed is not None:
                         reseed(row)
                     samples.append(take(dataset[indices[row]]))
-        except WorkerError:
-            # Staging found no memory, which is not the sample's fault.
+        except NO_SAMPLES_FAULT:
             raise
         except Exception as error:
             raise failure("Reading", [int(ids[len(samples)])], error, can_skip=True) from error
@@ -171,6 +184,8 @@ class Reader:
                 batch = self.gather(ids, np.empty)
                 return [{key: batch[key][row] for key in batch} for row in range(len(ids))]
             return self.dataset.__getitems__(self._indices(ids).tolist())
+        except FileError:
+            raise
         except Exception as error:
             if len(ids) > 1:
                 # This raises for the sample at fault, if it is a single one.

@@ -16,6 +16,7 @@ import numpy as np
 
 from evenfeed import tree
 from evenfeed.arrays import ceil_div
+from evenfeed.bar import show_progress
 from evenfeed.distributed.ranks import ALONE, Ranks
 from evenfeed.engine.progress import Progress
 from evenfeed.errors import SampleError
@@ -143,7 +144,7 @@ class ShardReader:
             if self.start.block < block:
                 progress.note_replay()
                 if shows_replay:
-                    _show_replay(self.start.block + 1, block)
+                    show_progress("Replaying the stream", self.start.block + 1, block)
 
     def close(self) -> None:
         self._closing.close()
@@ -223,10 +224,3 @@ def describe_value(value: Any, depth: int = 8) -> str:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return digest(value.ravel())
     return ascii(value) if isinstance(value, str | bytes | int | float) else type(value).__name__
-
-
-def _show_replay(done: int, total: int) -> None:
-    if done == total or done * 100 // total > (done - 1) * 100 // total:
-        bar = "#" * (30 * done // total)
-        end = "\n" if done == total else ""
-        print(f"\rReplaying the stream [{bar:30}] {done / total:4.0%}", end=end, file=sys.stderr)

@@ -19,11 +19,25 @@ class Selection:
     dataset: Any
 
 
+class Combination:
+    """A source of evenfeed's own whose samples come from several `datasets`."""
+
+    datasets: list[Any]
+
+
+def selects(dataset: Any) -> bool:
+    """Whether its samples are some of those of its `dataset`."""
+    data = sys.modules.get("torch.utils.data")
+    return isinstance(dataset, Selection) or bool(data and isinstance(dataset, data.Subset))
+
+
 def parts_of(dataset: Any) -> list[Any]:
     """The datasets directly inside a known wrapper. Any other dataset has none."""
-    data = sys.modules.get("torch.utils.data")
-    if isinstance(dataset, Selection) or (data and isinstance(dataset, data.Subset)):
+    if selects(dataset):
         return [dataset.dataset]
+    data = sys.modules.get("torch.utils.data")
+    if isinstance(dataset, Combination):
+        return dataset.datasets
     if data and isinstance(dataset, data.ConcatDataset | data.StackDataset):
         parts = dataset.datasets
         return list(parts.values() if isinstance(parts, Mapping) else parts)

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from evenfeed.arrays import Array, ceil_div, segment_of, starts_of
+from evenfeed.arrays import Array, Ids, ceil_div, pieces, segment_of, starts_of
 from evenfeed.plan.order import Order
 from evenfeed.plan.permutation import permute
 from evenfeed.plan.seeds import Label, derive_key
@@ -25,6 +25,7 @@ class Span(NamedTuple):
     size: int
     full_size: int
     padded: bool
+    epoch: int
     spec: Any = None
 
 
@@ -64,7 +65,7 @@ class FixedBatches:
 
     def span(self, epoch: int, offset: int) -> Span:
         size = min(self.global_size, self.samples - offset)
-        return Span(offset, size, self.global_size, self.last_batch == "pad")
+        return Span(offset, size, self.global_size, self.last_batch == "pad", epoch)
 
 
 class Bucket(NamedTuple):
@@ -77,7 +78,8 @@ class BucketBatches:
     """Steps of varying size. An offset counts steps.
 
     The buckets lie end to end in the order, and so do their steps. A keyed permutation shuffles
-    those steps, so their number is known ahead and any of them is found at once.
+    those steps, so their number is known ahead and any of them is found at once. Under a
+    sequential order only the sizes and specs are shuffled: each step begins where the last ended.
     """
 
     stride = 1
@@ -105,9 +107,13 @@ class BucketBatches:
         self._steps = sum(steps)
         self._shuffled_steps = sum(shuffled) if order.shuffle else 0
         self._first_steps = starts_of(np.array(steps, np.int64))
-        self._starts = starts_of(np.array([bucket.samples for bucket in buckets])).tolist()
+        self._starts = starts_of(np.array([bucket.samples for bucket in buckets], np.int64))
         self._seed = order.seed
-        self._chunks: dict[tuple[int, int], list[tuple[int, int]]] = {}
+        self._is_sequential = order.is_sequential
+        self._sizes = np.array([bucket.global_size for bucket in buckets], np.int64)
+        self._samples = np.array([bucket.samples for bucket in buckets], np.int64)
+        self._chunks: dict[tuple[int, int], list[list[int]]] = {}
+        self._chunk_starts: dict[int, Ids] = {}
 
     def steps_after(self, offset: int) -> int:
         return max(self._steps - offset, 0)
@@ -121,21 +127,38 @@ class BucketBatches:
             chunk = self._find_steps(*key)
             # Threads share this cache. Replacing the dict needs no lock, unlike editing it.
             self._chunks = dict([*chunks.items(), (key, chunk)][-_CACHED_CHUNKS:])
-        number, step = chunk[within]
-        samples, full_size, spec = self.buckets[number]
-        taken = step * full_size
-        size = min(full_size, samples - taken)
-        return Span(self._starts[number] + taken, size, full_size, self.last_batch == "pad", spec)
+        number, start, size = chunk[within]
+        _, full_size, spec = self.buckets[number]
+        return Span(start, size, full_size, self.last_batch == "pad", epoch, spec)
 
-    def _find_steps(self, epoch: int, first: int) -> list[tuple[int, int]]:
-        """For the offsets from `first` on, each one's bucket and its step within that bucket."""
-        steps = np.arange(first, min(first + _SPANS_AT_ONCE, self._steps), dtype=np.int64)
+    def _find_steps(self, epoch: int, first: int) -> list[list[int]]:
+        """For the offsets from `first` on, each one's bucket, first position and size."""
+        buckets, starts, sizes = self._locate(epoch, slice(first, first + _SPANS_AT_ONCE))
+        if self._is_sequential:
+            starts = self._starts_of_chunks(epoch)[first // _SPANS_AT_ONCE] + starts_of(sizes)
+        return list(np.column_stack([buckets, starts, sizes]).tolist())
+
+    def _locate(self, epoch: int, offsets: slice) -> tuple[Ids, Ids, Ids]:
+        steps = np.arange(offsets.start, min(offsets.stop, self._steps), dtype=np.int64)
         moves = steps < self._shuffled_steps
         key = derive_key(self._seed, epoch, Label.STEPS)
         steps[moves] = permute(steps[moves], self._shuffled_steps, key)
         buckets = segment_of(self._first_steps, steps)
-        within = steps - self._first_steps[buckets]
-        return list(zip(buckets.tolist(), within.tolist(), strict=True))
+        taken = (steps - self._first_steps[buckets]) * self._sizes[buckets]
+        sizes = np.minimum(self._sizes[buckets], self._samples[buckets] - taken)
+        return buckets, self._starts[buckets] + taken, sizes
+
+    def _starts_of_chunks(self, epoch: int) -> Ids:
+        known = self._chunk_starts
+        if epoch in known:
+            return known[epoch]
+        totals = []
+        for piece in pieces(self._steps):
+            sizes = self._locate(epoch, piece)[2]
+            totals.append(np.add.reduceat(sizes, np.arange(0, len(sizes), _SPANS_AT_ONCE)))
+        starts = starts_of(np.concatenate(totals))
+        self._chunk_starts = dict([*known.items(), (epoch, starts)][-_CACHED_CHUNKS:])
+        return starts
 
 
 def _count_steps(samples: int, size: int, last_batch: LastBatch) -> int:

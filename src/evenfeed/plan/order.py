@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -22,6 +22,11 @@ class Order(ABC):
     seed: int
     shuffle: bool
 
+    # With this, a state resumes on another length even within an epoch, given `resize=True`.
+    is_resizable: ClassVar[bool] = False
+    # With this, the name changes with the data, even if the length does not.
+    names_its_data: ClassVar[bool] = False
+
     @property
     @abstractmethod
     def name(self) -> str:
@@ -34,10 +39,42 @@ class Order(ABC):
         """What seeds each row's augmentation: its id, unless an epoch may repeat ids."""
         return ids
 
+    def ids_and_draws(self, epoch: int, positions: Ids) -> tuple[Ids, Ids]:
+        ids = self.ids(epoch, positions)
+        return ids, self.draws(positions, ids)
+
     @property
     def is_costly(self) -> bool:
         """Whether each epoch takes work for every sample, which workers should not repeat."""
         return False
+
+    @property
+    def is_sequential(self) -> bool:
+        """Whether the steps must take its positions from first to last."""
+        return False
+
+    def places_across(self, epoch: int, positions: Ids) -> Array | None:
+        """If the order has lanes, where each position's lane lies among them, from 0 to 1."""
+        return None
+
+    # An order may go on with other settings than it began with, as a mixture does with its weights.
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What the ranks must agree on, though a resume may change it."""
+        return {}
+
+    def save(self, epoch: int, position: int) -> Any:
+        """What a state needs beyond the position, as JSON values, if anything."""
+        return None
+
+    def restore(self, saved: Any, epoch: int, position: int) -> Any:
+        """The `history` for a layout that goes on from what `save` gave there."""
+        return None
+
+    def knows(self, epoch: int, position: int) -> bool:
+        """Whether the history reaches back to this position."""
+        return True
 
     def by_bucket(self, members: Ids, counts: Ids) -> "Order":
         """This order with its samples sorted into buckets, if the source allows that."""
@@ -59,7 +96,7 @@ class IndexOrder(Order):
         return permute(positions, self.length, derive_key(self.seed, epoch, Label.ORDER))
 
     def by_bucket(self, members: Ids, counts: Ids) -> Order:
-        return BucketOrder(self.length, self.seed, self.shuffle, members, counts)
+        return BucketOrder(self.length, self.seed, self.shuffle, members, counts, self.name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,8 +105,11 @@ class BucketOrder(Order):
 
     members: Ids
     counts: Ids
+    data_name: str
 
-    name = IndexOrder.name
+    @property
+    def name(self) -> str:
+        return self.data_name
 
     def ids(self, epoch: int, positions: Ids) -> Ids:
         if self.shuffle:

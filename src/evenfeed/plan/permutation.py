@@ -45,6 +45,44 @@ def permute_each(positions: Ids, size: int, keys: Words) -> Ids:
     return _walk(positions, size, hash_counters(keys, np.arange(_ROUNDS, dtype=np.int64)[:, None]))
 
 
+def permute_ragged(positions: Ids, sizes: Ids, keys: Words) -> Ids:
+    """As `permute_each`, but each position has a size of its own too."""
+    permuted = np.empty_like(positions)
+    is_small = sizes <= _LARGEST_SORTED_EACH
+    for chosen, method in ((is_small, _sort_ragged), (~is_small, _walk_ragged)):
+        if chosen.any():
+            permuted[chosen] = method(positions[chosen], sizes[chosen], keys[chosen])
+    return permuted
+
+
+def _sort_ragged(positions: Ids, sizes: Ids, keys: Words) -> Ids:
+    """Equal keys must come with equal sizes."""
+    distinct, first, which = np.unique(keys, return_index=True, return_inverse=True)
+    columns = np.arange(sizes.max())
+    hashes = hash_counters(distinct[:, None], columns)
+    hashes[columns >= sizes[first, None]] = np.iinfo(np.uint64).max
+    return np.asarray(np.argsort(hashes, kind="stable")[which, positions], np.int64)
+
+
+def _walk_ragged(positions: Ids, sizes: Ids, keys: Words) -> Ids:
+    """A Feistel network and cycle walking, as in `_walk`, on a grid for each position."""
+    # The exponent of a float is the bit length of the integer.
+    low_bits = np.frexp(sizes - 1)[1].astype(np.uint64) // np.uint64(2)
+    low_mask = (np.uint64(1) << low_bits) - np.uint64(1)
+    radix = ((sizes - 1).astype(np.uint64) >> low_bits) + np.uint64(1)
+    high = positions.astype(np.uint64) >> low_bits
+    low = positions.astype(np.uint64) & low_mask
+    for round_keys in hash_counters(keys, np.arange(_ROUNDS).reshape(-1, 2, 1)):
+        high += (mix(low ^ round_keys[0]) >> _HALF_WORD) * radix >> _HALF_WORD
+        np.minimum(high, high - radix, out=high)
+        low ^= mix(high ^ round_keys[1]) & low_mask
+    values: Ids = (high << low_bits | low).view(np.int64)
+    outside = values >= sizes
+    if outside.any():
+        values[outside] = _walk_ragged(values[outside], sizes[outside], keys[outside])
+    return values
+
+
 def _walk(positions: Ids, size: int, round_keys: Words) -> Ids:
     """`round_keys` has a row for each round, and one column or one for each position."""
     values = _feistel(positions.astype(np.uint64), size, round_keys)

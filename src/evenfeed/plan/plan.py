@@ -26,7 +26,8 @@ from evenfeed.plan.sharding import SamplerSharding, Sharding, Split
 # Ids are computed for a chunk of steps at once, which spreads NumPy's cost per call.
 _CHUNK_ROWS = 8192
 _CHUNK_STEPS = 256
-_CACHED_CHUNKS = 2
+_CACHED_CHUNKS = 4
+_STEPS_AHEAD = range(4, 257)
 
 # This is the largest float32 below 1, so a draw stays inside [0, 1) when it is narrowed.
 _BELOW_ONE = 1 - 2.0**-24
@@ -38,6 +39,10 @@ class Layout(NamedTuple):
     order: Order
     sharding: Sharding
     samples: int
+    # If the source knows them, this gives the real tokens of these ids, padding left out.
+    tokens_of: Callable[[Ids], Ids] | None = None
+    # A source that is slow to begin on new data is told its ids this many positions ahead.
+    lookahead: int = 0
 
 
 class PlanPosition(NamedTuple):
@@ -111,6 +116,8 @@ class Plan:
             and batching.global_size % split.divisor == 0
         )
         self._regular_steps = self.steps - 1 if is_regular else 0
+        lengths = batching.lengths
+        self._tokens_of = layout.tokens_of or (None if lengths is None else lengths.take)
         rank_rows = self.full_rows * split.micro_batches
         self._chunk_steps = min(max(_CHUNK_ROWS // rank_rows, 1), _CHUNK_STEPS)
         self._chunks: dict[tuple[int, int], list[tuple[Ids, Ids]]] = {}
@@ -134,7 +141,6 @@ class Plan:
             rows, real = split.count_held(per_batch, clamp(rank_real - part * per_batch, per_batch))
             rows = split.rows_kept(rows, real)
             spec = span.spec
-        has_lengths = self.batching.lengths is not None
         return BatchRecord(
             epoch,
             index,
@@ -148,7 +154,7 @@ class Plan:
             seed,
             split,
             partial(self.ids_and_draws, epoch, index),
-            partial(self._count_tokens, epoch, step) if has_lengths else None,
+            partial(self._count_tokens, epoch, step) if self._tokens_of else None,
             self,
         )
 
@@ -172,6 +178,13 @@ class Plan:
         batch = slice(part * rows, part * rows + kept)
         return ids[batch], draws[batch]
 
+    def upcoming_ids(self, epoch: int, index: int) -> Ids | None:
+        """Those of the batch that is the layout's `lookahead` later, if the epoch has one."""
+        steps = self.layout.lookahead // self.batching.global_size
+        steps = min(max(steps, _STEPS_AHEAD[0]), _STEPS_AHEAD[-1])
+        later = index + steps * self.split.micro_batches
+        return self.ids_and_draws(epoch, later)[0] if later < self.batches else None
+
     def span(self, epoch: int, step: int) -> Span:
         return self.batching.span(epoch, self._offset(epoch, step))
 
@@ -180,8 +193,8 @@ class Plan:
         return self.order.ids(epoch, self.sharding.step_positions(self.span(epoch, step)))
 
     def _count_tokens(self, epoch: int, step: int) -> int:
-        assert self.batching.lengths is not None
-        return int(self.batching.lengths[self.step_ids(epoch, step)].sum())
+        assert self._tokens_of is not None
+        return int(self._tokens_of(self.step_ids(epoch, step)).sum())
 
     def _compute_chunk(self, epoch: int, first: int) -> list[tuple[Ids, Ids]]:
         """This rank's ids and draws in each step of the chunk that begins at step `first`."""
@@ -209,9 +222,9 @@ class Plan:
         return positions
 
     def _look_up(self, epoch: int, positions: Ids) -> tuple[Ids, Ids]:
-        ids = self.order.ids(epoch, positions)
+        ids, draws = self.order.ids_and_draws(epoch, positions)
         ids.flags.writeable = False
-        return ids, self.order.draws(positions, ids)
+        return ids, draws
 
     # Updates and resuming
 
@@ -233,6 +246,12 @@ class Plan:
         """The start of the update that a batch belongs to."""
         step = index // self.split.micro_batches
         return PlanPosition(epoch, self._offset(epoch, step), self.update(epoch, step))
+
+    def samples_before(self, position: PlanPosition) -> int:
+        """How many positions of its epoch's order lie before it, if that order is sequential."""
+        if self.batching.name == FIXED or not position.offset:
+            return position.offset
+        return self.batching.span(position.epoch, position.offset).start
 
     def resume(self, position: PlanPosition) -> "Plan":
         """A plan that has an update start at `position`, whichever plan that came from."""

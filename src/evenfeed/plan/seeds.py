@@ -29,6 +29,10 @@ class Label:
     LANE = "lane"
     LINE = "line"
     SHARE = "share"
+    BLOCK_LINE = "line of blocks"
+    IN_BLOCK = "within a block"
+    MIX_SOURCE = "source of a mixture"
+    PACKING = "documents of equal length"
     STREAM_BLOCK = "block"
     STREAM_FILES = "shards"
 

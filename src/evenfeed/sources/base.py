@@ -9,7 +9,7 @@ from evenfeed.distributed.ranks import Ranks
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.backend import Backend
 from evenfeed.fetch.reader import Reader
-from evenfeed.fetch.wrappers import Selection, builds_batches
+from evenfeed.fetch.wrappers import Selection, builds_batches, selects
 from evenfeed.plan.order import IndexOrder, Order, WeightedOrder
 from evenfeed.plan.plan import Layout
 from evenfeed.plan.sharding import Sharding, Split
@@ -23,6 +23,7 @@ class LayoutRequest(NamedTuple):
     split: Split
     step_sizes: tuple[int, ...]
     drops_last: bool
+    history: Any = None  # After a resume, this is what the order's `restore` gave.
 
 
 class Source(ABC):
@@ -106,6 +107,14 @@ class View(Selection):
     source: Source | None = None
 
 
+class HasSource(ABC):
+    """An ordinary dataset for which there is a better order than a uniform shuffle."""
+
+    @abstractmethod
+    def source_for(self, views: list[Any]) -> Source:
+        """`views` select from this dataset and then from each other, and may be empty."""
+
+
 class Wrapper:
     """Says how its `dataset` is to be read, and leaves the samples as they are."""
 
@@ -122,7 +131,12 @@ def as_source(dataset: Any) -> Source:
             "A Stream cannot be read by id, so it cannot be wrapped. Give it to the loader as it "
             "is, with presplit=True if it is this rank's share, and select samples in its dataset."
         )
-    return Indexed(dataset)
+    views: list[Any] = []
+    inner = dataset
+    while selects(inner):
+        views.insert(0, inner)
+        inner = inner.dataset
+    return inner.source_for(views) if isinstance(inner, HasSource) else Indexed(dataset)
 
 
 def has_own_order(dataset: Any) -> bool:

@@ -26,7 +26,7 @@ class Presplit(Source, Wrapper):
     """This rank's share of a dataset, which is then never split again.
 
     Filler evens the ranks' steps out. Sample ids number all shares end to end, in rank order.
-    Around a `Weighted`, sample i of rank r has the id `i * world_size + r` instead.
+    Around a `Weighted` or files, sample i of rank r has the id `i * world_size + r` instead.
 
     Args:
         local_dataset: This rank's samples: a dataset, a `Ranges` or a `Weighted`.
@@ -73,11 +73,14 @@ class Presplit(Source, Wrapper):
         start = int(sizes[: split.rank].sum())
         order = ShareOrder(total, request.seed, request.shuffle, sizes, start)
         share = as_source(self.dataset)
-        if not isinstance(share, Indexed):
+        if type(share) is not Indexed:
             seed = derive_key(request.seed, Label.SHARE, split.rank)
             local_sizes = tuple(size // split.world_size for size in request.step_sizes)
             alone = LayoutRequest(seed, request.shuffle, Split(), local_sizes, request.drops_last)
             local = share.layout(alone).order
+            if local.settings:
+                # A state would have to keep every rank's own history.
+                raise share.cannot_wrap("Presplit")
             order = NestedShareOrder(
                 total, request.seed, request.shuffle, sizes, start, split.rank, local
             )

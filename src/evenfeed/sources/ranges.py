@@ -57,6 +57,11 @@ class Ranges(View):
         """The dataset's, if it has one."""
         return self.dataset.set_epoch
 
+    @property
+    def segments(self) -> SegmentMap:
+        """Maps an index here to one of the dataset."""
+        return SegmentMap(self._firsts, self._starts)
+
     def _locate(self, indices: list[int]) -> list[int]:
         if self.source is not None:
             raise ConfigError(
@@ -64,7 +69,7 @@ class Ranges(View):
                 "it to the loader, as it is or inside Ranges or Weighted."
             )
         places = np.array([range(self._length)[index] for index in indices], np.int64)
-        return list(SegmentMap(self._firsts, self._starts)(places).tolist())
+        return list(self.segments(places).tolist())
 
     def _read(self, index: int) -> Any:
         return read_row(self.dataset, index) if self._has_columns else self.dataset[index]

@@ -14,6 +14,7 @@ from evenfeed.sources.base import rewrap, unwrap
 from evenfeed.sources.stream import as_stream
 from evenfeed.torch import DataLoader
 from evenfeed.torch.samplers import kind_of
+from evenfeed.transformers.packing import collator_for_packed_rows, is_packed
 
 # The Trainer's own arithmetic depends on these, or its filler is gone before they would act.
 _NOT_OPTIONS = {
@@ -75,7 +76,7 @@ def _build(
 ) -> Prepared:
     args = trainer.args
     dataset = unwrap(source)
-    collator = trainer.data_collator
+    collator = collator_for_packed_rows(trainer) if is_packed(dataset) else trainer.data_collator
     if trainer.get_sp_size() > 1:
         raise ConfigError(
             "DeepSpeed's sequence parallelism regroups batches in a way that evenfeed's Trainer "

@@ -1,0 +1,143 @@
+"""The order and sharding of data that is read a block at a time, such as files.
+
+Each epoch lays the blocks end to end in a new order and shuffles each within itself. That **line**
+is cut into equal **lanes**, and position p is place `p // lanes` of lane `p % lanes`. So each lane
+is in one block at a time, and the lanes together are the window of the shuffle.
+
+Unlike in `lanes.py`, every rank can read every block. The number of lanes is therefore free, and
+the order depends on neither the ranks nor the batch size.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from evenfeed.arrays import Array, Ids, segment_of, starts_of
+from evenfeed.errors import ConfigError
+from evenfeed.plan.batching import Span
+from evenfeed.plan.order import BucketOrder, Order
+from evenfeed.plan.permutation import permute, permute_ragged
+from evenfeed.plan.seeds import Label, derive_key, hash_counters
+from evenfeed.plan.sharding import Sharding, Split
+
+
+class Blocks(NamedTuple):
+    """How a dataset's samples are stored."""
+
+    name: str  # This identifies the data in a state.
+    sizes: Ids
+    lanes: int | None  # None asks for a uniform shuffle.
+    # If the ids are not in the order of the blocks, this gives the id at each place of that order.
+    to_ids: Callable[[Ids], Array] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class BlockOrder(Order):
+    """Every id once."""
+
+    blocks: Blocks
+    # For the latest epochs, these are the blocks in the line's order, and where each begins on it.
+    _lines: dict[int, tuple[Ids, Ids]] = field(default_factory=dict, init=False)
+
+    names_its_data = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_lines": {}}
+
+    @property
+    def lanes(self) -> int | None:
+        return self.blocks.lanes if self.shuffle else None
+
+    @property
+    def name(self) -> str:
+        return self.blocks.name + (f" in {self.lanes} lanes" if self.lanes else "")
+
+    @property
+    def is_sequential(self) -> bool:
+        return self.lanes is not None
+
+    def ids(self, epoch: int, positions: Ids) -> Ids:
+        if not self.shuffle:
+            return positions
+        if self.lanes is None:
+            return permute(positions, self.length, derive_key(self.seed, epoch, Label.ORDER))
+
+        depths, lanes = np.divmod(positions, self.lanes)
+        places = self._lane_starts(lanes) + depths
+        line, starts = self._line(epoch)
+        on_line = segment_of(starts, places)
+        blocks = line[on_line]
+        keys = hash_counters(derive_key(self.seed, epoch, Label.IN_BLOCK), blocks)
+        rows = permute_ragged(places - starts[on_line], self.blocks.sizes[blocks], keys)
+        stored: Ids = self._block_starts[blocks] + rows
+        to_ids = self.blocks.to_ids
+        return stored if to_ids is None else to_ids(stored).astype(np.int64)
+
+    def places_across(self, epoch: int, positions: Ids) -> Array | None:
+        return None if self.lanes is None else (positions % self.lanes + 0.5) / self.lanes
+
+    def by_bucket(self, members: Ids, counts: Ids) -> Order:
+        if self.lanes is not None:
+            raise ConfigError(
+                "TokenBudget and Buckets take samples from anywhere, and these files are read a "
+                "block at a time. Use a Schedule or global_batch_size, or Packed. If the files are "
+                "fast to read at random, open them with lanes=None."
+            )
+        return BucketOrder(self.length, self.seed, self.shuffle, members, counts, self.name)
+
+    def blocks_in(self, epoch: int, lanes: list[int]) -> Ids:
+        """The blocks that these lanes go through."""
+        line, starts = self._line(epoch)
+        firsts = segment_of(starts, self._lane_starts(np.array(lanes)))
+        lasts = segment_of(starts, self._lane_starts(np.array(lanes) + 1) - 1)
+        stretches = [line[first : last + 1] for first, last in zip(firsts, lasts, strict=True)]
+        return np.unique(np.concatenate(stretches))
+
+    def _lane_starts(self, lanes: Ids) -> Ids:
+        """The first lanes are one longer than the rest."""
+        size, longer = divmod(self.length, self.lanes or 1)
+        return lanes * size + np.minimum(lanes, longer)
+
+    @cached_property
+    def _block_starts(self) -> Ids:
+        return starts_of(self.blocks.sizes)
+
+    def _line(self, epoch: int) -> tuple[Ids, Ids]:
+        found = self._lines.get(epoch)
+        if found is None:
+            count = len(self.blocks.sizes)
+            line = permute(np.arange(count), count, derive_key(self.seed, epoch, Label.BLOCK_LINE))
+            found = line, starts_of(self.blocks.sizes[line])
+            # Threads share this cache. Replacing the dict needs no lock, unlike editing it.
+            vars(self)["_lines"] = dict([*self._lines.items(), (epoch, found)][-2:])
+        return found
+
+
+class LaneSharding(Sharding):
+    """Sorts a step's rows by lane before it cuts them among the ranks.
+
+    A rank then keeps to a few lanes and their blocks, and a step is the same on any world size.
+    """
+
+    def __init__(self, order: Order) -> None:
+        self._order = order
+
+    def positions(self, span: Span, split: Split, per_batch: int, rows: Ids) -> Ids:
+        rows = rows + split.rank * per_batch * split.micro_batches
+        if rows[-1] >= span.size:
+            # Filler is on the last ranks, so it repeats the end of the step, which is near them.
+            rows = np.where(rows < span.size, rows, span.size - 1 - rows % span.size)
+        return self.step_positions(span)[rows]
+
+    def step_positions(self, span: Span) -> Ids:
+        positions = super().step_positions(span)
+        places = self._order.places_across(span.epoch, positions)
+        return positions if places is None else positions[places.argsort(kind="stable")]
+
+
+def sharding_for(order: Order) -> Sharding:
+    has_lanes = order.places_across(0, np.zeros(1, np.int64)) is not None
+    return LaneSharding(order) if has_lanes else Sharding()

@@ -1,0 +1,203 @@
+"""Datasets that are stored in blocks, such as files, and the source by which a loader reads one."""
+
+import operator
+import sys
+from abc import abstractmethod
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from evenfeed.arrays import Allocate, Array, Ids, SegmentMap, index_type, segment_of, starts_of
+from evenfeed.engine.progress import Progress
+from evenfeed.fetch.backend import Backend
+from evenfeed.fetch.collate import Staging
+from evenfeed.fetch.reader import NO_SAMPLES_FAULT, Reader, failure
+from evenfeed.fetch.seeding import Reseed
+from evenfeed.plan.blocks import BlockOrder, Blocks, sharding_for
+from evenfeed.plan.order import Order, WeightedOrder
+from evenfeed.plan.plan import Layout
+from evenfeed.plan.seeds import digest
+from evenfeed.plan.sharding import Sharding
+from evenfeed.sources.base import HasSource, Indexed, LayoutRequest, Source
+from evenfeed.sources.ranges import Ranges
+
+
+class BlockDataset(HasSource):
+    """A dataset whose ids are in the order of its blocks. Reading within one block is cheap."""
+
+    blocks: Blocks
+    # With this, a block takes long enough to open that it should be begun ahead of need.
+    reads_ahead = False
+    # With this, `gather` reads a whole batch at once, and `tokens_of` counts each sample's tokens.
+    gathers = False
+    counts_tokens = False
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, ids: Ids, epochs: Ids | int = 0) -> Iterator[Any]:
+        """The samples, one by one. Epoch 0 gives those that indexing gives."""
+
+    def read_ahead(self, ids: Ids) -> None:
+        """These ids will be read soon."""
+
+    def gather(self, ids: Ids, allocate: Allocate) -> dict[str, Array]:
+        raise NotImplementedError
+
+    def tokens_of(self, ids: Ids) -> Ids:
+        raise NotImplementedError
+
+    def __getitem__(self, index: int) -> Any:
+        length = len(self)
+        id = operator.index(index)
+        if not -length <= id < length:
+            raise IndexError(f"Index {id} is outside the {length:,} samples.")
+        return next(self.read(np.array([id % length])))
+
+    def source_for(self, views: list[Any]) -> Source:
+        return Blocked(self, views)
+
+
+class Blocked(Indexed):
+    """A `BlockDataset`, or a selection from one by `Ranges` and PyTorch's `Subset`."""
+
+    def __init__(self, stored: BlockDataset, views: list[Any]) -> None:
+        super().__init__(views[-1] if views else stored)
+        self.stored = stored
+        self._views = views
+
+    @cached_property
+    def selection(self) -> "Selected":
+        selected = Selected(self.stored.blocks, ())
+        for view in self._views:
+            if isinstance(view, Ranges):
+                selected = selected.by_ranges(view.segments, len(view))
+            else:
+                selected = selected.by_indices(np.asarray(view.indices, np.int64))
+        return selected
+
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether no subclass has a `__getitem__` of its own, which may change the samples."""
+        subset = getattr(sys.modules.get("torch.utils.data"), "Subset", None)
+        are_stock = all(type(view) in (Ranges, subset) for view in self._views)
+        return are_stock and type(self.stored).__getitem__ is BlockDataset.__getitem__
+
+    def layout(self, request: LayoutRequest) -> Layout:
+        blocks = self.selection.blocks
+        order = BlockOrder(len(self), request.seed, request.shuffle, blocks)
+        # Each lane's next block is begun when the lane is about half way through its current one.
+        lookahead = 1 + (order.lanes or 1) * len(self) // max(len(blocks.sizes), 1) // 2
+        return self._layout(order, sharding_for(order), len(self), lookahead)
+
+    def weighted_layout(self, draws: WeightedOrder, request: LayoutRequest) -> Layout:
+        return self._layout(draws, Sharding(), draws.count, 1)
+
+    def _layout(self, order: Order, sharding: Sharding, samples: int, lookahead: int) -> Layout:
+        tokens_of = self._tokens_of if self.stored.counts_tokens and self.is_as_stored else None
+        return Layout(order, sharding, samples, tokens_of, lookahead * self.stored.reads_ahead)
+
+    def _tokens_of(self, ids: Ids) -> Ids:
+        return self.stored.tokens_of(self.selection.to_stored(ids))
+
+    def open(self, order: Order, backend: Backend) -> Reader:
+        return BlockReader(self, backend, follows_epochs=order.shuffle)
+
+
+class Selected(NamedTuple):
+    """The blocks of a selection, and the maps that lead from its ids to those of the whole."""
+
+    blocks: Blocks
+    maps: tuple[Any, ...]
+
+    def to_stored(self, ids: Ids) -> Ids:
+        for renumber in self.maps:
+            ids = renumber(ids)
+        return ids
+
+    def by_ranges(self, segments: SegmentMap, length: int) -> "Selected":
+        """Each range is cut where a block ends, which takes no memory per sample."""
+        blocks = self.blocks
+        if blocks.to_ids is not None:
+            return self.by_indices(segments(np.arange(length)))
+        starts = starts_of(blocks.sizes)
+        range_sizes = np.diff(segments.starts, append=length)
+        first = np.searchsorted(starts, segments.targets)
+        inside = np.searchsorted(starts, segments.targets + range_sizes) - first
+        ranges = np.repeat(np.arange(len(first)), inside)
+        begun = first[ranges] + np.arange(len(ranges)) - starts_of(inside)[ranges]
+        block_cuts = starts[begun] + (segments.starts - segments.targets)[ranges]
+        cuts = np.union1d(block_cuts, segments.starts[range_sizes > 0])
+        # Neighbouring pieces of one block stay together, so that one lane reads it.
+        cuts = cuts[np.diff(segment_of(starts, segments(cuts)), prepend=-1) != 0]
+        name = f"ranges ({digest(np.stack([segments.targets, range_sizes]))}) of {blocks.name}"
+        sizes = np.diff(cuts, append=length)
+        return Selected(Blocks(name, sizes, blocks.lanes), (segments, *self.maps))
+
+    def by_indices(self, indices: Ids) -> "Selected":
+        """The indices may be in any order, as after `random_split`, so they are sorted by block."""
+        blocks = self.blocks
+        length = int(blocks.sizes.sum())
+        if len(indices) and not -length <= indices.min() <= indices.max() < length:
+            raise IndexError(f"The Subset has an index outside its dataset of {length:,} samples.")
+        indices = indices % max(length, 1)
+        places = indices
+        if blocks.to_ids is not None:
+            places = np.argsort(blocks.to_ids(np.arange(length)))[indices]
+        sizes = np.bincount(segment_of(starts_of(blocks.sizes), places), minlength=1)
+        by_place = np.argsort(places, kind="stable").astype(index_type(len(indices)))
+        name = f"a subset ({digest(indices)}) of {blocks.name}"
+        selected = Blocks(name, sizes[sizes > 0], blocks.lanes, by_place.take)
+        return Selected(selected, (indices.take, *self.maps))
+
+
+class BlockReader(Reader):
+    """Gives a `BlockDataset` all of a batch's ids at once, so that it can open their blocks."""
+
+    def __init__(self, source: Blocked, backend: Backend, *, follows_epochs: bool) -> None:
+        super().__init__(source.dataset, backend)
+        self._stored = source.stored
+        self._selection = source.selection
+        self._is_as_stored = source.is_as_stored
+        self._follows_epochs = follows_epochs
+        self._epochs: Ids | int = 0
+        self.gathers = source.stored.gathers and self._is_as_stored
+
+    def for_rows(self, epochs: Ids | int, draws: Ids) -> Reader:
+        is_unchanged = isinstance(epochs, int) and epochs == self._epochs
+        return self._with(_epochs=epochs) if self._follows_epochs and not is_unchanged else self
+
+    def read_ahead(self, ids: Ids) -> None:
+        self._stored.read_ahead(self._stored_ids(ids))
+
+    def gather(self, ids: Ids, allocate: Allocate) -> Any:
+        columns = self._stored.gather(self._stored_ids(ids), allocate)
+        return {key: self._backend.adopt(column) for key, column in columns.items()}
+
+    def read(
+        self,
+        ids: Ids,
+        progress: Progress,
+        reseed: Reseed | None = None,
+        staging: Staging | None = None,
+    ) -> Any:
+        if not self._is_as_stored:
+            return super().read(ids, progress, reseed, staging)
+        coming = self._stored.read(self._stored_ids(ids), self._epochs)
+        samples: list[Any] = []
+        try:
+            for row in progress.follow(ids):
+                if reseed is not None:
+                    reseed(row)
+                samples.append(next(coming))
+        except NO_SAMPLES_FAULT:
+            raise
+        except Exception as error:
+            raise failure("Reading", [int(ids[len(samples)])], error, can_skip=True) from error
+        return samples
+
+    def _stored_ids(self, ids: Ids) -> Ids:
+        return self._selection.to_stored(self._indices(ids))

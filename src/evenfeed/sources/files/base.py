@@ -1,0 +1,330 @@
+"""What all file sources share: the list of files, their index, and the blocks that are open."""
+
+import logging
+import os
+import random
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from evenfeed import checks
+from evenfeed.arrays import Array, Ids, ceil_div, segment_of, starts_of
+from evenfeed.bar import Bar
+from evenfeed.engine.resources import cores_of_rank
+from evenfeed.errors import ConfigError, FileError
+from evenfeed.plan.blocks import Blocks
+from evenfeed.plan.seeds import derive_key, digest
+from evenfeed.sources.blocked import BlockDataset
+from evenfeed.sources.files.background import in_background
+from evenfeed.sources.files.cache import Maker, caches_in, name_of, read_table, write_table
+from evenfeed.sources.files.listing import Suffixes, list_files, relative_names
+from evenfeed.sources.files.store import File
+
+# These decide the blocks and so the order, which saved states rely on. Never change them.
+_BLOCKS_WANTED = 512
+_LEAST_BLOCK_BYTES = 64 << 10
+_MOST_BLOCK_BYTES = 16 << 20
+
+_INDEXES_KEPT = 256
+_REMOTE_INDEX_THREADS = 16
+# A block is closed once it has gone unused for this many reads, and this many rows for each lane.
+_IDLE_READS = 4
+_IDLE_ROWS = 8
+# After opening this many blocks, a source looks whether it is being read at random.
+_BLOCKS_TO_JUDGE = 1000
+
+_log = logging.getLogger("evenfeed")
+
+
+class FileIndex(NamedTuple):
+    """What a format notes of one file: a few facts as JSON values, and a table of any length."""
+
+    facts: dict[str, Any]
+    table: Array
+
+
+class Block(NamedTuple):
+    """Consecutive rows of one file. `number` counts the blocks of that file."""
+
+    file: File
+    file_index: FileIndex
+    number: int
+    first_row: int
+    rows: int
+
+
+class OpenBlock(ABC):
+    @abstractmethod
+    def sample(self, row: int) -> Any:
+        """`row` counts from the start of the block."""
+
+
+class FileDataset(BlockDataset):
+    """Files whose samples are numbered in file order. A subclass reads one format."""
+
+    suffixes: Suffixes
+
+    def __init__(
+        self,
+        paths: Any,
+        options: tuple[object, ...],
+        lanes: int | None,
+        cache_dir: str | os.PathLike[str] | None,
+        cache_bytes: int | None,
+        filesystem: Any,
+    ) -> None:
+        """`options` are those arguments of the format that decide its index or its blocks."""
+        if os.name != "posix":
+            raise ConfigError("Reading files in place needs Linux or macOS. Use a Stream instead.")
+        lanes = None if lanes is None else checks.integer("lanes, if not None,", lanes, 1)
+        limit = None if cache_bytes is None else checks.integer("cache_bytes", cache_bytes, 0)
+        self._files = list_files(paths, filesystem, self.suffixes)
+        self._options = (self.format, *options)
+        self.index_cache, self._block_cache = caches_in(cache_dir, limit)
+        self.cache_key = name_of(self._options, [file.key for file in self._files])
+        self._blocks_per_lane = 1
+        self._indexes: dict[int, FileIndex] = {}
+        # The open blocks are in two generations, of which the older is closed every now and then.
+        self._recent: dict[int, OpenBlock] = {}
+        self._older: dict[int, OpenBlock] = {}
+        self._announced: dict[int, bool] = {}
+        self._reads = self._rows = self._rows_in_all = self._opened = 0
+        self._latest_block_bytes = 0
+
+        entry = self.index_cache.find(self.cache_key)
+        if entry is None:
+            # No lock is held meanwhile, so that ranks which start together share the files.
+            found = self._list_blocks()
+            entry = self.index_cache.get(self.cache_key, lambda sink: write_table(sink, *found))
+        facts, table = read_table(entry)
+        self.reads_ahead = facts["uses_cache"]
+        self._block_files, sizes = np.array(table)
+        self._starts = starts_of(sizes)
+        self._length = int(sizes.sum())
+        names = zip(relative_names(self._files), (file.size for file in self._files), strict=True)
+        key = derive_key(ascii(list(names)), digest(sizes))
+        name = f"{len(self._files)} {self.describe_format()} ({key:016x})"
+        self.blocks = Blocks(name, sizes, lanes)
+
+    # What a format provides
+
+    format: str
+
+    def describe_format(self) -> str:
+        """This is part of the name in a state."""
+        return f"{self.format} file(s)"
+
+    @abstractmethod
+    def _scan(self, file: File, report: Callable[[int], None]) -> FileIndex:
+        """Index a file. `report` may be told how many of its bytes have been read."""
+
+    @abstractmethod
+    def _block_sizes(self, file: File, index: FileIndex) -> list[int]:
+        """The rows in each of the file's blocks."""
+
+    @abstractmethod
+    def _uses_cache(self, file: File, index: FileIndex) -> bool:
+        """If not, samples are read straight from the file."""
+
+    @abstractmethod
+    def _write_block(self, block: Block, sink: Any, *, retries: bool) -> None:
+        """Fetch and decode a block for the cache."""
+
+    @abstractmethod
+    def _open_block(self, block: Block, cached: memoryview | None) -> OpenBlock: ...
+
+    def _equal_blocks(self, file: File, rows: int) -> list[int]:
+        """For a file that can be cut anywhere. Little data gets small blocks, to have enough."""
+        count = min(ceil_div(file.size, self._block_bytes), rows)
+        return [(rows + number) // count for number in range(count)]
+
+    # Public
+
+    @property
+    def files(self) -> list[str]:
+        """Their paths or URLs, in the order of the ids."""
+        return [str(file) for file in self._files]
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self):,} samples in {len(self._files):,} file(s)>"
+
+    def locate(self, id: int) -> tuple[str, int]:
+        """The file that a sample is in, and its row there, counted from 0."""
+        block, row = self._find(id)
+        return str(block.file), block.first_row + row
+
+    def describe_sample(self, id: int) -> str:
+        return "{}, row {}".format(*self.locate(id))
+
+    def block_bytes(self) -> Array:
+        """About how much of its file each block takes."""
+        sizes = self.blocks.sizes
+        rows = np.bincount(self._block_files, sizes)[self._block_files]
+        return np.asarray(np.array([f.size for f in self._files])[self._block_files] * sizes / rows)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_indexes": {}, "_recent": {}, "_older": {}, "_announced": {}}
+
+    # The index
+
+    def _list_blocks(self) -> tuple[dict[str, Any], Ids]:
+        """One table for all files, so that a later start need not open each one's index."""
+        files = self._files
+        total = sum(file.size for file in files)
+        self._block_bytes = min(max(total // _BLOCKS_WANTED, _LEAST_BLOCK_BYTES), _MOST_BLOCK_BYTES)
+        found = self._for_each_index(
+            lambda file, index: (self._block_sizes(file, index), self._uses_cache(file, index))
+        )
+        sizes = [size for sizes, _ in found for size in sizes]
+        numbers = np.repeat(np.arange(len(files)), [len(sizes) for sizes, _ in found])
+        facts = {"uses_cache": any(uses_cache for _, uses_cache in found)}
+        return facts, np.array([numbers, sizes], np.int64)
+
+    def _for_each_index(self, summarise: Callable[[File, FileIndex], Any]) -> list[Any]:
+        """Index the files in parallel, with a progress bar."""
+        files = self._files
+        bytes_done = np.zeros(len(files), np.int64)
+        bar = Bar(f"Indexing {len(files):,} file(s)", sum(file.size for file in files))
+        has_stopped = threading.Event()
+
+        def report(number: int, count: int) -> None:
+            if has_stopped.is_set():
+                raise FileError("Indexing was stopped.")
+            bytes_done[number] = count
+
+        def work(number: int) -> Any:
+            report(number, 0)
+            index = self._load_index(files[number], partial(report, number))
+            bytes_done[number] = files[number].size
+            return summarise(files[number], index)
+
+        is_local = all(file.store.is_local for file in files)
+        with ThreadPoolExecutor(cores_of_rank() if is_local else _REMOTE_INDEX_THREADS) as threads:
+            # Ranks that start together take the files in different orders, and so share the work.
+            numbers = random.Random().sample(range(len(files)), len(files))
+            futures = {number: threads.submit(work, number) for number in numbers}
+            try:
+                for future in futures.values():
+                    while wait([future], timeout=0.2).not_done:
+                        bar.show(int(bytes_done.sum()))
+                    future.result()
+            finally:
+                has_stopped.set()
+        bar.show(int(bytes_done.sum()))
+        return [futures[number].result() for number in range(len(files))]
+
+    def _load_index(self, file: File, report: Callable[[int], None] = lambda _: None) -> FileIndex:
+        def make(sink: Any) -> None:
+            write_table(sink, *self._scan(file, report))
+
+        return FileIndex(*read_table(self.index_cache.get(name_of(self._options, file.key), make)))
+
+    def _block(self, number: int) -> Block:
+        file_number = int(self._block_files[number])
+        index = self._indexes.get(file_number)
+        if index is None:
+            if len(self._indexes) >= _INDEXES_KEPT:
+                self._indexes = {}
+            index = self._indexes[file_number] = self._load_index(self._files[file_number])
+        first = int(self._block_files.searchsorted(file_number))
+        first_row = int(self._starts[number] - self._starts[first])
+        rows = int(self.blocks.sizes[number])
+        return Block(self._files[file_number], index, number - first, first_row, rows)
+
+    def _find(self, id: int) -> tuple[Block, int]:
+        if not 0 <= id < len(self):
+            raise IndexError(f"Id {id} is outside the {len(self):,} samples.")
+        number = int(segment_of(self._starts, np.array(id)))
+        return self._block(number), int(id - self._starts[number])
+
+    # Reading
+
+    def read(self, ids: Ids, epochs: Ids | int = 0) -> Iterator[Any]:
+        for block, row in zip(*self._open_blocks_of(ids), strict=True):
+            yield block.sample(row)
+
+    def read_ahead(self, ids: Ids) -> None:
+        # In a cache that is too small, these blocks would only push out those that are in use.
+        needed = 3 * (self.blocks.lanes or 1) * self._latest_block_bytes
+        if self.reads_ahead and needed <= (self._block_cache.limit or 0):
+            self._fill(set(segment_of(self._starts, ids).tolist()))
+
+    def expect_blocks_per_lane(self, count: int) -> None:
+        """For a reader whose lanes are each in several blocks at a time, as `Packed`'s are."""
+        self._blocks_per_lane = max(count, self._blocks_per_lane)
+
+    def _open_blocks_of(self, ids: Ids) -> tuple[list[Any], list[int]]:
+        """Each id's open block, and its row there."""
+        numbers = segment_of(self._starts, ids)
+        rows = (ids - self._starts[numbers]).tolist()
+        self._note_read(len(ids))
+        # Threads share these dicts. They are replaced rather than emptied, which needs no lock.
+        recent = self._recent
+        older = self._older
+        listed = numbers.tolist()
+        missing = set(listed).difference(recent)
+        closed = sorted(missing.difference(older))
+        if self.reads_ahead:
+            # This thread fetches the first, while others fetch the rest.
+            self._fill(closed[1:])
+        for number in sorted(missing):
+            recent[number] = older.get(number) or self._open(number)
+        return [recent[number] for number in listed], rows
+
+    def _open(self, number: int) -> OpenBlock:
+        block = self._block(number)
+        if not self._uses_cache(block.file, block.file_index):
+            block.file.require_unchanged()
+            return self._open_block(block, None)
+        cached = self._block_cache.get(*self._entry_of(block, retries=True))
+        self._latest_block_bytes = len(cached)
+        self._note_opened(block)
+        return self._open_block(block, cached)
+
+    def _fill(self, numbers: Iterable[int]) -> None:
+        if len(self._announced) > _BLOCKS_TO_JUDGE:
+            self._announced = {}
+        for number in numbers:
+            if not (number in self._announced or number in self._recent or number in self._older):
+                self._announced[number] = True
+                in_background(partial(self._fill_one, number))
+
+    def _fill_one(self, number: int) -> None:
+        block = self._block(number)
+        if self._uses_cache(block.file, block.file_index):
+            self._block_cache.fill(*self._entry_of(block, retries=False))
+
+    def _entry_of(self, block: Block, *, retries: bool) -> tuple[str, Maker]:
+        name = name_of(self._options, block.file.key, block.first_row, block.rows)
+        return name, partial(self._write_block, block, retries=retries)
+
+    def _note_read(self, rows: int) -> None:
+        """Close the blocks that have been idle, which keeps memory flat."""
+        idle_rows = _IDLE_ROWS * (self.blocks.lanes or 32) * self._blocks_per_lane
+        if self._reads >= _IDLE_READS and self._rows >= idle_rows:
+            self._older = self._recent
+            self._recent = {}
+            self._reads = self._rows = 0
+        self._reads += 1
+        self._rows += rows
+        self._rows_in_all += rows
+
+    def _note_opened(self, block: Block) -> None:
+        self._opened += 1
+        is_at_random = self._rows_in_all < 2 * self._opened and block.rows > 100
+        fits = len(self._starts) * self._latest_block_bytes < (self._block_cache.limit or 0)
+        if self._opened == _BLOCKS_TO_JUDGE and is_at_random and not fits:
+            _log.warning(
+                "%r is being read at random and does not fit in its cache, so nearly every sample "
+                "costs a whole block. Give the loader the source itself, with shuffle=True and "
+                "transform=, or raise cache_bytes.",
+                self,
+            )

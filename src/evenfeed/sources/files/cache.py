@@ -1,0 +1,291 @@
+"""A folder of entries that are made once, by whichever process comes first, and then mapped.
+
+An entry is written under another name and renamed, so nobody sees half of one. The locks only save
+work: without them, an entry may be made twice. If the folder cannot be written, the entry is made
+in memory instead.
+"""
+
+import contextlib
+import hashlib
+import io
+import json
+import logging
+import os
+import shutil
+import struct
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from evenfeed.arrays import Array
+from evenfeed.sources.files.store import map_file
+
+# A maker writes an entry's bytes to the file object that it is given.
+Maker = Callable[[Any], object]
+
+# This is part of every entry's name. Raise it when the bytes of any kind of entry change.
+VERSION = 1
+
+_TRAILER = struct.Struct("<QQ")  # It holds the length and the CRC-32 of what comes before it.
+_CHUNK_BYTES = 1 << 20
+_USAGE = "usage"
+_LOCK = ".lock"
+_MOST_DEFAULT_BYTES = 32 << 30
+# Evicting takes a listing of the folder, so it frees more than is needed at once.
+_SHARE_KEPT = 0.8
+
+_log = logging.getLogger("evenfeed")
+
+
+def name_of(*key: object) -> str:
+    return f"v{VERSION}-{hashlib.blake2b(ascii(key).encode(), digest_size=16).hexdigest()}"
+
+
+class _CannotWrite(Exception):
+    """Unlike an OSError, this is not taken for a fault of the file that is being read."""
+
+
+class Cache:
+    """Entries stay for good, unless there is a `limit` on their bytes."""
+
+    def __init__(self, folder: str, limit: int | None = None) -> None:
+        self.folder = folder
+        self.limit = limit
+        self.has_failed = limit == 0
+        self._began = time.time_ns()
+        self._in_memory: dict[str, bytes] = {}
+
+    def find(self, name: str) -> memoryview | None:
+        if name in self._in_memory:
+            return memoryview(self._in_memory[name])
+        return self._map(os.path.join(self.folder, name))
+
+    def get(self, name: str, make: Maker) -> memoryview:
+        path = os.path.join(self.folder, name)
+        entry = self.find(name)
+        if entry is None and not self.has_failed:
+            with _locked(path + _LOCK):
+                entry = self._map(path)
+                if entry is None:
+                    entry = self._write(path, make)
+        if entry is not None:
+            return entry
+        sink = io.BytesIO()
+        make(sink)
+        if self.limit is None:
+            self._in_memory[name] = sink.getvalue()
+        return memoryview(sink.getvalue())
+
+    def fill(self, name: str, make: Maker) -> None:
+        """Make the entry, unless it exists or another process is making it."""
+        path = os.path.join(self.folder, name)
+        if self.has_failed or os.path.exists(path):
+            return
+        with _locked(path + _LOCK, waits=False) as is_mine:
+            if is_mine and not os.path.exists(path):
+                self._write(path, make)
+
+    def _map(self, path: str) -> memoryview | None:
+        """None if there is no such entry, or it is damaged."""
+        try:
+            with open(path, "rb") as file:
+                status = os.fstat(file.fileno())
+                length = status.st_size - _TRAILER.size
+                trailer = _TRAILER.unpack(os.pread(file.fileno(), _TRAILER.size, length))
+                # A crash of the machine may have damaged what an earlier run has left.
+                is_of_this_run = status.st_mtime_ns > self._began
+                if trailer[0] != length or not (is_of_this_run or trailer[1] == _crc(file, length)):
+                    return None
+            entry = map_file(path, 0, length)
+        except OSError:
+            return None
+        # The time tells eviction and the other processes that it is in use.
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return entry
+
+    def _write(self, path: str, make: Maker) -> memoryview | None:
+        partial = f"{path}.{os.urandom(4).hex()}.part"
+        try:
+            with _Sink(partial) as sink:
+                make(sink)
+            with _as_cannot_write():
+                entry = map_file(partial, 0, sink.length)
+                self._make_room(sink.length)
+                fits = self.limit is None or sink.length <= self.limit
+                # Another process may have evicted the file, whose mapping is still good.
+                with contextlib.suppress(FileNotFoundError):
+                    if fits:
+                        os.replace(partial, path)
+            return entry
+        except _CannotWrite as error:
+            if not self.has_failed:
+                _log.warning(
+                    "The cache in %s cannot be written (%s), so each process does its work again "
+                    "and keeps it in memory. Free some space, or pass another cache_dir.",
+                    self.folder,
+                    error,
+                )
+            self.has_failed = True
+            return None
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(partial)
+
+    def _make_room(self, size: int) -> None:
+        """Count a new entry, and evict those that were used least recently if there are too many.
+
+        A process that has mapped an evicted entry can still read it.
+        """
+        if self.limit is None or size > self.limit:
+            return
+        path = os.path.join(self.folder, _USAGE)
+        with _locked(path + _LOCK), open(path, "a+b") as file:
+            file.seek(0)
+            counted = file.read()
+            used = int(counted) + size if counted.isdigit() else self.limit + 1
+            if used > self.limit:
+                used = self._evict(self.limit * _SHARE_KEPT - size) + size
+            file.truncate(0)
+            file.write(b"%d" % used)
+
+    def _evict(self, most: float) -> int:
+        """Returns the bytes that are left."""
+        entries = []
+        for entry in os.scandir(self.folder):
+            with contextlib.suppress(FileNotFoundError):
+                status = entry.stat()
+                # A partial file from before this run was left by a process that was killed.
+                is_written = entry.name.endswith(".part") and status.st_mtime_ns > self._began
+                if entry.name.startswith("v") and not (entry.name.endswith(_LOCK) or is_written):
+                    entries.append((status.st_mtime_ns, status.st_size, entry.path))
+        used = sum(size for _, size, _ in entries)
+        for _, size, path in sorted(entries):
+            if used <= most:
+                break
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+            used -= size
+        return used
+
+
+def caches_in(folder: Any, limit: int | None) -> tuple[Cache, Cache]:
+    """The cache for indexes, and the one for blocks.
+
+    By default, indexes are in the home folder, which lasts and which a cluster's nodes often
+    share. Blocks are in the temporary folder, which is usually on a node's own disk.
+    """
+    if folder is None:
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        indexes = os.path.join(home, "evenfeed")
+        blocks = os.path.join(tempfile.gettempdir(), f"evenfeed-blocks-{os.getuid()}")
+        with contextlib.suppress(OSError):
+            os.makedirs(blocks, 0o700, exist_ok=True)
+            # Another user could put false data into a folder that is theirs.
+            if os.lstat(blocks).st_uid != os.getuid():
+                blocks = os.path.join(indexes, "blocks")
+    else:
+        root = os.path.abspath(os.path.expanduser(folder))
+        indexes = os.path.join(root, "indexes")
+        blocks = os.path.join(root, "blocks")
+    return Cache(indexes), Cache(blocks, _default_limit(blocks) if limit is None else limit)
+
+
+def _default_limit(folder: str) -> int:
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder)
+    return min(shutil.disk_usage(folder).total // 4, _MOST_DEFAULT_BYTES)
+
+
+# An entry that holds a table
+
+
+def write_table(sink: Any, facts: dict[str, Any], table: Array) -> None:
+    header = json.dumps([facts, table.dtype.str, table.shape]).encode()
+    # Spaces align the table.
+    header += b" " * (-len(header) % 8)
+    sink.write(len(header).to_bytes(8, "little") + header)
+    sink.write(np.ascontiguousarray(table).reshape(-1).view(np.uint8))
+
+
+def read_table(entry: memoryview) -> tuple[dict[str, Any], Array]:
+    start = 8 + int.from_bytes(entry[:8], "little")
+    facts, dtype, shape = json.loads(bytes(entry[8:start]))
+    return facts, np.frombuffer(entry[start:], dtype).reshape(shape)
+
+
+# Files and locks
+
+
+class _Sink(io.RawIOBase):
+    """A new entry's file, which gets its trailer if the `with` block ends well."""
+
+    def __init__(self, path: str) -> None:
+        self.length = 0
+        self._crc = 0
+        with _as_cannot_write():
+            self._file = open(path, "xb")  # noqa: SIM115
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        with _as_cannot_write():
+            count = self._file.write(data)
+        self._crc = zlib.crc32(data, self._crc)
+        self.length += count
+        return count
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        with _as_cannot_write(), self._file:
+            if kind is None:
+                self._file.write(_TRAILER.pack(self.length, self._crc))
+
+
+@contextlib.contextmanager
+def _as_cannot_write() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _CannotWrite(error) from error
+
+
+def _crc(file: Any, length: int) -> int:
+    crc = 0
+    for start in range(0, length, _CHUNK_BYTES):
+        crc = zlib.crc32(file.read(min(_CHUNK_BYTES, length - start)), crc)
+    return crc
+
+
+@contextlib.contextmanager
+def _locked(path: str, *, waits: bool = True) -> Iterator[bool]:
+    """Gives False if another has the lock. The system frees the lock of a process that dies."""
+    import fcntl
+
+    descriptor = None
+    is_free = True
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
+    except BlockingIOError:
+        is_free = False
+    except OSError:
+        # Some network file systems have no locks, and some folders cannot be written.
+        pass
+    try:
+        yield is_free
+    finally:
+        if descriptor is not None:
+            with contextlib.suppress(OSError):
+                # Whoever waits for an entry's lock looks for the entry again, so its file can go.
+                if is_free and os.path.basename(path) != _USAGE + _LOCK:
+                    os.unlink(path)
+            with contextlib.suppress(OSError):
+                # Closing would not free a lock that a fork has inherited.
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)

@@ -1,0 +1,184 @@
+"""Flat files of token ids, read in windows of one length."""
+
+import io
+import os
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from evenfeed import checks
+from evenfeed.arrays import Allocate, Array, Ids
+from evenfeed.errors import ConfigError, FileError
+from evenfeed.sources.files.base import Block, FileDataset, FileIndex, OpenBlock
+from evenfeed.sources.files.records import COMPRESSED_SUFFIXES, copy_range
+from evenfeed.sources.files.store import File
+
+_INT64 = np.dtype(np.int64)
+# This holds the header of any array of integers.
+_HEAD_BYTES = 4096
+# The files of llm.c begin with 256 integers: one of these, a version and the count of tokens.
+_LLM_C_TYPES: dict[int, np.dtype[Any]] = {20240520: np.dtype("<u2"), 20240801: np.dtype("<u4")}
+_LLM_C_HEADER_BYTES = 1024
+
+
+class Tokens(FileDataset):
+    """A sample is `{"input_ids": int64[length]}`, a window of one file.
+
+    No window spans two files, so the tokens after a file's last whole window are not read.
+
+    Args:
+        paths: A `.bin` or `.npy` file, a folder, pattern or URL, or a list of them.
+        length: The tokens in a window.
+        dtype: The type of the tokens, for files that have no header to say it.
+        stride: How far each window begins after the one before. None means `length`.
+        lanes: How many blocks a shuffle reads side by side. None shuffles uniformly.
+        cache_dir: Where indexes and fetched blocks are kept.
+        cache_bytes: The most that the blocks may take there.
+        filesystem: One of pyarrow's or fsspec's, which `paths` are in.
+    """
+
+    format = "token"
+    suffixes = ((".bin", ".npy"),)
+    gathers = True
+    counts_tokens = True
+
+    def __init__(
+        self,
+        paths: Any,
+        length: int,
+        *,
+        dtype: Any = None,
+        stride: int | None = None,
+        lanes: int | None = 32,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_bytes: int | None = None,
+        filesystem: Any = None,
+    ) -> None:
+        self.length = checks.integer("length", length, 1)
+        self.stride = self.length if stride is None else checks.integer("stride", stride, 1)
+        self._dtype = _check_dtype(dtype)
+        options = (self.length, self.stride, str(self._dtype))
+        super().__init__(paths, options, lanes, cache_dir, cache_bytes, filesystem)
+
+    def describe_format(self) -> str:
+        return f"token file(s) in windows of {self.length} every {self.stride}"
+
+    def describe_sample(self, id: int) -> str:
+        first = self.locate(id)[1] * self.stride
+        return f"{super().describe_sample(id)} (tokens {first}:{first + self.length})"
+
+    def tokens_of(self, ids: Ids) -> Ids:
+        return np.full(len(ids), self.length)
+
+    def gather(self, ids: Ids, allocate: Allocate) -> dict[str, Array]:
+        blocks, rows = self._open_blocks_of(ids)
+        batch = allocate((len(ids), self.length), _INT64)
+        # Reading a mapping beyond its file's end would crash the process.
+        for file in {block.mapped_file for block in blocks} - {None}:
+            file.require_unchanged_while_open()
+        windows = [block.windows[row] for block, row in zip(blocks, rows, strict=True)]
+        np.concatenate(windows, out=batch.reshape(-1), casting="unsafe")
+        return {"input_ids": batch}
+
+    def _scan(self, file: File, report: Callable[[int], None]) -> FileIndex:
+        if file.path.lower().endswith(COMPRESSED_SUFFIXES[1:]):
+            raise FileError(f"{file} is compressed, and Tokens reads plain files. Decompress it.")
+        with file.open(buffered=False) as stream:
+            head = stream.read(_HEAD_BYTES)
+        start, dtype, promised = self._read_header(file, head)
+        if self._dtype is not None and dtype != self._dtype:
+            raise FileError(f"{file} holds {dtype}, and dtype is {self._dtype}. Leave dtype out.")
+        count, extra = divmod(file.size - start, dtype.itemsize)
+        if extra or promised not in (None, count):
+            expected = "whole" if promised is None else f"{promised:,}"
+            raise FileError(
+                f"{file} ends at byte {file.size:,}, which does not make {expected} tokens of "
+                f"{dtype}. It may be cut short. Copy it again, or check dtype."
+            )
+        return FileIndex({"start": start, "dtype": dtype.str, "tokens": count}, np.zeros(0))
+
+    def _read_header(self, file: File, head: bytes) -> tuple[int, np.dtype[Any], int | None]:
+        """Where the tokens begin, their type, and their count if the file says it."""
+        if head.startswith(np.lib.format.MAGIC_PREFIX):
+            return self._read_npy_header(file, head)
+        magic, _, count = struct.unpack("<3i", head[:12].ljust(12, b"\0"))
+        if magic in _LLM_C_TYPES:
+            return _LLM_C_HEADER_BYTES, _LLM_C_TYPES[magic], count
+        if self._dtype is None and head:
+            raise FileError(
+                f"{file} has no header that gives the type of its tokens. Pass the dtype that it "
+                'was written with, such as dtype="uint16".'
+            )
+        return 0, _INT64 if self._dtype is None else self._dtype, None
+
+    def _read_npy_header(self, file: File, head: bytes) -> tuple[int, np.dtype[Any], int]:
+        stream = io.BytesIO(head)
+        npy: Any = np.lib.format
+        try:
+            is_first_version = npy.read_magic(stream) == (1, 0)
+            read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+            shape, is_by_column, dtype = read(stream)
+        except ValueError as error:
+            raise FileError(f"{file} has a damaged header: {error}. Copy it again.") from error
+        if dtype.kind not in "iu":
+            raise FileError(f"{file} holds {dtype}, not integers. Save the tokens as a flat array.")
+        sides = [side for side in shape if side != 1]
+        # Windows that are not the rows would run from one row into the next.
+        is_rows = sides[-1:] == [self.length] == [self.stride] and not is_by_column
+        if len(sides) > 1 and not is_rows:
+            raise FileError(
+                f"{file} has the shape {shape}. Save it flat, or to read its rows, save it in C "
+                f"order and pass length={shape[-1]} and no stride."
+            )
+        return stream.tell(), dtype, int(np.prod(shape))
+
+    def _block_sizes(self, file: File, index: FileIndex) -> list[int]:
+        windows = (index.facts["tokens"] - self.length) // self.stride + 1
+        return self._equal_blocks(file, max(windows, 0))
+
+    def _uses_cache(self, file: File, index: FileIndex) -> bool:
+        return not file.store.is_local
+
+    def _write_block(self, block: Block, sink: Any, *, retries: bool) -> None:
+        copy_range(block.file, *self._bytes_of(block), sink, retries=retries)
+
+    def _open_block(self, block: Block, cached: memoryview | None) -> OpenBlock:
+        data = block.file.map(*self._bytes_of(block)) if cached is None else cached
+        dtype = np.dtype(block.file_index.facts["dtype"])
+        strides = self.stride * dtype.itemsize, dtype.itemsize
+        windows = np.ndarray((block.rows, self.length), dtype, data, 0, strides)
+        return _Windows(windows, block.file if cached is None else None)
+
+    def _bytes_of(self, block: Block) -> tuple[int, int]:
+        facts = block.file_index.facts
+        first = block.first_row * self.stride
+        stop = first + (block.rows - 1) * self.stride + self.length
+        itemsize = np.dtype(facts["dtype"]).itemsize
+        return facts["start"] + first * itemsize, facts["start"] + stop * itemsize
+
+
+class _Windows(OpenBlock):
+    def __init__(self, windows: Array, mapped_file: File | None) -> None:
+        self.windows = windows
+        self.mapped_file = mapped_file
+
+    def sample(self, row: int) -> Any:
+        if self.mapped_file is not None:
+            self.mapped_file.require_unchanged_while_open()
+        return {"input_ids": self.windows[row].astype(_INT64)}
+
+
+def _check_dtype(given: Any) -> np.dtype[Any] | None:
+    if given is None:
+        return None
+    try:
+        # NumPy does not know PyTorch's types, but their names are its own.
+        is_torch = type(given).__module__ == "torch"
+        dtype: np.dtype[Any] = np.dtype(str(given).removeprefix("torch.") if is_torch else given)
+        if dtype.kind in "iu":
+            return dtype
+    except TypeError:
+        pass
+    raise ConfigError(f'dtype must be a type of integers, such as "uint16", not {given!r}.')
