@@ -101,6 +101,12 @@ def with_masks(loader):
     return [(batch, step) for batch, step in loader.steps() if step.mask is not None]
 
 
+def real_rows(loader, key=None):
+    """An epoch's rows without the filler, of the batches or of one of their keys."""
+    pairs = ((batch if key is None else batch[key], step) for batch, step in loader.steps())
+    return flat(rows[step.mask].tolist() for rows, step in pairs)
+
+
 def flat(lists):
     return [item for items in lists for item in items]
 

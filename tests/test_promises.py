@@ -188,14 +188,15 @@ def test_a_state_resumes_on_any_world_size(source, batching, data):
     for loader in second:
         loader.load_state_dict(through_json(state))
     assert updates(second, epochs=2 - second[0].epoch) == whole[done:]
-    assert reads == handed_out
+    arrange = sorted if case.kind.by_source else list
+    assert arrange(reads) == arrange(handed_out)
 
 
 @pytest.mark.parametrize(("source", "batching"), REFUSED)
 def test_a_pair_that_cannot_keep_the_promises_names_one_that_can(source, batching):
     made = BATCHINGS[batching](24, {"only": 4}, np.random.default_rng(0))
     with pytest.raises(ConfigError, match="Use a Schedule or global_batch_size"):
-        Case(KINDS[source], 24, (2, 1), {"batching": made}).build()
+        Case(KINDS[source], 24, (2, 1), {"batching": made, "shuffle": True}).build()
 
 
 stages = st.lists(st.tuples(st.integers(1, 40), splits), min_size=2, max_size=4)

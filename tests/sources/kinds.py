@@ -4,11 +4,13 @@ A builder gets a `Place`, and returns that rank's source. Each sample must be ma
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from evenfeed import Partitioned, Presplit, Ranges, Weighted
+from evenfeed import Mix, Partitioned, Presplit, Ranges, Weighted
+from tests.sources import stored
 from tests.sources.outside import Rotated
 from tests.support import Calls
 
@@ -81,6 +83,30 @@ def presplit_weighted(place):
     return Presplit(weighted(plain)(place._replace(length=sizes[place.rank]), ids), sizes)
 
 
+def subset(inner):
+    def build(place, ids=None):
+        from torch.utils.data import Subset
+
+        ids = np.arange(place.length) if ids is None else ids
+        indices = np.random.default_rng(0).permutation(len(ids) + 3)[: len(ids)]
+        whole = np.full(len(ids) + 3, LEFT_OUT)
+        whole[indices] = ids
+        return Subset(inner(place, whole), indices.tolist())
+
+    return build
+
+
+def mix(*inners):
+    """The weights are the sources' lengths, so that an epoch has each of their samples once."""
+
+    def build(place):
+        parts = [ids for ids in np.array_split(np.arange(place.length), len(inners)) if len(ids)]
+        sources = {f"s{9 - n}": inners[n](place, ids) for n, ids in enumerate(parts)}
+        return Mix(sources, [len(ids) for ids in parts], place.length)
+
+    return build
+
+
 class Kind(NamedTuple):
     build: Callable
     draws: bool = False  # An epoch is drawn at random, so it need not hold every id.
@@ -88,6 +114,7 @@ class Kind(NamedTuple):
     lanes: bool = False  # Every step has its full shape, and filler may be on any rank.
     shares: bool = False  # The steps depend on the ranks, which must divide them.
     buckets: bool = False  # TokenBudget and Buckets work.
+    by_source: bool = False  # A batch is read one source after another.
 
 
 KINDS = {
@@ -106,5 +133,14 @@ KINDS = {
     "Presplit": Kind(presplit(plain), shares=True),
     "Presplit(Ranges)": Kind(presplit(ranges(plain)), shares=True),
     "Presplit(Weighted)": Kind(presplit_weighted, draws=True, repeats=True, shares=True),
+    "Parquet": Kind(stored.parquet),
+    "JsonLines": Kind(stored.json_lines),
+    "Tar": Kind(stored.tar),
+    "Tokens": Kind(stored.tokens),
+    "Tokens without lanes": Kind(partial(stored.tokens, lanes=None), buckets=True),
+    "Subset(Ranges(Tokens))": Kind(subset(ranges(stored.tokens))),
+    "Ranges(Ranges(JsonLines))": Kind(ranges(ranges(stored.json_lines))),
+    "Mix": Kind(mix(plain, partitioned, ranges(plain)), by_source=True),
+    "Mix(Packed(files))": Kind(mix(stored.packed, stored.packed), by_source=True),
     "from outside": Kind(lambda place: Rotated(plain(place))),
 }

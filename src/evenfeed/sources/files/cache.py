@@ -115,11 +115,9 @@ class Cache:
                 make(sink)
             with _as_cannot_write():
                 entry = map_file(partial, 0, sink.length)
-                self._make_room(sink.length)
-                fits = self.limit is None or sink.length <= self.limit
-                # Another process may have evicted the file, whose mapping is still good.
-                with contextlib.suppress(FileNotFoundError):
-                    if fits:
+                if self.limit is None or sink.length <= self.limit:
+                    # Another process may have evicted the file, whose mapping is still good.
+                    with self._room_for(sink.length), contextlib.suppress(FileNotFoundError):
                         os.replace(partial, path)
             return entry
         except _CannotWrite as error:
@@ -136,13 +134,16 @@ class Cache:
             with contextlib.suppress(OSError):
                 os.unlink(partial)
 
-    def _make_room(self, size: int) -> None:
+    @contextlib.contextmanager
+    def _room_for(self, length: int) -> Iterator[None]:
         """Count a new entry, and evict those that were used least recently if there are too many.
 
         A process that has mapped an evicted entry can still read it.
         """
-        if self.limit is None or size > self.limit:
+        if self.limit is None:
+            yield
             return
+        size = length + _TRAILER.size
         path = os.path.join(self.folder, _USAGE)
         with _locked(path + _LOCK), open(path, "a+b") as file:
             file.seek(0)
@@ -152,6 +153,8 @@ class Cache:
                 used = self._evict(self.limit * _SHARE_KEPT - size) + size
             file.truncate(0)
             file.write(b"%d" % used)
+            # The entry appears under the lock, so that the next listing cannot miss it.
+            yield
 
     def _evict(self, most: float) -> int:
         """Returns the bytes that are left."""

@@ -75,8 +75,10 @@ class Store:
         return retrying(lambda: self._arrow().get_file_info(path), self.prefix + path, seconds)
 
     def entries(self, folder: str, *, recursive: bool) -> list[Any]:
-        selector = import_pyarrow().fs.FileSelector(folder, True, recursive)
         name = self.prefix + folder
+        if self.is_local:
+            return retrying(lambda: list(_local_entries(folder, recursive, ())), name, 0)
+        selector = import_pyarrow().fs.FileSelector(folder, True, recursive)
         found = retrying(
             lambda: self._arrow().get_file_info(selector), name, SECONDS_TO_RETRY_LISTINGS
         )
@@ -96,6 +98,19 @@ class Store:
     def _arrow(self) -> Any:
         fs = import_pyarrow().fs
         return fs.PyFileSystem(fs.FSSpecHandler(self.client)) if self.is_fsspec else self.client
+
+
+def _local_entries(folder: str, recursive: bool, ancestors: tuple[str, ...]) -> Iterator[Any]:
+    """pyarrow would pass over a broken link without a word, and its data would be missing."""
+    fs = import_pyarrow().fs
+    real = os.path.realpath(folder)
+    # A link to a parent folder would cause endless recursion.
+    if real in ancestors or not os.path.isdir(folder):
+        return
+    for entry in list(os.scandir(folder)):
+        yield fs.FileInfo(entry.path, fs.FileType.Directory if entry.is_dir() else fs.FileType.File)
+        if recursive and entry.is_dir() and not entry.name.startswith("."):
+            yield from _local_entries(entry.path, recursive, (*ancestors, real))
 
 
 def _new_client(filesystem: Any) -> Any:

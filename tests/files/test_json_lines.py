@@ -1,0 +1,152 @@
+import bz2
+import codecs
+import gzip
+import json
+import lzma
+import math
+
+import pyarrow
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from evenfeed import EvenfeedWarning, FileError, JsonLines, Loader, SampleError
+from evenfeed.sources.files import json_lines
+from tests.support import real_rows
+
+ROWS = [{"n": 0, "text": "café \u2028 \x85 \U0001f600"}, {"n": 1, "text": "a\nb"}, {"n": 2**70}]
+LINES = [json.dumps(row, ensure_ascii=False).encode() for row in ROWS]
+PLAIN = b"\n".join(LINES) + b"\n"
+
+
+def zstd(data):
+    return pyarrow.compress(data, "zstd", asbytes=True)
+
+
+def saved(tmp_path, data, name="data.jsonl", **options):
+    (tmp_path / name).write_bytes(data)
+    return JsonLines(tmp_path / name, **options)
+
+
+SAVED = {
+    "plain": PLAIN,
+    "no final newline": PLAIN[:-1],
+    "BOM": codecs.BOM_UTF8 + PLAIN,
+    "BOM on a line of its own": codecs.BOM_UTF8 + b"\r\n" + PLAIN,
+    "joined, each with a BOM": b"".join(codecs.BOM_UTF8 + line + b"\n" for line in LINES),
+    "CRLF": PLAIN.replace(b"\n", b"\r\n"),
+    "CR": PLAIN.replace(b"\n", b"\r"),
+    "CRLF made twice": PLAIN.replace(b"\n", b"\r\r\n"),
+    "blank lines": b"\n \t\n" + PLAIN.replace(b"\n", b"\n\n") + b"  ",
+    "indented": b"".join(b"  " + line + b" \n" for line in LINES),
+    "gzip": gzip.compress(PLAIN),
+    "gzip members that end within a line": gzip.compress(PLAIN[:9]) + gzip.compress(PLAIN[9:]),
+    "gzip, padded": gzip.compress(PLAIN) + bytes(100),
+    "zstd frames": zstd(PLAIN[:9]) + zstd(PLAIN[9:]),
+    "zstd after a skippable frame": b"\x50\x2a\x4d\x18\x01\0\0\0x" + zstd(PLAIN),
+    "bzip2": bz2.compress(PLAIN),
+    "xz": lzma.compress(PLAIN),
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_every_ordinary_way_of_saving_gives_the_same_samples(tmp_path, how):
+    assert list(saved(tmp_path, SAVED[how])) == ROWS
+
+
+def test_what_pythons_json_writes_comes_back(tmp_path):
+    source = saved(tmp_path, b'NaN\n"\\ud83d"\nnull\n[1]\n')
+    assert math.isnan(source[0])
+    assert [source[1], source[2], source[-1]] == ["\ud83d", None, [1]]
+
+
+@settings(suppress_health_check=list(HealthCheck), max_examples=60)
+@given(
+    lines=st.lists(st.tuples(st.sampled_from(["", " ", "12", '"ab cd"']), st.integers(0, 2))),
+    chunk=st.integers(2, 9),
+)
+def test_lines_and_their_numbers_do_not_depend_on_where_reads_end(
+    tmp_path_factory, monkeypatch, lines, chunk
+):
+    monkeypatch.setattr(json_lines, "CHUNK_BYTES", chunk)
+    data = "".join(text + ("\n", "\r\n", "\r")[end] for text, end in lines).encode()
+    expected = [
+        (n, json.loads(line)) for n, line in enumerate(data.splitlines(), 1) if line.strip()
+    ]
+    source = saved(tmp_path_factory.mktemp("lines"), data)
+    assert list(source) == [value for _, value in expected]
+    for row, (number, _) in enumerate(expected):
+        assert source.describe_sample(row).endswith(f"row {row} (line {number})")
+
+
+def test_empty_files_have_no_samples(tmp_path):
+    for name, data in {"a": b"", "b": PLAIN, "c": b"\n\n", "d": gzip.compress(b"")}.items():
+        (tmp_path / f"{name}.jsonl").write_bytes(data)
+    source = JsonLines(tmp_path)
+    assert list(source) == ROWS
+    assert source.locate(2) == (str(tmp_path / "b.jsonl"), 2)
+
+
+@pytest.mark.parametrize(
+    ("bad", "fault"),
+    [
+        (b'{"n": ', "is not JSON"),
+        (b'{"n": 1} {"n": 2}', r"is not JSON \(Extra data, at column 10"),
+        (b'{"n": "caf\xe9"}', "is not UTF-8"),
+        (b"[" * 100_000, "(cannot be read|is not JSON)"),
+    ],
+    ids=["unfinished", "two values", "Latin-1", "too deep"],
+)
+def test_a_bad_line_names_its_file_and_number_and_can_be_skipped(tmp_path, bad, fault):
+    source = saved(tmp_path, b'{"n": 0}\r\n\r\n' + bad + b'\r\n{"n": 2}\r\n')
+    with pytest.raises(SampleError, match=f"data.jsonl, line 3, {fault}") as error:
+        Loader(source, 3, shuffle=True).peek()
+    assert error.value.ids == (1,)
+    assert real_rows(Loader(source, 3, on_error="skip"), "n") == [0, 2]
+
+
+def test_a_last_line_that_is_cut_short_says_so(tmp_path):
+    with pytest.raises(ValueError, match=r"line 3, is not JSON.*may be cut short"):
+        saved(tmp_path, PLAIN[:-3])[2]
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, zstd, bz2.compress, lzma.compress])
+def test_a_compressed_file_that_is_cut_short_is_refused(tmp_path, compress):
+    with pytest.raises(FileError, match=r"data.jsonl is cut short or damaged, at or before byte"):
+        saved(tmp_path, compress(PLAIN * 50)[:-6])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_wide_text_is_refused_as_not_utf8(tmp_path, encoding):
+    with pytest.raises(FileError, match="is not UTF-8"):
+        saved(tmp_path, PLAIN.decode().encode(encoding))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps(ROWS),
+        json.dumps(ROWS, indent=2),
+        json.dumps(ROWS[0], indent=2),
+        "[" + ",\n".join(map(json.dumps, ROWS)) + "]",
+    ],
+    ids=["a list", "an indented list", "an indented object", "a list with a row a line"],
+)
+def test_a_json_document_is_not_taken_for_lines(tmp_path, text):
+    with pytest.raises(FileError, match="one JSON document"):
+        saved(tmp_path, text.encode(), "data.json")
+
+
+def test_a_line_past_the_limit_is_refused_without_reading_on(tmp_path):
+    # The end is damaged, which reading all of it would report instead.
+    data = gzip.compress(PLAIN) + gzip.compress(b"7" * (1 << 20)) * 50 + b"\x1f\x8bdamage"
+    with pytest.raises(FileError, match="line 4, is longer than max_line_bytes=2,000,000"):
+        saved(tmp_path, data, max_line_bytes=2_000_000)
+
+
+def test_a_folders_json_files_are_data_only_if_it_has_no_other(tmp_path):
+    (tmp_path / "c4.json.gz").write_bytes(gzip.compress(PLAIN))
+    assert list(JsonLines(tmp_path)) == ROWS
+    (tmp_path / "more.jsonl").write_bytes(b"1\n")
+    with pytest.warns(EvenfeedWarning, match=r"c4.json.gz, are left out"):
+        assert list(JsonLines(tmp_path)) == [1]

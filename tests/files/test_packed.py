@@ -1,0 +1,217 @@
+import itertools
+import json
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from evenfeed import ConfigError, JsonLines, Loader, Mix, Packed, SampleError, StateError
+from evenfeed.sources import lengths as lengths_module
+from tests.files.conftest import wait_for_read_ahead
+from tests.files.writing import counting_filesystem, write_json_lines
+from tests.support import Calls, flat, on_ranks, take
+
+
+def documents(lengths):
+    """Every token is another number, above 0."""
+    starts = np.cumsum([1, *lengths])
+    return [{"input_ids": list(range(s, s + n))} for s, n in zip(starts, lengths, strict=False)]
+
+
+def segments(row):
+    count = row["segment_ids"].max()
+    return [row["input_ids"][row["segment_ids"] == n].tolist() for n in range(1, count + 1)]
+
+
+def rows_of(loader):
+    return [
+        {key: column[row] for key, column in batch.items()}
+        for batch, step in loader.steps()
+        for row in np.flatnonzero(step.mask)
+    ]
+
+
+def test_a_row_has_the_form_that_padding_free_attention_takes():
+    [row] = Packed([{"input_ids": [7, 8]}, {"input_ids": [4, 5, 6]}], 8, pad_id=9)
+    assert {key: value.tolist() for key, value in row.items()} == {
+        "input_ids": [4, 5, 6, 7, 8, 9, 9, 9],
+        "labels": [-100, 5, 6, -100, 8, -100, -100, -100],
+        "position_ids": [0, 1, 2, 0, 1, 0, 1, 2],
+        "segment_ids": [1, 1, 1, 2, 2, 0, 0, 0],
+    }
+    assert {value.dtype for value in row.values()} == {np.dtype(np.int64)}
+
+
+def test_a_documents_own_labels_are_kept():
+    sample = {"input_ids": [4, 5, 6], "labels": [-100, -100, 6]}
+    assert Packed([sample], 4)[0]["labels"].tolist() == [-100, -100, 6, -100]
+    assert Packed(["text"], 4, tokens=lambda _: sample)[0]["labels"].tolist() == [
+        -100,
+        -100,
+        6,
+        -100,
+    ]
+    assert Packed([{**sample, "labels": 1}], 4)[0]["labels"].tolist() == [-100, 5, 6, -100]
+
+
+def count_rows_one_by_one(lengths, row_length):
+    rooms = []
+    for rest in sorted(filter(None, (n % row_length for n in lengths)), reverse=True):
+        fitting = [room for room in rooms if room >= rest]
+        if fitting:
+            rooms.remove(min(fitting))
+        rooms.append(min(fitting, default=row_length) - rest)
+    return len(rooms) + sum(n // row_length for n in lengths)
+
+
+@settings(suppress_health_check=list(HealthCheck))
+@given(st.lists(st.integers(0, 45), min_size=1, max_size=90).filter(any), st.integers(1, 20))
+def test_every_token_comes_once_an_epoch_in_as_few_rows_as_best_fit_takes(lengths, row_length):
+    data = documents(lengths)
+    packed = Packed(data, row_length)
+    assert len(packed) == count_rows_one_by_one(lengths, row_length)
+    pieces = [d["input_ids"][i : i + row_length] for d in data for i in range(0, 45, row_length)]
+    loader = Loader(packed, 7, shuffle=True)
+    for _ in range(2):
+        assert sorted(flat(map(segments, rows_of(loader)))) == list(filter(None, pieces))
+
+
+def test_documents_of_equal_length_trade_places_only_when_shuffling():
+    data = documents([3, 5] * 100)
+    packed = Packed(data, 8)
+    for shuffle in (False, True):
+        loader = Loader(packed, 100, shuffle=shuffle)
+        first, second = ({str(segments(row)) for row in rows_of(loader)} for _ in range(2))
+        assert first == {str(segments(row)) for row in packed}
+        assert len(first & second) < 10 if shuffle else first == second
+    rows = rows_of(loader)
+    for id, row in zip(loader.ids_at(2), rows, strict=True):
+        named = packed.documents_in(id, epoch=2)
+        assert segments(row) == [data[n]["input_ids"][start:stop] for n, start, stop in named]
+
+
+def test_global_tokens_counts_the_real_tokens_of_all_ranks():
+    rng = np.random.default_rng(0)
+    rows = [Packed(documents(rng.integers(7, 40, 50)), 16) for _ in range(2)]
+    for dataset in (rows[0], Mix(rows, [1, 3], 101)):
+        loaders = on_ranks(dataset, 3, global_batch_size=12, micro_batches=2, shuffle=True)
+        real, told = {}, {}
+        for batch, step in itertools.chain(*(loader.steps(2) for loader in loaders)):
+            count = np.count_nonzero(batch["segment_ids"][step.mask])
+            real[step.update] = real.get(step.update, 0) + count
+            told[step.update] = step.global_tokens
+        assert real == told
+
+
+def test_given_lengths_save_measuring_and_wrong_ones_are_an_error():
+    reads = []
+    dataset = Calls(3, lambda id: reads.append(id) or {"input_ids": [1] * (id + 1)})
+    assert len(Packed(dataset, 3, lengths=[1, 2, 3])) == 2
+    assert not reads
+    with pytest.raises(SampleError, match="Document 1 has 2 tokens, not the 1 that lengths= gives"):
+        list(Loader(Packed(dataset, 3, lengths=[1, 1, 3]), 1))
+    with pytest.raises(ConfigError, match="2 lengths for 3 documents"):
+        Packed(dataset, 3, lengths=[1, 2])
+
+
+def test_samples_without_tokens_name_the_remedy():
+    with pytest.raises(ConfigError, match=r"\(\['text'\]\) has no 'input_ids'. Pass tokens="):
+        Packed([{"text": "a"}] * 1000, 8)
+    with pytest.raises(ConfigError, match="pass a function that tokenizes"):
+        Packed([{"text": "a"}], 8, tokens="text")
+    with pytest.raises(ConfigError, match="Put the Mix outermost"):
+        Packed(Mix([documents([1])], [1], 1), 8)
+
+
+def test_a_state_is_refused_if_the_rows_are_others():
+    loader = Loader(Packed(documents([3, 5] * 4), 8), 1)
+    take(loader, 1)
+    with pytest.raises(StateError, match="rows of 8 tokens"):
+        Loader(Packed(documents([4, 4] * 4), 8), 1).load_state_dict(loader.state_dict())
+
+
+@pytest.fixture(scope="module")
+def texts(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("texts")
+    lengths = np.random.default_rng(0).lognormal(3, 1, 24_000).astype(int) + 1
+    for number, ids in enumerate(np.split(np.arange(24_000), 24)):
+        rows = [{"id": id, "text": "x" * int(lengths[id])} for id in ids.tolist()]
+        write_json_lines(folder / f"{number:02}.jsonl", rows)
+    return folder, lengths
+
+
+def tokenize(sample):
+    return np.full(len(sample["text"]), sample["id"] + 1)
+
+
+def test_files_pack_tightly_and_each_rank_reads_only_its_groups(texts, tmp_path):
+    folder, lengths = texts
+    tokens = np.zeros(len(lengths) + 1, int)
+    read = 0
+    for rank in range(2):
+        filesystem = counting_filesystem()
+        source = JsonLines(folder, lanes=4, filesystem=filesystem, cache_dir=tmp_path / str(rank))
+        packed = Packed(source, 128, tokens=tokenize, lengths=lengths)
+        filesystem.ranges.clear()
+        for row in rows_of(Loader(packed, 64, shuffle=True, rank=rank, world_size=2)):
+            np.add.at(tokens, row["input_ids"], 1)
+        wait_for_read_ahead()
+        read += filesystem.bytes_read
+    assert tokens[1:].tolist() == lengths.tolist()
+    assert tokens[0] < 0.01 * lengths.sum()
+    assert read < 1.25 * sum(path.stat().st_size for path in folder.iterdir())
+
+
+def test_lengths_of_files_are_measured_once_for_each_tokenizer(texts, monkeypatch):
+    folder, lengths = texts
+    calls = []
+
+    def build(most):
+        calls.clear()
+        return Packed(
+            JsonLines(folder), 128, tokens=lambda s: calls.append(0) or tokenize(s)[:most]
+        )
+
+    monkeypatch.setattr(lengths_module, "_SECONDS_WORTH_WORKERS", float("inf"))
+    whole = build(None)
+    assert len(calls) >= len(lengths)
+    assert len(build(None)) == len(whole)
+    assert len(calls) < 20
+
+    # This differs only in the longest documents, and is measured by worker processes.
+    monkeypatch.setattr(lengths_module, "_SECONDS_WORTH_WORKERS", 0)
+    monkeypatch.setattr(lengths_module, "cores_of_rank", lambda: 2)
+    truncated = build(200)
+    assert len(calls) < 20
+    assert truncated.tokens_of(np.arange(len(truncated))).sum() == lengths.clip(max=200).sum()
+
+
+def test_a_part_of_the_files_packs_its_own_documents_alone(texts):
+    import torch
+
+    folder, lengths = texts
+    generator = torch.Generator().manual_seed(0)
+    part = torch.utils.data.random_split(JsonLines(folder), [0.9, 0.1], generator)[1]
+    for given_lengths in (None, lengths[part.indices]):
+        rows = rows_of(Loader(Packed(part, 128, tokens=tokenize, lengths=given_lengths), 64))
+        tokens = np.bincount(np.concatenate([row["input_ids"] for row in rows]), minlength=24_001)
+        assert tokens[1:].tolist() == (lengths * np.isin(range(24_000), part.indices)).tolist()
+
+
+def test_skipping_a_bad_line_loses_no_other_document(tmp_path, caplog):
+    lines = [json.dumps({"input_ids": [n, n]}) for n in range(1, 20)]
+    (tmp_path / "a.jsonl").write_text("\n".join([*lines[:5], "{oops", *lines[5:]]))
+    packed = Packed(JsonLines(tmp_path), 8)
+    assert "1 document(s) give no tokens" in caplog.text
+    with pytest.raises(SampleError, match=r"a\.jsonl, line 6, is not JSON"):
+        list(Loader(packed, 2))
+    rows = rows_of(Loader(packed, 2, shuffle=True, on_error="skip"))
+    assert sorted(flat(map(segments, rows))) == [[n, n] for n in range(1, 20)]
+
+
+def test_a_long_document_is_not_tokenized_again_for_each_of_its_rows():
+    calls = []
+    packed = Packed([800], 8, tokens=lambda n: calls.append(n) or range(n), lengths=[800])
+    assert len(rows_of(Loader(packed, 10, shuffle=True))) == 100
+    assert len(calls) == 1

@@ -1,0 +1,101 @@
+"""Writes small files in each format, and counts what is read of them."""
+
+import io
+import json
+import tarfile
+from collections import Counter
+
+import numpy as np
+
+
+def write_parquet(path, rows, **options):
+    import pyarrow
+    from pyarrow import parquet
+
+    parquet.write_table(pyarrow.Table.from_pylist(rows), path, **options)
+
+
+def write_json_lines(path, rows):
+    import pyarrow
+
+    # The suffix decides the compression.
+    with pyarrow.output_stream(path) as file:
+        file.write("".join(json.dumps(row) + "\n" for row in rows).encode())
+
+
+def write_tar(path, members, mode="w", **options):
+    """A member is its name and its bytes, or a TarInfo without content."""
+    with tarfile.open(path, mode, **options) as tar:
+        for member in members:
+            if isinstance(member, tarfile.TarInfo):
+                tar.addfile(member)
+            else:
+                info = tarfile.TarInfo(member[0])
+                info.size = len(member[1])
+                tar.addfile(info, io.BytesIO(member[1]))
+
+
+FORMATS = ("parquet", "jsonl", "jsonl.zst", "tar", "npy")
+WINDOW = 256
+
+
+def write_corpus(folder, suffix, files=8, rows=500):
+    """Samples of about 500 bytes that do not compress, and hold their own ids."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(0)
+    for number in range(files):
+        path = folder / f"part-{number:03}.{suffix}"
+        ids = range(number * rows, (number + 1) * rows)
+        samples = [{"id": id, "text": rng.bytes(250).hex()} for id in ids]
+        if suffix == "parquet":
+            write_parquet(path, samples, row_group_size=50, write_statistics=False)
+        elif suffix == "tar":
+            write_tar(path, [(f"{id}.id", b"%d" % id) for id in ids])
+        elif suffix == "npy":
+            np.save(path, np.repeat(ids, WINDOW).astype(np.uint16))
+        else:
+            write_json_lines(path, samples)
+    return folder
+
+
+def open_corpus(paths, suffix, **options):
+    import evenfeed
+
+    if suffix == "npy":
+        return evenfeed.Tokens(paths, WINDOW, **options)
+    kinds = {"parquet": evenfeed.Parquet, "tar": evenfeed.Tar}
+    return kinds.get(suffix, evenfeed.JsonLines)(paths, **options)
+
+
+def stored_ids(batch):
+    """The ids that the rows of a batch hold."""
+    if "input_ids" in batch:
+        assert (batch["input_ids"] == batch["input_ids"][:, :1]).all()
+        return batch["input_ids"][:, 0].tolist()
+    return [int(id) for id in batch["id"]]
+
+
+def counting_filesystem():
+    """The local disk as a remote one. It notes each range that is read, and can be made to fail."""
+    from fsspec.implementations.local import LocalFileSystem
+
+    class Counting(LocalFileSystem):
+        cachable = False
+
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            self.ranges = Counter()
+            self.failures = 0
+
+        def cat_file(self, path, start=None, end=None, **options):
+            if self.failures:
+                self.failures -= 1
+                raise ConnectionResetError("the connection was reset")
+            self.ranges[path, start, end] += 1
+            return super().cat_file(path, start, end, **options)
+
+        @property
+        def bytes_read(self):
+            return sum((end - start) * count for (_, start, end), count in self.ranges.items())
+
+    return Counting()

@@ -1,0 +1,92 @@
+"""File sources for the suite of the promises. Each row holds its id, and is really read."""
+
+import atexit
+import json
+import os
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+import evenfeed
+from tests.files.writing import write_parquet, write_tar
+
+
+@cache
+def _root():
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def _write_json_lines(path, ids):
+    path.write_text("".join(json.dumps({"id": id}) + "\n" for id in ids))
+
+
+def _write_documents(path, ids):
+    """Each id has two documents, which fill one row of 8 tokens between them."""
+    path.write_text("".join(json.dumps({"input_ids": [1] * n}) + "\n" for _ in ids for n in (3, 5)))
+
+
+_WRITERS = {
+    "parquet": lambda path, ids: write_parquet(path, [{"id": id} for id in ids], row_group_size=11),
+    "jsonl": _write_json_lines,
+    "ndjson": _write_documents,
+    "tar": lambda path, ids: write_tar(path, [(f"{n}.id", b"%d" % id) for n, id in enumerate(ids)]),
+    "npy": lambda path, ids: np.save(path, np.array(ids, np.int32)),
+}
+
+
+@cache
+def _folder(suffix, ids):
+    folder = Path(tempfile.mkdtemp(dir=_root()))
+    for number, part in enumerate(np.array_split(np.array(ids, int), 1 + len(ids) % 4)):
+        _WRITERS[suffix](folder / f"{number}.{suffix}", part.tolist())
+    return os.fspath(folder)
+
+
+def _open(kind, suffix, place, ids, *arguments, **options):
+    ids = tuple(range(place.length) if ids is None else map(int, ids))
+    options = {"lanes": 1 + place.length % 7, **options}
+    return kind(_folder(suffix, ids), *arguments, cache_dir=_root() / "cache", **options)
+
+
+def _giving(kind, place, id_of):
+    """`kind`, with `place.sample` of each row's id in place of the row."""
+
+    class Giving(kind):
+        gathers = False
+
+        def read(self, ids, epochs=0):
+            return (place.sample(int(id_of(row))) for row in super().read(ids, epochs))
+
+    return Giving
+
+
+def parquet(place, ids=None):
+    return _open(_giving(evenfeed.Parquet, place, lambda row: row["id"]), "parquet", place, ids)
+
+
+def json_lines(place, ids=None):
+    return _open(_giving(evenfeed.JsonLines, place, lambda row: row["id"]), "jsonl", place, ids)
+
+
+def tar(place, ids=None):
+    return _open(_giving(evenfeed.Tar, place, lambda row: row["id"]), "tar", place, ids)
+
+
+def tokens(place, ids=None, **options):
+    kind = _giving(evenfeed.Tokens, place, lambda row: row["input_ids"][0])
+    return _open(kind, "npy", place, ids, 1, **options)
+
+
+def packed(place, ids):
+    class Rows(evenfeed.Packed):
+        def read(self, rows, epochs=0):
+            for number, row in zip(rows, super().read(rows, epochs), strict=True):
+                assert row["segment_ids"].tolist() == [1] * 5 + [2] * 3
+                yield place.sample(int(ids[number]))
+
+    return Rows(_open(evenfeed.JsonLines, "ndjson", place, range(len(ids))), 8)
