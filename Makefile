@@ -4,6 +4,7 @@ LEROBOT := .venv-lerobot
 OLDEST := .venv-oldest
 OLDEST_FRAMEWORKS := .venv-oldest-frameworks
 NEWEST := .venv-newest
+SERVICES := .venv-services
 TEST_TOOLS := hypothesis pandas psutil pytest pytest-timeout pytest-xdist rich scipy
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
@@ -11,7 +12,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 INSTALL := -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-gpu test-compat lint bench test-lerobot bench-lerobot
+.PHONY: demo test test-fast test-services test-gpu test-compat lint bench test-lerobot bench-lerobot
 
 # make demo ARGS="--images FOLDER"
 demo: .venv/has-examples
@@ -23,6 +24,10 @@ test: lint
 
 test-fast: .venv/has-dev
 	$(PYTEST) -m "not slow" $(ARGS)
+
+# These tests start a real S3 server, on loopback.
+test-services: .venv/has-dev $(SERVICES)/bin/weed
+	PATH="$(CURDIR)/$(SERVICES)/bin:$$PATH" $(BIN)/pytest tests/services $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -78,7 +83,7 @@ oldest = $(shell grep -E '^($(1)) = ' pyproject.toml | grep -oE '[a-z-]+>=[0-9.]
 
 $(OLDEST)/ready: pyproject.toml
 	$(PYTHON) -m venv --clear $(OLDEST)
-	$(OLDEST)/bin/python $(INSTALL) $(call oldest,dependencies|torch|datasets|lerobot|vision|naflex|plot) \
+	$(OLDEST)/bin/python $(INSTALL) $(call oldest,dependencies|torch|datasets|files|lerobot|vision|naflex|plot) \
 		$(TEST_TOOLS) scikit-image torchdata --editable ".[examples]"
 	touch $@
 
@@ -95,6 +100,9 @@ $(NEWEST)/ready: pyproject.toml
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(NEWEST) --channel conda-forge python pip
 	$(NEWEST)/bin/python $(INSTALL) $(TEST_TOOLS) --editable .
 	touch $@
+
+$(SERVICES)/bin/weed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(SERVICES) --channel conda-forge seaweedfs
 
 # old/ shadows it with the last release that writes format v2.1.
 $(LEROBOT)/ready:

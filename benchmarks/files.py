@@ -124,8 +124,6 @@ FORMATS = [
 
 def _written(total: int) -> Iterator[tuple[Format, Path]]:
     for each in FORMATS:
-        if os.environ.get("ONLY", each.name) != each.name:
-            continue
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             isolated(each.write, folder / "data", total)

@@ -17,7 +17,17 @@ from evenfeed import (
     Stream,
     Weighted,
 )
-from tests.support import Calls, Many, flat, on_ranks, real_rows, take, through_json, updates
+from tests.support import (
+    Calls,
+    Many,
+    flat,
+    lists,
+    on_ranks,
+    real_rows,
+    take,
+    through_json,
+    updates,
+)
 
 # A sample's thousands tell its source.
 SOURCES = {"a": range(7), "b": range(1000, 1031), "c": range(2000, 2100)}
@@ -91,7 +101,8 @@ def test_the_same_weights_in_another_form_continue_the_same_steps():
     take(first, 3)
     second = mixed({"c": 7, "b": 2, "a": 1})
     second.load_state_dict(through_json(first.state_dict()))
-    assert updates([second], epochs=2) == updates([first], epochs=2)
+    whole = updates([mixed({"a": 0.1, "b": 0.2, "c": 0.7})], epochs=2)
+    assert updates([second], epochs=2) == whole[3:]
 
 
 def test_a_second_resume_continues_the_steps_of_the_first():
@@ -99,10 +110,11 @@ def test_a_second_resume_continues_the_steps_of_the_first():
     take(first, 3)
     second, third = (mixed({"b": 1, "c": 5}, num_workers=workers) for workers in (0, 2))
     second.load_state_dict(first.state_dict())
-    take(second, 4)
+    batches = second.forever()
+    take(batches, 4)
     third.load_state_dict(through_json(second.state_dict()))
     assert third.ids_at(3).tolist() == second.ids_at(3).tolist()
-    assert updates([third], epochs=2) == updates([second], epochs=2)
+    assert updates([third], epochs=2) == lists(take(batches, 33))
     with pytest.raises(ConfigError, match="before the mixture's weights last changed"):
         third.ids_at(2)
     third.set_epoch(0)

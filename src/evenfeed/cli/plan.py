@@ -28,10 +28,10 @@ def add_command(commands: Any) -> None:
     add = parser.add_argument
     add(
         "samples",
-        nargs="+",
         metavar="SIZE|FILE",
-        help="a dataset's size, its lengths as .npy or text, or data files, folders or URLs",
+        help="a dataset's size, its lengths as .npy or text, or a data file, folder or URL",
     )
+    add("more_files", nargs="*", default=[], metavar="FILE", help="further data files")
     add("--column", help="the one with the lengths, by name or number, if the text has several")
 
     group = parser.add_argument_group("batching").add_mutually_exclusive_group(required=True)
@@ -62,17 +62,17 @@ def add_command(commands: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    digits = args.samples[0].replace("_", "")
+    digits = args.samples.replace("_", "")
     files = lengths = None
     dataset: Any
-    if digits.isdecimal() and len(args.samples) == 1:
+    if digits.isdecimal() and not args.more_files:
         if int(digits) >= 2**63:
             raise ConfigError(f"A dataset has fewer than 2^63 samples, not {int(digits)}.")
         dataset = range(int(digits))
     elif (files := plan_files.open_files(args)) is not None:
         dataset = files
     else:
-        lengths = read_lengths(Path(args.samples[0]), args.column)
+        lengths = read_lengths(Path(args.samples), args.column)
         dataset = range(len(lengths))
     loader = Loader(
         dataset,

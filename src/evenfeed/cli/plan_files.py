@@ -26,7 +26,7 @@ _STEPS_TO_LOOK_AT = 256
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("data files").add_argument
-    add("--format", choices=_FORMATS, help="default: by the files' names")
+    add("--format", choices=tuple(_FORMATS), help="default: by the files' names")
     add("--length", type=int, metavar="TOKENS", help="of a window of token files")
     add("--stride", type=int, metavar="TOKENS")
     add("--dtype", help="of token files that have no header")
@@ -36,7 +36,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def open_files(args: argparse.Namespace) -> FileDataset | None:
     """None if the arguments name a size or a file of lengths instead."""
-    paths = args.samples
+    paths = [args.samples, *args.more_files]
     if not (args.format or args.length or len(paths) > 1 or _is_data(paths[0])):
         return None
     kind = _FORMATS[args.format or ("tokens" if args.length else _format_of(paths))]
