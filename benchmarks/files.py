@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -146,9 +147,10 @@ def _time_an_epoch(build: Callable[[], Iterable[Any]], number: int) -> float:
 
 
 def speed() -> None:
-    columns = "Workers", "evenfeed, samples/s", "Peer", "Its samples/s", "evenfeed over it"
+    columns = "Workers", "evenfeed, samples/s", "Peer", "Its samples/s", "Ratio"
     print_header("Files", *columns)
     for each, folder in _written(SAMPLES):
+        peer = f"{each.peer} {version(each.peer)}"
         for workers in WORKERS:
             builds = (
                 partial(ours, each.source, folder, workers),
@@ -160,7 +162,7 @@ def speed() -> None:
             ]
             own, theirs = (f"{median(rates):,.0f}" for rates in zip(*rounds, strict=True))
             ratios = spread([first / second for first, second in rounds])
-            print_row(each.name, str(workers), own, each.peer, theirs, ratios)
+            print_row(each.name, str(workers), own, peer, theirs, ratios)
 
 
 def _classes_in_a_batch(build: Callable[[], Iterable[Any]], number: int) -> tuple[float, float]:

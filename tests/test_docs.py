@@ -89,3 +89,17 @@ def test_the_demo_survives_a_kill_and_proves_it(tmp_path):
     assert "resumed at epoch 1, batch 11 of 30" in output
     assert "Trained on 3 times: 1437 of 1437 samples" in output
     assert "Tested on 360 of 360 samples" in output
+
+
+@pytest.mark.slow
+def test_the_packed_mixture_learns_and_resumes_with_new_weights_after_a_kill(tmp_path):
+    example = ROOT / "examples/packed_mixture.py"
+    output = run(sys.executable, example, "--updates=16", "--resume-ranks=1", cwd=tmp_path)
+    lines = re.findall(r"update (\d+): loss (\S+) on (\d+) rows of prose", output)
+    updates, losses, prose = (
+        [float(value) for value in column] for column in zip(*lines, strict=True)
+    )
+    assert updates == [*range(10), *range(8, 16)]
+    assert prose == [18] * 10 + [6] * 8
+    assert losses[-1] < losses[0] - 1.5
+    assert output.count("192 rows") == output.count("none repeated early or skipped") == 2

@@ -29,6 +29,7 @@ def scenarios(world_size):
     from trl import SFTTrainer  # noqa: F401
 
     from tests.frameworks import lightning_scenarios as lightning
+    from tests.frameworks import packing_scenarios as packing
     from tests.frameworks import sampler_scenarios as sampler
     from tests.frameworks import stock_scenarios as stock
     from tests.frameworks import stream_scenarios as stream
@@ -70,6 +71,7 @@ def scenarios(world_size):
         trainer.runs_sft,
         trainer.saves_halfway,
         trainer.stock_trainer_takes_a_loader,
+        packing.trains_on_a_packed_mixture,
         lightning.lightning_resumes,
         lightning.lightning_splits_once,
         lightning.lightning_predicts,

@@ -8,9 +8,22 @@ import pytest
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from evenfeed import ConfigError, Loader, Pad, Partitioned, Presplit, Schedule, Stream, WorkerError
+from evenfeed import (
+    ConfigError,
+    Loader,
+    Mix,
+    Packed,
+    Pad,
+    Parquet,
+    Partitioned,
+    Presplit,
+    Schedule,
+    Stream,
+    WorkerError,
+)
 from evenfeed.jax import DataLoader
 from tests.distributed.launch import shared_folder
+from tests.files.writing import write_corpus
 from tests.support import Logged, flat, take, updates, with_masks
 
 OPTIONS = {"global_batch_size": 16, "shuffle": True, "seed": 3}
@@ -80,6 +93,22 @@ def check_the_global_array_is_the_single_process_batch_and_only_own_rows_are_rea
                 assert len(dataset.reads) == len(rows) * (
                     step.index % options.get("micro_batches", 1) + 1
                 )
+
+
+def check_a_packed_mixture_of_files_is_the_single_process_batch():
+    # Each host has the same files in a folder of its own, as on the disks of two machines.
+    folder = shared_folder() / f"files-{jax.process_index()}"
+    files = Parquet(write_corpus(folder / "data", "parquet", 2, 100), cache_dir=folder, lanes=4)
+    rows = Packed(files, 8, tokens=lambda sample: [sample["id"]] * (1 + sample["id"] % 5))
+    mix = Mix([rows, Packed([{"input_ids": [-1, -2]}] * 9, 8)], [3, 1], 40)
+    options = {**OPTIONS, "last_batch": "pad"}
+    loader = DataLoader(mix, sharding=shardings()["interleaved"], **options)
+    pairs = zip(loader.steps(2), Loader(mix, **options).steps(2), strict=True)
+    for (batch, step), (expected, alone) in pairs:
+        for key in expected:
+            assert_holds(batch[key], expected[key])
+        assert_holds(step.mask, alone.mask)
+        assert step.global_tokens == (expected["segment_ids"][alone.mask] > 0).sum()
 
 
 def check_a_jitted_mean_is_exact_on_every_mesh():

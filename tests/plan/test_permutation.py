@@ -9,7 +9,7 @@ from scipy import stats
 
 from evenfeed import Loader
 from evenfeed.plan.order import IndexOrder
-from evenfeed.plan.permutation import permute
+from evenfeed.plan.permutation import permute, permute_ragged
 from tests.support import take
 
 # The inputs are fixed, so these tests cannot flake; the bound only has to tell good from bad.
@@ -44,6 +44,26 @@ def test_stays_in_range_and_distinct_at_any_size(size, key):
     assert len(set(values)) == len(positions)
     assert min(values) >= 0
     assert max(values) < size
+
+
+@given(st.lists(st.integers(1, 300) | st.just(5000), min_size=1, max_size=5))
+def test_ragged_permutations_are_bijections_that_ignore_each_other(sizes):
+    def permuted(sizes, keys):
+        positions = np.concatenate([np.arange(size) for size in sizes])
+        return permute_ragged(positions, np.repeat(sizes, sizes), np.repeat(keys, sizes))
+
+    keys = np.arange(len(sizes), dtype=np.uint64)
+    together = np.split(permuted(sizes, keys), np.cumsum(sizes)[:-1])
+    for size, key, values in zip(sizes, keys, together, strict=True):
+        assert sorted(values) == list(range(size))
+        assert np.array_equal(values, permuted([size], [key]))
+
+
+@pytest.mark.parametrize("size", [3, 10, 50])
+def test_a_ragged_permutation_sends_a_position_anywhere_equally(size):
+    keys = np.arange(20_000, dtype=np.uint64)
+    values = permute_ragged(np.ones(len(keys), np.int64), np.full(len(keys), size), keys)
+    assert_uniform(np.bincount(values, minlength=size))
 
 
 @pytest.mark.parametrize("size", [2, 3, 4, 5])

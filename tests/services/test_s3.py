@@ -7,6 +7,7 @@ import pytest
 from evenfeed import FileError, JsonLines, Loader, Mix, Packed, Parquet
 from evenfeed.cli import main
 from evenfeed.sources.files import store
+from evenfeed.torch import DataLoader
 from tests.files.writing import FORMATS, open_corpus, stored_ids, write_corpus, write_json_lines
 from tests.support import flat, take, through_json
 
@@ -37,7 +38,7 @@ def test_forked_workers_read_a_bucket_as_they_do_a_disk(server, local, suffix):
 
 def test_spawned_workers_keep_the_endpoint_and_keys(server, local):
     source = Parquet("bucket/parquet", filesystem=server.filesystem())
-    with Loader(source, 100, num_workers=1, start_method="spawn") as loader:
+    with DataLoader(source, 100, num_workers=1, multiprocessing_context="spawn") as loader:
         assert flat(ids_of(loader)) == list(range(4000))
 
 

@@ -1,0 +1,44 @@
+"""A packed mixture of files under the Trainer, on any number of ranks."""
+
+import torch
+import transformers
+
+from evenfeed import JsonLines, Mix, Packed, Parquet
+from evenfeed.transformers import Trainer
+from tests.distributed.launch import shared_folder
+from tests.files.writing import write_json_lines, write_parquet
+from tests.frameworks.trainer_scenarios import (
+    arguments,
+    language_model,
+    outcome,
+    sized,
+    text,
+    tokenizer,
+)
+
+
+def write_documents(folder):
+    folder.mkdir(parents=True)
+    write_parquet(folder / "a.parquet", [text(id) for id in range(60)], row_group_size=10)
+    write_json_lines(folder / "b.jsonl.gz", [text(id) for id in range(60, 100)])
+
+
+def packed_mixture(documents, folder, world_size, resume=None):
+    rows = [Packed(kind(documents, cache_dir=folder), 16) for kind in (Parquet, JsonLines)]
+    options = {"save_strategy": "steps", "save_steps": 3, **sized(8, world_size)}
+    trainer = Trainer(
+        language_model(),
+        arguments(folder, **options),
+        transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False),
+        train_dataset=Mix(rows, [3, 1], 32),
+    )
+    result = outcome(trainer, resume_from_checkpoint=resume)
+    return result | {"loss": trainer.evaluate(rows[1])["eval_loss"]}
+
+
+def trains_on_a_packed_mixture():
+    folder = shared_folder() / "packed"
+    if torch.distributed.get_rank() == 0:
+        write_documents(folder / "documents")
+    torch.distributed.barrier()
+    return packed_mixture(folder / "documents", folder, 2), str(folder)

@@ -1,0 +1,25 @@
+import json
+import shutil
+
+import pytest
+
+from evenfeed.sources import lengths
+from tests.files.conftest import default_caches_are_scratch  # noqa: F401
+from tests.released import files
+from tests.support import take
+
+
+@pytest.mark.parametrize("name", ["files-v1"])
+@pytest.mark.parametrize("has_index", [True, False])
+def test_states_continue_with_the_same_samples_and_draws(name, has_index, tmp_path, monkeypatch):
+    fixture = files.FIXTURES / name
+    if has_index:
+        shutil.copytree(fixture / "indexes", tmp_path / "indexes")
+        monkeypatch.delattr(lengths, "_measure")
+    filesystem = files.filesystem_of(fixture)
+    sources = files.sources(filesystem, tmp_path)
+    assert bool(filesystem.reads) != has_index
+    for kind, saved in json.loads((fixture / "states.json").read_text()).items():
+        loader = files.loader_of(sources[kind])
+        loader.load_state_dict(saved["state"])
+        assert take(loader.forever(), 4) == saved["next"], kind
