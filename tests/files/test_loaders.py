@@ -8,7 +8,7 @@ from torch.utils.data import ConcatDataset, DistributedSampler, WeightedRandomSa
 from evenfeed import Loader, Presplit, Weighted
 from evenfeed.torch import DataLoader
 from tests.files.writing import FORMATS, open_corpus, stored_ids
-from tests.support import flat, on_ranks, take
+from tests.support import flat, on_ranks, take, with_masks
 
 
 @pytest.mark.parametrize("suffix", FORMATS)
@@ -60,6 +60,6 @@ def test_files_that_are_joined_or_split_by_hand_give_each_sample_once(corpus):
         for rank, half in enumerate(halves)
     ]
     for loaders in (joined, shares):
-        pairs = flat(loader.steps() for loader in loaders)
+        pairs = flat(map(with_masks, loaders))
         seen = flat(batch["id"][step.mask].tolist() for batch, step in pairs)
         assert sorted(seen) == list(range(8000))
