@@ -14,12 +14,13 @@ from fsspec.implementations.local import LocalFileSystem
 
 from benchmarks import corpora
 from benchmarks.harness import in_new_interpreter, isolated, print_header, print_row
-from benchmarks.usage import total_pss_mib
+from benchmarks.usage import own_and_mapped_mib
 from evenfeed import JsonLines, Loader, Parquet, Tar, Tokens
 
 # The corpus is several copies of one set of files, and the larger corpus has ten times as many.
 SAMPLES_IN_A_COPY = 50_000
 COPIES = 4
+LANES = 32
 RANKS = 8
 ROWS = 64
 FORMATS: dict[str, tuple[Any, Any]] = {
@@ -77,9 +78,9 @@ def bytes_read_by(rank: int, name: str, folder: Path) -> int:
 
 def blocks_at_a_late_resume(name: str, folder: Path) -> int:
     """Those that have been begun when the first batch is there."""
-    saver, loader = (
-        Loader(open_source(name, folder, filesystem=Remote()), ROWS, shuffle=True) for _ in range(2)
-    )
+    source = open_source(name, folder, filesystem=Remote())
+    # A larger batch may have samples from two blocks of a lane.
+    saver, loader = (Loader(source, LANES, shuffle=True) for _ in range(2))
     saver.seek(len(saver) * 9 // 10)
     loader.load_state_dict(saver.state_dict())
     next(iter(loader))
@@ -87,9 +88,11 @@ def blocks_at_a_late_resume(name: str, folder: Path) -> int:
     return len(list(folder.glob("cache/blocks/v*")))
 
 
-def peak_pss_mib(name: str, folder: str) -> float:
-    with Loader(open_source(name, Path(folder)), ROWS, shuffle=True, num_workers=2) as loader:
-        return max(total_pss_mib() for number, _ in enumerate(loader) if number % 100 == 0)
+def peak_mib(name: str, folder: Path) -> list[float]:
+    """The processes' own memory, and the pages of files that they have mapped."""
+    with Loader(open_source(name, folder), ROWS, shuffle=True, num_workers=2) as loader:
+        found = [own_and_mapped_mib() for number, _ in enumerate(loader) if number % 100 == 0]
+    return [max(column) for column in zip(*found, strict=True)]
 
 
 def add_copies(folder: Path, numbers: range) -> None:
@@ -99,7 +102,7 @@ def add_copies(folder: Path, numbers: range) -> None:
 
 def main() -> None:
     columns = "Indexing", "Index, bytes a sample", f"{RANKS} ranks read", "Blocks at a resume"
-    print_header("Files", "Size", *columns, "Peak PSS", "At ten times the files")
+    print_header("Files", "Size", *columns, "Own memory, MiB", "Mapped files, MiB")
     for name, (write, _) in FORMATS.items():
         with tempfile.TemporaryDirectory() as root:
             folder = Path(root)
@@ -114,8 +117,10 @@ def main() -> None:
             isolated(index, name, folder)
             large = in_new_interpreter(__name__, name, root)
         costs = f"{seconds:.1f} s", f"{index_bytes:.1f}", f"{reads / size:.2f}x", str(blocks)
-        print_row(name, f"{size / 2**20:,.0f} MiB", *costs, f"{small:.0f} MiB", f"{large:.0f} MiB")
+        memory = (f"{one:.0f}, then {ten:.0f}" for one, ten in zip(small, large, strict=True))
+        print_row(name, f"{size / 2**20:,.0f} MiB", *costs, *memory)
 
 
 if __name__ == "__main__":
-    print(peak_pss_mib(*json.loads(sys.argv[1])))
+    name, root = json.loads(sys.argv[1])
+    print(json.dumps(peak_mib(name, Path(root))))

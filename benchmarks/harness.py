@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from statistics import median
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -18,10 +18,10 @@ def isolated(measure: Callable[..., T], *arguments: object) -> T:
         return pool.submit(measure, *arguments).result()
 
 
-def in_new_interpreter(module: str, *arguments: object) -> float:
+def in_new_interpreter(module: str, *arguments: object) -> Any:
     """For memory: a fork's pages would be shared with this process, and count only in part."""
     command = [sys.executable, "-m", module, json.dumps(arguments)]
-    return float(subprocess.run(command, check=True, capture_output=True).stdout)
+    return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
 
 
 def spread(ratios: Sequence[float]) -> str:

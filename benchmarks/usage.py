@@ -21,6 +21,14 @@ def total_pss_mib(pid: int | None = None) -> float:
     return total / 2**20
 
 
+def own_and_mapped_mib() -> tuple[float, float]:
+    """The total PSS in two parts. The system can take back the pages of files at any time."""
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    text = "".join(Path(f"/proc/{process.pid}/smaps_rollup").read_text() for process in family)
+    own, mapped = (re.findall(rf"Pss_{kind}:\s*(\d+)", text) for kind in ("(?:Anon|Shmem)", "File"))
+    return sum(map(int, own)) / 1024, sum(map(int, mapped)) / 1024
+
+
 def cpu_seconds() -> float:
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
     return sum(sum(process.cpu_times()[:2]) for process in family)

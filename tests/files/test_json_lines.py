@@ -150,3 +150,17 @@ def test_a_folders_json_files_are_data_only_if_it_has_no_other(tmp_path):
     (tmp_path / "more.jsonl").write_bytes(b"1\n")
     with pytest.warns(EvenfeedWarning, match=r"c4.json.gz, are left out"):
         assert list(JsonLines(tmp_path)) == [1]
+
+
+def test_a_table_on_one_line_and_a_compressed_copy_are_pointed_out(tmp_path):
+    import pandas
+
+    table = pandas.DataFrame({"x": [1, 2, 3]})
+    table.to_json(tmp_path / "table.json")
+    with pytest.warns(EvenfeedWarning, match=r"table\.json has one line.*lines=True"):
+        JsonLines(tmp_path / "table.json")
+    (tmp_path / "both").mkdir()
+    for name in ("a.jsonl", "a.jsonl.gz"):
+        table.to_json(tmp_path / "both" / name, orient="records", lines=True)
+    with pytest.warns(EvenfeedWarning, match=r"a\.jsonl is listed 2 times"):
+        JsonLines(tmp_path / "both")

@@ -6,7 +6,17 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from evenfeed import ConfigError, JsonLines, Loader, Mix, Packed, SampleError, StateError
+from evenfeed import (
+    ConfigError,
+    JsonLines,
+    Loader,
+    Mix,
+    Packed,
+    Ranges,
+    SampleError,
+    StateError,
+    Weighted,
+)
 from evenfeed.sources import lengths as lengths_module
 from tests.files.conftest import wait_for_read_ahead
 from tests.files.writing import counting_filesystem, write_json_lines
@@ -109,7 +119,7 @@ def test_given_lengths_save_measuring_and_wrong_ones_are_an_error():
     dataset = Calls(3, lambda id: reads.append(id) or {"input_ids": [1] * (id + 1)})
     assert len(Packed(dataset, 3, lengths=[1, 2, 3])) == 2
     assert not reads
-    with pytest.raises(SampleError, match="Document 1 has 2 tokens, not the 1 that lengths= gives"):
+    with pytest.raises(SampleError, match="Document 1 has 2 tokens, not 1. Correct lengths="):
         list(Loader(Packed(dataset, 3, lengths=[1, 1, 3]), 1))
     with pytest.raises(ConfigError, match="2 lengths for 3 documents"):
         Packed(dataset, 3, lengths=[1, 2])
@@ -203,7 +213,7 @@ def test_skipping_a_bad_line_loses_no_other_document(tmp_path, caplog):
     lines = [json.dumps({"input_ids": [n, n]}) for n in range(1, 20)]
     (tmp_path / "a.jsonl").write_text("\n".join([*lines[:5], "{oops", *lines[5:]]))
     packed = Packed(JsonLines(tmp_path), 8)
-    assert "1 document(s) give no tokens" in caplog.text
+    assert "1 document(s) gave no tokens" in caplog.text
     with pytest.raises(SampleError, match=r"a\.jsonl, line 6, is not JSON"):
         list(Loader(packed, 2))
     rows = rows_of(Loader(packed, 2, shuffle=True, on_error="skip"))
@@ -215,3 +225,76 @@ def test_a_long_document_is_not_tokenized_again_for_each_of_its_rows():
     packed = Packed([800], 8, tokens=lambda n: calls.append(n) or range(n), lengths=[800])
     assert len(rows_of(Loader(packed, 10, shuffle=True))) == 100
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("extra", "labels"),
+    [
+        ({"labels": [-100, -100, 6]}, [-100, -100, 6, -100]),
+        ({"completion_mask": [0, 0, 1], "attention_mask": [1, 1, 1]}, [-100, -100, 6, -100]),
+        ({"assistant_masks": [0, 1, 0]}, [-100, 5, -100, -100]),
+        ({"attention_mask": [0, 1, 1]}, [-100, 6, -100, -100]),
+    ],
+)
+def test_labels_and_masks_apply_however_the_tokens_are_found(extra, labels):
+    sample = {"input_ids": np.array([4, 5, 6], np.uint16), **extra}
+    for tokens in ("input_ids", lambda s: s["input_ids"], dict):
+        assert Packed([sample], 4, tokens=tokens)[0]["labels"].tolist() == labels
+    with pytest.raises(ConfigError, match="4 tokens, and 3 values"):
+        Packed([sample], 4, tokens=lambda s: [*s["input_ids"], 1])
+
+
+def test_held_out_rows_keep_their_documents_in_every_epoch():
+    import torch
+
+    from evenfeed.torch import DataLoader
+
+    packed = Packed(documents([2] * 80), 8)
+    kept = list(range(10))
+    loaders = [
+        Loader(Ranges(packed, [0], [10]), 5, shuffle=True),
+        Loader(torch.utils.data.Subset(packed, kept), 5, shuffle=True),
+        Loader(Weighted(packed, np.arange(20) < 10, 10, replacement=False), 5, shuffle=True),
+        DataLoader(packed, 5, sampler=torch.utils.data.SubsetRandomSampler(kept)),
+    ]
+    for loader in loaders:
+        for _ in range(3):
+            tokens = flat(batch["input_ids"].flatten().tolist() for batch in loader)
+            assert sorted(tokens) == sorted(flat(packed[id]["input_ids"].tolist() for id in kept))
+
+
+def numbered(folder, count):
+    write_json_lines(folder / "a.jsonl", [{"id": id} for id in range(1, count + 1)])
+    return JsonLines(folder)
+
+
+def tokens_in(packed):
+    return sorted(flat(flat(map(segments, rows_of(Loader(packed, 64))))))
+
+
+def test_a_filter_that_has_been_widened_loses_no_document(tmp_path):
+    files = numbered(tmp_path, 3000)
+
+    def keeping(ids):
+        return Packed(files, 8, tokens=lambda s: [s["id"]] * (s["id"] in ids))
+
+    assert tokens_in(keeping(range(1000))) == list(range(1, 1000))
+    assert tokens_in(keeping(range(2000))) == list(range(1, 2000))
+    # No probe meets this one, so it shows when the rows are read.
+    with pytest.raises(SampleError, match=r"Document 2998 has 1 tokens, not 0\. To measure again"):
+        tokens_in(keeping({*range(2000), 2999}))
+
+
+def test_a_passing_failure_while_measuring_loses_no_document_and_keeps_the_state(tmp_path):
+    files = numbered(tmp_path, 2000)
+
+    def failing_for(ids):
+        return Packed(files, 8, tokens=lambda s: [s["id"] // (s["id"] not in ids)])
+
+    with pytest.raises(ConfigError, match="Most documents give no tokens"):
+        failing_for(range(20, 1999))
+    first = Loader(failing_for(range(20, 400)), 4, shuffle=True, on_error="skip")
+    first.seek(3)
+    mended = failing_for(())
+    Loader(mended, 4, shuffle=True).load_state_dict(first.state_dict())
+    assert tokens_in(mended) == list(range(1, 2001))

@@ -1,18 +1,21 @@
 """What is read, cached and shared, and what happens when the files or the cache fail."""
 
+import http.server
 import multiprocessing
 import os
 import pickle
 import resource
 import shutil
 import signal
+import threading
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import psutil
 import pytest
 
-from evenfeed import FileError, JsonLines, Loader, Ranges, Schedule, StateError, Tar
+from evenfeed import FileError, JsonLines, Loader, Ranges, Schedule, StateError, Tar, Tokens
 from evenfeed.sources.files import store
 from tests.files.conftest import wait_for_read_ahead
 from tests.files.writing import (
@@ -322,3 +325,55 @@ def test_a_read_that_fails_is_tried_again_and_then_reported(corpus, tmp_path, mo
         list(loader)
     filesystem.failures = 0
     assert checked_epoch(loader) == list(range(8000))
+
+
+@pytest.mark.parametrize("length", [50, 16_000])
+def test_a_subclass_may_have_another_length(corpus, length):
+    class Twice(JsonLines):
+        def __len__(self):
+            return length
+
+        def __getitem__(self, index):
+            return 2 * super().__getitem__(index // 2)["id"] + index % 2
+
+    loader = Loader(Twice(corpus("jsonl")), 500, shuffle=True)
+    assert sorted(flat(batch.tolist() for batch in loader)) == list(range(length))
+
+
+def test_a_file_that_is_rewritten_while_it_is_open_is_an_error(tmp_path):
+    path = tmp_path / "a.jsonl"
+    write_json_lines(path, ["old"] * 100)
+    os.utime(path, (0, 0))
+    batches = iter(Loader(JsonLines(path), 10, on_error="skip"))
+    next(batches)
+    write_json_lines(path, ["new"] * 100)
+    with pytest.raises(FileError, match="has been changed"):
+        next(batches)
+
+
+def test_a_web_servers_file_is_fetched_again_after_it_has_been_replaced(tmp_path):
+    import fsspec
+
+    class Ranged(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            self.send_response(206)
+            self.end_headers()
+            self.wfile.write((tmp_path / "a.bin").read_bytes()[first : last + 1])
+
+    def replace_and_open(token):
+        (tmp_path / "a.bin").write_bytes(bytes([token] * 8))
+        os.utime(tmp_path / "a.bin", (token, token))
+        url = f"http://127.0.0.1:{server.server_port}/a.bin"
+        return Tokens(url, 4, dtype="uint8", filesystem=fsspec.filesystem("http"))
+
+    with http.server.HTTPServer(("127.0.0.1", 0), partial(Ranged, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            unread = replace_and_open(1)
+            for token in (2, 3):
+                assert replace_and_open(token)[0]["input_ids"].tolist() == [token] * 4
+            with pytest.raises(FileError, match="has been changed"):
+                unread[0]
+        finally:
+            server.shutdown()

@@ -3,8 +3,10 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from transformers.modeling_flash_attention_utils import _is_packed_sequence
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling as TrlCollator
 
-from evenfeed import EvenfeedWarning, Packed
+from evenfeed import EvenfeedWarning, Mix, Packed, StateError
 from evenfeed.torch import DataLoader
 from evenfeed.transformers import Trainer
 from tests.frameworks.packing_scenarios import packed_mixture
@@ -39,10 +41,14 @@ def test_each_token_has_the_loss_that_it_has_in_its_document_alone(attention):
     assert not torch.allclose(token_losses(model, **batch), expected, atol=0.1)
 
 
-@pytest.mark.parametrize("collator", ["none", "from the tokenizer", "seq2seq", "causal"])
+@pytest.mark.parametrize(
+    "collator", ["none", "from the tokenizer", "seq2seq", "causal", "flat", "trl"]
+)
 def test_the_trainer_learns_from_packed_rows_what_it_does_from_their_documents(tmp_path, collator):
     padding = transformers.DataCollatorForSeq2Seq(tokenizer())
     given = {
+        "flat": {"data_collator": transformers.DataCollatorWithFlattening()},
+        "trl": {"data_collator": TrlCollator(pad_token_id=0, padding_free=True)},
         "none": {},
         "from the tokenizer": {"processing_class": tokenizer()},
         "seq2seq": {"data_collator": padding},
@@ -67,8 +73,60 @@ def test_the_trainer_warns_of_what_defeats_the_packing(tmp_path):
 
     with pytest.warns(EvenfeedWarning, match="adds an attention_mask"):
         train(masking)
+    with pytest.warns(EvenfeedWarning, match="not given the rows' position_ids"):
+        train(lambda rows: transformers.DataCollatorWithFlattening()(rows))
     with pytest.warns(EvenfeedWarning, match="use_cache=True"):
         train(use_cache=True)
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 128}
+    hybrid = transformers.Lfm2ForCausalLM(transformers.Lfm2Config(**sizes, layer_types=["conv"]))
+    with pytest.warns(EvenfeedWarning, match="not plain attention"):
+        first_batch(hybrid, Packed(DOCUMENTS, 19), tmp_path)
+
+
+def first_batch(model, dataset, folder, **options):
+    trainer = Trainer(model, arguments(folder), train_dataset=dataset, **options)
+    return next(iter(trainer.get_train_dataloader()))
+
+
+def test_flash_attention_is_given_a_batch_in_which_it_finds_the_documents(tmp_path):
+    model = language_model()
+    # Its kernels need a GPU, so the model is not run.
+    vars(model.config)["_attn_implementation_internal"] = "flash_attention_2"
+    rows = Packed(DOCUMENTS, 19)
+    batch = first_batch(model, rows, tmp_path)
+    assert _is_packed_sequence(batch["position_ids"], len(batch["input_ids"]))
+    for key, value in first_batch(language_model(), rows, tmp_path).items():
+        assert torch.equal(batch[key], value.reshape(1, -1))
+    with pytest.warns(EvenfeedWarning, match="Flash attention ignores"):
+        first_batch(model, rows, tmp_path, data_collator=transformers.DefaultDataCollator())
+
+
+def test_rows_inside_a_dataset_of_the_callers_get_no_mask(tmp_path):
+    class Own(torch.utils.data.Dataset):
+        def __init__(self):
+            self.rows = Packed(DOCUMENTS, 19)
+
+        def __len__(self):
+            return len(self.rows)
+
+        def __getitem__(self, index):
+            return self.rows[index]
+
+    batch = first_batch(language_model(), Own(), tmp_path, processing_class=tokenizer())
+    assert set(batch) == {"input_ids", "labels", "position_ids"}
+
+
+def test_a_longer_mixture_is_refused_with_a_remedy_that_the_trainer_has(tmp_path):
+    def train(samples, resume=None, **options):
+        args = arguments(tmp_path, save_strategy="steps", save_steps=1, **options)
+        mix = Mix([Packed(DOCUMENTS, 19)], [1], samples)
+        return Trainer(language_model(), args, train_dataset=mix).train(resume).global_step
+
+    train(16, max_steps=1)
+    with pytest.raises(StateError, match=r"epochs of 16 samples.* raise max_steps"):
+        train(32, resume=True)
+    assert train(16, resume=True, max_steps=4) == 4
 
 
 def test_a_packed_mixture_of_files_trains_as_in_one_process_and_resumes_there(two, tmp_path):

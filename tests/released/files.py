@@ -27,8 +27,8 @@ class Timeless(MemoryFileSystem):
     cachable = False
     reads = 0
 
-    def ukey(self, path):
-        return "the only version"
+    def info(self, path, **options):
+        return {**super().info(path, **options), "created": "the only version"}
 
     def cat_file(self, *arguments, **options):
         self.reads += 1

@@ -204,3 +204,17 @@ def test_a_bad_sample_is_named_by_its_id_in_the_mixture_and_can_be_skipped():
 def test_wrong_arguments_are_refused(sources, weights, message):
     with pytest.raises(ConfigError, match=message):
         Mix(sources, weights, 10)
+
+
+@pytest.mark.parametrize(("before", "after", "done"), [(10, 60, 20), (60, 10, 120), (60, 10, 90)])
+def test_stages_stay_at_their_samples_when_the_length_of_an_epoch_changes(before, after, done):
+    def run(samples, steps, state=None):
+        loader = Loader(Mix(SOURCES, [(0, [1, 0, 0]), (100, [0, 1, 0])], samples), 10)
+        if state:
+            loader.load_state_dict(through_json(state), resize=True)
+        return flat(lists(take(loader.forever(), steps))), loader.state_dict()
+
+    first, state = run(before, done // 10)
+    second, state = run(after, 1, state)
+    third, _ = run(after, 19 - done // 10, state)
+    assert first + second + third == run(200, 20)[0]

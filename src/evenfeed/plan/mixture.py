@@ -5,7 +5,8 @@ time. Any stretch of it is therefore found without the earlier ones, and every p
 sample or two of each source's share.
 
 A **count** is the number of samples drawn from one source since the start of training, which gives
-that source's own epoch and position. A **place** is the number drawn from all.
+that source's own epoch and position. A **place** is the epoch of the mixture times its
+length, plus the position.
 """
 
 import bisect
@@ -118,6 +119,8 @@ class History(NamedTuple):
     place: int
     stage: Stage  # A state keeps no earlier one.
     absent: list[Record]  # These sources have left, and may come back.
+    # After the length of an epoch has changed, the samples drawn so far exceed the place by this.
+    shift: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -209,21 +212,21 @@ class MixOrder(Order):
     def _stages(self) -> list[Stage]:
         if self.history is None:
             return self._fresh_stages
-        place, stage, _ = self.history
+        place, stage, _, shift = self.history
         # Filler may be sought anywhere in an epoch, so the forgotten places must give samples too.
         forgotten = [fresh for fresh in self._fresh_stages if fresh.start < stage.start]
-        return forgotten + self._stages_from(stage, place)
+        return forgotten + self._stages_from(stage, place, shift)
 
     @cached_property
     def _fresh_stages(self) -> list[Stage]:
         """Those of a run that has always had this schedule."""
-        return self._stages_from(Stage(0, self.schedule[0][1], (0,) * len(self.parts)), 0)
+        return self._stages_from(Stage(0, self.schedule[0][1], (0,) * len(self.parts)), 0, 0)
 
-    def _stages_from(self, first: Stage, place: int) -> list[Stage]:
+    def _stages_from(self, first: Stage, place: int, shift: int) -> list[Stage]:
         """A stage, and those that the schedule has after `place`."""
         stages = [first]
-        for start, weights in self.schedule:
-            if start > place:
+        for first_sample, weights in self.schedule:
+            if (start := first_sample - shift) > place:
                 stages.append(Stage(start, weights, stages[-1].counts_at(start)))
         return stages
 
@@ -240,37 +243,41 @@ class MixOrder(Order):
             for part, weight, count in zip(self.parts, stage.weights, stage.counts, strict=True)
         ]
         absent = self.history.absent if self.history else []
-        return {"drawn": place - stage.start, "sources": records + absent}
+        total = place + (self.history.shift if self.history else 0)
+        return {"total": total, "in_stage": place - stage.start, "sources": records + absent}
 
     def restore(self, saved: Any, epoch: int, position: int) -> History | None:
         place = epoch * self.length + min(position, self.length)
-        records = [Record(*fields) for fields in saved["sources"]]
-        _, _, _, saved_weights, saved_counts = zip(*records, strict=True)
-        counts = Stage(0, saved_weights, saved_counts).counts_at(saved["drawn"])
-        before = {record.name: record for record in records}
-        now = {
-            record.name: record._replace(weight=0.0, drawn=count)
-            for record, count in zip(records, counts, strict=True)
-        }
+        at_stage_start = [Record(*fields) for fields in saved["sources"]]
+        _, _, _, saved_weights, saved_counts = zip(*at_stage_start, strict=True)
+        counts = Stage(0, saved_weights, saved_counts).counts_at(saved["in_stage"])
+        at_save = [
+            record._replace(weight=0.0, drawn=count)
+            for record, count in zip(at_stage_start, counts, strict=True)
+        ]
 
-        weights = [weights for start, weights in self.schedule if start <= place][-1]
-        stage = Stage(place, weights, tuple(_count_of(part, now) for part in self.parts))
-        drawn_before = {(r.name, r.identity, r.weight) for r in records if r.weight}
+        weights = [weights for start, weights in self.schedule if start <= saved["total"]][-1]
+        stage = Stage(place, weights, self._counts_from(at_save))
+        saved_shares = {(r.name, r.identity, r.weight) for r in at_stage_start if r.weight}
         pairs = zip(self.parts, weights, strict=True)
-        if drawn_before == {(part.name, part.identity, w) for part, w in pairs if w}:
+        if saved_shares == {(part.name, part.identity, w) for part, w in pairs if w}:
             # A new stage would interleave the sources a little differently, so the old one goes on.
-            first_counts = tuple(_count_of(part, before) for part in self.parts)
-            stage = Stage(place - saved["drawn"], weights, first_counts)
+            stage = Stage(place - saved["in_stage"], weights, self._counts_from(at_stage_start))
 
         names = {part.name for part in self.parts}
-        absent = [record for record in now.values() if record.name not in names and record.drawn]
+        absent = [record for record in at_save if record.name not in names and record.drawn]
+        shift = saved["total"] - place
         latest_fresh = [fresh for fresh in self._fresh_stages if fresh.start <= place][-1]
-        return History(place, stage, absent) if absent or stage != latest_fresh else None
+        is_as_fresh = stage == latest_fresh and not (absent or shift)
+        return None if is_as_fresh else History(place, stage, absent, shift)
+
+    def _counts_from(self, records: list[Record]) -> tuple[int, ...]:
+        by_name = {record.name: record for record in records}
+        return tuple(_count_of(part, by_name.get(part.name)) for part in self.parts)
 
 
-def _count_of(part: Part, records: dict[Name, Record]) -> int:
+def _count_of(part: Part, record: Record | None) -> int:
     """Where a source goes on. Its data may have changed between two of its own epochs."""
-    record = records.get(part.name)
     if record is None:
         return 0
     epochs, position = divmod(record.drawn, record.samples)

@@ -51,6 +51,7 @@ class Packing:
         self._first_rows = self._placements[:, 0].copy()
         self._stop_rows = self._placements[:, 1].copy()
 
+        self._empty = np.flatnonzero(lengths == 0)
         self._long = np.flatnonzero(lengths >= row_length)
         whole_rows = lengths[self._long].astype(np.int64) // row_length
         self._first_whole_rows = starts_of(whole_rows)
@@ -61,6 +62,10 @@ class Packing:
         if row >= self._packed_rows:
             return self._row_length
         return sum(placed.length * placed.each for placed in self._placements_in(row))
+
+    def empty_documents(self, row: int) -> Ids:
+        """They are in no row, so they are dealt among the rows for whoever wants to check them."""
+        return self._empty[row :: self.rows]
 
     def pieces(self, row: int, key: int | None = None) -> list[Piece]:
         """With a `key`, rests of equal length trade places as that key decides."""

@@ -28,14 +28,15 @@ class BlockDataset(HasSource):
     """A dataset whose ids are in the order of its blocks. Reading within one block is cheap."""
 
     blocks: Blocks
+    _length: int
     # With this, a block takes long enough to open that it should be begun ahead of need.
     reads_ahead = False
     # With this, `gather` reads a whole batch at once, and `tokens_of` counts each sample's tokens.
     gathers = False
     counts_tokens = False
 
-    @abstractmethod
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        return self._length
 
     @abstractmethod
     def read(self, ids: Ids, epochs: Ids | int = 0) -> Iterator[Any]:
@@ -51,13 +52,16 @@ class BlockDataset(HasSource):
         raise NotImplementedError
 
     def __getitem__(self, index: int) -> Any:
-        length = len(self)
+        length = self._length
         id = operator.index(index)
         if not -length <= id < length:
             raise IndexError(f"Index {id} is outside the {length:,} samples.")
         return next(self.read(np.array([id % length])))
 
     def source_for(self, views: list[Any]) -> Source:
+        # A subclass may number its samples in another way than the blocks do.
+        if len(self) != self._length:
+            return Indexed(views[-1] if views else self)
         return Blocked(self, views)
 
 
@@ -104,7 +108,10 @@ class Blocked(Indexed):
         return self.stored.tokens_of(self.selection.to_stored(ids))
 
     def open(self, order: Order, backend: Backend) -> Reader:
-        return BlockReader(self, backend, follows_epochs=order.shuffle)
+        # Packed rows trade documents between epochs. Under a selection, that would bring in those
+        # of the rows that are held out, and a weight or a key would no longer fit its row.
+        reads_all = isinstance(order, BlockOrder) and not self._views
+        return BlockReader(self, backend, follows_epochs=order.shuffle and reads_all)
 
 
 class Selected(NamedTuple):

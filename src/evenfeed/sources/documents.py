@@ -16,6 +16,9 @@ from evenfeed.sources.base import Indexed, as_source
 from evenfeed.sources.blocked import Blocked
 from evenfeed.sources.files.base import FileDataset
 
+IGNORED = -100
+_LOSS_MASKS = ("completion_mask", "assistant_masks")
+
 
 class Document(NamedTuple):
     tokens: Array
@@ -73,28 +76,46 @@ class Documents:
         return documents
 
     def _document(self, sample: Any) -> Document:
-        if callable(self._tokens):
-            sample = found = self._tokens(sample)
-            if isinstance(found, Mapping):
-                found = found["input_ids"]
-        else:
-            try:
-                found = sample[self._tokens]
-            except (KeyError, IndexError, TypeError):
-                form = list(sample) if isinstance(sample, Mapping) else type(sample).__name__
-                raise ValueError(
-                    f"The sample ({form}) has no {self._tokens!r}. Pass tokens=, as the key of its "
-                    "token ids or as a function that gives them."
-                ) from None
-        tokens = _as_tokens(found)
-        labels = sample.get("labels") if isinstance(sample, Mapping) else None
-        # A single label is the document's class, which has no place in a packed row.
-        if labels is None or np.ndim(labels) == 0:
-            return Document(tokens, tokens)
-        labels = _as_tokens(labels)
-        if len(labels) != len(tokens):
-            raise ValueError(f"It has {len(tokens)} tokens and {len(labels)} labels. Pair them up.")
-        return Document(tokens, labels)
+        found = self._tokens(sample) if callable(self._tokens) else self._look_up(sample)
+        if isinstance(found, Mapping):
+            return _labelled(_as_tokens(found["input_ids"]), found)
+        return _labelled(_as_tokens(found), sample if isinstance(sample, Mapping) else {})
+
+    def _look_up(self, sample: Any) -> Any:
+        try:
+            return sample[self._tokens]
+        except (KeyError, IndexError, TypeError):
+            form = list(sample) if isinstance(sample, Mapping) else type(sample).__name__
+            raise ValueError(
+                f"The sample ({form}) has no {self._tokens!r}. Pass tokens=, as the key of its "
+                "token ids or as a function that gives them."
+            ) from None
+
+
+def _labelled(tokens: Array, columns: Mapping[Any, Any]) -> Document:
+    """Applies the labels and masks that tokenizers and TRL keep beside the tokens."""
+
+    def for_each_token(key: str) -> Array | None:
+        values = np.asarray(columns.get(key))
+        # A single label is the document's class, which has no place in a packed row. A mask of
+        # ones changes nothing, and so may be shorter than tokens to which an end has been added.
+        if values.ndim == 0 or (key != "labels" and values.all()):
+            return None
+        if values.size != len(tokens):
+            raise ValueError(
+                f"It has {len(tokens)} tokens, and {values.size} values in {key!r}. Make tokens= "
+                f'a function that returns a dict of "input_ids" and, if wanted, as many {key!r}.'
+            )
+        return values.reshape(-1)
+
+    given = for_each_token("labels")
+    labels = tokens if given is None else _as_tokens(given)
+    for key in _LOSS_MASKS:
+        if (mask := for_each_token(key)) is not None:
+            labels = np.where(mask, labels.astype(np.int64), IGNORED)
+    if (mask := for_each_token("attention_mask")) is not None:
+        return Document(tokens[mask != 0], labels[mask != 0])
+    return Document(tokens, labels)
 
 
 def _as_tokens(values: Any) -> Array:

@@ -3,6 +3,7 @@
 import logging
 import os
 import random
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -29,8 +30,11 @@ FAILED = np.iinfo(LENGTH).max
 _PART_DOCUMENTS = 4096
 _READ_AT_ONCE = 256
 _PROBES = 8
+# Documents that are read together cost little more than one, since they share a block.
+_NEIGHBOURS = 16
 _MOST_VERSIONS = 16
 _SECONDS_WORTH_WORKERS = 3.0
+_ALL = name_of("all")
 
 _log = logging.getLogger("evenfeed")
 
@@ -51,23 +55,25 @@ class Lengths:
 
     def __init__(self, documents: Documents, given: Array | None) -> None:
         self._documents = documents
-        self._values = given
         self._cache: Cache | None = None
-        self.source = "that lengths= gives"
-        if given is None and documents.files is not None:
-            facts = self._find_in_cache(documents.files)
+        self._values: Array | None
+        if given is not None:
+            self.remedy = "Correct lengths=, or leave it out."
+            facts, self._values = {"digest": digest(given), "failures": ""}, given
+        elif documents.files is None:
+            self.remedy = "Make its tokens the same each time."
+            facts, self._values = _measure_all(documents, None)
         else:
-            facts = {"failures": ""}
-            if given is None:
-                self.source = "that were measured. Tokens must be the same each time"
-                parts = list(_Measuring(documents, None).in_order())
-                self._values = np.concatenate([lengths for lengths, _ in parts])
-                facts = _facts(self._values, [error for _, error in parts])
-            facts["digest"] = digest(self.values)
+            self._cache = _find_cache(documents, documents.files)
+            self.remedy = (
+                f"To measure again, remove {self._cache.folder}. A state from the middle of an "
+                "epoch will not fit the new rows."
+            )
+            facts, self._values = _load(documents, self._cache)
         self.digest: str = facts["digest"]
         if facts["failures"]:
             _log.warning(
-                '%s\nEach has a row of its own, which fails unless on_error="skip".',
+                '%s\nEach has a row of its own. If it fails again, on_error="skip" leaves it out.',
                 facts["failures"],
             )
 
@@ -77,58 +83,72 @@ class Lengths:
     @property
     def values(self) -> Array:
         if self._values is None:
-            self._values = self._load()[1]
+            assert self._cache is not None
+            self._values = _load(self._documents, self._cache)[1]
         return self._values
 
-    def _find_in_cache(self, files: FileDataset) -> dict[str, Any]:
-        """A function cannot be compared with an earlier one, so what it gives is compared."""
-        documents = self._documents
-        key = [files.cache_key, documents.blocks.name, documents.key]
-        if not documents.are_as_stored:
-            key += [self._probe(place) for place in range(min(_PROBES, documents.count))]
-        for _ in range(_MOST_VERSIONS):
-            folder = os.path.join(files.index_cache.folder, name_of(*key))
-            self._cache = Cache(folder)
-            self.source = f"that were measured. If tokens= has changed, remove {folder}"
-            is_new = self._cache.find(name_of("all")) is None
-            facts, self._values = self._load()
-            # The longest document shows a change in how the function truncates.
-            found = None if documents.are_as_stored else self._probe(facts["longest"])
-            if found is None or found[0] == self._values[facts["longest"]]:
-                return facts
-            if is_new:
-                break
-            key.append(found)
-        raise ConfigError("tokens= gives other tokens each time. Make it deterministic.")
 
-    def _probe(self, place: int) -> tuple[int, str] | None:
-        [result] = _read_each(self._documents, range(place, place + 1))
-        if isinstance(result, ValueError):
-            return None
-        return len(result.tokens), digest(result.tokens.astype(np.int64))
-
-    def _load(self) -> tuple[dict[str, Any], Array]:
-        def make(sink: Any) -> None:
-            write_table(sink, _facts(lengths, errors) | {"digest": digest(lengths)}, lengths)
-
-        assert self._cache is not None
-        name = name_of("all")
-        if (entry := self._cache.find(name)) is None:
-            # No lock is held meanwhile, so that ranks which start together share the parts.
-            parts = list(_Measuring(self._documents, self._cache).in_order())
-            lengths = np.concatenate([lengths for lengths, _ in parts])
-            errors = [error for _, error in parts]
-            entry = self._cache.get(name, make)
-        return read_table(entry)
+def _find_cache(documents: Documents, files: FileDataset) -> Cache:
+    """A function cannot be compared with an earlier one, so what it gives is compared."""
+    key = [files.cache_key, documents.blocks.name, documents.key]
+    if documents.are_as_stored:
+        return Cache(os.path.join(files.index_cache.folder, name_of(*key)))
+    first = _read_each(documents, np.arange(min(_PROBES, documents.count)))
+    key += [digest(each.tokens.astype(np.int64)) for each in first if isinstance(each, Document)]
+    for _ in range(_MOST_VERSIONS):
+        cache = Cache(os.path.join(files.index_cache.folder, name_of(*key)))
+        is_new = cache.find(_ALL) is None
+        facts, lengths = _load(documents, cache)
+        places = np.array(facts["probes"])
+        found = _lengths_of(_read_each(documents, places))
+        if ((found == lengths[places]) | (found == FAILED)).all():
+            return cache
+        if is_new:
+            break
+        key.append(found.tolist())
+    raise ConfigError("tokens= gives other tokens each time. Make it deterministic.")
 
 
-def _facts(lengths: Array, errors: list[str]) -> dict[str, Any]:
-    has_failed = lengths == FAILED
-    failures = ""
-    if has_failed.any():
-        first = next(filter(None, errors))
-        failures = f"{has_failed.sum():,} document(s) give no tokens. {first}"
-    return {"failures": failures, "longest": int(np.argmax(np.where(has_failed, 0, lengths)))}
+def _load(documents: Documents, cache: Cache) -> tuple[dict[str, Any], Array]:
+    entry = cache.find(_ALL)
+    if entry is None:
+        # No lock is held meanwhile, so that ranks which start together share the parts.
+        measured = _measure_all(documents, cache)
+        entry = cache.get(_ALL, lambda sink: write_table(sink, *measured))
+    return read_table(entry)
+
+
+def _measure_all(documents: Documents, cache: Cache | None) -> tuple[dict[str, Any], Array]:
+    """Facts about the lengths, and the lengths. `cache` keeps each part as it is done."""
+    _require_some_tokens(documents)
+    parts = list(_Measuring(documents, cache).in_order())
+    lengths = np.concatenate([lengths for lengths, _ in parts])
+    error = next((error for _, error in parts if error), "")
+    failed = int((lengths == FAILED).sum())
+    # A few failures are the documents' fault, and many are the fault of `tokens`.
+    if failed > len(lengths) / 2:
+        if cache is not None:
+            shutil.rmtree(cache.folder, ignore_errors=True)
+        raise ConfigError(f"Most documents give no tokens. {error}")
+    failures = error and f"{failed:,} document(s) gave no tokens when they were measured. {error}"
+    return {"digest": digest(lengths), "failures": failures, "probes": _probes(lengths)}, lengths
+
+
+def _require_some_tokens(documents: Documents) -> None:
+    """This reports a wrong `tokens` at once, rather than after all documents have failed."""
+    for place in np.linspace(0, documents.count - 1, 2 * _PROBES).astype(np.int64):
+        [result] = _read_each(documents, np.array([place]))
+        if isinstance(result, Document):
+            return
+        error = result
+    raise ConfigError(f"Most documents give no tokens. {error}") from error
+
+
+def _probes(lengths: Array) -> list[int]:
+    """The longest document shows a change in truncation, and the empty ones a change of filter."""
+    longest = int(np.argmax(np.where(lengths == FAILED, 0, lengths)))
+    stretches = np.array_split(np.flatnonzero(lengths == 0), _PROBES)
+    return [longest, *np.concatenate([empty[:_NEIGHBOURS] for empty in stretches]).tolist()]
 
 
 class _Measuring(Producer):
@@ -177,7 +197,7 @@ class _Measuring(Producer):
         return open_engine(self, options, Costs())
 
     def _measure(self, part: int) -> tuple[Array, str]:
-        measure = partial(_measure, self._documents, range(*self._bounds[part : part + 2]))
+        measure = partial(_measure, self._documents, *self._bounds[part : part + 2])
         if self._cache is None:
             return measure()
 
@@ -201,27 +221,29 @@ class _Measuring(Producer):
         return f"the lengths of the documents from {self._bounds[self._turns[job]]}"
 
 
-def _measure(documents: Documents, places: range) -> tuple[Array, str]:
+def _measure(documents: Documents, first: int, stop: int) -> tuple[Array, str]:
     """The lengths, and the first error if some are `FAILED`."""
-    lengths: list[int] = []
-    errors: list[ValueError] = []
-    for first in range(0, len(places), _READ_AT_ONCE):
-        for result in _read_each(documents, places[first : first + _READ_AT_ONCE]):
-            if isinstance(result, ValueError):
-                errors.append(result)
-            lengths.append(FAILED if isinstance(result, ValueError) else len(result.tokens))
-        # A few failures are the documents' fault, and many are the fault of `tokens`.
-        if len(errors) > max(len(lengths), min(_READ_AT_ONCE, documents.count)) // 2:
-            raise ConfigError(f"Most documents give no tokens. {errors[0]}") from errors[0]
-    return np.array(lengths, LENGTH), str(errors[0]) if errors else ""
+    lengths = []
+    error = ""
+    for start in range(first, stop, _READ_AT_ONCE):
+        results = _read_each(documents, np.arange(start, min(start + _READ_AT_ONCE, stop)))
+        lengths.append(_lengths_of(results))
+        error = error or next((str(each) for each in results if isinstance(each, ValueError)), "")
+    return np.concatenate(lengths), error
 
 
-def _read_each(documents: Documents, places: range) -> list[Document | ValueError]:
+def _lengths_of(results: list[Document | ValueError]) -> Array:
+    lengths = [len(each.tokens) if isinstance(each, Document) else FAILED for each in results]
+    return np.array(lengths, LENGTH)
+
+
+def _read_each(documents: Documents, places: Ids) -> list[Document | ValueError]:
     try:
-        return [*documents.read(np.array(places))]
+        return [*documents.read(places)]
     except ConfigError:
+        # This is a ValueError too, but a fault of the files rather than of one document.
         raise
     except ValueError as error:
         if len(places) == 1:
             return [error]
-    return [_read_each(documents, range(place, place + 1))[0] for place in places]
+    return [_read_each(documents, one)[0] for one in places.reshape(-1, 1)]

@@ -1,5 +1,6 @@
 """Documents of any length, packed into rows of one length."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,11 +13,9 @@ from evenfeed.plan.blocks import Blocks
 from evenfeed.plan.packing import Packing, Piece
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.sources.blocked import BlockDataset
-from evenfeed.sources.documents import Document, Documents
+from evenfeed.sources.documents import IGNORED, Document, Documents
 from evenfeed.sources.files.cache import name_of, read_table, write_table
 from evenfeed.sources.lengths import FAILED, LENGTH, Lengths, cut_after
-
-_IGNORED = -100
 
 # These decide the groups and so the rows, which saved states rely on. Never change them.
 _GROUPS_WANTED = 512
@@ -34,13 +33,13 @@ class Packed(BlockDataset):
 
     A sample has `input_ids`, `labels`, `position_ids` and `segment_ids`, each `int64[row_length]`.
     A document that is longer than a row is cut into pieces, and no token is dropped. When a loader
-    shuffles, documents of equal length trade places from its second epoch on.
+    shuffles all rows, documents of equal length trade places from its second epoch on.
 
     Args:
         dataset: A dataset or a file source, or a `Ranges` or `Subset` of one.
         row_length: The tokens in a row.
-        tokens: The key of a sample's token ids, or a function from a sample to them. If they come
-            in a dict that also has `labels` for each token, those are packed too.
+        tokens: The key of a sample's token ids, or a function from a sample to them or to a dict
+            with `input_ids`. The labels and masks of that dict, or else of the sample, are applied.
         lengths: Each document's count of tokens. None measures them, and caches those of files.
         pad_id: The token that fills the end of a row.
     """
@@ -77,9 +76,6 @@ class Packed(BlockDataset):
             self.reads_ahead = documents.files.reads_ahead
             documents.files.expect_blocks_per_lane(ceil_div(len(stored.sizes), len(rows)))
 
-    def __len__(self) -> int:
-        return self._length
-
     def __repr__(self) -> str:
         return (
             f"<Packed: {self._documents.count:,} documents in {len(self):,} rows of "
@@ -94,9 +90,9 @@ class Packed(BlockDataset):
     def documents_in(self, id: int, epoch: int = 0) -> list[tuple[int, int, int]]:
         """For each segment of a row, its sample of `dataset` and the tokens `start:stop` of that.
 
-        `epoch` is that of a loader that shuffles. Without shuffling, all epochs are as the first.
+        `epoch` is that of a loader that shuffles all rows. Otherwise, each is as the first.
         """
-        pieces = self._pieces(range(len(self))[id], epoch)
+        pieces = self._pieces(range(self._length)[id], epoch)
         ids = self._documents.ids(np.array([piece.document for piece in pieces])).tolist()
         return [(id, piece.start, piece.stop) for id, piece in zip(ids, pieces, strict=True)]
 
@@ -118,13 +114,13 @@ class Packed(BlockDataset):
         """The places at which groups begin and end, and the rows of each."""
         documents = self._documents
         if documents.files is None or documents.blocks.lanes is None:
-            self._bounds = np.array([0, documents.count])
-            return self._bounds, np.array([self._packing(0).rows])
+            whole = self._packings[0] = self._pack(0, documents.count)
+            return np.array([0, documents.count]), np.array([whole.rows])
 
         def make(sink: Any) -> None:
-            self._bounds = cut_after(documents.blocks.sizes, self._is_large_enough)
-            rows = [self._packing(group).rows for group in range(len(self._bounds) - 1)]
-            write_table(sink, {}, np.array([self._bounds, [*rows, 0]], np.int64))
+            bounds = cut_after(documents.blocks.sizes, self._is_large_enough)
+            rows = [self._pack(*pair).rows for pair in itertools.pairwise(bounds)]
+            write_table(sink, {}, np.array([bounds, [*rows, 0]], np.int64))
 
         name = name_of("groups", documents.blocks.name, self._lengths.digest, self.row_length)
         bounds, rows = np.array(read_table(documents.files.index_cache.get(name, make))[1])
@@ -142,10 +138,13 @@ class Packed(BlockDataset):
         # A document that cannot be read gets a row of its own, so that skipping it loses no other.
         return np.where(lengths == FAILED, LENGTH.type(self.row_length), lengths)
 
+    def _pack(self, first: int, stop: int) -> Packing:
+        return Packing(self._lengths_of(first, stop), self.row_length)
+
     def _packing(self, group: int) -> Packing:
         packing = self._packings.get(group)
         if packing is None:
-            packing = Packing(self._lengths_of(*self._bounds[group : group + 2]), self.row_length)
+            packing = self._pack(*self._bounds[group : group + 2])
             # Threads share this cache. Replacing the dict needs no lock, unlike editing it.
             kept = 3 * (self._documents.blocks.lanes or 1)
             self._packings = dict([*self._packings.items(), (group, packing)][-kept:])
@@ -182,19 +181,21 @@ class Packed(BlockDataset):
         rows = list(map(self._pieces, ids.tolist(), np.broadcast_to(epochs, len(ids)).tolist()))
         if self.reads_ahead:
             self._documents.read_ahead(np.array([piece.document for row in rows for piece in row]))
-        return map(self._build_row, rows)
+        return map(self._build_row, ids.tolist(), rows)
 
-    def _build_row(self, pieces: list[Piece]) -> dict[str, Array]:
+    def _build_row(self, id: int, pieces: list[Piece]) -> dict[str, Array]:
+        self._check_empty_documents(id)
         tokens = np.full(self.row_length, self.pad_id, np.int64)
-        labels = np.full(self.row_length, _IGNORED, np.int64)
+        labels = np.full(self.row_length, IGNORED, np.int64)
         # The padding counts its positions too, which makes it one more sequence to attention.
         positions = np.arange(self.row_length, dtype=np.int64)
         segments = np.zeros(self.row_length, np.int64)
         start = 0
         documents = self._read_documents(pieces)
         for segment, (piece, document) in enumerate(zip(pieces, documents, strict=True), 1):
-            stop = start + piece.stop - piece.start
-            tokens[start:stop] = document.tokens[piece.start : piece.stop]
+            own = document.tokens[piece.start : piece.stop]
+            stop = start + len(own)
+            tokens[start:stop] = own
             # Models shift the labels, so a first label would be predicted from another document.
             labels[start + 1 : stop] = document.labels[piece.start + 1 : piece.stop]
             positions[start:stop] -= start
@@ -214,13 +215,26 @@ class Packed(BlockDataset):
             return [long[pieces[0].document]]
         documents = self._documents.read(np.array([piece.document for piece in pieces]))
         for piece, document in zip(pieces, documents, strict=True):
-            if len(document.tokens) != piece.length:
-                [id] = self._documents.ids(np.array([piece.document]))
-                raise ValueError(
-                    f"Document {id} has {len(document.tokens):,} tokens, not the {piece.length:,} "
-                    f"{self._lengths.source}."
-                )
+            self._check_length(piece.document, document)
             if piece.length >= _LONG_ROWS * self.row_length:
                 has_room = sum(len(kept.tokens) for kept in long.values()) < _LONG_TOKENS_KEPT
                 long = self._long = {**(long if has_room else {}), piece.document: document}
         return documents
+
+    def _check_empty_documents(self, id: int) -> None:
+        """Otherwise one that has tokens after all would be left out without a word."""
+        group, row = self._locate(id)
+        places = self._bounds[group] + self._packing(group).empty_documents(row)
+        if len(places):
+            for place, document in zip(places, self._documents.read(places), strict=True):
+                self._check_length(place, document)
+
+    def _check_length(self, place: int, document: Document) -> None:
+        found = len(document.tokens)
+        planned = self._lengths.values[place]
+        # A document whose measuring failed for a passing reason can use the row that it was given.
+        if found == planned or (planned == FAILED and found <= self.row_length):
+            return
+        [id] = self._documents.ids(np.array([place]))
+        fault = "but failed when it was measured" if planned == FAILED else f"not {planned:,}"
+        raise ValueError(f"Document {id} has {found:,} tokens, {fault}. {self._lengths.remedy}")

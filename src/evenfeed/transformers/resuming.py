@@ -7,6 +7,7 @@ from evenfeed.errors import StateError
 from evenfeed.handle import Handle
 from evenfeed.loader import Loader
 from evenfeed.plan.batching import FIXED
+from evenfeed.sources.mix import Mix
 
 STATE_NAME = "evenfeed_state"
 
@@ -23,7 +24,18 @@ def resume(loader: Loader, folder: str, args: Any) -> None:
     handle = Handle(loader)
     if handle.config.batching is None and isinstance(state, dict):
         _require_same_size(handle, state, args)
+    if isinstance(loader.dataset, Mix) and isinstance(state, dict):
+        _require_same_epochs(loader.dataset, state)
     loader.load_state_dict(state)
+
+
+def _require_same_epochs(mix: Mix, state: dict[str, Any]) -> None:
+    if state.get("length", mix.num_samples) != mix.num_samples:
+        raise StateError(
+            f"The checkpoint has epochs of {state['length']} samples, by which the Trainer counts. "
+            "Give the Mix that num_samples, and to train for longer raise max_steps or "
+            "num_train_epochs: its sources carry on from one epoch to the next."
+        )
 
 
 def _require_same_size(handle: Handle, state: dict[str, Any], args: Any) -> None:

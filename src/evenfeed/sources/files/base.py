@@ -59,6 +59,9 @@ class Block(NamedTuple):
 
 
 class OpenBlock(ABC):
+    # This is the file that samples are read straight from, if the block is not in the cache.
+    file: File | None = None
+
     @abstractmethod
     def sample(self, row: int) -> Any:
         """`row` counts from the start of the block."""
@@ -150,9 +153,6 @@ class FileDataset(BlockDataset):
         """Their paths or URLs, in the order of the ids."""
         return [str(file) for file in self._files]
 
-    def __len__(self) -> int:
-        return self._length
-
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self):,} samples in {len(self._files):,} file(s)>"
 
@@ -240,8 +240,8 @@ class FileDataset(BlockDataset):
         return Block(self._files[file_number], index, number - first, first_row, rows)
 
     def _find(self, id: int) -> tuple[Block, int]:
-        if not 0 <= id < len(self):
-            raise IndexError(f"Id {id} is outside the {len(self):,} samples.")
+        if not 0 <= id < self._length:
+            raise IndexError(f"Id {id} is outside the {self._length:,} samples.")
         number = int(segment_of(self._starts, np.array(id)))
         return self._block(number), int(id - self._starts[number])
 
@@ -270,20 +270,27 @@ class FileDataset(BlockDataset):
         recent = self._recent
         older = self._older
         listed = numbers.tolist()
-        missing = set(listed).difference(recent)
+        needed = set(listed)
+        missing = needed.difference(recent)
         closed = sorted(missing.difference(older))
         if self.reads_ahead:
             # This thread fetches the first, while others fetch the rest.
             self._fill(closed[1:])
         for number in sorted(missing):
             recent[number] = older.get(number) or self._open(number)
+        # A changed file would give wrong samples, and a shorter one would crash its mapping.
+        for file in {recent[number].file for number in needed}:
+            if file is not None:
+                file.require_unchanged_while_open()
         return [recent[number] for number in listed], rows
 
     def _open(self, number: int) -> OpenBlock:
         block = self._block(number)
         if not self._uses_cache(block.file, block.file_index):
             block.file.require_unchanged()
-            return self._open_block(block, None)
+            opened = self._open_block(block, None)
+            opened.file = block.file
+            return opened
         cached = self._block_cache.get(*self._entry_of(block, retries=True))
         self._latest_block_bytes = len(cached)
         self._note_opened(block)

@@ -11,7 +11,7 @@ import numpy as np
 
 from evenfeed import checks
 from evenfeed.arrays import Ids
-from evenfeed.errors import FileError
+from evenfeed.errors import FileError, warn
 from evenfeed.sources.files.base import Block, FileIndex
 from evenfeed.sources.files.records import (
     CHUNK_BYTES,
@@ -63,6 +63,20 @@ class JsonLines(RecordFiles):
     ) -> None:
         self._longest = checks.integer("max_line_bytes", max_line_bytes, 1)
         super().__init__(paths, (self._longest,), lanes, cache_dir, cache_bytes, filesystem)
+        if self._length == 1 and self._holds_a_table():
+            warn(
+                f"{self.locate(0)[0]} has one line, which is one sample. If that is a whole table, "
+                'write a row on each line, as pandas does with orient="records", lines=True.'
+            )
+
+    def _holds_a_table(self) -> bool:
+        try:
+            value = next(super().read(np.zeros(1, np.int64)))
+        except ValueError:
+            # The loader reports a bad line, and can skip it.
+            return False
+        parts = list(value.values()) if isinstance(value, dict) else value
+        return isinstance(parts, list) and {type(part) for part in parts} in ({dict}, {list})
 
     def describe_sample(self, id: int) -> str:
         return f"{super().describe_sample(id)} (line {_line_number(*self._find(id))})"

@@ -15,6 +15,7 @@ from evenfeed.sources.files.store import File, Store, import_pyarrow
 # Options such as an endpoint follow the question mark. Without an equals sign, it is a wildcard.
 _URL = re.compile(r"([a-zA-Z][\w+.-]*)://(?:([^/]*)@)?(.*?)(\?\w+=.*)?", re.DOTALL)
 _WILDCARD = re.compile(r"[*?[]")
+_COMPRESSED = re.compile(r"\.(gz|zstd?|bz2|xz)$")
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 # macOS, Spark and Hadoop keep their own files among the data, under names that begin so.
 _HIDDEN = (".", "_")
@@ -41,9 +42,12 @@ def list_files(
             f"{len(left_out)} file(s), such as {left_out[0]}, are left out, because their folder "
             f"also has files that end in {suffixes[0][0]}. To choose the files, pass a pattern."
         )
-    [(name, count)] = Counter(map(str, files)).most_common(1)
+    [(name, count)] = Counter(_COMPRESSED.sub("", str(file)) for file in files).most_common(1)
     if count > 1:
-        warn(f"{name} is listed {count} times, so each epoch has its samples that often.")
+        warn(
+            f"{name} is listed {count} times, compressed copies included, so each epoch has its "
+            "samples that often. To choose the files, pass a pattern."
+        )
     return files
 
 

@@ -49,7 +49,7 @@ class Parquet(FileDataset):
         super().__init__(paths, (self._columns,), lanes, cache_dir, cache_bytes, filesystem)
         # Files may have their columns in different orders, and samples should not.
         self._names = self._columns or []
-        if len(self) and not self._names:
+        if self._length and not self._names:
             self._names = self._block(0).file_index.facts["names"]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -63,9 +63,11 @@ class Parquet(FileDataset):
             names = parquet.schema_arrow.names
             leaves = [parquet.schema.column(leaf).path for leaf in range(footer.num_columns)]
         for wanted in self._columns or ():
-            is_there = any(f"{path}.".startswith(f"{wanted}.") for path in names + leaves)
+            is_nested = "." in wanted and any(
+                f"{leaf}.".startswith(f"{wanted}.") for leaf in leaves
+            )
             # pyarrow would leave an unknown column out without a word.
-            if footer.num_rows and not is_there:
+            if footer.num_rows and not (wanted in names or is_nested):
                 raise FileError(f"{file} has no column {wanted!r}. Choose among {names}.")
         rows = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
         return FileIndex({"names": names}, np.array(rows, np.int64))

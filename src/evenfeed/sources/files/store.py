@@ -26,6 +26,11 @@ _LONGEST_PAUSE = 8.0
 # pyarrow raises a plain OSError for every answer of S3, so only its text tells these apart.
 _REFUSAL = re.compile(r"ACCESS_DENIED|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|NO_SUCH_|status 40[13]")
 _FINAL_ERRORS = (FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError)
+# Each of fsspec's file systems has its own name for a file's checksum or time. The first counts.
+_VERSION_KEYS = (
+    *("ETag", "etag", "generation", "blob_id", "sha", "CRC"),
+    *("Last-Modified", "LastModified", "last_modified", "modify", "created"),
+)
 
 _REMOTE_READ_BYTES = 8 << 20
 _MOST_DESCRIPTORS = 128
@@ -90,10 +95,14 @@ class Store:
             status = retrying(lambda: os.stat(info.path), name, 0)
             # Copying tools restore the time of modification, but cannot set the time of change.
             return File(self, info.path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        version = None
-        if info.mtime_ns is None and self.is_fsspec:
-            version = retrying(lambda: self.client.ukey(info.path), name, SECONDS_TO_RETRY_LISTINGS)
-        return File(self, info.path, info.size, info.mtime_ns, version)
+        return File(self, info.path, info.size, info.mtime_ns, self.version(info))
+
+    def version(self, info: Any, seconds: float = SECONDS_TO_RETRY_LISTINGS) -> str | None:
+        """What tells the contents of a remote file apart, if its store gives no time."""
+        if info.mtime_ns is not None or not self.is_fsspec:
+            return None
+        facts = retrying(lambda: self.client.info(info.path), self.prefix + info.path, seconds)
+        return next((str(facts[key]) for key in _VERSION_KEYS if key in facts), None)
 
     def _arrow(self) -> Any:
         fs = import_pyarrow().fs
@@ -239,7 +248,7 @@ class File:
             status = retrying(lambda: os.stat(self.path), str(self), 0)
             return (status.st_size, status.st_mtime_ns) != (self.size, self.modified)
         info = self.store.info(self.path, seconds)
-        if info.size != self.size:
+        if info.size != self.size or self.store.version(info, seconds) != self.version:
             return True
         # S3 lists times in milliseconds, but gives one object's in whole seconds.
         are_known = self.modified is not None and info.mtime_ns is not None

@@ -75,9 +75,6 @@ class Tokens(FileDataset):
     def gather(self, ids: Ids, allocate: Allocate) -> dict[str, Array]:
         blocks, rows = self._open_blocks_of(ids)
         batch = allocate((len(ids), self.length), _INT64)
-        # Reading a mapping beyond its file's end would crash the process.
-        for file in {block.mapped_file for block in blocks} - {None}:
-            file.require_unchanged_while_open()
         windows = [block.windows[row] for block, row in zip(blocks, rows, strict=True)]
         np.concatenate(windows, out=batch.reshape(-1), casting="unsafe")
         return {"input_ids": batch}
@@ -148,8 +145,7 @@ class Tokens(FileDataset):
         data = block.file.map(*self._bytes_of(block)) if cached is None else cached
         dtype = np.dtype(block.file_index.facts["dtype"])
         strides = self.stride * dtype.itemsize, dtype.itemsize
-        windows = np.ndarray((block.rows, self.length), dtype, data, 0, strides)
-        return _Windows(windows, block.file if cached is None else None)
+        return _Windows(np.ndarray((block.rows, self.length), dtype, data, 0, strides))
 
     def _bytes_of(self, block: Block) -> tuple[int, int]:
         facts = block.file_index.facts
@@ -160,13 +156,10 @@ class Tokens(FileDataset):
 
 
 class _Windows(OpenBlock):
-    def __init__(self, windows: Array, mapped_file: File | None) -> None:
+    def __init__(self, windows: Array) -> None:
         self.windows = windows
-        self.mapped_file = mapped_file
 
     def sample(self, row: int) -> Any:
-        if self.mapped_file is not None:
-            self.mapped_file.require_unchanged_while_open()
         return {"input_ids": self.windows[row].astype(_INT64)}
 
 
