@@ -119,7 +119,7 @@ def test_given_lengths_save_measuring_and_wrong_ones_are_an_error():
     dataset = Calls(3, lambda id: reads.append(id) or {"input_ids": [1] * (id + 1)})
     assert len(Packed(dataset, 3, lengths=[1, 2, 3])) == 2
     assert not reads
-    with pytest.raises(SampleError, match="Document 1 has 2 tokens, not 1. Correct lengths="):
+    with pytest.raises(SampleError, match=r"Document 1 has 2 tokens, not 1\. Correct lengths="):
         list(Loader(Packed(dataset, 3, lengths=[1, 1, 3]), 1))
     with pytest.raises(ConfigError, match="2 lengths for 3 documents"):
         Packed(dataset, 3, lengths=[1, 2])

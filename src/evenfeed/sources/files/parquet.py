@@ -92,6 +92,8 @@ class Parquet(FileDataset):
                     written += len(part)
             if written != block.rows:
                 raise ValueError(f"it has {written:,} rows, and the footer says {block.rows:,}")
+        # pyarrow would keep each thread's freed buffers, which doubles a worker's memory.
+        import_pyarrow().default_memory_pool().release_unused()
 
     def _open_block(self, block: Block, cached: memoryview | None) -> OpenBlock:
         pyarrow = import_pyarrow()
