@@ -52,7 +52,7 @@ test-compat: $(OLDEST)/ready $(OLDEST_FRAMEWORKS)/ready $(NEWEST)/ready
 	$(OLDEST)/bin/python $(COMPAT) "$(ONLY_IN_DEV) $(OF_FRAMEWORKS)" -W "ignore:Before datasets 5.1"
 	$(OLDEST_FRAMEWORKS)/bin/python $(COMPAT) "$(ONLY_IN_DEV)" tests/frameworks tests/gpu tests/jax \
 		tests/released/test_frameworks.py tests/vision/test_frameworks.py
-	$(NEWEST)/bin/python $(COMPAT) "$(ONLY_IN_DEV) $(OF_FRAMEWORKS) $(OF_VISION) datasets pyarrow torch"
+	$(NEWEST)/bin/python $(COMPAT) "$(ONLY_IN_DEV) $(OF_FRAMEWORKS) $(OF_VISION) datasets fsspec pyarrow torch"
 
 # make bench ARGS="small large"
 bench: .venv/has-peers

@@ -9,13 +9,22 @@ import shutil
 import signal
 import threading
 from collections import Counter
-from functools import partial
 
 import numpy as np
 import psutil
 import pytest
 
-from evenfeed import FileError, JsonLines, Loader, Ranges, Schedule, StateError, Tar, Tokens
+from evenfeed import (
+    EvenfeedWarning,
+    FileError,
+    JsonLines,
+    Loader,
+    Ranges,
+    Schedule,
+    StateError,
+    Tar,
+    Tokens,
+)
 from evenfeed.sources.files import store
 from tests.files.conftest import wait_for_read_ahead
 from tests.files.writing import (
@@ -354,20 +363,26 @@ def test_a_file_that_is_rewritten_while_it_is_open_is_an_error(tmp_path):
 def test_a_web_servers_file_is_fetched_again_after_it_has_been_replaced(tmp_path):
     import fsspec
 
-    class Ranged(http.server.SimpleHTTPRequestHandler):
+    class Ranged(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(200)
+            self.send_header("Content-Length", "8")
+            if "timeless" not in self.path:
+                self.send_header("ETag", (tmp_path / "a.bin").read_bytes().hex())
+            self.end_headers()
+
         def do_GET(self):
             first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
             self.send_response(206)
             self.end_headers()
             self.wfile.write((tmp_path / "a.bin").read_bytes()[first : last + 1])
 
-    def replace_and_open(token):
+    def replace_and_open(token, name="a.bin"):
         (tmp_path / "a.bin").write_bytes(bytes([token] * 8))
-        os.utime(tmp_path / "a.bin", (token, token))
-        url = f"http://127.0.0.1:{server.server_port}/a.bin"
+        url = f"http://127.0.0.1:{server.server_port}/{name}"
         return Tokens(url, 4, dtype="uint8", filesystem=fsspec.filesystem("http"))
 
-    with http.server.HTTPServer(("127.0.0.1", 0), partial(Ranged, directory=tmp_path)) as server:
+    with http.server.HTTPServer(("127.0.0.1", 0), Ranged) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
             unread = replace_and_open(1)
@@ -375,5 +390,7 @@ def test_a_web_servers_file_is_fetched_again_after_it_has_been_replaced(tmp_path
                 assert replace_and_open(token)[0]["input_ids"].tolist() == [token] * 4
             with pytest.raises(FileError, match="has been changed"):
                 unread[0]
+            with pytest.warns(EvenfeedWarning, match="gives no time or checksum"):
+                replace_and_open(4, "timeless.bin")
         finally:
             server.shutdown()

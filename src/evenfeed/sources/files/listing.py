@@ -42,6 +42,11 @@ def list_files(
             f"{len(left_out)} file(s), such as {left_out[0]}, are left out, because their folder "
             f"also has files that end in {suffixes[0][0]}. To choose the files, pass a pattern."
         )
+    if timeless := [file for file in files if file.modified is None and file.version is None]:
+        warn(
+            f"The store of {timeless[0]} gives no time or checksum, so a file that is replaced by "
+            "one of the same size is still read from the cache. Pass a new cache_dir after that."
+        )
     [(name, count)] = Counter(_COMPRESSED.sub("", str(file)) for file in files).most_common(1)
     if count > 1:
         warn(

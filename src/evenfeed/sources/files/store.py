@@ -44,7 +44,9 @@ def import_pyarrow() -> Any:
         import pyarrow
         import pyarrow.fs
     except ImportError as error:
-        raise ConfigError("Reading files needs pyarrow. Install it, or the files extra.") from error
+        raise ConfigError(
+            f"Reading files needs pyarrow: {error}. Install the files extra."
+        ) from error
     return pyarrow
 
 
