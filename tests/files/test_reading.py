@@ -62,6 +62,7 @@ def remote(folder, suffix, cache, **options):
 
 
 def in_forks(work, count):
+    store.import_pyarrow()
     context = multiprocessing.get_context("fork")
     results = context.SimpleQueue()
     start = context.Barrier(count)
