@@ -13,10 +13,13 @@ from evenfeed.fetch.collate import integer_type, keep_integers
 from evenfeed.fetch.context import batch_context
 from evenfeed.step import Step
 
+# PyTorch's cross-entropy leaves out the tokens that have this label.
+IGNORED_LABEL = -100
+
 _TOKENS = "input_ids"
 _MASK = "attention_mask"
 # Losses and models ignore these values.
-_VALUES = {"labels": -100, _MASK: 0}
+_VALUES = {"labels": IGNORED_LABEL, _MASK: 0}
 
 
 class Pad:

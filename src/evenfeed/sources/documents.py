@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from evenfeed.arrays import Array, Ids
+from evenfeed.batchings.padding import IGNORED_LABEL
 from evenfeed.engine.progress import Costs, Progress
 from evenfeed.errors import ConfigError, SampleError
 from evenfeed.fetch.backend import Backend
@@ -16,7 +17,6 @@ from evenfeed.sources.base import Indexed, as_source
 from evenfeed.sources.blocked import Blocked
 from evenfeed.sources.files.base import FileDataset
 
-IGNORED = -100
 _LOSS_MASKS = ("completion_mask", "assistant_masks")
 
 
@@ -96,7 +96,9 @@ def _labelled(tokens: Array, columns: Mapping[Any, Any]) -> Document:
     """Applies the labels and masks that tokenizers and TRL keep beside the tokens."""
 
     def for_each_token(key: str) -> Array | None:
-        values = np.asarray(columns.get(key))
+        if key not in columns:
+            return None
+        values = np.asarray(columns[key])
         # A single label is the document's class, which has no place in a packed row. A mask of
         # ones changes nothing, and so may be shorter than tokens to which an end has been added.
         if values.ndim == 0 or (key != "labels" and values.all()):
@@ -112,7 +114,7 @@ def _labelled(tokens: Array, columns: Mapping[Any, Any]) -> Document:
     labels = tokens if given is None else _as_tokens(given)
     for key in _LOSS_MASKS:
         if (mask := for_each_token(key)) is not None:
-            labels = np.where(mask, labels.astype(np.int64), IGNORED)
+            labels = np.where(mask, labels.astype(np.int64), IGNORED_LABEL)
     if (mask := for_each_token("attention_mask")) is not None:
         return Document(tokens[mask != 0], labels[mask != 0])
     return Document(tokens, labels)

@@ -8,12 +8,13 @@ import numpy as np
 
 from evenfeed import checks
 from evenfeed.arrays import Array, Ids, ceil_div, segment_of, starts_of
+from evenfeed.batchings.padding import IGNORED_LABEL
 from evenfeed.errors import ConfigError
 from evenfeed.plan.blocks import Blocks
 from evenfeed.plan.packing import Packing, Piece
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.sources.blocked import BlockDataset
-from evenfeed.sources.documents import IGNORED, Document, Documents
+from evenfeed.sources.documents import Document, Documents
 from evenfeed.sources.files.cache import name_of, read_table, write_table
 from evenfeed.sources.lengths import FAILED, LENGTH, Lengths, cut_after
 
@@ -186,7 +187,7 @@ class Packed(BlockDataset):
     def _build_row(self, id: int, pieces: list[Piece]) -> dict[str, Array]:
         self._check_empty_documents(id)
         tokens = np.full(self.row_length, self.pad_id, np.int64)
-        labels = np.full(self.row_length, IGNORED, np.int64)
+        labels = np.full(self.row_length, IGNORED_LABEL, np.int64)
         # The padding counts its positions too, which makes it one more sequence to attention.
         positions = np.arange(self.row_length, dtype=np.int64)
         segments = np.zeros(self.row_length, np.int64)

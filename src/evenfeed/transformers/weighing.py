@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
+from evenfeed.batchings.padding import IGNORED_LABEL
 from evenfeed.step import Step, record_of
-
-_IGNORED = -100
 
 
 def without_labels_if_filler(batch: Any, step: Step) -> Any:
@@ -15,7 +14,7 @@ def without_labels_if_filler(batch: Any, step: Step) -> Any:
     if record_of(step).real or not isinstance(batch, Mapping):
         return batch
     names = [n for n in ("labels", "shift_labels") if isinstance(batch.get(n), torch.Tensor)]
-    return {**batch, **{name: torch.full_like(batch[name], _IGNORED) for name in names}}
+    return {**batch, **{name: torch.full_like(batch[name], IGNORED_LABEL) for name in names}}
 
 
 def loss_factor(trainer: Any, step: Step, update: Sequence[Step], counted: bool) -> float:

@@ -13,12 +13,8 @@ from evenfeed import checks
 from evenfeed.arrays import Ids
 from evenfeed.errors import FileError, warn
 from evenfeed.sources.files.base import Block, FileIndex
-from evenfeed.sources.files.records import (
-    CHUNK_BYTES,
-    COMPRESSED_SUFFIXES,
-    RecordFiles,
-    decompressed,
-)
+from evenfeed.sources.files.listing import COMPRESSED_SUFFIXES
+from evenfeed.sources.files.records import CHUNK_BYTES, RecordFiles, decompressed
 from evenfeed.sources.files.store import File
 
 _LF = ord("\n")

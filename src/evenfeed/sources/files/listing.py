@@ -12,10 +12,11 @@ from typing import Any
 from evenfeed.errors import ConfigError, FileError, warn
 from evenfeed.sources.files.store import File, Store, import_pyarrow
 
+COMPRESSED_SUFFIXES = ("", ".gz", ".zst", ".zstd", ".bz2", ".xz")
+
 # Options such as an endpoint follow the question mark. Without an equals sign, it is a wildcard.
 _URL = re.compile(r"([a-zA-Z][\w+.-]*)://(?:([^/]*)@)?(.*?)(\?\w+=.*)?", re.DOTALL)
 _WILDCARD = re.compile(r"[*?[]")
-_COMPRESSED = re.compile(r"\.(gz|zstd?|bz2|xz)$")
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 # macOS, Spark and Hadoop keep their own files among the data, under names that begin so.
 _HIDDEN = (".", "_")
@@ -47,13 +48,18 @@ def list_files(
             f"The store of {timeless[0]} gives no time or checksum, so a file that is replaced by "
             "one of the same size is still read from the cache. Pass a new cache_dir after that."
         )
-    [(name, count)] = Counter(_COMPRESSED.sub("", str(file)) for file in files).most_common(1)
+    [(name, count)] = Counter(map(_uncompressed_name, files)).most_common(1)
     if count > 1:
         warn(
             f"{name} is listed {count} times, compressed copies included, so each epoch has its "
             "samples that often. To choose the files, pass a pattern."
         )
     return files
+
+
+def _uncompressed_name(file: File) -> str:
+    stem, suffix = posixpath.splitext(str(file))
+    return stem if suffix in COMPRESSED_SUFFIXES else str(file)
 
 
 def relative_names(files: list[File]) -> list[str]:

@@ -19,7 +19,6 @@ from evenfeed.errors import FileError
 from evenfeed.sources.files.base import Block, FileDataset, FileIndex, OpenBlock
 from evenfeed.sources.files.store import File, import_pyarrow
 
-COMPRESSED_SUFFIXES = ("", ".gz", ".zst", ".zstd", ".bz2", ".xz")
 CHUNK_BYTES = 1 << 20
 
 # A zstd file may begin with a frame that is to be skipped.

@@ -15,7 +15,8 @@ from evenfeed import checks
 from evenfeed.arrays import ceil_div
 from evenfeed.errors import FileError
 from evenfeed.sources.files.base import Block, FileIndex
-from evenfeed.sources.files.records import CHUNK_BYTES, COMPRESSED_SUFFIXES, RecordFiles
+from evenfeed.sources.files.listing import COMPRESSED_SUFFIXES
+from evenfeed.sources.files.records import CHUNK_BYTES, RecordFiles
 from evenfeed.sources.files.store import File
 
 _HEADER = 512

@@ -12,7 +12,8 @@ from evenfeed import checks
 from evenfeed.arrays import Allocate, Array, Ids
 from evenfeed.errors import ConfigError, FileError
 from evenfeed.sources.files.base import Block, FileDataset, FileIndex, OpenBlock
-from evenfeed.sources.files.records import COMPRESSED_SUFFIXES, copy_range
+from evenfeed.sources.files.listing import COMPRESSED_SUFFIXES
+from evenfeed.sources.files.records import copy_range
 from evenfeed.sources.files.store import File
 
 _INT64 = np.dtype(np.int64)
