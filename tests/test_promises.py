@@ -195,8 +195,9 @@ def test_a_state_resumes_on_any_world_size(source, batching, data):
 @pytest.mark.parametrize(("source", "batching"), REFUSED)
 def test_a_pair_that_cannot_keep_the_promises_names_one_that_can(source, batching):
     made = BATCHINGS[batching](24, {"only": 4}, np.random.default_rng(0))
-    with pytest.raises(ConfigError, match="Use a Schedule or global_batch_size"):
-        Case(KINDS[source], 24, (2, 1), {"batching": made, "shuffle": True}).build()
+    for shuffle in (True,) if KINDS[source].blocks else (False, True):
+        with pytest.raises(ConfigError, match="Use a Schedule or global_batch_size"):
+            Case(KINDS[source], 24, (2, 1), {"batching": made, "shuffle": shuffle}).build()
 
 
 stages = st.lists(st.tuples(st.integers(1, 40), splits), min_size=2, max_size=4)

@@ -114,6 +114,7 @@ class Kind(NamedTuple):
     lanes: bool = False  # Every step has its full shape, and filler may be on any rank.
     shares: bool = False  # The steps depend on the ranks, which must divide them.
     buckets: bool = False  # TokenBudget and Buckets work.
+    blocks: bool = False  # Unshuffled, it takes TokenBudget and Buckets as plain data does.
     by_source: bool = False  # A batch is read one source after another.
 
 
@@ -133,12 +134,12 @@ KINDS = {
     "Presplit": Kind(presplit(plain), shares=True),
     "Presplit(Ranges)": Kind(presplit(ranges(plain)), shares=True),
     "Presplit(Weighted)": Kind(presplit_weighted, draws=True, repeats=True, shares=True),
-    "Parquet": Kind(stored.parquet),
-    "Ranges(JsonLines)": Kind(ranges(stored.json_lines)),
-    "Tar": Kind(stored.tar),
-    "Tokens": Kind(stored.tokens),
+    "Parquet": Kind(stored.parquet, blocks=True),
+    "Ranges(JsonLines)": Kind(ranges(stored.json_lines), blocks=True),
+    "Tar": Kind(stored.tar, blocks=True),
+    "Tokens": Kind(stored.tokens, blocks=True),
     "Tokens without lanes": Kind(partial(stored.tokens, lanes=None), buckets=True),
-    "Subset(Ranges(Ranges(Tokens)))": Kind(subset(ranges(ranges(stored.tokens)))),
+    "Subset(Ranges(Ranges(Tokens)))": Kind(subset(ranges(ranges(stored.tokens))), blocks=True),
     "Mix": Kind(mix(plain, partitioned, ranges(plain)), by_source=True),
     "Mix(Packed(files))": Kind(mix(stored.packed, stored.packed), by_source=True),
     "from outside": Kind(lambda place: Rotated(plain(place))),
