@@ -44,9 +44,9 @@ test-gpu:
 
 # Each environment lacks some libraries, and skips the tests that need those.
 COMPAT = -m pytest --numprocesses 2 --dist loadgroup -p tests.without $(ARGS) --without
-ONLY_IN_DEV := albumentations monai
+ONLY_IN_DEV := albumentations monai webdataset
 OF_VISION := PIL av cv2 matplotlib numba skimage sklearn timm torchvision
-OF_FRAMEWORKS := accelerate jax lightning pytorch_lightning transformers trl
+OF_FRAMEWORKS := accelerate jax lightning pytorch_lightning sentence_transformers transformers trl
 
 test-compat: $(OLDEST)/ready $(OLDEST_FRAMEWORKS)/ready $(NEWEST)/ready
 	$(OLDEST)/bin/python $(COMPAT) "$(ONLY_IN_DEV) $(OF_FRAMEWORKS)" -W "ignore:Before datasets 5.1"
@@ -92,7 +92,7 @@ $(OLDEST)/ready: pyproject.toml
 $(OLDEST_FRAMEWORKS)/ready: pyproject.toml
 	$(PYTHON) -m venv --clear $(OLDEST_FRAMEWORKS)
 	$(OLDEST_FRAMEWORKS)/bin/python $(INSTALL) $(call oldest,accelerate|transformers|lightning|jax) \
-		$(TEST_TOOLS) flax optax orbax-checkpoint scikit-image torchdata "trl<1.15" \
+		$(TEST_TOOLS) flax optax orbax-checkpoint scikit-image sentence-transformers torchdata "trl<1.15" \
 		--editable ".[datasets,examples,naflex,vision]"
 	touch $@
 

@@ -31,6 +31,7 @@ BENCHMARKS = {
     "auto": "samples:auto",
     "gpu": "gpu:main",
     "tokens": "tokens:main",
+    "balance": "balance:main",
     "startup": "startup:main",
     "planning": "planning:main",
     "scale": "scale:main",

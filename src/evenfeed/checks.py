@@ -2,7 +2,7 @@
 
 import numbers
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,22 @@ def uncopied_counts(name: str, values: Any) -> Array:
     if array.min(initial=0) < 0:
         place = np.argmax(array < 0)
         raise ConfigError(f"{name}[{place}] is {array[place]}, and must be at least 0.")
+    return array
+
+
+def costs(name: str, values: Any) -> Array:
+    """A new array of finite numbers of at least 0."""
+    is_listed = isinstance(values, Iterable) and not hasattr(values, "__array__")
+    try:
+        array = np.array(list(values) if is_listed else np.asarray(values))
+    except ValueError:
+        array = np.array(None)
+    if array.ndim != 1 or array.dtype.kind not in "iuf" or isinstance(values, Mapping):
+        raise ConfigError(f"{name} must be a list with a number for each sample, not {values!r:.100}.")
+    is_usable = np.isfinite(array) & (array >= 0)
+    if not is_usable.all():
+        place = is_usable.argmin()
+        raise ConfigError(f"{name}[{place}] is {array[place]}, and must be finite and at least 0.")
     return array
 
 

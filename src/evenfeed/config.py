@@ -13,6 +13,7 @@ from evenfeed.engine.resources import cores_of_rank
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.backend import Backend
 from evenfeed.fetch.context import Context
+from evenfeed.plan.balance import Balance, Dealer
 from evenfeed.plan.batching import LastBatch
 from evenfeed.plan.sharding import Split
 from evenfeed.step import Step
@@ -32,6 +33,7 @@ class Config:
     augmentation_seed: int | None = None
     last_batch: LastBatch = "short"
     uneven: bool = False
+    balance: Any = None  # Once it is checked, this is a `Dealer` or None.
     transform: Callable[[Any, Context], Any] | None = None
     collate_fn: Callable[[list[Any]], Any] | None = None
     batch_transform: Callable[[Any, Step], Any] | None = None
@@ -95,6 +97,7 @@ class Config:
             shuffle=checks.flag("shuffle", self.shuffle),
             seed=checks.integer("seed", self.seed),
             augmentation_seed=_check_augmentation_seed(self.augmentation_seed),
+            balance=_check_balance(self.balance),
             transform=checks.function("transform", self.transform),
             collate_fn=checks.function("collate_fn", self.collate_fn),
             batch_transform=checks.function("batch_transform", self.batch_transform),
@@ -117,6 +120,11 @@ class Config:
     def description(self) -> tuple[object, ...]:
         """What tells this loader from a program's others, and is equal on all ranks."""
         return self.batch_size, self.global_batch_size, self.shuffle, self.last_batch
+
+    @property
+    def dealing(self) -> dict[str, str | None]:
+        """The ranks must agree on this, though it is no part of a state."""
+        return {"the costs in balance": self.balance and self.balance.name}
 
     @property
     def skips(self) -> bool:
@@ -168,6 +176,13 @@ class Config:
             )
         else:
             split.require_divisible("global_batch_size", self.step_sizes(split)[0], even_source)
+
+    def refuse_balance(self, cause: str) -> None:
+        if self.balance is not None:
+            raise ConfigError(
+                f"balance moves samples between batches and ranks, but {cause}. Remove balance, or "
+                "give every rank the whole dataset, to be read by id."
+            )
 
     def loss_scale(self, split: Split) -> int:
         return split.world_size * self.loss_divisor if self.averages_ranks else 1
@@ -259,6 +274,12 @@ def _check_workers(config: Config) -> dict[str, Any]:
 
 def _check_augmentation_seed(seed: Any) -> int | None:
     return None if seed is None else checks.integer("augmentation_seed", seed)
+
+
+def _check_balance(costs: Any) -> Dealer | None:
+    if costs is None or isinstance(costs, Dealer):
+        return costs
+    return Balance(checks.costs("balance", costs))
 
 
 def _check_mask_key(key: Any) -> Any:

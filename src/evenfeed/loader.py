@@ -1,7 +1,7 @@
 """The loader: a feed of batches, and a position in it."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self
 
 from evenfeed import checks
@@ -43,6 +43,8 @@ class Loader:
         augmentation_seed: Decides the random numbers of datasets and transforms. None means `seed`.
         last_batch: Make a partial step `"short"`, `"pad"` it to the full shape, or `"drop"` it.
         uneven: Allow a global batch that the ranks do not divide; each step then has filler.
+        balance: A cost for each sample. A step's samples are then dealt to the ranks and
+            micro-batches so that their summed costs are near equal.
         transform: `transform(sample, context)`, applied to each sample.
         collate_fn: Makes a batch from a list of samples, in place of stacking them.
         batch_transform: `batch_transform(batch, step)`, applied in the worker.
@@ -73,6 +75,7 @@ class Loader:
         augmentation_seed: int | None = None,
         last_batch: LastBatch = "short",
         uneven: bool = False,
+        balance: Iterable[float] | None = None,
         transform: Callable[[Any, Context], Any] | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         batch_transform: Callable[[Any, Step], Any] | None = None,
@@ -98,6 +101,7 @@ class Loader:
             augmentation_seed=augmentation_seed,
             last_batch=last_batch,
             uneven=uneven,
+            balance=balance,
             transform=transform,
             collate_fn=collate_fn,
             batch_transform=batch_transform,

@@ -12,7 +12,8 @@ from accelerate.utils import gather_object, recursively_apply
 from evenfeed.accelerate.private import active_progress
 from evenfeed.config import Config
 from evenfeed.errors import warn
-from evenfeed.plan.plan import BatchRecord
+from evenfeed.plan.balance import Balance
+from evenfeed.plan.plan import BatchRecord, Plan
 from evenfeed.step import record_of
 
 _COLUMNS = (list, np.ndarray, torch.Tensor)
@@ -53,7 +54,7 @@ class _Gatherer:
         split = self.record.split
         is_full = self.record.global_size == self.record.full_rows * split.batches
         has_peers = split.world_size != self.accelerator.num_processes
-        return is_full and not (self.config.skips or has_peers)
+        return is_full and not (self.config.skips or has_peers or self.config.balance)
 
     def objects(self, data: Any) -> Any:
         if isinstance(data, Mapping):
@@ -62,10 +63,13 @@ class _Gatherer:
             return tuple(self.objects(column) for column in data)
         if isinstance(data, (*_COLUMNS, tuple)):
             data = data[: self._rows_to_keep(len(data))]
-        ranks, parts = zip(*gather_object([(self.record.split.rank, data)]), strict=True)
-        if len(parts) == 1:
-            return parts[0]
-        return [item for process in self._senders(ranks) for item in parts[process]]
+        ranks, sent = zip(*gather_object([(self.record.split.rank, data)]), strict=True)
+        if len(sent) == 1:
+            return sent[0]
+        parts = [list(sent[process]) for process in self._senders(ranks)]
+        items = [item for part in parts for item in part]
+        order = self._order_of_step(list(map(len, parts)))
+        return items if order is None else [items[row] for row in order]
 
     def tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         accelerator = self.accelerator
@@ -78,7 +82,22 @@ class _Gatherer:
         padding = tensor.new_zeros(max(lengths) - len(tensor), *tensor.shape[1:])
         gathered = accelerator.gather(torch.cat([tensor, padding]))
         parts = gathered.unflatten(0, (len(ranks), max(lengths)))
-        return torch.cat([parts[process, : kept[process]] for process in self._senders(ranks)])
+        senders = self._senders(ranks)
+        rows = torch.cat([parts[process, : kept[process]] for process in senders])
+        order = self._order_of_step([kept[process] for process in senders])
+        return rows if order is None else rows[order]
+
+    def _order_of_step(self, counts: list[int]) -> list[int] | None:
+        """What undoes `balance`, if the ranks have sent one value for each row of a whole step."""
+        record = self.record
+        balance = self.config.balance
+        if not isinstance(balance, Balance) or record.split.micro_batches > 1:
+            return None
+        if isinstance(record.bookmark, Plan):
+            ids = record.bookmark.step_ids(record.epoch, record.batch_index)
+        else:
+            ids = record.bookmark.step_ids(record.batch_index)
+        return balance.undo(ids, np.array(counts)).tolist() if sum(counts) == len(ids) else None
 
     def _rows_to_keep(self, length: int) -> int:
         record = self.record

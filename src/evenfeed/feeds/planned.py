@@ -9,6 +9,7 @@ from evenfeed.errors import ConfigError, EmptyError, StateError
 from evenfeed.feeds.base import EpochEnded
 from evenfeed.feeds.indexed import IndexedFeed
 from evenfeed.fetch.fetcher import PlanFetcher
+from evenfeed.plan.balance import BalancedSharding
 from evenfeed.plan.batching import FIXED, Batching, FixedBatches
 from evenfeed.plan.plan import BatchRecord, Plan, PlanPosition
 from evenfeed.plan.sharding import SamplerSharding, Sharding
@@ -21,6 +22,8 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
 
     def __init__(self, source: Source, config: Config) -> None:
         super().__init__(config.split_among(None) if source.splits_ranks else config)
+        if source.splits_ranks:
+            config.refuse_balance("each rank can read only its own share of this dataset")
         self.source = source
         self._length = source.data_length()
         self._was_used = False
@@ -29,7 +32,7 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
         self._history: Any = None
         if source.announce(self.ranks, are_given=config.ranks is not None) and not self._is_empty():
             self._plan = self._build_plan()
-            self._consistency.announce(self.ranks, _shared_by_ranks(self._plan))
+            self._consistency.announce(self.ranks, self._shared_by_ranks(self._plan))
 
     def reconfigure(self, config: Config) -> None:
         if _sizes_of(config) != _sizes_of(self.config) or (self.reads_all and config.may_split):
@@ -48,7 +51,7 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
             plan = self._plan_for_other_ranks(plan)
         if self.position.index == 0 and self.source.data_length() != self._length:
             plan = self._build_plan().resume(PlanPosition(epoch, 0, plan.update(epoch, 0)))
-        self._consistency.announce(self.ranks, _shared_by_ranks(plan))
+        self._consistency.announce(self.ranks, self._shared_by_ranks(plan))
         self._plan = plan
         self._was_used = True
         return plan
@@ -82,6 +85,9 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
                 f"Dropping the last batch leaves nothing: there are {length} sample(s) here and a "
                 f"step takes {batching.global_size}. Keep the last batch, or use a smaller one."
             )
+        if config.balance is not None:
+            config.balance.require_length(self.source.count_ids())
+            layout = layout._replace(sharding=BalancedSharding(layout.sharding, order, config.balance))
         if not keeps_length:
             self._length = length
         return Plan(layout._replace(order=order), batching, split)
@@ -142,7 +148,10 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
         place = Place(epoch, index, plan.position_of(epoch, index).offset)
         order = plan.order
         epochs_differ = order.shuffle or bool(order.settings) or self._dataset_epochs.are_told
-        return PassFacts(_shared_by_ranks(plan), place, epochs_differ)
+        return PassFacts(self._shared_by_ranks(plan), place, epochs_differ)
+
+    def _shared_by_ranks(self, plan: Plan) -> dict[str, Any]:
+        return identity(plan) | plan.order.settings | self.config.dealing
 
     def rows(self) -> int:
         if self.config.batching is not None:
@@ -268,10 +277,6 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
 def _start_of(plan: Plan, update: int) -> tuple[int, int]:
     epoch, step = plan.find(update)
     return epoch, step * plan.split.micro_batches
-
-
-def _shared_by_ranks(plan: Plan) -> dict[str, Any]:
-    return identity(plan) | plan.order.settings
 
 
 def _sizes_of(config: Config) -> tuple[object, ...]:

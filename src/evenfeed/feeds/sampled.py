@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from functools import partial
 from typing import Any, NoReturn, Self
 
@@ -39,6 +39,10 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
                 "A batching decides which samples share a step, and so does this sampler. Remove "
                 "one of them."
             )
+        if sampled.own_ranks or sampled.yields_batches:
+            config.refuse_balance("this sampler decides those itself")
+        if config.balance is not None and isinstance(sampled.dataset, Sized):
+            config.balance.require_length(len(sampled.dataset))
         super().__init__(config.split_among(sampled.own_ranks) if sampled.own_ranks else config)
         self.sampled = sampled
         self.has_state_per_rank = sampled.own_ranks is not None
@@ -245,14 +249,15 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
     # The other ranks
 
     def _announce(self) -> None:
-        self._consistency.announce(self.ranks, self._identity())
+        self._consistency.announce(self.ranks, self._facts().identity)
         if self._evens():
             self._shares.offer_claim()
         elif self.ranks.world_size > 1 and self.sampled.own_ranks is None and self.sampled.seeds:
             self._exchange.offer("seeds", self.sampled.seeds)
 
     def _facts(self) -> PassFacts:
-        return PassFacts(self._identity(), Place(self.position.epoch, self.position.index))
+        place = Place(self.position.epoch, self.position.index)
+        return PassFacts(self._identity() | self.config.dealing, place)
 
     def _compare_listing(self, epoch: SampledEpoch) -> None:
         listing = epoch.listing

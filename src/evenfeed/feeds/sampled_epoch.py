@@ -7,6 +7,7 @@ import numpy as np
 from evenfeed.arrays import Ids, ceil_div, clamp
 from evenfeed.config import Config
 from evenfeed.fetch.key_fetcher import KeyBatch, KeyJob
+from evenfeed.plan.balance import real_rows
 from evenfeed.plan.batching import Span
 from evenfeed.plan.plan import BatchRecord, PlanPosition, constant
 from evenfeed.plan.sharding import Sharding, Split
@@ -59,6 +60,7 @@ class SampledEpoch:
         self._config = config
         self._split = split
         self._jobs: dict[int, KeyJob] = {}
+        self._dealt: tuple[int, list[Ids]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of a Step must not bring the sampler and the dataset along.
@@ -139,6 +141,7 @@ class SampledEpoch:
         # Repeated draws of a key get different augmentation, on different ranks too.
         draws = numbers * split.world_size + split.rank if self._sampled.own_ranks else numbers
         is_regular = not (self._sampled.yields_batches or self._sampled.own_ranks)
+        is_regular &= self._config.balance is None or self._config.balance.keeps_row_counts
         seed = self._config.augmentation_seed
         assert seed is not None
         record = BatchRecord(
@@ -186,7 +189,20 @@ class SampledEpoch:
         _, per_batch, real = Sharding().rows(span, among)
         rows = np.arange(part * per_batch, (part + 1) * per_batch)
         numbers = Sharding().positions(span, among, per_batch, rows)
-        return numbers, clamp(real - part * per_batch, per_batch)
+        if self._config.balance is None:
+            return numbers, clamp(real - part * per_batch, per_batch)
+        own = first + self._deal(step, span, per_batch)[part]
+        return np.concatenate([own, numbers[len(own) :]]), len(own)
+
+    def _deal(self, step: int, span: Span, per_batch: int) -> list[Ids]:
+        if self._dealt is None or self._dealt[0] != step:
+            keys = self.listing.keys(Sharding().step_positions(span))
+            if not isinstance(keys[0], int | np.integer):
+                self._config.refuse_balance(f"this sampler's keys, such as {keys[0]!r}, have no cost")
+            real = real_rows(Sharding(), span, self._split)
+            places = self._config.balance.deal(keys.astype(np.int64), real, per_batch, self._split)
+            self._dealt = step, places
+        return self._dealt[1]
 
 
 def _ids_of(keys: Ids, otherwise: Ids) -> Ids:

@@ -54,6 +54,7 @@ class StreamFeed(Feed):
                 "A Stream does not know its samples ahead, so its steps cannot vary in size. Use "
                 "global_batch_size, or a dataset that can be read by id."
             )
+        config.refuse_balance("a Stream does not know its samples ahead")
         self._source = opener_of(stream)
         self._source.check_workers(config.num_workers, are_threads=config.uses_threads)
         super().__init__(config.split_among(None) if self._source.is_presplit else config)

@@ -18,6 +18,7 @@ import numpy as np
 
 from evenfeed.arrays import Array, Ids, clamp
 from evenfeed.errors import ConfigError
+from evenfeed.plan.balance import BalancedSharding
 from evenfeed.plan.batching import FIXED, Batching, FixedBatches, Span
 from evenfeed.plan.order import Order
 from evenfeed.plan.seeds import Label, derive_key, hash_counters, to_uniform
@@ -120,6 +121,9 @@ class Plan:
         self._tokens_of = layout.tokens_of or (None if lengths is None else lengths.take)
         rank_rows = self.full_rows * split.micro_batches
         self._chunk_steps = min(max(_CHUNK_ROWS // rank_rows, 1), _CHUNK_STEPS)
+        if isinstance(self.sharding, BalancedSharding):
+            # Balancing takes far longer than finding ids, so a worker does it for its steps alone.
+            self._chunk_steps = 1
         self._chunks: dict[tuple[int, int], list[tuple[Ids, Ids]]] = {}
 
     def __getstate__(self) -> dict[str, Any]:

@@ -60,6 +60,10 @@ class Source(ABC):
         """If this changes between epochs, the loader asks for a new layout."""
         return len(self)
 
+    def count_ids(self) -> int:
+        """Every id is below this."""
+        return self.data_length()
+
     def announce(self, ranks: Ranks, *, are_given: bool) -> bool:
         """Runs when a loader is built. Returns False if `layout` must wait for its first use."""
         return True

@@ -33,6 +33,9 @@ class Drawn(Source, Wrapper):
     def __len__(self) -> int:
         return self.count
 
+    def count_ids(self) -> int:
+        return len(as_source(self.dataset))
+
     def layout(self, request: LayoutRequest) -> Layout:
         return Layout(DrawnOrder(self.length, request.seed, True, self), Sharding(), self.count)
 

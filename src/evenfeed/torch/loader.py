@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from multiprocessing.context import BaseContext
 from typing import Any, Literal, Self, TypeVar
@@ -106,6 +106,7 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
         augmentation_seed: int | None = None,
         last_batch: LastBatch | None = None,
         uneven: bool = False,
+        balance: Iterable[float] | None = None,
         transform: Callable[[Any, Context], Any] | None = None,
         batch_transform: Callable[[Any, Step], Any] | None = None,
         mask_key: str | None = None,
@@ -177,6 +178,7 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
             micro_batches=micro_batches,
             augmentation_seed=augmentation_seed,
             uneven=uneven,
+            balance=balance,
             transform=transform,
             batch_transform=batch_transform,
             mask_key=mask_key,
