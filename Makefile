@@ -50,8 +50,8 @@ OF_FRAMEWORKS := accelerate jax lightning pytorch_lightning sentence_transformer
 
 test-compat: $(OLDEST)/ready $(OLDEST_FRAMEWORKS)/ready $(NEWEST)/ready
 	$(OLDEST)/bin/python $(COMPAT) "$(ONLY_IN_DEV) $(OF_FRAMEWORKS)" -W "ignore:Before datasets 5.1"
-	$(OLDEST_FRAMEWORKS)/bin/python $(COMPAT) "$(ONLY_IN_DEV)" tests/frameworks tests/gpu tests/jax \
-		tests/released/test_frameworks.py tests/vision/test_frameworks.py
+	$(OLDEST_FRAMEWORKS)/bin/python $(COMPAT) "$(ONLY_IN_DEV)" -W "ignore:Before datasets 5.1" \
+		tests/frameworks tests/gpu tests/jax tests/released/test_frameworks.py tests/vision/test_frameworks.py
 	$(NEWEST)/bin/python $(COMPAT) "$(ONLY_IN_DEV) $(OF_FRAMEWORKS) $(OF_VISION) datasets fsspec pyarrow torch"
 
 # make bench ARGS="small large"
@@ -88,11 +88,12 @@ $(OLDEST)/ready: pyproject.toml
 	touch $@
 
 # The oldest JAX and transformers need a newer NumPy and PyTorch than the oldest.
-# Later versions of trl that fit these need a GPU.
+# Later versions of trl that fit these need a GPU, and those of the other two a newer transformers.
 $(OLDEST_FRAMEWORKS)/ready: pyproject.toml
 	$(PYTHON) -m venv --clear $(OLDEST_FRAMEWORKS)
 	$(OLDEST_FRAMEWORKS)/bin/python $(INSTALL) $(call oldest,accelerate|transformers|lightning|jax) \
-		$(TEST_TOOLS) flax optax orbax-checkpoint scikit-image sentence-transformers torchdata "trl<1.15" \
+		$(TEST_TOOLS) flax optax orbax-checkpoint scikit-image torchdata \
+		"datasets<5" "sentence-transformers<6" "trl<1.15" \
 		--editable ".[datasets,examples,naflex,vision]"
 	touch $@
 

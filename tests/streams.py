@@ -1,8 +1,18 @@
 """Iterable datasets for tests. Sample i is i."""
 
+import contextlib
 import random
+import warnings
 
 from torch.utils.data import IterableDataset, get_worker_info
+
+
+@contextlib.contextmanager
+def uneven():
+    """For streams whose readers are meant to run out at different times."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Some readers of the stream|The last batch is dropped")
+        yield
 
 
 class Plain:

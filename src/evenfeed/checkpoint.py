@@ -25,17 +25,35 @@ def save_state(
 
 
 def find_state(loader: Loader, folder: str, name: str) -> Any:
-    """The saved state, or None if the checkpoint has none."""
+    """The saved state, or None if the checkpoint has none.
+
+    For a stream that was saved on another world size, it is a list of the old ranks' states.
+    """
     # Loading another rank's state, or another kind of state, lets the loader say what does not fit.
-    for path in _path(loader, folder, name), *sorted(Path(folder).glob(f"{name}.*json")):
-        if path.exists():
-            try:
-                return json.loads(path.read_text(encoding="utf-8-sig"))
-            except ValueError as error:
-                raise StateError(
-                    f"{path} is damaged: {error}. Use an earlier checkpoint."
-                ) from error
-    return None
+    paths = sorted(Path(folder).glob(f"{name}.*json"))
+    if not paths:
+        return None
+    # An earlier save by more ranks may have left its files, but rank 0's comes first and is new.
+    first = _read(paths[0])
+    world_size = first.get("world_size") if isinstance(first, dict) else None
+    if isinstance(world_size, int) and world_size != Handle(loader).split.world_size:
+        of_ranks = [Path(folder, f"{name}.rank{rank}.json") for rank in range(world_size)]
+        return [_read(path) for path in of_ranks if path.exists()]
+    own = _path(loader, folder, name)
+    return _read(own) if own.exists() else first
+
+
+def first_of(state: Any) -> dict[str, Any]:
+    """One rank's state in what `find_state` gave. It is empty if that is no state at all."""
+    first = state[0] if isinstance(state, list) and state else state
+    return first if isinstance(first, dict) else {}
+
+
+def _read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise StateError(f"{path} is damaged: {error}. Use an earlier checkpoint.") from error
 
 
 def _path(loader: Loader, folder: str, name: str) -> Path:

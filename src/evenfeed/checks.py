@@ -48,7 +48,9 @@ def costs(name: str, values: Any) -> Array:
     except ValueError:
         array = np.array(None)
     if array.ndim != 1 or array.dtype.kind not in "iuf" or isinstance(values, Mapping):
-        raise ConfigError(f"{name} must be a list with a number for each sample, not {values!r:.100}.")
+        raise ConfigError(
+            f"{name} must be a list with a number for each sample, not {values!r:.100}."
+        )
     is_usable = np.isfinite(array) & (array >= 0)
     if not is_usable.all():
         place = is_usable.argmin()

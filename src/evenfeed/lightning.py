@@ -127,10 +127,10 @@ class LoaderCheckpoint(*_CALLBACKS):  # type: ignore[misc]
 
 def _load(handle: Handle, saved: dict[str, Any]) -> None:
     if "ranks" in saved:
-        # If there are more ranks now, the loader says whether another one's state will do.
-        ranks = group_ranks()
-        saved = saved["ranks"][(0 if ranks is None else ranks.rank) % len(saved["ranks"])]
-    handle.load(saved["state"])
+        handle.load([each["state"] for each in saved["ranks"]])
+        saved = saved["ranks"][0]
+    else:
+        handle.load(saved["state"])
     # A state points to the start of an update, but Lightning goes on from within one.
     position = handle.position
     if 0 < saved["index"] - position.index < handle.config.micro_batches:

@@ -1,14 +1,14 @@
 """The loader: a feed of batches, and a position in it."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, Self
 
 from evenfeed import checks
 from evenfeed.arrays import Ids
 from evenfeed.batchings.base import VariableBatching
 from evenfeed.config import Config
-from evenfeed.distributed.ranks import Ranks
+from evenfeed.distributed.ranks import Ranks, process_ranks
 from evenfeed.errors import ConfigError, EmptyError, EvenfeedError, of_its_causes_type
 from evenfeed.feeds.base import EpochEnded, Feed
 from evenfeed.feeds.planned import PlannedFeed
@@ -21,6 +21,7 @@ from evenfeed.plan.batching import LastBatch
 from evenfeed.sources.base import as_source
 from evenfeed.sources.sampled import Sampled
 from evenfeed.sources.stream import as_stream
+from evenfeed.state import SavedState
 from evenfeed.stats import Stats
 from evenfeed.step import Step, record_of
 
@@ -192,9 +193,15 @@ class Loader:
             raise ConfigError(f"after must be a Step from loader.steps(), not {after!r}.")
         return self._current_feed().state(None if after is None else record_of(after))
 
-    def load_state_dict(self, state: Mapping[str, Any], resize: bool = False) -> None:
-        """Go on from a saved position. `resize=True` accepts another global batch size."""
+    def load_state_dict(self, state: SavedState, resize: bool = False) -> None:
+        """Go on from a saved position, or from a list of those that all ranks saved.
+
+        A stream needs that list on another world size. `resize=True` accepts another global batch.
+        """
         feed = self._current_feed()
+        if isinstance(state, list | tuple) and state and not isinstance(feed, StreamFeed):
+            is_by_process = len(state) == process_ranks().world_size
+            state = state[(process_ranks() if is_by_process else feed.ranks).rank % len(state)]
         feed.position.move(*feed.load(state, resize=resize), restored=True)
 
     def ids_at(self, update: int) -> Ids:

@@ -5,7 +5,7 @@ Version 2 adds **notes**, such as the augmentation seed. They follow the text of
 """
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeGuard
 
 from evenfeed.errors import StateError
@@ -15,6 +15,7 @@ from evenfeed.plan.seeds import derive_key
 
 State = dict[str, bool | int | str]
 Notes = dict[str, Any]
+SavedState = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 _FORMAT = "evenfeed"
 _NEWEST_VERSION = 2
@@ -22,6 +23,7 @@ _BEFORE_NOTES = " | "
 POSITION_FIELDS: dict[str, type] = dict.fromkeys(PlanPosition._fields, int)
 _RESIZABLE = ("batching", "global_batch_size", "last_batch")
 _OF_THE_DATA = ("source", "length")
+_NO_REASON_IF_FREE = ("seed", "rank", "world_size", "micro_batches", "num_workers")
 
 
 def identity(plan: Plan) -> State:
@@ -141,8 +143,8 @@ def unseal(
     fields["source"] = source
     differing = [name for name in mine if fields[name] != mine[name]]
     if not set(differing) <= set(free):
-        # A seed that the state may replace is no reason.
-        raise _does_not_fit([n for n in differing if n != "seed" or n not in free], fields, mine)
+        harmless = set(_NO_REASON_IF_FREE) & set(free)
+        raise _does_not_fit([name for name in differing if name not in harmless], fields, mine)
     if _field(state, "checksum", str) != checksum:
         raise _damaged("its checksum does not match, so a value has changed since it was saved")
     return fields
@@ -178,12 +180,7 @@ def _damaged(how: str) -> StateError:
 def _does_not_fit(names: list[str], saved: State, mine: State) -> StateError:
     listed = "; ".join(f"{name} was {saved[name]!r} and is now {mine[name]!r}" for name in names)
     remedy = "Build the loader with the dataset and arguments that it was saved with"
-    if mine["source"] == saved["source"] == "stream":
-        remedy += (
-            ". Within an epoch, a Stream also needs the same ranks and workers, and each rank "
-            "needs its own state"
-        )
-    elif mine["source"] == saved["source"] == "mixture" and names == ["length"]:
+    if mine["source"] == saved["source"] == "mixture" and names == ["length"]:
         remedy += ", or pass resize=True to go on with the new num_samples"
     elif (
         ("length" in names or "lanes" in f"{mine['source']}")

@@ -178,24 +178,27 @@ def lightning_is_exact(devices=2):
     return {"moved": moved, "mean": metrics["mean"]}
 
 
+def fit_a_stream(devices, save_to, resume=None):
+    module = Predicts(1)
+    stream = Stream(streams.Stateful(20), shuffle_buffer=4)
+    module.train_dataloader = lambda: DataLoader(stream, global_batch_size=4, shuffle=True, seed=0)
+    callbacks = [LoaderCheckpoint()]
+    if save_to:
+        callbacks += [ModelCheckpoint(save_to, "{step:02}", save_top_k=-1, every_n_train_steps=1)]
+    trainer = trainer_on(
+        devices,
+        callbacks=callbacks,
+        enable_checkpointing=bool(save_to),
+        limit_val_batches=0,
+        max_epochs=2,
+    )
+    trainer.fit(module, ckpt_path=resume)
+    trainer.strategy.barrier()
+    return module.trained
+
+
 def lightning_resumes_a_stream(devices=2, folder=None):
     folder = folder or shared_folder() / "lightning/stream"
-
-    def run(saves, resume=None):
-        module = Predicts(1)
-        stream = Stream(streams.Stateful(20), shuffle_buffer=4)
-        options = {"global_batch_size": 4, "shuffle": True, "seed": 0}
-        module.train_dataloader = lambda: DataLoader(stream, **options)
-        saving = ModelCheckpoint(folder, "{step:02}", save_top_k=-1, every_n_train_steps=1)
-        trainer = trainer_on(
-            devices,
-            callbacks=[LoaderCheckpoint(), *[saving] * saves],
-            enable_checkpointing=saves,
-            limit_val_batches=0,
-            max_epochs=2,
-        )
-        trainer.fit(module, ckpt_path=resume)
-        trainer.strategy.barrier()
-        return module.trained
-
-    return run(True), [[step, run(False, folder / f"step={step:02}.ckpt")] for step in (1, 4, 5, 7)]
+    whole = fit_a_stream(devices, folder)
+    saved = {step: folder / f"step={step:02}.ckpt" for step in (1, 4, 5, 7)}
+    return whole, [[step, fit_a_stream(devices, None, path)] for step, path in saved.items()]

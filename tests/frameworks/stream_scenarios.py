@@ -1,7 +1,10 @@
 """What each rank does with streams, shares and torch.distributed.checkpoint."""
 
+import copy
+import random
 import warnings
 
+import datasets
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator
@@ -12,10 +15,11 @@ from evenfeed.accelerate import prepare
 from evenfeed.torch import DataLoader
 from tests import streams
 from tests.distributed.launch import error_of, shared_folder
-from tests.support import Counter, take, updates
-from tests.torch.test_stream import make
+from tests.support import Counter, flat, lists, take, updates, with_masks
+from tests.torch.test_stream import make, number
 
 
+@streams.uneven()
 def streams_end_together():
     rank = dist.get_rank()
     unequal = streams.Stateful([23, 4][rank], start=23 * rank)
@@ -45,6 +49,7 @@ def stream_split_by_node_is_read_once():
     return updates([prepare(Accelerator(cpu=True), make(Stream(share)))]), reads.value
 
 
+@streams.uneven()
 def streams_resume_after_a_rank_has_run_out():
     def build():
         rank = dist.get_rank()
@@ -66,6 +71,71 @@ def ranks_see_different_streams():
     undeclared = make(Stream(streams.Plain(9, start=9 * dist.get_rank())), distributed=True)
     dist.barrier()
     return error_of(lambda: list(unseeded)), error_of(lambda: list(undeclared))
+
+
+def shuffled_late():
+    yield from ({"x": x} for x in range(20))
+    yield from ({"x": x} for x in random.Random(dist.get_rank()).sample(range(20, 40), 20))
+
+
+def finds_ranks_that_would_lose_samples():
+    def interleaved(seed, shards):
+        parts = [streams.hugging_face(8, shards), streams.hugging_face(8, shards)]
+        return datasets.interleave_datasets(parts, [0.5, 0.5], seed)
+
+    def error_in(dataset, **options):
+        loader = make(Stream(dataset, **options), 2, distributed=True)
+        with streams.uneven():
+            return error_of(lambda: with_masks(loader))
+
+    rank = dist.get_rank()
+    late = datasets.IterableDataset.from_generator(shuffled_late)
+    by_hand = datasets.Dataset.from_dict({"x": range(9)}).to_iterable_dataset(2).shard(2, rank)
+    return {
+        "unseeded": error_in(interleaved(None, 1)),
+        "seeded": error_in(interleaved(0, 1)),
+        "unseeded over shards of its own": error_in(interleaved(None, 2)),
+        "late": error_in(list(shuffled_late())),
+        "late and skipped by the dataset": error_in(late),
+        "longer": error_in(streams.Plain(8 + rank)),
+        "sharded by hand": error_in(by_hand),
+        "not compared": error_in(late, compare=False),
+    }
+
+
+def warns_of_uneven_shares():
+    def warning_of(sizes, **options):
+        share = Stream(streams.Plain(sizes[dist.get_rank()]), presplit=True)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            with_masks(make(share, 2, **options))
+        return [str(each.message) for each in caught]
+
+    return warning_of([24, 8]), warning_of([24, 8], drop_last=True), warning_of([8, 7])
+
+
+def resumable_stream(**options):
+    rows = split_dataset_by_node(streams.hugging_face(60, 4), *ranks())
+    return DataLoader(
+        Stream(rows, shuffle_buffer=8), global_batch_size=6, shuffle=True, seed=0, **options
+    )
+
+
+def ranks():
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def saves_a_stream_for_other_ranks():
+    accelerator = Accelerator(cpu=True)
+    loader = prepare(accelerator, resumable_stream(transform=number))
+    seen = flat(lists(take(loader, 3)))
+    accelerator.save_state(shared_folder() / "stream")
+    # Programs that were written for one key a rank go on working.
+    by_rank = {f"loader{dist.get_rank()}": loader}
+    dcp.save(by_rank, checkpoint_id=shared_folder() / "stream by rank")
+    expected = next(iter(copy.copy(loader.loader))).tolist()
+    resumed = {f"loader{dist.get_rank()}": resumable_stream(transform=number)}
+    dcp.load(resumed, checkpoint_id=shared_folder() / "stream by rank")
+    return seen, next(iter(*resumed.values())).tolist() == expected
 
 
 def shares_tell_each_other_their_sizes():

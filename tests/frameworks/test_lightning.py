@@ -109,6 +109,12 @@ def test_a_stream_resumes_from_any_step(two, tmp_path):
             assert resumed == whole[step:], step
 
 
+def test_a_stream_resumes_on_another_world_size(two):
+    before = flat(flat(whole[:2] for whole, _ in two["lightning_resumes_a_stream"]))
+    after = scenarios.fit_a_stream(1, None, two.folder / "lightning/stream/step=02.ckpt")
+    assert sorted(before + flat(after[:3])) == sorted(flat(after[3:])) == list(range(20))
+
+
 @pytest.mark.parametrize(
     "make", [lambda: DataLoader(range(16), 2, shuffle=True), lambda: DataLoader(CountsEpochs(), 2)]
 )

@@ -1,8 +1,14 @@
+import re
+
 import pytest
 import torch.distributed.checkpoint as dcp
+from accelerate import Accelerator
 
+from evenfeed.accelerate import prepare
 from evenfeed.torch import DataLoader
-from tests.support import flat
+from tests.frameworks.stream_scenarios import resumable_stream
+from tests.support import flat, lists
+from tests.torch.test_stream import number
 
 
 @pytest.mark.parametrize("name", ["plain", "workers", "shards", "one shard", "unequal"])
@@ -37,6 +43,45 @@ def test_ranks_that_see_different_streams_are_told(two):
     for unseeded, undeclared in two["ranks_see_different_streams"]:
         assert "disagree on the seed of the dataset's own .shuffle()" in unseeded
         assert "pass presplit=True" in undeclared
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("unseeded", "pass a seed to interleave_datasets"),
+        ("late", "The ranks read different samples"),
+        ("late and skipped by the dataset", "The ranks read different samples"),
+        ("longer", "The ranks read different samples"),
+        ("sharded by hand", r"as by \.shard\(\), pass presplit=True"),
+    ],
+)
+def test_all_ranks_fail_if_they_would_lose_samples(two, name, message):
+    for errors in two["finds_ranks_that_would_lose_samples"]:
+        assert re.search(f"ConfigError.*{message}", errors[name])
+
+
+@pytest.mark.parametrize("name", ["seeded", "unseeded over shards of its own", "not compared"])
+def test_ranks_whose_parts_fit_together_do_not_fail(two, name):
+    assert [errors[name] for errors in two["finds_ranks_that_would_lose_samples"]] == [None, None]
+
+
+def test_uneven_shares_warn_once_of_what_they_cost(two):
+    short, dropped, even = zip(*two["warns_of_uneven_shares"], strict=True)
+    assert [["below the global batch size" in text for text in rank] for rank in short] == [
+        [True]
+    ] * 2
+    assert [["which are lost" in text for text in rank] for rank in dropped] == [[True], []]
+    assert even == ([], [])
+
+
+def test_accelerate_resumes_a_stream_on_another_world_size(two):
+    seen, resumes_by_rank = zip(*two["saves_a_stream_for_other_ranks"], strict=True)
+    assert resumes_by_rank == (True, True)
+    accelerator = Accelerator(cpu=True)
+    loader = prepare(accelerator, resumable_stream(transform=number))
+    accelerator.load_state(two.folder / "stream")
+    assert loader.index == 3
+    assert sorted(flat([*seen, *lists(loader)])) == list(range(60))
 
 
 def test_presplit_learns_the_sizes_from_the_group(two):

@@ -47,7 +47,9 @@ def test_steps_rows_and_filler_stay_as_they_are(
     count, world_size, micro_batches, size, last_batch, source, is_scheduled
 ):
     options = {"micro_batches": micro_batches, "last_batch": last_batch, "uneven": True}
-    options |= {"batching": Schedule({0: size, 1: 5})} if is_scheduled else {"global_batch_size": size}
+    options |= (
+        {"batching": Schedule({0: size, 1: 5})} if is_scheduled else {"global_batch_size": size}
+    )
 
     def run(balance):
         data = SOURCES[source](count)

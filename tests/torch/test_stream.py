@@ -72,15 +72,6 @@ def test_take_and_skip_select_the_same_samples_with_workers():
     assert flat(lists(make(Stream(rows.skip(8)), num_workers=2))) == list(range(8, 40))
 
 
-def test_workers_that_see_different_streams_warn():
-    class Unseeded:
-        def __iter__(self):
-            return iter(np.random.default_rng().random(40))
-
-    with pytest.warns(EvenfeedWarning, match="seed that alike"):
-        list(make(Stream(Unseeded()), num_workers=2))
-
-
 def test_steps_describe_the_batches():
     loader = make(Stream(streams.Plain(9)), 2, micro_batches=2)
     steps = [(batch[step.mask].tolist(), step) for batch, step in loader.steps(2)]
@@ -248,11 +239,11 @@ def test_the_position_survives_a_failure(num_workers, error, tmp_path):
     assert flat(lists([*seen, *loader])) == list(range(20))
 
 
-def test_other_workers_are_refused_within_an_epoch_but_not_between_two():
+def test_other_workers_go_on_within_an_epoch_and_between_two():
     loader, other = make(KINDS["stateful"](20)), make(KINDS["stateful"](20), num_workers=2)
     states = [loader.state_dict() for _ in loader]
-    with pytest.raises(StateError, match=r"num_workers was 1.*same ranks and workers"):
-        other.load_state_dict(states[1])
+    other.load_state_dict(states[1])
+    assert sorted(flat(lists(other))) == list(range(8, 20))
     with pytest.raises(StateError, match="source was 'stream'"):
         Loader(range(20), 4).load_state_dict(states[1])
     other.load_state_dict(states[-1])

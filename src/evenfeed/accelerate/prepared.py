@@ -1,6 +1,6 @@
 """A loader that keeps an accelerator informed of where it is."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from accelerate import Accelerator
@@ -11,6 +11,7 @@ from evenfeed.accelerate.gathering import gather_for_metrics
 from evenfeed.errors import warn
 from evenfeed.handle import Handle
 from evenfeed.loader import Loader
+from evenfeed.state import SavedState
 from evenfeed.step import Step
 
 
@@ -48,7 +49,7 @@ class Prepared:
     def state_dict(self, after: Step | None = None) -> dict[str, Any]:
         return self.loader.state_dict(after)
 
-    def load_state_dict(self, state: Mapping[str, Any], resize: bool = False) -> None:
+    def load_state_dict(self, state: SavedState, resize: bool = False) -> None:
         self.loader.load_state_dict(state, resize)
 
     def __len__(self) -> int:

@@ -11,7 +11,7 @@ from accelerate import Accelerator
 from evenfeed.accelerate import parallelism
 from evenfeed.accelerate.prepared import Prepared
 from evenfeed.accelerate.schedules import ScheduleCheck
-from evenfeed.checkpoint import find_state, save_state
+from evenfeed.checkpoint import find_state, first_of, save_state
 from evenfeed.distributed.ranks import ALONE
 from evenfeed.errors import ConfigError, StateError
 from evenfeed.handle import Handle
@@ -92,5 +92,6 @@ def _load(loader: Loader, name: str, models: object, folder: str) -> None:
             "For a checkpoint made without evenfeed, do that and call set_epoch or seek."
         )
     # Between its passes, an evaluation loader has nothing that another size would disturb.
-    idle = isinstance(state, dict) and state.get("offset", state.get("step")) == 0
-    loader.load_state_dict(state, resize=idle and not state.get("shuffle"))
+    first = first_of(state)
+    idle = first.get("offset", first.get("step")) == 0
+    loader.load_state_dict(state, resize=idle and not first.get("shuffle"))

@@ -1,11 +1,11 @@
-"""Finds ranks whose loaders differ, and readers whose streams differ."""
+"""Finds ranks whose loaders differ."""
 
 import contextlib
 import hashlib
 import inspect
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -161,38 +161,6 @@ class ConsistencyCheck:
             yield
         except RuntimeError:
             self._store_has_ended = True
-
-
-class StreamCheck:
-    """Warns once if readers that each keep a part of one stream see different streams.
-
-    It compares fingerprints of an epoch's first sample. 0 means that a reader has none.
-    """
-
-    def __init__(self) -> None:
-        self._by_part: dict[int, int] = {}
-        self._warned = False
-
-    def forget(self) -> None:
-        self._by_part.clear()
-
-    def note(self, part: int, fingerprint: int) -> None:
-        """A worker of this rank has seen this in a part of the stream that others may read too."""
-        if fingerprint:
-            self.compare([self._by_part.setdefault(part, fingerprint), fingerprint])
-
-    def of_first_part(self) -> int:
-        return self._by_part.get(0, 0)
-
-    def compare(self, fingerprints: Iterable[int]) -> None:
-        if len(set(fingerprints) - {0}) > 1 and not self._warned:
-            self._warned = True
-            warn(
-                "The stream starts with different samples on different ranks or workers, and "
-                "each keeps only a part of what it sees. If it splits itself by rank, pass "
-                "presplit=True. If it shuffles itself, seed that alike everywhere, or samples "
-                "are lost and repeated. If only its augmentation differs, all is well."
-            )
 
 
 def _call_site() -> str:

@@ -87,7 +87,9 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
             )
         if config.balance is not None:
             config.balance.require_length(self.source.count_ids())
-            layout = layout._replace(sharding=BalancedSharding(layout.sharding, order, config.balance))
+            layout = layout._replace(
+                sharding=BalancedSharding(layout.sharding, order, config.balance)
+            )
         if not keeps_length:
             self._length = length
         return Plan(layout._replace(order=order), batching, split)

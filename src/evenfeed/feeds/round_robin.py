@@ -10,12 +10,13 @@ from evenfeed.engine import open_engine
 from evenfeed.engine.base import Engine, Made
 from evenfeed.engine.progress import Costs
 from evenfeed.engine.transfer import DevicePrefetcher, Transfer
-from evenfeed.errors import EvenfeedError, WorkerError
+from evenfeed.errors import EvenfeedError
+from evenfeed.feeds.stream_check import StreamCheck
 from evenfeed.feeds.stream_state import StreamPosition
-from evenfeed.fetch.stream_fetcher import StreamFetcher
+from evenfeed.fetch.stream_fetcher import ShardEnd, StreamFetcher
 from evenfeed.fetch.stream_reader import Cursor, Shard
 from evenfeed.plan.sharding import Split
-from evenfeed.sources.stream import StreamOpener
+from evenfeed.sources.stream_opener import StreamOpener
 
 
 class ShardEngine(NamedTuple):
@@ -34,20 +35,16 @@ class RoundRobin:
         self,
         shards: list[ShardEngine],
         position: StreamPosition,
-        first_samples: dict[int, int],
-        *,
+        check: StreamCheck,
         follows_cursors: bool,
     ) -> None:
-        """Without `follows_cursors`, a replacement worker reads on from `position`.
-
-        `first_samples` has the fingerprints that each shard has given in this epoch so far.
-        """
+        """Without `follows_cursors`, a replacement worker reads on from `position`."""
         self.position = position
         self._shards = shards
         self._follows_cursors = follows_cursors
         self._ahead: deque[Made] = deque()
         self._error: EvenfeedError | None = None
-        self._first_samples = first_samples
+        self._check = check
         # These are the shards that have not ended, each with its next job, in the order of turns.
         self._turns: deque[tuple[int, tuple[int, int]]] = deque()
         cursors = self._cursors()
@@ -97,12 +94,11 @@ class RoundRobin:
         except EvenfeedError as error:
             self._error = error
             return
-        if isinstance(made.info, Cursor):
-            self.final_states[shard] = made.info.state
+        self._error = self._check.note(shard, made.info.report)
+        if self._error is not None:
             return
-        first = made.info.first_sample
-        if first and self._first_samples.setdefault(shard, first) != first:
-            self._error = _replay_differs(shard)
+        if isinstance(made.info, ShardEnd):
+            self.final_states[shard] = made.info.state
             return
         self._ahead.append(made)
         if made.info.after.ended:
@@ -118,14 +114,6 @@ class RoundRobin:
         self._error = None
         assert error is not None
         return error
-
-
-def _replay_differs(shard: int) -> WorkerError:
-    return WorkerError(
-        f"After a failure, worker {shard} found other samples when it read the stream again, so "
-        "some would be lost and others repeated. Make the stream's order depend on its epoch "
-        "alone, or give it state_dict and load_state_dict. Go on with set_epoch."
-    )
 
 
 @dataclass

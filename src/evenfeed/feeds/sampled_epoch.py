@@ -198,7 +198,9 @@ class SampledEpoch:
         if self._dealt is None or self._dealt[0] != step:
             keys = self.listing.keys(Sharding().step_positions(span))
             if not isinstance(keys[0], int | np.integer):
-                self._config.refuse_balance(f"this sampler's keys, such as {keys[0]!r}, have no cost")
+                self._config.refuse_balance(
+                    f"this sampler's keys, such as {keys[0]!r}, have no cost"
+                )
             real = real_rows(Sharding(), span, self._split)
             places = self._config.balance.deal(keys.astype(np.int64), real, per_batch, self._split)
             self._dealt = step, places

@@ -8,19 +8,22 @@ from typing import Any, NamedTuple, NoReturn
 
 from evenfeed.arrays import Ids, ceil_div
 from evenfeed.config import Config
-from evenfeed.distributed.consistency import PassFacts, Place, StreamCheck
+from evenfeed.distributed.checkpointing import gather_if_saving
+from evenfeed.distributed.consistency import PassFacts, Place
 from evenfeed.engine.base import Made
 from evenfeed.engine.progress import Stage
 from evenfeed.errors import ConfigError, StateError, WorkerError, warn
-from evenfeed.feeds import stream_state
+from evenfeed.feeds import stream_loading, stream_state
 from evenfeed.feeds.base import EpochEnded, Feed
 from evenfeed.feeds.round_robin import RoundRobin, ShardEngines, open_engines
+from evenfeed.feeds.stream_check import StreamCheck
 from evenfeed.feeds.stream_state import StreamPosition
 from evenfeed.fetch.stream_fetcher import ShardBatch
 from evenfeed.fetch.stream_reader import Cursor
 from evenfeed.plan.plan import BatchRecord, constant
-from evenfeed.sources.stream import Stream, opener_of
-from evenfeed.state import State, read_notes
+from evenfeed.sources.stream import Stream
+from evenfeed.sources.stream_opener import opener_of
+from evenfeed.state import State
 from evenfeed.step import Step
 
 
@@ -56,6 +59,7 @@ class StreamFeed(Feed):
             )
         config.refuse_balance("a Stream does not know its samples ahead")
         self._source = opener_of(stream)
+        self._source.recognise_workers(config.num_workers, are_threads=config.uses_threads)
         self._source.check_workers(config.num_workers, are_threads=config.uses_threads)
         super().__init__(config.split_among(None) if self._source.is_presplit else config)
         self.meter.costs.workers = config.num_workers
@@ -67,7 +71,7 @@ class StreamFeed(Feed):
         self._update: _Update | None = None
         self._filler_sample: list[Any] = []
         self._check = StreamCheck()
-        self._first_samples: dict[int, int] = {}
+        self._alike = self._source.alike(self.ranks)
         # These are the states in which a bare dataset's copies ended their last epoch.
         self._carried: tuple[Cursor, ...] = ()
         self._running: ShardEngines | None = None
@@ -111,6 +115,7 @@ class StreamFeed(Feed):
                 "jax.distributed.initialize, with a mesh of all hosts), or pass distributed=False."
             )
         self._source.check_ranks(self.ranks)
+        self._alike = self._source.alike(self.ranks)
         self._pass_start = self._stream_position()
         self._announce()
         self._consistency.check(self.ranks)
@@ -164,17 +169,18 @@ class StreamFeed(Feed):
             raise EpochEnded
 
         samples = sum(info.real + len(info.skipped) for _, info in taken)
-        for _, info in [] if self._source.is_bare else taken:
-            self._check.note(info.shard if self._source.splits_workers else 0, info.first_sample)
-        first_sample = 0 if self._source.splits_ranks else self._check.of_first_part()
-        counts = [samples, found >= needed, is_lazy or found >= parts + needed, first_sample]
-        table = self._gather(counts) if together else [counts]
-        sizes, have_this, have_next, first_samples = zip(*table, strict=True)
-        self._check.compare(first_samples)
+        counts = [samples, found >= needed, is_lazy or found >= parts + needed]
+        sizes, have_this, have_next = self._count_together(counts, is_alone=not together)
         enough = all if drops else any
         if not enough(have_this) and (together or self.ranks.world_size == 1):
+            if drops and any(cursor.parts is not None for cursor in position.cursors):
+                # The old ranks had an update left between them, and some new one has no share.
+                self._end_epoch(turns)
+                raise EpochEnded
             raise stream_state.ran_dry(position, drops)
         after = turns.position_after(taken, ends_epoch=not enough(have_next))
+        if together and not self._source.is_bare:
+            self._check_evenness(turns, sum(sizes), is_last=not enough(have_next))
 
         made = [self._with_batch(each) for each in taken or [Made(None, None)]]
         while len(made) < parts:
@@ -203,18 +209,14 @@ class StreamFeed(Feed):
         if position.cursors or running.replaced != self.meter.costs.replaced:
             self.close()
             running = self._ensure_running()
-        if any(cursor.needs_replay for cursor in position.cursors):
+        if any(cursor.needs_replay for cursor in position.cursors) and not self._source.is_replayed:
             warn(stream_state.describe_replay(position, self._source.dataset))
-        self._check.forget()
+        self._check.begin_reading()
         if position.step == 0:
             self._skip_limit.forget_ids()
-            self._first_samples = {}
-        running.turns = RoundRobin(
-            running.shards,
-            position,
-            self._first_samples,
-            follows_cursors=self._source.state_is_exact,
-        )
+            self._check.begin_epoch()
+        follows_cursors = self._source.state_is_exact
+        running.turns = RoundRobin(running.shards, position, self._check, follows_cursors)
         return running.turns
 
     def _advance(self, update: _Update) -> None:
@@ -235,6 +237,24 @@ class StreamFeed(Feed):
         if not is_kept or all(state is None for state in states):
             return ()
         return tuple(Cursor(state=state) for state in states)
+
+    def _count_together(self, counts: list[int], *, is_alone: bool) -> list[tuple[int, ...]]:
+        """Each of the counts, for every rank. The ranks also compare what they have read."""
+        own = counts + self._check.summary(self._alike)
+        table = [own] if is_alone else self._gather(own)
+        self._check.compare([row[len(counts) :] for row in table])
+        return list(zip(*table, strict=True))[: len(counts)]
+
+    def _check_evenness(self, turns: RoundRobin, size: int, *, is_last: bool) -> None:
+        config = self.config
+        workers = max(config.most_workers, 1)
+        if not is_last and size < config.step_sizes(self.split)[0]:
+            self._check.note_short_update(workers)
+        elif is_last and config.last_batch == "drop" and self.ranks.world_size > 1:
+            # Even equal shares may differ by a batch for each worker.
+            too_many = 3 * config.micro_batches + workers
+            if turns.look(0, too_many)[1] == too_many:
+                self._check.note_dropped_updates()
 
     def _gather(self, counts: list[int]) -> list[list[int]]:
         if self.ranks.world_size == 1:
@@ -319,7 +339,9 @@ class StreamFeed(Feed):
         if self._source.is_bare:
             position = self._bare_position(position)
         owner = {**self._identity(), "rank": self.ranks.rank}
-        return stream_state.write(owner, position, self._notes())
+        state = stream_state.write(owner, position, self._notes() | self._source.notes())
+        states = gather_if_saving(state) if self.ranks.world_size > 1 else None
+        return state if states is None else stream_state.write_for_all(owner, states)
 
     def _bare_position(self, position: StreamPosition) -> StreamPosition:
         """A bare stream has not looked whether its last batch ended the epoch, so this does."""
@@ -339,11 +361,12 @@ class StreamFeed(Feed):
     def load(self, state: object, *, resize: bool) -> tuple[int, int]:
         owner = {**self._identity(), "rank": self.ranks.rank}
         any_seed = self.config.choose_seed is not None
-        position, seed = stream_state.read(state, owner, resize=resize, any_seed=any_seed)
-        notes = read_notes(state)
+        fields, position, notes = stream_loading.load(
+            state, owner, self._source, resize=resize, any_seed=any_seed
+        )
         self.seeds.check(notes)
         if not self._is_another_processes(notes):
-            self.seeds.adopt(seed, notes)
+            self.seeds.adopt(fields["seed"], notes)
         elif position.cursors:
             raise StateError(
                 f"This is the state of rank {notes['process']}'s stream. Save and load one state "
@@ -354,11 +377,23 @@ class StreamFeed(Feed):
         position = stream_state.without_faulty_states(position, self._source.dataset)
         if self._source.is_bare and position.step and not self._source.state_is_exact:
             warn("This dataset's state forgets its shuffle buffer, so those samples are lost.")
-        self._first_samples = {}
+        if position.step or "splits" not in notes:
+            self._source.go_on_as(notes)
+            self._source.check_workers(
+                self.config.most_workers, are_threads=self.config.uses_threads
+            )
+        self._check.begin_epoch()
         self._carried = ()
         self.close()
         self._known = [position]
         return position.epoch, position.step * self.config.micro_batches
+
+    def replay_to(self, epoch: int, step: int, update: int) -> None:
+        """For a stream that one worker of each rank reads in order."""
+        self.close()
+        cursors = (Cursor(block=step * self.config.micro_batches),) if step else ()
+        self._known = [StreamPosition(epoch, step, update, 0, cursors)]
+        self.position.move(epoch, step * self.config.micro_batches, restored=True)
 
     def start_epoch(self, epoch: int) -> None:
         self._known = [StreamPosition(epoch, 0, self._known[-1].update)]

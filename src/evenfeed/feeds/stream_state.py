@@ -3,19 +3,22 @@
 In version 2 that string is JSON. In version 1 it was a PyTorch archive.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from evenfeed.config import Config
 from evenfeed.encoding import from_text, to_text
 from evenfeed.errors import ConfigError, EvenfeedError, StateError
+from evenfeed.fetch.stream_parts import Claim, Origin, Part
 from evenfeed.fetch.stream_reader import Cursor
 from evenfeed.plan.sharding import Split
 from evenfeed.sources import hugging_face
-from evenfeed.state import Notes, State, kept_or_dropped, seal, unseal
+from evenfeed.state import Notes, State, kept_or_dropped, read_notes, seal, unseal
 
 _VERSION = 2
 _POSITION: dict[str, type] = {"epoch": int, "step": int, "update": int, "turn": int, "cursors": str}
+HARDWARE = ("world_size", "micro_batches", "num_workers")
+SIZES = ("global_batch_size", "last_batch")
 
 
 class StreamPosition(NamedTuple):
@@ -26,6 +29,14 @@ class StreamPosition(NamedTuple):
     update: int
     turn: int = 0  # This shard gives the next batch.
     cursors: tuple[Cursor, ...] = ()
+
+
+class Saved(NamedTuple):
+    """One rank's state, as it was read."""
+
+    fields: dict[str, Any]
+    position: StreamPosition
+    notes: Notes
 
 
 def identity(config: Config, split: Split, seed: int, shuffle_buffer: int) -> State:
@@ -45,30 +56,67 @@ def identity(config: Config, split: Split, seed: int, shuffle_buffer: int) -> St
 
 
 def write(owner: State, position: StreamPosition, notes: Notes) -> State:
-    cursors = to_text([list(cursor) for cursor in position.cursors], "stream")
+    cursors = to_text([_as_list(cursor) for cursor in position.cursors], "stream")
     return seal({**owner, **position._asdict(), "cursors": cursors}, notes, _VERSION)
 
 
-def read(
-    state: object, owner: State, *, resize: bool, any_seed: bool
-) -> tuple[StreamPosition, int]:
-    """The position and seed in `state`, if it is whole and `owner` can go on from it."""
-    free = {"seed"} if any_seed else set()
+def write_for_all(owner: State, states: Sequence[State]) -> State:
+    """A state that is the same on every rank, and holds those of all."""
+    return write({**owner, "rank": 0}, StreamPosition(0, 0, 0), {"ranks": states})
+
+
+def states_in(state: object) -> list[Any]:
+    """Those of one or all ranks."""
+    states = state if isinstance(state, list | tuple) else [state]
+    if not states:
+        raise StateError("The list of states is empty. Pass one state for each rank that saved.")
+    return [inner for each in states for inner in read_notes(each).get("ranks", [each])]
+
+
+def read(state: object, owner: State, free: set[str], *, resize: bool) -> Saved:
+    """It must be whole, and equal to `owner` in the fields that are not `free`."""
     if isinstance(state, Mapping) and state.get("step") == 0:
         # No shard has a place yet, so the shards may be others.
-        free |= {"rank", "world_size", "micro_batches", "num_workers", "shuffle_buffer"}
-        if resize:
-            free |= {"global_batch_size", "last_batch"}
+        free = free | {"rank", "shuffle_buffer", *HARDWARE, *(SIZES if resize else ())}
     fields = unseal(state, owner, _POSITION, free)
-    fields["cursors"] = tuple(Cursor(*cursor) for cursor in from_text(fields["cursors"]))
-    return StreamPosition(*(fields[name] for name in _POSITION)), fields["seed"]
+    cursors = tuple(map(_as_cursor, from_text(fields["cursors"])))
+    epoch, step, update, turn, _ = (fields[name] for name in _POSITION)
+    return Saved(fields, StreamPosition(epoch, step, update, turn, cursors), read_notes(state))
+
+
+def _as_list(cursor: Cursor) -> list[Any]:
+    if cursor.parts is None:
+        return list(cursor[:-1])
+    parts = [
+        [list(part.origin), _as_list(part.cursor), list(map(list, part.claims)), part.passed]
+        for part in cursor.parts
+    ]
+    return [*cursor[:-1], parts]
+
+
+def _as_cursor(values: list[Any]) -> Cursor:
+    cursor = Cursor(*values)
+    if cursor.parts is None:
+        return cursor
+    parts = (
+        Part(Origin(*origin), _as_cursor(place), tuple(Claim(*each) for each in claims), passed)
+        for origin, place, claims, passed in cursor.parts
+    )
+    return cursor._replace(parts=tuple(parts))
 
 
 def without_faulty_states(position: StreamPosition, dataset: Any) -> StreamPosition:
     """A cursor also counts its blocks, so the stream can be replayed to it."""
     if not hugging_face.state_fault(dataset):
         return position
-    return position._replace(cursors=tuple(each._replace(state=None) for each in position.cursors))
+    return position._replace(cursors=tuple(map(_without_state, position.cursors)))
+
+
+def _without_state(cursor: Cursor) -> Cursor:
+    if cursor.parts is None:
+        return cursor._replace(state=None)
+    parts = (part._replace(cursor=_without_state(part.cursor)) for part in cursor.parts)
+    return cursor._replace(parts=tuple(parts))
 
 
 def describe_replay(position: StreamPosition, dataset: Any) -> str:

@@ -1,7 +1,9 @@
 """All that a loader needs from a framework."""
 
+import contextlib
 import importlib
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -114,3 +116,21 @@ def set_torch_worker_info(worker: Worker, dataset: Any) -> None:
     module = importlib.import_module("torch.utils.data._utils.worker")
     private.require(module, "_worker_info", "PyTorch", "set get_worker_info()")
     vars(module)["_worker_info"] = module.WorkerInfo(**worker._asdict(), dataset=dataset)
+
+
+@contextlib.contextmanager
+def acting_as_worker(place: tuple[int, int] | None, dataset: Any) -> Iterator[None]:
+    """For a while, `get_worker_info()` gives this id and count of workers, or None."""
+    name = "torch.utils.data._utils.worker"
+    if place is None and getattr(sys.modules.get(name), "_worker_info", None) is None:
+        yield
+        return
+    members = vars(importlib.import_module(name))
+    own = members["_worker_info"]
+    members["_worker_info"] = None
+    if place is not None:
+        set_torch_worker_info(Worker(*place, getattr(own, "seed", 0)), dataset)
+    try:
+        yield
+    finally:
+        members["_worker_info"] = own

@@ -20,11 +20,26 @@ from evenfeed.fetch.base_fetcher import BaseFetcher, Rows, with_filler
 from evenfeed.fetch.generators import global_generators
 from evenfeed.fetch.seeding import CallersSeeds, NoSeeding, PrivateGenerators, Seeding, T
 from evenfeed.fetch.skipping import MOST_SUBSTITUTES_TRIED, first_line, none_to_fill_with
-from evenfeed.fetch.stream_reader import Cursor, Shard, ShardReader
-from evenfeed.plan.permutation import permute
+from evenfeed.fetch.stream_parts import PartsReader
+from evenfeed.fetch.stream_reader import Cursor, Reading, Shard, ShardReader
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.sharding import Split
 from evenfeed.step import Step, record_of
+
+
+class Report(NamedTuple):
+    """What a reader has seen, by which the trainer finds a stream that is not repeatable."""
+
+    first_sample: int = 0
+    reading: Reading | None = None
+    replay_differs: bool = False
+
+
+class ShardEnd(NamedTuple):
+    """What a `StreamFetcher` gives for a job past its last batch."""
+
+    state: Any
+    report: Report
 
 
 class ShardBatch(NamedTuple):
@@ -35,7 +50,7 @@ class ShardBatch(NamedTuple):
     skipped: dict[int, str]
     shard: int = 0
     after: Cursor = Cursor()
-    first_sample: int = 0
+    report: Report = Report()
 
 
 class StreamFetcher(BaseFetcher):
@@ -43,7 +58,7 @@ class StreamFetcher(BaseFetcher):
 
     It keeps the stream open from one job to the next. Otherwise it opens the stream at
     `resume_point`, and reads on to the job's block. The trainer keeps that point up to date, so a
-    replacement worker inherits a recent one. A job past the shard's end gives only its last cursor.
+    replacement worker inherits a recent one.
     """
 
     is_sequential = True
@@ -53,14 +68,15 @@ class StreamFetcher(BaseFetcher):
         self.reuses_objects = config.collate_fn is not None
         self.shard = shard
         self.resume_point = (0, Cursor())
-        self._reader: ShardReader | None = None
+        self._reader: ShardReader | PartsReader | None = None
         self._next_number = 0
-        self._shuffled: tuple[int, Ids] | None = None
         self._worker_epoch: int | None = None
         self._searched: NoSeeding | None = None
         self._callers_seeds: CallersSeeds | None = None
 
     def job_at(self, epoch: int, cursor: Cursor) -> tuple[int, int]:
+        if cursor.parts is not None:
+            return epoch, cursor.block
         return epoch, cursor.block * self.shard.block_batches + cursor.batches
 
     def after(self, job: tuple[int, int]) -> tuple[int, int]:
@@ -86,33 +102,27 @@ class StreamFetcher(BaseFetcher):
     def close(self) -> None:
         if self._reader is not None:
             self._reader.close()
-        self._reader = self._shuffled = None
+        self._reader = None
 
     def make(self, job: tuple[int, int], allocate: Allocate, progress: Progress) -> Made:
-        shard = self.shard
         epoch, number = job
-        block, within = divmod(number, shard.block_batches)
         progress.enter(Stage.READING)
-        reader = self._read_to(epoch, number, block, progress)
-        order = self._order_of(reader)
-        chosen = order[within * shard.rows : (within + 1) * shard.rows]
-        if reader.start.block < block or not len(chosen):
-            return Made(None, reader.end if reader.end.ended else Cursor(ended=True))
+        try:
+            reader = self._reader_at(epoch, number)
+            samples, ids, after = reader.batch(number, progress)
+        except BaseException:
+            self.close()
+            raise
+        self._next_number = number + 1
+        report = Report(reader.first_sample, reader.reading(), reader.replay_differs)
+        if len(ids) < (self.shard.rows if self._config.last_batch == "drop" else 1):
+            return Made(None, ShardEnd(reader.end.state if reader.end.ended else None, report))
 
-        # An id is a sample's place in its shard, interleaved with the other shards of all ranks.
-        shards = shard.ranks.world_size * shard.workers.world_size
-        places = block * shard.block_batches * shard.rows + chosen
-        ids = places * shards + shard.number
         count = self._count_rows(len(ids))
         if count > len(ids):
             ids = np.resize(ids, count)
-        samples = [reader.samples[row] for row in chosen.tolist()]
         batch, info = self._make_seeded(samples, Rows(epoch, ids, ids, allocate, progress))
-
-        after = reader.start._replace(batches=within + 1)
-        if (within + 1) * shard.rows >= len(order):
-            after = reader.end
-        return Made(batch, ShardBatch(*info[:3], shard.workers.rank, after, reader.first_sample))
+        return Made(batch, ShardBatch(*info[:3], self.shard.workers.rank, after, report))
 
     def run_in_trainer(self) -> None:
         """The trainer may seed the generators even if the workers are threads."""
@@ -158,26 +168,28 @@ class StreamFetcher(BaseFetcher):
         if self._callers_seeds is not None:
             self._callers_seeds.enter_epoch(epoch)
 
-    def _read_to(self, epoch: int, number: int, block: int, progress: Progress) -> ShardReader:
+    def _reader_at(self, epoch: int, number: int) -> ShardReader | PartsReader:
+        """One that has not yet passed that batch."""
         reader = self._reader
-        try:
-            if reader is None or reader.epoch != epoch or number < self._next_number:
-                self.close()
-                is_repeat = reader is not None and self._callers_seeds is not None
-                if is_repeat or self._worker_epoch not in (None, epoch):
-                    self._enter_epoch(epoch)
-                resume_epoch, cursor = self.resume_point
-                is_usable = resume_epoch == epoch and cursor.block <= block
-                reader = self._reader = self._new_reader(epoch)
-                reader.open(cursor if is_usable else Cursor())
-            reader.read_to(block, progress)
-        except BaseException:
-            self.close()
-            raise
-        self._next_number = number + 1
-        return reader
+        if reader is not None and reader.epoch == epoch and number >= self._next_number:
+            return reader
+        self.close()
+        is_repeat = reader is not None and self._callers_seeds is not None
+        if is_repeat or self._worker_epoch not in (None, epoch):
+            self._enter_epoch(epoch)
 
-    def _new_reader(self, epoch: int) -> ShardReader:
+        resume_epoch, cursor = self.resume_point
+        start = self.job_at(resume_epoch, cursor._replace(batches=0))
+        if resume_epoch != epoch or start[1] > number:
+            cursor = Cursor()
+        if cursor.parts is not None:
+            self._reader = PartsReader(self.shard, epoch, cursor, partial(self._new_reader, epoch))
+        else:
+            self._reader = self._new_reader(epoch, self.shard)
+            self._reader.open(cursor)
+        return self._reader
+
+    def _new_reader(self, epoch: int, shard: Shard) -> ShardReader:
         # A worker's own generators are the dataset's to use, and the trainer's are not.
         seeds = {generator.name: self._seed for generator in global_generators()}
         is_in_trainer = not self._config.num_workers
@@ -185,21 +197,7 @@ class StreamFetcher(BaseFetcher):
         seed = self._seed
         if self._callers_seeds is not None:
             seed = self._callers_seeds.mixed_into(seed)
-        return ShardReader(self.shard, epoch, self._seeding, seed, run)
-
-    def _order_of(self, reader: ShardReader) -> Ids:
-        """The order in which the current block's samples are handed out."""
-        block = reader.start.block
-        if self._shuffled is None or self._shuffled[0] != block:
-            count = len(reader.samples)
-            order = np.arange(count)
-            if self.shard.shuffle:
-                purpose = (reader.epoch, Label.STREAM_BLOCK, self.shard.number, block)
-                order = permute(order, count, derive_key(self.shard.seed, *purpose))
-            if self._config.last_batch == "drop":
-                order = order[: count - count % self.shard.rows]
-            self._shuffled = block, order
-        return self._shuffled[1]
+        return ShardReader(shard, epoch, self._seeding, seed, run)
 
     def _count_rows(self, real: int) -> int:
         # Shards cannot know each other's sizes, so only a step's one and only batch can be short.

@@ -7,23 +7,31 @@ a count of batches. Without shuffling, a block is one batch.
 
 import contextlib
 import itertools
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from evenfeed import tree
-from evenfeed.arrays import ceil_div
+from evenfeed.arrays import Ids, ceil_div
 from evenfeed.bar import show_progress
 from evenfeed.distributed.ranks import ALONE, Ranks
 from evenfeed.engine.progress import Progress
 from evenfeed.errors import SampleError
+from evenfeed.fetch.backend import acting_as_worker
+from evenfeed.fetch.fingerprints import add_to_checksum
 from evenfeed.fetch.seeding import NoSeeding
-from evenfeed.plan.seeds import Label, derive_key, digest
+from evenfeed.plan.permutation import permute
+from evenfeed.plan.seeds import Label, derive_key
 
 T = TypeVar("T")
+
+
+class Reading(NamedTuple):
+    """How far a reader is, and a checksum of what it has read. Equal streams have equal ones."""
+
+    place: int
+    checksum: int
 
 
 class OpenStream(NamedTuple):
@@ -31,6 +39,8 @@ class OpenStream(NamedTuple):
     # These return None if there is no state. The second leaves out the iterator's own.
     state: Callable[[], Any]
     dataset_state: Callable[[], Any]
+    # A dataset may itself read all ranks' samples and skip most. This tells what it has read.
+    reading: Callable[[], Reading | None] | None = None
 
 
 class StreamSource(Protocol):
@@ -39,9 +49,17 @@ class StreamSource(Protocol):
     dataset: Any
     splits_ranks: bool
     splits_workers: bool
-    needs_worker_info: bool
     shuffle_buffer: int
     is_bare: bool  # It is read as PyTorch reads it.
+    is_compared: bool
+
+    @property
+    def needs_worker_info(self) -> bool: ...
+
+    def can_be_copied(self) -> bool: ...
+
+    def for_part(self, ranks: Ranks, *, is_only_part: bool) -> "StreamSource":
+        """A source with which a worker of `ranks` can read as another reader did."""
 
     def open(
         self, ranks: Ranks, workers: Ranks, epoch: int, seed: int | None, state: Any
@@ -56,9 +74,14 @@ class Cursor(NamedTuple):
     batches: int = 0
     state: Any = None
     ended: bool = False
+    checksum: int | None = None  # This is of what was read before the block, if that is known.
+    # After a resume on other ranks or workers, these `Part`s are read in place of the shard.
+    parts: tuple[Any, ...] | None = None
 
     @property
     def needs_replay(self) -> bool:
+        if self.parts is not None:
+            return any(part.cursor.needs_replay for part in self.parts)
         return self.block > 0 and self.state is None and not self.ended
 
 
@@ -72,6 +95,8 @@ class Shard:
     rows: int
     seed: int
     shuffle: bool
+    # It is read by another worker than `workers` says.
+    stands_in: bool = False
 
     @property
     def number(self) -> int:
@@ -81,6 +106,15 @@ class Shard:
     @property
     def block_batches(self) -> int:
         return ceil_div(self.source.shuffle_buffer, self.rows) if self.shuffle else 1
+
+    @property
+    def block_rows(self) -> int:
+        return self.block_batches * self.rows
+
+    def ids(self, block: int, rows: Any) -> Any:
+        """An id is a sample's place in its shard, interleaved with the shards of all ranks."""
+        shards = self.ranks.world_size * self.workers.world_size
+        return (block * self.block_rows + rows) * shards + self.number
 
     @property
     def workers_to_split(self) -> Ranks:
@@ -112,12 +146,16 @@ class ShardReader:
     ) -> None:
         self.epoch = epoch
         self.samples: list[Any] = []
+        # The samples are handed out in this order.
+        self.order: Ids = np.arange(0)
         # These are the places at the start of the current block, and after it.
         self.start = Cursor(-1)
         self.end = Cursor()
         # This is the fingerprint of the epoch's first sample, or 0 if that was not read.
         self.first_sample = 0
-        self._shard = shard
+        self.replay_differs = False
+        self.shard = shard
+        self._saved = Cursor()
         self._seeding = seeding
         self._run_unseeded = run_unseeded
         # Ranks that pick from the same samples must draw alike, and they share the order's seed.
@@ -126,31 +164,55 @@ class ShardReader:
 
     def open(self, cursor: Cursor) -> None:
         """Go to the start of the cursor's block, or of the epoch if the cursor has no state."""
+        self._saved = cursor
         if cursor.state is not None:
             self.end = cursor._replace(batches=0)
-        self._stream = self._run(self._open, self._shard.seed, Label.STREAM_OPEN)
+        self._stream = self._run(self._open, self.shard.seed, Label.STREAM_OPEN)
 
     def read_to(self, block: int, progress: Progress) -> None:
         """Make `block` the current one, unless the stream ends before it."""
-        shard = self._shard
+        shard = self.shard
         shows_replay = block > self.end.block == 0 and shard.number == 0
         # Shards that pick from the same samples must draw alike, or they would see other orders.
         rank = shard.ranks.rank if shard.source.splits_ranks else Label.STREAM_READ_ALIKE
         worker = shard.workers.rank if shard.source.splits_workers else Label.STREAM_READ_ALIKE
         while self.start.block < block and not self.end.ended:
             self.start = self.end
+            if self.start.block == self._saved.block and self._saved.checksum is not None:
+                self.replay_differs = self.start.checksum not in (None, self._saved.checksum)
             stage = Label.STREAM_READ.format(block=self.start.block, rank=rank, shard=worker)
             self.end = self._run(self._read_block, self._seed, stage)
             if self.start.block < block:
                 progress.note_replay()
                 if shows_replay:
                     show_progress("Replaying the stream", self.start.block + 1, block)
+            else:
+                self.order = self._shuffled_order()
+
+    def batch(self, number: int, progress: Progress) -> tuple[list[Any], Ids, Cursor]:
+        """The samples, their ids and the place after them. Past the end there are none."""
+        block, within = divmod(number, self.shard.block_batches)
+        self.read_to(block, progress)
+        first = within * self.shard.rows
+        stop = first + self.shard.rows
+        chosen = self.order[first:stop] if self.start.block == block else self.order[:0]
+        after = self.end if stop >= len(self.order) else self.start._replace(batches=within + 1)
+        samples = [self.samples[row] for row in chosen.tolist()]
+        return samples, self.shard.ids(block, chosen), after
+
+    def reading(self) -> Reading | None:
+        """None unless other readers should see the same stream."""
+        if self._stream.reading is not None:
+            return self._stream.reading()
+        if self.end.checksum is None or self.shard.stride[1] == 1:
+            return None
+        return Reading(-1 if self.end.ended else self.end.block, self.end.checksum)
 
     def close(self) -> None:
         self._closing.close()
 
     def _open(self) -> OpenStream:
-        shard = self._shard
+        shard = self.shard
         seed = shard.seed if shard.shuffle or shard.source.is_bare else None
         state = self.end.state
         opening = shard.source.open(shard.ranks, shard.workers_to_split, self.epoch, seed, state)
@@ -163,6 +225,8 @@ class ShardReader:
         # alike in all shards.
         first = list(itertools.islice(stream.samples, 1))
         self.first_sample = _fingerprint(first)
+        if shard.source.is_compared:
+            self.end = Cursor(checksum=self.first_sample)
         return stream._replace(samples=itertools.chain(first, stream.samples))
 
     def _open_next_epoch(self, stream: OpenStream) -> OpenStream:
@@ -175,30 +239,46 @@ class ShardReader:
         return self._open()
 
     def _read_block(self) -> Cursor:
-        rows = self._shard.rows
-        own, stride = self._shard.stride
-        is_bare = self._shard.source.is_bare
+        rows = self.shard.rows
+        own, stride = self.shard.stride
+        is_bare = self.shard.source.is_bare
+        checksum = self.start.checksum
         self.samples = []
-        for number in range(self._shard.block_batches * stride):
+        for number in range(self.shard.block_batches * stride):
             batch = list(itertools.islice(self._stream.samples, rows))
+            if checksum is not None:
+                # A lone reader compares only with its own replay, for which a few samples do.
+                checksum = add_to_checksum(checksum, batch if stride > 1 else batch[:1])
             if number % stride == own:
                 self.samples += batch
             if is_bare and self.start.block == 0:
                 self.first_sample = _fingerprint(batch[:1])
             if len(batch) < rows:
                 # What a bare dataset carries into its next epoch is part of a state.
-                return Cursor(state=self._stream.dataset_state() if is_bare else None, ended=True)
-        return Cursor(self.start.block + 1, 0, self._stream.state())
+                state = self._stream.dataset_state() if is_bare else None
+                return Cursor(state=state, ended=True, checksum=checksum)
+        return Cursor(self.start.block + 1, 0, self._stream.state(), checksum=checksum)
+
+    def _shuffled_order(self) -> Ids:
+        order = np.arange(len(self.samples))
+        if not self.shard.shuffle:
+            return order
+        purpose = (self.epoch, Label.STREAM_BLOCK, self.shard.number, self.start.block)
+        return permute(order, len(order), derive_key(self.shard.seed, *purpose))
 
     def _run(self, work: Callable[[], T], seed: int, stage: str) -> T:
-        shard = self._shard
+        shard = self.shard
         try:
             if shard.source.is_bare and (self.end.block == 0 or self.end.state is None):
                 result: T = self._run_unseeded(work)
                 return result
-            return self._seeding.run_seeded(work, seed, self.epoch, stage)
+            if not shard.stands_in:
+                return self._seeding.run_seeded(work, seed, self.epoch, stage)
+            place = shard.workers if shard.source.needs_worker_info else None
+            with acting_as_worker(place, shard.source.dataset):
+                return self._seeding.run_seeded(work, seed, self.epoch, stage)
         except Exception as error:
-            read = self.end.block * shard.block_batches * shard.rows
+            read = self.end.block * shard.block_rows
             raise SampleError(
                 f"The stream raised {type(error).__name__}: {error}\nThat was on rank "
                 f"{shard.ranks.rank}, after {read} samples or so of worker {shard.workers.rank}. "
@@ -209,18 +289,4 @@ class ShardReader:
 
 
 def _fingerprint(samples: list[Any]) -> int:
-    return 1 + (derive_key(describe_value(samples)) >> 2)
-
-
-def describe_value(value: Any, depth: int = 8) -> str:
-    """A text that is equal for equal samples in any process, which a pickle is not."""
-    parts = tree.children(value) if depth else None
-    if parts is not None:
-        pairs = [(str(key), describe_value(part, depth - 1)) for key, part in parts.items()]
-        return str(derive_key(ascii(sorted(pairs))))
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor) and value.layout is torch.strided:
-        return ascii(value.flatten()[:256].tolist())
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return digest(value.ravel())
-    return ascii(value) if isinstance(value, str | bytes | int | float) else type(value).__name__
+    return 1 + add_to_checksum(0, samples)

@@ -1,12 +1,18 @@
 """What a stream needs to know of a Hugging Face `IterableDataset`, private members included."""
 
 import contextlib
+import copy
+import dataclasses
+import itertools
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from evenfeed import private
-from evenfeed.distributed.ranks import Ranks
+from evenfeed.distributed.ranks import ALONE, Ranks
+from evenfeed.fetch.fingerprints import add_to_checksum
+from evenfeed.fetch.stream_reader import Reading
 from evenfeed.plan.seeds import derive_key
 
 
@@ -24,10 +30,78 @@ def has_shuffle_buffer(dataset: Any) -> bool:
     return bool(_stages(dataset, "BufferShuffled"))
 
 
-def shuffle_seeds(dataset: Any) -> str:
-    """Identifies the generators of its `.shuffle()`, which with no seed differ on each rank."""
-    states = [stage.generator.bit_generator.state for stage in _stages(dataset, "BufferShuffled")]
+def seeds_of(dataset: Any, kind: str) -> str:
+    """Identifies the generators of such stages, which with no seed differ on each rank."""
+    states = [stage.generator.bit_generator.state for stage in _stages(dataset, kind)]
     return f"{derive_key(ascii(states)):016x}"
+
+
+def shards(dataset: Any) -> list[Any]:
+    """Its files, or whatever else the lists hold that it splits among readers."""
+    sources = _stages(dataset, "", "Arrow")
+    lists = [each for stage in sources for each in stage.kwargs.values() if isinstance(each, list)]
+    return [name for each in lists for name in _names_in(each)]
+
+
+def _names_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, str | int | os.PathLike):
+        yield value
+    elif isinstance(value, sys.modules["datasets"].Dataset):
+        yield len(value)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _names_in(item)
+    elif isinstance(getattr(value, "args", None), tuple):
+        # An object that lists files lazily was given their paths first.
+        yield from _names_in(value.args[:1])
+
+
+def skips_other_ranks(dataset: Any, ranks: Ranks) -> bool:
+    """Whether, split among these, it reads all samples and skips those of the others."""
+    if not is_hugging_face(dataset) or ranks.world_size == 1:
+        return False
+    strategy = getattr(dataset._distributed, "strategy", "auto")
+    are_uneven = dataset._ex_iterable.num_shards % ranks.world_size > 0
+    return strategy == "examples" or (strategy == "auto" and are_uneven)
+
+
+def watch_generators(share: Any) -> Callable[[], Reading | None]:
+    """Has a dataset from `share_of` tell what its Python generators have yielded, skipped or not.
+
+    Files need no watching, since they give the same samples to every reader.
+    """
+    latest: list[Reading] = []
+    calls = itertools.count()
+
+    def watched(generate: Any, /, **options: Any) -> Iterator[Any]:
+        call = next(calls) << 40
+        checksum = 0
+        for count, (key, sample) in enumerate(generate(**options)):
+            checksum = add_to_checksum(checksum, sample)
+            latest[:] = [Reading(call + count, checksum)]
+            yield key, sample
+
+    def with_watch(stage: Any) -> Any:
+        stage = copy.copy(stage)
+        members = vars(stage)
+        if "generate_examples_fn" in members:
+            generate = stage.generate_examples_fn
+            stage.generate_examples_fn = lambda **options: watched(generate, **options)
+        if "ex_iterable" in members:
+            stage.ex_iterable = with_watch(stage.ex_iterable)
+        if "ex_iterables" in members:
+            stage.ex_iterables = list(map(with_watch, stage.ex_iterables))
+        return stage
+
+    share._ex_iterable = with_watch(share._ex_iterable)
+    return lambda: latest[0] if latest else None
+
+
+def without_split(dataset: Any) -> Any:
+    """A new dataset, which `share_of` splits among other ranks in the way that this one was."""
+    whole = share_of(dataset, ALONE)
+    whole._distributed = dataclasses.replace(whole._distributed, rank=0, world_size=1)
+    return whole
 
 
 def can_split(dataset: Any) -> bool:

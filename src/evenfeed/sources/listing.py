@@ -15,8 +15,8 @@ import numpy as np
 from evenfeed.arrays import Array
 from evenfeed.encoding import has_state
 from evenfeed.errors import StateError
+from evenfeed.fetch.fingerprints import describe_value
 from evenfeed.fetch.seeding import PrivateGenerators
-from evenfeed.fetch.stream_reader import describe_value
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.sources.sampled import Sampled
 

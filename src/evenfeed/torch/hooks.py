@@ -2,11 +2,12 @@
 
 import importlib
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, Self
 
 from evenfeed.handle import Handle
 from evenfeed.loader import Loader
+from evenfeed.state import SavedState
 from evenfeed.step import Step
 from evenfeed.torch import frameworks
 
@@ -79,7 +80,7 @@ class FrameworkHooks(Loader):
             return {}
         return super().state_dict(after)
 
-    def load_state_dict(self, state: Mapping[str, Any], resize: bool = False) -> None:
+    def load_state_dict(self, state: SavedState, resize: bool = False) -> None:
         """An empty state changes nothing, as in torchdata."""
         if state != {}:
             is_resized = frameworks.is_called_by_lightning() and not self._has_own_split

@@ -1,0 +1,34 @@
+"""What a stream needs to know of a WebDataset pipeline: its shards, and how it splits them."""
+
+import sys
+from typing import Any
+
+
+def shards(dataset: Any) -> list[Any]:
+    return [url for stage in _stages(dataset) for url in getattr(stage, "urls", ())]
+
+
+def splits_ranks(dataset: Any) -> bool:
+    return _has_stage(dataset, "split_by_node") or _is_resampled(dataset)
+
+
+def splits_workers(dataset: Any, workers: int) -> bool:
+    """It raises in a worker that gets no shard, so then all workers had better read all of it."""
+    has_enough = not 0 < len(shards(dataset)) < workers
+    return (_has_stage(dataset, "split_by_worker") and has_enough) or _is_resampled(dataset)
+
+
+def _is_resampled(dataset: Any) -> bool:
+    """Each reader then draws shards of its own."""
+    kind = getattr(sys.modules.get("webdataset"), "ResampledShards", ())
+    return any(isinstance(stage, kind) for stage in _stages(dataset))
+
+
+def _has_stage(dataset: Any, name: str) -> bool:
+    return any(stage is getattr(sys.modules["webdataset"], name) for stage in _stages(dataset))
+
+
+def _stages(dataset: Any) -> list[Any]:
+    if not isinstance(dataset, getattr(sys.modules.get("webdataset"), "DataPipeline", ())):
+        return []
+    return [inner for stage in vars(dataset)["pipeline"] for inner in _stages(stage) or [stage]]
