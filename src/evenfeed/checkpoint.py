@@ -16,12 +16,7 @@ def save_state(
 ) -> None:
     """One process of each node writes it, unless it differs by rank. Nothing waits."""
     if leads_node or Handle(loader).has_state_per_rank:
-        path = _path(loader, folder, name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Nodes may share the folder, so each writes a file of its own first.
-        unfinished = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
-        unfinished.write_text(json.dumps(state, indent=2) + "\n")
-        os.replace(unfinished, path)
+        write_json(_path(loader, folder, name), state)
 
 
 def find_state(loader: Loader, folder: str, name: str) -> Any:
@@ -34,13 +29,13 @@ def find_state(loader: Loader, folder: str, name: str) -> Any:
     if not paths:
         return None
     # An earlier save by more ranks may have left its files, but rank 0's comes first and is new.
-    first = _read(paths[0])
+    first = read_json(paths[0])
     world_size = first.get("world_size") if isinstance(first, dict) else None
     if isinstance(world_size, int) and world_size != Handle(loader).split.world_size:
         of_ranks = [Path(folder, f"{name}.rank{rank}.json") for rank in range(world_size)]
-        return [_read(path) for path in of_ranks if path.exists()]
+        return [read_json(path) for path in of_ranks if path.exists()]
     own = _path(loader, folder, name)
-    return _read(own) if own.exists() else first
+    return read_json(own) if own.exists() else first
 
 
 def first_of(state: Any) -> dict[str, Any]:
@@ -49,7 +44,15 @@ def first_of(state: Any) -> dict[str, Any]:
     return first if isinstance(first, dict) else {}
 
 
-def _read(path: Path) -> Any:
+def write_json(path: Path, value: Any) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Nodes may share the folder, so each writes a file of its own first.
+    unfinished = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
+    unfinished.write_text(json.dumps(value, indent=2) + "\n")
+    os.replace(unfinished, path)
+
+
+def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:

@@ -9,6 +9,7 @@ from evenfeed.distributed.ranks import Ranks
 from evenfeed.encoding import has_state
 from evenfeed.feeds.planned import PlannedFeed
 from evenfeed.feeds.sampled import SampledFeed
+from evenfeed.feeds.stream import StreamFeed
 from evenfeed.loader import Loader
 from evenfeed.plan.plan import Plan
 from evenfeed.plan.sharding import Split
@@ -119,6 +120,24 @@ class Handle:
                 return batches == 0
             feed.position.move(feed.position.epoch, batches)
         return True
+
+    def replay_to(self, epoch: int, index: int) -> None:
+        """Move to where an unbroken run would be. A stream must be one that is read in order."""
+        feed = self._loader._current_feed()
+        if isinstance(feed, StreamFeed):
+            feed.replay_to(epoch, index)
+            return
+        # A sampler may carry a generator from each epoch into the next.
+        for earlier in range(epoch if isinstance(feed, SampledFeed) else 0):
+            feed.move_to_start_of(earlier)
+            next(self.sampler_batches(), None)
+        feed.move_to_start_of(epoch)
+        feed.position.move(epoch, index, restored=True)
+
+    def has_order_of_its_sampler(self) -> bool:
+        """Whether this epoch's order is the one that the sampler gives under any loader."""
+        feed = self._loader._current_feed()
+        return not (feed.sampler_draws() if isinstance(feed, SampledFeed) else feed.config.shuffle)
 
     def rows(self) -> int:
         """The rows in this rank's largest batch."""

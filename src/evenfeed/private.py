@@ -1,6 +1,8 @@
 """Checks the private names of other libraries whose renaming would otherwise go unnoticed."""
 
+import contextlib
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 from evenfeed.errors import ConfigError
@@ -24,3 +26,16 @@ def _missing(name: str, library: str, purpose: str) -> ConfigError:
         f"This version of {library} has no {name}, which evenfeed needs to {purpose}. Upgrade "
         f"evenfeed, or install an earlier version of {library}."
     )
+
+
+@contextlib.contextmanager
+def replaced(instance: object, name: str, value: object) -> Iterator[None]:
+    """For a while, this one object has that attribute. Its class stays as it is."""
+    attributes = vars(instance)
+    original = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(original)

@@ -25,9 +25,11 @@ def scenarios(world_size):
             mesh.refuses_doubtful_meshes,
         ]
 
-    # trl puts this slow import off until first use, when each rank would pay for it.
-    from trl import SFTTrainer  # noqa: F401
+    # Each rank would otherwise pay for these slow imports at their first use.
+    import sentence_transformers  # noqa: F401
+    from trl import DPOTrainer, GRPOTrainer, KTOTrainer, RewardTrainer, RLOOTrainer  # noqa: F401
 
+    from tests.frameworks import library_scenarios as library
     from tests.frameworks import lightning_scenarios as lightning
     from tests.frameworks import packing_scenarios as packing
     from tests.frameworks import sampler_scenarios as sampler
@@ -74,6 +76,8 @@ def scenarios(world_size):
         trainer.runs_sft,
         trainer.saves_halfway,
         trainer.stock_trainer_takes_a_loader,
+        library.runs_every_trainer,
+        library.accumulates_a_partial_update,
         packing.trains_on_a_packed_mixture,
         lightning.lightning_resumes,
         lightning.lightning_splits_once,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,35 @@ def gather_for_metrics(
     return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
 
 
+def may_be_uneven(config: Config, record: BatchRecord) -> bool:
+    """Whether some batch of the step may have filler or fewer rows. All ranks answer alike."""
+    return config.skips or record.global_size != record.full_rows * record.split.batches
+
+
+def gather_uneven(accelerator: Accelerator, tensors: Any, *, is_filler: bool) -> Any:
+    """`accelerator.gather` of any numbers of rows. A batch of filler sends none."""
+
+    def gather(tensor: torch.Tensor) -> torch.Tensor:
+        rows = torch.atleast_1d(tensor)  # type: ignore[no-untyped-call]
+        return torch.cat(_gather_each(accelerator, rows[:0] if is_filler else rows, 0)[1])
+
+    return recursively_apply(gather, tensors, error_on_other_type=True)
+
+
+def _gather_each(
+    accelerator: Accelerator, rows: torch.Tensor, label: int
+) -> tuple[list[int], list[torch.Tensor]]:
+    """Each process's `label` and `rows`."""
+    # The instance's own method may have been replaced by `gather_uneven`.
+    gather = partial(type(accelerator).gather, accelerator)
+    table = gather(torch.tensor([[label, len(rows)]], device=accelerator.device))
+    labels, lengths = table.T.tolist()
+    longest = max(*lengths, 1)
+    padding = rows.new_zeros(longest - len(rows), *rows.shape[1:])
+    parts = gather(torch.cat([rows, padding])).split(longest)
+    return labels, [part[:length] for part, length in zip(parts, lengths, strict=True)]
+
+
 def _is_all_tensors(data: Any) -> bool:
     try:
         recursively_apply(lambda tensor: tensor, data, error_on_other_type=True)
@@ -51,10 +81,8 @@ class _Gatherer:
 
     def all_rows_count(self) -> bool:
         """The same answer on every rank, since it decides which collectives follow."""
-        split = self.record.split
-        is_full = self.record.global_size == self.record.full_rows * split.batches
-        has_peers = split.world_size != self.accelerator.num_processes
-        return is_full and not (self.config.skips or has_peers or self.config.balance)
+        has_peers = self.record.split.world_size != self.accelerator.num_processes
+        return not (may_be_uneven(self.config, self.record) or has_peers or self.config.balance)
 
     def objects(self, data: Any) -> Any:
         if isinstance(data, Mapping):
@@ -72,20 +100,14 @@ class _Gatherer:
         return items if order is None else [items[row] for row in order]
 
     def tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        accelerator = self.accelerator
-        if tensor.ndim == 0 and accelerator.num_processes == 1 and self.record.real:
+        if tensor.ndim == 0 and self.accelerator.num_processes == 1 and self.record.real:
             return tensor
         tensor = torch.atleast_1d(tensor)  # type: ignore[no-untyped-call]
-        own = [self.record.split.rank, len(tensor), self._rows_to_keep(len(tensor))]
-        table = accelerator.gather(torch.tensor([own], device=accelerator.device))
-        ranks, lengths, kept = table.T.tolist()
-        padding = tensor.new_zeros(max(lengths) - len(tensor), *tensor.shape[1:])
-        gathered = accelerator.gather(torch.cat([tensor, padding]))
-        parts = gathered.unflatten(0, (len(ranks), max(lengths)))
-        senders = self._senders(ranks)
-        rows = torch.cat([parts[process, : kept[process]] for process in senders])
-        order = self._order_of_step([kept[process] for process in senders])
-        return rows if order is None else rows[order]
+        own = tensor[: self._rows_to_keep(len(tensor))]
+        ranks, sent = _gather_each(self.accelerator, own, self.record.split.rank)
+        parts = [sent[process] for process in self._senders(ranks)]
+        order = self._order_of_step(list(map(len, parts)))
+        return torch.cat(parts) if order is None else torch.cat(parts)[order]
 
     def _order_of_step(self, counts: list[int]) -> list[int] | None:
         """What undoes `balance`, if the ranks have sent one value for each row of a whole step."""

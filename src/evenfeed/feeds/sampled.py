@@ -158,6 +158,10 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
             epoch.forget_before(index)
             yield job[2].keys.tolist()
 
+    def sampler_draws(self) -> bool:
+        """Whether it takes its order from the global generators, which the loader has seeded."""
+        return self._current_epoch().listing.has_drawn
+
     def _raise_at_end(self, epoch: SampledEpoch) -> NoReturn:
         error = epoch.listing.error
         if error is None:

@@ -388,12 +388,12 @@ class StreamFeed(Feed):
         self._known = [position]
         return position.epoch, position.step * self.config.micro_batches
 
-    def replay_to(self, epoch: int, step: int, update: int) -> None:
-        """For a stream that one worker of each rank reads in order."""
+    def replay_to(self, epoch: int, index: int) -> None:
+        """Within an epoch, this is for a stream that one worker of each rank reads in order."""
         self.close()
-        cursors = (Cursor(block=step * self.config.micro_batches),) if step else ()
-        self._known = [StreamPosition(epoch, step, update, 0, cursors)]
-        self.position.move(epoch, step * self.config.micro_batches, restored=True)
+        step = index // self.config.micro_batches
+        self._known = [StreamPosition(epoch, step, step, 0, (Cursor(index),) if step else ())]
+        self.position.move(epoch, index, restored=True)
 
     def start_epoch(self, epoch: int) -> None:
         self._known = [StreamPosition(epoch, 0, self._known[-1].update)]

@@ -250,6 +250,7 @@ class PrivateGenerators:
         self._seeds = seeds
         self._purpose = purpose
         self._states: dict[str, Any] = {}
+        self.have_moved = False
         self._draw_check = DrawCheck(IN_BACKGROUND, _CALLS_FOR_FIRST_BATCH)
 
     def run(self, work: Callable[[], T]) -> T:
@@ -268,7 +269,9 @@ class PrivateGenerators:
             return work()
         finally:
             for generator, fingerprint, state in zip(generators, before, callers, strict=True):
-                if generator.name not in self._states or generator.fingerprint() != fingerprint:
+                has_moved = generator.fingerprint() != fingerprint
+                self.have_moved |= has_moved
+                if generator.name not in self._states or has_moved:
                     self._states[generator.name] = generator.get_state()
                 generator.set_state(state)
 

@@ -100,6 +100,10 @@ class Listing:
         """An iterator cannot be copied, so a copy that needs more items draws them all again."""
         return {**self.__dict__, "_iterator": None}
 
+    @property
+    def has_drawn(self) -> bool:
+        return self._generators.have_moved
+
     # Drawing
 
     def reach(self, count: int, most_keys: int | None = None) -> int:

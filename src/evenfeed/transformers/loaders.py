@@ -1,19 +1,25 @@
-"""Builds a trainer's loaders from its `TrainingArguments`. What cannot be honoured is refused."""
+"""Builds evenfeed's loader in place of each that a trainer would build for PyTorch."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils import data
 
 from evenfeed.accelerate.parallelism import data_parallel_ranks
 from evenfeed.accelerate.prepared import Prepared
+from evenfeed.distributed.ranks import Ranks
 from evenfeed.errors import ConfigError
 from evenfeed.handle import Handle
-from evenfeed.sources.base import rewrap, unwrap
+from evenfeed.loader import Loader
+from evenfeed.sources.base import HasSource, Source, rewrap, unwrap
 from evenfeed.sources.stream import as_stream
 from evenfeed.torch import DataLoader
-from evenfeed.torch.samplers import kind_of
+from evenfeed.torch.arguments import WORKER_ATTRIBUTES
+from evenfeed.torch.samplers import is_plain_batch_sampler
+from evenfeed.transformers import sampling
 from evenfeed.transformers.packing import collator_for_packed_rows, is_packed
 
 # The Trainer's own arithmetic depends on these, or its filler is gone before they would act.
@@ -29,6 +35,71 @@ _NOT_OPTIONS = {
     "rank": None,
     "world_size": None,
 }
+# These need the samples' lengths, which a trainer may find only in its constructor.
+_MAY_BE_FUNCTIONS = ("batching", "balance")
+_REGROUPING = ("global_batch_size", "batching", "balance", "shuffle", "on_error")
+
+
+@dataclass
+class Request:
+    """A loader that a trainer asks for, in PyTorch's terms."""
+
+    dataset: Any
+    batch_size: int | None
+    drop_last: bool
+    sampler: Any = None
+    batch_sampler: Any = None
+    workers: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def length(self) -> int | None:
+        dataset = unwrap(self.dataset)
+        return len(dataset) if isinstance(dataset, Sized) else None
+
+    @classmethod
+    def of_loader(cls, loader: data.DataLoader[Any], args: Any) -> "Request":
+        workers = {name: getattr(loader, name) for name in WORKER_ATTRIBUTES}
+        batches: Any = loader.batch_sampler
+        if batches is None or isinstance(loader.dataset, data.IterableDataset):
+            sampler = None if isinstance(loader.dataset, data.IterableDataset) else loader.sampler
+            return cls(loader.dataset, loader.batch_size, loader.drop_last, sampler, None, workers)
+        drop_last = getattr(batches, "drop_last", args.dataloader_drop_last)
+        if is_plain_batch_sampler(batches):
+            return cls(
+                loader.dataset, batches.batch_size, drop_last, batches.sampler, None, workers
+            )
+        return cls(loader.dataset, None, drop_last, None, batches, workers)
+
+    @classmethod
+    def of_trainer(
+        cls, trainer: Any, source: Any, description: str, batch_size: int, get_sampler: Any
+    ) -> "Request":
+        """What the stock Trainer's `_get_dataloader` would build."""
+        args = trainer.args
+        dataset = unwrap(source)
+        collator = trainer.data_collator
+        without_unused = partial(
+            trainer._get_collator_with_removed_columns, description=description
+        )
+        if isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ())):
+            dataset = trainer._remove_unused_columns(dataset, description=description)
+        elif is_packed(dataset):
+            collator = collator_for_packed_rows(trainer, without_unused)
+        else:
+            collator = without_unused(collator)
+        workers = {
+            "collate_fn": collator,
+            "num_workers": args.dataloader_num_workers,
+            "pin_memory": args.dataloader_pin_memory,
+            "persistent_workers": args.dataloader_persistent_workers,
+            "prefetch_factor": args.dataloader_prefetch_factor,
+            "multiprocessing_context": getattr(args, "dataloader_multiprocessing_context", None),
+        }
+        source = rewrap(source, dataset)
+        # As in the stock Trainer, a stream keeps its own order.
+        has_sampler = get_sampler is not None and not as_stream(source, wraps_iterables=True)
+        sampler = get_sampler(dataset) if has_sampler else None
+        return cls(source, batch_size, args.dataloader_drop_last, sampler, None, workers)
 
 
 def check_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -38,97 +109,125 @@ def check_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
     return dict(options or {})
 
 
-def training_loader(trainer: Any, options: Mapping[str, Any]) -> Prepared:
+def generates(args: Any) -> bool:
+    """Whether the trainer is like TRL's GRPO, which compares the completions of one prompt.
+
+    Each of its batches is one rank's part of a generation batch. It gathers those parts and finds
+    the groups by position, so the rows must keep their order and be equally many on all ranks.
+    """
+    return hasattr(args, "steps_per_generation")
+
+
+def training_loader(
+    trainer: Any, request: Request, options: Mapping[str, Any], *, keeps_stock_order: bool
+) -> Prepared:
     args = trainer.args
-    dataset = trainer.train_dataset
-    if dataset is None:
-        raise ConfigError("Training needs a train_dataset. Pass one to the Trainer.")
-    if args.train_sampling_strategy not in ("random", "sequential"):
-        raise ConfigError(
-            f"train_sampling_strategy={args.train_sampling_strategy!r} is not supported, since it "
-            'cannot resume on other hardware. Use "random" or "sequential". To group by length, '
-            'pass loader_options={"batching": evenfeed.TokenBudget(lengths, max_tokens)}.'
-        )
-    if isinstance(dataset, IterableDataset) and args.max_steps <= 0:
+    dataset = unwrap(request.dataset)
+    if isinstance(dataset, data.IterableDataset) and args.max_steps <= 0:
         raise ConfigError(
             "An IterableDataset is read as a stream, whose steps are not known ahead even if it "
             "has a length. Set max_steps to the updates that you want."
         )
-    sizes: dict[str, Any] = {"micro_batches": args.gradient_accumulation_steps}
+    options = dict(options)
+    for name in _MAY_BE_FUNCTIONS:
+        if callable(options.get(name)):
+            options[name] = options[name](dataset)
+    for name in options.keys() & _REGROUPING if generates(args) else ():
+        raise ConfigError(
+            f"loader_options cannot have {name!r} under {type(trainer).__name__}, whose sampler "
+            "keeps the completions of each prompt together. Remove it."
+        )
+
+    own: dict[str, Any] = {}
+    own["micro_batches"] = 1 if generates(args) else args.gradient_accumulation_steps
     if not options.keys() & {"global_batch_size", "batching"}:
-        sizes["batch_size"] = trainer._train_batch_size
+        own |= _batch_size(trainer, request, own["micro_batches"])
     if "last_batch" not in options:
-        sizes["drop_last"] = args.dataloader_drop_last
-    return _build(trainer, dataset, "Training", trainer._get_train_sampler, {**sizes, **options})
+        own["last_batch"] = "drop" if request.drop_last else "short"
+
+    if request.sampler is not None:
+        length = request.length
+        sampler = request.sampler
+        if keeps_stock_order:
+            sampler = sampling.stock_order(sampler, length, trainer.accelerator)
+        batches = own["micro_batches"] * _ranks_of(trainer).world_size
+        size = (own | options).get("global_batch_size", batches * (request.batch_size or 1))
+        own |= sampling.arguments_for_training(sampler, length, size)
+    return _build(trainer, request, own | options, is_training=True)
 
 
-def evaluation_loader(trainer: Any, dataset: Any, description: str) -> Prepared:
-    if dataset is None:
-        raise ConfigError("Evaluation needs an eval_dataset. Pass one to the Trainer or evaluate.")
+def evaluation_loader(trainer: Any, request: Request) -> Prepared:
+    own = _batch_size(trainer, request, 1)
     # Padding, whose filler is then removed, gives each rank the very batches of one process.
-    last_batch = "drop" if trainer.args.dataloader_drop_last else "pad"
-    sizes = {"batch_size": trainer.args.eval_batch_size, "last_batch": last_batch}
-    return _build(trainer, dataset, description, trainer._get_eval_sampler, sizes)
+    own["last_batch"] = "drop" if request.drop_last else "pad"
+    if generates(trainer.args) and _ranks_of(trainer).world_size == 1 and not request.drop_last:
+        own["last_batch"] = "short"
+    if request.sampler is not None:
+        own |= sampling.arguments_for(request.sampler, request.length)
+    return _build(trainer, request, own, is_training=False)
+
+
+def _ranks_of(trainer: Any) -> Ranks:
+    return data_parallel_ranks(trainer.accelerator, trainer.get_tp_size())
+
+
+def _batch_size(trainer: Any, request: Request, micro_batches: int) -> dict[str, Any]:
+    if request.batch_sampler is not None:
+        return {"batch_sampler": request.batch_sampler}
+    if trainer.args.accelerator_config.split_batches and request.batch_size is not None:
+        return {"global_batch_size": request.batch_size * micro_batches}
+    return {"batch_size": request.batch_size}
 
 
 def _build(
-    trainer: Any, source: Any, description: str, get_sampler: Any, options: Mapping[str, Any]
+    trainer: Any, request: Request, options: dict[str, Any], *, is_training: bool
 ) -> Prepared:
     args = trainer.args
-    dataset = unwrap(source)
-    collator = collator_for_packed_rows(trainer) if is_packed(dataset) else trainer.data_collator
-    if trainer.get_sp_size() > 1:
+    accelerator = trainer.accelerator
+    if hasattr(trainer, "get_sp_size") and trainer.get_sp_size() > 1:
         raise ConfigError(
             "DeepSpeed's sequence parallelism regroups batches in a way that evenfeed's Trainer "
             "cannot follow. Use context parallelism, or transformers.Trainer."
         )
-    if isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ())):
-        dataset = trainer._remove_unused_columns(dataset, description=description)
-    else:
-        collator = trainer._get_collator_with_removed_columns(collator, description=description)
-    source = rewrap(source, dataset)
-    stream = as_stream(source, wraps_iterables=True)
+    stream = as_stream(request.dataset, wraps_iterables=True)
     if stream is not None:
         stream.uses_length = False
-        stream.keeps_order |= description != "Training"
+        stream.keeps_order |= generates(args) or not is_training
+        stream.is_replayed = generates(args)
 
-    ranks = data_parallel_ranks(trainer.accelerator, trainer.get_tp_size())
-    if args.accelerator_config.split_batches and "batch_size" in options:
-        options = dict(options)
-        options["global_batch_size"] = options.pop("batch_size") * options.get("micro_batches", 1)
-    arguments = {
-        "seed": args.seed if args.data_seed is None else args.data_seed,
-        "collate_fn": collator,
-        "num_workers": args.dataloader_num_workers,
-        "pin_memory": args.dataloader_pin_memory,
-        "persistent_workers": args.dataloader_persistent_workers,
-        "prefetch_factor": args.dataloader_prefetch_factor,
-        "multiprocessing_context": getattr(args, "dataloader_multiprocessing_context", None),
-        "rank": ranks.rank,
-        "world_size": ranks.world_size,
-    }
-    # As in the stock Trainer, a stream keeps its own order.
-    if stream is None:
-        arguments |= _from_sampler(get_sampler(dataset), dataset)
-    loader: DataLoader[Any] = DataLoader(stream or source, **{**arguments, **options})
+    seed = args.seed if args.data_seed is None else args.data_seed
+    arguments = {"seed": seed, **request.workers, **_ranks_of(trainer)._asdict(), **options}
+    # PyTorch takes no drop_last beside a batch sampler.
+    last_batch = arguments.pop("last_batch") if "batch_sampler" in arguments else None
+    loader: DataLoader[Any] = DataLoader(stream or request.dataset, **arguments)
+
     handle = Handle(loader)
-    handle.configure(trims_filler=True, peers_share_batches=True, strided=False, may_be_empty=False)
+    backend = handle.config.backend
+    if accelerator.device_placement and accelerator.device.type not in ("cpu", "xla"):
+        backend = backend.on_device(accelerator.device)
+    handle.configure(
+        backend=backend,
+        last_batch=last_batch or handle.config.last_batch,
+        trims_filler=not generates(args),
+        peers_share_batches=True,
+        strided=False,
+        may_be_empty=False,
+    )
     handle.note_filler_handled()
-    return Prepared(trainer.accelerator, loader)
+    return Prepared(accelerator, loader)
 
 
-def _from_sampler(sampler: Any, dataset: Any) -> dict[str, Any]:
-    if sampler is None:
-        return {}
-    kind = kind_of(sampler, len(dataset))
-    if kind is None:
+def for_constructor(dataset: Any, args: Any) -> Any:
+    """What a trainer's constructor gets for `dataset`, since TRL's check and preprocess theirs."""
+    dataset = unwrap(dataset)
+    if not (isinstance(dataset, Source | HasSource) and hasattr(args, "dataset_kwargs")):
+        return dataset
+    if not (args.dataset_kwargs or {}).get("skip_prepare_dataset"):
         raise ConfigError(
-            f"evenfeed's Trainer cannot apply a {type(sampler).__name__}. Use PyTorch's own "
-            "samplers, or torch.utils.data.Subset(dataset, indices) to select or order samples."
+            f"SFTTrainer cannot prepare a {type(dataset).__name__}. Give it samples that are "
+            "tokenised already, as those of Packed are, and set "
+            'dataset_kwargs={"skip_prepare_dataset": True}.'
         )
-    if kind == "distributed" or getattr(sampler, "generator", None) is not None:
-        # A subclass of the Trainer has brought a sampler with a seed of its own.
-        return {"sampler": sampler, "seed": None}
-    if kind in ("sequential", "random"):
-        return {"shuffle": kind == "random"}
-    return {"sampler": sampler}
+    # It takes only Hugging Face's datasets, and looks at the first sample.
+    with Loader(dataset, 1, collate_fn=list, distributed=False) as loader:
+        return sys.modules["datasets"].Dataset.from_list(loader.peek())

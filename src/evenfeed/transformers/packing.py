@@ -29,7 +29,9 @@ def is_packed(dataset: Any) -> bool:
     return any(isinstance(each, Packed) for each in held) or any(map(is_packed, parts_of(dataset)))
 
 
-def collator_for_packed_rows(trainer: Any) -> Collator:
+def collator_for_packed_rows(
+    trainer: Any, without_unused: Callable[[Collator], Collator]
+) -> Collator:
     config = getattr(trainer.model, "config", None)
     is_flash = "flash" in str(getattr(config, "_attn_implementation", ""))
     _check_model(trainer)
@@ -40,12 +42,13 @@ def collator_for_packed_rows(trainer: Any) -> Collator:
         # The rows need no padding and have their labels. It would only add a mask, or spoil those.
         collator = flattening() if is_flash else transformers.default_data_collator
     if isinstance(collator, flattening) or getattr(collator, "padding_free", False):
-        collator = partial(_collate_documents, collator)
-    return _Checked(collator, is_flash)
+        # The trainer may count `position_ids` among the unused columns.
+        return _Checked(partial(_collate_documents, collator), is_flash)
+    return without_unused(_Checked(collator, is_flash))
 
 
 def _check_model(trainer: Any) -> None:
-    if trainer.args.use_cache:
+    if getattr(trainer.args, "use_cache", False):
         warn(f"With use_cache=True the model ignores packing, {_EFFECT} Remove it.")
     config = getattr(trainer.model, "config", None)
     if isinstance(config, transformers.PretrainedConfig):

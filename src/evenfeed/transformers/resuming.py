@@ -1,32 +1,140 @@
-"""Puts a trainer's loader back where a checkpoint left it."""
+"""Saves a trainer's position in a checkpoint, and puts its loader back there."""
 
+from pathlib import Path
 from typing import Any
 
-from evenfeed.checkpoint import find_state
+from evenfeed.checkpoint import find_state, first_of, read_json, save_state, write_json
 from evenfeed.errors import StateError
 from evenfeed.handle import Handle
 from evenfeed.loader import Loader
 from evenfeed.plan.batching import FIXED
 from evenfeed.sources.mix import Mix
+from evenfeed.step import Step
+from evenfeed.transformers import loaders, stock
 
 STATE_NAME = "evenfeed_state"
+# This has what the loader's state does not say of the run. The first release did not write it.
+_SETTINGS_NAME = "evenfeed_trainer.json"
+_OF_GENERATION = ("seed", "generation_batch_size", "num_generations", "num_iterations")
 
 
-def resume(loader: Loader, folder: str, args: Any) -> None:
-    state = find_state(loader, folder, STATE_NAME)
-    if state is None:
-        raise StateError(
-            f"{folder} holds no evenfeed position, as when the stock Trainer has saved it, and "
-            "evenfeed orders samples differently. Either set ignore_data_skip=True to keep the "
-            "weights and start the interrupted epoch again, or finish this run with the stock "
-            "Trainer, which keeps its order."
-        )
-    handle = Handle(loader)
-    if handle.config.batching is None and isinstance(state, dict):
-        _require_same_size(handle, state, args)
-    if isinstance(loader.dataset, Mix) and isinstance(state, dict):
-        _require_same_epochs(loader.dataset, state)
-    loader.load_state_dict(state)
+class Checkpoint:
+    """The folder that a run goes on from."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        path = Path(folder, _SETTINGS_NAME)
+        self._settings = read_json(path) if path.exists() else {}
+        self._is_stock = not any(Path(folder).glob(f"{STATE_NAME}.*json"))
+
+    @property
+    def has_stock_order(self) -> bool:
+        """A run that began an epoch under the stock Trainer keeps that one's order for good."""
+        if self._is_stock:
+            return stock.is_within_epoch(self._folder)
+        return bool(self._settings.get("stock_order"))
+
+    def adjust(self, trainer: Any) -> None:
+        """sentence-transformers sets `dataloader_drop_last` by the number of ranks."""
+        if self._settings.get("processes", trainer.args.world_size) != trainer.args.world_size:
+            trainer.args.dataloader_drop_last = self._settings["drop_last"]
+
+    def resume(self, trainer: Any, loader: Loader) -> None:
+        if self._is_stock:
+            stock.resume(trainer, loader, self._folder)
+        elif "generation" in self._settings:
+            self._resume_generation(trainer, loader)
+        else:
+            state = find_state(loader, self._folder, STATE_NAME)
+            self._require_same_size(Handle(loader), first_of(state), trainer.args)
+            if isinstance(loader.dataset, Mix):
+                _require_same_epochs(loader.dataset, first_of(state))
+            loader.load_state_dict(state)
+
+    def _resume_generation(self, trainer: Any, loader: Loader) -> None:
+        """Its sampler repeats prompts by the micro-batches, so only the updates are comparable."""
+        saved = self._settings["generation"]
+        now = _generation_settings(trainer)
+        changes = [f"{n} was {saved[n]} and is now {now[n]}" for n in now if saved[n] != now[n]]
+        if changes:
+            raise StateError(
+                f"The checkpoint was trained on other batches: {'; '.join(changes)}. Resume with "
+                "the same, changing per_device_train_batch_size or gradient_accumulation_steps to "
+                "make up for the number of ranks."
+            )
+        epoch, update = self._settings["position"]
+        stock.go_to(loader, epoch, update * trainer.args.gradient_accumulation_steps)
+
+    def _require_same_size(self, handle: Handle, state: dict[str, Any], args: Any) -> None:
+        split = handle.split
+        if state.get("source", "").startswith("batch sampler"):
+            saved = self._settings.get("batches", split.batches)
+            if saved != split.batches:
+                raise StateError(
+                    f"The checkpoint was trained with {saved} batches an update, and these "
+                    f"settings give {split.batches}, which would upset the step count and the "
+                    "learning rate. Keep per_device_train_batch_size, and have the ranks times "
+                    f"gradient_accumulation_steps be {saved}."
+                )
+        elif handle.config.batching is None and state.get("batching", FIXED) == FIXED:
+            [size] = handle.config.step_sizes(split)
+            saved = state.get("global_batch_size")
+            if isinstance(saved, int) and saved > 0 and saved != size:
+                raise StateError(
+                    f"The checkpoint was trained with {saved} samples an update, and these "
+                    f"settings give {size}, which would upset the step count and the learning "
+                    "rate. "
+                    + _settings_that_fit(saved, split.world_size, args.per_device_train_batch_size)
+                )
+
+
+class Position:
+    """Where a loader is after each update. It may be one update ahead of the model."""
+
+    def __init__(self, loader: Loader, *, has_stock_order: bool) -> None:
+        self._loader = loader
+        self._has_stock_order = has_stock_order
+        self._first_state = loader.state_dict()
+        self._first_place = (loader.epoch, loader.index)
+        # The key is the Trainer's global step that the step completes.
+        self._last_steps: dict[int, Step] = {}
+
+    def note_fetched(self, done: int, last: Step) -> None:
+        kept = {done: self._last_steps[done]} if done in self._last_steps else {}
+        self._last_steps = {**kept, done + 1: last}
+
+    def save(self, trainer: Any, folder: str) -> None:
+        args = trainer.args
+        # A just-in-time save comes when the next update has been fetched but not applied.
+        last = self._last_steps.get(trainer.state.global_step)
+        state = self._first_state if last is None else self._loader.state_dict(after=last)
+        save_state(self._loader, state, folder, STATE_NAME, leads_node=args.should_save)
+
+        settings = {
+            "stock_order": self._has_stock_order,
+            "processes": args.world_size,
+            "drop_last": args.dataloader_drop_last,
+            "batches": Handle(self._loader).split.batches,
+        }
+        if loaders.generates(args):
+            epoch, index = self._first_place
+            if last is not None:
+                epoch, index = (last.epoch + 1, 0) if last.is_last else (last.epoch, last.index + 1)
+            settings["position"] = [epoch, index // args.gradient_accumulation_steps]
+            settings["generation"] = _generation_settings(trainer)
+        if args.should_save:
+            write_json(Path(folder, _SETTINGS_NAME), settings)
+
+
+def _generation_settings(trainer: Any) -> dict[str, Any]:
+    args = trainer.args
+    dataset = trainer.train_dataset
+    return {
+        **{name: getattr(args, name) for name in _OF_GENERATION},
+        "shuffle_dataset": getattr(args, "shuffle_dataset", None),
+        "the number of prompts": len(dataset) if hasattr(dataset, "__len__") else None,
+        "the completions of an update": trainer.get_total_train_batch_size(args),
+    }
 
 
 def _require_same_epochs(mix: Mix, state: dict[str, Any]) -> None:
@@ -35,18 +143,6 @@ def _require_same_epochs(mix: Mix, state: dict[str, Any]) -> None:
             f"The checkpoint has epochs of {state['length']} samples, by which the Trainer counts. "
             "Give the Mix that num_samples, and to train for longer raise max_steps or "
             "num_train_epochs: its sources carry on from one epoch to the next."
-        )
-
-
-def _require_same_size(handle: Handle, state: dict[str, Any], args: Any) -> None:
-    split = handle.split
-    [size] = handle.config.step_sizes(split)
-    saved = state.get("global_batch_size") if state.get("batching", FIXED) == FIXED else None
-    if isinstance(saved, int) and saved > 0 and saved != size:
-        raise StateError(
-            f"The checkpoint was trained with {saved} samples an update, and these settings give "
-            f"{size}, which would upset the step count and the learning rate. "
-            + _settings_that_fit(saved, split.world_size, args.per_device_train_batch_size)
         )
 
 

@@ -1,39 +1,39 @@
 """The Trainer's methods that evenfeed replaces."""
 
 import contextlib
-import itertools
 import os
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import transformers
+from torch.utils import data
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from evenfeed import private
+from evenfeed.accelerate.gathering import may_be_uneven
 from evenfeed.accelerate.prepared import Prepared
-from evenfeed.checkpoint import save_state
 from evenfeed.errors import ConfigError, warn
 from evenfeed.handle import Handle
-from evenfeed.sources.base import rewrap, unwrap
-from evenfeed.step import Step, record_of
-from evenfeed.transformers import loaders, weighing
-from evenfeed.transformers.resuming import STATE_NAME, resume
-
-if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
-    raise ImportError("evenfeed.transformers needs transformers 5.25 or later. Upgrade it.")
+from evenfeed.loader import Loader
+from evenfeed.private import replaced
+from evenfeed.sources.base import Wrapper, rewrap, unwrap
+from evenfeed.step import record_of
+from evenfeed.transformers import loaders, older
+from evenfeed.transformers.loaders import Request
+from evenfeed.transformers.resuming import Checkpoint, Position
+from evenfeed.transformers.updates import Update, gathering_real_rows
 
 if TYPE_CHECKING:
     _Base: Any = transformers.Trainer
 else:
     _Base = object
 
-_GETTERS = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader")
 # If the Trainer lost one of these, its replacement here would never be called.
 _OVERRIDDEN = (
+    "_get_dataloader",
+    "_inner_training_loop",
     "set_initial_training_values",
-    "_init_training_state",
     "_save_checkpoint",
     "get_batch_samples",
 )
@@ -44,58 +44,79 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     Args:
         loader_options: Further arguments for the training `DataLoader`, such as `transform`.
+            `batching` and `balance` may be functions, which get the dataset as it is trained on.
     """
+
+    train_dataset: Any
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        place = cls.__mro__.index(TrainerMixin)
-        if transformers.Trainer in cls.__mro__[:place]:
+        if transformers.Trainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
             raise ConfigError(f"TrainerMixin has no effect in {cls.__name__}. List it first.")
-        for base, name in itertools.product(cls.__mro__[place + 1 :], _GETTERS):
-            if name in vars(base) and base is not transformers.Trainer:
-                raise ConfigError(
-                    f"{base.__name__} has a {name} of its own, which TrainerMixin would silently "
-                    "replace. Use that trainer without the mixin."
-                )
 
     def __init__(
         self, *args: Any, loader_options: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
-        for name in _OVERRIDDEN:
+        for name in (*_OVERRIDDEN, *older.hooks_of_this_version()):
             private.require(transformers.Trainer, name, "transformers", "resume and weigh batches")
         self._loader_options = loaders.check_options(loader_options)
+        self._kept_loaders: dict[str, Any] = {}
+        # While a loader is being built, this is the dataset with its wrappers.
+        self._wrapped: Any = None
+        # These belong to the current call of `train`.
+        self._checkpoint: Checkpoint | None = None
         self._train_loader: Prepared | None = None
-        self._kept_loaders: dict[str, Prepared] = {}
-        # These steps have been fetched but not trained on. Each has its loss factor.
-        self._waiting: deque[tuple[Step, float]] = deque()
-        # The key is the Trainer's global step that the step completes.
-        self._last_steps: dict[int, Step] = {}
-        self._first_state: dict[str, Any] = {}
+        self._position: Position | None = None
+        self._update: Update | None = None
 
-        # Trainers such as TRL's check and preprocess their datasets, so they get the bare ones.
+        options = kwargs.get("args", args[1] if len(args) > 1 else None)
         given = {name: kwargs[name] for name in ("train_dataset", "eval_dataset") if name in kwargs}
-        super().__init__(*args, **kwargs | {name: unwrap(d) for name, d in given.items()})
+        bare = {name: loaders.for_constructor(each, options) for name, each in given.items()}
+        super().__init__(*args, **kwargs | bare)
         for name, dataset in given.items():
-            setattr(self, name, rewrap(dataset, getattr(self, name)))
+            is_stand_in = bare[name] is not unwrap(dataset)
+            setattr(self, name, dataset if is_stand_in else rewrap(dataset, getattr(self, name)))
 
     # Loaders
 
     def get_train_dataloader(self) -> Any:
-        return loaders.training_loader(self, self._loader_options)
+        if self.train_dataset is None and self._is_stock("get_train_dataloader"):
+            raise ConfigError("Training needs a train_dataset. Pass one to the Trainer.")
+        return self._own_training_loader(super().get_train_dataloader)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         key = eval_dataset if isinstance(eval_dataset, str) else ""
         own = self.eval_dataset[key] if key else self.eval_dataset
         dataset = own if key or eval_dataset is None else eval_dataset
-        if dataset is not own or not self.args.dataloader_persistent_workers:
-            return loaders.evaluation_loader(self, dataset, "Evaluation")
-        if key not in self._kept_loaders:
-            self._kept_loaders[key] = loaders.evaluation_loader(self, dataset, "Evaluation")
-        self._kept_loaders[key].set_epoch(0)
-        return self._kept_loaders[key]
+        if dataset is None and self._is_stock("get_eval_dataloader"):
+            raise ConfigError("Evaluation needs an eval_dataset. Pass one to the Trainer.")
+        is_kept = dataset is own and self.args.dataloader_persistent_workers
+        loader = self._kept_loaders.get(key) if is_kept else None
+        if loader is None:
+            given = unwrap(dataset) if isinstance(dataset, Wrapper) else eval_dataset
+            with self._building(dataset, self._evaluation_loader):
+                loader = super().get_eval_dataloader(given)
+        if is_kept and isinstance(loader, Prepared):
+            self._kept_loaders[key] = loader
+            loader.set_epoch(0)
+        return loader
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return loaders.evaluation_loader(self, test_dataset, "test")
+        with self._building(test_dataset, self._evaluation_loader):
+            return super().get_test_dataloader(unwrap(test_dataset))
+
+    def _get_dataloader(
+        self,
+        dataset: Any,
+        description: str,
+        batch_size: int,
+        sampler_fn: Any = None,
+        is_training: bool = False,
+        dataloader_key: str | None = None,
+    ) -> Prepared:
+        source = self._with_wrappers(dataset)
+        request = Request.of_trainer(self, source, description, batch_size, sampler_fn)
+        return self._training_loader(request) if is_training else self._evaluation_loader(request)
 
     def num_examples(self, dataloader: Any) -> Any:
         # A dataset's own length may be that of one rank's share. A stream has no plan.
@@ -104,33 +125,113 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 return Handle(dataloader.loader).plan().layout.samples
         return super().num_examples(dataloader)
 
+    def _is_stock(self, method: str) -> bool:
+        return getattr(super(), method).__func__ is getattr(transformers.Trainer, method)
+
+    def _own_training_loader(self, get_loader: Callable[[], Any]) -> Any:
+        dataset = self.train_dataset
+        with self._building(dataset, self._training_loader):
+            # A trainer decides what to do with its dataset by its type, which a wrapper would hide.
+            self.train_dataset = bare = unwrap(dataset)
+            try:
+                return get_loader()
+            finally:
+                is_unchanged = self.train_dataset is bare
+                self.train_dataset = (
+                    dataset if is_unchanged else rewrap(dataset, self.train_dataset)
+                )
+
+    @contextlib.contextmanager
+    def _building(self, dataset: Any, build: Callable[[Request], Prepared]) -> Iterator[None]:
+        """A loader that the trainer builds and prepares by itself becomes evenfeed's."""
+        if self._wrapped is not None:
+            yield
+            return
+
+        def prepare(stock: Callable[..., Any], *objects: Any, **options: Any) -> Any:
+            loader = objects[0] if len(objects) == 1 else None
+            if not isinstance(loader, data.DataLoader) or isinstance(loader, Loader):
+                return stock(*objects, **options)
+            request = Request.of_loader(loader, self.args)
+            request.dataset = self._with_wrappers(request.dataset)
+            return build(request)
+
+        accelerator = self.accelerator
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(replaced(self, "_wrapped", dataset))
+            for name in ("prepare", "prepare_data_loader"):
+                method = partial(prepare, getattr(accelerator, name))
+                stack.enter_context(replaced(accelerator, name, method))
+            yield
+
+    def _with_wrappers(self, dataset: Any) -> Any:
+        return dataset if isinstance(dataset, Wrapper) else rewrap(self._wrapped, dataset)
+
+    def _training_loader(self, request: Request) -> Prepared:
+        keeps = self._has_stock_order
+        return loaders.training_loader(self, request, self._loader_options, keeps_stock_order=keeps)
+
+    def _evaluation_loader(self, request: Request) -> Prepared:
+        return loaders.evaluation_loader(self, request)
+
     # Position
+
+    @property
+    def _has_stock_order(self) -> bool:
+        return self._checkpoint is not None and self._checkpoint.has_stock_order
+
+    def _inner_training_loop(self, batch_size: int | None = None, **options: Any) -> Any:
+        folder = options.get("resume_from_checkpoint")
+        checkpoint = Checkpoint(folder) if folder and not self.args.ignore_data_skip else None
+        if checkpoint is not None:
+            checkpoint.adjust(self)
+        if folder and not self.args.auto_find_batch_size:
+            # Older versions take the checkpoint's batch size, whatever the arguments say.
+            batch_size = self._train_batch_size = self.args.train_batch_size
+
+        # Set on the instance, these also wrap what a subclass has overridden.
+        changes = {
+            "_checkpoint": checkpoint,
+            "get_train_dataloader": partial(self._own_training_loader, self.get_train_dataloader),
+            "get_batch_samples": partial(self._fetch_update, self.get_batch_samples),
+            "training_step": partial(self._train_on, self.training_step),
+        }
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(older.without_skipping())
+            for name, value in changes.items():
+                stack.enter_context(replaced(self, name, value))
+            return super()._inner_training_loop(batch_size=batch_size, **options)
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *rest: Any) -> Any:
         """The first that the Trainer does with the loader that it is going to train on."""
         self._train_loader = dataloader if isinstance(dataloader, Prepared) else None
+        self._position = self._update = None
         if self._train_loader is None:
             warn(
                 f"{type(self).__name__} builds its own training loader, so evenfeed neither splits "
-                "the data nor saves the position. Return super().get_train_dataloader() instead."
+                "the data nor saves the position. Return self.accelerator.prepare(loader), with a "
+                "torch.utils.data.DataLoader, or super().get_train_dataloader()."
             )
+        else:
+            older.start_at_first_epoch(self._train_loader, self._start)
         return super().set_initial_training_values(args, dataloader, *rest)
 
-    def _init_training_state(
-        self, max_steps: int, steps: int, epochs: int, checkpoint: str | None, trial: Any
-    ) -> Any:
-        start = super()._init_training_state(max_steps, steps, epochs, checkpoint, trial)
-        loader = self._train_loader
-        if loader is None:
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+        start = super()._init_training_state(*args, **kwargs)
+        if self._train_loader is None:
             return start
-        if checkpoint is not None and not self.args.ignore_data_skip:
-            resume(loader.loader, checkpoint, self.args)
-        else:
-            loader.set_epoch(start[0])
-        self._first_state = loader.state_dict()
-        self._last_steps = {}
+        self._start(start[0])
         # The Trainer would derive these from global_step, which a stream's epochs do not follow.
-        return loader.epoch, loader.index
+        return self._train_loader.epoch, self._train_loader.index
+
+    def _start(self, epoch: int) -> None:
+        assert self._train_loader is not None
+        loader = self._train_loader.loader
+        if self._checkpoint is None:
+            loader.set_epoch(epoch)
+        else:
+            self._checkpoint.resume(self, loader)
+        self._position = Position(loader, has_stock_order=self._has_stock_order)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if self._train_loader is None:
@@ -138,50 +239,30 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return dataloader
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        # The state is written first, before the Trainer uploads or rotates checkpoints.
-        loader = self._train_loader
-        if loader is not None:
-            # A just-in-time save comes when the next update has been fetched but not applied.
-            last = self._last_steps.get(self.state.global_step)
-            state = self._first_state if last is None else loader.state_dict(after=last)
+        # The position is written first, before the Trainer uploads or rotates checkpoints.
+        if self._position is not None:
             name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
-            folder = os.path.join(self._get_output_dir(trial=trial), name)
-            save_state(loader.loader, state, folder, STATE_NAME, leads_node=self.args.should_save)
+            self._position.save(self, os.path.join(self._get_output_dir(trial=trial), name))
         super()._save_checkpoint(model, trial)
 
     # Filler
 
-    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
-        loader = self._train_loader
-        if loader is None:
-            return super().get_batch_samples(epoch_iterator, num_batches, device)
-        fetched = [(batch, loader.step) for batch in itertools.islice(epoch_iterator, num_batches)]
-        update = [step for _, step in fetched]
-        to_count = (weighing.without_labels_if_filler(*pair) for pair in fetched)
-        _, count = super().get_batch_samples(to_count, num_batches, device)
-        if count is not None and not any(record_of(step).real for step in update):
-            # If the Trainer counts this rank's tokens alone, there are none to divide by.
-            count = count.clamp(min=1)
+    def _fetch_update(self, get_samples: Any, batches: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._train_loader is None or self._position is None:
+            return get_samples(batches, *args, **kwargs)
+        update = self._update = Update(self, self._train_loader)
+        result = update.fetch(lambda watched: get_samples(watched, *args, **kwargs), batches)
+        if update.steps:
+            self._position.note_fetched(self.state.global_step, update.steps[-1])
+        return result
 
-        factor = partial(weighing.loss_factor, self, update=update, counted=count is not None)
-        self._waiting = deque((step, factor(step)) for step in update)
-        if update:
-            done = self.state.global_step
-            kept = {done: self._last_steps[done]} if done in self._last_steps else {}
-            self._last_steps = {**kept, done + 1: update[-1]}
-        return [batch for batch, _ in fetched], count
+    def _train_on(self, training_step: Any, *args: Any, **kwargs: Any) -> Any:
+        step = partial(training_step, *args, **kwargs)
+        return step() if self._update is None else self._update.train(step)
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        if self._train_loader is None or not self._waiting:
-            return super().training_step(*args, **kwargs)
-        step, factor = self._waiting.popleft()
-        self._train_loader.attend_to(step)
-        if factor == 1:
-            return super().training_step(*args, **kwargs)
-        # Setting it on the instance also wraps a compute_loss that a subclass has overridden.
-        compute_loss = self.compute_loss
-        with _replaced(self, "compute_loss", lambda *a, **k: compute_loss(*a, **k) * factor):
-            return super().training_step(*args, **kwargs)
+    def floating_point_ops(self, inputs: Any) -> Any:
+        is_filler = self._update is not None and self._update.is_at_filler
+        return 0 if is_filler else super().floating_point_ops(inputs)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(dataloader, Prepared):
@@ -193,22 +274,22 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         # Each batch's loss is then its own mean, as in one process, and is weighed by real rows.
         data_parallel = Handle(dataloader.loader).split.world_size == self.args.world_size
         across = self.args.average_tokens_across_devices and not data_parallel
-        with _replaced(self.args, "average_tokens_across_devices", across):
+        predict = partial(self._predict_on, Handle(dataloader.loader), self.prediction_step)
+        with (
+            replaced(self.args, "average_tokens_across_devices", across),
+            replaced(self, "prediction_step", predict),
+        ):
             output = super().evaluation_loop(dataloader, *args, **kwargs)
         return output._replace(num_samples=dataloader.samples_in_pass)
+
+    def _predict_on(self, handle: Handle, prediction_step: Any, *args: Any, **kwargs: Any) -> Any:
+        step = handle.last_steps[1]
+        config = handle.config
+        if step is None or not (config.trims_filler and may_be_uneven(config, record_of(step))):
+            return prediction_step(*args, **kwargs)
+        with gathering_real_rows(self, step):
+            return prediction_step(*args, **kwargs)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
     """`transformers.Trainer`, fed by evenfeed. See `TrainerMixin`."""
-
-
-@contextlib.contextmanager
-def _replaced(instance: object, name: str, value: object) -> Iterator[None]:
-    attributes = vars(instance)
-    original = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(original)

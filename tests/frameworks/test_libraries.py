@@ -1,0 +1,60 @@
+import math
+from collections import Counter
+
+import pytest
+
+from tests.frameworks import library_scenarios as scenarios
+from tests.frameworks.library_scenarios import GENERATIONS, KINDS, SAMPLES, SAVED_AT
+from tests.frameworks.test_trainer import assert_close
+from tests.support import flat
+
+GENERATING = [kind for kind in KINDS if kind.startswith(("GRPO", "RLOO"))]
+
+
+def updates_of(ranks):
+    return [flat(parts) for parts in zip(*(rank["updates"] for rank in ranks), strict=True)]
+
+
+def distinct(updates):
+    return [sorted(set(update)) for update in updates]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_trains_and_evaluates_on_two_ranks_and_resumes_on_one(two, tmp_path, kind):
+    ranks = [rank[kind] for rank in two["runs_every_trainer"]]
+    assert ranks[0]["weights"] == ranks[1]["weights"]
+    assert all(map(math.isfinite, [*ranks[0]["weights"], ranks[0]["metrics"]["eval_loss"]]))
+    resumed = scenarios.run(kind, tmp_path, accumulate=2, resume=two.folder / "libraries")
+    assert distinct(resumed["updates"]) == distinct(updates_of(ranks)[SAVED_AT:])
+    assert len(resumed["updates"]) == 3
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "KTO", "Reward"])
+def test_an_epoch_has_every_sample_once(two, kind):
+    updates = distinct(updates_of([rank[kind] for rank in two["runs_every_trainer"]]))
+    assert sorted(flat(updates[:4])) == sorted(flat(updates[4:])) == list(range(SAMPLES))
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "Reward"])
+def test_weights_token_counts_and_the_evaluation_loss_are_those_of_one_process(two, tmp_path, kind):
+    alone = scenarios.run(kind, tmp_path, rows=4)
+    runs = [two["runs_every_trainer"][0][kind], two["accumulates_a_partial_update"][0].get(kind)]
+    for result in filter(None, runs):
+        assert_close(result, {name: alone[name] for name in ("weights", "losses", "tokens")})
+        assert_close(result["metrics"], {"eval_loss": alone["metrics"]["eval_loss"]})
+        assert all(map(math.isfinite, result["metrics"].values()))
+
+
+@pytest.mark.parametrize("kind", GENERATING)
+def test_the_completions_of_a_prompt_stay_together(two, kind):
+    updates = updates_of([rank[kind] for rank in two["runs_every_trainer"]])
+    for update in updates:
+        assert update == [id for id in update[::GENERATIONS] for _ in range(GENERATIONS)]
+    assert set(Counter(flat(updates[:6])).values()) == {GENERATIONS}
+
+
+@pytest.mark.parametrize("kind", ["GRPO", "Sentence", "Sentence, no duplicates"])
+def test_a_checkpoint_made_without_the_mixin_resumes_with_its_samples(tmp_path, kind):
+    stock = scenarios.run(kind, tmp_path, rows=4, mix_in=lambda trainer: trainer)
+    resumed = scenarios.run(kind, tmp_path / "resumed", rows=4, resume=tmp_path)
+    assert resumed["updates"] == stock["updates"][SAVED_AT:]
