@@ -88,12 +88,12 @@ $(OLDEST)/ready: pyproject.toml
 	touch $@
 
 # The oldest JAX and transformers need a newer NumPy and PyTorch than the oldest.
-# Later versions of trl that fit these need a GPU, and those of the other two a newer transformers.
+# Later versions of trl that fit these need a GPU. The other limits spare pip a search of hours.
 $(OLDEST_FRAMEWORKS)/ready: pyproject.toml
 	$(PYTHON) -m venv --clear $(OLDEST_FRAMEWORKS)
 	$(OLDEST_FRAMEWORKS)/bin/python $(INSTALL) $(call oldest,accelerate|transformers|lightning|jax) \
 		$(TEST_TOOLS) flax optax orbax-checkpoint scikit-image torchdata \
-		"datasets<5" "sentence-transformers<6" "trl<1.15" \
+		"datasets<5" "etils<1.15" "sentence-transformers<6" "trl<1.15" \
 		--editable ".[datasets,examples,naflex,vision]"
 	touch $@
 

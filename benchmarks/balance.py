@@ -106,4 +106,6 @@ def main() -> None:
     print()
     print_header("Ranks", "Micro-batches", "Milliseconds for a step of 4,096 rows")
     for ranks, micro_batches in ((8, 1), (8, 8), (256, 1), (1024, 2)):
-        print_row(str(ranks), str(micro_batches), f"{milliseconds_a_step(ranks, micro_batches):.1f}")
+        print_row(
+            str(ranks), str(micro_batches), f"{milliseconds_a_step(ranks, micro_batches):.1f}"
+        )

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from evenfeed.accelerate import prepare
 from evenfeed.torch import DataLoader
 from examples import robot_policy
 from tests import streams
-from tests.distributed.launch import shared_folder
+from tests.distributed.launch import error_of, shared_folder
 from tests.support import Calls, flat, lists
 
 
@@ -49,11 +50,14 @@ def gathers_exactly():
         "micro": DataLoader(range(22), 2, micro_batches=2),
         "presplit": DataLoader(Presplit(share), 4),
         "stream": DataLoader(Stream(streams.Stateful(22)), 4),
+        "balanced": DataLoader(range(22), 4, balance=[id**2 % 7 for id in range(22)]),
+        "balanced list": DataLoader(range(22), 4, sampler=list(range(22)), balance=range(22)),
     }.items():
         results[name] = gathered(accelerator, prepare(accelerator, loader))
 
     texts, losses = [], []
-    for batch in prepare(accelerator, DataLoader(range(22), 8)):
+    loaders = [DataLoader(range(22), 8, balance=costs) for costs in (None, range(22))]
+    for batch in itertools.chain(*(prepare(accelerator, loader) for loader in loaders)):
         names, numbers = accelerator.gather_for_metrics(
             (list(map(str, batch.tolist())), batch.numpy())
         )
@@ -62,6 +66,12 @@ def gathers_exactly():
             "loss"
         ].tolist()
     return results | {"texts": texts, "losses": losses}
+
+
+def finds_ranks_with_other_costs():
+    loader = DataLoader(range(4), global_batch_size=4, balance=[1, 2, 3, dist.get_rank()])
+    dist.barrier()
+    return error_of(lambda: list(loader))
 
 
 def syncs_at_the_end():

@@ -3,6 +3,8 @@
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from evenfeed.torch import DataLoader
 from tests.distributed.launch import error_of
@@ -46,3 +48,33 @@ def refuses_doubtful_meshes():
     ]
     dist.barrier()
     return errors
+
+
+def losses_of_training(mesh=None):
+    """Two epochs whose last step is partial. On a mesh, the model is split along both axes."""
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 4)]
+    model = torch.nn.Sequential(*layers)
+    rows = torch.randn(21, 4)
+    if mesh is not None and "tp" in mesh.mesh_dim_names:
+        parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    if mesh is not None:
+        fully_shard(model, mesh=mesh["dp"])
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    loader = DataLoader(rows, global_batch_size=8, shuffle=True, seed=0, mesh=mesh)
+
+    shares = []
+    for batch, step in loader.steps(2):
+        share = ((model(batch) - batch).square().mean(1) * step.weights).sum()
+        (share * step.loss_scale).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        shares.append(share.item())
+    losses = torch.tensor(shares)
+    if mesh is not None:
+        dist.all_reduce(losses, group=mesh["dp"].get_group())
+    return losses.tolist()
+
+
+def trains_a_sharded_model():
+    return [losses_of_training(mesh) for mesh in (mesh_of("dp", shape=(4,)), mesh_of("dp", "tp"))]

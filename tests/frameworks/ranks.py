@@ -22,6 +22,7 @@ def scenarios(world_size):
             trainer.resumes_on_more_ranks,
             accelerate.shares_batches_among_model_parallel_peers,
             mesh.splits_along_the_data_axes,
+            mesh.trains_a_sharded_model,
             mesh.refuses_doubtful_meshes,
         ]
 
@@ -33,12 +34,14 @@ def scenarios(world_size):
     from tests.frameworks import lightning_scenarios as lightning
     from tests.frameworks import packing_scenarios as packing
     from tests.frameworks import sampler_scenarios as sampler
+    from tests.frameworks import sampling_scenarios as sampling
     from tests.frameworks import stock_scenarios as stock
     from tests.frameworks import stream_scenarios as stream
 
     return [
         accelerate.passes_through_prepare,
         accelerate.gathers_exactly,
+        accelerate.finds_ranks_with_other_costs,
         accelerate.syncs_at_the_end,
         accelerate.resumes_from_every_checkpoint,
         accelerate.trains_for_another_world_size,
@@ -76,6 +79,9 @@ def scenarios(world_size):
         trainer.runs_sft,
         trainer.saves_halfway,
         trainer.stock_trainer_takes_a_loader,
+        sampling.trains_by_every_strategy,
+        sampling.saves_with_and_without_evenfeed,
+        sampling.trains_with_its_own_methods,
         library.runs_every_trainer,
         library.accumulates_a_partial_update,
         packing.trains_on_a_packed_mixture,

@@ -1,6 +1,5 @@
 """What each rank does with streams, shares and torch.distributed.checkpoint."""
 
-import copy
 import random
 import warnings
 
@@ -132,7 +131,7 @@ def saves_a_stream_for_other_ranks():
     # Programs that were written for one key a rank go on working.
     by_rank = {f"loader{dist.get_rank()}": loader}
     dcp.save(by_rank, checkpoint_id=shared_folder() / "stream by rank")
-    expected = next(iter(copy.copy(loader.loader))).tolist()
+    expected = loader.peek().tolist()
     resumed = {f"loader{dist.get_rank()}": resumable_stream(transform=number)}
     dcp.load(resumed, checkpoint_id=shared_folder() / "stream by rank")
     return seen, next(iter(*resumed.values())).tolist() == expected

@@ -19,12 +19,12 @@ def test_a_loader_that_splits_stays_whole_through_accelerator_prepare(two):
 @pytest.mark.parametrize("launch", ["two", "three"])
 def test_gather_for_metrics_is_exact_and_in_order(launch, two, three):
     for result in {"two": two, "three": three}[launch]["gathers_exactly"]:
-        for name in ("short", "pad", "uneven"):
+        for name in ("short", "pad", "uneven", "balanced", "balanced list"):
             assert result[name] == list(range(22))
         for name in ("micro", "presplit", "stream"):
             assert sorted(result[name]) == list(range(22))
-        assert result["texts"] == [f"{x} {x}" for x in range(22)]
-        assert result["losses"] == [1] * 22
+        assert result["texts"] == [f"{x} {x}" for x in range(22)] * 2
+        assert result["losses"] == [1] * 44
 
 
 def test_accumulate_syncs_at_the_end_of_an_epoch(two):
@@ -167,3 +167,8 @@ def test_accelerates_private_interface_is_as_evenfeed_expects():
     assert not accelerator.gradient_state.in_dataloader
     private.replace_gather_for_metrics(accelerator, lambda *arguments: arguments)
     assert accelerator.gather_for_metrics(1) == (accelerator, 1)
+
+
+def test_ranks_with_other_costs_are_refused(two):
+    for error in two["finds_ranks_with_other_costs"]:
+        assert "disagree on the costs in balance" in error

@@ -55,6 +55,6 @@ def test_the_completions_of_a_prompt_stay_together(two, kind):
 
 @pytest.mark.parametrize("kind", ["GRPO", "Sentence", "Sentence, no duplicates"])
 def test_a_checkpoint_made_without_the_mixin_resumes_with_its_samples(tmp_path, kind):
-    stock = scenarios.run(kind, tmp_path, rows=4, mix_in=lambda trainer: trainer)
-    resumed = scenarios.run(kind, tmp_path / "resumed", rows=4, resume=tmp_path)
+    stock = scenarios.run(kind, tmp_path, rows=6, mix_in=lambda trainer: trainer)
+    resumed = scenarios.run(kind, tmp_path / "resumed", rows=6, resume=tmp_path)
     assert resumed["updates"] == stock["updates"][SAVED_AT:]

@@ -1,6 +1,7 @@
 import pytest
 
 from evenfeed import Loader
+from tests.frameworks.mesh_scenarios import losses_of_training
 from tests.support import Calls, draws, lists
 
 
@@ -31,3 +32,11 @@ def test_doubtful_meshes_and_peers_that_disagree_are_refused(four):
         assert "'axis 0' splits the data or the model" in unnamed
         assert "'ep' splits the data or the model" in unknown
         assert "contradicts the mesh's" in contradicted
+
+
+def test_fsdp2_and_tensor_parallelism_give_the_losses_of_one_process(four):
+    expected = losses_of_training()
+    assert len(expected) == 6
+    for sharded, also_tensor_parallel in four["trains_a_sharded_model"]:
+        assert sharded == pytest.approx(expected, abs=1e-6)
+        assert also_tensor_parallel == pytest.approx(expected, abs=1e-6)

@@ -6,10 +6,11 @@ import transformers
 from transformers.modeling_flash_attention_utils import _is_packed_sequence
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling as TrlCollator
 
-from evenfeed import EvenfeedWarning, Mix, Packed, StateError
+from evenfeed import ConfigError, EvenfeedWarning, Mix, Packed, StateError
 from evenfeed.torch import DataLoader
-from evenfeed.transformers import Trainer
+from evenfeed.transformers import Trainer, TrainerMixin
 from tests.frameworks.packing_scenarios import packed_mixture
+from tests.frameworks.test_trainer import assert_close
 from tests.frameworks.trainer_scenarios import arguments, language_model, outcome, text, tokenizer
 
 DOCUMENTS = [text(id) for id in range(20)]
@@ -137,3 +138,22 @@ def test_a_packed_mixture_of_files_trains_as_in_one_process_and_resumes_there(tw
         assert len(alone["losses"]) == 8
         for key, value in result.items():
             assert alone[key] == pytest.approx(value, abs=2e-5), key
+
+
+def test_sft_takes_packed_rows_that_it_need_not_prepare(tmp_path):
+    import trl
+
+    def train(kind, **options):
+        rows = Packed(DOCUMENTS, 16)
+        if kind is Trainer:
+            return outcome(Trainer(language_model(), arguments(tmp_path), train_dataset=rows))
+        args = arguments(tmp_path, trl.SFTConfig, bf16=False, max_length=None, **options)
+        return outcome(
+            kind(language_model(), args, train_dataset=rows, processing_class=tokenizer())
+        )
+
+    sft = type("SFT", (TrainerMixin, trl.SFTTrainer), {})
+    with pytest.raises(ConfigError, match="skip_prepare_dataset"):
+        train(sft)
+    result = train(sft, padding_free=True, dataset_kwargs={"skip_prepare_dataset": True})
+    assert_close(result, train(Trainer))

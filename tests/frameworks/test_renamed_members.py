@@ -12,6 +12,7 @@ from torch.utils.data._utils import worker
 from evenfeed import ConfigError, EvenfeedError, Loader, Stream
 from evenfeed.torch import DataLoader, frameworks
 from evenfeed.transformers import Trainer
+from evenfeed.transformers.older import hooks_of_this_version
 from tests import streams
 
 
@@ -58,7 +59,7 @@ def test_lightning(monkeypatch, name):
         len(Fabric(accelerator="cpu").setup_dataloaders(DataLoader(range(8), 2)))
 
 
-@pytest.mark.parametrize("name", ["_init_training_state", "_save_checkpoint"])
+@pytest.mark.parametrize("name", ["_get_dataloader", "_save_checkpoint", *hooks_of_this_version()])
 def test_the_trainer(monkeypatch, name):
     monkeypatch.delattr(transformers.Trainer, name)
     with pytest.raises(ConfigError, match=f"transformers has no {name}"):

@@ -5,10 +5,17 @@ import pytest
 import torch
 import transformers
 
-from evenfeed import ConfigError, EvenfeedWarning, Loader, StateError
+from evenfeed import ConfigError, EvenfeedWarning, Loader
 from evenfeed.transformers import Trainer, TrainerMixin
 from tests.frameworks import trainer_scenarios as scenarios
-from tests.frameworks.trainer_scenarios import Regression, arguments, outcome, point
+from tests.frameworks.trainer_scenarios import (
+    HAS_STRATEGIES,
+    Regression,
+    arguments,
+    outcome,
+    point,
+    with_sampler,
+)
 from tests.streams import Stateful
 from tests.support import Calls, flat
 
@@ -106,12 +113,10 @@ def test_the_stock_trainer_leaves_an_evenfeed_loader_whole(two):
     assert (steps, sorted(flat(seen))) == ((8, 8), list(range(64)))
 
 
-def test_a_stock_checkpoint_gets_a_choice(tmp_path):
+def test_a_stock_checkpoint_can_start_its_epoch_again(tmp_path):
     saving = {"save_strategy": "steps", "save_steps": 1}
     regression(tmp_path / "stock", transformers.Trainer, **saving).train()
     stock = str(tmp_path / "stock/checkpoint-4")
-    with pytest.raises(StateError, match=r"ignore_data_skip=True.*stock Trainer"):
-        regression(tmp_path).train(stock)
     restarted = regression(tmp_path, ignore_data_skip=True, **saving)
     expected = outcome(restarted, resume_from_checkpoint=stock)
     assert len(set(restarted.model.trained_on)) == 8
@@ -143,7 +148,11 @@ def order(seed, epochs=2):
     [
         ({"seed": 5}, order(5)),
         ({"seed": 5, "data_seed": 6, "dataloader_num_workers": 2}, order(6)),
-        ({"train_sampling_strategy": "sequential", "dataloader_drop_last": True}, [*range(8)] * 2),
+        pytest.param(
+            {"train_sampling_strategy": "sequential", "dataloader_drop_last": True},
+            [*range(8)] * 2,
+            marks=pytest.mark.skipif(not HAS_STRATEGIES, reason="needs a later transformers"),
+        ),
         (
             {"loader_options": {"shuffle": False, "transform": lambda s, _: s | {"x": -s["x"]}}},
             [-x for x in range(10)] * 2,
@@ -174,11 +183,7 @@ def test_persistent_evaluation_workers_are_kept(tmp_path):
     assert first["eval_a_loss"] == second["eval_a_loss"] != second["eval_b_loss"]
 
 
-def with_sampler(make):
-    return type("Sampled", (Trainer,), {"_get_train_sampler": lambda _, dataset: make(dataset)})
-
-
-def test_an_overridden_sampler_is_honoured_or_refused(tmp_path):
+def test_an_overridden_sampler_is_honoured(tmp_path):
     trainer = regression(tmp_path, with_sampler(torch.utils.data.SequentialSampler))
     trainer.train()
     assert trainer.model.trained_on == [*range(10)] * 2
@@ -186,13 +191,12 @@ def test_an_overridden_sampler_is_honoured_or_refused(tmp_path):
     trainer = regression(tmp_path, weighted)
     trainer.train()
     assert trainer.model.trained_on == [9] * 6
-    with pytest.raises(ConfigError, match="SubsetRandomSampler"):
-        regression(tmp_path, with_sampler(torch.utils.data.SubsetRandomSampler)).train()
+    trainer = regression(tmp_path, with_sampler(lambda _: [3, 1, 4, 1, 5]))
+    trainer.train()
+    assert trainer.model.trained_on == [3, 1, 4, 1, 5] * 2
 
 
 def test_what_cannot_be_honoured_is_refused(tmp_path):
-    with pytest.raises(ConfigError, match="group_by_length"):
-        regression(tmp_path, train_sampling_strategy="group_by_length").train()
     with pytest.raises(ConfigError, match="per_device_train_batch_size instead"):
         regression(tmp_path, loader_options={"batch_size": 2})
     with pytest.raises(ConfigError, match="Set max_steps"):
@@ -206,7 +210,7 @@ def test_what_cannot_be_honoured_is_refused(tmp_path):
         return torch.utils.data.DataLoader([{"x": 0.0, "labels": 0.0}])
 
     own = type("Own", (transformers.Trainer,), {"get_train_dataloader": own_loader})
-    with pytest.raises(ConfigError, match="Own has a get_train_dataloader"):
-        type("Mixed", (TrainerMixin, own), {})
+    with pytest.warns(EvenfeedWarning, match="builds its own training loader"):
+        regression(tmp_path, type("Mixed", (TrainerMixin, own), {})).train()
     with pytest.warns(EvenfeedWarning, match="builds its own training loader"):
         regression(tmp_path, type("Over", (Trainer,), {"get_train_dataloader": own_loader})).train()

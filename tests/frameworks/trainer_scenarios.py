@@ -14,6 +14,7 @@ from tests.distributed.launch import error_of, shared_folder
 from tests.support import Calls
 
 VOCABULARY = 128
+HAS_STRATEGIES = hasattr(transformers.TrainingArguments, "train_sampling_strategy")
 
 
 class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
@@ -128,9 +129,14 @@ def resumes_from_every_trainer_checkpoint():
     return [[run(stream, at) for at in (None, *range(1, 7))] for stream in (False, True)]
 
 
+def with_sampler(make, kind=Trainer):
+    return type("Sampled", (kind,), {"_get_train_sampler": lambda _, dataset: make(dataset)})
+
+
 def with_filler(folder, world_size, accumulate=2, kind=Trainer):
     """17 samples in updates of 8: the last has one sample, so most of its batches are filler."""
-    options = {**sized(8, world_size, accumulate), "train_sampling_strategy": "sequential"}
+    options = sized(8, world_size, accumulate)
+    kind = with_sampler(torch.utils.data.SequentialSampler, kind)
     plain = kind(Regression(), arguments(folder, **options), train_dataset=Calls(19, point))
     language = language_trainer(folder, Calls(17, text), kind=kind, **options)
     return {"mean": outcome(plain), "tokens": outcome(language)}

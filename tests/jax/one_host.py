@@ -54,6 +54,12 @@ def check_a_stream_is_sharded_compiles_once_and_resumes():
     assert sorted(flat(batch["id"][batch["mask"]].tolist() for batch in seen)) == [*range(37)]
 
 
+def check_costs_are_balanced_among_the_devices():
+    costs = np.arange(32, dtype=np.float32)
+    [batch] = DataLoader(costs, 32, balance=costs)
+    assert [float(shard.data.sum()) for shard in batch.addressable_shards] == [62] * 8
+
+
 def check_jit_and_pmap_layouts_hold_the_same_rows():
     options = {"global_batch_size": 128, "shuffle": True}
     for_jit, for_pmap = (DataLoader(data(256), layout=x, **options) for x in ("jit", "pmap"))

@@ -23,6 +23,7 @@ def resumes():
 if __name__ == "__main__":
     warnings.simplefilter("error", EvenfeedWarning)
     warnings.filterwarnings("ignore", "Before datasets 5.1")
+    warnings.filterwarnings("ignore", "Some readers of the stream")
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     run_scenarios([runs, resumes])
     dist.destroy_process_group()

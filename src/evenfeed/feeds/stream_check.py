@@ -85,7 +85,7 @@ class StreamCheck:
     def note_short_update(self, workers: int) -> None:
         """For one that is not the epoch's last. Each worker's last batch may well be short."""
         self._short_updates += 1
-        if self._short_updates == workers:
+        if self._short_updates > workers:
             self._warn_once(
                 "Some readers of the stream have run out before the others, so updates are below "
                 "the global batch size until the epoch ends. No sample is lost. To keep updates "

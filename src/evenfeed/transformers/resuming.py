@@ -13,7 +13,7 @@ from evenfeed.step import Step
 from evenfeed.transformers import loaders, stock
 
 STATE_NAME = "evenfeed_state"
-# This has what the loader's state does not say of the run. The first release did not write it.
+# A run that needs more than the loader's state to go on has this file too.
 _SETTINGS_NAME = "evenfeed_trainer.json"
 _OF_GENERATION = ("seed", "generation_batch_size", "num_generations", "num_iterations")
 
@@ -25,22 +25,23 @@ class Checkpoint:
         self._folder = folder
         path = Path(folder, _SETTINGS_NAME)
         self._settings = read_json(path) if path.exists() else {}
-        self._is_stock = not any(Path(folder).glob(f"{STATE_NAME}.*json"))
+        self._states = sorted(Path(folder).glob(f"{STATE_NAME}.*json"))
 
     @property
     def has_stock_order(self) -> bool:
         """A run that began an epoch under the stock Trainer keeps that one's order for good."""
-        if self._is_stock:
+        if not self._states:
             return stock.is_within_epoch(self._folder)
         return bool(self._settings.get("stock_order"))
 
     def adjust(self, trainer: Any) -> None:
         """sentence-transformers sets `dataloader_drop_last` by the number of ranks."""
-        if self._settings.get("processes", trainer.args.world_size) != trainer.args.world_size:
-            trainer.args.dataloader_drop_last = self._settings["drop_last"]
+        packages = {kind.__module__.partition(".")[0] for kind in type(trainer.args).__mro__}
+        if "sentence_transformers" in packages and self._states:
+            trainer.args.dataloader_drop_last = read_json(self._states[0])["last_batch"] == "drop"
 
     def resume(self, trainer: Any, loader: Loader) -> None:
-        if self._is_stock:
+        if not self._states:
             stock.resume(trainer, loader, self._folder)
         elif "generation" in self._settings:
             self._resume_generation(trainer, loader)
@@ -67,8 +68,8 @@ class Checkpoint:
 
     def _require_same_size(self, handle: Handle, state: dict[str, Any], args: Any) -> None:
         split = handle.split
-        if state.get("source", "").startswith("batch sampler"):
-            saved = self._settings.get("batches", split.batches)
+        if "batches" in self._settings:
+            saved = self._settings["batches"]
             if saved != split.batches:
                 raise StateError(
                     f"The checkpoint was trained with {saved} batches an update, and these "
@@ -110,19 +111,16 @@ class Position:
         state = self._first_state if last is None else self._loader.state_dict(after=last)
         save_state(self._loader, state, folder, STATE_NAME, leads_node=args.should_save)
 
-        settings = {
-            "stock_order": self._has_stock_order,
-            "processes": args.world_size,
-            "drop_last": args.dataloader_drop_last,
-            "batches": Handle(self._loader).split.batches,
-        }
+        settings: dict[str, Any] = {"stock_order": True} if self._has_stock_order else {}
+        if state["source"].startswith("batch sampler"):
+            settings["batches"] = Handle(self._loader).split.batches
         if loaders.generates(args):
             epoch, index = self._first_place
             if last is not None:
                 epoch, index = (last.epoch + 1, 0) if last.is_last else (last.epoch, last.index + 1)
             settings["position"] = [epoch, index // args.gradient_accumulation_steps]
             settings["generation"] = _generation_settings(trainer)
-        if args.should_save:
+        if settings and args.should_save:
             write_json(Path(folder, _SETTINGS_NAME), settings)
 
 

@@ -1,0 +1,121 @@
+"""Sampling strategies, a trainer's own methods, and checkpoints of the stock Trainer."""
+
+import pytest
+import torch
+import transformers
+from accelerate import Accelerator
+
+from evenfeed import ConfigError, EvenfeedWarning, StateError
+from evenfeed.transformers import Trainer
+from tests.frameworks import sampling_scenarios as scenarios
+from tests.frameworks.sampling_scenarios import CAN_REBALANCE, SAMPLES, STRATEGIES, on_points
+from tests.frameworks.test_trainer import assert_close, regression
+from tests.frameworks.trainer_scenarios import (
+    Regression,
+    arguments,
+    outcome,
+    point,
+    text,
+    with_sampler,
+)
+from tests.support import Calls, flat
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_a_strategy_trains_as_in_one_process_and_resumes_there(two, tmp_path, name):
+    result = two["trains_by_every_strategy"][0][name]
+    whole = scenarios.by_strategy(name, tmp_path, 1)
+    resumed = scenarios.by_strategy(name, tmp_path, 1, two.folder / "strategies")
+    assert sorted(flat(whole["batches"])) == sorted([*range(SAMPLES)] * 2)
+    assert whole["tokens"] == 2 * sum(len(text(id)["input_ids"]) for id in range(SAMPLES))
+    for other in (result, resumed):
+        assert_close(other, {key: whole[key] for key in ("weights", "losses", "tokens")})
+
+
+def padding_of(two, name):
+    batches = flat(rank[name]["batches"] for rank in two["trains_by_every_strategy"])
+    lengths = [[len(text(id)["input_ids"]) for id in batch] for batch in batches]
+    return sum(max(batch) * len(batch) - sum(batch) for batch in lengths)
+
+
+def test_grouping_by_length_saves_padding(two):
+    assert padding_of(two, "group_by_length") < padding_of(two, "balance") / 2
+
+
+@pytest.mark.skipif(not CAN_REBALANCE, reason="needs a later transformers")
+def test_batch_rebalance_gives_the_batches_of_its_own_sampler(two):
+    lengths = [len(text(id)["input_ids"]) for id in range(SAMPLES)]
+    for rank, result in enumerate(two["trains_by_every_strategy"]):
+        own = transformers.trainer_pt_utils.BatchRebalanceSampler(lengths, 8, 2, 2, rank=rank)
+        assert result["batch_rebalance"]["batches"][:10] == list(own)
+
+
+def test_a_trainers_own_loader_batches_and_step_are_honoured(two, tmp_path):
+    doubled = [point(id) | {"labels": 2 * point(id)["labels"]} for id in range(18, -1, -1)]
+    in_order = with_sampler(torch.utils.data.SequentialSampler, transformers.Trainer)
+    args = arguments(tmp_path, per_device_train_batch_size=8)
+    expected = outcome(in_order(Regression(), args, train_dataset=doubled))
+    assert_close(scenarios.own_methods(tmp_path, 1), expected)
+    assert_close(two["trains_with_its_own_methods"][0], expected)
+
+
+def test_batches_arrive_on_the_trainers_device(tmp_path, monkeypatch):
+    trainer = regression(tmp_path)
+    monkeypatch.setattr(Accelerator, "device", torch.device("meta"))
+    for loader in trainer.get_train_dataloader(), trainer.get_eval_dataloader(Calls(3, point)):
+        assert next(iter(loader))["x"].is_meta
+
+
+def seen_by_update(ranks):
+    updates = ([rank["seen"][i : i + 2] for i in range(0, 18, 2)] for rank in ranks)
+    return [sorted(flat(parts)) for parts in zip(*updates, strict=True)]
+
+
+def test_a_stream_resumes_on_another_world_size(two, tmp_path):
+    before = seen_by_update([rank["stream"] for rank in two["saves_with_and_without_evenfeed"]])
+    saved = two.folder / "points/ours/checkpoint-2"
+    seen = on_points("stream", tmp_path, 1, resume=saved, dataloader_num_workers=1)["seen"]
+    assert sorted(flat(before[:2]) + seen[:16]) == list(range(24))
+    assert len(seen) == 28
+
+
+@pytest.mark.parametrize(
+    ("kind", "step", "left"), [("indexed", 2, 14), ("indexed", 7, 8), ("stream", 2, 16)]
+)
+def test_a_stock_checkpoint_of_two_ranks_goes_on_with_its_samples(two, tmp_path, kind, step, left):
+    ranks = [rank[f"stock {kind}"] for rank in two["saves_with_and_without_evenfeed"]]
+    updates = seen_by_update(ranks)
+    resumed = on_points(kind, tmp_path, 1, resume=two.folder / f"points/{kind}/checkpoint-{step}")
+    seen = resumed["seen"]
+    assert sorted(seen[:4]) == updates[step]
+    if step == 2:
+        assert sorted(flat(updates[:2]) + seen[:left]) == list(range(8 + left))
+
+    # A checkpoint from the rest of that epoch keeps its order.
+    again = on_points(kind, tmp_path / "again", 1, resume=tmp_path / f"checkpoint-{step + 1}")
+    assert (again["seen"], again["weights"]) == (seen[4:], resumed["weights"])
+
+
+def test_a_stock_stream_with_workers_goes_on_with_its_samples(tmp_path):
+    options = {"dataloader_num_workers": 2, "max_steps": 6}
+    stock = on_points("stream", tmp_path, 1, transformers.Trainer, **options)["seen"]
+    resumed = on_points("stream", tmp_path / "on", 1, resume=tmp_path / "checkpoint-3", **options)
+    assert resumed["seen"] == stock[12:]
+
+
+def test_a_stock_checkpoint_whose_order_is_lost_says_so(tmp_path):
+    def weighted(dataset):
+        return torch.utils.data.WeightedRandomSampler([1] * 10, 10)
+
+    saving = {"save_strategy": "steps", "save_steps": 1}
+    regression(tmp_path, with_sampler(weighted, transformers.Trainer), **saving).train()
+    with pytest.warns(EvenfeedWarning, match="did not save the order of epoch 0"):
+        regression(tmp_path / "on", with_sampler(weighted)).train(str(tmp_path / "checkpoint-1"))
+    regression(tmp_path / "on", with_sampler(weighted)).train(str(tmp_path / "checkpoint-3"))
+    with pytest.raises(StateError, match=r"another number of samples.*ignore_data_skip=True"):
+        regression(tmp_path, per_device_train_batch_size=2).train(str(tmp_path / "checkpoint-1"))
+
+
+def test_evaluation_needs_a_dataset(tmp_path):
+    with pytest.raises(ConfigError, match="needs an eval_dataset"):
+        Trainer(Regression(), arguments(tmp_path)).get_eval_dataloader()
