@@ -96,4 +96,5 @@ def scenarios(world_size):
 
 def main():
     warnings.simplefilter("error", EvenfeedWarning)
+    warnings.filterwarnings("ignore", "Before datasets 5.1")
     run_scenarios(scenarios(int(os.environ["WORLD_SIZE"])))

@@ -1,5 +1,6 @@
 import re
 
+import datasets
 import pytest
 
 from examples import with_accelerate, with_lightning, with_trainer
@@ -16,6 +17,7 @@ def test_the_accelerate_example_resumes_to_the_same_score(tmp_path, capsys):
     assert capsys.readouterr().out.endswith(f"Resumed at epoch 1, batch 40\n{whole}")
 
 
+@pytest.mark.skipif(datasets.__version__ < "5.1", reason="it replays a stream after .map")
 def test_the_trainer_example_resumes_without_replay(tmp_path, capsys):
     for part in (language_model(dropout=0.1), tokenizer()):
         part.save_pretrained(tmp_path / "model")

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from evenfeed import Loader
 from tests.frameworks.mesh_scenarios import losses_of_training
@@ -34,6 +35,7 @@ def test_doubtful_meshes_and_peers_that_disagree_are_refused(four):
         assert "contradicts the mesh's" in contradicted
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="no FSDP2 on the CPU")
 def test_fsdp2_and_tensor_parallelism_give_the_losses_of_one_process(four):
     expected = losses_of_training()
     assert len(expected) == 6

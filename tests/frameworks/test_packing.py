@@ -76,8 +76,9 @@ def test_the_trainer_warns_of_what_defeats_the_packing(tmp_path):
         train(masking)
     with pytest.warns(EvenfeedWarning, match="not given the rows' position_ids"):
         train(lambda rows: transformers.DataCollatorWithFlattening()(rows))
-    with pytest.warns(EvenfeedWarning, match="use_cache=True"):
-        train(use_cache=True)
+    if hasattr(transformers.TrainingArguments, "use_cache"):
+        with pytest.warns(EvenfeedWarning, match="use_cache=True"):
+            train(use_cache=True)
 
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 128}
     hybrid = transformers.Lfm2ForCausalLM(transformers.Lfm2Config(**sizes, layer_types=["conv"]))

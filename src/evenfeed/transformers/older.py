@@ -33,19 +33,24 @@ def without_skipping() -> contextlib.AbstractContextManager[None]:
     return replaced(transformers.trainer, "skip_first_batches", skip_first_batches)
 
 
-def start_at_first_epoch(loader: Prepared, start: Callable[[int], None]) -> None:
-    """Calls `start` when the trainer first sets the epoch, unless it has a hook for that.
+def start_without_hook(loader: Prepared, start: Callable[[int], None], *, resumes: bool) -> None:
+    """Calls `start` with the trainer's first epoch, unless the trainer has a hook for that.
 
     Such a trainer takes any resumed stream to be in epoch 0, so its later epochs are shifted too.
     """
     if hasattr(transformers.Trainer, "_init_training_state"):
         return
+    if resumes:
+        # With a checkpoint that does not fit, the trainer may count that it has no epoch left.
+        start(0)
     shift: int | None = None
 
     def set_epoch(epoch: int) -> None:
         nonlocal shift
         if shift is None:
-            start(epoch)
+            # `include_tokens_per_second` reads the loader before the training does.
+            if not resumes or loader.step is not None:
+                start(epoch)
             shift = loader.epoch - epoch
         loader.loader.set_epoch(epoch + shift)
 

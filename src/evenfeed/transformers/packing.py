@@ -52,6 +52,9 @@ def _check_model(trainer: Any) -> None:
         warn(f"With use_cache=True the model ignores packing, {_EFFECT} Remove it.")
     config = getattr(trainer.model, "config", None)
     if isinstance(config, transformers.PretrainedConfig):
+        if not hasattr(trainer.args, "use_cache"):
+            # Later versions of the Trainer do this themselves.
+            config.get_text_config().use_cache = False
         layers = set(getattr(config.get_text_config(), "layer_types", None) or ())
         if layers - _ATTENTION_LAYERS or getattr(trainer.model, "_is_stateful", False):
             warn(
@@ -74,7 +77,7 @@ def _collate_documents(collator: Collator, rows: list[Any]) -> Any:
         starts = np.flatnonzero(np.asarray(row.get("position_ids", ())) == 0)[1:]
         keys = [key for key in ("input_ids", "labels") if key in row]
         parts = zip(*(np.split(np.asarray(row[key]), starts) for key in keys), strict=True)
-        documents += [dict(zip(keys, part, strict=True)) for part in parts]
+        documents += [dict(zip(keys, map(np.ndarray.tolist, part), strict=True)) for part in parts]
     return collator(documents)
 
 

@@ -213,7 +213,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 "torch.utils.data.DataLoader, or super().get_train_dataloader()."
             )
         else:
-            older.start_at_first_epoch(self._train_loader, self._start)
+            resumes = self._checkpoint is not None
+            older.start_without_hook(self._train_loader, self._start, resumes=resumes)
         return super().set_initial_training_values(args, dataloader, *rest)
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
