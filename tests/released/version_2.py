@@ -9,7 +9,9 @@ import json
 
 from torch.utils.data import DistributedSampler, SubsetRandomSampler
 
+from evenfeed import Loader, Stream
 from evenfeed.torch import DataLoader
+from tests import streams
 from tests.fetch.test_epochs import Reshuffled
 from tests.released.golden import FOLDER
 from tests.support import Calls, draws, lists, take
@@ -27,12 +29,24 @@ LOADERS = {
     "sampler's state": lambda: DataLoader(DATASET, 2, sampler=samplers.KeepsItsPlace(9)),
     "earlier epochs": lambda: DataLoader(Reshuffled(9), 2),
     "iterable": lambda: DataLoader(RewindsWithState(), 3),
+    "stream": lambda: stream(2),
+    "replayed stream": lambda: stream(2, streams.Plain),
+    "dealt stream": lambda: stream(2),
 }
+
+
+def stream(workers, kind=streams.Stateful):
+    rows = Stream(kind(48), shuffle_buffer=8)
+    return Loader(rows, 4, shuffle=True, num_workers=workers, worker_type="thread")
 
 
 def save(name):
     loader = LOADERS[name]()
     list(loader)
+    if name == "dealt stream":
+        earlier = stream(3)
+        take(earlier, 2)
+        loader.load_state_dict(earlier.state_dict())
     batches = iter(loader)
     take(batches, 2)
     return {"state": loader.state_dict(), "rest": lists(batches) + lists(loader)}
