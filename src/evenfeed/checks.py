@@ -45,7 +45,7 @@ def costs(name: str, values: Any) -> Array:
     is_listed = isinstance(values, Iterable) and not hasattr(values, "__array__")
     try:
         array = np.array(list(values) if is_listed else np.asarray(values))
-    except ValueError:
+    except (TypeError, ValueError):
         array = np.array(None)
     if array.ndim != 1 or array.dtype.kind not in "iuf" or isinstance(values, Mapping):
         raise ConfigError(

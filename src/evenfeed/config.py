@@ -139,6 +139,10 @@ class Config:
         return self.num_workers != 0 and self.worker_type == "thread"
 
     @property
+    def has_torch_workers(self) -> bool:
+        return self.num_workers != 0 and not self.uses_threads and self.backend.sets_worker_info
+
+    @property
     def most_workers(self) -> int:
         return cores_of_rank() if self.num_workers == "auto" else self.num_workers
 

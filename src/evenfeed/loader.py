@@ -198,6 +198,7 @@ class Loader:
 
         A stream needs that list on another world size. `resize=True` accepts another global batch.
         """
+        self._prepare_for(state)
         feed = self._current_feed()
         if isinstance(state, list | tuple) and state and not isinstance(feed, StreamFeed):
             is_by_process = len(state) == process_ranks().world_size
@@ -257,6 +258,9 @@ class Loader:
 
     def _follow_caller(self) -> None:
         """Take up what the caller has changed behind the loader's back, such as a sampler."""
+
+    def _prepare_for(self, state: SavedState) -> None:
+        """Take up a way of reading the dataset that this state needs."""
 
     def _current_feed(self) -> Feed:
         self._follow_caller()

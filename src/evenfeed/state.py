@@ -146,7 +146,11 @@ def unseal(
         harmless = set(_NO_REASON_IF_FREE) & set(free)
         raise _does_not_fit([name for name in differing if name not in harmless], fields, mine)
     if _field(state, "checksum", str) != checksum:
-        raise _damaged("its checksum does not match, so a value has changed since it was saved")
+        how = "its checksum does not match, so a value has changed since it was saved"
+        if "rank" in mine:
+            how += " (torch.distributed.checkpoint does that if it is given a stream's state_dict()"
+            how += " in place of the loader)"
+        raise _damaged(how)
     return fields
 
 

@@ -7,27 +7,42 @@ import inspect
 import sys
 from typing import Any
 
-from evenfeed.distributed.group import cpu_group
-from evenfeed.distributed.ranks import group_ranks
+from evenfeed.distributed.exchange import Exchange
+from evenfeed.distributed.ranks import Ranks, group_ranks
+from evenfeed.errors import warn
 
 _SAVER = "torch.distributed.checkpoint.state_dict_saver"
+_SECONDS_TO_WAIT = 300
 
 
-def gather_if_saving(state: Any) -> list[Any] | None:
-    """Every process's `state`, if the caller is that library's `save`, which all of them run."""
+class JointSaves:
+    """It uses the group's store and no collective, since some processes may not save the loader."""
+
+    def __init__(self, *description: object) -> None:
+        self._exchange = Exchange("states", *description)
+        self._count = 0
+
+    def gather(self, state: Any, ranks: Ranks) -> list[Any] | None:
+        """Every rank's `state`, if the caller is that library's `save`, which all of them run."""
+        if ranks.world_size == 1 or not _is_in_joint_save():
+            return None
+        self._count += 1
+        self._exchange.offer(str(self._count), state, ranks.rank)
+        states = self._exchange.take(str(self._count), range(ranks.world_size), _SECONDS_TO_WAIT)
+        if states is None:
+            warn(
+                "Not every rank gave this stream's loader to torch.distributed.checkpoint, so the "
+                "checkpoint cannot resume its epoch. Save the loader on all ranks."
+            )
+        return states
+
+
+def _is_in_joint_save() -> bool:
     everyone = group_ranks()
-    if everyone is None or not _is_in_joint_save(everyone.world_size):
-        return None
-    states = [None] * everyone.world_size
-    sys.modules["torch.distributed"].all_gather_object(states, state, cpu_group())
-    return states
-
-
-def _is_in_joint_save(processes: int) -> bool:
     frame = inspect.currentframe() if _SAVER in sys.modules else None
-    while frame is not None:
+    while frame is not None and everyone is not None:
         if frame.f_globals.get("__name__") == _SAVER and "process_group" in frame.f_locals:
             size = sys.modules["torch.distributed"].get_world_size(frame.f_locals["process_group"])
-            return size == processes and not frame.f_locals.get("no_dist")
+            return size == everyone.world_size and not frame.f_locals.get("no_dist")
         frame = frame.f_back
     return False

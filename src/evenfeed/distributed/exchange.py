@@ -25,7 +25,8 @@ class Exchange:
         self._prefix: str | None = None
         self._offered: dict[str, Any] = {}
 
-    def offer(self, name: str, value: Any) -> None:
+    def offer(self, name: str, value: Any, sender: int | None = None) -> None:
+        """Others take it by the number of the `sender`, which by default is this process."""
         ranks = group_ranks()
         store = group_store()
         if ranks is None or store is None or self._offered.get(name) == value:
@@ -34,9 +35,10 @@ class Exchange:
             _exchanges_made[self._name] += 1
             self._prefix = f"{self._name}/{_exchanges_made[self._name]}"
         self._offered[name] = value
+        sender = ranks.rank if sender is None else sender
         # The store raises RuntimeError once its host has finished.
         with contextlib.suppress(RuntimeError):
-            store.offer(f"{self._prefix}/{name}/{ranks.rank}", json.dumps(value))
+            store.offer(f"{self._prefix}/{name}/{sender}", json.dumps(value))
 
     def take(self, name: str, processes: Iterable[int], seconds: float) -> list[Any] | None:
         """What these processes have offered. None if there is no group, or one has not in time."""

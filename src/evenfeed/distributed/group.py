@@ -64,14 +64,8 @@ class TorchGroup:
         dist = torch.distributed
         table = torch.zeros(ranks.world_size, len(counts), dtype=torch.int64, device="cpu")
         table[ranks.rank] = torch.tensor(counts, device="cpu")
+        if dist.group.WORLD not in _cpu_groups:
+            _cpu_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
         # Model-parallel processes report the same row, so a sum would count it twice.
-        dist.all_reduce(table, dist.ReduceOp.MAX, cpu_group())
+        dist.all_reduce(table, dist.ReduceOp.MAX, _cpu_groups[dist.group.WORLD])
         return list(table.tolist())
-
-
-def cpu_group() -> Any:
-    """All processes must call this together the first time."""
-    dist = sys.modules["torch.distributed"]
-    if dist.group.WORLD not in _cpu_groups:
-        _cpu_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
-    return _cpu_groups[dist.group.WORLD]

@@ -45,6 +45,8 @@ class RoundRobin:
         self._ahead: deque[Made] = deque()
         self._error: EvenfeedError | None = None
         self._check = check
+        # These shards had nothing after their last batch, or no batch at all.
+        self._ended: set[int] = set()
         # These are the shards that have not ended, each with its next job, in the order of turns.
         self._turns: deque[tuple[int, tuple[int, int]]] = deque()
         cursors = self._cursors()
@@ -76,6 +78,8 @@ class RoundRobin:
         for _, info in taken:
             cursors[info.shard] = info.after
             turn = (info.shard + 1) % len(cursors)
+        for shard in self._ended - {info.shard for _, info in list(self._ahead)[len(taken) :]}:
+            cursors[shard] = cursors[shard]._replace(state=self.final_states[shard], ended=True)
         return StreamPosition(epoch, step + 1, update + 1, turn, tuple(cursors))
 
     def advance(self, count: int, position: StreamPosition) -> None:
@@ -99,6 +103,7 @@ class RoundRobin:
             return
         if isinstance(made.info, ShardEnd):
             self.final_states[shard] = made.info.state
+            self._ended.add(shard)
             return
         self._ahead.append(made)
         if made.info.after.ended:

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, NoReturn
 
 from evenfeed.arrays import Ids, ceil_div
 from evenfeed.config import Config
-from evenfeed.distributed.checkpointing import gather_if_saving
+from evenfeed.distributed.checkpointing import JointSaves
 from evenfeed.distributed.consistency import PassFacts, Place
+from evenfeed.distributed.ranks import ALONE, Ranks
 from evenfeed.engine.base import Made
 from evenfeed.engine.progress import Stage
-from evenfeed.errors import ConfigError, StateError, WorkerError, warn
+from evenfeed.errors import ConfigError, StateError, warn
 from evenfeed.feeds import stream_loading, stream_state
 from evenfeed.feeds.base import EpochEnded, Feed
 from evenfeed.feeds.round_robin import RoundRobin, ShardEngines, open_engines
@@ -59,7 +60,7 @@ class StreamFeed(Feed):
             )
         config.refuse_balance("a Stream does not know its samples ahead")
         self._source = opener_of(stream)
-        self._source.recognise_workers(config.num_workers, are_threads=config.uses_threads)
+        self._source.recognise_workers(are_threads=config.uses_threads)
         self._source.check_workers(config.num_workers, are_threads=config.uses_threads)
         super().__init__(config.split_among(None) if self._source.is_presplit else config)
         self.meter.costs.workers = config.num_workers
@@ -70,8 +71,8 @@ class StreamFeed(Feed):
         self._pass_start = self._known[0]
         self._update: _Update | None = None
         self._filler_sample: list[Any] = []
-        self._check = StreamCheck()
-        self._alike = self._source.alike(self.ranks)
+        self._check = StreamCheck(self._source.alike(self.ranks))
+        self._joint_saves = JointSaves(config.description)
         # These are the states in which a bare dataset's copies ended their last epoch.
         self._carried: tuple[Cursor, ...] = ()
         self._running: ShardEngines | None = None
@@ -115,7 +116,7 @@ class StreamFeed(Feed):
                 "jax.distributed.initialize, with a mesh of all hosts), or pass distributed=False."
             )
         self._source.check_ranks(self.ranks)
-        self._alike = self._source.alike(self.ranks)
+        self._check.alike = self._source.alike(self.ranks)
         self._pass_start = self._stream_position()
         self._announce()
         self._consistency.check(self.ranks)
@@ -170,17 +171,24 @@ class StreamFeed(Feed):
 
         samples = sum(info.real + len(info.skipped) for _, info in taken)
         counts = [samples, found >= needed, is_lazy or found >= parts + needed]
-        sizes, have_this, have_next = self._count_together(counts, is_alone=not together)
+        ranks = self.ranks if together else ALONE
+        sizes, have_this, have_next = self._check.exchange(self.config.backend.group, ranks, counts)
         enough = all if drops else any
-        if not enough(have_this) and (together or self.ranks.world_size == 1):
+        if together and drops and not enough(have_next):
+            self._check_for_dropped_updates(turns)
+        if not enough(have_this) and ranks == self.ranks:
             if drops and any(cursor.parts is not None for cursor in position.cursors):
                 # The old ranks had an update left between them, and some new one has no share.
                 self._end_epoch(turns)
                 raise EpochEnded
             raise stream_state.ran_dry(position, drops)
         after = turns.position_after(taken, ends_epoch=not enough(have_next))
-        if together and not self._source.is_bare:
-            self._check_evenness(turns, sum(sizes), is_last=not enough(have_next))
+        is_short = sum(sizes) < self.config.step_sizes(self.split)[0] and enough(have_next)
+        if together and is_short and not self._source.is_bare:
+            self._check.note_short_update(max(self.config.most_workers, 1))
+        if together and not all(sizes) and not self._source.splits_ranks:
+            # Reading may move the dataset's own generators, which must stay alike on all ranks.
+            self._find_filler_sample()
 
         made = [self._with_batch(each) for each in taken or [Made(None, None)]]
         while len(made) < parts:
@@ -238,47 +246,28 @@ class StreamFeed(Feed):
             return ()
         return tuple(Cursor(state=state) for state in states)
 
-    def _count_together(self, counts: list[int], *, is_alone: bool) -> list[tuple[int, ...]]:
-        """Each of the counts, for every rank. The ranks also compare what they have read."""
-        own = counts + self._check.summary(self._alike)
-        table = [own] if is_alone else self._gather(own)
-        self._check.compare([row[len(counts) :] for row in table])
-        return list(zip(*table, strict=True))[: len(counts)]
-
-    def _check_evenness(self, turns: RoundRobin, size: int, *, is_last: bool) -> None:
-        config = self.config
-        workers = max(config.most_workers, 1)
-        if not is_last and size < config.step_sizes(self.split)[0]:
-            self._check.note_short_update(workers)
-        elif is_last and config.last_batch == "drop" and self.ranks.world_size > 1:
-            # Even equal shares may differ by a batch for each worker.
-            too_many = 3 * config.micro_batches + workers
-            if turns.look(0, too_many)[1] == too_many:
-                self._check.note_dropped_updates()
-
-    def _gather(self, counts: list[int]) -> list[list[int]]:
-        if self.ranks.world_size == 1:
-            return [counts]
-        try:
-            return self.config.backend.group.gather(self.ranks, counts)
-        except RuntimeError as error:
-            raise WorkerError(
-                f"Rank {self.ranks.rank} lost the other ranks of a Stream: {error}. Either one has "
-                "failed, or it is not iterating: every rank must take every batch."
-            ) from error
+    def _check_for_dropped_updates(self, turns: RoundRobin) -> None:
+        # Even equal shares may differ by a batch for each worker.
+        too_many = 3 * self.config.micro_batches + max(self.config.most_workers, 1)
+        if self.ranks.world_size > 1 and turns.look(0, too_many)[1] == too_many:
+            self._check.note_dropped_updates()
 
     def _with_batch(self, made: Made) -> Made:
         """Filler takes the place of a batch that is missing, or whose samples all failed."""
         if made.info is not None and made.info.real:
             return made
+        sample = self._find_filler_sample()
+        batch, ids = self._ensure_running().own.make_filler(sample, self.position.epoch)
+        return Made(batch, ShardBatch(ids, 0, made.info.skipped if made.info else {}))
+
+    def _find_filler_sample(self) -> Any:
         running = self._ensure_running()
         if not self._filler_sample:
             if not self.config.num_workers:
                 # The dataset cannot be open twice. Its reader opens it again where it was.
                 running.shards[0].engine.close()
             self._filler_sample.append(running.own.find_filler_sample())
-        batch, ids = running.own.make_filler(self._filler_sample[0], self.position.epoch)
-        return Made(batch, ShardBatch(ids, 0, made.info.skipped if made.info else {}))
+        return self._filler_sample[0]
 
     def _deliver(self, update: _Update, batch: Any, info: ShardBatch) -> tuple[Any, Step]:
         config = self.config
@@ -339,8 +328,9 @@ class StreamFeed(Feed):
         if self._source.is_bare:
             position = self._bare_position(position)
         owner = {**self._identity(), "rank": self.ranks.rank}
-        state = stream_state.write(owner, position, self._notes() | self._source.notes())
-        states = gather_if_saving(state) if self.ranks.world_size > 1 else None
+        notes = self._notes() | stream_loading.notes_of(self.config, self._source)
+        state = stream_state.write(owner, position, notes)
+        states = self._joint_saves.gather(state, self.ranks)
         return state if states is None else stream_state.write_for_all(owner, states)
 
     def _bare_position(self, position: StreamPosition) -> StreamPosition:
@@ -360,9 +350,8 @@ class StreamFeed(Feed):
 
     def load(self, state: object, *, resize: bool) -> tuple[int, int]:
         owner = {**self._identity(), "rank": self.ranks.rank}
-        any_seed = self.config.choose_seed is not None
         fields, position, notes = stream_loading.load(
-            state, owner, self._source, resize=resize, any_seed=any_seed
+            state, owner, self._source, self.config, resize=resize
         )
         self.seeds.check(notes)
         if not self._is_another_processes(notes):
@@ -377,11 +366,9 @@ class StreamFeed(Feed):
         position = stream_state.without_faulty_states(position, self._source.dataset)
         if self._source.is_bare and position.step and not self._source.state_is_exact:
             warn("This dataset's state forgets its shuffle buffer, so those samples are lost.")
-        if position.step or "splits" not in notes:
-            self._source.go_on_as(notes)
-            self._source.check_workers(
-                self.config.most_workers, are_threads=self.config.uses_threads
-            )
+        old_ranks = Ranks(fields["rank"], fields["world_size"])
+        self._source.go_on_as(notes, old_ranks, is_within_epoch=position.step > 0)
+        self._source.check_workers(self.config.most_workers, are_threads=self.config.uses_threads)
         self._check.begin_epoch()
         self._carried = ()
         self.close()

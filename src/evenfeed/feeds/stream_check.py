@@ -1,7 +1,10 @@
 """Finds streams that lose samples: readers that differ, replays that differ, and uneven shares."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from typing import NamedTuple
 
+from evenfeed.distributed.group import Group
+from evenfeed.distributed.ranks import Ranks
 from evenfeed.errors import ConfigError, WorkerError, warn
 from evenfeed.fetch.stream_fetcher import Report
 from evenfeed.fetch.stream_reader import Reading
@@ -12,10 +15,20 @@ _EFFECT = "Each keeps only a part of what it reads, so samples would be lost and
 _IF_ONLY_AUGMENTED = "If only its augmentation differs, pass compare=False to Stream."
 
 
+class _Summary(NamedTuple):
+    """What one rank tells the others. `place` and `checksum` are those of all its workers."""
+
+    shards: int
+    place: int
+    checksum: int
+    workers_differ: int
+
+
 class StreamCheck:
     """Knows what each of a rank's workers has read in the current epoch."""
 
-    def __init__(self) -> None:
+    def __init__(self, alike: Alike) -> None:
+        self.alike = alike
         self._first_samples: dict[int, int] = {}
         self._readings: dict[int, Reading] = {}
         self._replay_differs = False
@@ -44,32 +57,45 @@ class StreamCheck:
         self._replay_differs |= report.replay_differs
         return None
 
-    def summary(self, alike: Alike) -> list[int]:
-        """What the ranks exchange."""
-        readings = sorted(self._readings.items()) if alike.ranks else []
-        places = derive_key(ascii([(worker, each.place) for worker, each in readings]))
-        checksums = derive_key(*(each.checksum for _, each in readings))
-        distinct = set(self._readings.values())
-        workers_differ = alike.workers and len(distinct) > len({r.place for r in distinct})
-        # The counts are exchanged as signed integers.
-        return [alike.shards >> 1, places >> 1, checksums >> 1, workers_differ]
+    def exchange(self, group: Group, ranks: Ranks, counts: list[int]) -> list[tuple[int, ...]]:
+        """Each of the counts, for every rank. With them, the ranks compare what they have read."""
+        table = [[*counts, *self._summary()]]
+        if ranks.world_size > 1:
+            try:
+                table = group.gather(ranks, table[0])
+            except RuntimeError as error:
+                raise WorkerError(
+                    f"Rank {ranks.rank} lost the other ranks of a Stream: {error}. Either one has "
+                    "failed, or it is not iterating: every rank must take every batch."
+                ) from error
+        self._compare([_Summary(*row[len(counts) :]) for row in table])
+        return list(zip(*table, strict=True))[: len(counts)]
 
-    def compare(self, summaries: Sequence[Sequence[int]]) -> None:
+    def _summary(self) -> _Summary:
+        workers_differ = self.alike.workers and _differ(self._readings.values())
+        readings = sorted(self._readings.items()) if self.alike.ranks else []
+        places = ascii([(worker, each.place) for worker, each in readings])
+        checksums = ascii([each.checksum for _, each in readings])
+        # The counts are exchanged as signed integers.
+        keys = (self.alike.shards, derive_key(places), derive_key(checksums))
+        shards, place, checksum = (key >> 1 for key in keys)
+        return _Summary(shards, place, checksum, workers_differ)
+
+    def _compare(self, summaries: list[_Summary]) -> None:
         """Every rank has all summaries, so all raise together."""
-        shards, places, checksums, workers_differ = zip(*summaries, strict=True)
-        if len(set(shards)) > 1:
+        if len({each.shards for each in summaries}) > 1:
             raise ConfigError(
                 f"The ranks' streams have other shards, or other seeds. {_EFFECT} Give all the "
                 "same list of shards in the same order, and pass a seed to interleave_datasets. "
                 "If each rank has been given its own share, as by .shard(), pass presplit=True."
             )
-        if any(workers_differ):
+        if any(each.workers_differ for each in summaries):
             raise ConfigError(
                 f"The workers read different samples from the stream. {_EFFECT} If it shuffles "
                 "itself, seed that, or use the loader's shuffle=True. If it splits itself among "
                 f"workers, pass splits_workers=True. {_IF_ONLY_AUGMENTED}"
             )
-        if len(set(zip(places, checksums, strict=True))) > len(set(places)):
+        if _differ(Reading(each.place, each.checksum) for each in summaries):
             raise ConfigError(
                 f"The ranks read different samples from the stream. {_EFFECT} If it shuffles "
                 "itself, seed that alike everywhere, or use the loader's shuffle=True. If it "
@@ -104,3 +130,9 @@ class StreamCheck:
         if message not in self._warnings:
             self._warnings.add(message)
             warn(message)
+
+
+def _differ(readings: Iterable[Reading]) -> bool:
+    """Whether two readers that have come equally far have read different samples."""
+    checksums: dict[int, int] = {}
+    return any(checksums.setdefault(place, checksum) != checksum for place, checksum in readings)

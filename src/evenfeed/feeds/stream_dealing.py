@@ -1,4 +1,14 @@
-"""Deals what is left of a stream's epoch to other ranks and workers than those that began it."""
+"""Deals what is left of a stream's epoch to other ranks and workers than those that began it.
+
+Say that two origins, A and B, are dealt to three readers. Each gets two thirds of an origin:
+
+    reader 0    A, where index % 3 is 0 or 1
+    reader 1    A, where it is 2; and B, where it is 0
+    reader 2    B, where it is 1 or 2
+
+At the next resume, reader 0 may be at index 90 of A, and reader 1 at 95. Their claims are merged:
+reader 0's from 90 to 95, and all of A from 95 on. That is then dealt like any other origin.
+"""
 
 import itertools
 import math

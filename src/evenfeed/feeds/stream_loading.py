@@ -1,21 +1,23 @@
 """Finds a rank's place in a stream from the states that the old ranks saved."""
 
 from evenfeed.arrays import ceil_div
+from evenfeed.config import Config
 from evenfeed.distributed.ranks import Ranks, process_ranks
 from evenfeed.errors import StateError
 from evenfeed.feeds import stream_dealing, stream_state
 from evenfeed.feeds.stream_state import HARDWARE, SIZES, Saved, StreamPosition
 from evenfeed.fetch.stream_parts import Origin, Part
+from evenfeed.sources import hugging_face
 from evenfeed.sources.stream_opener import StreamOpener
-from evenfeed.state import State
+from evenfeed.state import Notes, State, read_notes
 
 
 def load(
-    state: object, owner: State, source: StreamOpener, *, resize: bool, any_seed: bool
+    state: object, owner: State, source: StreamOpener, config: Config, *, resize: bool
 ) -> Saved:
     """`state` is one rank's or a list of all. The result is as if `owner` had saved it."""
     states = stream_state.states_in(state)
-    free = {"seed"} if any_seed else set()
+    free = set() if config.choose_seed is None else {"seed"}
     if source.is_bare:
         own = states[process_ranks().rank % len(states)]
         saved = stream_state.read(own, owner, free, resize=resize)
@@ -24,6 +26,9 @@ def load(
         return saved
 
     free |= {"rank", *HARDWARE, *(SIZES if resize else ())}
+    if "splits" in read_notes(states[0]):
+        # One process may have read the stream whole, and in the same way.
+        free |= {"source"}
     # Model-parallel processes have saved the same state several times.
     every = [stream_state.read(each, owner, free, resize=resize) for each in states]
     by_rank = {saved.fields["rank"]: saved for saved in every}
@@ -35,10 +40,24 @@ def load(
 
     source.require_same_data(saved.notes)
     is_unchanged = all(saved.fields[name] == owner[name] for name in (*HARDWARE, SIZES[0]))
+    is_unchanged &= saved.fields["source"] == owner["source"]
+    if "splits" in saved.notes:
+        is_unchanged &= saved.notes.get("lone_worker") == notes_of(config, source).get(
+            "lone_worker"
+        )
     if is_unchanged and rank in by_rank:
         return saved
     stays = source.stays_with_rank(Ranks(rank, int(owner["world_size"])))
     return saved._replace(position=_deal_anew(by_rank, owner, stays_with_rank=stays))
+
+
+def notes_of(config: Config, source: StreamOpener) -> Notes:
+    """What a state must say of the stream, for other readers to go on from it."""
+    is_lone_worker = config.has_torch_workers and config.num_workers == 1
+    # Hugging Face's streams draw other numbers in one of PyTorch's workers than outside it.
+    if is_lone_worker and hugging_face.is_hugging_face(source.dataset):
+        return source.notes() | {"lone_worker": True}
+    return source.notes()
 
 
 def _require_same_moment(every: list[Saved]) -> None:
@@ -83,6 +102,7 @@ def _parts_left(saved: Saved) -> list[Part]:
     block_batches = ceil_div(fields["shuffle_buffer"], rows) or 1
     parts: list[Part] = []
     for worker, cursor in enumerate(saved.position.cursors):
-        origin = Origin(fields["rank"], fields["world_size"], worker, fields["num_workers"], rows)
+        place = fields["rank"], fields["world_size"], worker, fields["num_workers"]
+        origin = Origin(*place, rows, "lone_worker" in saved.notes)
         parts += stream_dealing.parts_left(origin, cursor, block_batches)
     return parts

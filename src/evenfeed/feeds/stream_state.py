@@ -73,6 +73,11 @@ def states_in(state: object) -> list[Any]:
     return [inner for each in states for inner in read_notes(each).get("ranks", [each])]
 
 
+def is_of_split_stream(state: object) -> bool:
+    first = states_in(state)[0]
+    return isinstance(first, Mapping) and str(first.get("source")).split(" | ")[0] == "stream"
+
+
 def read(state: object, owner: State, free: set[str], *, resize: bool) -> Saved:
     """It must be whole, and equal to `owner` in the fields that are not `free`."""
     if isinstance(state, Mapping) and state.get("step") == 0:

@@ -31,6 +31,7 @@ class Backend:
     """
 
     group: Group = TorchGroup()
+    sets_worker_info = False  # This says whether `get_worker_info()` works in its processes.
     sets_up_workers = False  # This says whether `init_worker` does anything.
 
     # Collation

@@ -11,31 +11,48 @@ import numpy as np
 from evenfeed import tree
 from evenfeed.plan.seeds import derive_key, digest
 
-_SCALARS = {str, bytes, int, float, bool}
-# Of a larger array, only about this many values are looked at.
-_MOST_VALUES = 256
+_NUMBERS = {int, float, bool}
+# Of a longer text or list, only about this many items are looked at, so that it stays quick.
+_MOST_CHARACTERS = 256
+_MOST_ITEMS = 16
 # Later versions of marshal's format depend on which objects are shared.
 _MARSHAL_VERSION = 2
 
 
 def add_to_checksum(checksum: int, value: Any, depth: int = 8) -> int:
-    """A running CRC-32. It is quick enough for every sample of a stream."""
-    kind = type(value)
-    if kind in _SCALARS or (kind is list and set(map(type, value)) <= _SCALARS):
-        return zlib.crc32(marshal.dumps(value, _MARSHAL_VERSION), checksum)
-    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        return zlib.crc32(_some_of(value.reshape(-1), _MOST_VALUES).tobytes(), checksum)
+    """A running CRC-32 of some of each part. It is quick enough for every sample of a stream."""
+    plain = _plain(value)
+    if plain is not None:
+        return zlib.crc32(marshal.dumps(plain, _MARSHAL_VERSION), checksum)
     if depth and isinstance(value, Mapping):
         parts = [value[key] for key in sorted(value, key=str)]
+    elif depth and isinstance(value, list | tuple):
+        parts = list(_some_of(value, _MOST_ITEMS))
     elif depth and (children := tree.children(value)) is not None:
         parts = list(children.values())
-    elif _is_dense_tensor(value):
-        parts = [_some_of(value.reshape(-1), _MOST_VALUES).tolist()]
     else:
-        parts = [kind.__name__]
+        parts = [type(value).__name__]
     for part in parts:
         checksum = add_to_checksum(checksum, part, max(depth - 1, 0))
     return checksum
+
+
+def _plain(value: Any) -> Any:
+    """A few of Python's own values that stand for this one, or None if it has other parts."""
+    kind = type(value)
+    if kind in _NUMBERS:
+        return value
+    if kind in (str, bytes):
+        return len(value), _some_of(value, _MOST_CHARACTERS)
+    if kind is list:
+        some = _some_of(value, _MOST_ITEMS)
+        return (len(value), some) if set(map(type, some)) <= _NUMBERS else None
+    is_array = isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject
+    if not (is_array or _is_dense_tensor(value)):
+        return None
+    most = _MOST_ITEMS if value.ndim == 1 else 3
+    some = value[tuple(slice(None, None, size // most + 1) for size in value.shape)]
+    return tuple(value.shape), some.tobytes() if is_array else some.tolist()
 
 
 def describe_value(value: Any, depth: int = 8) -> str:

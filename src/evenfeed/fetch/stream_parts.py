@@ -25,6 +25,7 @@ class Origin(NamedTuple):
     worker: int
     workers: int
     rows: int
+    is_torch_worker: bool = False
 
 
 class Claim(NamedTuple):
@@ -94,7 +95,7 @@ class _OpenPart:
 class PartsReader:
     """Makes one worker's batches from its parts. A cursor's `block` counts those batches.
 
-    The open parts move through their origins at the same pace. The workers that share an origin
+    Parts that are open together move through their origins at the same pace. The workers that share an origin
     then stay close together, and the samples mix as they did before.
     """
 
@@ -109,9 +110,7 @@ class PartsReader:
         self._new_reader = new_reader
         self._waiting: list[Part] = list(cursor.parts or ())
         self._open: list[_OpenPart] = []
-        # An iterable keeps its place in itself, so parts that are open together need copies.
-        has_copies = len(self._waiting) > 1 and shard.source.can_be_copied()
-        self._most_open = _MOST_OPEN if has_copies else 1
+        self._most_open = _MOST_OPEN if shard.source.opens_many_at_once else 1
 
     def batch(self, number: int, progress: Progress) -> tuple[list[Any], Ids, Cursor]:
         """The samples, their ids and the place after them. Past the end there are none."""
@@ -147,11 +146,10 @@ class PartsReader:
         return taken
 
     def _open_part(self, part: Part) -> _OpenPart:
-        rank, world_size, worker, workers, rows = part.origin
-        is_only_part = self._most_open == 1
+        rank, world_size, worker, workers, rows, is_torch_worker = part.origin
         shard = replace(
             self._shard,
-            source=self._shard.source.for_part(self._shard.ranks, is_only_part=is_only_part),
+            source=self._shard.source.for_part(self._shard.ranks, as_worker=is_torch_worker),
             ranks=Ranks(rank, world_size),
             workers=Ranks(worker, workers),
             rows=rows,

@@ -9,6 +9,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -56,9 +57,12 @@ class StreamSource(Protocol):
     @property
     def needs_worker_info(self) -> bool: ...
 
-    def can_be_copied(self) -> bool: ...
+    @property
+    def opens_many_at_once(self) -> bool: ...
 
-    def for_part(self, ranks: Ranks, *, is_only_part: bool) -> "StreamSource":
+    def ranks_draw_alike(self, ranks: Ranks) -> bool: ...
+
+    def for_part(self, ranks: Ranks, *, as_worker: bool) -> "StreamSource":
         """A source with which a worker of `ranks` can read as another reader did."""
 
     def open(
@@ -75,13 +79,14 @@ class Cursor(NamedTuple):
     state: Any = None
     ended: bool = False
     checksum: int | None = None  # This is of what was read before the block, if that is known.
-    # After a resume on other ranks or workers, these `Part`s are read in place of the shard.
+    # After a resume on other ranks or workers, these `Part`s are read in place of the shard. Each
+    # has a cursor of its own, and a block of this one is then a single batch.
     parts: tuple[Any, ...] | None = None
 
     @property
     def needs_replay(self) -> bool:
         if self.parts is not None:
-            return any(part.cursor.needs_replay for part in self.parts)
+            return not self.ended and any(part.cursor.needs_replay for part in self.parts)
         return self.block > 0 and self.state is None and not self.ended
 
 
@@ -159,7 +164,8 @@ class ShardReader:
         self._seeding = seeding
         self._run_unseeded = run_unseeded
         # Ranks that pick from the same samples must draw alike, and they share the order's seed.
-        self._seed = augmentation_seed if shard.source.splits_ranks else shard.seed
+        self._draws_alike = shard.source.ranks_draw_alike(shard.ranks)
+        self._seed = shard.seed if self._draws_alike else augmentation_seed
         self._closing = contextlib.ExitStack()
 
     def open(self, cursor: Cursor) -> None:
@@ -174,7 +180,7 @@ class ShardReader:
         shard = self.shard
         shows_replay = block > self.end.block == 0 and shard.number == 0
         # Shards that pick from the same samples must draw alike, or they would see other orders.
-        rank = shard.ranks.rank if shard.source.splits_ranks else Label.STREAM_READ_ALIKE
+        rank = Label.STREAM_READ_ALIKE if self._draws_alike else shard.ranks.rank
         worker = shard.workers.rank if shard.source.splits_workers else Label.STREAM_READ_ALIKE
         while self.start.block < block and not self.end.ended:
             self.start = self.end
@@ -248,7 +254,7 @@ class ShardReader:
             batch = list(itertools.islice(self._stream.samples, rows))
             if checksum is not None:
                 # A lone reader compares only with its own replay, for which a few samples do.
-                checksum = add_to_checksum(checksum, batch if stride > 1 else batch[:1])
+                checksum = reduce(add_to_checksum, batch if stride > 1 else batch[:1], checksum)
             if number % stride == own:
                 self.samples += batch
             if is_bare and self.start.block == 0:

@@ -7,6 +7,7 @@ import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from evenfeed import private
@@ -14,6 +15,8 @@ from evenfeed.distributed.ranks import ALONE, Ranks
 from evenfeed.fetch.fingerprints import add_to_checksum
 from evenfeed.fetch.stream_reader import Reading
 from evenfeed.plan.seeds import derive_key
+
+_MOST_SAMPLES_OF_A_CALL = 1 << 40
 
 
 def is_hugging_face(dataset: Any) -> bool:
@@ -74,26 +77,15 @@ def watch_generators(share: Any) -> Callable[[], Reading | None]:
     calls = itertools.count()
 
     def watched(generate: Any, /, **options: Any) -> Iterator[Any]:
-        call = next(calls) << 40
+        call = next(calls)
         checksum = 0
         for count, (key, sample) in enumerate(generate(**options)):
             checksum = add_to_checksum(checksum, sample)
-            latest[:] = [Reading(call + count, checksum)]
+            latest[:] = [Reading(call * _MOST_SAMPLES_OF_A_CALL + count, checksum)]
             yield key, sample
 
-    def with_watch(stage: Any) -> Any:
-        stage = copy.copy(stage)
-        members = vars(stage)
-        if "generate_examples_fn" in members:
-            generate = stage.generate_examples_fn
-            stage.generate_examples_fn = lambda **options: watched(generate, **options)
-        if "ex_iterable" in members:
-            stage.ex_iterable = with_watch(stage.ex_iterable)
-        if "ex_iterables" in members:
-            stage.ex_iterables = list(map(with_watch, stage.ex_iterables))
-        return stage
-
-    share._ex_iterable = with_watch(share._ex_iterable)
+    for stage in _stages(share, ""):
+        stage.generate_examples_fn = partial(watched, stage.generate_examples_fn)
     return lambda: latest[0] if latest else None
 
 
@@ -150,7 +142,27 @@ def share_of(dataset: Any, ranks: Ranks) -> Any:
     """A new dataset, with an epoch and a state of its own. An earlier split stays in force."""
     from datasets.distributed import split_dataset_by_node
 
-    return split_dataset_by_node(dataset, ranks.rank, ranks.world_size)
+    share = split_dataset_by_node(dataset, ranks.rank, ranks.world_size)
+    share._ex_iterable = _copy_of_stage(share._ex_iterable)
+    return share
+
+
+def _copy_of_stage(value: Any) -> Any:
+    """Each stage keeps its place in itself. Their data and functions are not copied."""
+    stage_class = sys.modules["datasets.iterable_dataset"]._BaseExamplesIterable
+    if isinstance(value, list) and value and isinstance(value[0], stage_class):
+        return list(map(_copy_of_stage, value))
+    if not isinstance(value, stage_class):
+        return value
+    stage = copy.copy(value)
+    vars(stage).update({name: _copy_of_stage(member) for name, member in vars(stage).items()})
+    return stage
+
+
+def is_read_as_given(dataset: Any) -> bool:
+    """Whether PyTorch would read it as a `Stream` of one rank does."""
+    is_plain = can_split(dataset) and not has_shuffle_buffer(dataset)
+    return is_plain and dataset._distributed is None and not dataset.epoch
 
 
 @contextlib.contextmanager
@@ -168,12 +180,13 @@ def resuming(dataset: Any, workers: Ranks, *, has_state: bool) -> Iterator[None]
         vars(dataset).pop("_prepare_ex_iterable_for_iteration", None)
 
 
-def share_of_worker(dataset: Any, workers: Ranks) -> Any:
+def share_of_worker(dataset: Any, workers: Ranks, *, as_worker: bool = False) -> Any:
     """A dataset from `share_of`, limited to the files that it would read in that PyTorch worker.
 
     It does this by itself in PyTorch's worker processes, but not in threads or without PyTorch.
+    Even a lone worker gives its generators other seeds, which `as_worker` repeats.
     """
-    if workers.world_size == 1:
+    if workers.world_size == 1 and not as_worker:
         return dataset
     data = sys.modules.get("torch.utils.data")
     splits_itself = data is not None and data.get_worker_info() is not None

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sized
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from evenfeed.distributed.ranks import ALONE, Ranks
+from evenfeed.distributed.ranks import ALONE, Ranks, process_ranks
 from evenfeed.encoding import has_state
 from evenfeed.errors import ConfigError, StateError, warn
 from evenfeed.fetch.generators import keeping_global_generators
@@ -52,8 +52,10 @@ class StreamOpener:
         self.splits_ranks = self.is_presplit or splits_by_files
         self.splits_workers = stream.splits_workers or splits_by_files
         # A WebDataset can split itself among workers, or be told that it is the only one.
-        self._may_choose = web_dataset.splits_workers(dataset, 1) and not self.splits_workers
+        self._may_choose = web_dataset.splits_workers(dataset) and not self.splits_workers
         self._may_choose &= not stream.keeps_order
+        self._draws_by_rank = False
+        self._as_worker = False
 
         self.state_is_exact = self.is_replayed or not hugging_face.has_shuffle_buffer(dataset)
         if not self.state_is_exact:
@@ -71,6 +73,11 @@ class StreamOpener:
     @property
     def needs_worker_info(self) -> bool:
         return self.splits_workers and not self._is_hugging_face
+
+    @property
+    def opens_many_at_once(self) -> bool:
+        """Any other iterable keeps its place in itself, and may be too large to copy."""
+        return self._is_hugging_face
 
     def length(self, ranks: Ranks) -> int | None:
         """The samples of all ranks, if an `IterableDataset` tells them."""
@@ -92,7 +99,12 @@ class StreamOpener:
             shards = derive_key(self._shards, skips and hugging_face.seeds_of(self.dataset, kind))
         return Alike(shards, skips or not self.splits_ranks, not self.splits_workers)
 
+    def ranks_draw_alike(self, ranks: Ranks) -> bool:
+        """Ranks that pick from the same samples must draw alike, or they would see other ones."""
+        return not self.splits_ranks or (self._skips_other_ranks(ranks) and not self._draws_by_rank)
+
     def _skips_other_ranks(self, ranks: Ranks) -> bool:
+        """Whether the dataset splits itself by reading all samples and skipping most."""
         is_split_by_dataset = self.splits_ranks and not self._is_split_by_hand
         return is_split_by_dataset and hugging_face.skips_other_ranks(self.dataset, ranks)
 
@@ -108,7 +120,8 @@ class StreamOpener:
         return f"{len(distinct)} ({derive_key(*distinct):016x})"
 
     def notes(self) -> dict[str, Any]:
-        return {"shards": self._shards, "splits": [self.splits_ranks, self.splits_workers]}
+        notes = {"shards": self._shards, "splits": [self.splits_ranks, self.splits_workers]}
+        return notes | {"draws_by_rank": True} if self._draws_by_rank else notes
 
     def require_same_data(self, notes: Mapping[str, Any]) -> None:
         """For a state from within an epoch. One of version 1 has no notes."""
@@ -118,19 +131,24 @@ class StreamOpener:
                 f"now {self._shards}. Within an epoch it needs the same ones, in the same order. "
                 "To start an epoch on the new ones, use set_epoch."
             )
-        by_rank, by_worker = notes.get("splits", (self.splits_ranks, self.splits_workers))
-        if by_rank != self.splits_ranks or (
-            by_worker != self.splits_workers and not self._may_choose
-        ):
+        if "splits" not in notes:
+            return
+        by_rank, by_worker = notes["splits"]
+        workers_differ = by_worker != self.splits_workers and not self._may_choose
+        if by_rank != self.splits_ranks or workers_differ:
             raise StateError(
                 "The stream was split in another way when this state was saved. Within an epoch, "
                 "give Stream the same presplit and splits_workers as then."
             )
 
-    def go_on_as(self, notes: Mapping[str, Any]) -> None:
-        """A WebDataset that was not left to split itself among workers keeps its order."""
-        if self._may_choose:
-            self.splits_workers = "splits" in notes and notes["splits"][1]
+    def go_on_as(self, notes: Mapping[str, Any], ranks: Ranks, *, is_within_epoch: bool) -> None:
+        """A run from a state of version 1, which has no notes, keeps its order and its draws."""
+        is_version_1 = "splits" not in notes
+        self._draws_by_rank = "draws_by_rank" in notes
+        if is_version_1:
+            self._draws_by_rank = self._skips_other_ranks(ranks)
+        if self._may_choose and (is_within_epoch or is_version_1):
+            self.splits_workers = not is_version_1 and notes["splits"][1]
 
     # Ranks and workers
 
@@ -150,12 +168,10 @@ class StreamOpener:
                 f"rank {ranks.rank} of {ranks.world_size}. Let evenfeed split it."
             )
 
-    def recognise_workers(self, count: int, *, are_threads: bool) -> None:
-        """Leave the split among these workers to a dataset that is known to make it."""
+    def recognise_workers(self, *, are_threads: bool) -> None:
+        """Leave the split among worker processes to a dataset that is known to make it."""
         if self._may_choose:
-            self.splits_workers = not are_threads and web_dataset.splits_workers(
-                self.dataset, count
-            )
+            self.splits_workers = not are_threads
 
     def check_workers(self, count: int, *, are_threads: bool) -> None:
         if not self.needs_worker_info or not count:
@@ -176,20 +192,15 @@ class StreamOpener:
                 f'made: {error}. Open files and locks in __iter__, or use worker_type="process".'
             ) from error
 
-    def can_be_copied(self) -> bool:
-        try:
-            self.for_thread()
-        except ConfigError:
-            return False
-        return True
-
-    def for_part(self, ranks: Ranks, *, is_only_part: bool) -> "StreamOpener":
-        if self._own_split is None or self.stays_with_rank(ranks):
-            return self if is_only_part else self.for_thread()
-        # The caller has split the dataset for today's ranks, and a part is read as an old one did.
-        opener = copy.copy(self) if is_only_part else self.for_thread()
-        opener.dataset = hugging_face.without_split(opener.dataset)
-        opener.is_presplit = False
+    def for_part(self, ranks: Ranks, *, as_worker: bool) -> "StreamOpener":
+        if not self._is_hugging_face:
+            return self
+        opener = copy.copy(self)
+        vars(opener)["_as_worker"] = as_worker
+        if self._own_split == ranks and not self._is_split_by_hand:
+            # The caller has split the dataset for today's ranks, and not for the part's.
+            opener.dataset = hugging_face.without_split(self.dataset)
+            opener.is_presplit = False
         return opener
 
     @contextlib.contextmanager
@@ -201,10 +212,12 @@ class StreamOpener:
         try:
             dataset = self._prepare(ranks, epoch, seed)
             reading = None
-            if self.is_compared and self._skips_other_ranks(ranks):
+            if self.is_compared and self.splits_ranks and self.ranks_draw_alike(ranks):
                 reading = hugging_face.watch_generators(dataset)
             if self._is_hugging_face:
-                dataset = hugging_face.share_of_worker(dataset, workers)
+                dataset = hugging_face.share_of_worker(dataset, workers, as_worker=self._as_worker)
+            elif web_dataset.leaves_idle(dataset, workers.rank):
+                dataset = ()
             stream = _open_at(dataset, state)._replace(reading=reading)
             yield stream._replace(state=lambda: None) if self.is_replayed else stream
         finally:
@@ -241,15 +254,29 @@ class BareOpener(StreamOpener):
     def __init__(self, stream: BareStream) -> None:
         self.dataset = stream.dataset
         self.shuffle_buffer = 1
-        self.is_presplit = self.is_compared = self.is_replayed = self._may_choose = False
-        self.splits_ranks = self.splits_workers = self._is_split_by_hand = True
+        # Any split is the dataset's own affair, so the loader neither makes nor checks one.
+        self.is_presplit = False
+        self.splits_ranks = True
+        self.splits_workers = True
+        self.is_compared = False
+        self.is_replayed = False
+        self._is_split_by_hand = True
         self.state_is_exact = not hugging_face.has_shuffle_buffer(self.dataset)
         self._before_iterating = stream.prepare
         self._has_length = True
         self._openings = 0
 
     def notes(self) -> dict[str, Any]:
+        """If they say how it was split, a `Stream` on any ranks can go on from the state."""
+        if process_ranks().world_size == 1 and hugging_face.is_read_as_given(self.dataset):
+            return {"shards": self._shards, "splits": [True, True]}
         return {"shards": self._shards}
+
+    def go_on_as(self, notes: Mapping[str, Any], ranks: Ranks, *, is_within_epoch: bool) -> None:
+        pass
+
+    def recognise_workers(self, *, are_threads: bool) -> None:
+        pass
 
     def unread_state(self) -> Any:
         return None if self._openings else _state_before_opening(self.dataset)

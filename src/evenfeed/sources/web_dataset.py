@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+from evenfeed.distributed.ranks import ALONE, process_ranks
+
 
 def shards(dataset: Any) -> list[Any]:
     return [url for stage in _stages(dataset) for url in getattr(stage, "urls", ())]
@@ -12,10 +14,17 @@ def splits_ranks(dataset: Any) -> bool:
     return _has_stage(dataset, "split_by_node") or _is_resampled(dataset)
 
 
-def splits_workers(dataset: Any, workers: int) -> bool:
-    """It raises in a worker that gets no shard, so then all workers had better read all of it."""
-    has_enough = not 0 < len(shards(dataset)) < workers
-    return (_has_stage(dataset, "split_by_worker") and has_enough) or _is_resampled(dataset)
+def splits_workers(dataset: Any) -> bool:
+    return _has_stage(dataset, "split_by_worker") or _is_resampled(dataset)
+
+
+def leaves_idle(dataset: Any, worker: int) -> bool:
+    """Whether that worker of this process gets no shard, which the dataset takes for an error."""
+    count = len(shards(dataset))
+    if not count or not _has_stage(dataset, "split_by_worker") or _is_resampled(dataset):
+        return False
+    rank, world_size = process_ranks() if _has_stage(dataset, "split_by_node") else ALONE
+    return worker > 0 and worker >= len(range(rank, count, world_size))
 
 
 def _is_resampled(dataset: Any) -> bool:

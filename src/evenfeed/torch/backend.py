@@ -52,6 +52,7 @@ class Torch(Backend):
 
     def __post_init__(self) -> None:
         refuse_xla(self.device)
+        self.sets_worker_info = True
         self.sets_up_workers = self.worker_init_fn is not None
 
     # Collation

@@ -17,6 +17,7 @@ from evenfeed.distributed.group import TorchGroup
 from evenfeed.distributed.ranks import Ranks
 from evenfeed.encoding import has_state
 from evenfeed.errors import ConfigError
+from evenfeed.feeds.stream_state import is_of_split_stream
 from evenfeed.fetch.context import Context
 from evenfeed.fetch.wrappers import count_calls_by_script
 from evenfeed.handle import Handle
@@ -24,6 +25,7 @@ from evenfeed.loader import Loader, open_feed
 from evenfeed.plan.batching import LastBatch
 from evenfeed.sources.base import has_own_order, unwrap
 from evenfeed.sources.stream import Stream
+from evenfeed.state import SavedState
 from evenfeed.step import Step
 from evenfeed.torch import arguments, frameworks, samplers
 from evenfeed.torch.arguments import WORKER_ATTRIBUTES, Indexing, is_iterable
@@ -354,6 +356,13 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
         if self._is_split and not was_split and is_iterable(self.dataset):
             self._follow_indexing(anyway=True)
         self._show_views()
+
+    def _prepare_for(self, state: SavedState) -> None:
+        """Prepared on one rank, an iterable dataset is read whole. Several ranks made it a stream."""
+        is_read_whole = is_iterable(self.dataset) and not self._is_split
+        if is_read_whole and self._feed.config.may_split and is_of_split_stream(state):
+            self._is_split = True
+            self._follow_indexing(anyway=True)
 
     def __bool__(self) -> bool:
         """As in PyTorch, an empty loader is false."""
