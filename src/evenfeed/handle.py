@@ -134,10 +134,10 @@ class Handle:
         feed.move_to_start_of(epoch)
         feed.position.move(epoch, index, restored=True)
 
-    def has_order_of_its_sampler(self) -> bool:
-        """Whether this epoch's order is the one that the sampler gives under any loader."""
+    def sampler_draws(self) -> bool:
+        """Whether the loader iterates a sampler that takes its order from the global generators."""
         feed = self._loader._current_feed()
-        return not (feed.sampler_draws() if isinstance(feed, SampledFeed) else feed.config.shuffle)
+        return isinstance(feed, SampledFeed) and feed.current_epoch().listing.has_drawn
 
     def rows(self) -> int:
         """The rows in this rank's largest batch."""

@@ -2,14 +2,17 @@
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from evenfeed import Stream
 from evenfeed.torch import DataLoader
-from tests.distributed.launch import error_of
+from tests.distributed.launch import error_of, shared_folder
 from tests.frameworks.accelerate_scenarios import fresh
-from tests.support import Calls, draws, lists
+from tests.streams import Stateful
+from tests.support import Calls, draws, lists, take
 
 
 def mesh_of(*names, shape=(2, 2)):
@@ -78,3 +81,11 @@ def losses_of_training(mesh=None):
 
 def trains_a_sharded_model():
     return [losses_of_training(mesh) for mesh in (mesh_of("dp", shape=(4,)), mesh_of("dp", "tp"))]
+
+
+def saves_a_stream_from_some_processes():
+    mesh = mesh_of("dp", "tp")
+    loader = DataLoader(Stream(Stateful(40)), global_batch_size=4, seed=0, mesh=mesh)
+    take(loader, 3)
+    held = {"loader": loader} if mesh["tp"].get_local_rank() == 0 else {}
+    dcp.save({"weights": torch.ones(2), **held}, checkpoint_id=shared_folder() / "some")

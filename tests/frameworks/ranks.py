@@ -23,6 +23,7 @@ def scenarios(world_size):
             accelerate.shares_batches_among_model_parallel_peers,
             mesh.splits_along_the_data_axes,
             mesh.trains_a_sharded_model,
+            mesh.saves_a_stream_from_some_processes,
             mesh.refuses_doubtful_meshes,
         ]
 
@@ -65,6 +66,9 @@ def scenarios(world_size):
         stream.streams_resume_after_a_rank_has_run_out,
         stream.ranks_see_different_streams,
         stream.finds_ranks_that_would_lose_samples,
+        stream.reads_right_programs_once,
+        stream.takes_over_from_one_rank,
+        stream.saves_a_prepared_stream,
         stream.warns_of_uneven_shares,
         stream.saves_a_stream_for_other_ranks,
         stream.shares_tell_each_other_their_sizes,
@@ -82,6 +86,7 @@ def scenarios(world_size):
         sampling.trains_by_every_strategy,
         sampling.saves_with_and_without_evenfeed,
         sampling.trains_with_its_own_methods,
+        sampling.trains_with_overrides,
         library.runs_every_trainer,
         library.accumulates_a_partial_update,
         packing.trains_on_a_packed_mixture,

@@ -12,11 +12,13 @@ from tests.frameworks.trainer_scenarios import (
     Regression,
     arguments,
     language_model,
+    language_trainer,
     outcome,
     point,
     sized,
     text,
     tokenizer,
+    with_sampler,
 )
 from tests.support import Calls
 
@@ -119,3 +121,38 @@ def own_methods(folder, world_size):
 
 def trains_with_its_own_methods():
     return own_methods(shared_folder() / "own", 2)
+
+
+class MakesLabels:
+    def get_batch_samples(self, batches, count, device):
+        taken = [dict(batch) for _, batch in zip(range(count), batches, strict=False)]
+        for batch in taken:
+            batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+        return taken, self._get_num_items_in_batch(taken, device)
+
+
+class Reverses:
+    def get_batch_samples(self, *args):
+        batches, tokens = super().get_batch_samples(*args)
+        return [dict(batch) for batch in reversed(batches)], tokens
+
+
+class CallsTheModel:
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = model(**inputs, num_items_in_batch=num_items_in_batch).loss * self.args.world_size
+        self.accelerator.backward(loss)
+        return loss.detach()
+
+
+OVERRIDES = {kind.__name__: kind for kind in (MakesLabels, Reverses, CallsTheModel)}
+
+
+def with_override(name, folder, world_size, base=Trainer):
+    """The last update has one sample, so on two ranks the second has filler alone."""
+    in_order = with_sampler(torch.utils.data.SequentialSampler, base)
+    kind = type(name, (OVERRIDES[name], in_order), {})
+    return outcome(language_trainer(folder, Calls(9, text), kind=kind, **sized(8, world_size)))
+
+
+def trains_with_overrides():
+    return {name: with_override(name, shared_folder() / "overrides", 2) for name in OVERRIDES}

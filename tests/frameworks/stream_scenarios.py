@@ -6,7 +6,7 @@ import warnings
 import datasets
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from accelerate import Accelerator
+from accelerate import Accelerator, DataLoaderConfiguration
 from datasets.distributed import split_dataset_by_node
 
 from evenfeed import Presplit, Stream
@@ -14,6 +14,7 @@ from evenfeed.accelerate import prepare
 from evenfeed.torch import DataLoader
 from tests import streams
 from tests.distributed.launch import error_of, shared_folder
+from tests.frameworks.accelerate_scenarios import fresh
 from tests.support import Counter, flat, lists, take, updates, with_masks
 from tests.torch.test_stream import make, number
 
@@ -100,6 +101,67 @@ def finds_ranks_that_would_lose_samples():
         "sharded by hand": error_in(by_hand),
         "not compared": error_in(late, compare=False),
     }
+
+
+class OwnGenerator:
+    def __init__(self):
+        self.generator = random.Random(0)
+
+    def __iter__(self):
+        return iter(self.generator.sample(range(9), 9))
+
+
+def reads_right_programs_once():
+    def epochs(dataset):
+        loader = make(Stream(dataset), 2, distributed=True)
+        with streams.uneven():
+            return [flat(updates([loader])) for _ in range(2)]
+
+    def drawing():
+        yield from ({"x": x, "draw": random.random()} for x in range(30))
+
+    def shuffled(batch):
+        return {"x": random.sample(batch["x"], len(batch["x"]))}
+
+    three_shards = streams.hugging_face(30, 3)
+    return {
+        "generator draws": epochs(datasets.IterableDataset.from_generator(drawing)),
+        "map shuffles": epochs(three_shards.map(shuffled, batched=True, batch_size=5)),
+        "own generator": epochs(OwnGenerator()),
+    }
+
+
+def takes_over_from_one_rank():
+    """Each rank first plays the one process that saves, of whose workers one has no shard."""
+
+    def build(**options):
+        stream = Stream(streams.hugging_face(60, 1))
+        return make(stream, None, global_batch_size=6, drop_last=True, **options)
+
+    old = build(distributed=False, num_workers=2, worker_type="thread")
+    seen = flat(lists(take(old, 3)))
+    new = build()
+    new.load_state_dict(old.state_dict())
+    return seen, flat(updates([new]))
+
+
+def prepared_stream(accelerator):
+    def numbers(rows):
+        return [row["x"] for row in rows]
+
+    return accelerator.prepare(DataLoader(streams.hugging_face(40, 4), 4, collate_fn=numbers))
+
+
+def stateful_accelerator():
+    return fresh(dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True))
+
+
+def saves_a_prepared_stream():
+    accelerator = stateful_accelerator()
+    loader = prepared_stream(accelerator)
+    seen = flat(take(loader, 2))
+    accelerator.save_state(shared_folder() / "prepared stream")
+    return seen
 
 
 def warns_of_uneven_shares():

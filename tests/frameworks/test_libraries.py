@@ -1,8 +1,11 @@
 import math
 from collections import Counter
+from functools import partial
 
+import numpy as np
 import pytest
 
+from evenfeed import ConfigError
 from tests.frameworks import library_scenarios as scenarios
 from tests.frameworks.library_scenarios import GENERATIONS, KINDS, SAMPLES, SAVED_AT
 from tests.frameworks.test_trainer import assert_close
@@ -58,3 +61,14 @@ def test_a_checkpoint_made_without_the_mixin_resumes_with_its_samples(tmp_path, 
     stock = scenarios.run(kind, tmp_path, rows=6, mix_in=lambda trainer: trainer)
     resumed = scenarios.run(kind, tmp_path / "resumed", rows=6, resume=tmp_path)
     assert resumed["updates"] == stock["updates"][SAVED_AT:]
+    if kind != "GRPO":
+        assert_close(resumed["metrics"], {"eval_loss": stock["metrics"]["eval_loss"]})
+
+
+@pytest.mark.parametrize("kind", ["GRPO", "KTO"])
+def test_options_that_would_regroup_samples_are_refused(tmp_path, kind):
+    def balanced(trainer):
+        return partial(scenarios.with_mixin(trainer), loader_options={"balance": np.ones(SAMPLES)})
+
+    with pytest.raises(ConfigError, match="relies on which samples share a batch"):
+        scenarios.run(kind, tmp_path, mix_in=balanced)

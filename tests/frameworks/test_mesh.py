@@ -1,9 +1,12 @@
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
-from evenfeed import Loader
+from evenfeed import Loader, Stream
+from evenfeed.torch import DataLoader
 from tests.frameworks.mesh_scenarios import losses_of_training
-from tests.support import Calls, draws, lists
+from tests.streams import Stateful
+from tests.support import Calls, draws, flat, lists
 
 
 @pytest.mark.parametrize(
@@ -42,3 +45,11 @@ def test_fsdp2_and_tensor_parallelism_give_the_losses_of_one_process(four):
     for sharded, also_tensor_parallel in four["trains_a_sharded_model"]:
         assert sharded == pytest.approx(expected, abs=1e-6)
         assert also_tensor_parallel == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_one_process_of_each_rank_is_enough_to_save_a_stream(four):
+    assert four["saves_a_stream_from_some_processes"] == [None] * 4
+    loader = DataLoader(Stream(Stateful(40)), global_batch_size=4, seed=0)
+    dcp.load({"loader": loader}, checkpoint_id=four.folder / "some")
+    assert sorted(flat(lists(loader))) == list(range(12, 40))

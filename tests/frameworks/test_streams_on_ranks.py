@@ -4,11 +4,13 @@ import pytest
 import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator
 
+from evenfeed import Stream
 from evenfeed.accelerate import prepare
 from evenfeed.torch import DataLoader
-from tests.frameworks.stream_scenarios import resumable_stream
-from tests.support import flat, lists
-from tests.torch.test_stream import number
+from tests import streams
+from tests.frameworks import stream_scenarios as scenarios
+from tests.support import flat, lists, take
+from tests.torch.test_stream import THREADS, make, number
 
 
 @pytest.mark.parametrize("name", ["plain", "workers", "shards", "one shard", "unequal"])
@@ -65,6 +67,33 @@ def test_ranks_whose_parts_fit_together_do_not_fail(two, name):
     assert [errors[name] for errors in two["finds_ranks_that_would_lose_samples"]] == [None, None]
 
 
+@pytest.mark.parametrize(
+    ("name", "count"), [("generator draws", 30), ("map shuffles", 30), ("own generator", 9)]
+)
+def test_seeded_randomness_loses_nothing_and_raises_no_alarm(two, name, count):
+    for epoch in zip(*(rank[name] for rank in two["reads_right_programs_once"]), strict=True):
+        assert sorted(flat(epoch)) == list(range(count))
+
+
+def test_no_rank_is_left_with_a_worker_that_had_nothing_to_read(two):
+    (seen, first), (_, second) = two["takes_over_from_one_rank"]
+    assert sorted(seen + first + second) == list(range(60))
+
+
+def test_a_prepared_iterable_resumes_between_one_rank_and_several(two):
+    accelerator = scenarios.stateful_accelerator()
+    loader = scenarios.prepared_stream(accelerator)
+    accelerator.load_state(two.folder / "prepared stream")
+    assert sorted(flat([*two["saves_a_prepared_stream"], *loader])) == list(range(40))
+
+    whole = scenarios.prepared_stream(scenarios.stateful_accelerator())
+    seen = flat(take(whole, 3))
+    split = make(Stream(streams.hugging_face(40, 4)), seed=None, **THREADS)
+    split.load_state_dict(whole.state_dict())
+    with streams.uneven():
+        assert sorted(seen + flat(lists(split))) == list(range(40))
+
+
 def test_uneven_shares_warn_once_of_what_they_cost(two):
     short, dropped, even = zip(*two["warns_of_uneven_shares"], strict=True)
     assert [["below the global batch size" in text for text in rank] for rank in short] == [
@@ -78,7 +107,7 @@ def test_accelerate_resumes_a_stream_on_another_world_size(two):
     seen, resumes_by_rank = zip(*two["saves_a_stream_for_other_ranks"], strict=True)
     assert resumes_by_rank == (True, True)
     accelerator = Accelerator(cpu=True)
-    loader = prepare(accelerator, resumable_stream(transform=number))
+    loader = prepare(accelerator, scenarios.resumable_stream(transform=number))
     accelerator.load_state(two.folder / "stream")
     assert loader.index == 3
     assert sorted(flat([*seen, *lists(loader)])) == list(range(60))

@@ -103,17 +103,48 @@ def test_a_stock_stream_with_workers_goes_on_with_its_samples(tmp_path):
     assert resumed["seen"] == stock[12:]
 
 
-def test_a_stock_checkpoint_whose_order_is_lost_says_so(tmp_path):
-    def weighted(dataset):
-        return torch.utils.data.WeightedRandomSampler([1] * 10, 10)
+def test_a_sampler_that_draws_is_repeated_in_the_first_epoch_and_warns_in_a_later_one(tmp_path):
+    def train(kind, step=None, **options):
+        weighted = with_sampler(
+            lambda _: torch.utils.data.WeightedRandomSampler([1] * 10, 10), kind
+        )
+        folder = tmp_path / f"from {step}"
+        trainer = regression(folder, weighted, save_strategy="steps", save_steps=1, **options)
+        trainer.train(step and str(tmp_path / f"from None/checkpoint-{step}"))
+        return trainer.model.trained_on
 
-    saving = {"save_strategy": "steps", "save_steps": 1}
-    regression(tmp_path, with_sampler(weighted, transformers.Trainer), **saving).train()
-    with pytest.warns(EvenfeedWarning, match="did not save the order of epoch 0"):
-        regression(tmp_path / "on", with_sampler(weighted)).train(str(tmp_path / "checkpoint-1"))
-    regression(tmp_path / "on", with_sampler(weighted)).train(str(tmp_path / "checkpoint-3"))
+    stock = train(transformers.Trainer)
+    assert train(Trainer, 1)[:6] == stock[4:10]
+    assert len(train(Trainer, 3)) == 10
+    with pytest.warns(EvenfeedWarning, match="did not save the order of epoch 1"):
+        train(Trainer, 4)
     with pytest.raises(StateError, match=r"another number of samples.*ignore_data_skip=True"):
-        regression(tmp_path, per_device_train_batch_size=2).train(str(tmp_path / "checkpoint-1"))
+        train(Trainer, 1, per_device_train_batch_size=2)
+
+
+@pytest.mark.parametrize("step", [3, 4])
+def test_a_stock_run_that_drops_keeps_its_partial_updates_and_its_length(tmp_path, step):
+    options = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2}
+    options |= {"dataloader_drop_last": True, "num_train_epochs": 4}
+    stock = regression(
+        tmp_path, transformers.Trainer, save_strategy="steps", save_steps=1, **options
+    )
+    expected = outcome(stock)
+    resumed = regression(tmp_path, loader_options={"shuffle": True}, **options)
+    saved = str(tmp_path / f"checkpoint-{step}")
+    assert_close(outcome(resumed, resume_from_checkpoint=saved), expected)
+
+
+def test_loader_options_may_drop_the_last_batch(tmp_path):
+    trainer = regression(tmp_path, loader_options={"drop_last": True})
+    assert len(trainer.get_train_dataloader()) == 2
+
+
+@pytest.mark.parametrize("name", scenarios.OVERRIDES)
+def test_filler_stays_out_of_the_loss_whatever_the_trainer_overrides(two, tmp_path, name):
+    expected = scenarios.with_override(name, tmp_path, 1, transformers.Trainer)
+    assert_close(scenarios.with_override(name, tmp_path, 1), expected)
+    assert_close(two["trains_with_overrides"][0][name], expected)
 
 
 def test_evaluation_needs_a_dataset(tmp_path):

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections import Counter
 
+import datasets
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,6 +15,7 @@ from evenfeed import Loader, StateError, Stream
 from evenfeed.feeds import stream_dealing
 from evenfeed.fetch.stream_parts import Claim, Origin, Part
 from evenfeed.fetch.stream_reader import Cursor
+from evenfeed.torch import DataLoader
 from tests import streams
 from tests.support import ROOT, flat, lists, take, through_json
 from tests.torch.test_stream import number
@@ -142,6 +144,21 @@ def test_a_dataset_that_cannot_be_copied_is_read_part_by_part():
     resumed = make(0)
     resumed.load_state_dict(state)
     assert sorted(seen + flat(lists(resumed))) == list(range(50))
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 0), (0, 1)])
+def test_a_lone_worker_and_the_trainer_can_take_over_from_each_other(before, after):
+    def make(workers):
+        parts = [streams.hugging_face(count, 1) for count in (30, 10)]
+        parts[1] = parts[1].map(lambda row: {"x": row["x"] + 30})
+        rows = datasets.interleave_datasets(parts, [0.5, 0.5], 0, stopping_strategy="all_exhausted")
+        return DataLoader(Stream(rows), 4, True, seed=0, transform=number, num_workers=workers)
+
+    unbroken = flat(lists(make(before)))
+    seen, state = state_after(make(before), 3)
+    resumed = make(after)
+    resumed.load_state_dict(state)
+    assert seen + flat(lists(resumed)) == unbroken
 
 
 def test_dealt_parts_resume_exactly_and_take_another_batch_size():

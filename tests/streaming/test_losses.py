@@ -102,6 +102,8 @@ def web_dataset(paths, shuffle=0):
 def test_a_web_dataset_that_shuffles_is_left_to_split_itself(tar_files):
     assert sorted(flat(lists(make(web_dataset(tar_files, 20), num_workers=2)))) == list(range(96))
     assert flat(lists(make(web_dataset(tar_files[:1]), num_workers=2))) == list(range(24))
+    fewer_shards = make(web_dataset(tar_files[:2], 20), num_workers=3)
+    assert sorted(flat(lists(fewer_shards))) == list(range(48))
     with pytest.raises(ConfigError, match="workers read different samples"):
         list(make(web_dataset(tar_files, 20), **THREADS))
 

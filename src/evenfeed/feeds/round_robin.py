@@ -50,7 +50,7 @@ class RoundRobin:
         # These are the shards that have not ended, each with its next job, in the order of turns.
         self._turns: deque[tuple[int, tuple[int, int]]] = deque()
         cursors = self._cursors()
-        self.final_states = [cursor.state if cursor.ended else None for cursor in cursors]
+        self._final_states = [cursor.state if cursor.ended else None for cursor in cursors]
         for turn in range(len(shards)):
             shard = (position.turn + turn) % len(shards)
             fetcher, engine = shards[shard]
@@ -79,13 +79,19 @@ class RoundRobin:
             cursors[info.shard] = info.after
             turn = (info.shard + 1) % len(cursors)
         for shard in self._ended - {info.shard for _, info in list(self._ahead)[len(taken) :]}:
-            cursors[shard] = cursors[shard]._replace(state=self.final_states[shard], ended=True)
+            cursors[shard] = cursors[shard]._replace(state=self._final_states[shard], ended=True)
         return StreamPosition(epoch, step + 1, update + 1, turn, tuple(cursors))
 
     def advance(self, count: int, position: StreamPosition) -> None:
         for _ in range(min(count, len(self._ahead))):
             self._ahead.popleft()
         self.position = position
+
+    def final_cursors(self) -> tuple[Cursor, ...]:
+        """These have the states in which the shards' datasets ended, if any has one."""
+        if all(state is None for state in self._final_states):
+            return ()
+        return tuple(Cursor(state=state) for state in self._final_states)
 
     def _cursors(self) -> list[Cursor]:
         return list(self.position.cursors or [Cursor()] * len(self._shards))
@@ -102,12 +108,12 @@ class RoundRobin:
         if self._error is not None:
             return
         if isinstance(made.info, ShardEnd):
-            self.final_states[shard] = made.info.state
+            self._final_states[shard] = made.info.state
             self._ended.add(shard)
             return
         self._ahead.append(made)
         if made.info.after.ended:
-            self.final_states[shard] = made.info.after.state
+            self._final_states[shard] = made.info.after.state
         else:
             self._turns.append((shard, fetcher.after(job)))
             if self._follows_cursors:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NoReturn, Self
 
@@ -15,7 +15,7 @@ from evenfeed.errors import ConfigError, StateError
 from evenfeed.feeds import sampled_state
 from evenfeed.feeds.base import EpochEnded
 from evenfeed.feeds.indexed import IndexedFeed
-from evenfeed.feeds.sampled_epoch import Cutting, SampledEpoch
+from evenfeed.feeds.sampled_epoch import Cutting, SampledEpoch, check_options
 from evenfeed.feeds.sampled_ranks import SECONDS_TO_WAIT, ShareLengths
 from evenfeed.feeds.sampled_state import History
 from evenfeed.fetch.generators import global_generators
@@ -34,15 +34,7 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
     """The sampler's order is kept. Ranks share one listing, or each has a sampler of its own."""
 
     def __init__(self, sampled: Sampled, config: Config) -> None:
-        if config.batching is not None:
-            raise ConfigError(
-                "A batching decides which samples share a step, and so does this sampler. Remove "
-                "one of them."
-            )
-        if sampled.own_ranks or sampled.yields_batches:
-            config.refuse_balance("this sampler decides those itself")
-        if config.balance is not None and isinstance(sampled.dataset, Sized):
-            config.balance.require_length(len(sampled.dataset))
+        check_options(sampled, config)
         super().__init__(config.split_among(sampled.own_ranks) if sampled.own_ranks else config)
         self.sampled = sampled
         self.has_state_per_rank = sampled.own_ranks is not None
@@ -102,7 +94,7 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
         return not drops and 0 < items % size <= among.rank * size // among.world_size
 
     def is_at_last_batch(self) -> bool:
-        return self._current_epoch().is_last(self.position.index, looks_ahead=False)
+        return self.current_epoch().is_last(self.position.index, looks_ahead=False)
 
     # Batches
 
@@ -121,7 +113,7 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
             self._was_read = True
 
     def _fetch(self) -> tuple[Any, BatchRecord, dict[int, str]]:
-        epoch = self._current_epoch()
+        epoch = self.current_epoch()
         index = self.position.index
         step = index // self.config.micro_batches
         epoch.forget_before(index)
@@ -150,17 +142,13 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
 
     def batches_of_keys(self) -> Iterator[list[Any]]:
         self.position.move(self.position.epoch, 0)
-        epoch = self._current_epoch()
+        epoch = self.current_epoch()
         for index in itertools.count():
             job = epoch.job(index)
             if job is None:
                 return
             epoch.forget_before(index)
             yield job[2].keys.tolist()
-
-    def sampler_draws(self) -> bool:
-        """Whether it takes its order from the global generators, which the loader has seeded."""
-        return self._current_epoch().listing.has_drawn
 
     def _raise_at_end(self, epoch: SampledEpoch) -> NoReturn:
         error = epoch.listing.error
@@ -181,7 +169,7 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
 
     # Listings
 
-    def _current_epoch(self) -> SampledEpoch:
+    def current_epoch(self) -> SampledEpoch:
         number = self.position.epoch
         step = self.position.index // self.config.micro_batches
         epoch = self._epoch
@@ -307,7 +295,7 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
                 raise ConfigError("after must be a Step of this loader.")
             number, index, epoch = after.epoch, after.batch_index + 1, after.bookmark
         elif index:
-            epoch = self._current_epoch()
+            epoch = self.current_epoch()
         step = index // self.config.micro_batches
 
         position = PlanPosition(number, 0, self._first_update(number))
@@ -396,7 +384,7 @@ class SampledFeed(IndexedFeed[KeyFetcher]):
         number, index = self.find(update)
         step = index // self.config.micro_batches
         if number == self.position.epoch and self.sampled.own_ranks is None:
-            epoch = self._current_epoch()
+            epoch = self.current_epoch()
             if epoch.has_kept(step):
                 return epoch.step_ids(step)
         raise ConfigError(

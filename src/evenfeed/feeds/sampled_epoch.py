@@ -1,11 +1,13 @@
 """Cuts one listing of a sampler into steps, and the steps into this rank's batches."""
 
+from collections.abc import Sized
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from evenfeed.arrays import Ids, ceil_div, clamp
 from evenfeed.config import Config
+from evenfeed.errors import ConfigError
 from evenfeed.fetch.key_fetcher import KeyBatch, KeyJob
 from evenfeed.plan.balance import real_rows
 from evenfeed.plan.batching import Span
@@ -13,6 +15,18 @@ from evenfeed.plan.plan import BatchRecord, PlanPosition, constant
 from evenfeed.plan.sharding import Sharding, Split
 from evenfeed.sources.listing import Listing
 from evenfeed.sources.sampled import Sampled
+
+
+def check_options(sampled: Sampled, config: Config) -> None:
+    if config.batching is not None:
+        raise ConfigError(
+            "A batching decides which samples share a step, and so does this sampler. Remove one "
+            "of them."
+        )
+    if sampled.own_ranks or sampled.yields_batches:
+        config.refuse_balance("this sampler decides those itself")
+    if config.balance is not None and isinstance(sampled.dataset, Sized):
+        config.balance.require_length(len(sampled.dataset))
 
 
 class Cutting(NamedTuple):
@@ -136,7 +150,9 @@ class SampledEpoch:
         split = self._split
         step, part = divmod(index, split.micro_batches)
         numbers, real = self._key_numbers(step, part)
-        numbers = numbers[: split.rows_kept(len(numbers), real)]
+        if not self._sampled.yields_batches or self._config.global_batch_size is not None:
+            # A sampler's own batch stays whole even as filler, since its rows may belong together.
+            numbers = numbers[: split.rows_kept(len(numbers), real)]
         keys = self.listing.keys(numbers)
         # Repeated draws of a key get different augmentation, on different ranks too.
         draws = numbers * split.world_size + split.rank if self._sampled.own_ranks else numbers
@@ -177,7 +193,7 @@ class SampledEpoch:
             return np.arange(*bounds, dtype=np.int64), 0
 
         if self._sampled.yields_batches and self._config.global_batch_size is None:
-            place = among.rank * among.micro_batches + part
+            place = part * among.world_size + among.rank
             item = start + place % items
             numbers = np.arange(listing.key_number(item), listing.key_number(item + 1))
             return numbers, len(numbers) if place < items else 0

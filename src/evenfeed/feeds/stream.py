@@ -14,7 +14,7 @@ from evenfeed.distributed.ranks import ALONE, Ranks
 from evenfeed.engine.base import Made
 from evenfeed.engine.progress import Stage
 from evenfeed.errors import ConfigError, StateError, warn
-from evenfeed.feeds import stream_loading, stream_state
+from evenfeed.feeds import stream_check, stream_loading, stream_state
 from evenfeed.feeds.base import EpochEnded, Feed
 from evenfeed.feeds.round_robin import RoundRobin, ShardEngines, open_engines
 from evenfeed.feeds.stream_check import StreamCheck
@@ -48,17 +48,7 @@ class StreamFeed(Feed):
     can_seek = False
 
     def __init__(self, stream: Stream, config: Config) -> None:
-        if config.num_workers == "auto":
-            raise ConfigError(
-                'The batches of a Stream depend on its workers, so it takes no num_workers="auto". '
-                "Give a number."
-            )
-        if config.batching is not None:
-            raise ConfigError(
-                "A Stream does not know its samples ahead, so its steps cannot vary in size. Use "
-                "global_batch_size, or a dataset that can be read by id."
-            )
-        config.refuse_balance("a Stream does not know its samples ahead")
+        stream_check.refuse_what_needs_a_plan(config)
         self._source = opener_of(stream)
         self._source.recognise_workers(are_threads=config.uses_threads)
         self._source.check_workers(config.num_workers, are_threads=config.uses_threads)
@@ -174,8 +164,11 @@ class StreamFeed(Feed):
         ranks = self.ranks if together else ALONE
         sizes, have_this, have_next = self._check.exchange(self.config.backend.group, ranks, counts)
         enough = all if drops else any
-        if together and drops and not enough(have_next):
-            self._check_for_dropped_updates(turns)
+        if ranks.world_size > 1 and drops and not enough(have_next):
+            # Even equal shares may differ by a batch for each worker.
+            too_many = 3 * parts + max(self.config.most_workers, 1)
+            if turns.look(0, too_many)[1] == too_many:
+                self._check.note_dropped_updates()
         if not enough(have_this) and ranks == self.ranks:
             if drops and any(cursor.parts is not None for cursor in position.cursors):
                 # The old ranks had an update left between them, and some new one has no share.
@@ -241,16 +234,7 @@ class StreamFeed(Feed):
     def _carried_by(self, turns: RoundRobin) -> tuple[Cursor, ...]:
         """Workers that are not persistent begin each epoch with a fresh copy."""
         is_kept = self.config.persistent_workers or not self.config.num_workers
-        states = turns.final_states
-        if not is_kept or all(state is None for state in states):
-            return ()
-        return tuple(Cursor(state=state) for state in states)
-
-    def _check_for_dropped_updates(self, turns: RoundRobin) -> None:
-        # Even equal shares may differ by a batch for each worker.
-        too_many = 3 * self.config.micro_batches + max(self.config.most_workers, 1)
-        if self.ranks.world_size > 1 and turns.look(0, too_many)[1] == too_many:
-            self._check.note_dropped_updates()
+        return turns.final_cursors() if is_kept else ()
 
     def _with_batch(self, made: Made) -> Made:
         """Filler takes the place of a batch that is missing, or whose samples all failed."""

@@ -1,8 +1,9 @@
-"""Finds streams that lose samples: readers that differ, replays that differ, and uneven shares."""
+"""Checks a stream's options, and finds readers that differ, replays that do, and uneven shares."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from evenfeed.config import Config
 from evenfeed.distributed.group import Group
 from evenfeed.distributed.ranks import Ranks
 from evenfeed.errors import ConfigError, WorkerError, warn
@@ -13,6 +14,20 @@ from evenfeed.sources.stream_opener import Alike
 
 _EFFECT = "Each keeps only a part of what it reads, so samples would be lost and repeated."
 _IF_ONLY_AUGMENTED = "If only its augmentation differs, pass compare=False to Stream."
+
+
+def refuse_what_needs_a_plan(config: Config) -> None:
+    if config.num_workers == "auto":
+        raise ConfigError(
+            'The batches of a Stream depend on its workers, so it takes no num_workers="auto". '
+            "Give a number."
+        )
+    if config.batching is not None:
+        raise ConfigError(
+            "A Stream does not know its samples ahead, so its steps cannot vary in size. Use "
+            "global_batch_size, or a dataset that can be read by id."
+        )
+    config.refuse_balance("a Stream does not know its samples ahead")
 
 
 class _Summary(NamedTuple):

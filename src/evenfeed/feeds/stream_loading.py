@@ -42,9 +42,7 @@ def load(
     is_unchanged = all(saved.fields[name] == owner[name] for name in (*HARDWARE, SIZES[0]))
     is_unchanged &= saved.fields["source"] == owner["source"]
     if "splits" in saved.notes:
-        is_unchanged &= saved.notes.get("lone_worker") == notes_of(config, source).get(
-            "lone_worker"
-        )
+        is_unchanged &= ("lone_worker" in saved.notes) == _has_lone_worker(config, source)
     if is_unchanged and rank in by_rank:
         return saved
     stays = source.stays_with_rank(Ranks(rank, int(owner["world_size"])))
@@ -53,11 +51,13 @@ def load(
 
 def notes_of(config: Config, source: StreamOpener) -> Notes:
     """What a state must say of the stream, for other readers to go on from it."""
-    is_lone_worker = config.has_torch_workers and config.num_workers == 1
-    # Hugging Face's streams draw other numbers in one of PyTorch's workers than outside it.
-    if is_lone_worker and hugging_face.is_hugging_face(source.dataset):
-        return source.notes() | {"lone_worker": True}
-    return source.notes()
+    return source.notes() | ({"lone_worker": True} if _has_lone_worker(config, source) else {})
+
+
+def _has_lone_worker(config: Config, source: StreamOpener) -> bool:
+    """Hugging Face's streams draw other numbers in one of PyTorch's workers than outside it."""
+    is_lone = config.has_torch_workers and config.num_workers == 1
+    return is_lone and hugging_face.is_hugging_face(source.dataset)
 
 
 def _require_same_moment(every: list[Saved]) -> None:

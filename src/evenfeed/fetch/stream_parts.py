@@ -95,8 +95,8 @@ class _OpenPart:
 class PartsReader:
     """Makes one worker's batches from its parts. A cursor's `block` counts those batches.
 
-    Parts that are open together move through their origins at the same pace. The workers that share an origin
-    then stay close together, and the samples mix as they did before.
+    Parts that are open together move through their origins at the same pace. The workers that
+    share an origin then stay close together, and the samples mix as they did before.
     """
 
     def __init__(

@@ -358,7 +358,7 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
         self._show_views()
 
     def _prepare_for(self, state: SavedState) -> None:
-        """Prepared on one rank, an iterable dataset is read whole. Several ranks made it a stream."""
+        """On one rank an iterable dataset is read whole, but several have made it a stream."""
         is_read_whole = is_iterable(self.dataset) and not self._is_split
         if is_read_whole and self._feed.config.may_split and is_of_split_stream(state):
             self._is_split = True

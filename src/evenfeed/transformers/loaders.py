@@ -14,13 +14,14 @@ from evenfeed.distributed.ranks import Ranks
 from evenfeed.errors import ConfigError
 from evenfeed.handle import Handle
 from evenfeed.loader import Loader
-from evenfeed.sources.base import HasSource, Source, rewrap, unwrap
+from evenfeed.sources.base import HasSource, Source, has_own_order, rewrap, unwrap
 from evenfeed.sources.stream import as_stream
 from evenfeed.torch import DataLoader
 from evenfeed.torch.arguments import WORKER_ATTRIBUTES
-from evenfeed.torch.samplers import is_plain_batch_sampler
+from evenfeed.torch.samplers import Kind, is_plain_batch_sampler, kind_of
 from evenfeed.transformers import sampling
 from evenfeed.transformers.packing import collator_for_packed_rows, is_packed
+from evenfeed.transformers.stock_order import StockOrder, as_accelerate_has_it, is_sentence_trainer
 
 # The Trainer's own arithmetic depends on these, or its filler is gone before they would act.
 _NOT_OPTIONS = {
@@ -37,7 +38,6 @@ _NOT_OPTIONS = {
 }
 # These need the samples' lengths, which a trainer may find only in its constructor.
 _MAY_BE_FUNCTIONS = ("batching", "balance")
-_REGROUPING = ("global_batch_size", "batching", "balance", "shuffle", "on_error")
 
 
 @dataclass
@@ -56,14 +56,18 @@ class Request:
         dataset = unwrap(self.dataset)
         return len(dataset) if isinstance(dataset, Sized) else None
 
+    @property
+    def kind(self) -> Kind | None:
+        return kind_of(self.sampler, self.length)
+
     @classmethod
-    def of_loader(cls, loader: data.DataLoader[Any], args: Any) -> "Request":
+    def of_loader(cls, loader: data.DataLoader[Any]) -> "Request":
         workers = {name: getattr(loader, name) for name in WORKER_ATTRIBUTES}
         batches: Any = loader.batch_sampler
         if batches is None or isinstance(loader.dataset, data.IterableDataset):
             sampler = None if isinstance(loader.dataset, data.IterableDataset) else loader.sampler
             return cls(loader.dataset, loader.batch_size, loader.drop_last, sampler, None, workers)
-        drop_last = getattr(batches, "drop_last", args.dataloader_drop_last)
+        drop_last = getattr(batches, "drop_last", False)
         if is_plain_batch_sampler(batches):
             return cls(
                 loader.dataset, batches.batch_size, drop_last, batches.sampler, None, workers
@@ -119,8 +123,9 @@ def generates(args: Any) -> bool:
 
 
 def training_loader(
-    trainer: Any, request: Request, options: Mapping[str, Any], *, keeps_stock_order: bool
+    trainer: Any, request: Request, options: Mapping[str, Any], order: StockOrder | None
 ) -> Prepared:
+    """With `order`, it has the stock Trainer's batches, unless `options` ask for others."""
     args = trainer.args
     dataset = unwrap(request.dataset)
     if isinstance(dataset, data.IterableDataset) and args.max_steps <= 0:
@@ -128,32 +133,68 @@ def training_loader(
             "An IterableDataset is read as a stream, whose steps are not known ahead even if it "
             "has a length. Set max_steps to the updates that you want."
         )
+    _refuse_regrouping(trainer, request, options)
     options = dict(options)
     for name in _MAY_BE_FUNCTIONS:
         if callable(options.get(name)):
             options[name] = options[name](dataset)
-    for name in options.keys() & _REGROUPING if generates(args) else ():
+
+    micro_batches = 1 if generates(args) else args.gradient_accumulation_steps
+    own: dict[str, Any] = {"micro_batches": micro_batches}
+    if not options.keys() & {"global_batch_size", "batching"}:
+        own |= _batch_size(trainer, request, micro_batches)
+    batches = micro_batches * _ranks_of(trainer).world_size
+    size = (own | options).get("global_batch_size", batches * (request.batch_size or 1))
+
+    # sentence-transformers drops by itself on several ranks, which a batching cannot do.
+    drops = request.drop_last and not ("batching" in options and is_sentence_trainer(trainer))
+    own["last_batch"] = "drop" if drops else "short"
+    if "drop_last" in options:
+        options.setdefault("last_batch", "drop" if options.pop("drop_last") else "short")
+    if order is not None and _can_have_stock_batches(trainer, request, options):
+        options.pop("shuffle", None)
+        own["last_batch"] = "short"
+        if request.sampler is None:
+            own |= order.for_batches(request)
+        else:
+            own |= order.for_keys(trainer, request, size)
+    elif request.sampler is not None:
+        own |= sampling.arguments_for_training(request.sampler, request.length, size)
+    return _build(trainer, request, own | options, is_training=True)
+
+
+def _refuse_regrouping(trainer: Any, request: Request, options: Mapping[str, Any]) -> None:
+    """Some trainers and samplers rely on which samples share a batch."""
+    refused: set[str] = set()
+    if generates(trainer.args):
+        refused = {"global_batch_size", "batching", "balance", "shuffle", "on_error"}
+    elif getattr(trainer, "calculate_KL", False):
+        refused = {"batching", "balance", "shuffle"}
+    if names := refused & {name for name, value in options.items() if value is not False}:
         raise ConfigError(
-            f"loader_options cannot have {name!r} under {type(trainer).__name__}, whose sampler "
-            "keeps the completions of each prompt together. Remove it."
+            f"loader_options cannot have {min(names)!r} under {type(trainer).__name__}, whose loss "
+            "relies on which samples share a batch. Remove it."
+        )
+    if "batching" in options and request.sampler is not None and request.kind is None:
+        raise ConfigError(
+            "A batching decides which samples share a step, and so does the trainer's "
+            f"{type(request.sampler).__name__}. Remove the batching, or set "
+            'train_sampling_strategy="random".'
         )
 
-    own: dict[str, Any] = {}
-    own["micro_batches"] = 1 if generates(args) else args.gradient_accumulation_steps
-    if not options.keys() & {"global_batch_size", "batching"}:
-        own |= _batch_size(trainer, request, own["micro_batches"])
-    if "last_batch" not in options:
-        own["last_batch"] = "drop" if request.drop_last else "short"
 
-    if request.sampler is not None:
-        length = request.length
-        sampler = request.sampler
-        if keeps_stock_order:
-            sampler = sampling.stock_order(sampler, length, trainer.accelerator)
-        batches = own["micro_batches"] * _ranks_of(trainer).world_size
-        size = (own | options).get("global_batch_size", batches * (request.batch_size or 1))
-        own |= sampling.arguments_for_training(sampler, length, size)
-    return _build(trainer, request, own | options, is_training=True)
+def _can_have_stock_batches(trainer: Any, request: Request, options: Mapping[str, Any]) -> bool:
+    shuffles = request.kind == "random"
+    return not (
+        (request.sampler is None and request.batch_sampler is None)
+        or has_own_order(request.dataset)
+        or options.keys() & {"batching", "last_batch"}
+        or any(hasattr(each, "num_replicas") for each in (request.sampler, request.batch_sampler))
+        or options.get("shuffle", shuffles) != shuffles
+        # These have them anyway.
+        or generates(trainer.args)
+        or sampling.is_rebalancing(request.sampler)
+    )
 
 
 def evaluation_loader(trainer: Any, request: Request) -> Prepared:
@@ -162,8 +203,10 @@ def evaluation_loader(trainer: Any, request: Request) -> Prepared:
     own["last_batch"] = "drop" if request.drop_last else "pad"
     if generates(trainer.args) and _ranks_of(trainer).world_size == 1 and not request.drop_last:
         own["last_batch"] = "short"
-    if request.sampler is not None:
-        own |= sampling.arguments_for(request.sampler, request.length)
+    sampler = request.sampler
+    if is_sentence_trainer(trainer):
+        sampler = as_accelerate_has_it(sampler, request.length, trainer.accelerator)
+    own |= sampling.arguments_for(sampler, request.length)
     return _build(trainer, request, own, is_training=False)
 
 

@@ -11,6 +11,7 @@ from evenfeed.plan.batching import FIXED
 from evenfeed.sources.mix import Mix
 from evenfeed.step import Step
 from evenfeed.transformers import loaders, stock
+from evenfeed.transformers.stock_order import StockOrder
 
 STATE_NAME = "evenfeed_state"
 # A run that needs more than the loader's state to go on has this file too.
@@ -27,18 +28,12 @@ class Checkpoint:
         self._settings = read_json(path) if path.exists() else {}
         self._states = sorted(Path(folder).glob(f"{STATE_NAME}.*json"))
 
-    @property
-    def has_stock_order(self) -> bool:
-        """A run that began an epoch under the stock Trainer keeps that one's order for good."""
+    def stock_order(self, trainer: Any) -> StockOrder | None:
+        """A run that has had the stock Trainer's batches keeps them for good."""
         if not self._states:
-            return stock.is_within_epoch(self._folder)
-        return bool(self._settings.get("stock_order"))
-
-    def adjust(self, trainer: Any) -> None:
-        """sentence-transformers sets `dataloader_drop_last` by the number of ranks."""
-        packages = {kind.__module__.partition(".")[0] for kind in type(trainer.args).__mro__}
-        if "sentence_transformers" in packages and self._states:
-            trainer.args.dataloader_drop_last = read_json(self._states[0])["last_batch"] == "drop"
+            return stock.order_of(trainer, self._folder)
+        saved = self._settings.get("stock_order")
+        return saved and StockOrder(**saved)
 
     def resume(self, trainer: Any, loader: Loader) -> None:
         if not self._states:
@@ -64,7 +59,7 @@ class Checkpoint:
                 "make up for the number of ranks."
             )
         epoch, update = self._settings["position"]
-        stock.go_to(loader, epoch, update * trainer.args.gradient_accumulation_steps)
+        Handle(loader).replay_to(epoch, update * trainer.args.gradient_accumulation_steps)
 
     def _require_same_size(self, handle: Handle, state: dict[str, Any], args: Any) -> None:
         split = handle.split
@@ -92,9 +87,9 @@ class Checkpoint:
 class Position:
     """Where a loader is after each update. It may be one update ahead of the model."""
 
-    def __init__(self, loader: Loader, *, has_stock_order: bool) -> None:
+    def __init__(self, loader: Loader, order: StockOrder | None) -> None:
         self._loader = loader
-        self._has_stock_order = has_stock_order
+        self._order = order
         self._first_state = loader.state_dict()
         self._first_place = (loader.epoch, loader.index)
         # The key is the Trainer's global step that the step completes.
@@ -111,7 +106,7 @@ class Position:
         state = self._first_state if last is None else self._loader.state_dict(after=last)
         save_state(self._loader, state, folder, STATE_NAME, leads_node=args.should_save)
 
-        settings: dict[str, Any] = {"stock_order": True} if self._has_stock_order else {}
+        settings: dict[str, Any] = {"stock_order": self._order._asdict()} if self._order else {}
         if state["source"].startswith("batch sampler"):
             settings["batches"] = Handle(self._loader).split.batches
         if loaders.generates(args):

@@ -31,24 +31,19 @@ def arguments_for(sampler: Any, length: int | None) -> dict[str, Any]:
     return {"sampler": sampler}
 
 
+def is_rebalancing(sampler: Any) -> bool:
+    return type(sampler) is _Rebalancing
+
+
 def arguments_for_training(sampler: Any, length: int | None, update_size: int) -> dict[str, Any]:
     """Two of transformers' samplers depend on the ranks. These give the same updates on any."""
     if type(sampler) is trainer_pt_utils.LengthGroupedSampler:
         sampler = copy.copy(sampler)
         sampler.batch_size = update_size
-    if type(sampler) is _Rebalancing:
+    if is_rebalancing(sampler):
         lengths = np.array(sampler.lengths, np.int64)
         return {"sampler": TorchShuffle(len(lengths), sampler.seed), "balance": ByPadding(lengths)}
     return arguments_for(sampler, length)
-
-
-def stock_order(sampler: Any, length: int | None, accelerator: Any) -> Any:
-    """The sampler that the stock Trainer would iterate, since Accelerate replaces random ones."""
-    options = accelerator.dataloader_config
-    if length is None or kind_of(sampler, length) != "random" or not options.use_seedable_sampler:
-        return sampler
-    seed = torch.initial_seed() if options.data_seed is None else options.data_seed
-    return TorchShuffle(length, seed)
 
 
 class TorchShuffle:

@@ -8,55 +8,77 @@ from pathlib import Path
 from typing import Any
 
 from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import has_length
 
 from evenfeed.checkpoint import read_json
 from evenfeed.errors import StateError, warn
 from evenfeed.handle import Handle
 from evenfeed.loader import Loader
 from evenfeed.sources import hugging_face
-from evenfeed.sources.base import has_own_order
 from evenfeed.sources.stream import Stream
 from evenfeed.transformers import loaders
+from evenfeed.transformers.stock_order import StockOrder, is_sentence_trainer, save_generators
 
 _ROUNDING = 1e-9
+_OTHER_SIZE = "its updates had another number of samples than these settings give"
 
 
-def is_within_epoch(folder: str) -> bool:
-    return _epochs(_counts(folder))[1] > 0
+def order_of(trainer: Any, folder: str) -> StockOrder:
+    """Call this when training begins, which is when the stock run drew its first epoch."""
+    args = trainer.args
+    counts = _counts(folder)
+    processes = _count_processes(folder) or args.world_size
+    drops = args.dataloader_drop_last or (processes > 1 and is_sentence_trainer(trainer))
+    # An evaluation before the first epoch would have drawn from the generators too.
+    generators = None if _epochs(counts)[0] or args.eval_on_start else save_generators()
+    batch_size = counts.get("train_batch_size") or args.train_batch_size
+    return StockOrder(processes, batch_size, drops, generators)
 
 
 def resume(trainer: Any, loader: Loader, folder: str) -> None:
     counts = _counts(folder)
     epoch, fraction = _epochs(counts)
+    handle = Handle(loader)
     accumulated = trainer.args.gradient_accumulation_steps
+    # Without a length, the Trainer counts as if each epoch had `max_steps` updates.
+    update = round(fraction * counts.get("max_steps", 0))
     if isinstance(loader.dataset, Stream):
-        # With a stream, the Trainer counts as if each epoch had `max_steps` updates.
-        update = round(fraction * counts.get("max_steps", 0))
+        if update and (reason := _why_not_replayed(trainer, loader, folder, epoch)):
+            raise _cannot_resume(folder, reason)
         if loaders.generates(trainer.args) or not update:
-            go_to(loader, epoch, update * accumulated)
+            handle.replay_to(epoch, update * accumulated)
         else:
-            _replay_stream(trainer, loader, folder, epoch, update)
+            _replay_stream(loader, folder, epoch, update)
         return
 
-    handle = Handle(loader)
-    if fraction and (handle.config.batching is not None or has_own_order(loader.dataset)):
-        raise _cannot_resume(folder, "this dataset or batching has an order of its own")
-    update = _update_in_epoch(trainer, loader, folder, counts)
-    go_to(loader, epoch, update * accumulated)
-    if update and not handle.has_order_of_its_sampler():
+    if fraction and handle.has_plan:
+        raise _cannot_resume(folder, "this dataset or loader_options ask for another order")
+    if has_length(loader):
+        update = _update_in_epoch(folder, math.ceil(len(loader) / accumulated))
+    handle.replay_to(epoch, update * accumulated)
+    if update and handle.sampler_draws() and (epoch or trainer.args.eval_on_start):
         warn(
             f"The stock Trainer did not save the order of epoch {epoch} in {folder}, so the rest "
-            "of that epoch repeats some samples and leaves out others, as it would under the stock "
-            "Trainer. Later epochs are whole."
+            "of that epoch repeats some samples and leaves out others. Later epochs are whole. To "
+            "avoid that, resume from the end of an epoch."
         )
 
 
-def go_to(loader: Loader, epoch: int, index: int) -> None:
-    if isinstance(loader.dataset, Stream) or index < len(loader):
-        Handle(loader).replay_to(epoch, index)
-    else:
-        # The stock Trainer had a last, partial update, which `drop_last` leaves out here.
-        Handle(loader).replay_to(epoch + 1, 0)
+def _update_in_epoch(folder: str, per_epoch: int) -> int:
+    """Raises unless the counts show that an epoch then had `per_epoch` updates too."""
+    counts = _counts(folder)
+    epoch, fraction = _epochs(counts)
+    update: int = counts.get("global_step", 0) - epoch * per_epoch
+    # The fraction is of the epoch's batches, and the last update may have fewer than the others.
+    least = update / per_epoch - _ROUNDING
+    most = update / max(per_epoch - 1, 1)
+    if not (least <= fraction <= most and update < per_epoch):
+        raise _cannot_resume(folder, _OTHER_SIZE)
+    return update
+
+
+def _count_processes(folder: str) -> int:
+    return len(list(Path(folder).glob("rng_state*.pth")))
 
 
 def _counts(folder: str) -> dict[str, Any]:
@@ -70,34 +92,15 @@ def _epochs(counts: dict[str, Any]) -> tuple[int, float]:
     return int(whole), fraction - _ROUNDING if fraction > 2 * _ROUNDING else 0
 
 
-def _update_in_epoch(trainer: Any, loader: Loader, folder: str, counts: dict[str, Any]) -> int:
-    """Raises unless the counts show that an epoch then had as many updates as it has now."""
-    epoch, fraction = _epochs(counts)
-    args = trainer.args
-    updates = math.ceil(len(loader) / args.gradient_accumulation_steps)
-    drops = Handle(loader).config.last_batch == "drop"
-    for per_epoch in (updates, updates + 1) if drops else (updates,):
-        update = counts.get("global_step", 0) - epoch * per_epoch
-        if not fraction and not update:
-            return 0
-        if fraction and per_epoch - 1 < update / fraction - 1e-6 <= per_epoch:
-            return int(update)
-    raise _cannot_resume(folder, "its updates had another number of samples than these settings")
-
-
-def _replay_stream(trainer: Any, loader: Loader, folder: str, epoch: int, update: int) -> None:
+def _replay_stream(loader: Loader, folder: str, epoch: int, update: int) -> None:
     """Reads the stream as the stock Trainer's first process did, and takes over from there."""
     handle = Handle(loader)
     config = handle.config
     stream = loader.dataset
-    if reason := _why_not_replayed(trainer, loader, folder, epoch):
-        raise _cannot_resume(folder, reason)
     [size] = config.step_sizes(handle.split)
     rows = _counts(folder)["train_batch_size"]
     if size % rows:
-        raise _cannot_resume(
-            folder, "its updates had another number of samples than these settings"
-        )
+        raise _cannot_resume(folder, _OTHER_SIZE)
     with Loader(
         stream,
         rows,
@@ -125,7 +128,7 @@ def _why_not_replayed(trainer: Any, loader: Loader, folder: str, epoch: int) -> 
     if not hugging_face.is_hugging_face(stream.dataset):
         is_known = config.most_workers <= 1 or stream.splits_workers
         return None if is_known else "it is not known how the workers shared this stream"
-    processes = len(list(Path(folder).glob("rng_state*.pth")))
+    processes = _count_processes(folder)
     is_dispatched = trainer.args.accelerator_config.dispatch_batches is not False
     if 1 < processes <= stream.dataset.num_shards and not is_dispatched:
         return "Accelerate gave the ranks other shards than evenfeed does"

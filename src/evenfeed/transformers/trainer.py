@@ -22,6 +22,7 @@ from evenfeed.step import record_of
 from evenfeed.transformers import loaders, older
 from evenfeed.transformers.loaders import Request
 from evenfeed.transformers.resuming import Checkpoint, Position
+from evenfeed.transformers.stock_order import StockOrder, is_sentence_trainer
 from evenfeed.transformers.updates import Update, gathering_real_rows
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ _OVERRIDDEN = (
     "set_initial_training_values",
     "_save_checkpoint",
     "get_batch_samples",
+    "_get_num_items_in_batch",
 )
 
 
@@ -65,6 +67,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._wrapped: Any = None
         # These belong to the current call of `train`.
         self._checkpoint: Checkpoint | None = None
+        self._saved_order: StockOrder | None = None
         self._train_loader: Prepared | None = None
         self._position: Position | None = None
         self._update: Update | None = None
@@ -145,6 +148,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _building(self, dataset: Any, build: Callable[[Request], Prepared]) -> Iterator[None]:
         """A loader that the trainer builds and prepares by itself becomes evenfeed's."""
         if self._wrapped is not None:
+            # `train` wraps the outermost getter, which may in turn call the mixin's.
             yield
             return
 
@@ -152,7 +156,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             loader = objects[0] if len(objects) == 1 else None
             if not isinstance(loader, data.DataLoader) or isinstance(loader, Loader):
                 return stock(*objects, **options)
-            request = Request.of_loader(loader, self.args)
+            request = Request.of_loader(loader)
             request.dataset = self._with_wrappers(request.dataset)
             return build(request)
 
@@ -168,23 +172,23 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return dataset if isinstance(dataset, Wrapper) else rewrap(self._wrapped, dataset)
 
     def _training_loader(self, request: Request) -> Prepared:
-        keeps = self._has_stock_order
-        return loaders.training_loader(self, request, self._loader_options, keeps_stock_order=keeps)
+        return loaders.training_loader(self, request, self._loader_options, self._order())
 
     def _evaluation_loader(self, request: Request) -> Prepared:
         return loaders.evaluation_loader(self, request)
 
     # Position
 
-    @property
-    def _has_stock_order(self) -> bool:
-        return self._checkpoint is not None and self._checkpoint.has_stock_order
+    def _order(self) -> StockOrder | None:
+        is_new = self._saved_order is None and is_sentence_trainer(self)
+        return StockOrder.of(self.args) if is_new else self._saved_order
 
     def _inner_training_loop(self, batch_size: int | None = None, **options: Any) -> Any:
         folder = options.get("resume_from_checkpoint")
         checkpoint = Checkpoint(folder) if folder and not self.args.ignore_data_skip else None
-        if checkpoint is not None:
-            checkpoint.adjust(self)
+        order = None if checkpoint is None else checkpoint.stock_order(self)
+        if order is not None and is_sentence_trainer(self):
+            order.go_on_with_sentences(self)
         if folder and not self.args.auto_find_batch_size:
             # Older versions take the checkpoint's batch size, whatever the arguments say.
             batch_size = self._train_batch_size = self.args.train_batch_size
@@ -192,6 +196,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         # Set on the instance, these also wrap what a subclass has overridden.
         changes = {
             "_checkpoint": checkpoint,
+            "_saved_order": order,
             "get_train_dataloader": partial(self._own_training_loader, self.get_train_dataloader),
             "get_batch_samples": partial(self._fetch_update, self.get_batch_samples),
             "training_step": partial(self._train_on, self.training_step),
@@ -232,7 +237,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             loader.set_epoch(epoch)
         else:
             self._checkpoint.resume(self, loader)
-        self._position = Position(loader, has_stock_order=self._has_stock_order)
+        self._position = Position(loader, self._order())
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if self._train_loader is None:
@@ -248,13 +253,21 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     # Filler
 
-    def _fetch_update(self, get_samples: Any, batches: Any, *args: Any, **kwargs: Any) -> Any:
+    # These two are public members of the mixin. `train` wraps whichever override is outermost.
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
+        return super().get_batch_samples(epoch_iterator, num_batches, device)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        return super().training_step(*args, **kwargs)
+
+    def _fetch_update(self, get_samples: Any, batches: Any, count: int, device: Any) -> Any:
         if self._train_loader is None or self._position is None:
-            return get_samples(batches, *args, **kwargs)
+            return get_samples(batches, count, device)
         update = self._update = Update(self, self._train_loader)
-        result = update.fetch(lambda watched: get_samples(watched, *args, **kwargs), batches)
-        if update.steps:
-            self._position.note_fetched(self.state.global_step, update.steps[-1])
+        result = update.fetch(lambda *given: get_samples(*given, device), batches, count)
+        if update.last_step is not None:
+            self._position.note_fetched(self.state.global_step, update.last_step)
         return result
 
     def _train_on(self, training_step: Any, *args: Any, **kwargs: Any) -> Any:
@@ -284,7 +297,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return output._replace(num_samples=dataloader.samples_in_pass)
 
     def _predict_on(self, handle: Handle, prediction_step: Any, *args: Any, **kwargs: Any) -> Any:
-        step = handle.last_steps[1]
+        _, step = handle.last_steps
         config = handle.config
         if step is None or not (config.trims_filler and may_be_uneven(config, record_of(step))):
             return prediction_step(*args, **kwargs)

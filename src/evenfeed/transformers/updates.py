@@ -1,13 +1,16 @@
 """Keeps filler out of one update's loss, token counts and gathered metrics."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from dataclasses import dataclass
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from evenfeed import tree
 from evenfeed.accelerate.gathering import gather_uneven, may_be_uneven
 from evenfeed.accelerate.prepared import Prepared
 from evenfeed.batchings.padding import IGNORED_LABEL
@@ -17,6 +20,7 @@ from evenfeed.private import replaced
 from evenfeed.step import Step, record_of
 
 _LABELS = ("labels", "shift_labels")
+_REMEDY = "Set dataloader_drop_last=True, so that there is none."
 
 
 @dataclass
@@ -25,11 +29,14 @@ class MicroBatch:
 
     batch: Any
     step: Step
-    real: int
-    # These say whether any rank has real rows in this micro-batch, and whether all have as many.
-    is_needed: bool = True
-    is_even: bool = True
+    real: float
+    # These are the real rows that each process has in this micro-batch, if they may differ.
+    real_of_all: tuple[int, ...] = (1,)
     loss_factor: float = 1.0
+
+    @property
+    def is_needed(self) -> bool:
+        return any(self.real_of_all)
 
 
 class Update:
@@ -38,94 +45,63 @@ class Update:
     def __init__(self, trainer: Any, loader: Prepared) -> None:
         self._trainer = trainer
         self._loader = loader
-        self.steps: list[Step] = []
-        # These have not been trained on yet.
-        self._waiting: list[MicroBatch] = []
-        self._labels: dict[int, dict[str, torch.Tensor]] = {}
+        self.last_step: Step | None = None
         self.is_at_filler = False
+        self._to_train: deque[MicroBatch] = deque()
 
-    def fetch(self, get_samples: Callable[[Iterator[Any]], Any], batches: Iterator[Any]) -> Any:
-        """What `get_samples` returns: the update's batches, and its count of tokens or None."""
-        samples, count = get_samples(self._watch(batches))
-        if not self.steps:
-            return samples, count
-        if count is not None and not any(part.real for part in self._waiting):
-            # If the Trainer counts this rank's tokens alone, there are none to divide by.
-            count = count.clamp(min=1) if isinstance(count, torch.Tensor) else max(count, 1)
+    def fetch(self, get_samples: Callable[..., Any], batches: Iterator[Any], count: int) -> Any:
+        """What `get_samples(batches, count)` returns: the batches, and their tokens or None."""
+        coming = self._with_steps(batches)
+        parts = list(itertools.islice(coming, count))
+        config = Handle(self._loader.loader).config
+        is_partial = bool(parts) and may_be_uneven(config, record_of(parts[0].step))
+        if is_partial:
+            self._count_on_all_ranks(parts)
 
-        are_matched = self._match(samples)
-        if may_be_uneven(Handle(self._loader.loader).config, record_of(self.steps[0])):
-            self._compare_with_ranks()
-            self._weigh(counted=count is not None, are_matched=are_matched)
-        if not are_matched:
-            self._waiting = []
-            return samples, count
-        # Gradients are synchronised by the last micro-batch, so that one must not be left out.
-        self._waiting.sort(key=lambda part: part.is_needed)
-        return [part.batch for part in self._waiting], count
+        needed = [part for part in parts if part.is_needed] or parts[-1:]
+        skipped = [part for part in parts if all(part is not each for each in needed)]
+        given = (part.batch for part in itertools.chain(needed, coming))
+        samples, tokens = get_samples(given, count - len(skipped))
+        trained = _match(needed, samples)
+        if is_partial:
+            tokens = self._without_filler(tokens, trained)
+            self._weigh(trained, len(skipped), counted=tokens is not None)
+        # The Trainer counts on a whole update, whose last micro-batch synchronises the gradients.
+        self._to_train = deque(skipped + trained)
+        return [part.batch for part in self._to_train], tokens
 
     def train(self, training_step: Callable[[], Any]) -> Any:
         """Run the trainer's own step on the next micro-batch."""
-        if not self._waiting:
+        if not self._to_train:
             return training_step()
         trainer = self._trainer
-        part = self._waiting.pop(0)
+        part = self._to_train.popleft()
         self._loader.attend_to(part.step)
         self.is_at_filler = not part.real
-        if not part.is_needed and self._waiting:
+        if not part.is_needed and self._to_train:
             return torch.zeros((), device=trainer.args.device)
-        with contextlib.ExitStack() as stack:
-            if not part.is_even:
-                stack.enter_context(gathering_real_rows(trainer, part.step))
-            if part.loss_factor != 1:
-                scaled = partial(_scaled, trainer.compute_loss, part.loss_factor)
-                stack.enter_context(replaced(trainer, "compute_loss", scaled))
-            return training_step()
+        is_even = len(set(part.real_of_all)) == 1
+        with contextlib.nullcontext() if is_even else gathering_real_rows(trainer, part.step):
+            if part.loss_factor == 1:
+                return training_step()
+            return _train_scaled(trainer, training_step, part.loss_factor)
 
-    def _watch(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """Filler has no labels while the trainer counts tokens."""
+    def _with_steps(self, batches: Iterator[Any]) -> Iterator[MicroBatch]:
         for batch in batches:
-            step = Handle(self._loader.loader).last_steps[1]
-            assert step is not None
-            part = MicroBatch(batch, step, record_of(step).real)
-            if not part.real and isinstance(batch, MutableMapping):
-                names = [name for name in _LABELS if self._may_be_counted(batch.get(name))]
-                self._labels[step.index] = {name: batch[name] for name in names}
-                batch.update({n: torch.full_like(batch[n], IGNORED_LABEL) for n in names})
-            self.steps.append(step)
-            self._waiting.append(part)
-            yield batch
+            _, self.last_step = Handle(self._loader.loader).last_steps
+            assert self.last_step is not None
+            yield MicroBatch(batch, self.last_step, record_of(self.last_step).real)
 
-    def _may_be_counted(self, labels: Any) -> bool:
-        counts = self._trainer.model_accepts_loss_kwargs or self._trainer.compute_loss_func
-        return isinstance(labels, torch.Tensor) and bool(counts or labels.ndim > 1)
-
-    def _match(self, samples: Any) -> bool:
-        """The trainer may have changed or reordered the batches. Returns whether each is known."""
-        if len(samples) != len(self._waiting):
-            return False
-        by_identity = {id(part.batch): part for part in self._waiting}
-        if by_identity.keys() == set(map(id, samples)) and len(by_identity) == len(samples):
-            self._waiting = [by_identity[id(batch)] for batch in samples]
-        for part, batch in zip(self._waiting, samples, strict=True):
-            part.batch = batch
-            # A model's mean over no tokens at all would be NaN.
-            for name, labels in self._labels.get(part.step.index, {}).items():
-                if isinstance(batch, MutableMapping) and _are_ignored(batch.get(name), labels):
-                    batch[name] = labels
-        return True
-
-    def _compare_with_ranks(self) -> None:
+    def _count_on_all_ranks(self, parts: list[MicroBatch]) -> None:
         trainer = self._trainer
-        own = [
-            [part.real, 0 if part.real else self._tokens_in(part.batch)] for part in self._waiting
-        ]
+        filler_tokens = sum(self._tokens_in(part.batch) for part in parts if not part.real)
+        own = [filler_tokens, *(part.real for part in parts)]
         table = trainer.accelerator.gather(torch.tensor([own], device=trainer.args.device))
-        for part, rows in zip(self._waiting, table[..., 0].T.tolist(), strict=True):
-            part.is_needed = any(rows)
-            part.is_even = len(set(rows)) == 1
+        filler_of_all, *rows = table.T.tolist()
+        for part, real_of_all in zip(parts, rows, strict=True):
+            part.real_of_all = tuple(real_of_all)
         # The Trainer will add the tokens of every batch, filler included.
-        trainer.state.num_input_tokens_seen -= int(table[..., 1].sum())
+        trainer.state.num_input_tokens_seen -= sum(filler_of_all)
 
     def _tokens_in(self, batch: Any) -> int:
         """As the Trainer counts them for `include_num_input_tokens_seen`."""
@@ -141,29 +117,39 @@ class Update:
             return int((batch[name] != padding).sum())
         return int(batch[name].numel())
 
-    def _weigh(self, *, counted: bool, are_matched: bool) -> None:
+    def _without_filler(self, tokens: Any, parts: list[MicroBatch]) -> Any:
+        """The count by which the model will divide its loss. All ranks count again, or none."""
+        if tokens is None or all(all(part.real_of_all) for part in parts):
+            return tokens
+        count = partial(self._trainer._get_num_items_in_batch, device=self._trainer.args.device)
+        of_all = count([part.batch for part in parts])
+        of_real = count([part.batch if part.real else _unlabelled(part.batch) for part in parts])
+        if of_all is not None and bool((of_all == tokens).all()):
+            # If the Trainer counts this rank's tokens alone, there may be none to divide by.
+            return of_real.clamp(min=1)
+        warn(
+            "get_batch_samples counts tokens in a way of its own, so the filler of a partial "
+            f"update cannot be left out of that count exactly. {_REMEDY}"
+        )
+        return tokens if of_all is None else tokens * of_real.clamp(min=1) / of_all.clamp(min=1)
+
+    def _weigh(self, parts: list[MicroBatch], skipped: int, *, counted: bool) -> None:
         """Makes the update's loss the mean over its real samples."""
         trainer = self._trainer
         by_tokens = getattr(trainer, "loss_is_scaled_for_ga", None)
         if by_tokens is None:
             by_tokens = (trainer.model_accepts_loss_kwargs and counted) or trainer.compute_loss_func
-        split = record_of(self.steps[0]).split
-        global_size = self.steps[0].global_size
-        own = sum(part.real for part in self._waiting)
-        for part in self._waiting:
+        own = sum(part.real for part in parts)
+        for part in parts:
+            per_sample = record_of(part.step).split.world_size / part.step.global_size
             if not part.real:
                 part.loss_factor = 0.0
             elif not by_tokens:
                 # The loss is a mean over the batch, which the Trainer averages over all batches.
-                part.loss_factor = part.real * split.batches / global_size
+                part.loss_factor = round(part.real * (len(parts) + skipped) * per_sample, 12)
             elif not trainer.args.average_tokens_across_devices:
                 # The loss is a mean over this rank's tokens, which is averaged over the ranks.
-                part.loss_factor = own * split.world_size / global_size
-        if not (are_matched or by_tokens) and any(not part.real for part in self._waiting):
-            warn(
-                "get_batch_samples returned another number of batches than it took, so the filler "
-                "of a partial update counts in the loss. Set dataloader_drop_last=True."
-            )
+                part.loss_factor = round(own * per_sample, 12)
 
 
 def gathering_real_rows(trainer: Any, step: Step) -> contextlib.AbstractContextManager[None]:
@@ -173,11 +159,64 @@ def gathering_real_rows(trainer: Any, step: Step) -> contextlib.AbstractContextM
     return replaced(accelerator, "gather", gather)
 
 
-def _scaled(compute_loss: Callable[..., Any], factor: float, *args: Any, **kwargs: Any) -> Any:
-    result = compute_loss(*args, **kwargs)
-    return (result[0] * factor, *result[1:]) if isinstance(result, tuple) else result * factor
+def _match(parts: list[MicroBatch], samples: list[Any]) -> list[MicroBatch]:
+    """A micro-batch for each of `samples`, which the trainer may have changed or regrouped."""
+    if len(samples) != len(parts):
+        return _spread(parts, samples)
+    by_value = {id(value): part for part in parts for value in _arrays_in(part.batch)}
+    found = [next(filter(None, map(by_value.get, map(id, _arrays_in(s)))), None) for s in samples]
+    if {id(part) for part in found} != {id(part) for part in parts}:
+        found = list(parts)
+    return [replace(part, batch=s) for part, s in zip(found, samples, strict=True) if part]
 
 
-def _are_ignored(labels: Any, original: torch.Tensor) -> bool:
-    has_same_shape = isinstance(labels, torch.Tensor) and labels.shape == original.shape
-    return has_same_shape and bool((labels == IGNORED_LABEL).all())
+def _arrays_in(batch: Any) -> list[Any]:
+    return [value for value in tree.leaves(batch, depth=2) if hasattr(value, "shape")]
+
+
+def _spread(parts: list[MicroBatch], samples: list[Any]) -> list[MicroBatch]:
+    """Which rows are where is not known, so each of `samples` counts as an equal share."""
+    if not parts:
+        return []
+    if len({bool(part.real) for part in parts}) > 1:
+        warn(
+            "get_batch_samples returned another number of batches than it took, so the filler of "
+            f"a partial update counts in the loss. {_REMEDY}"
+        )
+    real_of_all = tuple(map(sum, zip(*(part.real_of_all for part in parts), strict=True)))
+    share = sum(part.real for part in parts) / max(len(samples), 1)
+    return [MicroBatch(batch, parts[-1].step, share, real_of_all) for batch in samples]
+
+
+def _unlabelled(batch: Any) -> Any:
+    names = [name for name in _LABELS if isinstance(batch, Mapping) and name in batch]
+    ignored = {name: torch.full_like(torch.as_tensor(batch[name]), IGNORED_LABEL) for name in names}
+    return {**batch, **ignored} if names else batch
+
+
+def _train_scaled(trainer: Any, training_step: Callable[[], Any], factor: float) -> Any:
+    """Scales what `compute_loss` gives or, if the step does without that, what it propagates."""
+    compute_loss = trainer.compute_loss
+    backward = trainer.accelerator.backward
+    scaled_by = set()
+
+    def compute_scaled(*args: Any, **kwargs: Any) -> Any:
+        scaled_by.add(compute_loss)
+        result = compute_loss(*args, **kwargs)
+        return (result[0] * factor, *result[1:]) if isinstance(result, tuple) else result * factor
+
+    def backward_scaled(loss: torch.Tensor, **options: Any) -> None:
+        scaled_by.add(backward)
+        backward(loss if compute_loss in scaled_by else loss * factor, **options)
+
+    with (
+        replaced(trainer, "compute_loss", compute_scaled),
+        replaced(trainer.accelerator, "backward", backward_scaled),
+    ):
+        loss = training_step()
+    if not scaled_by:
+        warn(
+            "training_step calls neither compute_loss nor accelerator.backward, so the filler of "
+            f"a partial update counts in the loss. {_REMEDY}"
+        )
+    return loss * factor if scaled_by == {backward} else loss
