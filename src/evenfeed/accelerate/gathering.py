@@ -26,7 +26,9 @@ def gather_for_metrics(
     progress = active_progress(accelerator)
     if progress is not None and progress.step is not None:
         progress.handle.note_filler_handled()
-        gatherer = _Gatherer(accelerator, progress.handle.config, record_of(progress.step))
+        record = record_of(progress.step)
+        full_rows = record.full_rows or progress.handle.rows()
+        gatherer = _Gatherer(accelerator, progress.handle.config, record, full_rows)
         if use_gather_object or not _is_all_tensors(input_data):
             return gatherer.objects(input_data)
         if not gatherer.all_rows_count():
@@ -78,6 +80,7 @@ class _Gatherer:
     accelerator: Accelerator
     config: Config
     record: BatchRecord
+    full_rows: int
 
     def all_rows_count(self) -> bool:
         """The same answer on every rank, since it decides which collectives follow."""
@@ -124,7 +127,7 @@ class _Gatherer:
     def _rows_to_keep(self, length: int) -> int:
         record = self.record
         # A loss is often repeated to the full batch size, to weigh it by rows.
-        if record.real == 0 or length in (record.rows, record.full_rows):
+        if record.real == 0 or length in (record.rows, self.full_rows):
             return record.real
         if record.real < record.rows and length != 1:
             warn(

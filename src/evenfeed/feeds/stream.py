@@ -51,9 +51,9 @@ class StreamFeed(Feed):
         stream_check.refuse_what_needs_a_plan(config)
         self._source = opener_of(stream)
         self._source.recognise_workers(are_threads=config.uses_threads)
-        self._source.check_workers(config.num_workers, are_threads=config.uses_threads)
+        self._source.check_workers(config.most_workers, are_threads=config.uses_threads)
         super().__init__(config.split_among(None) if self._source.is_presplit else config)
-        self.meter.costs.workers = config.num_workers
+        self.meter.costs.workers = config.most_workers
         self._announce()
 
         # The loader's position can be at any of these. The latest is last.
@@ -221,11 +221,11 @@ class StreamFeed(Feed):
         return running.turns
 
     def _advance(self, update: _Update) -> None:
-        running = self._ensure_running()
-        assert running.turns is not None
-        running.turns.advance(len(update.parts), update.bookmark.after)
+        turns = self._ensure_running().turns
+        assert turns is not None
+        turns.advance(len(update.parts), update.bookmark.after)
         if update.bookmark.after.epoch != update.bookmark.before.epoch:
-            self._end_epoch(running.turns)
+            self._end_epoch(turns)
 
     def _end_epoch(self, turns: RoundRobin) -> None:
         self._carried = self._carried_by(turns)
@@ -334,9 +334,8 @@ class StreamFeed(Feed):
 
     def load(self, state: object, *, resize: bool) -> tuple[int, int]:
         owner = {**self._identity(), "rank": self.ranks.rank}
-        fields, position, notes = stream_loading.load(
-            state, owner, self._source, self.config, resize=resize
-        )
+        saved = stream_loading.load(state, owner, self._source, self.config, resize=resize)
+        fields, position, notes = saved
         self.seeds.check(notes)
         if not self._is_another_processes(notes):
             self.seeds.adopt(fields["seed"], notes)
