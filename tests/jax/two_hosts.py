@@ -1,5 +1,6 @@
 """Checks for two hosts with 4 devices each."""
 
+import contextlib
 import time
 
 import jax
@@ -10,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from evenfeed import (
     ConfigError,
+    EvenfeedWarning,
     Loader,
     Mix,
     Packed,
@@ -189,7 +191,9 @@ def check_a_stream_is_split_once_and_its_hosts_end_together():
     for name in ("default", "interleaved", "2x4"):
         for stream in (Stream(range(45)), Stream(own, presplit=True)):
             loader = DataLoader(stream, global_batch_size=8, sharding=shardings()[name])
-            with_masks(loader)
+            runs_short = pytest.warns(EvenfeedWarning, match="have run out before the others")
+            with runs_short if stream.presplit else contextlib.nullcontext():
+                with_masks(loader)
             steps = [(gathered(b), gathered(s.mask), s) for b, s in loader.steps()]
             assert {batch.shape for batch, _, _ in steps} == {(8,)}
             assert all(mask.sum() == step.global_size for _, mask, step in steps)
