@@ -78,8 +78,10 @@ class RoundRobin:
         for _, info in taken:
             cursors[info.shard] = info.after
             turn = (info.shard + 1) % len(cursors)
-        for shard in self._ended - {info.shard for _, info in list(self._ahead)[len(taken) :]}:
-            cursors[shard] = cursors[shard]._replace(state=self._final_states[shard], ended=True)
+        for shard in self._ended:
+            if all(info.shard != shard for _, info in list(self._ahead)[len(taken) :]):
+                state = self._final_states[shard]
+                cursors[shard] = cursors[shard]._replace(state=state, ended=True)
         return StreamPosition(epoch, step + 1, update + 1, turn, tuple(cursors))
 
     def advance(self, count: int, position: StreamPosition) -> None:

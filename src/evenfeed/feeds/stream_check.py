@@ -74,6 +74,9 @@ class StreamCheck:
 
     def exchange(self, group: Group, ranks: Ranks, counts: list[int]) -> list[tuple[int, ...]]:
         """Each of the counts, for every rank. With them, the ranks compare what they have read."""
+        self._check_replay()
+        if ranks.world_size == 1 and not self._readings:
+            return [(count,) for count in counts]
         table = [[*counts, *self._summary()]]
         if ranks.world_size > 1:
             try:
@@ -116,6 +119,8 @@ class StreamCheck:
                 "itself, seed that alike everywhere, or use the loader's shuffle=True. If it "
                 f"splits itself by rank, pass presplit=True. {_IF_ONLY_AUGMENTED}"
             )
+
+    def _check_replay(self) -> None:
         if self._replay_differs:
             self._warn_once(
                 "When the stream was read again up to its saved place, it gave other samples than "
