@@ -82,3 +82,10 @@ def hugging_face(length, shards, reads=None):
         return row
 
     return datasets.Dataset.from_dict({"x": range(length)}).to_iterable_dataset(shards).map(sample)
+
+
+def from_files(kind, files, cache):
+    import datasets
+
+    options = {"split": "train", "streaming": True, "cache_dir": str(cache)}
+    return datasets.load_dataset(kind, data_files=files, **options)

@@ -3,8 +3,8 @@
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from evenfeed import Stream
@@ -62,7 +62,7 @@ def losses_of_training(mesh=None):
     if mesh is not None and "tp" in mesh.mesh_dim_names:
         parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
     if mesh is not None:
-        fully_shard(model, mesh=mesh["dp"])
+        fsdp.fully_shard(model, mesh=mesh["dp"])
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     loader = DataLoader(rows, global_batch_size=8, shuffle=True, seed=0, mesh=mesh)
 

@@ -15,6 +15,7 @@ import torch.distributed.checkpoint as dcp
 
 from evenfeed import Stream
 from evenfeed.torch import DataLoader
+from tests import streams
 from tests.distributed.launch import free_port
 from tests.support import flat
 
@@ -27,7 +28,7 @@ def train(folder, run, rank, port):
     world_size, workers, last_update = RUNS[run]
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=world_size)
     files = sorted(map(str, folder.glob("*.parquet")))
-    rows = datasets.IterableDataset.from_parquet(files, cache_dir=folder)
+    rows = streams.from_files("parquet", files, folder)
     stream = Stream(rows, shuffle_buffer=20)
     loader = DataLoader(stream, global_batch_size=12, shuffle=True, seed=0, num_workers=workers)
     if run:

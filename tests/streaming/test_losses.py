@@ -59,7 +59,7 @@ def test_a_checksum_follows_the_values_of_a_sample(of):
 def test_a_state_names_its_shards_but_not_their_folder(tmp_path, suffix):
     def loader_of(folder, numbers):
         files = [str(tmp_path / folder / f"{number}.{suffix}") for number in numbers]
-        rows = getattr(datasets.IterableDataset, f"from_{suffix}")(files, cache_dir=tmp_path)
+        rows = streams.from_files(suffix, files, tmp_path)
         return make(Stream(rows))
 
     for number in range(4):
