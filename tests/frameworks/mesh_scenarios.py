@@ -14,6 +14,8 @@ from tests.frameworks.accelerate_scenarios import fresh
 from tests.streams import Stateful
 from tests.support import Calls, draws, lists, take
 
+HAS_FSDP_ON_CPU = hasattr(torch.cpu.Stream, "record_event")
+
 
 def mesh_of(*names, shape=(2, 2)):
     return init_device_mesh("cpu", shape, mesh_dim_names=names or None)
@@ -80,6 +82,8 @@ def losses_of_training(mesh=None):
 
 
 def trains_a_sharded_model():
+    if not HAS_FSDP_ON_CPU:
+        return None
     return [losses_of_training(mesh) for mesh in (mesh_of("dp", shape=(4,)), mesh_of("dp", "tp"))]
 
 

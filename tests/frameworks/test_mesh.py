@@ -1,10 +1,9 @@
 import pytest
-import torch
 import torch.distributed.checkpoint as dcp
 
 from evenfeed import Loader, Stream
 from evenfeed.torch import DataLoader
-from tests.frameworks.mesh_scenarios import losses_of_training
+from tests.frameworks.mesh_scenarios import HAS_FSDP_ON_CPU, losses_of_training
 from tests.streams import Stateful
 from tests.support import Calls, draws, flat, lists
 
@@ -38,7 +37,7 @@ def test_doubtful_meshes_and_peers_that_disagree_are_refused(four):
         assert "contradicts the mesh's" in contradicted
 
 
-@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="no FSDP2 on the CPU")
+@pytest.mark.skipif(not HAS_FSDP_ON_CPU, reason="needs a later PyTorch")
 def test_fsdp2_and_tensor_parallelism_give_the_losses_of_one_process(four):
     expected = losses_of_training()
     assert len(expected) == 6

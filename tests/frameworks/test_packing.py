@@ -58,7 +58,9 @@ def test_the_trainer_learns_from_packed_rows_what_it_does_from_their_documents(t
         },
     }
     args = arguments(tmp_path, per_device_train_batch_size=len(DOCUMENTS))
-    stock = transformers.Trainer(language_model(), args, padding, train_dataset=DOCUMENTS)
+    # A first token is never predicted, but older Trainers count its label.
+    documents = [each | {"labels": [-100, *each["labels"][1:]]} for each in DOCUMENTS]
+    stock = transformers.Trainer(language_model(), args, padding, train_dataset=documents)
     ours = Trainer(language_model(), args, train_dataset=Packed(DOCUMENTS, 19), **given[collator])
     assert outcome(ours)["weights"] == pytest.approx(outcome(stock)["weights"], abs=2e-5)
 
@@ -72,10 +74,14 @@ def test_the_trainer_warns_of_what_defeats_the_packing(tmp_path):
         batch = transformers.default_data_collator(samples)
         return batch | {"attention_mask": batch["input_ids"] != 0}
 
+    def flattening_whole_rows(rows):
+        listed = [{key: value.tolist() for key, value in row.items()} for row in rows]
+        return transformers.DataCollatorWithFlattening()(listed)
+
     with pytest.warns(EvenfeedWarning, match="adds an attention_mask"):
         train(masking)
     with pytest.warns(EvenfeedWarning, match="not given the rows' position_ids"):
-        train(lambda rows: transformers.DataCollatorWithFlattening()(rows))
+        train(flattening_whole_rows)
     if hasattr(transformers.TrainingArguments, "use_cache"):
         with pytest.warns(EvenfeedWarning, match="use_cache=True"):
             train(use_cache=True)
