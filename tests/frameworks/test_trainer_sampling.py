@@ -59,6 +59,19 @@ def test_a_trainers_own_loader_batches_and_step_are_honoured(two, tmp_path):
     assert_close(two["trains_with_its_own_methods"][0], expected)
 
 
+def test_loaders_that_a_trainer_combines_stay_its_own(tmp_path):
+    class Combines(Trainer):
+        def get_train_dataloader(self):
+            parts = ([{"x": float(x), "labels": 0.0}] for x in range(2))
+            loaders = [self.accelerator.prepare(torch.utils.data.DataLoader(p)) for p in parts]
+            return flat(loaders)
+
+    trainer = regression(tmp_path, Combines, gradient_accumulation_steps=2)
+    with pytest.warns(EvenfeedWarning, match="builds its own training loader"):
+        trainer.train()
+    assert trainer.model.trained_on == [0, 1, 0, 1]
+
+
 def test_batches_arrive_on_the_trainers_device(tmp_path, monkeypatch):
     trainer = regression(tmp_path)
     monkeypatch.setattr(Accelerator, "device", torch.device("meta"))

@@ -16,11 +16,10 @@ from tests.support import Calls
 VOCABULARY = 128
 HAS_STRATEGIES = hasattr(transformers.TrainingArguments, "train_sampling_strategy")
 
-if transformers.__version__ < "5":
-    # On several CPU ranks it loads an optimizer to "cpu:0", which PyTorch does not know.
-    torch.serialization.register_package(
-        99, lambda _: None, lambda storage, location: storage if location == "cpu:0" else None
-    )
+# On several CPU ranks, older Trainers load an optimizer to "cpu:0", which PyTorch does not know.
+torch.serialization.register_package(
+    99, lambda _: None, lambda storage, location: storage if location == "cpu:0" else None
+)
 
 
 class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):

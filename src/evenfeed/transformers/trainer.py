@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -97,16 +97,16 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         loader = self._kept_loaders.get(key) if is_kept else None
         if loader is None:
             given = unwrap(dataset) if isinstance(dataset, Wrapper) else eval_dataset
-            with self._building(dataset, self._evaluation_loader):
-                loader = super().get_eval_dataloader(given)
+            get_loader = partial(super().get_eval_dataloader, given)
+            loader = self._adopt(get_loader, dataset, self._evaluation_loader)
         if is_kept and isinstance(loader, Prepared):
             self._kept_loaders[key] = loader
             loader.set_epoch(0)
         return loader
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        with self._building(test_dataset, self._evaluation_loader):
-            return super().get_test_dataloader(unwrap(test_dataset))
+        get_loader = partial(super().get_test_dataloader, unwrap(test_dataset))
+        return self._adopt(get_loader, test_dataset, self._evaluation_loader)
 
     def _get_dataloader(
         self,
@@ -133,24 +133,22 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def _own_training_loader(self, get_loader: Callable[[], Any]) -> Any:
         dataset = self.train_dataset
-        with self._building(dataset, self._training_loader):
-            # A trainer decides what to do with its dataset by its type, which a wrapper would hide.
-            self.train_dataset = bare = unwrap(dataset)
-            try:
-                return get_loader()
-            finally:
-                is_unchanged = self.train_dataset is bare
-                self.train_dataset = (
-                    dataset if is_unchanged else rewrap(dataset, self.train_dataset)
-                )
+        # A trainer decides what to do with its dataset by its type, which a wrapper would hide.
+        self.train_dataset = unwrap(dataset)
+        try:
+            return self._adopt(get_loader, dataset, self._training_loader)
+        finally:
+            is_unchanged = self.train_dataset is unwrap(dataset)
+            self.train_dataset = dataset if is_unchanged else rewrap(dataset, self.train_dataset)
 
-    @contextlib.contextmanager
-    def _building(self, dataset: Any, build: Callable[[Request], Prepared]) -> Iterator[None]:
-        """A loader that the trainer builds and prepares by itself becomes evenfeed's."""
+    def _adopt(
+        self, get_loader: Callable[[], Any], dataset: Any, build: Callable[[Request], Prepared]
+    ) -> Any:
+        """Calls a trainer's getter. A loader that it prepares by itself becomes evenfeed's."""
         if self._wrapped is not None:
             # `train` wraps the outermost getter, which may in turn call the mixin's.
-            yield
-            return
+            return get_loader()
+        adopted = []
 
         def prepare(stock: Callable[..., Any], *objects: Any, **options: Any) -> Any:
             loader = objects[0] if len(objects) == 1 else None
@@ -158,15 +156,18 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 return stock(*objects, **options)
             request = Request.of_loader(loader)
             request.dataset = self._with_wrappers(request.dataset)
-            return build(request)
+            adopted.append(build(request))
+            return adopted[-1]
 
         accelerator = self.accelerator
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(replaced(self, "_wrapped", dataset))
-            for name in ("prepare", "prepare_data_loader"):
-                method = partial(prepare, getattr(accelerator, name))
-                stack.enter_context(replaced(accelerator, name, method))
-            yield
+        with replaced(self, "_wrapped", dataset):
+            with contextlib.ExitStack() as stack:
+                for name in ("prepare", "prepare_data_loader"):
+                    method = partial(prepare, getattr(accelerator, name))
+                    stack.enter_context(replaced(accelerator, name, method))
+                loader = get_loader()
+            # Inside an object of the trainer's own, filler would go unnoticed.
+            return get_loader() if adopted and not isinstance(loader, Prepared) else loader
 
     def _with_wrappers(self, dataset: Any) -> Any:
         return dataset if isinstance(dataset, Wrapper) else rewrap(self._wrapped, dataset)
