@@ -3,6 +3,7 @@
 import datasets
 import torch
 import transformers
+from accelerate import PartialState
 
 from evenfeed.transformers import TrainerMixin
 from tests.distributed.launch import shared_folder
@@ -63,8 +64,30 @@ def table(kind, count):
     return datasets.Dataset.from_list([row(kind, id) for id in range(count)])
 
 
+def on_disk(dataset, folder):
+    with PartialState(cpu=True).main_process_first():
+        if not folder.exists():
+            dataset.save_to_disk(folder)
+    return datasets.load_from_disk(folder)
+
+
 def with_mixin(trainer_class):
     return type(trainer_class.__name__, (TrainerMixin, trainer_class), {})
+
+
+def as_tensor_parallel_peers(trainer_class):
+    """Accelerate refuses tensor parallelism on CPUs, so this sets the sizes that it would."""
+
+    class Peers(TrainerMixin, trainer_class):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.knows_of_peers = hasattr(self, "_tp_size")
+            self._tp_size = 2
+
+        def get_tp_size(self):
+            return 2
+
+    return Peers
 
 
 def length_reward(completions, **_):
@@ -83,10 +106,16 @@ def trl_trainer(kind, folder, mix_in, options):
         model = transformers.LlamaForSequenceClassification(model.config)
     elif name in ("DPO", "KTO"):
         given["ref_model"] = language_model()
+        options["precompute_ref_log_probs"] = "precomputed" in kind
     elif name in ("GRPO", "RLOO"):
         given["reward_funcs"] = length_reward
         options |= {"num_generations": GENERATIONS, "max_completion_length": 3, "beta": 0.0}
         options["per_device_train_batch_size"] *= 2
+    if "precomputed" in kind:
+        # The ranks share the reference's results through a file beside the data.
+        given |= {
+            key: on_disk(given[key], folder / key) for key in ("train_dataset", "eval_dataset")
+        }
     if "streamed" in kind:
         given = {**given, "train_dataset": given["train_dataset"].to_iterable_dataset(2)}
     args = arguments(folder, getattr(trl, f"{name}Config"), **options)
@@ -118,6 +147,11 @@ KINDS = ["SFT", "DPO", "KTO", "Reward", "GRPO", "RLOO", "GRPO streamed"]
 KINDS += ["Sentence", "Sentence, no duplicates", "Sentence, several datasets"]
 
 
+def logged_tokens(trainer):
+    logs = trainer.state.log_history
+    return [entry["num_tokens"] for entry in logs if "num_tokens" in entry and "loss" in entry]
+
+
 def run(kind, folder, *, rows=2, accumulate=1, resume=None, mix_in=with_mixin):
     """Each update has 4 samples, or 2 prompts, so that an epoch ends with a partial one."""
     options = {
@@ -132,8 +166,7 @@ def run(kind, folder, *, rows=2, accumulate=1, resume=None, mix_in=with_mixin):
     recorder = Recorder(trainer)
     checkpoint = resume and str(resume / kind / f"checkpoint-{SAVED_AT}")
     result = outcome(trainer, resume_from_checkpoint=checkpoint)
-    logs = trainer.state.log_history
-    tokens = [entry["num_tokens"] for entry in logs if "num_tokens" in entry and "loss" in entry]
+    tokens = logged_tokens(trainer)
     return result | {"updates": recorder.updates, "tokens": tokens, "metrics": trainer.evaluate()}
 
 
@@ -145,3 +178,14 @@ def accumulates_a_partial_update():
     """The last update has one sample, so one micro-batch has none on any rank."""
     folder = shared_folder() / "accumulating"
     return {kind: run(kind, folder, rows=1, accumulate=2) for kind in ("DPO", "Reward")}
+
+
+def precomputes_the_reference():
+    return run("DPO precomputed", shared_folder() / "libraries")
+
+
+def counts_tokens_among_peers():
+    options = {"per_device_train_batch_size": 4, "max_steps": 8}
+    trainer = trl_trainer("SFT", shared_folder() / "peers", as_tensor_parallel_peers, options)
+    trainer.train()
+    return logged_tokens(trainer) if trainer.knows_of_peers else None

@@ -89,6 +89,8 @@ def scenarios(world_size):
         sampling.trains_with_overrides,
         library.runs_every_trainer,
         library.accumulates_a_partial_update,
+        library.precomputes_the_reference,
+        library.counts_tokens_among_peers,
         packing.trains_on_a_packed_mixture,
         lightning.lightning_resumes,
         lightning.lightning_splits_once,

@@ -48,6 +48,20 @@ def test_weights_token_counts_and_the_evaluation_loss_are_those_of_one_process(t
         assert all(map(math.isfinite, result["metrics"].values()))
 
 
+def test_a_precomputed_reference_gives_each_sample_its_own_values(two):
+    expected = two["runs_every_trainer"][0]["DPO"]
+    for result in two["precomputes_the_reference"]:
+        assert_close(result, {name: expected[name] for name in ("weights", "losses", "tokens")})
+        assert_close(result["metrics"], {"eval_loss": expected["metrics"]["eval_loss"]})
+
+
+def test_tokens_count_once_under_tensor_parallelism(two):
+    tokens = two["counts_tokens_among_peers"][0]
+    if tokens is None:
+        pytest.skip("needs a later TRL")
+    assert tokens == two["runs_every_trainer"][0]["SFT"]["tokens"]
+
+
 @pytest.mark.parametrize("kind", GENERATING)
 def test_the_completions_of_a_prompt_stay_together(two, kind):
     updates = updates_of([rank[kind] for rank in two["runs_every_trainer"]])

@@ -21,8 +21,13 @@ _COLUMNS = (list, np.ndarray, torch.Tensor)
 
 
 def gather_for_metrics(
-    accelerator: Accelerator, input_data: Any, use_gather_object: bool = False
+    accelerator: Accelerator,
+    input_data: Any,
+    use_gather_object: bool = False,
+    *,
+    scalars_of_peers: bool = False,
 ) -> Any:
+    """With `scalars_of_peers`, a scalar comes from every process, model-parallel peers included."""
     progress = active_progress(accelerator)
     if progress is not None and progress.step is not None:
         progress.handle.note_filler_handled()
@@ -32,7 +37,8 @@ def gather_for_metrics(
         if use_gather_object or not _is_all_tensors(input_data):
             return gatherer.objects(input_data)
         if not gatherer.all_rows_count():
-            return recursively_apply(gatherer.tensor, input_data)
+            gather = partial(gatherer.tensor, scalars_of_peers=scalars_of_peers)
+            return recursively_apply(gather, input_data)
     return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
 
 
@@ -102,12 +108,15 @@ class _Gatherer:
         order = self._order_of_step(list(map(len, parts)))
         return items if order is None else [items[row] for row in order]
 
-    def tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.ndim == 0 and self.accelerator.num_processes == 1 and self.record.real:
+    def tensor(self, tensor: torch.Tensor, *, scalars_of_peers: bool) -> torch.Tensor:
+        is_scalar = tensor.ndim == 0
+        if is_scalar and self.accelerator.num_processes == 1 and self.record.real:
             return tensor
         tensor = torch.atleast_1d(tensor)  # type: ignore[no-untyped-call]
         own = tensor[: self._rows_to_keep(len(tensor))]
         ranks, sent = _gather_each(self.accelerator, own, self.record.split.rank)
+        if is_scalar and scalars_of_peers:
+            return torch.cat(sent)
         parts = [sent[process] for process in self._senders(ranks)]
         order = self._order_of_step(list(map(len, parts)))
         return torch.cat(parts) if order is None else torch.cat(parts)[order]

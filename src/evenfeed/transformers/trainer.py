@@ -11,7 +11,7 @@ from torch.utils import data
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from evenfeed import private
-from evenfeed.accelerate.gathering import may_be_uneven
+from evenfeed.accelerate.gathering import gather_for_metrics, may_be_uneven
 from evenfeed.accelerate.prepared import Prepared
 from evenfeed.errors import ConfigError, warn
 from evenfeed.handle import Handle
@@ -273,7 +273,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def _train_on(self, training_step: Any, *args: Any, **kwargs: Any) -> Any:
         step = partial(training_step, *args, **kwargs)
-        return step() if self._update is None else self._update.train(step)
+        if self._update is None:
+            return step()
+        # TRL sums a count over all processes, and itself divides by the tensor-parallel peers.
+        gather = partial(gather_for_metrics, self.accelerator, scalars_of_peers=True)
+        with replaced(self.accelerator, "gather_for_metrics", gather):
+            return self._update.train(step)
 
     def floating_point_ops(self, inputs: Any) -> Any:
         is_filler = self._update is not None and self._update.is_at_filler
