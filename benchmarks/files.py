@@ -33,8 +33,6 @@ WORKERS = (0, 2)
 
 
 def ours(kind: Any, folder: Path, workers: int) -> Iterable[Any]:
-    # Each run decodes all of the data again. Only the index is kept.
-    shutil.rmtree(folder / "cache/blocks", ignore_errors=True)
     source = kind(folder / "data", cache_dir=folder / "cache")
     return evenfeed.torch.DataLoader(source, shuffle=True, **_options(workers))
 
@@ -138,8 +136,10 @@ def _build_index(kind: Any, folder: Path) -> None:
     kind(folder / "data", cache_dir=folder / "cache")
 
 
-def _time_an_epoch(build: Callable[[], Iterable[Any]], number: int) -> float:
+def _time_an_epoch(build: Callable[[], Iterable[Any]], number: int, folder: Path) -> float:
     """Samples a second, from building the loader to its last batch."""
+    # Each run decodes all of the data again. Only the index is kept.
+    shutil.rmtree(folder / "cache/blocks", ignore_errors=True)
     start = time.perf_counter()
     samples = sum(len(FORMATS[number].labels(batch)) for batch in build())
     assert samples > 0.99 * SAMPLES
@@ -157,7 +157,7 @@ def speed() -> None:
                 partial(each.theirs, folder, workers),
             )
             rounds = [
-                [isolated(_time_an_epoch, build, FORMATS.index(each)) for build in builds]
+                [isolated(_time_an_epoch, build, FORMATS.index(each), folder) for build in builds]
                 for _ in range(ROUNDS)
             ]
             own, theirs = (f"{median(rates):,.0f}" for rates in zip(*rounds, strict=True))
