@@ -104,3 +104,15 @@ def outside_caller() -> tuple[FrameType | None, int]:
 def warn(message: str) -> None:
     """Warn, pointing at the nearest line outside this package."""
     warnings.warn(message, EvenfeedWarning, stacklevel=outside_caller()[1] + 1)
+
+
+class WarnOnce:
+    """Gives each warning once, whatever the program's filters say."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def __call__(self, message: str) -> None:
+        if message not in self._given:
+            self._given.add(message)
+            warn(message)

@@ -1,5 +1,6 @@
 """Iterators over a loader, and what happens when there are several or one fails."""
 
+import copy
 import dis
 import math
 import weakref
@@ -12,6 +13,7 @@ from evenfeed.errors import (
     EmptyError,
     EvenfeedError,
     SampleError,
+    WarnOnce,
     of_its_causes_type,
     outside_caller,
     warn,
@@ -35,7 +37,7 @@ class Passes:
     def __init__(self, feed: Feed) -> None:
         self.feed = feed
         self._latest: Callable[[], PassIterator | None] = _nothing
-        self._warnings: set[str] = set()
+        self.warn_once = WarnOnce()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no iterator, so its first pass goes on where the loader is."""
@@ -46,7 +48,7 @@ class Passes:
             position.resolve_abandoned(math.inf)
         elif is_running or not feed.config.pytorch_passes:
             position.current = None
-        return {"feed": feed, "_latest": _nothing, "_warnings": set(self._warnings)}
+        return {"feed": feed, "_latest": _nothing, "warn_once": copy.deepcopy(self.warn_once)}
 
     def _is_in_a_loop(self) -> bool:
         iterator = self._latest()
@@ -120,11 +122,6 @@ class Passes:
                 "its own."
             )
         return feed.position.begin()
-
-    def warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            warn(message)
 
     def _fork_for_inner_pass(self, outer: "PassIterator") -> None:
         outer.inner_passes += 1

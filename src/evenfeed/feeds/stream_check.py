@@ -6,7 +6,7 @@ from typing import NamedTuple
 from evenfeed.config import Config
 from evenfeed.distributed.group import Group
 from evenfeed.distributed.ranks import Ranks
-from evenfeed.errors import ConfigError, WorkerError, warn
+from evenfeed.errors import ConfigError, WarnOnce, WorkerError
 from evenfeed.fetch.stream_fetcher import Report
 from evenfeed.fetch.stream_reader import Reading
 from evenfeed.plan.seeds import derive_key
@@ -48,7 +48,7 @@ class StreamCheck:
         self._readings: dict[int, Reading] = {}
         self._replay_differs = False
         self._short_updates = 0
-        self._warnings: set[str] = set()
+        self._warn_once = WarnOnce()
 
     def begin_epoch(self) -> None:
         self._first_samples = {}
@@ -145,11 +145,6 @@ class StreamCheck:
             "one has several updates left, which are lost. Keep the last batch, or give the ranks "
             "equal shares."
         )
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            warn(message)
 
 
 def _differ(readings: Iterable[Reading]) -> bool:

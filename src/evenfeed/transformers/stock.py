@@ -48,13 +48,13 @@ def resume(trainer: Any, loader: Loader, folder: str) -> None:
         if loaders.generates(trainer.args) or not update:
             handle.replay_to(epoch, update * accumulated)
         else:
-            _replay_stream(loader, folder, epoch, update)
+            _replay_stream(loader, folder, counts["train_batch_size"], epoch, update)
         return
 
     if fraction and handle.has_plan:
         raise _cannot_resume(folder, "this dataset or loader_options ask for another order")
     if has_length(loader):
-        update = _update_in_epoch(folder, math.ceil(len(loader) / accumulated))
+        update = _update_in_epoch(folder, counts, math.ceil(len(loader) / accumulated))
     handle.replay_to(epoch, update * accumulated)
     if update and handle.sampler_draws() and (epoch or trainer.args.eval_on_start):
         warn(
@@ -64,9 +64,8 @@ def resume(trainer: Any, loader: Loader, folder: str) -> None:
         )
 
 
-def _update_in_epoch(folder: str, per_epoch: int) -> int:
+def _update_in_epoch(folder: str, counts: dict[str, Any], per_epoch: int) -> int:
     """Raises unless the counts show that an epoch then had `per_epoch` updates too."""
-    counts = _counts(folder)
     epoch, fraction = _epochs(counts)
     update: int = counts.get("global_step", 0) - epoch * per_epoch
     # The fraction is of the epoch's batches, and the last update may have fewer than the others.
@@ -92,13 +91,12 @@ def _epochs(counts: dict[str, Any]) -> tuple[int, float]:
     return int(whole), fraction - _ROUNDING if fraction > 2 * _ROUNDING else 0
 
 
-def _replay_stream(loader: Loader, folder: str, epoch: int, update: int) -> None:
+def _replay_stream(loader: Loader, folder: str, rows: int, epoch: int, update: int) -> None:
     """Reads the stream as the stock Trainer's first process did, and takes over from there."""
     handle = Handle(loader)
     config = handle.config
     stream = loader.dataset
     [size] = config.step_sizes(handle.split)
-    rows = _counts(folder)["train_batch_size"]
     if size % rows:
         raise _cannot_resume(folder, _OTHER_SIZE)
     with Loader(
