@@ -12,6 +12,7 @@ import pytest
 
 from evenfeed import EvenfeedWarning, Loader, SampleError, WorkerError
 from evenfeed.engine import watchdog
+from evenfeed.engine.progress import Stage
 from tests.engine.engines import every_pool, every_process
 from tests.support import Calls, Many, flat, lists, take, wait_until, workers
 
@@ -157,6 +158,30 @@ def test_a_batch_of_slow_samples_blames_none_of_them():
 def test_a_sample_within_the_timeout_is_not_taken_for_hung():
     dataset = Calls(2, lambda id: time.sleep(2.1 if id else 1.2) or id)
     assert Loader(dataset, 2, num_workers=1, timeout=3, on_error="skip").peek().tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("worker_type", ["process", "thread"])
+def test_a_batch_that_is_finished_as_the_watchdog_looks_is_delivered(
+    tmp_path, monkeypatch, worker_type
+):
+    check = watchdog.Watchdog.check
+
+    def check_late(self, pool, task):
+        left = self._deadline - self._waited
+        if left <= 1:
+            (tmp_path / "0").touch()
+        if left <= 0:
+            (tmp_path / "1").touch()
+            wait_until(lambda: all(each.stage == Stage.IDLE for each in pool.activities()))
+        check(self, pool, task)
+
+    def read(id):
+        wait_until((tmp_path / str(id)).exists)
+        return id
+
+    monkeypatch.setattr(watchdog.Watchdog, "check", check_late)
+    loader = Loader(Calls(2, read), 2, num_workers=1, worker_type=worker_type, timeout=2)
+    assert loader.peek().tolist() == [0, 1]
 
 
 @pytest.mark.filterwarnings("ignore:Worker")

@@ -29,6 +29,7 @@ class Watchdog:
         self._costs = costs
         self._replaced = costs.replaced
         self._replayed = 0
+        self._was_at_work = False
         self._checked = time.monotonic()
         # The times below are on this clock, which stands still while the job is suspended.
         self._waited = 0.0
@@ -56,7 +57,8 @@ class Watchdog:
             _log.warning(self._describe(f"{now:.0f} seconds so far", everyone))
 
         # If no worker has the task, all are held up by other tasks.
-        suspects = [a for a in everyone if task and a.serial == task.serial] or everyone
+        holders = [a for a in everyone if task and a.serial == task.serial]
+        suspects = holders or everyone
         starting = [a for a in suspects if a.stage == Stage.STARTING]
         is_starting = any(now - since[a] < _SECONDS_TO_START for a in starting)
         replayed = sum(a.replayed for a in everyone)
@@ -64,7 +66,11 @@ class Watchdog:
         self._replayed = replayed
         if was_replaced or is_starting or is_replaying:
             self._deadline = now + self._timeout
-        if now < self._deadline:
+        # A batch that was finished after the caller last looked arrives in the next wait.
+        is_at_work = any(a.stage != Stage.IDLE for a in holders)
+        has_just_finished = self._was_at_work and not is_at_work
+        self._was_at_work = is_at_work
+        if now < self._deadline or has_just_finished:
             return
         # A worker that has come as far as collating is about to deliver, so it may finish too.
         slow = [a for a in suspects if since[a] < self._deadline or a.stage >= Stage.COLLATING]
