@@ -25,6 +25,7 @@ BENCHMARKS = {
     "packing": "packing:main",
     "arrays": "arrays:main",
     "cifar": "cifar:main",
+    "imagenet": "imagenet:main",
     "naflex": "naflex:main",
     "stragglers": "waiting:stragglers",
     "boundary": "waiting:boundary",

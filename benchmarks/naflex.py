@@ -14,6 +14,7 @@ from timm.data import create_naflex_loader
 
 from benchmarks import photographs
 from benchmarks.harness import isolated, print_header, print_row, spread
+from benchmarks.photographs import Jpegs
 from benchmarks.usage import cpu_seconds, total_pss_mib
 from evenfeed.vision import naflex_loader
 
@@ -25,17 +26,6 @@ WORK = [
     (500, 96, "4:4:4", 2000),
     (1600, 90, "4:2:0", 800),
 ]
-
-
-class Jpegs:
-    def __init__(self, jpegs: list[bytes], length: int) -> None:
-        self.jpegs, self.length = jpegs, length
-
-    def __len__(self) -> int:
-        return self.length
-
-    def __getitem__(self, id: int) -> tuple[Any, int]:
-        return self.jpegs[id % len(self.jpegs)], id % 1000
 
 
 class Opened(Jpegs):

@@ -3,6 +3,7 @@
 import io
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
@@ -10,6 +11,18 @@ PHOTOGRAPHS = {
     ("skimage", "data"): "astronaut.png chelsea.png coffee.png motorcycle_left.png rocket.jpg",
     ("sklearn", "datasets/images"): "china.jpg flower.jpg",
 }
+
+
+class Jpegs:
+    def __init__(self, jpegs: list[bytes], length: int) -> None:
+        self.jpegs = jpegs
+        self.length = length
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, id: int) -> tuple[Any, int]:
+        return self.jpegs[id % len(self.jpegs)], id % 1000
 
 
 def jpegs(side: int, quality: int, subsampling: str) -> list[bytes]:

@@ -84,6 +84,8 @@ class Config:
     loss_divisor: int = 1
     # Model-parallel processes of one rank hold the same rows, not data of their own.
     peers_share_batches: bool = False
+    # Each step holds this many copies of each of its samples, for repeated augmentation.
+    repeats: int = 1
     # This runs in the trainer, on each batch as it is handed out.
     finish: Callable[[Any, Step], Any] | None = None
 
@@ -186,6 +188,13 @@ class Config:
             raise ConfigError(
                 f"balance moves samples between batches and ranks, but {cause}. Remove balance, or "
                 "give every rank the whole dataset, to be read by id."
+            )
+
+    def refuse_repeats(self, cause: str) -> None:
+        if self.repeats > 1:
+            raise ConfigError(
+                f"repeats={self.repeats} copies some samples of each step in place of the others, "
+                f"but {cause}. Remove repeats, or shuffle a dataset that every rank reads by id."
             )
 
     def loss_scale(self, split: Split) -> int:

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from evenfeed.arrays import Array
 from evenfeed.errors import ConfigError, warn
 from evenfeed.plan.plan import BatchRecord
@@ -118,7 +116,7 @@ class Step:
 
     def _read_mask(self) -> Array:
         self._watch.seen = True
-        return np.arange(self._record.rows) < self._record.real
+        return self._record.mask()
 
 
 def record_of(step: Step) -> BatchRecord:

@@ -11,7 +11,6 @@ from PIL import Image, ImageOps
 
 from evenfeed import ConfigError, EvenfeedWarning, SampleError
 from evenfeed.vision import ImageFolder, naflex_loader
-from evenfeed.vision.naflex.decoding import Picture
 from tests.support import run_script
 from tests.vision.images import RAW, cat, cats, distance, encoded, picture, shown
 

@@ -120,7 +120,7 @@ def test_a_refusal_names_values_that_work(options):
     [
         ({"seq_lens": []}, "seq_lens must list"),
         ({"seq_lens": (4, 0)}, "Each of seq_lens"),
-        ({"patch_size": (16, 16)}, "patch_size must be an integer"),
+        ({"patch_size": (16, 16, 3)}, "patch_size must be an integer or"),
         ({"patch_size_choice_probs": [1]}, "needs patch_size_choices"),
         ({"patch_size_choices": [8, 16], "patch_size_choice_probs": [1]}, "2 numbers"),
         ({"patch_size_choices": [8], "patch_size_choice_probs": [0]}, "all 0"),
@@ -130,7 +130,8 @@ def test_a_refusal_names_values_that_work(options):
         ({"std": (1, 0, 1)}, "std above 0"),
         ({"mixup_alpha": 0.8}, "Pass num_classes"),
         ({"re_mode": "noise"}, "re_mode must be"),
-        ({"batch_size": 8}, "follow from global_max_tokens"),
+        ({"batch_size": 8}, "exactly one of global_max_tokens"),
+        ({"global_batch_size": 8}, "follow from seq_lens"),
         ({"mask_key": "patch_valid"}, "another mask_key"),
     ],
 )
@@ -140,8 +141,8 @@ def test_bad_arguments(options, message):
 
 
 def test_a_transform_makes_other_samples_into_pairs():
-    records = [{"jpg": image, "cls": target} for image, target in cats(5)]
+    records = [("name", image, target) for image, target in cats(5)]
     with pytest.raises(SampleError, match=r"must be a pair.*transform="):
         naflex_loader(records, **SMALL).peek()
-    loader = naflex_loader(records, **SMALL, transform=lambda r, _: (r["jpg"], r["cls"]))
+    loader = naflex_loader(records, **SMALL, transform=lambda r, _: r[1:])
     assert sorted(loader.peek()[1].tolist()) == [0, 1, 2, 3, 4]

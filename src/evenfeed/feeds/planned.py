@@ -11,7 +11,8 @@ from evenfeed.feeds.indexed import IndexedFeed
 from evenfeed.fetch.fetcher import PlanFetcher
 from evenfeed.plan.balance import BalancedSharding
 from evenfeed.plan.batching import FIXED, Batching, FixedBatches
-from evenfeed.plan.plan import BatchRecord, Plan, PlanPosition
+from evenfeed.plan.plan import BatchRecord, Layout, Plan, PlanPosition
+from evenfeed.plan.repeats import RepeatedOrder, RepeatedSharding
 from evenfeed.plan.sharding import SamplerSharding, Sharding
 from evenfeed.sources.base import LayoutRequest, Source
 from evenfeed.state import State, identity, read_notes, read_state, require_whole, write_state
@@ -24,6 +25,7 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
         super().__init__(config.split_among(None) if source.splits_ranks else config)
         if source.splits_ranks:
             config.refuse_balance("each rank can read only its own share of this dataset")
+            config.refuse_repeats("each rank can read only its own share of this dataset")
         self.source = source
         self._length = source.data_length()
         self._was_used = False
@@ -69,6 +71,8 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
             raise EmptyError("The dataset is empty. Check its path, split or filter.")
         if config.equal_shares:
             layout = layout._replace(samples=layout.samples - layout.samples % split.world_size)
+        if config.repeats > 1:
+            layout = _with_repeats(layout, config)
         # A source with a sharding of its own can read only the samples that this gives it.
         if config.pads_ranks and config.batching is None and type(layout.sharding) is Sharding:
             sharding = SamplerSharding(layout.samples, split.world_size, strided=config.strided)
@@ -191,7 +195,7 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
             plan = self.plan()
         fetcher = self._usable_fetcher()
         if fetcher is None or fetcher.plan is not plan:
-            reader = self.source.open(plan.order, self.config.backend.on_host())
+            reader = self.source.open(plan.order.as_laid_out, self.config.backend.on_host())
             fetcher = PlanFetcher(self._fetcher_config(), plan, reader, self._dataset_epochs)
             self._start(fetcher, plan.batches)
         fetcher.last_epoch = epoch + self.reads_next_epoch
@@ -274,6 +278,17 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
             self._plan = self._build_plan(keeps_length=True)
         elif plan is not None and (epoch, 0) < (plan.origin.epoch, plan.origin.offset):
             self._plan = plan.from_start()
+
+
+def _with_repeats(layout: Layout, config: Config) -> Layout:
+    if not layout.order.shuffle:
+        config.refuse_repeats("without shuffle the others would never come")
+    if layout.order.settings:
+        config.refuse_repeats("a Mix counts the samples of its sources")
+    order = RepeatedOrder(
+        layout.order.length, layout.order.seed, True, layout.order, config.repeats
+    )
+    return layout._replace(order=order, sharding=RepeatedSharding(order))
 
 
 def _start_of(plan: Plan, update: int) -> tuple[int, int]:

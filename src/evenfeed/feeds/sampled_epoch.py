@@ -23,6 +23,7 @@ def check_options(sampled: Sampled, config: Config) -> None:
             "A batching decides which samples share a step, and so does this sampler. Remove one "
             "of them."
         )
+    config.refuse_repeats("this sampler decides the samples itself")
     if sampled.own_ranks or sampled.yields_batches:
         config.refuse_balance("this sampler decides those itself")
     if config.balance is not None and isinstance(sampled.dataset, Sized):

@@ -28,6 +28,7 @@ def refuse_what_needs_a_plan(config: Config) -> None:
             "global_batch_size, or a dataset that can be read by id."
         )
     config.refuse_balance("a Stream does not know its samples ahead")
+    config.refuse_repeats("a Stream does not know its samples ahead")
 
 
 class _Summary(NamedTuple):

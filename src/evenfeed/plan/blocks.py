@@ -133,9 +133,12 @@ class LaneSharding(Sharding):
         return self.step_positions(span)[rows]
 
     def step_positions(self, span: Span) -> Ids:
-        positions = super().step_positions(span)
+        positions = self._unsorted_positions(span)
         places = self._order.places_across(span.epoch, positions)
         return positions if places is None else positions[places.argsort(kind="stable")]
+
+    def _unsorted_positions(self, span: Span) -> Ids:
+        return super().step_positions(span)
 
 
 def sharding_for(order: Order) -> Sharding:

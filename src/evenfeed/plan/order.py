@@ -44,6 +44,11 @@ class Order(ABC):
         return ids, self.draws(positions, ids)
 
     @property
+    def as_laid_out(self) -> "Order":
+        """The order that the source gave, if this one wraps it."""
+        return self
+
+    @property
     def is_costly(self) -> bool:
         """Whether each epoch takes work for every sample, which workers should not repeat."""
         return False

@@ -76,6 +76,9 @@ class BatchRecord(NamedTuple):
     def with_rows(self, ids: Ids, draws: Ids, real: int) -> "BatchRecord":
         return self._replace(rows=len(ids), real=real, ids_and_draws=constant(ids, draws))
 
+    def mask(self) -> Array:
+        return np.arange(self.rows) < self.real
+
     def random(self, n: int, key: str | int) -> Array:
         step_key = derive_key(self.seed, self.epoch, Label.STEP_RANDOM, key)
         row_keys = hash_counters(step_key, self.ids_and_draws()[1])

@@ -40,6 +40,8 @@ class Label:
     CONTEXT_RNG = "context.rng"
     STEP_RANDOM = "step.random"
     CROP_FLIP = "CropFlipNormalize"
+    MIXING = "image_loader mixing"
+    ERASING = "image_loader erasing"
     PYTHON = "random"
     NUMPY = "numpy.random"
     TORCH = "torch"

@@ -1,11 +1,9 @@
 """The usual augmentation of small images, for a whole batch at once."""
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, Literal
 
-import numba
 import numpy as np
 
 from evenfeed import checks
@@ -15,6 +13,7 @@ from evenfeed.fetch.context import batch_context
 from evenfeed.plan.seeds import Label
 from evenfeed.step import Step, record_of
 from evenfeed.tree import like
+from evenfeed.vision.compiling import compiled
 
 Layout = Literal["NHWC", "NCHW"]
 
@@ -170,7 +169,4 @@ def _compile_kernel(
                         offset = target + x * out_stride + channel * out_plane
                         out[np.uint64(offset)] = lookup[channel * 256]
 
-    compiled = numba.njit(nogil=True)(kernel)
-    with contextlib.suppress(RuntimeError):  # numba raises this if no cache folder is writable.
-        compiled.enable_caching()  # The cache saves each new worker from compiling again.
-    return compiled  # type: ignore[no-any-return]
+    return compiled(kernel)

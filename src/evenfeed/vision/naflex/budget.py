@@ -6,21 +6,37 @@ from typing import NamedTuple
 from evenfeed.batchings.schedule import Schedule
 from evenfeed.errors import ConfigError
 from evenfeed.plan.sharding import Split
+from evenfeed.vision.boxes import Size
+
+PatchSize = int | Size
 
 
 class Shape(NamedTuple):
-    """A NaFlex step's `spec`."""
+    """A NaFlex step's `spec`. The size of a square patch is its side, and else a pair."""
 
     seq_len: int
-    patch_size: int
+    patch_size: PatchSize
+
+    @property
+    def sides(self) -> Size:
+        """A patch's height and width."""
+        size = self.patch_size
+        return (size, size) if isinstance(size, int) else size
 
 
 class Budget(Schedule):
     """A `Schedule` that fills a token budget. Its errors name the arguments of `naflex_loader`."""
 
     def __init__(
-        self, seq_lens: list[int], tokens: int, divisor: int, patch_probs: dict[int, float]
+        self,
+        seq_lens: list[int],
+        tokens: int,
+        divisor: int,
+        patch_probs: dict[PatchSize, float],
+        batches: int | None = None,
     ) -> None:
+        """If the budget came from a `batch_size`, `batches` is how many of those make a step."""
+        self._batches = batches
         self._tokens = tokens
         self._divisor = divisor
         self._longest = max(seq_lens)
@@ -40,6 +56,12 @@ class Budget(Schedule):
         )
 
     def check_split(self, split: Split, *, uneven: bool) -> None:
+        if self._batches not in (None, split.batches):
+            raise ConfigError(
+                f"When the loader was built, batch_size was for {self._batches} batch(es) a step, "
+                f"and there are now {split.describe()}. Build it after init_process_group and "
+                "with its micro_batches, or pass global_max_tokens."
+            )
         indivisible = [length for length, rows in self.rows.items() if rows % split.divisor]
         if uneven or not indivisible:
             return

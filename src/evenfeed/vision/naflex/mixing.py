@@ -1,54 +1,49 @@
-"""Mixup, CutMix and label smoothing, by timm's `NaFlexMixup`."""
+"""Mixup, CutMix and label smoothing for images of several sizes, by timm's `NaFlexMixup`."""
 
-from dataclasses import dataclass
+import copy
 
-import numpy as np
 import torch
+from timm.data.mixup import mixup_target
 from timm.data.naflex_mixup import NaFlexMixup
 
 from evenfeed.errors import ConfigError
-from evenfeed.vision.naflex.decoding import Pixels
+from evenfeed.vision.mixing import Mixing
+from evenfeed.vision.resizing import Pixels
 
 
-@dataclass(frozen=True)
-class Mixing:
-    num_classes: int
-    mixup_alpha: float
-    cutmix_alpha: float
-    prob: float
-    off_epoch: int
-    label_smoothing: float
-
-    def check(self, target: object) -> None:
-        number = np.asarray(target)
-        if number.ndim or number.dtype.kind not in "iu" or not 0 <= number < self.num_classes:
-            raise ConfigError(
-                f"The target {target!r} is not a class number below num_classes="
-                f"{self.num_classes}, which mixing and label smoothing need. Correct one of them."
-            )
-
-    def apply(
-        self, images: list[Pixels], targets: torch.Tensor, real: int, epoch: int
-    ) -> tuple[list[Pixels], torch.Tensor]:
-        """Mix only the first `real` rows. Filler mixed into a real row would affect the loss."""
-        enabled = (self.mixup_alpha or self.cutmix_alpha) and not 0 < self.off_epoch <= epoch
-        count = real if enabled else 0
-        mixed, mixed_targets = self._run(images[:count], targets[:count], enabled=True)
-        plain, plain_targets = self._run(images[count:], targets[count:], enabled=False)
-        return mixed + plain, torch.stack(mixed_targets + plain_targets)
-
-    def _run(
-        self, images: list[Pixels], targets: torch.Tensor, *, enabled: bool
-    ) -> tuple[list[Pixels], list[torch.Tensor]]:
-        if not images:
-            return [], []
-        mix = NaFlexMixup(  # Each call needs its own, because threads may be in different epochs.
-            num_classes=self.num_classes,
-            mixup_alpha=self.mixup_alpha,
-            cutmix_alpha=self.cutmix_alpha,
-            prob=self.prob,
-            label_smoothing=self.label_smoothing,
+def choose_mixup(mixing: Mixing | None, given: object) -> NaFlexMixup | None:
+    """The caller's own, or one with the settings of `mixing`."""
+    if given is not None and (mixing is not None or not isinstance(given, NaFlexMixup)):
+        raise ConfigError(
+            f"mixup_fn={given!r:.100} must be a NaFlexMixup of timm's, and comes in place of "
+            "mixup_alpha, cutmix_alpha and label_smoothing. Pass either it or those."
         )
-        mix.mixup_enabled = enabled
-        mixed, soft = mix([torch.from_numpy(image).permute(2, 0, 1) for image in images], targets)
-        return [image.permute(1, 2, 0).contiguous().numpy() for image in mixed], list(soft)
+    if mixing is None:
+        return given
+    return NaFlexMixup(
+        num_classes=mixing.num_classes,
+        mixup_alpha=mixing.mixup_alpha,
+        cutmix_alpha=mixing.cutmix_alpha,
+        switch_prob=mixing.switch_prob,
+        prob=mixing.prob,
+        label_smoothing=mixing.label_smoothing,
+        mixup_off_epoch=mixing.off_epoch,
+    )
+
+
+def mix(
+    mixup: NaFlexMixup, images: list[Pixels], targets: torch.Tensor, count: int, epoch: int
+) -> tuple[list[Pixels], torch.Tensor]:
+    """Mix the first `count` images with each other, and make all the targets soft."""
+    mixup = copy.copy(mixup)  # Threads may be in different epochs.
+    mixup.set_epoch(epoch)
+    soft = mixup_target(
+        targets, mixup.num_classes, smoothing=mixup.smoothing, multi_label=mixup.multi_label
+    )
+    if count < 2 or not (mixup.mixup_enabled and (mixup.mixup_alpha or mixup.cutmix_alpha)):
+        return images, soft
+    tensors = [torch.from_numpy(image).permute(2, 0, 1) for image in images[:count]]
+    mixed, mixed_targets = mixup(tensors, targets[:count])
+    soft[:count] = torch.stack(list(mixed_targets))
+    arrays = [image.permute(1, 2, 0).contiguous().numpy() for image in mixed]
+    return arrays + images[count:], soft

@@ -7,29 +7,32 @@ from typing import Any
 
 import numpy as np
 import torch
+from timm.data.naflex_mixup import NaFlexMixup
 
 from evenfeed.arrays import Ids
-from evenfeed.engine.buffers import Buffers
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.context import batch_context
 from evenfeed.step import Step, record_of
-from evenfeed.vision.naflex.decoding import Pixels
-from evenfeed.vision.naflex.erasing import Erasing
+from evenfeed.vision.boxes import Size
+from evenfeed.vision.erasing import Erasing, Hole
 from evenfeed.vision.naflex.fitting import Fitted
-from evenfeed.vision.naflex.mixing import Mixing
+from evenfeed.vision.naflex.mixing import mix
+from evenfeed.vision.normalizing import Normalizer
+from evenfeed.vision.resizing import Pixels, to_planes
 
 Batch = tuple[dict[str, Any], Any]
 
 _HOLES = "holes_to_erase"
-_CACHE_FLOATS = 1 << 17  # This many floats per thread stay in the CPU cache between two operations.
 
 
 @dataclass(frozen=True)
 class Patchify:
-    """The loader's `collate_fn`. With `flat`, each patch is one vector, not side x side x RGB."""
+    """The loader's `collate_fn`. With `flat`, each patch is one vector, not three axes."""
 
     flat: bool
-    mixing: Mixing | None
+    channels_last: bool
+    mixup: NaFlexMixup | None
+    is_mixing: bool = True
 
     def __call__(self, samples: list[Fitted]) -> Batch:
         context = batch_context.get()
@@ -37,27 +40,32 @@ class Patchify:
             raise ConfigError("This collate_fn works only inside the loader that made it.")
         step = context.step
         allocate = context.allocate
-        seq_len, side = step.spec
+        seq_len = step.spec.seq_len
+        sides = step.spec.sides
         count = len(samples)
         images = [sample.pixels for sample in samples]
         targets = context.backend.collate([sample.target for sample in samples], allocate)
-        if self.mixing is not None:
-            images, targets = self.mixing.apply(
-                images, targets.long(), record_of(step).real, step.epoch
-            )
+        if self.mixup is not None:
+            # Filler that was mixed into a real row would affect the loss.
+            mixed = record_of(step).real if self.is_mixing else 0
+            images, targets = mix(self.mixup, images, targets, mixed, step.epoch)
 
-        patches = allocate((count, seq_len, side * side * 3), np.dtype(np.uint8))
+        channels = images[0].shape[2]
+        shape = (*sides, channels) if self.channels_last else (channels, *sides)
+        patches = allocate((count, seq_len, *shape), np.dtype(np.uint8))
         coords = allocate((count, seq_len, 2), np.dtype(np.int64))
         valid = np.zeros((count, seq_len), np.bool_)
         for row, image in enumerate(images):
-            rows, columns = (size // side for size in image.shape[:2])
+            rows = image.shape[0] // sides[0]
+            columns = image.shape[1] // sides[1]
             used = rows * columns
-            _cut_patches(image, patches[row, :used], rows, columns, side)
+            planes = image[None] if self.channels_last else to_planes(image)
+            _cut_patches(planes, patches[row, :used], (rows, columns))
             coords[row, :used] = _coords(rows, columns)
             valid[row, :used] = True
             patches[row, used:] = coords[row, used:] = 0
 
-        shaped = patches if self.flat else patches.reshape(count, seq_len, side, side, 3)
+        shaped = patches.reshape(count, seq_len, -1) if self.flat else patches
         inputs = {
             "patches": torch.from_numpy(shaped),
             "patch_coord": torch.from_numpy(coords),
@@ -69,10 +77,14 @@ class Patchify:
         return inputs, targets
 
 
-def _cut_patches(image: Pixels, out: Pixels, rows: int, columns: int, side: int) -> None:
-    line = np.dtype((np.void, side * 3))  # NumPy is faster when a row of pixels is one item.
-    lines = image.reshape(rows, side, -1).view(line)
-    out.view(line).reshape(rows, columns, side)[...] = lines.swapaxes(1, 2)
+def _cut_patches(planes: Pixels, out: Pixels, grid: Size) -> None:
+    """`planes` has one image for each channel, or a single one with all channels."""
+    rows, columns = grid
+    # NumPy is faster when a patch's row of pixels is one item.
+    line = np.dtype((np.void, planes[0, 0].size // columns))
+    lines = planes.reshape(-1).view(line).reshape(len(planes), rows, -1, columns)
+    target = out.reshape(-1).view(line).reshape(rows, columns, len(planes), -1)
+    target[...] = lines.transpose(1, 3, 0, 2)
 
 
 @lru_cache(maxsize=1024)
@@ -96,47 +108,36 @@ def transform_batch(transform: Callable[[Any, Step], Any], batch: Batch, step: S
     return {**inputs, _HOLES: holes}, *result[1:]
 
 
-class Finish:
+@dataclass(frozen=True)
+class FinishPatches:
     """Normalises, erases and adds the mask. It runs in the caller, on the batch's device."""
 
-    def __init__(
-        self, mean: list[float], std: list[float], erasing: Erasing | None, mask_key: str | None
-    ) -> None:
-        self._arguments = mean, std, erasing, mask_key
-        self._erasing = erasing
-        self._mask_key = mask_key
-        stds = np.array(std)
-        self._scale_shift = np.stack([1 / (255 * stds), -np.array(mean) / stds]).astype(np.float32)
-        self._tiled: dict[tuple[torch.device, int], torch.Tensor] = {}
-        self._buffers = Buffers(None)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Finish, self._arguments  # The cached device tensors must not be pickled.
+    normalizer: Normalizer
+    channels_last: bool
+    erasing: Erasing
+    mask_key: str | None
 
     def __call__(self, batch: Batch, step: Step) -> tuple[Any, ...]:
         inputs = dict(batch[0])  # A peek must not change the batch.
-        inputs["patches"] = self._normalised(inputs["patches"])
-        holes = inputs.pop(_HOLES, None)
-        if holes and self._erasing is not None:
-            self._erasing.fill(inputs["patches"], holes)
-        if self._mask_key is not None:
-            inputs[self._mask_key] = step.mask
+        patches = inputs["patches"]
+        flat = patches.flatten(2).flatten(0, 1)
+        if self.channels_last:
+            flat = self.normalizer.interleaved(flat)
+        else:
+            flat = self.normalizer.planar(flat.unflatten(1, (self.normalizer.channels, -1)))
+        inputs["patches"] = flat.view(patches.shape)
+        for row, holes in enumerate(inputs.pop(_HOLES, None) or ()):
+            for hole in holes:
+                self._erase(inputs["patches"][row], hole)
+        if self.mask_key is not None:
+            inputs[self.mask_key] = step.mask
         return inputs, *batch[1:]
 
-    def _normalised(self, patches: torch.Tensor) -> torch.Tensor:
-        flat = patches.flatten(2).flatten(0, 1)
-        width = flat.shape[1]
-        key = (flat.device, width)
-        if key not in self._tiled:
-            # The constants are as wide as a patch, because broadcasting over 3 is not vectorised.
-            tiled = np.tile(self._scale_shift, width // 3)
-            self._tiled[key] = torch.from_numpy(tiled).to(flat.device)
-        scale, shift = self._tiled[key]
-        if flat.device.type != "cpu":
-            return torch.addcmul(shift, flat, scale).view(patches.shape)
-        # Buffers are reused, because page faults would cost more than the arithmetic.
-        out = torch.from_numpy(self._buffers.allocate(tuple(flat.shape), np.dtype(np.float32)))
-        size = max(_CACHE_FLOATS * torch.get_num_threads() // width, 1)
-        for source, part in zip(torch.split(flat, size), torch.split(out, size), strict=True):
-            torch.addcmul(shift, part.copy_(source), scale, out=part)
-        return out.view(patches.shape)
+    def _erase(self, patches: torch.Tensor, hole: Hole) -> None:
+        rows, columns = hole.grid
+        channels = self.normalizer.channels
+        used = patches[: rows * columns]
+        if self.channels_last:
+            self.erasing.fill(used.view(rows, columns, -1, channels), hole)
+        else:
+            self.erasing.fill(used.view(rows, columns, channels, -1).transpose(2, 3), hole)

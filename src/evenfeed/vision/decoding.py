@@ -1,34 +1,36 @@
-"""Decodes bytes, a path, a PIL image or an array into upright 8-bit RGB."""
+"""Decodes bytes, a path, a PIL image or an array into upright 8-bit RGB or grey."""
 
 import io
 import os
 from typing import Any
 
+import cv2
 import numpy as np
-import simplejpeg
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-Pixels = NDArray[np.uint8]  # The axes are height, width and RGB.
+from evenfeed.vision import jpeg
+from evenfeed.vision.boxes import Size, Span
+from evenfeed.vision.resizing import Filter, Pixels, pixels_read, resize, transpose
 
-_JPEG_SCALE_FACTORS = (8, 4, 2)  # libjpeg-turbo has fast paths for these.
-# Each EXIF orientation says whether to swap the axes, and the direction of rows and of columns.
+# Each EXIF orientation says whether to swap the axes, and then to reverse the rows and the columns.
 _ORIENTATIONS = {
-    2: (False, 1, -1),
-    3: (False, -1, -1),
-    4: (False, -1, 1),
-    5: (True, 1, 1),
-    6: (True, 1, -1),
-    7: (True, -1, -1),
-    8: (True, -1, 1),
+    2: (False, False, True),
+    3: (False, True, True),
+    4: (False, True, False),
+    5: (True, False, False),
+    6: (True, False, True),
+    7: (True, True, True),
+    8: (True, True, False),
 }
-_UPRIGHT = (False, 1, 1)
+_UPRIGHT = (False, False, False)
 
 
 class Picture:
     """An image whose `height` and `width` are known before a JPEG's pixels are decoded."""
 
-    def __init__(self, image: Any) -> None:
+    def __init__(self, image: Any, channels: int = 3) -> None:
+        self._channels = channels
         self._name = "The image"
         self._jpeg = b""
         self._orientation = _UPRIGHT
@@ -56,24 +58,46 @@ class Picture:
         self._stored_size = (height, width)
         self.height, self.width = (width, height) if self._orientation[0] else (height, width)
 
-    def decode(self, shrink: float = 1) -> tuple[Pixels, int]:
-        """Return the pixels and the factor by which decoding shrank them, at most `shrink`."""
-        if not self._jpeg:
-            return self._upright(self._pixels), 1
-        factor = next((factor for factor in _JPEG_SCALE_FACTORS if factor <= shrink), 1)
-        height, width = self._stored_size
-        size = {"min_height": -(-height // factor), "min_width": -(-width // factor)}
+    def resized(
+        self, rows: Span, columns: Span, size: Size, filter: Filter, margin: float
+    ) -> Pixels:
+        """These rows and columns of the upright image, at that size.
+
+        A JPEG is decoded at a scale that leaves them at least `margin` times as large as `size`.
+        """
+        is_transposed, reverses_rows, reverses_columns = self._orientation
+        if reverses_rows:
+            rows = _from_other_end(rows, self.height)
+        if reverses_columns:
+            columns = _from_other_end(columns, self.width)
+        if not is_transposed:
+            return self._resized_as_stored(rows, columns, size, filter, margin)
+        return transpose(self._resized_as_stored(columns, rows, size[::-1], filter, margin))
+
+    def _resized_as_stored(
+        self, rows: Span, columns: Span, size: Size, filter: Filter, margin: float
+    ) -> Pixels:
+        if self._jpeg:
+            shrink = min(rows.length / size[0], columns.length / size[1])
+            factor = jpeg.scale_factor(shrink / margin)
+            small_rows = _divided(rows, factor)
+            needed = pixels_read(small_rows, size[0], filter).stop
+            pixels = self._decode_jpeg(factor, needed)
+            if pixels is not None:
+                return resize(pixels, small_rows, _divided(columns, factor), size, filter)
+        return resize(_with_channels(self._pixels, self._channels), rows, columns, size, filter)
+
+    def _decode_jpeg(self, factor: int, rows: int) -> Pixels | None:
+        """None means that the JPEG is an unusual one, which Pillow has now read."""
         try:
-            pixels = simplejpeg.decode_jpeg(self._jpeg, **size)
+            return jpeg.decode(self._jpeg, self._stored_size, self._channels, factor, rows)
         except ValueError as error:
             if "Corrupt" in str(error) and "extraneous bytes" not in str(error):
                 raise ValueError(
                     f"{self._name} is truncated or damaged ({error}). Replace or remove it."
                 ) from error
-            # Pillow either reads this unusual JPEG or says what is wrong with it.
-            self._open(self._jpeg, defer_jpeg=False)
-            return self.decode()
-        return self._upright(pixels), factor
+        self._open(self._jpeg, defer_jpeg=False)
+        return None
 
     def _open(
         self, source: bytes | bytearray | memoryview | Image.Image, *, defer_jpeg: bool = True
@@ -107,9 +131,20 @@ class Picture:
             ) from error
         return image.height, image.width
 
-    def _upright(self, pixels: Pixels) -> Pixels:
-        swap, row_step, column_step = self._orientation
-        return (pixels.swapaxes(0, 1) if swap else pixels)[::row_step, ::column_step]
+
+def _from_other_end(span: Span, side: int) -> Span:
+    return span.reversed()._replace(start=side - span.start - span.length)
+
+
+def _divided(span: Span, factor: int) -> Span:
+    return Span(span.start / factor, span.length / factor, span.is_reversed)
+
+
+def _with_channels(pixels: Pixels, channels: int) -> Pixels:
+    if pixels.shape[2] == channels:
+        return pixels
+    conversion = cv2.COLOR_GRAY2RGB if channels == 3 else cv2.COLOR_RGB2GRAY
+    return np.atleast_3d(cv2.cvtColor(np.ascontiguousarray(pixels), conversion))
 
 
 def _exif_orientation(image: Image.Image) -> Any:
@@ -146,7 +181,7 @@ def _from_array(array: NDArray[Any]) -> Pixels:
     if array.shape[2] in (2, 4):  # A transparent pixel has an arbitrary colour, so it turns white.
         darkness = (255 - array[..., :-1]).astype(np.uint16) * array[..., -1:]
         array = (255 - (darkness + 127) // 255).astype(np.uint8)
-    return array if array.shape[2] == 3 else array.repeat(3, axis=2)
+    return array
 
 
 def _to_bytes(array: NDArray[Any]) -> Pixels:

@@ -1,0 +1,156 @@
+"""Makes a sample's pixels: decodes, crops, resizes, flips, and runs the caller's augmentation."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from PIL import Image
+
+from evenfeed import checks
+from evenfeed.errors import ConfigError
+from evenfeed.fetch.context import Context
+from evenfeed.vision import arguments, boxes
+from evenfeed.vision.boxes import Box, Range, Size, Span
+from evenfeed.vision.decoding import Picture
+from evenfeed.vision.resizing import Filter, Pixels, stop_opencv_threads
+from evenfeed.vision.samples import image_and_target
+
+Interpolation = Literal["bicubic", "bilinear", "random"]
+Augment = Callable[[Image.Image], Image.Image]
+
+_FILTERS: tuple[Filter, Filter] = ("bilinear", "bicubic")
+# A JPEG decoded directly at the target size is a little more blurred than one resized to it.
+# Augmentation hides the difference, but a validation score should not depend on it.
+_VALIDATION_MARGIN = 2
+
+
+@dataclass(kw_only=True)
+class Cropper:
+    """What all loaders of images do with a sample. Each chooses the box and the size itself."""
+
+    interpolation: Interpolation
+    channels: int
+    scale: Range
+    ratio: Range
+    hflip: float
+    vflip: float
+    augment: Augment | None
+    image_key: str | None
+    target_key: str | None
+
+    def __post_init__(self) -> None:
+        checks.one_of("interpolation", self.interpolation, ("bicubic", "bilinear", "random"))
+        checks.one_of("channels", checks.integer("channels", self.channels), (1, 3))
+        checks.function("augment", self.augment)
+        self.scale = arguments.number_range("scale", self.scale, 1)
+        self.ratio = arguments.number_range("ratio", self.ratio)
+        self.hflip = arguments.number("hflip", self.hflip, 0, 1)
+        self.vflip = arguments.number("vflip", self.vflip, 0, 1)
+        stop_opencv_threads()  # This must happen before any worker is forked.
+
+    def open(self, sample: Any) -> tuple[Picture, Any]:
+        """The sample's picture and its target."""
+        stop_opencv_threads()  # A spawned worker starts with the threads enabled.
+        image, target = image_and_target(sample, self.image_key, self.target_key)
+        return Picture(image, self.channels), target
+
+    def plain(self, picture: Picture, rows: Span, columns: Span, size: Size) -> Pixels:
+        filter = "bilinear" if self.interpolation == "random" else self.interpolation
+        return picture.resized(rows, columns, size, filter, _VALIDATION_MARGIN)
+
+    def augmented(self, picture: Picture, box: Box, size: Size, rng: np.random.Generator) -> Pixels:
+        rows, columns = boxes.spans_of(box)
+        if rng.random() < self.hflip:
+            columns = columns.reversed()
+        # Saved runs go on with the same draws only if options that are off take none.
+        if self.vflip and rng.random() < self.vflip:
+            rows = rows.reversed()
+        filter = self.interpolation
+        if filter == "random":
+            filter = _FILTERS[int(rng.integers(2))]
+        pixels = picture.resized(rows, columns, size, filter, 1)
+        return pixels if self.augment is None else _apply_augment(self.augment, pixels)
+
+
+def _apply_augment(augment: Augment, pixels: Pixels) -> Pixels:
+    given = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
+    image = augment(given)
+    if not isinstance(image, Image.Image) or image.size != given.size:
+        raise ConfigError(
+            f"augment got a PIL image of size {given.size} and must return one of that size, not "
+            f"{image!r:.80}. Leave cropping, resizing and normalising to the loader."
+        )
+    return np.atleast_3d(np.array(image if image.mode == given.mode else image.convert(given.mode)))
+
+
+class ResizedCrop:
+    """A `transform` that makes `(pixels, target)` of a sample, with ImageNet's usual crops.
+
+    The pixels are uint8, of shape `[height, width, channels]`. It needs neither PyTorch nor timm.
+
+    Args:
+        size: A square's side, or `(height, width)`.
+        training: True gives a random resized crop and flips. False resizes the image until `size`
+            is `crop_pct` of its shorter side, and crops the centre.
+        interpolation: `"random"` takes one of the other two for each image in training.
+        channels: 3 for RGB, or 1 for grey.
+        scale: The range of the random crop's share of the area.
+        ratio: The range of its width over its height.
+        hflip: The probability of mirroring from left to right, as `vflip` is from top to bottom.
+        augment: Takes and returns a PIL image, after resizing. RandAugment goes here.
+        image_key: Where a sample that is a dict has its image, if not under a usual name.
+        target_key: The same for its target.
+    """
+
+    def __init__(
+        self,
+        size: int | tuple[int, int] = 224,
+        *,
+        training: bool = True,
+        interpolation: Interpolation = "bilinear",
+        channels: int = 3,
+        crop_pct: float = 0.875,
+        scale: tuple[float, float] = (0.08, 1.0),
+        ratio: tuple[float, float] = (3 / 4, 4 / 3),
+        hflip: float = 0.5,
+        vflip: float = 0.0,
+        augment: Augment | None = None,
+        image_key: str | None = None,
+        target_key: str | None = None,
+    ) -> None:
+        self._size = arguments.size("size", size)
+        self._training = checks.flag("training", training)
+        share = arguments.number("crop_pct", crop_pct, 0.01, 1)
+        # The small addend keeps a share such as 224 / 232 from giving 231.
+        self._covered = [math.floor(side / share + 1e-6) for side in self._size]
+        self._cropper = Cropper(
+            interpolation=interpolation,
+            channels=channels,
+            scale=scale,
+            ratio=ratio,
+            hflip=hflip,
+            vflip=vflip,
+            augment=augment,
+            image_key=image_key,
+            target_key=target_key,
+        )
+
+    def __call__(self, sample: Any, context: Context) -> tuple[Pixels, Any]:
+        cropper = self._cropper
+        picture, target = cropper.open(sample)
+        image = picture.height, picture.width
+        if not self._training:
+            rows, columns = boxes.central_spans(image, self._resized(*image), self._size)
+            return cropper.plain(picture, rows, columns, self._size), target
+
+        ratio = boxes.relative_ratio(cropper.ratio, *image)
+        box = boxes.random_box(context.rng, *image, cropper.scale, ratio)
+        box = box or boxes.largest_box(*image, cropper.ratio)
+        return cropper.augmented(picture, box, self._size, context.rng), target
+
+    def _resized(self, height: int, width: int) -> Size:
+        """The size from which the centre is cropped, rounded as torchvision rounds it."""
+        rows, columns = self._covered
+        return max(rows, columns * height // width), max(columns, rows * width // height)

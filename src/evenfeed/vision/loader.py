@@ -1,0 +1,215 @@
+"""`image_loader`: workers crop and mix bytes, and the batch's device makes floats of them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from evenfeed import checks
+from evenfeed.config import Config
+from evenfeed.errors import ConfigError
+from evenfeed.fetch.context import Context
+from evenfeed.plan.seeds import Label
+from evenfeed.step import Step, record_of
+from evenfeed.torch import DataLoader
+from evenfeed.torch.arguments import is_iterable
+from evenfeed.vision import arguments
+from evenfeed.vision.cropping import Augment, Interpolation, ResizedCrop
+from evenfeed.vision.erasing import Erasing, Mode
+from evenfeed.vision.mixing import Mixing, check_target, make_mixing
+from evenfeed.vision.normalizing import Normalizer
+from evenfeed.vision.resizing import to_planes
+from evenfeed.vision.samples import leave_encoded
+
+
+def image_loader(
+    dataset: Any,
+    *,
+    size: int | tuple[int, int] = 224,
+    training: bool = True,
+    interpolation: Interpolation = "bilinear",
+    crop_pct: float = 0.875,
+    channels: int = 3,
+    mean: Sequence[float] = arguments.MEAN,
+    std: Sequence[float] = arguments.STD,
+    img_dtype: torch.dtype = torch.float32,
+    channels_last: bool = False,
+    scale: tuple[float, float] = (0.08, 1.0),
+    ratio: tuple[float, float] = (3 / 4, 4 / 3),
+    hflip: float = 0.5,
+    vflip: float = 0.0,
+    augment: Augment | None = None,
+    repeats: int = 1,
+    mixup_alpha: float = 0.0,
+    cutmix_alpha: float = 0.0,
+    mixup_prob: float = 1.0,
+    switch_prob: float = 0.5,
+    mixup_off_epoch: int = 0,
+    label_smoothing: float = 0.0,
+    num_classes: int | None = None,
+    re_prob: float = 0.0,
+    re_mode: Mode = "const",
+    re_count: int = 1,
+    image_key: str | None = None,
+    target_key: str | None = None,
+    **loader_options: Any,
+) -> "ImageLoader":
+    """Normalised `(images, targets)` of one size. `ResizedCrop` explains the crop's arguments.
+
+    Args:
+        dataset: Its samples are pairs `(image, target)` or dicts. An image is encoded bytes, a
+            path, a PIL image or an array.
+        training: False gives central crops in order, and ignores all augmentation.
+        channels_last: Use PyTorch's memory format of that name. The shape stays `[N, C, H, W]`.
+        repeats: Each step holds this many differently augmented copies of each of its images. The
+            epoch keeps its length, so it reads that many times fewer images.
+        mixup_prob: The probability that a batch is mixed, if either alpha is above 0.
+        switch_prob: With both alphas, the probability that a mixed batch takes CutMix.
+        mixup_off_epoch: The first epoch without mixing. With 0, it never stops.
+        num_classes: Needed to mix or smooth, which makes targets `[rows, num_classes]`.
+        re_prob: The probability of erasing from 1 to `re_count` rectangles of an image.
+        re_mode: Fill them with zeros (`"const"`), a random colour (`"rand"`) or noise (`"pixel"`).
+        loader_options: Those of `evenfeed.torch.DataLoader`. `shuffle` defaults to `training`.
+    """
+    arguments.refuse_foreign("image_loader", loader_options, dtype="Pass img_dtype")
+    crop = ResizedCrop(
+        size,
+        training=training,
+        interpolation=interpolation,
+        channels=channels,
+        crop_pct=crop_pct,
+        scale=scale,
+        ratio=ratio,
+        hflip=hflip,
+        vflip=vflip,
+        augment=augment,
+        image_key=image_key,
+        target_key=target_key,
+    )
+    mixing = make_mixing(
+        *(num_classes, mixup_alpha, cutmix_alpha, mixup_prob, switch_prob),
+        *(mixup_off_epoch, label_smoothing),
+    )
+    erasing: Erasing | None = Erasing(re_prob, re_mode, re_count, shares_area=True)
+    repeats = checks.integer("repeats", repeats, 1)
+    if not training:
+        mixing = erasing = None
+        repeats = 1
+
+    first = checks.function("transform", loader_options.get("transform"))
+    last = checks.function("batch_transform", loader_options.get("batch_transform"))
+    loader_options["transform"] = MakeImage(first, crop, mixing)
+    if mixing is not None:
+        loader_options["batch_transform"] = MixBatch(mixing, last)
+    if not arguments.has_order(loader_options) and not is_iterable(dataset):
+        loader_options["shuffle"] = training
+    finish = FinishImages(
+        Normalizer(mean, std, channels, img_dtype),
+        erasing,
+        checks.flag("channels_last", channels_last),
+    )
+    dataset = leave_encoded(dataset) if first is None else dataset
+    return ImageLoader(dataset, finish, repeats, **loader_options)
+
+
+class ImageLoader(DataLoader[Any]):
+    """The `DataLoader` that `image_loader` returns. It normalises each batch on its device."""
+
+    def __init__(self, dataset: Any, finish: "FinishImages", repeats: int, **rest: Any) -> None:
+        self._finish = finish
+        self._repeats = repeats
+        super().__init__(dataset, **rest)
+
+    def _set_up(self, dataset: Any, config: Config, data: Any) -> None:
+        super()._set_up(dataset, replace(config, finish=self._finish, repeats=self._repeats), data)
+
+    @property
+    def mixup_enabled(self) -> bool:
+        """As on timm's loaders, this is the switch of a `collate_fn` that mixes."""
+        return bool(getattr(self.collate_fn, "mixup_enabled", False))
+
+    @mixup_enabled.setter
+    def mixup_enabled(self, enabled: bool) -> None:
+        if not hasattr(self.collate_fn, "mixup_enabled"):
+            raise ConfigError("This loader has no mixing collate_fn. Pass mixup_off_epoch instead.")
+        self.collate_fn.mixup_enabled = enabled
+        self.close()  # Workers that persist may have a copy of it.
+
+
+@dataclass(frozen=True)
+class MakeImage:
+    """The loader's `transform`. It runs `first`, the caller's own transform, before its work."""
+
+    first: Callable[[Any, Context], Any] | None
+    crop: ResizedCrop
+    mixing: Mixing | None
+
+    def __call__(self, sample: Any, context: Context) -> tuple[Any, Any]:
+        if self.first is not None:
+            sample = self.first(sample, context)
+        pixels, target = self.crop(sample, context)
+        if self.mixing is not None:
+            check_target(target, self.mixing.num_classes)
+        return to_planes(pixels), target
+
+
+@dataclass(frozen=True)
+class MixBatch:
+    """The loader's `batch_transform`. It runs `last`, the caller's own, after its work."""
+
+    mixing: Mixing
+    last: Callable[[Any, Step], Any] | None
+
+    def __call__(self, batch: Any, step: Step) -> Any:
+        images, targets = batch
+        record = record_of(step)
+        rng = None
+        if self.mixing.is_on(step.epoch):
+            rng = _generator(record.random(1, Label.MIXING)[0, 0])
+        soft = self.mixing.apply(images.numpy(), targets.numpy(), record.real, rng)
+        batch = [images, torch.from_numpy(soft)]
+        return batch if self.last is None else self.last(batch, step)
+
+
+@dataclass(frozen=True)
+class FinishImages:
+    """Normalises and erases. It runs in the trainer, on the batch's device."""
+
+    normalizer: Normalizer
+    erasing: Erasing | None
+    channels_last: bool
+
+    def __call__(self, batch: Any, step: Step) -> tuple[Any, ...]:
+        pixels = batch[0] if isinstance(batch, tuple | list) and batch else None
+        is_images = isinstance(pixels, torch.Tensor) and pixels.ndim == 4
+        if pixels is None or not is_images or pixels.shape[1] != self.normalizer.channels:
+            raise ConfigError(
+                "batch_transform must return a tuple that begins with the images, of shape "
+                "[rows, channels, height, width] and still to be normalised. Do more in your loop."
+            )
+        images = self.normalizer.planar(pixels.flatten(2)).view(pixels.shape)
+        if self.erasing is not None and self.erasing.prob:
+            _erase(self.erasing, images, step)
+        if self.channels_last:
+            images = images.contiguous(memory_format=torch.channels_last)
+        return images, *batch[1:]
+
+
+def _erase(erasing: Erasing, images: torch.Tensor, step: Step) -> None:
+    draws = record_of(step).random(2, Label.ERASING)
+    if len(draws) != len(images):
+        raise ConfigError(
+            f"With re_prob, a batch must keep its {len(draws)} rows, and this has {len(images)}. "
+            "Change their number in your loop."
+        )
+    grids = images.permute(0, 2, 3, 1)
+    for row in np.flatnonzero(draws[:, 0] < erasing.prob).tolist():
+        for hole in erasing.choose(_generator(draws[row, 1]), (images.shape[2], images.shape[3])):
+            erasing.fill(grids[row], hole)
+
+
+def _generator(draw: float) -> np.random.Generator:
+    """A generator that is seeded with all the bits of a uniform draw."""
+    return np.random.default_rng(int(draw * 2**53))

@@ -1,0 +1,101 @@
+"""Mixup, CutMix and label smoothing, for images of one size."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from evenfeed import checks
+from evenfeed.arrays import Array
+from evenfeed.errors import ConfigError
+from evenfeed.vision import arguments
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """Row i is paired with the i-th row from the end, and all pairs are mixed alike."""
+
+    num_classes: int
+    mixup_alpha: float
+    cutmix_alpha: float
+    prob: float
+    switch_prob: float
+    off_epoch: int
+    label_smoothing: float
+
+    def is_on(self, epoch: int) -> bool:
+        return bool(self.mixup_alpha or self.cutmix_alpha) and not 0 < self.off_epoch <= epoch
+
+    def apply(
+        self, images: NDArray[np.uint8], targets: Array, real: int, rng: np.random.Generator | None
+    ) -> Array:
+        """Mix the images in place, unless `rng` is None, and return the soft targets.
+
+        Only the first `real` rows are mixed. Filler mixed into a real row would affect the loss.
+        """
+        smoothing = self.label_smoothing
+        soft = np.full((len(targets), self.num_classes), smoothing / self.num_classes, np.float32)
+        soft[np.arange(len(targets)), targets] += 1 - smoothing
+        if rng is None or real < 2 or rng.random() >= self.prob:
+            return soft
+        has_both = self.mixup_alpha and self.cutmix_alpha
+        cuts = rng.random() < self.switch_prob if has_both else self.cutmix_alpha
+        if cuts:
+            kept = _cutmix(images[:real], rng.beta(self.cutmix_alpha, self.cutmix_alpha), rng)
+        else:
+            kept = _mixup(images[:real], rng.beta(self.mixup_alpha, self.mixup_alpha))
+        soft[:real] = kept * soft[:real] + (1 - kept) * soft[:real][::-1]
+        return soft
+
+
+def _mixup(images: NDArray[np.uint8], kept: float) -> float:
+    rows = images.reshape(len(images), 1, -1)
+    for first, second in zip(rows[: len(rows) // 2], rows[::-1], strict=False):
+        mixed = cv2.addWeighted(first, kept, second, 1 - kept, 0)
+        cv2.addWeighted(second, kept, first, 1 - kept, 0, second)
+        first[:] = mixed
+    return kept
+
+
+def _cutmix(images: NDArray[np.uint8], kept: float, rng: np.random.Generator) -> float:
+    """Swap a box, which may be cut off by the edges. Return the share that each image keeps."""
+    slices = []
+    for side in images.shape[2:]:
+        length = int(side * math.sqrt(1 - kept))
+        start = int(rng.integers(side)) - length // 2
+        slices.append(slice(max(start, 0), start + length))
+    boxes = images[:, :, *slices]
+    boxes[:] = boxes[::-1].copy()
+    return 1 - boxes.size / images.size
+
+
+def make_mixing(
+    classes: Any, mixup: Any, cutmix: Any, prob: Any, switch: Any, off_epoch: Any, smoothing: Any
+) -> Mixing | None:
+    """None if the targets stay as they are."""
+    mixing = Mixing(
+        0 if classes is None else checks.integer("num_classes", classes, 1),
+        arguments.number("mixup_alpha", mixup),
+        arguments.number("cutmix_alpha", cutmix),
+        arguments.number("mixup_prob", prob, 0, 1),
+        arguments.number("switch_prob", switch, 0, 1),
+        checks.integer("mixup_off_epoch", off_epoch, 0),
+        arguments.number("label_smoothing", smoothing, 0, 1),
+    )
+    if not (mixup or cutmix or smoothing):
+        return None
+    if classes is None:
+        raise ConfigError("Mixing and label smoothing make soft targets. Pass num_classes.")
+    return mixing
+
+
+def check_target(target: object, num_classes: int) -> None:
+    number = np.asarray(target)
+    if number.ndim or number.dtype.kind not in "iu" or not 0 <= number < num_classes:
+        raise ConfigError(
+            f"The target {target!r} is not a class number below num_classes={num_classes}, which "
+            "mixing and label smoothing need. Correct one of them."
+        )

@@ -1,0 +1,159 @@
+"""timm's `create_loader` and `create_naflex_loader`, so that a port changes only an import."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import timm.data
+import torch
+from timm.data.transforms_factory import transforms_imagenet_train
+from torch.utils.data import DistributedSampler
+
+from evenfeed.errors import ConfigError
+from evenfeed.torch.arguments import is_iterable
+from evenfeed.vision import arguments
+from evenfeed.vision.loader import ImageLoader, image_loader
+from evenfeed.vision.naflex.loader import NaFlexLoader, naflex_loader
+
+# These mean the same in timm and here. None stands for the default.
+_ALIKE = (
+    *("batch_size", "interpolation", "mean", "std", "scale", "ratio", "hflip", "vflip"),
+    *("re_prob", "re_mode", "re_count", "num_workers", "persistent_workers"),
+)
+_COLOUR = (
+    *("color_jitter", "color_jitter_prob", "grayscale_prob", "gaussian_blur_prob"),
+    *("auto_augment", "interpolation", "mean"),
+)
+_NO_AUGMENTATION = {"hflip": 0, "vflip": 0, "re_prob": 0, "augment": None}
+# For each of these, only the listed values have an equivalent here.
+_LIMITED: dict[str, tuple[Any, ...]] = {
+    "re_split": (False,),
+    "num_aug_splits": (0,),
+    "train_crop_mode": (None, "rrc"),
+    "crop_mode": (None, "center"),
+    "crop_border_pixels": (None, 0),
+    "tf_preprocessing": (False,),
+    "input_size_choices": (None,),
+}
+
+
+def create_loader(*positional: Any, **named: Any) -> ImageLoader:
+    """`image_loader` with timm's arguments. Any others are passed on to it."""
+    given, own = _bind(timm.data.create_loader, positional, named)
+    _refuse_others(given, _LIMITED)
+    if not given.use_prefetcher:
+        # The function would expect normalised images, and workers have only bytes.
+        _refuse_others(given, {"collate_fn": (None,)})
+    *channels, height, width = _as_shape(given.input_size)
+    options = _shared_options(given, (height, width))
+    options["size"] = (height, width)
+    options["channels"] = channels[0] if channels else len(given.mean)
+    options["drop_last"] = given.is_training
+    options["repeats"] = _as_count(given.num_aug_repeats)
+    if given.crop_pct:
+        options["crop_pct"] = given.crop_pct
+    if given.fp16:
+        options["img_dtype"] = torch.float16
+    if given.is_training and given.no_aug:
+        options |= {"training": False, "crop_pct": 1.0}
+
+    dataset = _undecoded(given.dataset)
+    if isinstance(dataset, timm.data.IterableImageDataset):
+        dataset.set_loader_cfg(num_workers=given.num_workers)
+    # As in timm, an iterable dataset shuffles and splits itself.
+    if not is_iterable(dataset) and given.distributed:
+        options["sampler"] = DistributedSampler(dataset, shuffle=given.is_training)
+    elif not is_iterable(dataset):
+        options["shuffle"] = given.is_training
+    loader = image_loader(dataset, **options | own)
+    if given.collate_fn is not None:
+        loader.collate_fn = given.collate_fn
+    return loader
+
+
+def create_naflex_loader(*positional: Any, **named: Any) -> NaFlexLoader:
+    """`naflex_loader` with timm's arguments. Any others are passed on to it."""
+    given, own = _bind(timm.data.create_naflex_loader, positional, named)
+    _refuse_others(given, {"num_aug_repeats": (0,)})
+    if is_iterable(given.dataset):
+        raise ConfigError("NaFlex needs a dataset that is read by id, such as a folder or a Tar.")
+    # timm scales RandAugment's shifts for this size, whatever the sequence length is.
+    options = _shared_options(given, (224, 224))
+    for name in ("channels", "patchify_channels_last", "mixup_fn"):
+        options[name] = getattr(given, name)
+    options["patch_size"] = given.patch_size or 16
+    options["patch_size_choices"] = given.patch_size_choices
+    options["patch_size_choice_probs"] = given.patch_size_choice_probs
+    options["seq_lens"] = given.train_seq_lens if given.is_training else [given.max_seq_len]
+    if given.no_aug:
+        options |= {"scale": (1, 1), "ratio": (1, 1)}
+
+    dataset = _undecoded(given.dataset)
+    if given.is_training:
+        # Through a sampler, the seed decides only the order, and the run's own seeds augmentation.
+        count, rank = (given.world_size, given.rank) if given.distributed else (1, 0)
+        options["sampler"] = DistributedSampler(dataset, count, rank, seed=given.seed)
+    else:
+        options["distributed"] = bool(given.distributed)
+    loader = naflex_loader(dataset, **options | own)
+    if given.epoch:
+        loader.set_epoch(given.epoch)
+    return loader
+
+
+def _bind(
+    function: Callable[..., Any], positional: tuple[Any, ...], named: dict[str, Any]
+) -> tuple[SimpleNamespace, dict[str, Any]]:
+    """timm's arguments with its defaults, and those that it does not know."""
+    signature = inspect.signature(function)
+    own = {name: value for name, value in named.items() if name not in signature.parameters}
+    bound = signature.bind(*positional, **{n: v for n, v in named.items() if n not in own})
+    bound.apply_defaults()
+    return SimpleNamespace(**bound.arguments), own
+
+
+def _refuse_others(given: SimpleNamespace, allowed: dict[str, tuple[Any, ...]]) -> None:
+    for name, values in allowed.items():
+        if getattr(given, name) not in values:
+            raise ConfigError(
+                f"evenfeed has nothing like timm's {name}={getattr(given, name)!r}. Pass "
+                f"{values[0]!r}, or keep timm's loader for this run."
+            )
+
+
+def _shared_options(given: SimpleNamespace, size: tuple[int, int]) -> dict[str, Any]:
+    options = {name: getattr(given, name) for name in _ALIKE if getattr(given, name) is not None}
+    options["training"] = given.is_training
+    # timm's datasets pass over an image that they cannot read, too.
+    options["on_error"] = "skip"
+    if given.use_prefetcher:
+        options |= {"device": given.device, "img_dtype": given.img_dtype or torch.float32}
+    if not given.is_training or given.no_aug:
+        return options | _NO_AUGMENTATION
+    colour_options = {name: getattr(given, name) for name in _COLOUR}
+    _, colour, _ = transforms_imagenet_train(size, separate=True, **colour_options)
+    return options | {"augment": colour if colour.transforms else None}
+
+
+def _undecoded(dataset: Any) -> Any:
+    """A copy of one of timm's datasets that gives an image's bytes, which are quicker to crop."""
+    if getattr(dataset, "transform", None) is not None:
+        # timm replaces the dataset's transform with its own.
+        dataset = copy.copy(dataset)
+        dataset.transform = None
+    if type(dataset) is timm.data.ImageDataset:
+        dataset = copy.copy(dataset)
+        dataset.load_bytes = True
+    return dataset
+
+
+def _as_shape(size: Any) -> list[int]:
+    sides = arguments.as_list(size)
+    return sides * 2 if len(sides) == 1 else sides
+
+
+def _as_count(repeats: float) -> Any:
+    """timm's script parses the number as a float, and 0 turns the repeats off."""
+    return max(int(repeats), 1) if float(repeats).is_integer() else repeats
