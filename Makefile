@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LEROBOT := .venv-lerobot
+LEROBOT_VERSION := 0.7.1
 OLDEST := .venv-oldest
 OLDEST_FRAMEWORKS := .venv-oldest-frameworks
 NEWEST := .venv-newest
@@ -58,17 +59,20 @@ test-compat: $(OLDEST)/ready $(OLDEST_FRAMEWORKS)/ready $(NEWEST)/ready
 bench: .venv/has-peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# lerobot pins older dependencies, several gigabytes of them, so these two are not part of `test`.
+# lerobot needs Python 3.12 and several gigabytes of its own, so these two are not part of `test`.
 test-lerobot bench-lerobot: export HF_HUB_OFFLINE = 1
 test-lerobot bench-lerobot: export HF_DATASETS_CACHE = $(CURDIR)/$(LEROBOT)/cache
+# torchcodec looks for FFmpeg's libraries here.
+test-lerobot bench-lerobot: export LD_LIBRARY_PATH = $(CURDIR)/$(LEROBOT)/lib
 
-test-lerobot: $(LEROBOT)/ready
+test-lerobot: $(LEROBOT)/has-$(LEROBOT_VERSION)
 	$(LEROBOT)/bin/python -m tests.lerobot.write_fixture $(LEROBOT)/written
 	PYTHONPATH=$(LEROBOT)/old $(LEROBOT)/bin/python -m tests.lerobot.write_fixture $(LEROBOT)/written
-	LEROBOT_FIXTURES=$(LEROBOT)/written $(LEROBOT)/bin/python -m pytest tests/lerobot
+	$(LEROBOT)/bin/python -m tests.lerobot.write_sensors $(LEROBOT)/written
+	LEROBOT_FIXTURES=$(CURDIR)/$(LEROBOT)/written $(LEROBOT)/bin/python -m pytest tests/lerobot $(ARGS)
 
-bench-lerobot: $(LEROBOT)/ready
-	$(LEROBOT)/bin/python -m benchmarks.robots
+bench-lerobot: $(LEROBOT)/has-$(LEROBOT_VERSION)
+	$(LEROBOT)/bin/python -m benchmarks.robots $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -106,8 +110,10 @@ $(SERVICES)/bin/weed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(SERVICES) --channel conda-forge seaweedfs
 
 # old/ shadows it with the last release that writes format v2.1.
-$(LEROBOT)/ready:
-	$(PYTHON) -m venv $(LEROBOT)
-	$(LEROBOT)/bin/python $(INSTALL) lerobot==0.4.4 hypothesis psutil pytest pytest-timeout --editable .
+$(LEROBOT)/has-$(LEROBOT_VERSION):
+	rm -rf $(LEROBOT)
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(LEROBOT) --channel conda-forge python=3.12 pip "ffmpeg<9"
+	$(LEROBOT)/bin/python $(INSTALL) "lerobot[dataset,accelerate-dep]==$(LEROBOT_VERSION)" \
+		hypothesis psutil pytest pytest-timeout --editable .
 	$(LEROBOT)/bin/python $(INSTALL) --no-deps --upgrade --target $(LEROBOT)/old lerobot==0.3.3 datasets==3.6.0
 	touch $@

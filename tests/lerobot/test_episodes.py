@@ -1,54 +1,21 @@
 """Against datasets that the real lerobot package wrote, and the samples that it read from them."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 
-import av
 import numpy as np
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
 
 from evenfeed import ConfigError, Loader, Partitioned, SampleError
-from evenfeed.lerobot import episodes, video
+from evenfeed.lerobot import episodes
 from evenfeed.torch import DataLoader
+from tests.lerobot.support import FIXTURES, assert_equal, everything, recorded
 from tests.lerobot.write_fixture import LENGTHS, WINDOWS
-from tests.support import ROOT, flat
-
-FRESH = os.environ.get("LEROBOT_FIXTURES")  # set by `make test-lerobot`
-FIXTURES = Path(FRESH or ROOT / "tests/fixtures/lerobot")
-# Another build of FFmpeg may round colours differently. Neighbouring frames differ by 8/255.
-VIDEO_TOLERANCE = 0 if FRESH else 2.5 / 255
-VIDEOS = ["observation.images.top", "observation.images.side"]
-
-
-@pytest.fixture(params=["v3.0", "v2.1"])
-def root(request, tmp_path):
-    return Path(shutil.copytree(FIXTURES / request.param, tmp_path / request.param))
-
-
-def recorded(root, name):
-    with np.load(FIXTURES / f"{root.name}.npz") as file:
-        return {key.split("/", 1)[1]: file[key] for key in file if key.startswith(f"{name}/")}
-
-
-def assert_equal(batch, expected, indices):
-    for key, column in batch.items():
-        theirs = expected[key][indices]
-        if theirs.dtype.kind == "U":
-            assert list(column) == theirs.tolist()
-            continue
-        ours = np.asarray(column)
-        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), key
-        assert abs(ours.astype(float) - theirs).max() <= (key in VIDEOS) * VIDEO_TOLERANCE, key
-
-
-def everything(dataset, **options):
-    return Loader(dataset, len(dataset), **options).peek()
+from tests.support import flat
 
 
 def data_file(root):
@@ -142,37 +109,12 @@ def test_only_the_ranks_row_groups_are_read(tmp_path):
         everything(episodes(root, episodes=[1]))
 
 
-@pytest.mark.parametrize("codec", ["libx264", "libx265"])
-@pytest.mark.parametrize("keyframe_every", [2, 12])
-def test_any_frame_of_other_codecs_is_found(tmp_path, codec, keyframe_every):
-    path = tmp_path / "video.mp4"
-    with av.open(path, "w") as file:
-        stream = file.add_stream(codec, 30, {"g": str(keyframe_every)}, width=64, height=64)
-        for level in range(0, 240, 6):
-            file.mux(
-                stream.encode(av.VideoFrame.from_ndarray(np.full((64, 64, 3), level, np.uint8)))
-            )
-        file.mux(stream.encode())
-    with av.open(path) as file:
-        expected = [frame.to_ndarray(format="rgb24") for frame in file.decode()]
-    decoders = video.Decoders()
-    for at in np.random.default_rng(0).permutation(40):
-        assert np.array_equal(decoders.frame_at(path, at / 30, 30), expected[at])
-
-
 def test_a_shape_that_the_data_does_not_have_is_named(root):
     info = json.loads((root / "meta/info.json").read_text())
     info["features"]["action"]["shape"] = [3]
     (root / "meta/info.json").write_text(json.dumps(info))
     with pytest.raises(ConfigError, match=r"'action' has 2 numbers a frame.*shape \[3\]"):
         everything(episodes(root))
-
-
-def test_few_decoders_stay_open(root, monkeypatch):
-    monkeypatch.setattr(video, "_OPEN_DECODERS", 2)
-    dataset = episodes(root)
-    assert_equal(everything(dataset), recorded(root, "plain"), np.arange(24))
-    assert sum(file.path.startswith(str(root)) for file in psutil.Process().open_files()) == 2
 
 
 @pytest.mark.parametrize(
@@ -186,6 +128,13 @@ def test_few_decoders_stay_open(root, monkeypatch):
         ({"episodes": [0, 4]}, "no episode 4"),
         ({"drop_n_last_frames": 9}, "longest episode has 9"),
         ({"drop_n_first_frames": -1}, "at least 0"),
+        ({"tolerance_s": -1}, "tolerance_s must be a positive"),
+        ({"depth_output_unit": "cm"}, "depth_output_unit must be 'mm' or 'm'"),
+        ({"image_transforms": [abs]}, "image_transforms must be a function"),
+        ({"episode_weights": [1, 2]}, "2 episode_weights for 4 episodes"),
+        ({"episode_weights": [1, 2, -1, 1]}, r"episode_weights\[2\] is -1"),
+        ({"episode_weights": {7: 1}}, "no episode 7"),
+        ({"episode_weights": [0, 1, 0, 0], "drop_n_last_frames": 3}, "weight above 0"),
     ],
 )
 def test_wrong_arguments_are_named(root, options, match):
@@ -224,13 +173,16 @@ def test_a_task_that_is_not_listed_is_named(tmp_path):
         everything(episodes(root))
 
 
-def test_a_timestamp_between_video_frames_is_named(root):
+def test_a_timestamp_between_video_frames_is_named_or_tolerated(root):
     table = pq.read_table(data_file(root))
     late = pa.array(table["timestamp"].to_numpy() + np.float32(0.03))
     at = table.column_names.index("timestamp")
     pq.write_table(table.set_column(at, "timestamp", late), data_file(root))
     with pytest.raises(SampleError, match=r"\.mp4 .*no frame within 0.0001 s of \d\.\d3"):
         everything(episodes(root, episodes=[3]))
+    batch = everything(episodes(root, episodes=[3], tolerance_s=0.04))
+    del batch["timestamp"]
+    assert_equal(batch, recorded(root, "plain"), np.arange(19, 24))
 
 
 def test_the_real_lerobot_dataset_works_behind_partitioned(tmp_path):

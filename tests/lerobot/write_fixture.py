@@ -2,7 +2,7 @@
 
     python -m tests.lerobot.write_fixture FOLDER
 
-lerobot 0.4 writes format v3.0, and 0.3.3 writes v2.1. `make test-lerobot` runs both.
+lerobot 0.3.3 writes format v2.1, and later releases write v3.0. `make test-lerobot` runs both.
 """
 
 import shutil
@@ -47,7 +47,7 @@ def main(folder):
     root, old = folder / CODEBASE_VERSION, CODEBASE_VERSION == "v2.1"
     shutil.rmtree(root, ignore_errors=True)
     features = {k: {"dtype": d, "shape": s, "names": None} for k, (d, s) in FEATURES.items()}
-    dataset = LeRobotDataset.create("local/tiny", FPS, features, root, video_backend="pyav")
+    dataset = LeRobotDataset.create("local/tiny", FPS, features, root)
     for episode, length in enumerate(LENGTHS):
         if episode == 2 and not old:  # so that the later episodes are in files of their own
             dataset.meta.update_chunk_settings(
@@ -64,7 +64,8 @@ def main(folder):
 
     recorded = {}
     for name, windows in (("plain", None), ("windows", WINDOWS)):
-        dataset = LeRobotDataset("local/tiny", root, delta_timestamps=windows, video_backend="pyav")
+        options = {"delta_timestamps": windows, "video_backend": "torchcodec"}
+        dataset = LeRobotDataset("local/tiny", root, **options)
         samples = [dataset[index] for index in range(len(dataset))]
         recorded |= {f"{name}/{key}": np.array([s[key] for s in samples]) for key in samples[0]}
     for key, stats in dataset.meta.stats.items():

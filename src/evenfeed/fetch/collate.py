@@ -17,6 +17,10 @@ LARGE = 64 << 10
 _LONGEST_LIST_STAGED = 16
 
 
+class Unstacked(list[Any]):
+    """A list in a sample, of any length, that is one value. A batch has a list of them."""
+
+
 def collate(samples: Sequence[Any], allocate: Allocate) -> Any:
     """Stack arrays and numbers, keep containers as they are, and list everything else."""
     first = samples[0]
@@ -24,7 +28,7 @@ def collate(samples: Sequence[Any], allocate: Allocate) -> Any:
         return _stack(samples, allocate)
     if isinstance(first, Staged):
         return collate_staged(samples, lambda column: collate(column, allocate))
-    if isinstance(first, str | bytes):
+    if isinstance(first, str | bytes | Unstacked):
         return list(samples)
     if isinstance(first, int | float | complex | np.generic):
         return _stack_numbers(samples)

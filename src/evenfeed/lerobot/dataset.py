@@ -1,133 +1,254 @@
-"""`episodes` checks its arguments against the metadata. It reads no frames."""
+"""`episodes` and the dataset that it returns. Neither reads a frame before a loader asks."""
 
-import difflib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from evenfeed import checks
-from evenfeed.arrays import Ids
+from evenfeed.arrays import Array, Ids, segment_of, starts_of
 from evenfeed.errors import ConfigError
-from evenfeed.lerobot.frames import Frames, Selection
-from evenfeed.lerobot.metadata import Metadata, Stats
-from evenfeed.lerobot.video import TOLERANCE, require_pyav
+from evenfeed.fetch.backend import Backend
+from evenfeed.fetch.reader import BatchDataset, Reader
+from evenfeed.lerobot import pictures
+from evenfeed.lerobot.folder import Folder, Stats
+from evenfeed.lerobot.frames import Frames, JoinedFrames, TransformedFrames
+from evenfeed.lerobot.metadata import Metadata
+from evenfeed.lerobot.packets import require_pyav
+from evenfeed.lerobot.selection import (
+    Selection,
+    check_window,
+    episode_rows,
+    for_each_root,
+    select_keys,
+    weights_by_row,
+)
+from evenfeed.lerobot.video import Decoders
+from evenfeed.plan.order import WeightedOrder
+from evenfeed.plan.plan import Layout
+from evenfeed.sources.base import LayoutRequest, Source
+from evenfeed.sources.files.cache import caches_in
 from evenfeed.sources.partitioned import Partitioned
 
-_ALWAYS_READ = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+Root = str | os.PathLike[str]
 
 
 class Episodes(Partitioned):
-    """The `Partitioned` dataset that `episodes` returns. Each group is one episode."""
+    """The `Partitioned` dataset that `episodes` returns. Each group is one episode.
 
-    def __init__(self, meta: Metadata, rows: Ids, selection: Selection) -> None:
-        sizes: Any = selection.sizes(meta.lengths[rows])
+    It has the attributes that LeRobot's training reads from a `LeRobotDataset`.
+    """
+
+    def __init__(
+        self,
+        meta: Metadata,
+        rows: Ids,
+        selection: Selection,
+        weights: Array | None = None,
+        *,
+        is_joined: bool = False,
+    ) -> None:
+        """`rows` are among the episodes of `meta`, ascending, and `weights` has one for each."""
+        lengths = meta.lengths[rows]
+        sizes: Any = selection.sizes(lengths)
         if len(rows) and not sizes.any():
             raise ConfigError(
-                f"No frame is left: the longest episode has {meta.lengths[rows].max()}. Drop fewer."
+                f"No frame is left: the longest episode has {lengths.max()}. Drop fewer."
             )
-        super().__init__(partial(_open, meta, rows, selection), sizes)
-        self._meta = meta
-        self.fps = meta.fps
+        if weights is not None and not weights[sizes > 0].any():
+            raise ConfigError("No episode with frames has a weight above 0. Give one a weight.")
+        super().__init__(partial(_open, meta, rows, selection, is_joined), sizes)
+        self._rows = rows
+        self._selection = selection
+        self._weights = weights
+        self.meta = meta
         self.features = meta.features
         self.episode_indices: list[int] = meta.episode_indices[rows].tolist()
+        self.num_episodes = len(rows)
+        self.num_frames = int(lengths.sum())
+
+    @cached_property
+    def fps(self) -> float:
+        return self.meta.fps
 
     @cached_property
     def stats(self) -> Stats:
         """Each feature's statistics over the whole dataset, whichever episodes are open."""
-        return self._meta.stats()
+        return self.meta.stats
+
+    @property
+    def root(self) -> Path:
+        return self.meta.root
+
+    @property
+    def repo_id(self) -> str:
+        return self.meta.repo_id
+
+    @property
+    def revision(self) -> str | None:
+        return self.meta.revision
+
+    @property
+    def image_transforms(self) -> Callable[[Any], Any] | None:
+        return self._selection.image_transforms
+
+    @property
+    def episodes(self) -> list[int] | None:
+        """The chosen rows of `meta.episodes`, or None if all are chosen."""
+        return None if self.num_episodes == self.meta.total_episodes else self._rows.tolist()
+
+    @property
+    def absolute_to_relative_idx(self) -> Mapping[int, int] | None:
+        """The place of a frame among those of the chosen episodes, or None if all are chosen."""
+        return None if self.episodes is None else _FramePlaces(self.meta.lengths, self._rows)
+
+    def reader_of(self, dataset: Any, backend: Backend) -> Reader:
+        if self.image_transforms is not None:
+            colours = [key for key in self.meta.camera_keys if key not in self.meta.depth_keys]
+            keys = [key for key in colours if key in self._selection.keys]
+            dataset = TransformedFrames(dataset, keys, self.image_transforms, backend.adopt)
+        return Reader(dataset, backend)
+
+    def layout(self, request: LayoutRequest) -> Layout:
+        if self._weights is None:
+            return super().layout(request)
+        weights = self._weights.repeat(self.group_sizes)
+        draws = WeightedOrder(len(self), request.seed, True, weights, len(self), True)
+        return super().weighted_layout(draws, request)
+
+    def weighted_layout(self, draws: WeightedOrder, request: LayoutRequest) -> Layout:
+        self._refuse_if_weighted("Weighted")
+        return super().weighted_layout(draws, request)
+
+    def select(self, starts: Ids, stops: Ids) -> Source:
+        self._refuse_if_weighted("Ranges")
+        return super().select(starts, stops)
+
+    def _refuse_if_weighted(self, wrapper: str) -> None:
+        if self._weights is not None:
+            raise ConfigError(
+                f"{wrapper} would ignore episode_weights. Leave those out, and put Weighted on "
+                "the outside, with a weight for each sample."
+            )
+
+
+class _FramePlaces(Mapping[int, int]):
+    """Works from the episodes' bounds, where a dict would take 100 bytes for each frame."""
+
+    def __init__(self, lengths: Ids, rows: Ids) -> None:
+        self._lengths = lengths[rows]
+        self._firsts = starts_of(lengths)[rows]
+        self._places = starts_of(self._lengths)
+
+    def __len__(self) -> int:
+        return int(self._lengths.sum())
+
+    def __iter__(self) -> Iterator[int]:
+        for first, length in zip(self._firsts.tolist(), self._lengths.tolist(), strict=True):
+            yield from range(first, first + length)
+
+    def __getitem__(self, frame: int) -> int:
+        episode = np.searchsorted(self._firsts, frame, "right") - 1
+        if episode < 0 or frame - self._firsts[episode] >= self._lengths[episode]:
+            raise KeyError(frame)
+        return int(self._places[episode] + frame - self._firsts[episode])
 
 
 def episodes(
-    root: str | os.PathLike[str],
+    root: Root | Sequence[Root],
     *,
     columns: Iterable[str] | None = None,
-    episodes: Sequence[int] | None = None,
+    episodes: Any = None,
     delta_timestamps: Mapping[str, Sequence[float]] | None = None,
     drop_n_first_frames: int = 0,
     drop_n_last_frames: int = 0,
+    tolerance_s: float = 1e-4,
+    return_uint8: bool = False,
+    depth_output_unit: Literal["mm", "m"] = "mm",
+    image_transforms: Callable[[Any], Any] | None = None,
+    episode_weights: Any = None,
+    cache_dir: Root | None = None,
 ) -> Episodes:
-    """A LeRobot v3.0 or v2.1 folder as a `Partitioned`, whose samples are `LeRobotDataset`'s.
+    """A LeRobot v3.0, v2.1 or v2.0 folder as a `Partitioned`, whose samples are `LeRobotDataset`'s.
 
     Args:
-        root: The folder that holds `meta/` and `data/`.
+        root: The folder that holds `meta/` and `data/`, or a list of them. With a list, samples
+            have a `dataset_index`, and `episodes` and `episode_weights` have an entry for each
+            folder, in a list or in a dict by root.
         columns: The features to read; by default all. Indices, timestamp and task always come.
         episodes: The episode indices to use; by default all.
         delta_timestamps: For each feature, the times to read around a frame, in seconds. They are
             clamped to the episode, and `KEY_is_pad` says where.
         drop_n_first_frames: How many frames at each episode's start are not used as samples.
         drop_n_last_frames: The same for its end. Windows can still read the dropped frames.
+        tolerance_s: How far a video frame, or a time of a window, may be from where it should be.
+        return_uint8: Give colour video as uint8, and not as float32 in [0, 1].
+        depth_output_unit: The unit of depth cameras and of their statistics.
+        image_transforms: A function of one colour camera's picture or window in a sample.
+        episode_weights: Draw frames with replacement, with the odds of their episode's weight. It
+            is a number for each chosen episode, or a dict by episode index, in which the rest
+            have 1. For one of several folders it may also be a single number.
+        cache_dir: Where the videos' indexes and each rank's temporary file go.
     """
-    meta = Metadata(Path(root).expanduser().absolute())
-    keys = _select_keys(meta, columns)
-    times_by_key = delta_timestamps or {}
-    windows = {key: _window_offsets(meta, keys, key, times) for key, times in times_by_key.items()}
+    is_joined = not isinstance(root, str | os.PathLike)
+    roots: list[Any] = list(root) if is_joined and isinstance(root, Iterable) else [root]
+    if not roots or not all(isinstance(each, str | os.PathLike) for each in roots):
+        raise ConfigError(f"root must be a folder or a list of folders, not {root!r:.100}.")
+    unit = checks.one_of("depth_output_unit", depth_output_unit, list(pictures.MILLIMETRES))
+    tolerance = checks.seconds("tolerance_s", tolerance_s)
+    as_uint8 = checks.flag("return_uint8", return_uint8)
+    meta = Metadata([Folder(_absolute(each)) for each in roots], unit)
+
+    may_resize = checks.function("image_transforms", image_transforms) is not None
+    keys = select_keys(meta, columns, unit, as_uint8=as_uint8, may_resize=may_resize)
+    if set(keys) & set(meta.video_keys):
+        require_pyav()
     selection = Selection(
         keys,
-        windows,
-        checks.integer("drop_n_first_frames", drop_n_first_frames, 0),
-        checks.integer("drop_n_last_frames", drop_n_last_frames, 0),
+        windows={
+            key: check_window(meta, keys, key, times, tolerance)
+            for key, times in (delta_timestamps or {}).items()
+        },
+        drop_first=checks.integer("drop_n_first_frames", drop_n_first_frames, 0),
+        drop_last=checks.integer("drop_n_last_frames", drop_n_last_frames, 0),
+        tolerance=tolerance,
+        as_uint8=as_uint8,
+        depth_unit=unit,
+        image_transforms=image_transforms,
+        has_subtasks="subtask_index" in keys and all(each.subtasks for each in meta.folders),
+        cache_dir=None if cache_dir is None else str(_absolute(cache_dir)),
     )
-    if set(keys) & set(meta.videos):
-        require_pyav()
-    return Episodes(meta, _episode_rows(meta, episodes), selection)
+
+    chosen = for_each_root("episodes", episodes, roots) if is_joined else [episodes]
+    asked = [episode_rows(*pair) for pair in zip(meta.folders, chosen, strict=True)]
+    in_meta = [first + own for first, own in zip(meta.first_rows, asked, strict=True)]
+    rows = np.unique(np.concatenate(in_meta))
+    weights = None
+    if episode_weights is not None:
+        given = [episode_weights]
+        if is_joined:
+            given = for_each_root("episode_weights", episode_weights, roots)
+        by_folder = [weights_by_row(*each) for each in zip(meta.folders, asked, given, strict=True)]
+        weights = np.concatenate(by_folder)[rows]
+    return Episodes(meta, rows, selection, weights, is_joined=is_joined)
 
 
-def _open(meta: Metadata, rows: Ids, selection: Selection, groups: list[int]) -> Frames:
-    return Frames(meta, rows[groups], selection)
+def _absolute(path: Root) -> Path:
+    return Path(path).expanduser().absolute()
 
 
-def _require_feature(meta: Metadata, key: str, argument: str) -> None:
-    if key not in meta.features:
-        close = difflib.get_close_matches(str(key), meta.features, 1)
-        hint = f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(meta.features)}."
-        raise ConfigError(f"{argument} names {key!r}, which {meta.root} does not have. {hint}")
-
-
-def _select_keys(meta: Metadata, columns: Iterable[str] | None) -> list[str]:
-    if columns is None:
-        columns = meta.features
-    elif isinstance(columns, str):
-        columns = [columns]
-    wanted = {*columns, *_ALWAYS_READ} - {"task"}
-    for key in sorted(wanted, key=str):
-        _require_feature(meta, key, "columns")
-        kind = meta.features[key]["dtype"]
-        if not kind.startswith(("float", "int", "uint", "bool", "string", "image", "video")):
-            raise ConfigError(f"{key!r} has the unknown dtype {kind!r}. Leave it out of columns.")
-    return [key for key in meta.features if key in wanted]
-
-
-def _window_offsets(meta: Metadata, keys: list[str], key: str, times: Sequence[float]) -> Ids:
-    _require_feature(meta, key, "delta_timestamps")
-    if key not in keys:
-        raise ConfigError(f"delta_timestamps names {key!r}. Add it to columns, or remove it.")
-    if meta.features[key]["dtype"] == "string":
-        raise ConfigError(f"{key!r} is text, which has no window. Remove it from delta_timestamps.")
-    seconds = np.asarray(times)
-    if seconds.ndim != 1 or not seconds.size or seconds.dtype.kind not in "iuf":
-        raise ConfigError(f"delta_timestamps[{key!r}] must list seconds, not {times!r}.")
-    frames = np.round(seconds * meta.fps)
-    between = seconds[~(abs(seconds - frames / meta.fps) <= TOLERANCE)]
-    if between.size:
-        raise ConfigError(
-            f"delta_timestamps[{key!r}] has {between.tolist()}, which lie between frames. At "
-            f"{meta.fps} frames a second, use multiples of 1/{meta.fps}."
-        )
-    offsets: Ids = frames.astype(np.int64)
-    return offsets
-
-
-def _episode_rows(meta: Metadata, episodes: Sequence[int] | None) -> Ids:
-    if episodes is None:
-        return np.arange(len(meta.lengths))
-    asked = checks.counts("episodes", episodes)
-    unknown = np.setdiff1d(asked, meta.episode_indices)
-    if unknown.size:
-        raise ConfigError(
-            f"{meta.root} has no episode {unknown[0]}. Choose among its {len(meta.lengths)}."
-        )
-    return np.flatnonzero(np.isin(meta.episode_indices, asked))
+def _open(
+    meta: Metadata, rows: Ids, selection: Selection, is_joined: bool, groups: list[int]
+) -> BatchDataset:
+    index_cache, _ = caches_in(selection.cache_dir, 0)
+    decoders = Decoders(index_cache)
+    rows = rows[groups]
+    numbers = segment_of(meta.first_rows, rows)
+    parts = {}
+    for number in np.unique(numbers).tolist():
+        own_rows = rows[numbers == number] - meta.first_rows[number]
+        parts[number] = Frames(meta.folders[number], own_rows, selection, decoders)
+    return JoinedFrames(parts) if is_joined or not parts else parts[0]

@@ -1,60 +1,62 @@
 """Reads batches of frames from the episodes that one rank has open."""
 
-import io
-from collections.abc import Iterable
-from dataclasses import dataclass
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from evenfeed.arrays import Allocate, Array, Ids, segment_of, starts_of
 from evenfeed.errors import ConfigError
+from evenfeed.fetch.collate import Unstacked
 from evenfeed.fetch.reader import BatchDataset
-from evenfeed.lerobot.metadata import Metadata, require_file
+from evenfeed.lerobot.folder import Folder, require_file
+from evenfeed.lerobot.pictures import Camera, Stack, decode_image
+from evenfeed.lerobot.selection import CAMERA_DTYPES, Selection
 from evenfeed.lerobot.tables import load_columns
 from evenfeed.lerobot.video import Decoders
 
 
-@dataclass(frozen=True)
-class Selection:
-    """The features and the frames to read from each episode."""
-
-    keys: list[str]
-    windows: dict[str, Ids]  # The offsets are in frames.
-    drop_first: int
-    drop_last: int
-
-    def sizes(self, lengths: Ids) -> Ids:
-        return np.maximum(lengths - self.drop_first - self.drop_last, 0)
-
-
 class Frames(BatchDataset):
-    """The open episodes, end to end. Columns are held in memory, and video is decoded on demand."""
+    """One folder's open episodes, end to end. Pictures are decoded when they are read."""
 
-    def __init__(self, meta: Metadata, rows: Ids, selection: Selection) -> None:
+    def __init__(self, folder: Folder, rows: Ids, selection: Selection, decoders: Decoders) -> None:
         self._selection = selection
-        self._root = meta.root
-        self._fps = meta.fps
-        self._texts = {"task": meta.tasks}
-        if meta.subtasks and "subtask_index" in selection.keys:
-            self._texts["subtask"] = meta.subtasks
-        self._kinds = {key: meta.features[key]["dtype"] for key in selection.keys}
+        self._root = folder.root
+        self._texts = {"task": folder.tasks}
+        if selection.has_subtasks:
+            self._texts["subtask"] = folder.subtasks
+        self._kinds = {key: folder.features[key]["dtype"] for key in selection.keys}
+        self._windows = {
+            key: np.round(seconds * folder.fps).astype(np.int64)
+            for key, seconds in selection.windows.items()
+        }
+        self._cameras = {
+            key: Camera(
+                folder.features[key], as_uint8=selection.as_uint8, depth_unit=selection.depth_unit
+            )
+            for key in selection.keys
+            if self._kinds[key] in CAMERA_DTYPES
+        }
 
-        videos = [key for key in selection.keys if key in meta.videos]
-        self._videos = {key: [meta.video(row, key) for row in rows] for key in videos}
+        videos = [key for key in selection.keys if key in folder.videos]
+        self._videos = {key: [folder.video(row, key) for row in rows] for key in videos}
         for path in {video.path for camera in self._videos.values() for video in camera}:
             require_file(path)  # A missing video should fail now, not hours into training.
-        self._decoders = Decoders()
+        self._decoders = decoders
         table_keys = [key for key in selection.keys if key not in videos]
-        self._columns = load_columns(meta, rows, table_keys)
+        self._columns = load_columns(folder, rows, table_keys, selection.cache_dir)
         for name, texts in self._texts.items():
-            if unknown := set(np.unique(self._columns[f"{name}_index"]).tolist()) - set(texts):
+            used = np.unique(self._columns.arrays[f"{name}_index"]).tolist()
+            if unknown := set(used) - set(texts):
                 raise ConfigError(
-                    f"Frames have {name}_index {min(unknown)}, which {meta.root}/meta/{name}s.* "
+                    f"Frames have {name}_index {min(unknown)}, which {folder.root}/meta/{name}s.* "
                     "does not list: it is cut short or out of date. Download it again."
                 )
 
-        self._lengths = meta.lengths[rows]
+        self._lengths = folder.lengths[rows]
         sizes = selection.sizes(self._lengths)
         self._first_frames = starts_of(self._lengths)
         self._first_samples = starts_of(sizes)
@@ -71,7 +73,7 @@ class Frames(BatchDataset):
         batch: dict[str, Any] = {}
         for key in self._selection.keys:
             positions = first + frames
-            if (window := self._selection.windows.get(key)) is not None:
+            if (window := self._windows.get(key)) is not None:
                 # Dropped frames are not samples, but windows can still read them.
                 wanted = frames[:, None] + window
                 clamped = np.minimum(np.maximum(wanted, 0), last)
@@ -79,49 +81,127 @@ class Frames(BatchDataset):
                 positions = first[:, None] + clamped
             batch[key] = self._read(key, positions, episodes, allocate)
         for name, texts in self._texts.items():
-            numbers = self._columns[f"{name}_index"][first + frames].tolist()
+            numbers = self._columns.arrays[f"{name}_index"][first + frames].tolist()
             batch[name] = [texts[number] for number in numbers]
         return batch
 
     def _read(self, key: str, positions: Ids, episodes: Ids, allocate: Allocate) -> Any:
         kind = self._kinds[key]
         if kind == "video":
-            times = self._columns["timestamp"][positions].reshape(len(positions), -1).tolist()
-            videos = [self._videos[key][episode] for episode in episodes.tolist()]
-            pictures = (
-                self._decoders.frame_at(video.path, video.start + time, self._fps)
-                for video, row_times in zip(videos, times, strict=True)
-                for time in row_times
-            )
-            # LeRobot leaves out the time axis if a video's window has only one frame.
-            shape = positions.shape[:1] if positions.size == len(positions) else positions.shape
-            return _stack_pictures(pictures, shape, allocate)
-        column = self._columns[key]
+            return self._read_video(key, positions.reshape(len(positions), -1), episodes, allocate)
         if kind == "image":
-            pictures = (
-                self._decode_image(column[position]) for position in positions.ravel().tolist()
-            )
-            return _stack_pictures(pictures, positions.shape, allocate)
+            return self._read_images(key, positions, allocate)
         if kind == "string":
-            return [column[position] for position in positions.tolist()]
+            return list(self._columns.objects(key, positions))
+        if kind == "language":
+            return [Unstacked(rows or ()) for rows in self._columns.objects(key, positions)]
+        column = self._columns.arrays[key]
         out = allocate((*positions.shape, *column.shape[1:]), column.dtype)
         return column.take(positions, axis=0, out=out, mode="clip")
 
-    def _decode_image(self, content: Any) -> Array:
-        from PIL import Image
+    def _read_video(self, key: str, positions: Ids, episodes: Ids, allocate: Allocate) -> Array:
+        rows, window = positions.shape
+        videos = [self._videos[key][episode] for episode in episodes.tolist()]
+        starts = np.array([video.start for video in videos])
+        times = starts[:, None] + self._columns.arrays["timestamp"][positions]
+        places_by_file: dict[Path, list[int]] = defaultdict(list)
+        for row, video in enumerate(videos):
+            places_by_file[video.path] += range(row * window, (row + 1) * window)
 
-        file = io.BytesIO(content) if isinstance(content, bytes) else self._root / content
-        with Image.open(file) as image:
-            return np.atleast_3d(np.asarray(image))
+        camera = self._cameras[key]
+        # LeRobot leaves out the time axis if a video's window has only one frame.
+        stack = Stack(camera, (rows,) if window == 1 else (rows, window), allocate)
+        tolerance = self._selection.tolerance
+        for path, places in places_by_file.items():
+            asked = times.ravel()[places]
+            for found, pixels in self._decoders.frames_at(
+                path, asked, tolerance, camera.pixel_format
+            ):
+                stack.put([places[each] for each in found], pixels)
+        return stack.finish()
+
+    def _read_images(self, key: str, positions: Ids, allocate: Allocate) -> Array:
+        stack = Stack(self._cameras[key], positions.shape, allocate)
+        distinct = np.unique(positions)
+        for position, content in zip(distinct, self._columns.objects(key, distinct), strict=True):
+            places = np.flatnonzero(positions == position).tolist()
+            stack.put(places, decode_image(content, self._root))
+        return stack.finish()
 
 
-def _stack_pictures(pictures: Iterable[Array], shape: tuple[int, ...], allocate: Allocate) -> Array:
-    """Stack as float32, channels first. 8-bit pictures are scaled to [0, 1]; depth maps are not."""
-    out = None
-    for index, picture in zip(np.ndindex(shape), pictures, strict=True):
-        planes = picture.transpose(2, 0, 1)
-        if out is None:
-            out = allocate((*shape, *planes.shape), np.dtype(np.float32))
-        np.divide(planes, np.float32(255 if planes.dtype == np.uint8 else 1), out=out[index])
-    assert out is not None
-    return out
+class JoinedFrames(BatchDataset):
+    """Several folders' open episodes, end to end. `dataset_index` says which folder a row is of."""
+
+    def __init__(self, parts: dict[int, Frames]) -> None:
+        self._numbers = np.array(list(parts), np.int64)
+        self._parts = list(parts.values())
+        sizes = np.array([len(part) for part in self._parts], np.int64)
+        self._starts = starts_of(sizes)
+        self._samples = int(sizes.sum())
+
+    def __len__(self) -> int:
+        return self._samples
+
+    def gather(self, indices: Ids, allocate: Allocate) -> dict[str, Any]:
+        parts = segment_of(self._starts, indices)
+        own_indices = indices - self._starts[parts]
+        batch: dict[str, Any] = {}
+        if (parts == parts[0]).all():
+            batch = self._parts[parts[0]].gather(own_indices, allocate)
+        else:
+            for part in np.unique(parts).tolist():
+                rows = np.flatnonzero(parts == part)
+                for key, values in self._parts[part].gather(own_indices[rows], np.empty).items():
+                    if key not in batch:
+                        batch[key] = _column_like(values, len(indices), allocate)
+                    _fill(batch[key], rows, values, key)
+        return batch | {"dataset_index": self._numbers[parts]}
+
+
+def _column_like(values: Any, rows: int, allocate: Allocate) -> Any:
+    if isinstance(values, list):
+        return [None] * rows
+    return allocate((rows, *values.shape[1:]), values.dtype)
+
+
+def _fill(column: Any, rows: Ids, values: Any, key: str) -> None:
+    if isinstance(values, list):
+        for row, value in zip(rows.tolist(), values, strict=True):
+            column[row] = value
+    elif values.shape[1:] == column.shape[1:]:
+        column[rows] = values
+    else:
+        raise ValueError(f"{key!r} has the shapes {column.shape[1:]} and {values.shape[1:]}")
+
+
+class TransformedFrames:
+    """Frames whose colour cameras pass through `image_transforms`.
+
+    This is read sample by sample, so the loader seeds the transform's random numbers for each.
+    """
+
+    def __init__(
+        self,
+        frames: BatchDataset,
+        keys: list[str],
+        transform: Callable[[Any], Any],
+        adopt: Callable[[Any], Any],
+    ) -> None:
+        """`adopt` turns an array into the loader's kind of array."""
+        self._transform = transform
+        self._frames = frames
+        self._keys = keys
+        self._adopt = adopt
+        torch = sys.modules.get("torch")
+        # torchvision's transforms would pass an array on unchanged, without an error.
+        if torch is not None and isinstance(transform, torch.nn.Module):
+            self._adopt = torch.from_numpy
+
+    def __len__(self) -> int:
+        return len(self._frames)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        sample = self._frames[index]
+        for key in self._keys:
+            sample[key] = self._transform(self._adopt(sample[key]))
+        return sample

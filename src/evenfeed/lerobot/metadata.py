@@ -1,177 +1,169 @@
-"""Reads a LeRobot folder's `meta/`, and hides the differences between v3.0 and v2.1."""
+"""What is known of one or several folders without reading a frame, under LeRobot's names."""
 
-import contextlib
-import json
+import importlib
+import re
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from evenfeed.arrays import Array, Ids
-from evenfeed.errors import ConfigError, EvenfeedError
-
-Stats = dict[str, dict[str, Array]]
-
-
-def require_file(path: Path) -> None:
-    if not path.is_file():
-        raise ConfigError(f"{path} is missing. Download the dataset's files, or check its root.")
-
-
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turn any error in reading the file into a `ConfigError` that names the file."""
-    require_file(path)
-    try:
-        yield
-    except EvenfeedError:
-        raise
-    except (OSError, ValueError, LookupError, TypeError, OverflowError, pa.ArrowException) as error:
-        raise ConfigError(
-            f"{path} is cut short, damaged or not as LeRobot writes it ({type(error).__name__}: "
-            f"{error}). Download or convert it again."
-        ) from error
-
-
-class Video(NamedTuple):
-    path: Path
-    start: float  # The episode starts this many seconds into the file.
+from evenfeed.arrays import Array, Ids, starts_of
+from evenfeed.errors import ConfigError
+from evenfeed.lerobot import pictures
+from evenfeed.lerobot.folder import Feature, Folder, Stats
 
 
 class Metadata:
-    """A dataset's features, tasks and episodes. A `row` is a position in the sorted episodes."""
+    """Has the members of `LeRobotDatasetMetadata` that training reads.
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        path = root / "meta/info.json"
-        with reading(path):
-            info = json.loads(path.read_text(encoding="utf-8-sig"))
-            self.version = info["codebase_version"]
-            if self.version not in ("v3.0", "v2.1"):
-                raise ConfigError(
-                    f"{path} has codebase_version {self.version!r}, and only v3.0 and v2.1 can be "
-                    "read. Convert the dataset with lerobot."
-                )
-            self.fps: float = info["fps"]
-            if not float(self.fps) == self.fps > 0:
-                raise ValueError(f"fps is {self.fps!r}")
-            self.features: dict[str, dict[str, Any]] = {
-                key: {**feature, "shape": tuple(map(int, feature["shape"]))}
-                for key, feature in dict(info["features"]).items()
-            }
-            self.videos = [key for key in self.features if self.features[key]["dtype"] == "video"]
-            self._data_path: str = info["data_path"]
-            self._video_path: str = info["video_path"] if self.videos else ""
-            self._chunk_size = int(info["chunks_size"]) if self.version == "v2.1" else None
-            total = int(info.get("total_episodes") or 0)
+    It describes whole folders, whichever episodes are chosen. Several folders lie end to end, and
+    have the features that are in all of them.
+    """
 
-        if self.version == "v3.0":
-            self._table = self._read_episodes_v3()
-        else:
-            self._table = self._read_episodes_v2()
-        self.episode_indices: Ids = self._table["episode_index"].astype(np.int64)
-        self.lengths: Ids = self._table["length"].astype(np.int64)
-        if len(self.lengths) < total:
-            raise ConfigError(
-                f"{path} counts {total} episodes, but {root / 'meta'} lists {len(self.lengths)}: "
-                "a file of episodes is missing or cut short. Download it again."
-            )
-        self.tasks = self._read_texts("task")
-        has_subtasks = (root / "meta/subtasks.parquet").exists()
-        self.subtasks = self._read_texts("subtask") if has_subtasks else {}
+    storage_format = "lerobot"
 
-    def data_file(self, row: int) -> Path:
-        return self._path(self._data_path, row, "data")
+    def __init__(self, folders: list[Folder], depth_unit: str) -> None:
+        first = folders[0]
+        self.folders = folders
+        self._depth_unit = depth_unit
+        self.root = first.root
+        self.info = first.info
+        self.robot_type: str | None = first.info.get("robot_type")
+        # A folder does not record where on the Hub it came from.
+        self.repo_id = first.root.name
+        self.revision: str | None = None
+        self.subfolder: str | None = None
 
-    def video(self, row: int, key: str) -> Video:
-        starts = self._table.get(f"videos/{key}/from_timestamp")
-        path = self._path(self._video_path, row, f"videos/{key}", video_key=key)
-        return Video(path, 0.0 if starts is None else float(starts[row]))
-
-    def stats(self) -> Stats:
-        if self.version == "v2.1":
-            return _pool_stats(
-                [line["stats"] for line in self._read_jsonl("episodes_stats", "stats")]
-            )
-        path = self.root / "meta/stats.json"
-        with reading(path):
-            saved = json.loads(path.read_text(encoding="utf-8-sig"))
-            return {
-                key: {name: np.array(value) for name, value in stats.items()}
-                for key, stats in saved.items()
-            }
-
-    def _path(self, template: str, row: int, prefix: str, **fields: object) -> Path:
-        if self._chunk_size is None:
-            for name in ("chunk_index", "file_index"):
-                fields[name] = int(self._table[f"{prefix}/{name}"][row])
-        else:
-            episode = int(self.episode_indices[row])
-            fields |= {"episode_index": episode, "episode_chunk": episode // self._chunk_size}
-        return self.root / template.format(**fields)
-
-    def _read_episodes_v3(self) -> dict[str, Array]:
-        names = ["episode_index", "length", "data/chunk_index", "data/file_index"]
-        for key in self.videos:
-            for name in ("chunk_index", "file_index", "from_timestamp"):
-                names.append(f"videos/{key}/{name}")
-        folder = self.root / "meta/episodes"
-        paths = sorted(folder.glob("*/[!.]*.parquet")) or [folder / "chunk-000/file-000.parquet"]
-        parts: dict[str, list[Array]] = {name: [] for name in names}
-        for path in paths:
-            with reading(path), pq.ParquetFile(path) as file:
-                table = file.read(names, use_threads=False)
-                for name in names:
-                    parts[name].append(table[name].to_numpy())
-        return _sort_by_episode({name: np.concatenate(parts[name]) for name in names})
-
-    def _read_episodes_v2(self) -> dict[str, Array]:
-        names = ("episode_index", "length")
-        lines = self._read_jsonl("episodes", *names)
-        return _sort_by_episode({name: np.array([line[name] for line in lines]) for name in names})
-
-    def _read_texts(self, kind: str) -> dict[int, str]:
-        index = f"{kind}_index"
-        if self.version == "v2.1":
-            return {line[index]: line[kind] for line in self._read_jsonl(f"{kind}s", index, kind)}
-        path = self.root / f"meta/{kind}s.parquet"
-        with reading(path), pq.ParquetFile(path) as file:
-            table = file.read(use_threads=False).to_pydict()
-            # The text is the index of a pandas frame, which may or may not have a name.
-            texts = table[kind if kind in table else "__index_level_0__"]
-            return dict(zip(table[index], texts, strict=True))
-
-    def _read_jsonl(self, name: str, *fields: str) -> list[dict[str, Any]]:
-        path = self.root / f"meta/{name}.jsonl"
-        with reading(path), path.open(encoding="utf-8-sig") as file:
-            lines = [json.loads(line) for line in file if line.strip()]
-            return [{field: line[field] for field in fields} for line in lines]
-
-
-def _sort_by_episode(table: dict[str, Array]) -> dict[str, Array]:
-    order = np.argsort(table["episode_index"], kind="stable")
-    return {name: column[order] for name, column in table.items()}
-
-
-def _pool_stats(episodes: list[dict[str, dict[str, Any]]]) -> Stats:
-    """Combine the statistics of each episode into those of all frames."""
-    pooled = {}
-    for key in dict.fromkeys(key for episode in episodes for key in episode):
-        per_episode = [episode[key] for episode in episodes if key in episode]
-        minima, maxima, means, stds, counts = (
-            np.array([stats[name] for stats in per_episode])
-            for name in ("min", "max", "mean", "std", "count")
-        )
-        mean = np.average(means, axis=0, weights=counts.ravel())
-        variance = np.average(stds**2 + (means - mean) ** 2, axis=0, weights=counts.ravel())
-        pooled[key] = {
-            "min": minima.min(axis=0),
-            "max": maxima.max(axis=0),
-            "mean": mean,
-            "std": np.sqrt(variance),
-            "count": counts.sum(axis=0),
+        self.features: dict[str, Feature] = {
+            key: feature
+            for key, feature in first.features.items()
+            if all(key in folder.features for folder in folders)
         }
+        self.names = {key: feature.get("names") for key, feature in self.features.items()}
+        self.shapes = {key: feature["shape"] for key, feature in self.features.items()}
+        self.image_keys = self._keys_of("image")
+        self.video_keys = self._keys_of("video")
+        self.camera_keys = self._keys_of("image", "video")
+        self.depth_keys = [key for key in self.features if pictures.is_depth(self.features[key])]
+        self.has_language_columns = bool(self._keys_of("language"))
+
+        # These two have an entry for each episode of each folder.
+        self.lengths: Ids = np.concatenate([folder.lengths for folder in folders])
+        self.episode_indices: Ids = np.concatenate([folder.episode_indices for folder in folders])
+        # This is where each folder's episodes begin among those.
+        self.first_rows = starts_of(np.array([len(folder.lengths) for folder in folders]))
+        self.total_episodes = len(self.lengths)
+        self.total_frames = int(self.lengths.sum())
+        self.total_tasks = sum(len(folder.tasks) for folder in folders)
+
+    @property
+    def fps(self) -> float:
+        rates = [folder.fps for folder in self.folders]
+        if len(set(rates)) > 1:
+            raise ConfigError(f"The datasets have no one fps, but {rates}. Ask each for its own.")
+        return rates[0]
+
+    @cached_property
+    def stats(self) -> Stats:
+        """Each feature's statistics over all frames. Those of depth are in the output unit."""
+        by_folder = [self._stats_of(folder) for folder in self.folders]
+        if len(by_folder) == 1:
+            return by_folder[0]
+        pooled = {}
+        for key in self.features:
+            parts = [stats[key] for stats in by_folder if key in stats]
+            if len(parts) == len(by_folder) and len({part["mean"].shape for part in parts}) == 1:
+                # v2.0 has no counts. If one is missing, frames are the only common measure.
+                if not all("count" in part for part in parts):
+                    counts = [np.array([folder.lengths.sum()]) for folder in self.folders]
+                    parts = [part | {"count": n} for part, n in zip(parts, counts, strict=True)]
+                pooled[key] = _pool(parts)
+        return pooled
+
+    @cached_property
+    def episodes(self) -> "EpisodeTable":
+        tables = [folder.episode_table() for folder in self.folders]
+        if len(tables) == 1:
+            return EpisodeTable(tables[0])
+        names = ["episode_index", "length"]
+        if all("tasks" in table.column_names for table in tables):
+            names.append("tasks")
+        columns = {name: [v for table in tables for v in table[name].to_pylist()] for name in names}
+        counts = [len(table) for table in tables]
+        starts = starts_of(self.lengths)
+        places = {
+            "dataset_index": np.repeat(np.arange(len(tables)), counts),
+            "dataset_from_index": starts,
+            "dataset_to_index": starts + self.lengths,
+        }
+        return EpisodeTable(pa.table(columns | places))
+
+    @cached_property
+    def tasks(self) -> Any:
+        """A pandas frame, as in LeRobot, whose index is the text. Only this needs pandas."""
+        pandas = importlib.import_module("pandas")
+        numbers = [number for folder in self.folders for number in folder.tasks]
+        texts = [text for folder in self.folders for text in folder.tasks.values()]
+        return pandas.DataFrame({"task_index": numbers}, pandas.Index(texts, name="task"))
+
+    def _keys_of(self, *dtypes: str) -> list[str]:
+        return [key for key, feature in self.features.items() if feature["dtype"] in dtypes]
+
+    def _stats_of(self, folder: Folder) -> Stats:
+        parts = folder.stats()
+        if len(parts) == 1:
+            stats = parts[0]
+        else:
+            keys = dict.fromkeys(key for part in parts for key in part)
+            stats = {key: _pool([part[key] for part in parts if key in part]) for key in keys}
+        for key in stats.keys() & folder.features.keys():
+            factor = pictures.depth_factor(folder.features[key], self._depth_unit)
+            for name in stats[key].keys() - {"count"} if factor != 1 else ():
+                stats[key][name] = stats[key][name] * factor
+        return stats
+
+
+class EpisodeTable:
+    """`table["length"]` is a column and `table[3]` is a row, as in a Hugging Face dataset."""
+
+    def __init__(self, table: Any) -> None:
+        self._table = table
+        self.column_names: list[str] = table.column_names
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __getitem__(self, key: str | int) -> Any:
+        if isinstance(key, str):
+            return self._table[key].to_pylist()
+        return self._table.slice(range(len(self))[key], 1).to_pylist()[0]
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        yield from self._table.to_pylist()
+
+    def to_pandas(self) -> Any:
+        return self._table.to_pandas()
+
+
+def _pool(parts: list[dict[str, Array]]) -> dict[str, Array]:
+    """Combine one feature's statistics of some parts into those of all their frames."""
+    minima, maxima, means, stds, counts = (
+        np.array([part[name] for part in parts]) for name in ("min", "max", "mean", "std", "count")
+    )
+    mean = np.average(means, axis=0, weights=counts.ravel())
+    variance = np.average(stds**2 + (means - mean) ** 2, axis=0, weights=counts.ravel())
+    pooled = {
+        "min": minima.min(axis=0),
+        "max": maxima.max(axis=0),
+        "mean": mean,
+        "std": np.sqrt(variance),
+        "count": counts.sum(axis=0),
+    }
+    # Quantiles cannot be combined exactly. LeRobot takes the outermost, which is a bound.
+    for name in parts[0]:
+        if re.fullmatch(r"q\d+", name) and all(name in part for part in parts):
+            outermost = np.min if int(name[1:]) <= 50 else np.max
+            pooled[name] = outermost([part[name] for part in parts], axis=0)
     return pooled

@@ -1,97 +1,137 @@
-"""Decodes video frames by timestamp, keeping a few decoders open."""
+"""Decodes video frames by timestamp, from the packets that an index says they need."""
 
 import os
 import threading
+import weakref
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from evenfeed.arrays import Array
-from evenfeed.errors import ConfigError
+from evenfeed.lerobot.packets import PacketIndex, entry_name, require_pyav, write_index
+from evenfeed.lerobot.pictures import DEPTH_FORMAT
+from evenfeed.sources.files.cache import Cache
 
-TOLERANCE = 1e-4  # LeRobot allows timestamps to differ by this many seconds.
-_OPEN_DECODERS = 16  # Each worker keeps at most this many decoders open.
-_FRAMES_WORTH_DECODING = 4  # Seeking is faster across a longer gap.
+T = TypeVar("T")
 
-
-def require_pyav() -> Any:
-    try:
-        import av
-    except ImportError as error:
-        raise ConfigError(
-            "Reading video needs PyAV: pip install av. Or leave the videos out of columns=."
-        ) from error
-    return av
+# Each worker keeps at most this many. Files that were encoded alike need only one decoder.
+_OPEN_DECODERS = 16
+_MAPPED_INDEXES = 1024
+# With intra refresh, a picture is whole only some frames after a keyframe.
+_MOST_EARLIER_KEYFRAMES = 2
 
 
 class _Decoder:
-    """One open video file. It remembers its last frame, so reading in order needs no seek."""
+    """Decodes the packets of any file that has the settings of the one it was opened from."""
 
     def __init__(self, path: Path) -> None:
-        av = require_pyav()
-        self.container = av.open(str(path))
-        self._stream = self.container.streams.video[0]
-        self._stream.thread_count = 1  # Workers already run in parallel, and a fork loses threads.
+        self._av = av = require_pyav()
+        # The container hands its colour settings to the codec, as it does for LeRobot.
+        container = av.open(str(path))
+        weakref.finalize(self, container.close)
+        self._codec = container.streams.video[0].codec_context
+        self._codec.thread_count = 1  # Workers already run in parallel, and a fork loses threads.
         # PyAV's default converter is shared and has threads, so after a fork it hangs.
         convert = av.video.reformatter.VideoReformatter().reformat
         one_thread = {"threads": 1} if "threads" in (convert.__doc__ or "") else {}
-        self._to_rgb = partial(convert, format="rgb24", **one_thread)
-        self._frames: Iterator[Any] = iter(())
-        self._last: Any = None
+        self._convert = partial(convert, **one_thread)
 
-    def frame_at(self, time: float, fps: float) -> Array:
-        frame = self._last
-        if frame is None or not -TOLERANCE <= time - frame.time <= _FRAMES_WORTH_DECODING / fps:
-            frame = self._seek(time)
-        while frame is None or frame.time < time - TOLERANCE:
-            self._last = frame = next(self._frames, None)
-            if frame is None:
-                raise ValueError(f"it ends before {time:.4f} s")
-        if frame.time > time + TOLERANCE:
+    def decode(self, descriptor: int, index: PacketIndex, packets: range) -> Iterator[Any]:
+        """The frames of these packets. Each has the number of its packet as its `pts`."""
+        self._codec.flush_buffers()
+        for number in packets:
+            packet = self._av.Packet(int(index.sizes[number]))
+            if os.preadv(descriptor, [packet], int(index.starts[number])) < packet.size:
+                raise ValueError("it has become shorter")
+            packet.pts = number
+            yield from self._codec.decode(packet)
+        # A decoder holds frames back to reorder them. This gets them without decoding any more.
+        yield from self._codec.decode(None)
+
+    def pixels(self, frame: Any, pixel_format: str) -> Array:
+        if pixel_format == DEPTH_FORMAT and frame.format.components[0].bits != 12:
             raise ValueError(
-                f"it has no frame within {TOLERANCE} s of {time:.4f} s; the next is at "
-                f"{frame.time:.4f} s"
+                f"info.json marks it as depth, but its pixels are {frame.format.name} and not "
+                "LeRobot's 12-bit codes"
             )
-        pixels: Array = self._to_rgb(frame).to_ndarray()
+        pixels: Array = self._convert(frame, format=pixel_format).to_ndarray()
         return pixels
-
-    def _seek(self, time: float) -> Any:
-        """Seek, and return the first frame. It is not later than `time`, if the file allows."""
-        rewind = 0.0
-        while True:
-            target = max(time + TOLERANCE - rewind, 0)
-            self.container.seek(int(target / self._stream.time_base), stream=self._stream)
-            self._frames = self.container.decode(self._stream)
-            self._last = frame = next(self._frames, None)
-            if target == 0 or (frame is not None and frame.time <= time + TOLERANCE):
-                return frame
-            # With HEVC's open GOPs, the keyframe that was found can be too late.
-            rewind = max(2 * rewind, 0.125)
 
 
 class Decoders:
-    """An LRU cache of open decoders. Each thread of each process has its own entries."""
+    """Reads frames of any file. Each thread of each process has decoders of its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
         self._local = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Decoders, ()
+        return Decoders, (self._cache,)
 
-    def frame_at(self, path: Path, time: float, fps: float) -> Array:
-        """Return the frame as uint8, with the axes height, width and RGB."""
-        # The process id is the key, because a forked worker must not use its parent's decoders.
-        caches: dict[str, OrderedDict[Path, _Decoder]] = vars(self._local)
-        cache = caches.setdefault(str(os.getpid()), OrderedDict())
+    def frames_at(
+        self, path: Path, times: Array, tolerance: float, pixel_format: str
+    ) -> Iterator[tuple[list[int], Array]]:
+        """Yield each frame that is asked for once, with the places in `times` that ask for it."""
         try:
-            decoder = cache.pop(path, None) or _Decoder(path)
-            pixels = decoder.frame_at(time, fps)
+            with path.open("rb", buffering=0) as file:
+                name = entry_name(path, os.fstat(file.fileno()))
+                load = partial(self._load_index, path, name)
+                index = self._recall("indexes", name, load, _MAPPED_INDEXES)
+                open_decoder = partial(_Decoder, path)
+                decoder = self._recall("decoders", index.settings, open_decoder, _OPEN_DECODERS)
+                frames = index.frames_at(times, tolerance)
+                for places, frame in _decode_frames(decoder, file.fileno(), index, frames):
+                    yield places, decoder.pixels(frame, pixel_format)
         except (OSError, ValueError, IndexError, require_pyav().FFmpegError) as error:
             raise OSError(f"{path} is cut short or does not fit its frames: {error}") from error
-        cache[path] = decoder
-        if len(cache) > _OPEN_DECODERS:
-            _, oldest = cache.popitem(last=False)
-            oldest.container.close()
-        return pixels
+
+    def _load_index(self, path: Path, name: str) -> PacketIndex:
+        return PacketIndex(self._cache.get(name, partial(write_index, path)))
+
+    def _recall(self, kind: str, key: str, make: Callable[[], T], most: int) -> T:
+        """An LRU cache for each kind of object."""
+        # The process id is in the name, because a forked worker must not use its parent's decoders.
+        caches: dict[str, OrderedDict[str, T]] = vars(self._local)
+        cache = caches.setdefault(f"{kind} of {os.getpid()}", OrderedDict())
+        if key not in cache:
+            cache[key] = make()
+            if len(cache) > most:
+                cache.popitem(last=False)
+        cache.move_to_end(key)
+        return cache[key]
+
+
+def _decode_frames(
+    decoder: _Decoder, descriptor: int, index: PacketIndex, frames: Array
+) -> Iterator[tuple[list[int], Any]]:
+    places_by_packet: dict[int, list[int]] = {}
+    for place, packet in enumerate(index.packets[frames].tolist()):
+        places_by_packet.setdefault(packet, []).append(place)
+
+    keyframes = index.keyframes[frames]
+    for _ in range(_MOST_EARLIER_KEYFRAMES + 1):
+        spans = [(int(keyframes[places[0]]), last) for last, places in places_by_packet.items()]
+        for packets in _merge(spans):
+            for frame in decoder.decode(descriptor, index, packets):
+                if frame.pts in places_by_packet:
+                    yield places_by_packet.pop(frame.pts), frame
+        if not places_by_packet:
+            return
+        earlier = np.maximum(np.searchsorted(index.keyframes, keyframes) - 1, 0)
+        keyframes = index.keyframes[earlier]
+    raise ValueError(f"its packet {min(places_by_packet)} decodes to no frame")
+
+
+def _merge(spans: list[tuple[int, int]]) -> list[range]:
+    """Join spans of first and last packets that overlap or touch, so none is decoded twice."""
+    merged: list[range] = []
+    for first, last in sorted(spans):
+        if merged and first <= merged[-1].stop:
+            merged[-1] = range(merged[-1].start, max(merged[-1].stop, last + 1))
+        else:
+            merged.append(range(first, last + 1))
+    return merged

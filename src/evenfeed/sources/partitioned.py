@@ -67,10 +67,14 @@ class Grouped(Source):
 
     def open(self, order: LaneOrder, backend: Backend) -> Reader:
         dataset, maps = self.load(order.groups.tolist())
-        reader = Reader(dataset, backend)
+        reader = self.reader_of(dataset, backend)
         for renumber in reversed(maps):
             reader = reader.through(renumber)
         return reader
+
+    def reader_of(self, dataset: Any, backend: Backend) -> Reader:
+        """How to read what `_load` has given."""
+        return Reader(dataset, backend)
 
     def load(self, groups: list[int]) -> _Loaded:
         if self._opened is None or self._opened[0] != groups:
@@ -146,3 +150,6 @@ class _Selection(Grouped):
     def _load(self, groups: list[int]) -> _Loaded:
         dataset, maps = self._whole.load(np.unique(self._whole_groups[groups]).tolist())
         return dataset, (self._to_whole, *maps)
+
+    def reader_of(self, dataset: Any, backend: Backend) -> Reader:
+        return self._whole.reader_of(dataset, backend)

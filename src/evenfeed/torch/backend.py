@@ -21,7 +21,14 @@ from evenfeed.distributed.group import Group
 from evenfeed.engine.base import MemoryHook
 from evenfeed.engine.transfer import Transfer
 from evenfeed.fetch.backend import PLAIN_ARRAYS, Backend, Worker, set_torch_worker_info
-from evenfeed.fetch.collate import LARGE, Staged, collate_fields, collate_staged, stack_alike
+from evenfeed.fetch.collate import (
+    LARGE,
+    Staged,
+    Unstacked,
+    collate_fields,
+    collate_staged,
+    stack_alike,
+)
 from evenfeed.torch.device import (
     BlockingTransfer,
     CudaTransfer,
@@ -74,6 +81,7 @@ class Torch(Backend):
         rules = {kind: faster.get(rule, rule) for kind, rule in _RULES.items()}
         rules[Staged] = lambda items, **_: torch.as_tensor(collate_staged(items, again))
         rules[_Record] = lambda items, **_: collate_fields(items, again)
+        rules[Unstacked] = lambda items, **_: list(items)
         return torch_collate.collate(samples, collate_fn_map=rules)
 
     def empty_batch(self, value: Any, rows: int, allocate: Allocate) -> Any:
