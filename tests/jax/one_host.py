@@ -54,6 +54,44 @@ def check_a_stream_is_sharded_compiles_once_and_resumes():
     assert sorted(flat(batch["id"][batch["mask"]].tolist() for batch in seen)) == [*range(37)]
 
 
+def check_a_step_is_a_pytree_that_compiles_once():
+    names = ["epoch", "index", "update", "global_size", "is_last", "ends_update", "loss_scale"]
+    names += ["mask", "weights", "ids"]
+    traces = []
+
+    def members(step):
+        return {name: getattr(step, name) for name in names}
+
+    def traced(step):
+        traces.append(step.spec)
+        return members(step)
+
+    options = {"global_batch_size": 32, "micro_batches": 2, "shuffle": True}
+    for layout, function in {"jit": jax.jit(traced), "pmap": jax.pmap(traced)}.items():
+        for _, step in DataLoader(range(70), layout=layout, **options).steps(2):
+            for name, found in function(step).items():
+                assert np.allclose(found, members(step)[name]), name
+    assert len(traces) == 2
+
+    _, step = next(DataLoader(range(70), **options).steps())
+    returned = jax.jit(lambda step: step)(step)
+    assert jax.tree.structure(returned) == jax.tree.structure(step)
+    assert returned.weights.sharding.is_equivalent_to(step.weights.sharding, 1)
+    with pytest.raises(ConfigError, match="outside the jitted"):
+        jax.jit(lambda step: step.random(1, key=0))(step)
+
+
+def check_a_jitted_step_has_tokens_and_never_wrong_ids():
+    lengths = [3, 9] * 32
+    for _, step in DataLoader(range(64), batching=TokenBudget(lengths, 144)).steps():
+        assert jax.jit(lambda step: step.global_tokens)(step) == step.global_tokens
+
+    _, step = next(DataLoader(Calls(2**40, float), 8, shuffle=True).steps())
+    assert jax.jit(lambda step: step.weights.sum())(step) == 1
+    with pytest.raises(ConfigError, match="jax_enable_x64"):
+        jax.jit(lambda step: step.ids)(step)
+
+
 def check_costs_are_balanced_among_the_devices():
     costs = np.arange(32, dtype=np.float32)
     [batch] = DataLoader(costs, 32, balance=costs)

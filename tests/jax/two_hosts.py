@@ -243,3 +243,10 @@ def check_an_error_names_its_host():
     loader = DataLoader(range(16), 8, transform=lambda id, _: time.sleep(1) or id, **options)
     with pytest.raises(WorkerError, match=f"^Host {jax.process_index()} waited"):
         loader.peek()
+
+
+def check_a_step_passes_into_jit():
+    mean = jax.jit(lambda ids, step: ((ids * step.weights).sum(), step.update))
+    loader = DataLoader(np.arange(40), global_batch_size=32)
+    found = [mean(ids, step) for ids, step in loader.steps()]
+    assert [(float(value), int(update)) for value, update in found] == [(15.5, 0), (35.5, 1)]

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import evenfeed
 from tests.distributed.launch import launch
-from tests.released import frameworks, map_style, pickles, signatures, streams
+from tests.released import frameworks, map_style, naflex, pickles, signatures, streams
 from tests.released.golden import FOLDER, record
 
 RELEASE = "e13831a"
@@ -53,6 +53,14 @@ def write_checkpoints(folder):
     record("checkpoints.json", {name: run.train(folder / name) for name, run in runs})
 
 
+def write_naflex():
+    runs = {
+        name: {"state": naflex.state(name), "steps": naflex.steps(naflex.build(name))}
+        for name in naflex.AUGMENTATIONS
+    }
+    record("naflex.json", runs)
+
+
 def write_pickles():
     batches = {}
     for name, (make, _) in pickles.OBJECTS.items():
@@ -71,6 +79,7 @@ def main():
     os.environ.update(JAX_PLATFORMS="cpu", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
     (FOLDER / "pickles").mkdir(parents=True, exist_ok=True)
     write_map_style()
+    write_naflex()
     write_pickles()
     for write in (write_streams, write_checkpoints, write_signatures):
         with tempfile.TemporaryDirectory() as folder:

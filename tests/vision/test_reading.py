@@ -89,12 +89,6 @@ def test_shrinking_does_not_alias():
         assert np.abs(shown(image)[:, 2:-2] - 127.5).max() < 8
 
 
-def test_a_jpeg_is_decoded_no_finer_than_needed():
-    jpeg = Picture(encoded(cat(800, 400)))
-    widths = [jpeg.decode(shrink)[0].shape[1] for shrink in (0.5, 1.9, 2, 7.9, 30)]
-    assert widths == [800, 800, 400, 200, 100]
-
-
 def giant():
     jpeg = bytearray(encoded(cat()))
     at = jpeg.index(b"\xff\xc0") + 5

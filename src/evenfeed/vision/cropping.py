@@ -22,8 +22,9 @@ Augment = Callable[[Image.Image], Image.Image]
 
 _FILTERS: tuple[Filter, Filter] = ("bilinear", "bicubic")
 # A JPEG decoded directly at the target size is a little more blurred than one resized to it.
-# Augmentation hides the difference, but a validation score should not depend on it.
-_VALIDATION_MARGIN = 2
+# Augmentation hides the difference, but a validation score should not depend on it. With this
+# margin, even fine textures stay within half a level of Pillow's pixels on average.
+_VALIDATION_MARGIN = 3
 
 
 @dataclass(kw_only=True)
@@ -151,6 +152,10 @@ class ResizedCrop:
         return cropper.augmented(picture, box, self._size, context.rng), target
 
     def _resized(self, height: int, width: int) -> Size:
-        """The size from which the centre is cropped, rounded as torchvision rounds it."""
+        """The size from which the centre is cropped."""
         rows, columns = self._covered
-        return max(rows, columns * height // width), max(columns, rows * width // height)
+        # torchvision rounds down. It has only square sizes, and timm rounds others to the nearest.
+        whole = math.floor if rows == columns else round
+        return max(rows, whole(columns * height / width)), max(
+            columns, whole(rows * width / height)
+        )
