@@ -3,10 +3,12 @@
 import io
 import os
 import pickle
+import re
 import subprocess
 import sys
 import tarfile
 from collections import Counter
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -15,17 +17,18 @@ import pyarrow.parquet as pq
 import pytest
 import timm
 import torch
+import torchvision
 from accelerate import Accelerator
 from lightning.fabric.utilities.data import _update_dataloader
 from PIL import Image, ImageOps
 from timm.data import rand_augment_transform
-from torch.utils.data import DistributedSampler, WeightedRandomSampler
+from torch.utils.data import DistributedSampler, Subset, WeightedRandomSampler
 from torchvision import transforms
 
 import evenfeed
 from evenfeed import ConfigError, SampleError, StateError
 from evenfeed.vision import ImageFolder, image_loader, naflex_loader
-from tests.support import on_ranks, take, through_json
+from tests.support import ROOT, on_ranks, take, through_json
 from tests.vision.images import PHOTOGRAPHS, RAW, cat, cats, distance, encoded
 
 SMALL = {"size": 24, "global_batch_size": 12, "seed": 3}
@@ -106,6 +109,7 @@ def stores(folder, samples):
     paths = {"img": [path for path, _ in ImageFolder(folder / "images")], "label": columns["label"]}
     return {
         "a folder": ImageFolder(folder / "images"),
+        "torchvision's folder": torchvision.datasets.ImageFolder(folder / "images"),
         "a tar": evenfeed.Tar(folder / "0.tar", cache_dir=folder / "cache"),
         "Parquet": evenfeed.Parquet(folder / "0.parquet", cache_dir=folder / "cache"),
         "Hugging Face": embedded,
@@ -124,8 +128,9 @@ def test_every_store_gives_the_same_rows(tmp_path):
         assert rows(image_loader(dataset, **options)) == expected, name
         loader = naflex_loader(dataset, seq_lens=[4], batch_size=9, training=False)
         assert loader.peek()[1].tolist() == list(range(9)), name
-    assert isinstance(image_loader(found["Hugging Face"], **SMALL).dataset[0]["image"], dict)
-    assert isinstance(found["Hugging Face"][0]["image"], Image.Image)
+    for name, key in {"Hugging Face": "image", "torchvision's folder": 0}.items():
+        assert isinstance(image_loader(found[name], **SMALL).dataset[0][key], dict | str)
+        assert isinstance(found[name][0][key], Image.Image)
 
 
 @pytest.mark.parametrize("sizes", [{"batch_size": 4}, {"global_batch_size": 4, "num_workers": 1}])
@@ -337,3 +342,29 @@ def test_lightning_rebuilds_the_loader_with_its_own_sampler():
     sampler = DistributedSampler(cats(20), 2, 1)
     rebuilt = _update_dataloader(image_loader(cats(20), **options), sampler)
     assert rows(rebuilt) == rows(image_loader(cats(20), **options, sampler=sampler))
+
+
+def test_the_manuals_port_of_the_imagenet_example_reads_each_image_once(tmp_path):
+    page = (ROOT / "docs/images.md").read_text()
+    port = re.search(r"ImageNet example\n.*?```py\n(.*?)```", page, re.DOTALL)[1]
+    *loaders, leftovers = filter(None, port.splitlines())
+    folder = stores(tmp_path, cats(10))["torchvision's folder"]
+    trained, validated = [], []
+    for rank in range(2):
+        args = SimpleNamespace(batch_size=2, workers=0)
+        script = {"args": args, "device": "cpu", "train_dataset": folder}
+        script["val_dataset"] = Subset(folder, range(9))
+        script["train_sampler"] = DistributedSampler(script["train_dataset"], 2, rank)
+        script["val_sampler"] = DistributedSampler(script["val_dataset"], 2, rank, False, 0, True)
+        exec("\n".join(loaders), script)
+        script["train_sampler"].set_epoch(3)
+        trained += [targets for _, targets in script["train_loader"]]
+        validated += [targets for _, targets in script["val_loader"]]
+    # The example validates by itself what its sampler has dropped.
+    loader = script["val_loader"]
+    dropped = range(len(loader.sampler) * 2, len(loader.dataset))
+    script["aux_val_dataset"] = Subset(loader.dataset, dropped)
+    exec(leftovers, script)
+    validated += [targets for _, targets in script["aux_val_loader"]]
+    assert sorted(torch.cat(trained).tolist()) == list(range(10))
+    assert sorted(torch.cat(validated).tolist()) == list(range(9))

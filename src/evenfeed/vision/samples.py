@@ -1,5 +1,7 @@
 """Finds the image and the target in a sample, however the dataset stores them."""
 
+import copy
+import os
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -48,7 +50,14 @@ def _find(sample: Mapping[Any, Any], argument: str, key: str | None, usual: tupl
 
 
 def leave_encoded(dataset: Any) -> Any:
-    """A Hugging Face dataset that gives its images' bytes, which are much quicker to crop."""
+    """A copy of a dataset of a known kind that gives its images undecoded, which is much faster."""
+    folders = sys.modules.get("torchvision.datasets.folder")
+    if folders is not None and type(dataset) is folders.ImageFolder:
+        if dataset.transform is None and dataset.loader is folders.default_loader:
+            dataset = copy.copy(dataset)
+            dataset.loader = os.fspath
+        return dataset
+
     datasets = sys.modules.get("datasets")
     if datasets is None or type(dataset) is not datasets.Dataset or dataset.format["type"]:
         return dataset
