@@ -120,6 +120,23 @@ def test_a_wrong_version_is_blamed_on_info_json(root):
         episodes(root)
 
 
+@pytest.mark.parametrize(
+    ("name", "edit", "match"),
+    [
+        ("episodes_stats", lambda lines: lines[:-1], "3 of 4 episodes"),
+        ("episodes_stats", lambda lines: [t.replace("[7]", "[null]") for t in lines], "damaged"),
+        ("episodes", lambda lines: [*lines, lines[1]], "episode 1 twice"),
+        ("tasks", lambda lines: [t.replace('"pick the cube"', "null") for t in lines], "not list"),
+    ],
+)
+def test_lines_that_would_give_wrong_values_are_named(tmp_path, name, edit, match):
+    root = copy_of("v2.1", tmp_path)
+    path = root / f"meta/{name}.jsonl"
+    path.write_text("\n".join(edit(path.read_text().splitlines())))
+    with pytest.raises(ConfigError, match=f"meta.*{match}"):
+        everything(episodes(root)), episodes(root).stats
+
+
 # What training reads
 
 

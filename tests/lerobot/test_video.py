@@ -54,6 +54,8 @@ def read(decoders, path, frames, tolerance=1e-4):
 
 @pytest.mark.parametrize(("suffix", "codec", "options"), ENCODINGS.values(), ids=ENCODINGS)
 def test_any_frames_are_found(tmp_path, decoders, suffix, codec, options):
+    if codec not in av.codecs_available:
+        pytest.skip(f"this PyAV cannot write {codec}")
     path = tmp_path / f"video.{suffix}"
     expected = write(path, codec, options)
     rng = np.random.default_rng(0)
@@ -77,7 +79,7 @@ def test_the_nearest_frame_within_the_tolerance_is_taken(tmp_path, decoders):
 
 
 def test_files_share_a_decoder_only_if_it_gives_each_its_own_frames(tmp_path, decoders):
-    variants = [{}, {"seed": 1}, {"colour_range": 2}, {"options": {"profile": "baseline"}}]
+    variants = [{}, {"seed": 1}, {"colour_range": 2}, {"options": {"x264-params": "cabac=0"}}]
     expected = [write(tmp_path / f"{n}.mp4", **variant) for n, variant in enumerate(variants)]
     for frame in (20, 21):
         for n, frames in enumerate(expected):

@@ -154,15 +154,20 @@ class Folder:
 
     # What only some callers need
 
+    @property
+    def stats_path(self) -> Path:
+        name = "episodes_stats.jsonl" if self.version == "v2.1" else "stats.json"
+        return self.root / "meta" / name
+
     def stats(self) -> list[Stats]:
         """The statistics of the whole, or in v2.1 those of each episode."""
-        if self.version == "v2.1":
+        with reading(self.stats_path):
+            if self.version != "v2.1":
+                return [_as_arrays(json.loads(self.stats_path.read_text(encoding="utf-8-sig")))]
             lines = self._read_jsonl("episodes_stats", "stats")
-            with reading(self.root / "meta/episodes_stats.jsonl"):
-                return [_as_arrays(line["stats"]) for line in lines]
-        path = self.root / "meta/stats.json"
-        with reading(path):
-            return [_as_arrays(json.loads(path.read_text(encoding="utf-8-sig")))]
+            if len(lines) < len(self.lengths):
+                raise ValueError(f"it has {len(lines)} of {len(self.lengths)} episodes")
+            return [_as_arrays(line["stats"]) for line in lines]
 
     def episode_table(self) -> Any:
         """An Arrow table of all that is known about the episodes, apart from their statistics."""
@@ -260,14 +265,17 @@ class Folder:
 
     def _read_texts(self, kind: str) -> dict[int, str]:
         index = f"{kind}_index"
-        if self.version != "v3.0":
-            return {line[index]: line[kind] for line in self._read_jsonl(f"{kind}s", index, kind)}
-        path = self.root / f"meta/{kind}s.parquet"
-        with reading(path), pq.ParquetFile(path) as file:
-            table = file.read(use_threads=False).to_pydict()
-            # The text is the index of a pandas frame, which may or may not have a name.
-            texts = table[kind if kind in table else "__index_level_0__"]
-            return dict(zip(table[index], texts, strict=True))
+        if self.version == "v3.0":
+            path = self.root / f"meta/{kind}s.parquet"
+            with reading(path), pq.ParquetFile(path) as file:
+                table = file.read(use_threads=False).to_pydict()
+                # The text is the index of a pandas frame, which may or may not have a name.
+                texts = table[kind if kind in table else "__index_level_0__"]
+                pairs = list(zip(table[index], texts, strict=True))
+        else:
+            lines = self._read_jsonl(f"{kind}s", index, kind)
+            pairs = [(line[index], line[kind]) for line in lines]
+        return {number: text for number, text in pairs if text is not None}
 
     def _read_jsonl(self, name: str, *fields: str) -> list[dict[str, Any]]:
         """Each line's `fields`, which it must have, or else all of its fields."""

@@ -12,7 +12,7 @@ import pyarrow as pa
 from evenfeed.arrays import Array, Ids, starts_of
 from evenfeed.errors import ConfigError
 from evenfeed.lerobot import pictures
-from evenfeed.lerobot.folder import Feature, Folder, Stats
+from evenfeed.lerobot.folder import Feature, Folder, Stats, reading
 
 
 class Metadata:
@@ -68,7 +68,10 @@ class Metadata:
     @cached_property
     def stats(self) -> Stats:
         """Each feature's statistics over all frames. Those of depth are in the output unit."""
-        by_folder = [self._stats_of(folder) for folder in self.folders]
+        by_folder = []
+        for folder in self.folders:
+            with reading(folder.stats_path):
+                by_folder.append(self._stats_of(folder))
         if len(by_folder) == 1:
             return by_folder[0]
         pooled = {}
@@ -120,8 +123,9 @@ class Metadata:
             stats = {key: _pool([part[key] for part in parts if key in part]) for key in keys}
         for key in stats.keys() & folder.features.keys():
             factor = pictures.depth_factor(folder.features[key], self._depth_unit)
-            for name in stats[key].keys() - {"count"} if factor != 1 else ():
-                stats[key][name] = stats[key][name] * factor
+            if factor != 1:
+                for name in stats[key].keys() - {"count"}:
+                    stats[key][name] = stats[key][name] * factor
         return stats
 
 

@@ -48,7 +48,8 @@ def depth_of_codes(feature: Feature, unit: str) -> Array:
     farthest = float(settings["depth_max"])
     shift = float(settings["shift"])
     is_log = settings["use_log"]
-    if not nearest < farthest or is_log not in (False, True) or (is_log and nearest + shift <= 0):
+    is_range = nearest < farthest and math.isfinite(nearest + farthest + shift)
+    if not is_range or is_log not in (False, True) or (is_log and nearest + shift <= 0):
         raise ValueError(f"{settings} is no range of depths")
 
     low = math.log(nearest + shift) if is_log else nearest

@@ -53,13 +53,17 @@ class _Decoder:
         yield from self._codec.decode(None)
 
     def pixels(self, frame: Any, pixel_format: str) -> Array:
-        if pixel_format == DEPTH_FORMAT and frame.format.components[0].bits != 12:
+        if pixel_format != DEPTH_FORMAT:
+            colours: Array = self._convert(frame, format=pixel_format).to_ndarray()
+            return colours
+        if frame.format.components[0].bits != 12:
             raise ValueError(
                 f"info.json marks it as depth, but its pixels are {frame.format.name} and not "
                 "LeRobot's 12-bit codes"
             )
-        pixels: Array = self._convert(frame, format=pixel_format).to_ndarray()
-        return pixels
+        # PyAV 14 cannot make an array of this format.
+        plane = self._convert(frame, format=pixel_format).planes[0]
+        return np.ndarray((plane.height, plane.width), "<u2", plane, 0, (plane.line_size, 2))
 
 
 class Decoders:
