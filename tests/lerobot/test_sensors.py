@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from evenfeed import ConfigError, EvenfeedWarning, Loader, Ranges, SampleError
+from evenfeed import ConfigError, EvenfeedWarning, Loader, Mix, Ranges, SampleError
 from evenfeed.lerobot import episodes
 from evenfeed.torch import DataLoader
 from tests.lerobot.support import (
@@ -150,3 +150,13 @@ def test_image_transforms_draw_by_sample_on_any_ranks_and_workers():
 
     assert draws(1) == draws(2, num_workers=1)
     assert len({*draws(1).values(), *draws(1, epoch=1).values()}) == 24
+
+
+def test_a_mixture_keeps_each_sources_weights_transforms_and_language():
+    first = episodes(SENSORS, episode_weights=[1, 0], image_transforms=lambda picture: 0 * picture)
+    second = episodes(SENSORS, episodes=[1])
+    batch = DataLoader(Mix({"a": first, "b": second}, {"a": 1, "b": 1}, 16), 16).peek()
+    is_first = batch["episode_index"] == 0
+    assert is_first.sum() == 8
+    assert batch.pop(RGB).flatten(1).any(1).tolist() == (~is_first).tolist()
+    assert_equal(batch, recorded(SENSORS, "plain"), batch["index"].numpy())
