@@ -52,6 +52,7 @@ def scenarios(world_size):
         stock.splits_anything_once,
         stock.skips_with_the_function,
         stock.own_prepare_splits_batches,
+        stock.shares_the_first_ranks_seeds,
         stock.resumes_as_a_stateful_loader,
         sampler.real_samplers,
         sampler.resumes_one_iterator_for_all_epochs,

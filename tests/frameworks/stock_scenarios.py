@@ -126,6 +126,12 @@ def skips_with_the_function():
     }
 
 
+def shares_the_first_ranks_seeds():
+    accelerator = fresh()
+    torch.manual_seed(accelerator.process_index)
+    return accelerator.prepare(DataLoader(range(16), 2, shuffle=True)).state_dict()
+
+
 def own_prepare_splits_batches():
     accelerator = fresh(dataloader_config=DataLoaderConfiguration(split_batches=True))
     return lists(evenfeed.accelerate.prepare(accelerator, DataLoader(range(16), 8)))

@@ -71,6 +71,11 @@ def test_evenfeeds_own_prepare_honours_split_batches(two):
     assert (first, second) == ([[0, 1, 2, 3], [8, 9, 10, 11]], [[4, 5, 6, 7], [12, 13, 14, 15]])
 
 
+def test_ranks_that_are_seeded_differently_augment_with_one_seed(two):
+    first, second = two["shares_the_first_ranks_seeds"]
+    assert first == second
+
+
 def test_use_stateful_dataloader_resumes_without_skipping(two):
     for rest, resumed in two["resumes_as_a_stateful_loader"]:
         assert len(rest) == 4

@@ -77,6 +77,16 @@ def check_a_step_is_a_pytree_that_compiles_once():
     returned = jax.jit(lambda step: step)(step)
     assert jax.tree.structure(returned) == jax.tree.structure(step)
     assert returned.weights.sharding.is_equivalent_to(step.weights.sharding, 1)
+    specs = jax.tree.map(
+        lambda leaf: PartitionSpec("batch") if leaf.ndim else PartitionSpec(), step
+    )
+    total = jax.shard_map(
+        lambda step: jax.lax.psum(step.weights.sum(), "batch"),
+        mesh=step.mask.sharding.mesh,
+        in_specs=(specs,),
+        out_specs=PartitionSpec(),
+    )
+    assert total(step) == 0.5
     with pytest.raises(ConfigError, match="outside the jitted"):
         jax.jit(lambda step: step.random(1, key=0))(step)
 

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from evenfeed.vision import jpeg
+from evenfeed import EvenfeedError
+from evenfeed.vision import image_loader, jpeg
 from evenfeed.vision.boxes import Span
 from evenfeed.vision.decoding import Picture
 from tests.support import run_script
@@ -49,7 +50,7 @@ def test_a_jpeg_is_decoded_no_finer_and_no_further_than_needed(monkeypatch):
         return decode(*arguments, **options)
 
     monkeypatch.setattr(simplejpeg, "decode_jpeg", noting)
-    picture = Picture(encoded(cat(800, 400)))
+    picture = Picture(encoded(cat(800, 400)), partial_decode=True)
     for side in (320, 81, 80, 21, 4):
         picture.resized(Span(0, 160), Span(0, 160), (side, side), "bilinear", 1)
     assert shapes == [(163, 800), (164, 800), (83, 400), (44, 200), (27, 100)]
@@ -60,7 +61,19 @@ def test_damage_is_an_error_above_the_crop_and_a_missing_end_always_is():
     top = Span(0, 120), Span(0, 120), (120, 120), "bilinear", 1
     for damaged in (data[: len(data) // 3] + data[-2:], data[:-500]):
         with pytest.raises(ValueError, match="truncated or damaged"):
-            Picture(damaged).resized(*top)
+            Picture(damaged, partial_decode=True).resized(*top)
+
+
+@pytest.mark.parametrize(
+    "options", [{"training": False}, {"partial_decode": False}, {"on_error": "skip"}], ids=str
+)
+def test_data_missing_within_a_file_is_found_by_a_whole_decode(options):
+    data = encoded(cat(500, 375))
+    damaged = [(data[:place] + data[place + 512 :], 0) for place in range(5000, 25000, 2000)]
+    for sample in damaged:
+        loader = image_loader([sample], batch_size=1, scale=(0.1, 0.1), **options)
+        with pytest.raises(EvenfeedError, match="truncated or damaged"):
+            loader.peek()
 
 
 def spans(side):
@@ -96,7 +109,9 @@ def test_a_box_of_a_turned_photograph_stays_in_place_at_a_reduced_scale(orientat
     data = encoded(stored, exif=exif)
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
     expected = upright.resize((60, 50), FILTERS["bilinear"], (101, 33, 541, 463))
-    found = Picture(data).resized(Span(33, 430), Span(101, 440), (50, 60), "bilinear", 1)
+    found = Picture(data, partial_decode=True).resized(
+        Span(33, 430), Span(101, 440), (50, 60), "bilinear", 1
+    )
     assert distance(found, expected) < 0.7
 
 

@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -107,6 +108,8 @@ def stores(folder, samples):
     pq.write_table(pa.table(columns), folder / "0.parquet")
     embedded = datasets.Dataset.from_dict(columns).cast_column("image", datasets.Image())
     paths = {"img": [path for path, _ in ImageFolder(folder / "images")], "label": columns["label"]}
+    shutil.make_archive(folder / "0", "zip", folder / "images")
+    urls = {**paths, "img": [f"zip://{id}/{id}.jpg::{folder}/0.zip" for id in range(len(samples))]}
     return {
         "a folder": ImageFolder(folder / "images"),
         "torchvision's folder": torchvision.datasets.ImageFolder(folder / "images"),
@@ -116,6 +119,7 @@ def stores(folder, samples):
         "Hugging Face paths": datasets.Dataset.from_dict(paths).cast_column(
             "img", datasets.Image()
         ),
+        "Hugging Face URLs": datasets.Dataset.from_dict(urls).cast_column("img", datasets.Image()),
         "Hugging Face tensors": embedded.with_format("torch"),
     }
 
@@ -262,6 +266,7 @@ def test_workers_send_bytes_and_validation_ignores_augmentation():
 
     loader = image_loader(cats(9), **SMALL, **MIXED, num_workers=1, batch_transform=note_type)
     images, _, sent = loader.peek()
+    assert loader.mixup_enabled
     assert (sent, images.dtype) == ("torch.uint8", torch.float32)
     with pytest.raises(ConfigError, match="begins with the images"):
         image_loader(cats(9), **SMALL, batch_transform=lambda batch, _: {"x": batch[0]}).peek()

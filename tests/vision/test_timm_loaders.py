@@ -6,7 +6,7 @@ import timm.data
 import torch
 from timm.data import FastCollateMixup, NaFlexMixup, create_dataset
 
-from evenfeed import ConfigError, vision
+from evenfeed import ConfigError, EvenfeedWarning, vision
 from evenfeed.vision import naflex_loader
 from tests.support import on_ranks
 from tests.vision.images import RAW, cat, cats, distance, encoded, picture
@@ -69,6 +69,7 @@ def both(name, root, mode="RGB", **options):
         {"input_size": (3, 32, 32), "crop_pct": 0.95, "interpolation": "bicubic"},
         {"input_size": (3, 24, 40), "img_dtype": torch.float64},
         {"input_size": (1, 32, 32), "mode": "L"},
+        {"input_size": (3, 32, 32), "crop_mode": "squash"},
         {"input_size": 32, "use_prefetcher": False},
     ],
     ids=str,
@@ -114,6 +115,31 @@ def test_training_has_timms_shapes_and_its_mixing_stops_when_told(root):
     assert min(targets.amax(1).min() for _, targets in loader) < 0.8
     loader.mixup_enabled = False
     assert min(targets.amax(1).min() for _, targets in loader) > 0.9
+
+
+@pytest.mark.parametrize("size", [32, (3, 32, 32)])
+def test_training_without_augmentation_equals_timms(root, size):
+    options = {**COMMON, **TRAINING, "no_aug": True, "input_size": size, "batch_size": 40}
+    [ours], [theirs] = both("create_loader", root, **options)
+    assert distance(ours[0][ours[1].argsort()], theirs[0][theirs[1].argsort()]) < 0.01
+
+
+def test_a_dataset_that_makes_images_grey_still_does(root):
+    dataset = create_dataset("", root, input_img_mode="L")
+    images, _ = vision.create_loader(dataset, (3, 16, 16), 4, **COMMON | RAW).peek()
+    assert images[:, 0].equal(images[:, 2])
+
+
+def test_mixing_may_halve_a_batch_that_is_erased(root):
+    options = {**COMMON, **TRAINING, "collate_fn": FastCollateMixup(**MIXUP, mode="half")}
+    assert len(vision.create_loader(create_dataset("", root), 16, **options).peek()[0]) == 4
+
+
+def test_naflex_warns_if_every_rank_would_train_on_everything(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.warns(EvenfeedWarning, match="every rank trains on all images"):
+        vision.create_naflex_loader(cats(8), **COMMON, **TRAINING)
 
 
 def test_colours_change_only_when_timm_would_change_them(root):
@@ -182,7 +208,8 @@ def test_a_damaged_file_is_passed_over_as_in_timm(tmp_path, caplog):
     [
         {"num_aug_splits": 3},
         {"train_crop_mode": "rkrc"},
-        {"crop_mode": "squash"},
+        {"crop_mode": "border"},
+        {"num_aug_repeats": 3, "no_aug": True},
         {"collate_fn": list, "use_prefetcher": False},
     ],
     ids=str,

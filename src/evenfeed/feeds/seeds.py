@@ -28,7 +28,8 @@ class Seeds:
             self._is_shared = is_shared
             if self._choose is not None:
                 self.order = self._choose(is_shared)
-        if is_shared and self._augmentation is None and self._drawn not in (None, self.order):
+        # The first process's draw may be the order's seed too, and the others still wait for it.
+        if is_shared and self._augmentation is None and self._drawn is not None:
             self._draws.offer("seed", self._drawn)
 
     def augmentation(self) -> int:

@@ -88,4 +88,11 @@ def _unflatten(constants: _Constants, leaves: Any) -> Step:
     return Step(record, lambda array: array, constants.loss_scale, MaskWatch())
 
 
-jax.tree_util.register_pytree_node(Step, _flatten, _unflatten)
+def _flatten_with_keys(step: Step) -> tuple[list[tuple[Any, Any]], _Constants]:
+    """The keys name the leaves in JAX's errors."""
+    leaves, constants = _flatten(step)
+    keys = map(jax.tree_util.GetAttrKey, leaves._fields)
+    return list(zip(keys, leaves, strict=True)), constants
+
+
+jax.tree_util.register_pytree_with_keys(Step, _flatten_with_keys, _unflatten, _flatten)

@@ -22,8 +22,14 @@ _REMEDIES = {
 
 def refuse_foreign(function: str, options: Mapping[str, Any], **remedies: str) -> None:
     remedies |= _REMEDIES
-    for name in sorted(remedies.keys() & options.keys()):
+    if refused := remedies.keys() & options.keys():
+        name = min(refused)
         raise ConfigError(f"{function} takes no {name}. {remedies[name]}.")
+
+
+def decodes_partly(given: bool | None, options: Mapping[str, Any]) -> bool:
+    """A caller who skips bad samples expects damaged files, which only a whole decode finds."""
+    return options.get("on_error") != "skip" if given is None else given
 
 
 def has_order(options: Mapping[str, Any]) -> bool:

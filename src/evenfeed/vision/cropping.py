@@ -18,6 +18,7 @@ from evenfeed.vision.resizing import Filter, Pixels, stop_opencv_threads
 from evenfeed.vision.samples import image_and_target
 
 Interpolation = Literal["bicubic", "bilinear", "random"]
+CropMode = Literal["center", "squash"]
 Augment = Callable[[Image.Image], Image.Image]
 
 _FILTERS: tuple[Filter, Filter] = ("bilinear", "bicubic")
@@ -40,10 +41,12 @@ class Cropper:
     augment: Augment | None
     image_key: str | None
     target_key: str | None
+    partial_decode: bool
 
     def __post_init__(self) -> None:
         checks.one_of("interpolation", self.interpolation, ("bicubic", "bilinear", "random"))
         checks.one_of("channels", checks.integer("channels", self.channels), (1, 3))
+        checks.flag("partial_decode", self.partial_decode)
         checks.function("augment", self.augment)
         self.scale = arguments.number_range("scale", self.scale, 1)
         self.ratio = arguments.number_range("ratio", self.ratio)
@@ -55,7 +58,7 @@ class Cropper:
         """The sample's picture and its target."""
         stop_opencv_threads()  # A spawned worker starts with the threads enabled.
         image, target = image_and_target(sample, self.image_key, self.target_key)
-        return Picture(image, self.channels), target
+        return Picture(image, self.channels, partial_decode=self.partial_decode), target
 
     def plain(self, picture: Picture, rows: Span, columns: Span, size: Size) -> Pixels:
         filter = "bilinear" if self.interpolation == "random" else self.interpolation
@@ -95,6 +98,7 @@ class ResizedCrop:
         size: A square's side, or `(height, width)`.
         training: True gives a random resized crop and flips. False resizes the image until `size`
             is `crop_pct` of its shorter side, and crops the centre.
+        crop_mode: `"squash"` resizes both sides so, whatever the image's aspect ratio is.
         interpolation: `"random"` takes one of the other two for each image in training.
         channels: 3 for RGB, or 1 for grey.
         scale: The range of the random crop's share of the area.
@@ -103,6 +107,8 @@ class ResizedCrop:
         augment: Takes and returns a PIL image, after resizing. RandAugment goes here.
         image_key: Where a sample that is a dict has its image, if not under a usual name.
         target_key: The same for its target.
+        partial_decode: In training, stop decoding a JPEG below the crop. That is faster, but
+            notices data that is missing within the file only when a crop reaches the last row.
     """
 
     def __init__(
@@ -113,6 +119,7 @@ class ResizedCrop:
         interpolation: Interpolation = "bilinear",
         channels: int = 3,
         crop_pct: float = 0.875,
+        crop_mode: CropMode = "center",
         scale: tuple[float, float] = (0.08, 1.0),
         ratio: tuple[float, float] = (3 / 4, 4 / 3),
         hflip: float = 0.5,
@@ -120,9 +127,11 @@ class ResizedCrop:
         augment: Augment | None = None,
         image_key: str | None = None,
         target_key: str | None = None,
+        partial_decode: bool = True,
     ) -> None:
         self._size = arguments.size("size", size)
         self._training = checks.flag("training", training)
+        self._crop_mode = checks.one_of("crop_mode", crop_mode, ("center", "squash"))
         share = arguments.number("crop_pct", crop_pct, 0.01, 1)
         # The small addend keeps a share such as 224 / 232 from giving 231.
         self._covered = [math.floor(side / share + 1e-6) for side in self._size]
@@ -136,6 +145,7 @@ class ResizedCrop:
             augment=augment,
             image_key=image_key,
             target_key=target_key,
+            partial_decode=self._training and partial_decode,
         )
 
     def __call__(self, sample: Any, context: Context) -> tuple[Pixels, Any]:
@@ -154,6 +164,8 @@ class ResizedCrop:
     def _resized(self, height: int, width: int) -> Size:
         """The size from which the centre is cropped."""
         rows, columns = self._covered
+        if self._crop_mode == "squash":
+            return rows, columns
         # torchvision rounds down. It has only square sizes, and timm rounds others to the nearest.
         whole = math.floor if rows == columns else round
         return max(rows, whole(columns * height / width)), max(

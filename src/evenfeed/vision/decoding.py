@@ -29,8 +29,9 @@ _UPRIGHT = (False, False, False)
 class Picture:
     """An image whose `height` and `width` are known before a JPEG's pixels are decoded."""
 
-    def __init__(self, image: Any, channels: int = 3) -> None:
+    def __init__(self, image: Any, channels: int = 3, *, partial_decode: bool = False) -> None:
         self._channels = channels
+        self._partial_decode = partial_decode
         self._name = "The image"
         self._jpeg = b""
         self._orientation = _UPRIGHT
@@ -82,12 +83,12 @@ class Picture:
             factor = jpeg.scale_factor(shrink / margin)
             small_rows = _divided(rows, factor)
             needed = pixels_read(small_rows, size[0], filter).stop
-            pixels = self._decode_jpeg(factor, needed)
+            pixels = self._decode_jpeg(factor, needed if self._partial_decode else None)
             if pixels is not None:
                 return resize(pixels, small_rows, _divided(columns, factor), size, filter)
         return resize(_with_channels(self._pixels, self._channels), rows, columns, size, filter)
 
-    def _decode_jpeg(self, factor: int, rows: int) -> Pixels | None:
+    def _decode_jpeg(self, factor: int, rows: int | None) -> Pixels | None:
         """None means that the JPEG is an unusual one, which Pillow has now read."""
         try:
             return jpeg.decode(self._jpeg, self._stored_size, self._channels, factor, rows)

@@ -10,7 +10,7 @@ from evenfeed.arrays import Ids
 from evenfeed.errors import ConfigError, warn
 from evenfeed.sources.shared_list import SharedList
 
-_SUFFIXES = (
+SUFFIXES = (
     *(".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg"),
     *(".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
 )
@@ -46,7 +46,7 @@ class ImageFolder:
         if not self._names:
             raise ConfigError(
                 f"{self.root} has no image in a subfolder. Lay it out as CLASS/NAME.jpg; known "
-                f"endings are {', '.join(_SUFFIXES)}."
+                f"endings are {', '.join(SUFFIXES)}."
             )
         if loose := [entry.name for entry in entries if _is_image(entry)]:
             warn(
@@ -86,7 +86,7 @@ def _walk(folder: str, ancestors: set[str]) -> Iterator[str]:
 
 
 def _is_image(entry: os.DirEntry[str]) -> bool:
-    return entry.name.lower().endswith(_SUFFIXES) and not entry.is_dir()
+    return entry.name.lower().endswith(SUFFIXES) and not entry.is_dir()
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:

@@ -22,14 +22,15 @@ def scale_factor(shrink: float) -> int:
     return next((factor for factor in _SCALE_FACTORS if factor <= shrink), 1)
 
 
-def decode(data: bytes, size: Size, channels: int, factor: int, rows: int) -> Pixels:
-    """At least the first `rows` rows of the image, once it is shrunk by `factor`.
+def decode(data: bytes, size: Size, channels: int, factor: int, rows: int | None) -> Pixels:
+    """At least the first `rows` rows of the image, once it is shrunk by `factor`. None means all.
 
-    Data that is damaged, or that libjpeg-turbo cannot convert, raises ValueError.
+    Data that is damaged, or that libjpeg-turbo cannot convert, raises ValueError. But a missing
+    stretch of data shows only when the last row finds none left, so stopping early misses it.
     """
     height, width = (-(-side // factor) for side in size)
     colours = "RGB" if channels == 3 else "GRAY"
-    rows += _ROWS_OF_CONTEXT
+    rows = height if rows is None else rows + _ROWS_OF_CONTEXT
     place = _place_of_height(data) if rows < height else None
     if place is None:
         pixels: Pixels = simplejpeg.decode_jpeg(data, colours, min_height=height, min_width=width)

@@ -11,14 +11,15 @@ from evenfeed import checks
 from evenfeed.config import Config
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.context import Context
+from evenfeed.handle import Handle
 from evenfeed.plan.seeds import Label
 from evenfeed.step import Step, record_of
 from evenfeed.torch import DataLoader
 from evenfeed.torch.arguments import is_iterable
 from evenfeed.vision import arguments
-from evenfeed.vision.cropping import Augment, Interpolation, ResizedCrop
+from evenfeed.vision.cropping import Augment, CropMode, Interpolation, ResizedCrop
 from evenfeed.vision.erasing import Erasing, Mode
-from evenfeed.vision.mixing import Mixing, check_target, make_mixing
+from evenfeed.vision.mixing import Mixing, check_target
 from evenfeed.vision.normalizing import Normalizer
 from evenfeed.vision.resizing import to_planes
 from evenfeed.vision.samples import leave_encoded
@@ -31,6 +32,7 @@ def image_loader(
     training: bool = True,
     interpolation: Interpolation = "bilinear",
     crop_pct: float = 0.875,
+    crop_mode: CropMode = "center",
     channels: int = 3,
     mean: Sequence[float] = arguments.MEAN,
     std: Sequence[float] = arguments.STD,
@@ -54,6 +56,7 @@ def image_loader(
     re_count: int = 1,
     image_key: str | None = None,
     target_key: str | None = None,
+    partial_decode: bool | None = None,
     **loader_options: Any,
 ) -> "ImageLoader":
     """Normalised `(images, targets)` of one size. `ResizedCrop` explains the crop's arguments.
@@ -71,6 +74,7 @@ def image_loader(
         num_classes: Needed to mix or smooth, which makes targets `[rows, num_classes]`.
         re_prob: The probability of erasing from 1 to `re_count` rectangles of an image.
         re_mode: Fill them with zeros (`"const"`), a random colour (`"rand"`) or noise (`"pixel"`).
+        partial_decode: By default, it is on unless `on_error="skip"` says that files are damaged.
         loader_options: Those of `evenfeed.torch.DataLoader`. `shuffle` defaults to `training`.
     """
     arguments.refuse_foreign("image_loader", loader_options, dtype="Pass img_dtype")
@@ -80,6 +84,7 @@ def image_loader(
         interpolation=interpolation,
         channels=channels,
         crop_pct=crop_pct,
+        crop_mode=crop_mode,
         scale=scale,
         ratio=ratio,
         hflip=hflip,
@@ -87,11 +92,17 @@ def image_loader(
         augment=augment,
         image_key=image_key,
         target_key=target_key,
+        partial_decode=arguments.decodes_partly(partial_decode, loader_options),
     )
-    mixing = make_mixing(
-        *(num_classes, mixup_alpha, cutmix_alpha, mixup_prob, switch_prob),
-        *(mixup_off_epoch, label_smoothing),
-    )
+    mixing = Mixing(
+        num_classes=num_classes,
+        mixup_alpha=mixup_alpha,
+        cutmix_alpha=cutmix_alpha,
+        prob=mixup_prob,
+        switch_prob=switch_prob,
+        off_epoch=mixup_off_epoch,
+        label_smoothing=label_smoothing,
+    ).checked()
     erasing: Erasing | None = Erasing(re_prob, re_mode, re_count, shares_area=True)
     repeats = checks.integer("repeats", repeats, 1)
     if not training:
@@ -127,7 +138,10 @@ class ImageLoader(DataLoader[Any]):
 
     @property
     def mixup_enabled(self) -> bool:
-        """As on timm's loaders, this is the switch of a `collate_fn` that mixes."""
+        """As on timm's loaders, setting this switches a `collate_fn` that mixes."""
+        own = Handle(self).config.batch_transform
+        if isinstance(own, MixBatch):
+            return own.mixing.is_on(Handle(self).position.epoch)
         return bool(getattr(self.collate_fn, "mixup_enabled", False))
 
     @mixup_enabled.setter
@@ -198,11 +212,12 @@ class FinishImages:
 
 
 def _erase(erasing: Erasing, images: torch.Tensor, step: Step) -> None:
-    draws = record_of(step).random(2, Label.ERASING)
-    if len(draws) != len(images):
+    # One of timm's ways to mix keeps only the first half of the rows.
+    draws = record_of(step).random(2, Label.ERASING)[: len(images)]
+    if len(draws) < len(images):
         raise ConfigError(
-            f"With re_prob, a batch must keep its {len(draws)} rows, and this has {len(images)}. "
-            "Change their number in your loop."
+            f"With re_prob, a batch cannot grow from {len(draws)} rows to {len(images)}. Add rows "
+            "in your loop, or pass repeats."
         )
     grids = images.permute(0, 2, 3, 1)
     for row in np.flatnonzero(draws[:, 0] < erasing.prob).tolist():

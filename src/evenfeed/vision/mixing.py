@@ -1,7 +1,7 @@
 """Mixup, CutMix and label smoothing, for images of one size."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cv2
@@ -18,13 +18,27 @@ from evenfeed.vision import arguments
 class Mixing:
     """Row i is paired with the i-th row from the end, and all pairs are mixed alike."""
 
-    num_classes: int
+    num_classes: Any  # Once it is checked, this is an integer.
     mixup_alpha: float
     cutmix_alpha: float
     prob: float
     switch_prob: float
     off_epoch: int
     label_smoothing: float
+
+    def checked(self) -> "Mixing | None":
+        """This mixing, or None if it leaves the targets as they are."""
+        arguments.number("mixup_alpha", self.mixup_alpha)
+        arguments.number("cutmix_alpha", self.cutmix_alpha)
+        arguments.number("mixup_prob", self.prob, 0, 1)
+        arguments.number("switch_prob", self.switch_prob, 0, 1)
+        arguments.number("label_smoothing", self.label_smoothing, 0, 1)
+        checks.integer("mixup_off_epoch", self.off_epoch, 0)
+        if not (self.mixup_alpha or self.cutmix_alpha or self.label_smoothing):
+            return None
+        if self.num_classes is None:
+            raise ConfigError("Mixing and label smoothing make soft targets. Pass num_classes.")
+        return replace(self, num_classes=checks.integer("num_classes", self.num_classes, 1))
 
     def is_on(self, epoch: int) -> bool:
         return bool(self.mixup_alpha or self.cutmix_alpha) and not 0 < self.off_epoch <= epoch
@@ -70,26 +84,6 @@ def _cutmix(images: NDArray[np.uint8], kept: float, rng: np.random.Generator) ->
     boxes = images[:, :, *slices]
     boxes[:] = boxes[::-1].copy()
     return 1 - boxes.size / images.size
-
-
-def make_mixing(
-    classes: Any, mixup: Any, cutmix: Any, prob: Any, switch: Any, off_epoch: Any, smoothing: Any
-) -> Mixing | None:
-    """None if the targets stay as they are."""
-    mixing = Mixing(
-        0 if classes is None else checks.integer("num_classes", classes, 1),
-        arguments.number("mixup_alpha", mixup),
-        arguments.number("cutmix_alpha", cutmix),
-        arguments.number("mixup_prob", prob, 0, 1),
-        arguments.number("switch_prob", switch, 0, 1),
-        checks.integer("mixup_off_epoch", off_epoch, 0),
-        arguments.number("label_smoothing", smoothing, 0, 1),
-    )
-    if not (mixup or cutmix or smoothing):
-        return None
-    if classes is None:
-        raise ConfigError("Mixing and label smoothing make soft targets. Pass num_classes.")
-    return mixing
 
 
 def check_target(target: object, num_classes: int) -> None:

@@ -7,12 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from evenfeed.errors import ConfigError
+from evenfeed.vision.folder import SUFFIXES
 
-# The usual column names come first, and then the file endings that a tar's samples have as keys.
-_IMAGE_KEYS = (
-    *("image", "img"),
-    *("avif", "bmp", "gif", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp"),
-)
+# The keys of a tar's samples are the endings of their files.
+_IMAGE_KEYS = ("image", "img", *(suffix[1:] for suffix in SUFFIXES))
 _TARGET_KEYS = ("label", "labels", "target", "cls")
 
 
@@ -27,13 +25,21 @@ def image_and_target(sample: Any, image_key: str | None, target_key: str | None)
             f"A sample must be a pair (image, target) or a dict, not this {type(sample).__name__}. "
             "Pass transform=lambda sample, context: (image, target) to make it one."
         )
-    # Hugging Face stores an image as a record, which has either its bytes or its path.
     if isinstance(image, Mapping) and image.keys() == {"bytes", "path"}:
-        image = image["path"] if image["bytes"] is None else image["bytes"]
+        image = _from_record(image)
     # A tar stores a class number as text.
     if isinstance(target, bytes) and target.strip().removeprefix(b"-").isdigit():
         target = int(target)
     return image, target
+
+
+def _from_record(record: Mapping[str, Any]) -> Any:
+    """Hugging Face stores an image as a record, which has either its bytes or its path."""
+    if record["bytes"] is not None:
+        return record["bytes"]
+    if "://" in record["path"] and "datasets" in sys.modules:
+        return sys.modules["datasets"].Image().decode_example(record)
+    return record["path"]
 
 
 def _find(sample: Mapping[Any, Any], argument: str, key: str | None, usual: tuple[str, ...]) -> Any:

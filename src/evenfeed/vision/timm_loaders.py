@@ -11,7 +11,8 @@ import torch
 from timm.data.transforms_factory import transforms_imagenet_train
 from torch.utils.data import DistributedSampler
 
-from evenfeed.errors import ConfigError
+from evenfeed.distributed.ranks import process_ranks
+from evenfeed.errors import ConfigError, warn
 from evenfeed.torch.arguments import is_iterable
 from evenfeed.vision import arguments
 from evenfeed.vision.loader import ImageLoader, image_loader
@@ -19,12 +20,28 @@ from evenfeed.vision.naflex.loader import NaFlexLoader, naflex_loader
 
 # These mean the same in timm and here. None stands for the default.
 _ALIKE = (
-    *("batch_size", "interpolation", "mean", "std", "scale", "ratio", "hflip", "vflip"),
-    *("re_prob", "re_mode", "re_count", "num_workers", "persistent_workers"),
+    "batch_size",
+    "interpolation",
+    "mean",
+    "std",
+    "scale",
+    "ratio",
+    "hflip",
+    "vflip",
+    "re_prob",
+    "re_mode",
+    "re_count",
+    "num_workers",
+    "persistent_workers",
 )
 _COLOUR = (
-    *("color_jitter", "color_jitter_prob", "grayscale_prob", "gaussian_blur_prob"),
-    *("auto_augment", "interpolation", "mean"),
+    "color_jitter",
+    "color_jitter_prob",
+    "grayscale_prob",
+    "gaussian_blur_prob",
+    "auto_augment",
+    "interpolation",
+    "mean",
 )
 _NO_AUGMENTATION = {"hflip": 0, "vflip": 0, "re_prob": 0, "augment": None}
 # For each of these, only the listed values have an equivalent here.
@@ -32,7 +49,7 @@ _LIMITED: dict[str, tuple[Any, ...]] = {
     "re_split": (False,),
     "num_aug_splits": (0,),
     "train_crop_mode": (None, "rrc"),
-    "crop_mode": (None, "center"),
+    "crop_mode": (None, "center", "squash"),
     "crop_border_pixels": (None, 0),
     "tf_preprocessing": (False,),
     "input_size_choices": (None,),
@@ -41,7 +58,7 @@ _LIMITED: dict[str, tuple[Any, ...]] = {
 
 def create_loader(*positional: Any, **named: Any) -> ImageLoader:
     """`image_loader` with timm's arguments. Any others are passed on to it."""
-    given, own = _bind(timm.data.create_loader, positional, named)
+    given, passed_on = _bind(timm.data.create_loader, positional, named)
     _refuse_others(given, _LIMITED)
     if not given.use_prefetcher:
         # The function would expect normalised images, and workers have only bytes.
@@ -52,14 +69,17 @@ def create_loader(*positional: Any, **named: Any) -> ImageLoader:
     options["channels"] = channels[0] if channels else len(given.mean)
     options["drop_last"] = given.is_training
     options["repeats"] = _as_count(given.num_aug_repeats)
-    if given.crop_pct:
-        options["crop_pct"] = given.crop_pct
+    options["crop_pct"] = given.crop_pct or timm.data.DEFAULT_CROP_PCT
+    options["crop_mode"] = given.crop_mode or "center"
     if given.fp16:
         options["img_dtype"] = torch.float16
     if given.is_training and given.no_aug:
-        options |= {"training": False, "crop_pct": 1.0}
+        _refuse_others(given, {"num_aug_repeats": (0,)})
+        # timm keeps the aspect ratio only if the size is a single number.
+        mode = "center" if isinstance(given.input_size, int) else "squash"
+        options |= {"training": False, "crop_pct": 1.0, "crop_mode": mode}
 
-    dataset = _undecoded(given.dataset)
+    dataset = _undecoded(given.dataset, options["channels"])
     if isinstance(dataset, timm.data.IterableImageDataset):
         dataset.set_loader_cfg(num_workers=given.num_workers)
     # As in timm, an iterable dataset shuffles and splits itself.
@@ -67,7 +87,7 @@ def create_loader(*positional: Any, **named: Any) -> ImageLoader:
         options["sampler"] = DistributedSampler(dataset, shuffle=given.is_training)
     elif not is_iterable(dataset):
         options["shuffle"] = given.is_training
-    loader = image_loader(dataset, **options | own)
+    loader = image_loader(dataset, **options | passed_on)
     if given.collate_fn is not None:
         loader.collate_fn = given.collate_fn
     return loader
@@ -75,7 +95,7 @@ def create_loader(*positional: Any, **named: Any) -> ImageLoader:
 
 def create_naflex_loader(*positional: Any, **named: Any) -> NaFlexLoader:
     """`naflex_loader` with timm's arguments. Any others are passed on to it."""
-    given, own = _bind(timm.data.create_naflex_loader, positional, named)
+    given, passed_on = _bind(timm.data.create_naflex_loader, positional, named)
     _refuse_others(given, {"num_aug_repeats": (0,)})
     if is_iterable(given.dataset):
         raise ConfigError("NaFlex needs a dataset that is read by id, such as a folder or a Tar.")
@@ -90,14 +110,19 @@ def create_naflex_loader(*positional: Any, **named: Any) -> NaFlexLoader:
     if given.no_aug:
         options |= {"scale": (1, 1), "ratio": (1, 1)}
 
-    dataset = _undecoded(given.dataset)
+    if given.is_training and not given.distributed and process_ranks().world_size > 1:
+        warn(
+            "With distributed=False, every rank trains on all images, also after "
+            "accelerator.prepare. To split them, pass distributed=True, rank and world_size."
+        )
+    dataset = _undecoded(given.dataset, given.channels)
     if given.is_training:
         # Through a sampler, the seed decides only the order, and the run's own seeds augmentation.
         count, rank = (given.world_size, given.rank) if given.distributed else (1, 0)
         options["sampler"] = DistributedSampler(dataset, count, rank, seed=given.seed)
     else:
         options["distributed"] = bool(given.distributed)
-    loader = naflex_loader(dataset, **options | own)
+    loader = naflex_loader(dataset, **options | passed_on)
     if given.epoch:
         loader.set_epoch(given.epoch)
     return loader
@@ -108,10 +133,10 @@ def _bind(
 ) -> tuple[SimpleNamespace, dict[str, Any]]:
     """timm's arguments with its defaults, and those that it does not know."""
     signature = inspect.signature(function)
-    own = {name: value for name, value in named.items() if name not in signature.parameters}
-    bound = signature.bind(*positional, **{n: v for n, v in named.items() if n not in own})
+    others = {name: value for name, value in named.items() if name not in signature.parameters}
+    bound = signature.bind(*positional, **{n: v for n, v in named.items() if n not in others})
     bound.apply_defaults()
-    return SimpleNamespace(**bound.arguments), own
+    return SimpleNamespace(**bound.arguments), others
 
 
 def _refuse_others(given: SimpleNamespace, allowed: dict[str, tuple[Any, ...]]) -> None:
@@ -128,6 +153,8 @@ def _shared_options(given: SimpleNamespace, size: tuple[int, int]) -> dict[str, 
     options["training"] = given.is_training
     # timm's datasets pass over an image that they cannot read, too.
     options["on_error"] = "skip"
+    # They also accept a JPEG with data missing, so a whole decode would gain nothing.
+    options["partial_decode"] = True
     if given.use_prefetcher:
         options |= {"device": given.device, "img_dtype": given.img_dtype or torch.float32}
     if not given.is_training or given.no_aug:
@@ -137,13 +164,14 @@ def _shared_options(given: SimpleNamespace, size: tuple[int, int]) -> dict[str, 
     return options | {"augment": colour if colour.transforms else None}
 
 
-def _undecoded(dataset: Any) -> Any:
+def _undecoded(dataset: Any, channels: int) -> Any:
     """A copy of one of timm's datasets that gives an image's bytes, which are quicker to crop."""
     if getattr(dataset, "transform", None) is not None:
         # timm replaces the dataset's transform with its own.
         dataset = copy.copy(dataset)
         dataset.transform = None
-    if type(dataset) is timm.data.ImageDataset:
+    mode = "RGB" if channels == 3 else "L"
+    if type(dataset) is timm.data.ImageDataset and dataset.input_img_mode == mode:
         dataset = copy.copy(dataset)
         dataset.load_bytes = True
     return dataset

@@ -20,7 +20,7 @@ from evenfeed.torch.mesh import data_parallel_ranks
 from evenfeed.vision import arguments
 from evenfeed.vision.cropping import Augment, Cropper, Interpolation
 from evenfeed.vision.erasing import Erasing, Mode
-from evenfeed.vision.mixing import make_mixing
+from evenfeed.vision.mixing import Mixing
 from evenfeed.vision.naflex.budget import Budget, PatchSize
 from evenfeed.vision.naflex.fitting import Fit
 from evenfeed.vision.naflex.mixing import choose_mixup
@@ -105,6 +105,7 @@ def naflex_loader(
     re_count: int = 1,
     image_key: str | None = None,
     target_key: str | None = None,
+    partial_decode: bool | None = None,
     **loader_options: Any,
 ) -> NaFlexLoader:
     """Normalised `(inputs, targets)` for timm's `NaFlexVit`. `image_loader` explains the rest.
@@ -112,7 +113,8 @@ def naflex_loader(
     Args:
         seq_lens: Each step takes one, and its images are resized to at most that many patches.
         global_max_tokens: The most that rows times length may be in an update, over all ranks.
-        batch_size: In its place, as in timm: the rows of one rank's batch at the longest length.
+        batch_size: In its place, as in timm: one rank's batch has up to this many rows times the
+            longest length of tokens.
         patch_size: A square's side, or `(height, width)`.
         training: False gives whole images, in order, at the longest length and `patch_size`.
         patch_size_choices: In training, each step takes one of these in place of `patch_size`.
@@ -139,11 +141,17 @@ def naflex_loader(
         augment=augment,
         image_key=image_key,
         target_key=target_key,
+        partial_decode=arguments.decodes_partly(partial_decode, loader_options),
     )
-    mixing = make_mixing(
-        *(num_classes, mixup_alpha, cutmix_alpha, mixup_prob, switch_prob),
-        *(mixup_off_epoch, label_smoothing),
-    )
+    mixing = Mixing(
+        num_classes=num_classes,
+        mixup_alpha=mixup_alpha,
+        cutmix_alpha=cutmix_alpha,
+        prob=mixup_prob,
+        switch_prob=switch_prob,
+        off_epoch=mixup_off_epoch,
+        label_smoothing=label_smoothing,
+    ).checked()
     mixup = choose_mixup(mixing, mixup_fn)
     erasing = Erasing(re_prob, re_mode, re_count, shares_area=False)
     if not checks.flag("training", training):
