@@ -1,4 +1,4 @@
-"""Images a second from JPEG bytes to normalised crops of 224 pixels, beside torchvision and DALI."""
+"""Images a second from JPEG bytes to normalised 224-pixel crops, beside torchvision and DALI."""
 
 import io
 import os

@@ -3,9 +3,6 @@
 Unlike the rest of this package, this module needs lerobot and PyTorch.
 """
 
-# lerobot needs a newer Python than the one that checks the types.
-# mypy: disable-error-code="import-not-found"
-
 import math
 from collections import defaultdict
 from pathlib import Path
