@@ -7,6 +7,7 @@ import tracemalloc
 from collections import Counter
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -278,6 +279,19 @@ def test_weights_are_never_lost_without_a_word():
 
 
 # Memory
+
+
+def test_many_folders_share_one_temporary_file():
+    before = psutil.Process().num_fds()
+    loader = Loader(episodes([V3] * 20, columns=[]), 480)
+    assert loader.peek()["index"].tolist() == list(range(24)) * 20
+    assert psutil.Process().num_fds() <= before + 2
+
+
+def test_a_program_may_set_the_attributes_that_lerobot_reads():
+    dataset = episodes(V3)
+    dataset.episodes = dataset.root = dataset.repo_id = "mine"
+    assert dataset.episodes == "mine"
 
 
 def test_embedded_images_are_not_held(tmp_path):

@@ -7,6 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from torchvision import transforms
+from torchvision.transforms import v2
 
 from evenfeed import ConfigError, EvenfeedWarning, Loader, Mix, Ranges, SampleError
 from evenfeed.lerobot import episodes
@@ -132,8 +134,9 @@ def test_image_transforms_get_whole_windows_of_colour_cameras_only(kind, given):
 
 
 def test_a_torch_module_gets_tensors_from_any_loader():
-    batch = everything(episodes(SENSORS, image_transforms=torch.nn.AvgPool2d(2)))
-    assert batch[RGB].shape == (12, 3, 32, 32)
+    for transform in (torch.nn.AvgPool2d(2), transforms.Compose([v2.Resize(32)])):
+        batch = everything(episodes(SENSORS, image_transforms=transform))
+        assert batch[RGB].shape == (12, 3, 32, 32)
 
 
 def test_image_transforms_draw_by_sample_on_any_ranks_and_workers():

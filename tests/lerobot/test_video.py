@@ -86,6 +86,24 @@ def test_files_share_a_decoder_only_if_it_gives_each_its_own_frames(tmp_path, de
             assert np.array_equal(read(decoders, tmp_path / f"{n}.mp4", [frame])[0], frames[frame])
 
 
+def test_parameter_sets_in_one_files_packets_do_not_reach_another(tmp_path, decoders):
+    """Joining recordings gives a file with the first one's header, and the others' in packets."""
+    expected = write(tmp_path / "a.mp4", options={"crf": "30"})
+    write(tmp_path / "b.mp4", options={"crf": "18", "x264-params": "repeat-headers=1"})
+    with (
+        av.open(tmp_path / "a.mp4") as a,
+        av.open(tmp_path / "b.mp4") as b,
+        av.open(tmp_path / "joined.mp4", "w") as joined,
+    ):
+        stream = joined.add_stream_from_template(a.streams.video[0])
+        for packet in b.demux():
+            if packet.size:
+                packet.stream = stream
+                joined.mux(packet)
+    read(decoders, tmp_path / "joined.mp4", [3])
+    assert np.array_equal(read(decoders, tmp_path / "a.mp4", [3])[0], expected[3])
+
+
 def test_an_index_is_made_once_for_each_version_of_a_file(tmp_path, decoders):
     path = tmp_path / "video.mp4"
     write(path)

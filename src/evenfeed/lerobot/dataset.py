@@ -18,6 +18,7 @@ from evenfeed.lerobot.folder import Folder, Stats
 from evenfeed.lerobot.frames import Frames, JoinedFrames, TransformedFrames
 from evenfeed.lerobot.metadata import Metadata
 from evenfeed.lerobot.packets import require_pyav
+from evenfeed.lerobot.scratch import ScratchFile
 from evenfeed.lerobot.selection import (
     Selection,
     check_window,
@@ -65,10 +66,13 @@ class Episodes(Partitioned):
         self._selection = selection
         self._weights = weights
         self.meta = meta
+        self.image_transforms = selection.image_transforms
         self.features = meta.features
         self.episode_indices: list[int] = meta.episode_indices[rows].tolist()
         self.num_episodes = len(rows)
         self.num_frames = int(lengths.sum())
+
+    # A program may assign to these, as it can on a LeRobotDataset.
 
     @cached_property
     def fps(self) -> float:
@@ -79,28 +83,24 @@ class Episodes(Partitioned):
         """Each feature's statistics over the whole dataset, whichever episodes are open."""
         return self.meta.stats
 
-    @property
+    @cached_property
     def root(self) -> Path:
         return self.meta.root
 
-    @property
+    @cached_property
     def repo_id(self) -> str:
         return self.meta.repo_id
 
-    @property
+    @cached_property
     def revision(self) -> str | None:
         return self.meta.revision
 
-    @property
-    def image_transforms(self) -> Callable[[Any], Any] | None:
-        return self._selection.image_transforms
-
-    @property
+    @cached_property
     def episodes(self) -> list[int] | None:
         """The chosen rows of `meta.episodes`, or None if all are chosen."""
         return None if self.num_episodes == self.meta.total_episodes else self._rows.tolist()
 
-    @property
+    @cached_property
     def absolute_to_relative_idx(self) -> Mapping[int, int] | None:
         """The place of a frame among those of the chosen episodes, or None if all are chosen."""
         return None if self.episodes is None else _FramePlaces(self.meta.lengths, self._rows)
@@ -245,10 +245,11 @@ def _open(
 ) -> BatchDataset:
     index_cache, _ = caches_in(selection.cache_dir, 0)
     decoders = Decoders(index_cache)
+    file = ScratchFile(selection.cache_dir)
     rows = rows[groups]
     numbers = segment_of(meta.first_rows, rows)
     parts = {}
     for number in np.unique(numbers).tolist():
         own_rows = rows[numbers == number] - meta.first_rows[number]
-        parts[number] = Frames(meta.folders[number], own_rows, selection, decoders)
+        parts[number] = Frames(meta.folders[number], own_rows, selection, decoders, file)
     return JoinedFrames(parts) if is_joined or not parts else parts[0]

@@ -14,6 +14,7 @@ from evenfeed.fetch.collate import Unstacked
 from evenfeed.fetch.reader import BatchDataset
 from evenfeed.lerobot.folder import Folder, require_file
 from evenfeed.lerobot.pictures import Camera, Stack, decode_image
+from evenfeed.lerobot.scratch import ScratchFile
 from evenfeed.lerobot.selection import CAMERA_DTYPES, Selection
 from evenfeed.lerobot.tables import load_columns
 from evenfeed.lerobot.video import Decoders
@@ -22,7 +23,10 @@ from evenfeed.lerobot.video import Decoders
 class Frames(BatchDataset):
     """One folder's open episodes, end to end. Pictures are decoded when they are read."""
 
-    def __init__(self, folder: Folder, rows: Ids, selection: Selection, decoders: Decoders) -> None:
+    def __init__(
+        self, folder: Folder, rows: Ids, selection: Selection, decoders: Decoders, file: ScratchFile
+    ) -> None:
+        """`rows` are the places of the open episodes in the folder's table of episodes."""
         self._selection = selection
         self._root = folder.root
         self._texts = {"task": folder.tasks}
@@ -47,9 +51,9 @@ class Frames(BatchDataset):
             require_file(path)  # A missing video should fail now, not hours into training.
         self._decoders = decoders
         table_keys = [key for key in selection.keys if key not in videos]
-        self._columns = load_columns(folder, rows, table_keys, selection.cache_dir)
+        self._columns = load_columns(folder, rows, table_keys, file)
         for name, texts in self._texts.items():
-            used = np.unique(self._columns.arrays[f"{name}_index"]).tolist()
+            used = np.unique(self._columns.numbers(f"{name}_index")).tolist()
             if unknown := set(used) - set(texts):
                 raise ConfigError(
                     f"Frames have {name}_index {min(unknown)}, which {folder.root}/meta/{name}s.* "
@@ -81,7 +85,7 @@ class Frames(BatchDataset):
                 positions = first[:, None] + clamped
             batch[key] = self._read(key, positions, episodes, allocate)
         for name, texts in self._texts.items():
-            numbers = self._columns.arrays[f"{name}_index"][first + frames].tolist()
+            numbers = self._columns.numbers(f"{name}_index")[first + frames].tolist()
             batch[name] = [texts[number] for number in numbers]
         return batch
 
@@ -95,22 +99,22 @@ class Frames(BatchDataset):
             return list(self._columns.objects(key, positions))
         if kind == "language":
             return [Unstacked(rows or ()) for rows in self._columns.objects(key, positions)]
-        column = self._columns.arrays[key]
+        column = self._columns.numbers(key)
         out = allocate((*positions.shape, *column.shape[1:]), column.dtype)
         return column.take(positions, axis=0, out=out, mode="clip")
 
     def _read_video(self, key: str, positions: Ids, episodes: Ids, allocate: Allocate) -> Array:
-        rows, window = positions.shape
+        count, window = positions.shape
         videos = [self._videos[key][episode] for episode in episodes.tolist()]
         starts = np.array([video.start for video in videos])
-        times = starts[:, None] + self._columns.arrays["timestamp"][positions]
+        times = starts[:, None] + self._columns.numbers("timestamp")[positions]
         places_by_file: dict[Path, list[int]] = defaultdict(list)
         for row, video in enumerate(videos):
             places_by_file[video.path] += range(row * window, (row + 1) * window)
 
         camera = self._cameras[key]
         # LeRobot leaves out the time axis if a video's window has only one frame.
-        stack = Stack(camera, (rows,) if window == 1 else (rows, window), allocate)
+        stack = Stack(camera, (count,) if window == 1 else (count, window), allocate)
         tolerance = self._selection.tolerance
         for path, places in places_by_file.items():
             asked = times.ravel()[places]
@@ -194,7 +198,8 @@ class TransformedFrames:
         self._adopt = adopt
         torch = sys.modules.get("torch")
         # torchvision's transforms would pass an array on unchanged, without an error.
-        if torch is not None and isinstance(transform, torch.nn.Module):
+        is_torchvisions = type(transform).__module__.startswith("torchvision.")
+        if torch is not None and (is_torchvisions or isinstance(transform, torch.nn.Module)):
             self._adopt = torch.from_numpy
 
     def __len__(self) -> int:

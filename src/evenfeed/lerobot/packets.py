@@ -17,10 +17,20 @@ from evenfeed.sources.files.cache import name_of, read_table, write_table
 
 # Some containers give the position of a header, which is shorter than this, before the packet.
 _LONGEST_HEADER = 64
-# Files that agree in these can share a decoder.
+# These decode AV1 and VP9, whose keyframes have all that is needed. A decoder of H.264 or HEVC keeps
+# the parameter sets that came in one file's packets, and would use them for the next file.
+_SELF_CONTAINED_CODECS = ("libdav1d", "vp9")
+# Files of those codecs share a decoder if they agree in these.
 _SETTINGS = (
-    *("name", "extradata", "width", "height", "pix_fmt"),
-    *("color_range", "colorspace", "color_primaries", "color_trc"),
+    "name",
+    "extradata",
+    "width",
+    "height",
+    "pix_fmt",
+    "color_range",
+    "colorspace",
+    "color_primaries",
+    "color_trc",
 )
 
 
@@ -39,15 +49,14 @@ class PacketIndex:
 
     def __init__(self, entry: memoryview) -> None:
         facts, table = read_table(entry)
-        self.settings: str = facts["settings"]
+        # Files that have the same settings can share a decoder. None means that this one cannot.
+        self.settings: str | None = facts["settings"]
         self._tick = Fraction(facts["tick"])
-        # These two are by packet.
-        self.starts: Ids = table[0]
-        self.sizes: Ids = table[1]
-        # These three are by frame. Decoding a frame begins at the packet of its keyframe.
-        self._ticks: Ids = table[2, : facts["frames"]]
-        self.packets: Ids = table[3, : facts["frames"]]
-        self.keyframes: Ids = table[4, : facts["frames"]]
+        by_packet = table[:2]
+        by_frame = table[2:, : facts["frames"]]
+        self.starts, self.sizes = by_packet
+        # Decoding a frame begins at the packet of its keyframe.
+        self._ticks, self.packets, self.keyframes = by_frame
 
     def frames_at(self, times: Array, tolerance: float) -> Ids:
         """The nearest frame to each time, or the earlier one of two that are as near."""
@@ -67,12 +76,15 @@ class PacketIndex:
         return frames
 
     def _times_of(self, frames: Ids) -> Array:
-        return self._ticks[frames] * self._tick.numerator / self._tick.denominator
+        times: Array = self._ticks[frames] * self._tick.numerator / self._tick.denominator
+        return times
 
 
 def entry_name(path: Path, status: os.stat_result) -> str:
     # Copying tools restore the time of modification, but cannot set the time of change.
-    return name_of("packets", str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return name_of(
+        "packet index", str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    )
 
 
 def write_index(path: Path, sink: Any) -> None:
@@ -82,7 +94,9 @@ def write_index(path: Path, sink: Any) -> None:
         stream = container.streams.video[0]
         if stream.codec_context is None:
             raise ValueError("PyAV has no decoder for its codec")
-        settings = name_of(*(getattr(stream.codec_context, name) for name in _SETTINGS))
+        settings = None
+        if stream.codec_context.name in _SELF_CONTAINED_CODECS:
+            settings = name_of(*(getattr(stream.codec_context, name) for name in _SETTINGS))
         tick = str(stream.time_base)
         for packet in container.demux(stream):
             # An empty packet ends the stream, and a corrupt one is where the file is cut short.

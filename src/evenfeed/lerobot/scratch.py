@@ -8,7 +8,6 @@ import pickle
 import tempfile
 import weakref
 from collections.abc import Iterator
-from functools import cached_property
 from multiprocessing.reduction import DupFd
 from typing import Any, NamedTuple
 
@@ -26,78 +25,51 @@ class _Place(NamedTuple):
     dtype: np.dtype[Any]
 
 
-class ScratchColumns:
-    """Columns of numbers or of objects. Add them all, then write their rows, then read.
+class ScratchFile:
+    """A file without a name, which the system frees however the processes end."""
 
-    The file has no name, so the system frees it however the processes end. A column of objects is
-    an array that says where in the file each object's pickle lies.
-    """
-
-    def __init__(self, rows: int, folder: str | None) -> None:
-        self._rows = rows
+    def __init__(self, folder: str | None) -> None:
         self._folder = folder or tempfile.gettempdir()
-        self._places: dict[str, _Place] = {}
-        self._arrays_end = 0
         self._end = 0
+        self._mapping: mmap.mmap | None = None
         with self._writing():
             os.makedirs(self._folder, exist_ok=True)
             with tempfile.TemporaryFile(dir=self._folder, prefix="evenfeed-") as file:
                 self._own(os.dup(file.fileno()))
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**vars(self), "_descriptor": DupFd(self._descriptor)}
-        state.pop("arrays", None)
-        return state
+        return {**vars(self), "_descriptor": DupFd(self._descriptor), "_mapping": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._own(state["_descriptor"].detach())
 
-    def add_numbers(self, key: str, shape: tuple[int, ...], dtype: Any) -> None:
-        place = _Place(self._end + -self._end % _ALIGNMENT, (self._rows, *shape), np.dtype(dtype))
-        self._places[key] = place
-        self._end = self._arrays_end = place.start + math.prod(place.shape) * place.dtype.itemsize
+    def reserve(self, size: int) -> int:
+        """The start of that many bytes at the end of the file."""
+        start = self._end + -self._end % _ALIGNMENT
+        self._end = start + size
+        return start
 
-    def add_objects(self, key: str) -> None:
-        self.add_numbers(key, (2,), np.int64)
-
-    def write_numbers(self, key: str, row: int, values: Array) -> None:
-        place = self._places[key]
-        row_bytes = math.prod(place.shape[1:]) * place.dtype.itemsize
-        self._write(place.start + row * row_bytes, values.astype(place.dtype).tobytes())
-
-    def write_objects(self, key: str, row: int, values: list[Any], repeats: int = 1) -> None:
-        """Each value is stored once, and fills `repeats` rows."""
-        pickles = [pickle.dumps(value, pickle.HIGHEST_PROTOCOL) for value in values]
-        sizes = np.array([len(each) for each in pickles])
-        spans = np.stack([self._end + starts_of(sizes), sizes], axis=1)
-        self._write(self._end, b"".join(pickles))
-        self._end += int(sizes.sum())
-        self.write_numbers(key, row, spans.repeat(repeats, axis=0))
-
-    @cached_property
-    def arrays(self) -> dict[str, Array]:
-        """The columns of numbers, read-only."""
-        memory = mmap.mmap(self._descriptor, self._arrays_end, access=mmap.ACCESS_READ)
-        return {
-            key: np.ndarray(place.shape, place.dtype, memory, place.start)
-            for key, place in self._places.items()
-        }
-
-    def objects(self, key: str, rows: Ids) -> Iterator[Any]:
-        """Unlike a mapping, a read leaves no page of a large image in this process."""
-        for start, size in self.arrays[key][rows].tolist():
-            yield pickle.loads(os.pread(self._descriptor, size, start))
-
-    def _own(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor)
-
-    def _write(self, start: int, data: bytes) -> None:
+    def write(self, start: int, data: bytes) -> None:
         written = 0
         with self._writing():
             while written < len(data):
                 written += os.pwrite(self._descriptor, memoryview(data)[written:], start + written)
+
+    def read(self, start: int, size: int) -> bytes:
+        """Unlike a mapping, a read leaves no page of a large image in this process."""
+        return os.pread(self._descriptor, size, start)
+
+    def view(self, place: _Place) -> Array:
+        """A read-only array. All share one mapping, because each mapping takes a descriptor."""
+        if self._mapping is None or len(self._mapping) < self._end:
+            os.ftruncate(self._descriptor, self._end)
+            self._mapping = mmap.mmap(self._descriptor, self._end, access=mmap.ACCESS_READ)
+        return np.ndarray(place.shape, place.dtype, self._mapping, place.start)
+
+    def _own(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -108,3 +80,43 @@ class ScratchColumns:
                 f"This rank's columns and embedded images cannot be written to {self._folder}: "
                 f"{error}. Free some space there, or pass another cache_dir."
             ) from error
+
+
+class ScratchColumns:
+    """Columns of numbers or of objects. Add them all, then write their rows, then read.
+
+    A column of objects is an array that says where in the file each object's pickle lies.
+    """
+
+    def __init__(self, file: ScratchFile, rows: int) -> None:
+        self._file = file
+        self._rows = rows
+        self._places: dict[str, _Place] = {}
+
+    def add_numbers(self, key: str, shape: tuple[int, ...], dtype: Any) -> None:
+        start = self._file.reserve(self._rows * math.prod(shape) * np.dtype(dtype).itemsize)
+        self._places[key] = _Place(start, (self._rows, *shape), np.dtype(dtype))
+
+    def add_objects(self, key: str) -> None:
+        self.add_numbers(key, (2,), np.int64)
+
+    def write_numbers(self, key: str, row: int, values: Array) -> None:
+        place = self._places[key]
+        row_bytes = math.prod(place.shape[1:]) * place.dtype.itemsize
+        self._file.write(place.start + row * row_bytes, values.astype(place.dtype).tobytes())
+
+    def write_objects(self, key: str, row: int, values: list[Any], repeats: int = 1) -> None:
+        """Each value is stored once, and fills `repeats` rows."""
+        pickles = [pickle.dumps(value, pickle.HIGHEST_PROTOCOL) for value in values]
+        sizes = np.array([len(each) for each in pickles])
+        start = self._file.reserve(int(sizes.sum()))
+        self._file.write(start, b"".join(pickles))
+        spans = np.stack([start + starts_of(sizes), sizes], axis=1)
+        self.write_numbers(key, row, spans.repeat(repeats, axis=0))
+
+    def numbers(self, key: str) -> Array:
+        return self._file.view(self._places[key])
+
+    def objects(self, key: str, rows: Ids) -> Iterator[Any]:
+        for start, size in self.numbers(key)[rows].tolist():
+            yield pickle.loads(self._file.read(start, size))

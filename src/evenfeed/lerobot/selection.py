@@ -169,8 +169,10 @@ def for_each_root(name: str, value: Any, roots: list[Any]) -> list[Any]:
         if unknown := by_root.keys() - set(map(str, roots)):
             raise ConfigError(f"{name} names {min(unknown)!r}, which is not one of the roots.")
         return [by_root.get(str(root)) for root in roots]
+    value = value.tolist() if hasattr(value, "tolist") else value
     entries = list(value) if isinstance(value, Iterable) else []
-    if len(entries) != len(roots):
+    has_bare_index = name == "episodes" and any(isinstance(each, int) for each in entries)
+    if len(entries) != len(roots) or has_bare_index:
         raise ConfigError(
             f"With {len(roots)} roots, {name} must be a list with an entry for each, or a dict by "
             f"root, not {value!r:.100}."
@@ -178,11 +180,11 @@ def for_each_root(name: str, value: Any, roots: list[Any]) -> list[Any]:
     return entries
 
 
-def episode_rows(folder: Folder, episodes: Any) -> Ids:
+def episode_rows(folder: Folder, episodes: Any, name: str = "episodes") -> Ids:
     """The rows of these episodes, in the caller's order."""
     if episodes is None:
         return np.arange(len(folder.lengths))
-    asked = checks.counts("episodes", episodes)
+    asked = checks.counts(name, episodes)
     unknown = np.setdiff1d(asked, folder.episode_indices)
     if unknown.size:
         raise ConfigError(
@@ -197,7 +199,7 @@ def weights_by_row(folder: Folder, rows: Ids, weights: Any) -> Array:
     if weights is None:
         return by_row
     if isinstance(weights, Mapping):
-        rows = episode_rows(folder, list(weights))
+        rows = episode_rows(folder, list(weights), "the keys of episode_weights")
         weights = list(weights.values())
     elif not isinstance(weights, Iterable):
         weights = [weights] * len(rows)

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from evenfeed.arrays import Array, Ids, starts_of
 from evenfeed.errors import ConfigError
 from evenfeed.lerobot.folder import INDEX_FEATURES, Folder, reading
-from evenfeed.lerobot.scratch import ScratchColumns
+from evenfeed.lerobot.scratch import ScratchColumns, ScratchFile
 
 _ROWS_PER_READ = 4096
 _ROWS_PER_READ_WITH_IMAGES = 16
@@ -28,12 +28,10 @@ NUMBER_DTYPES = {
 }
 
 
-def load_columns(
-    folder: Folder, rows: Ids, keys: list[str], scratch_folder: str | None
-) -> ScratchColumns:
+def load_columns(folder: Folder, rows: Ids, keys: list[str], file: ScratchFile) -> ScratchColumns:
     """Load the episodes at `rows`, end to end."""
     lengths = folder.lengths[rows]
-    columns = ScratchColumns(int(lengths.sum()), scratch_folder)
+    columns = ScratchColumns(file, int(lengths.sum()))
     shapes = {}
     for key in keys:
         feature = folder.features[key]

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from evenfeed.sources.files.cache import Cache
 
 T = TypeVar("T")
 
-# Each worker keeps at most this many. Files that were encoded alike need only one decoder.
+# Each worker keeps at most this many. AV1 files that were encoded alike need only one decoder.
 _OPEN_DECODERS = 16
 _MAPPED_INDEXES = 1024
 # With intra refresh, a picture is whole only some frames after a keyframe.
@@ -66,6 +66,14 @@ class _Decoder:
         return np.ndarray((plane.height, plane.width), "<u2", plane, 0, (plane.line_size, 2))
 
 
+class _Recent(NamedTuple):
+    """What one thread of one process has used last."""
+
+    pid: int
+    indexes: OrderedDict[str, PacketIndex]
+    decoders: OrderedDict[str, _Decoder]
+
+
 class Decoders:
     """Reads frames of any file. Each thread of each process has decoders of its own."""
 
@@ -84,9 +92,10 @@ class Decoders:
             with path.open("rb", buffering=0) as file:
                 name = entry_name(path, os.fstat(file.fileno()))
                 load = partial(self._load_index, path, name)
-                index = self._recall("indexes", name, load, _MAPPED_INDEXES)
-                open_decoder = partial(_Decoder, path)
-                decoder = self._recall("decoders", index.settings, open_decoder, _OPEN_DECODERS)
+                recent = self._recent()
+                index = _recall(recent.indexes, name, load, _MAPPED_INDEXES)
+                key = index.settings or name
+                decoder = _recall(recent.decoders, key, partial(_Decoder, path), _OPEN_DECODERS)
                 frames = index.frames_at(times, tolerance)
                 for places, frame in _decode_frames(decoder, file.fileno(), index, frames):
                     yield places, decoder.pixels(frame, pixel_format)
@@ -96,17 +105,22 @@ class Decoders:
     def _load_index(self, path: Path, name: str) -> PacketIndex:
         return PacketIndex(self._cache.get(name, partial(write_index, path)))
 
-    def _recall(self, kind: str, key: str, make: Callable[[], T], most: int) -> T:
-        """An LRU cache for each kind of object."""
-        # The process id is in the name, because a forked worker must not use its parent's decoders.
-        caches: dict[str, OrderedDict[str, T]] = vars(self._local)
-        cache = caches.setdefault(f"{kind} of {os.getpid()}", OrderedDict())
-        if key not in cache:
-            cache[key] = make()
-            if len(cache) > most:
-                cache.popitem(last=False)
-        cache.move_to_end(key)
-        return cache[key]
+    def _recent(self) -> _Recent:
+        # A forked worker must not use its parent's decoders.
+        if not hasattr(self._local, "recent") or self._local.recent.pid != os.getpid():
+            self._local.recent = _Recent(os.getpid(), OrderedDict(), OrderedDict())
+        recent: _Recent = self._local.recent
+        return recent
+
+
+def _recall(cache: OrderedDict[str, T], key: str, make: Callable[[], T], most: int) -> T:
+    """Look in an LRU cache of at most `most` entries, and make what it lacks."""
+    if key not in cache:
+        cache[key] = make()
+        if len(cache) > most:
+            cache.popitem(last=False)
+    cache.move_to_end(key)
+    return cache[key]
 
 
 def _decode_frames(
