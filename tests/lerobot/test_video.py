@@ -89,18 +89,13 @@ def test_files_share_a_decoder_only_if_it_gives_each_its_own_frames(tmp_path, de
 def test_parameter_sets_in_one_files_packets_do_not_reach_another(tmp_path, decoders):
     """Joining recordings gives a file with the first one's header, and the others' in packets."""
     expected = write(tmp_path / "a.mp4", options={"crf": "30"})
-    write(tmp_path / "b.mp4", options={"crf": "18", "x264-params": "repeat-headers=1"})
-    with (
-        av.open(tmp_path / "a.mp4") as a,
-        av.open(tmp_path / "b.mp4") as b,
-        av.open(tmp_path / "joined.mp4", "w") as joined,
-    ):
-        stream = joined.add_stream_from_template(a.streams.video[0])
-        for packet in b.demux():
-            if packet.size:
-                packet.stream = stream
-                joined.mux(packet)
-    read(decoders, tmp_path / "joined.mp4", [3])
+    joined = tmp_path / "b.mp4"
+    write(joined, options={"crf": "33", "x264-params": "repeat-headers=1"})
+    with av.open(tmp_path / "a.mp4") as a, av.open(joined) as b:
+        first, own = (file.streams.video[0].codec_context.extradata for file in (a, b))
+    assert len(first) == len(own)
+    joined.write_bytes(joined.read_bytes().replace(own, first))
+    read(decoders, joined, [3])
     assert np.array_equal(read(decoders, tmp_path / "a.mp4", [3])[0], expected[3])
 
 

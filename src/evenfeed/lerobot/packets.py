@@ -17,8 +17,8 @@ from evenfeed.sources.files.cache import name_of, read_table, write_table
 
 # Some containers give the position of a header, which is shorter than this, before the packet.
 _LONGEST_HEADER = 64
-# These decode AV1 and VP9, whose keyframes have all that is needed. A decoder of H.264 or HEVC keeps
-# the parameter sets that came in one file's packets, and would use them for the next file.
+# These decode AV1 and VP9, whose keyframes have all that is needed. A decoder of H.264 or HEVC
+# keeps the parameter sets that came in one file's packets, and would use them for the next file.
 _SELF_CONTAINED_CODECS = ("libdav1d", "vp9")
 # Files of those codecs share a decoder if they agree in these.
 _SETTINGS = (
