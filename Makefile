@@ -40,7 +40,7 @@ lint: .venv/has-dev
 test-gpu: export PYTHONPATH = src
 test-gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch sees no GPU.')"
-	JAX_PLATFORMS=cuda $(PYTHON) -m unittest --verbose tests.gpu.test_torch tests.gpu.test_jax
+	JAX_PLATFORMS=cuda $(PYTHON) -m unittest --verbose $(wildcard tests/gpu/test_*.py)
 	$(PYTHON) -m benchmarks.gpu
 
 # Each environment lacks some libraries, and skips the tests that need those.

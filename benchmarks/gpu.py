@@ -1,12 +1,14 @@
 """602 kB samples all the way to a CUDA device.
 
-`make test-gpu` installs nothing, so this imports only what evenfeed and PyTorch need.
+`make test-gpu` installs nothing, so ImageNet's crops are measured only if their packages are there.
 PyTorch's loader takes up to 2 GB of /dev/shm, which is more than Docker gives by default.
 """
 
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
+from importlib import import_module
+from importlib.util import find_spec
 from statistics import median
 from typing import Any
 
@@ -22,6 +24,7 @@ WORKER_COUNTS = (2, 4, 8, 14)
 ROUNDS = 3
 WARM_UP_SECONDS = 1
 SECONDS = 2
+_FOR_IMAGES = ("cv2", "numba", "psutil", "simplejpeg", "skimage", "sklearn", "torchvision")
 OURS = "evenfeed, `device`"
 
 
@@ -93,6 +96,8 @@ def main() -> None:
     cores = len(os.sched_getaffinity(0))
     for workers in [count for count in WORKER_COUNTS if count <= cores][-3:] or [1]:
         race("cuda", workers)
+    if all(map(find_spec, _FOR_IMAGES)):
+        import_module("benchmarks.imagenet").to_the_gpu()
 
 
 if __name__ == "__main__":
