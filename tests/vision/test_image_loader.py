@@ -295,7 +295,8 @@ def test_copies_share_a_step_and_the_epoch_keeps_its_length(size, store, tmp_pat
     assert len({id for _, id in copies}) == len(copies)
     first_step = sorted(count for (update, _), count in copies.items() if update == 0)
     assert first_step == {12: [3] * 4, 16: [2, 2, 3, 3, 3, 3]}[size]
-    assert {id for _, step in loader.steps(30) for id in step.ids.tolist()} == set(range(61))
+    later = [loader.ids_at(update) for update in range(30 * len(loader))]
+    assert set(np.concatenate(later).tolist()) == set(range(61))
 
 
 def test_repeats_follow_a_known_sampler_and_spread_over_the_ranks():
