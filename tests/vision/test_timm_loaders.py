@@ -130,6 +130,22 @@ def test_a_dataset_that_makes_images_grey_still_does(root):
     assert images[:, 0].equal(images[:, 2])
 
 
+def test_a_dataset_may_rely_on_being_given_a_transform():
+    class Cats:
+        transform = None
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, id):
+            return self.transform(cat()), id
+
+    ours, theirs = (
+        next(iter(module.create_loader(Cats(), 32, 4, **COMMON))) for module in (vision, timm.data)
+    )
+    assert distance(ours[0], theirs[0]) < 0.01
+
+
 def test_mixing_may_halve_a_batch_that_is_erased(root):
     options = {**COMMON, **TRAINING, "collate_fn": FastCollateMixup(**MIXUP, mode="half")}
     assert len(vision.create_loader(create_dataset("", root), 16, **options).peek()[0]) == 4

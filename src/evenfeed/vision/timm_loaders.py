@@ -10,6 +10,7 @@ import timm.data
 import torch
 from timm.data.transforms_factory import transforms_imagenet_train
 from torch.utils.data import DistributedSampler
+from torchvision.datasets import ImageFolder
 
 from evenfeed.distributed.ranks import process_ranks
 from evenfeed.errors import ConfigError, warn
@@ -79,7 +80,7 @@ def create_loader(*positional: Any, **named: Any) -> ImageLoader:
         mode = "center" if isinstance(given.input_size, int) else "squash"
         options |= {"training": False, "crop_pct": 1.0, "crop_mode": mode}
 
-    dataset = _undecoded(given.dataset, options["channels"])
+    dataset = _untransformed(given.dataset, options["channels"])
     if isinstance(dataset, timm.data.IterableImageDataset):
         dataset.set_loader_cfg(num_workers=given.num_workers)
     # As in timm, an iterable dataset shuffles and splits itself.
@@ -115,7 +116,7 @@ def create_naflex_loader(*positional: Any, **named: Any) -> NaFlexLoader:
             "With distributed=False, every rank trains on all images, also after "
             "accelerator.prepare. To split them, pass distributed=True, rank and world_size."
         )
-    dataset = _undecoded(given.dataset, given.channels)
+    dataset = _untransformed(given.dataset, given.channels)
     if given.is_training:
         # Through a sampler, the seed decides only the order, and the run's own seeds augmentation.
         count, rank = (given.world_size, given.rank) if given.distributed else (1, 0)
@@ -164,17 +165,21 @@ def _shared_options(given: SimpleNamespace, size: tuple[int, int]) -> dict[str, 
     return options | {"augment": colour if colour.transforms else None}
 
 
-def _undecoded(dataset: Any, channels: int) -> Any:
-    """A copy of one of timm's datasets that gives an image's bytes, which are quicker to crop."""
-    if getattr(dataset, "transform", None) is not None:
-        # timm replaces the dataset's transform with its own.
-        dataset = copy.copy(dataset)
-        dataset.transform = None
+def _untransformed(dataset: Any, channels: int) -> Any:
+    """A copy of the dataset without its transform, which timm would replace with its own."""
+    if not hasattr(dataset, "transform"):
+        return dataset
+    dataset = copy.copy(dataset)
+    # A dataset that was written for timm may call its transform without looking for None.
+    dataset.transform = None if isinstance(dataset, ImageFolder) else _unchanged
     mode = "RGB" if channels == 3 else "L"
     if type(dataset) is timm.data.ImageDataset and dataset.input_img_mode == mode:
-        dataset = copy.copy(dataset)
-        dataset.load_bytes = True
+        dataset.load_bytes = True  # Bytes are much quicker to crop.
     return dataset
+
+
+def _unchanged(image: Any) -> Any:
+    return image
 
 
 def _as_shape(size: Any) -> list[int]:
