@@ -129,6 +129,7 @@ def test_a_refusal_names_values_that_work(options):
         ({"mean": (124, 116, 104)}, "by 255"),
         ({"std": (1, 0, 1)}, "std above 0"),
         ({"mixup_alpha": 0.8}, "Pass num_classes"),
+        ({"num_classes": 0}, "num_classes must be"),
         ({"re_mode": "noise"}, "re_mode must be"),
         ({"batch_size": 8}, "exactly one of global_max_tokens"),
         ({"global_batch_size": 8}, "follow from seq_lens"),

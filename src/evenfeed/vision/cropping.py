@@ -168,6 +168,6 @@ class ResizedCrop:
             return rows, columns
         # torchvision rounds down. It has only square sizes, and timm rounds others to the nearest.
         whole = math.floor if rows == columns else round
-        return max(rows, whole(columns * height / width)), max(
-            columns, whole(rows * width / height)
-        )
+        resized_height = max(rows, whole(columns * height / width))
+        resized_width = max(columns, whole(rows * width / height))
+        return resized_height, resized_width

@@ -103,10 +103,10 @@ def image_loader(
         off_epoch=mixup_off_epoch,
         label_smoothing=label_smoothing,
     ).checked()
-    erasing: Erasing | None = Erasing(re_prob, re_mode, re_count, shares_area=True)
+    erasing = Erasing(re_prob, re_mode, re_count, shares_area=True)
     repeats = checks.integer("repeats", repeats, 1)
     if not training:
-        mixing = erasing = None
+        mixing = None
         repeats = 1
 
     first = checks.function("transform", loader_options.get("transform"))
@@ -118,7 +118,7 @@ def image_loader(
         loader_options["shuffle"] = training
     finish = FinishImages(
         Normalizer(mean, std, channels, img_dtype),
-        erasing,
+        erasing if training and erasing.prob else None,
         checks.flag("channels_last", channels_last),
     )
     dataset = leave_encoded(dataset) if first is None else dataset
@@ -204,7 +204,7 @@ class FinishImages:
                 "[rows, channels, height, width] and still to be normalised. Do more in your loop."
             )
         images = self.normalizer.planar(pixels.flatten(2)).view(pixels.shape)
-        if self.erasing is not None and self.erasing.prob:
+        if self.erasing is not None:
             _erase(self.erasing, images, step)
         if self.channels_last:
             images = images.contiguous(memory_format=torch.channels_last)

@@ -1,7 +1,7 @@
 """Mixup, CutMix and label smoothing, for images of one size."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import cv2
@@ -27,18 +27,22 @@ class Mixing:
     label_smoothing: float
 
     def checked(self) -> "Mixing | None":
-        """This mixing, or None if it leaves the targets as they are."""
-        arguments.number("mixup_alpha", self.mixup_alpha)
-        arguments.number("cutmix_alpha", self.cutmix_alpha)
-        arguments.number("mixup_prob", self.prob, 0, 1)
-        arguments.number("switch_prob", self.switch_prob, 0, 1)
-        arguments.number("label_smoothing", self.label_smoothing, 0, 1)
-        checks.integer("mixup_off_epoch", self.off_epoch, 0)
-        if not (self.mixup_alpha or self.cutmix_alpha or self.label_smoothing):
+        """A copy with plain Python values, or None if it leaves the targets as they are."""
+        classes = self.num_classes
+        mixing = Mixing(
+            None if classes is None else checks.integer("num_classes", classes, 1),
+            arguments.number("mixup_alpha", self.mixup_alpha),
+            arguments.number("cutmix_alpha", self.cutmix_alpha),
+            arguments.number("mixup_prob", self.prob, 0, 1),
+            arguments.number("switch_prob", self.switch_prob, 0, 1),
+            checks.integer("mixup_off_epoch", self.off_epoch, 0),
+            arguments.number("label_smoothing", self.label_smoothing, 0, 1),
+        )
+        if not (mixing.mixup_alpha or mixing.cutmix_alpha or mixing.label_smoothing):
             return None
-        if self.num_classes is None:
+        if classes is None:
             raise ConfigError("Mixing and label smoothing make soft targets. Pass num_classes.")
-        return replace(self, num_classes=checks.integer("num_classes", self.num_classes, 1))
+        return mixing
 
     def is_on(self, epoch: int) -> bool:
         return bool(self.mixup_alpha or self.cutmix_alpha) and not 0 < self.off_epoch <= epoch
