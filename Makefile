@@ -87,7 +87,7 @@ oldest = $(shell grep -E '^($(1)) = ' pyproject.toml | grep -oE '[a-z-]+>=[0-9.]
 
 $(OLDEST)/ready: pyproject.toml
 	$(PYTHON) -m venv --clear $(OLDEST)
-	$(OLDEST)/bin/python $(INSTALL) $(call oldest,dependencies|torch|datasets|files|lerobot|vision|naflex|plot) \
+	$(OLDEST)/bin/python $(INSTALL) $(call oldest,dependencies|torch|datasets|files|lerobot|vision|naflex|fast|plot) \
 		$(TEST_TOOLS) scikit-image torchdata --editable ".[examples]"
 	touch $@
 

@@ -1,5 +1,6 @@
 """A shuffled dict of arrays, which every loader may read a batch at a time."""
 
+import itertools
 from collections.abc import Iterable
 from functools import cache, partial
 from typing import Any
@@ -45,8 +46,9 @@ def pytorch(rows: int, workers: int) -> Iterable[Any]:
 
 
 def bare_gather(rows: int) -> Iterable[Any]:
-    batch = ByBatch()[np.arange(rows)]
-    for ids in peers.shuffled_ids(SAMPLES, rows):
+    """Two buffers take turns, since a caller holds one batch while the next is made."""
+    batches = [ByBatch()[np.arange(rows)] for _ in range(2)]
+    for batch, ids in zip(itertools.cycle(batches), peers.shuffled_ids(SAMPLES, rows)):
         for key, column in data().items():
             column.take(ids, 0, batch[key], "clip")
         yield batch

@@ -4,6 +4,7 @@ Libraries are imported where they are used, so that a spawned worker holds only 
 """
 
 import ctypes
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
@@ -114,11 +115,12 @@ def with_spdl(
 
 
 def bare_loop(data: Data, rows: int) -> Iterator[Any]:
-    """Only reads each sample and copies it into a reused batch."""
+    """Only reads each sample and copies it into one of two batches, which take turns."""
     dataset = data()
-    batch = {key: np.stack([value] * rows) for key, value in dataset[0].items()}
-    columns = list(batch.items())
-    for ids in shuffled_ids(len(dataset), rows):
+    first = dataset[0]
+    batches = [{key: np.stack([first[key]] * rows) for key in first} for _ in range(2)]
+    for batch, ids in zip(itertools.cycle(batches), shuffled_ids(len(dataset), rows)):
+        columns = list(batch.items())
         for row, id in enumerate(ids.tolist()):
             sample = dataset[id]
             for key, column in columns:

@@ -90,8 +90,7 @@ class Handle:
     @property
     def last_steps(self) -> tuple[Step | None, Step | None]:
         """Those of the two batches last handed out. The latest is last."""
-        feed = self._loader._feed
-        return feed.step_before_last, feed.last_step
+        return self._loader._feed.recent_steps.get()
 
     def steps(self, epochs: int | None, *, is_plain: bool = False) -> Iterator[tuple[Any, Step]]:
         """`loader.steps`, without any adapter. `is_plain` means that it serves `iter(loader)`."""

@@ -160,7 +160,7 @@ class Loader:
     @property
     def step(self) -> Step | None:
         """The step of the batch last handed out. A wrapper that reads ahead makes this wrong."""
-        return self._feed.last_step
+        return self._feed.recent_steps.get()[-1]
 
     # Position
 

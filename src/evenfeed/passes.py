@@ -20,7 +20,7 @@ from evenfeed.errors import (
 )
 from evenfeed.feeds.base import EpochEnded, Feed
 from evenfeed.position import Pass
-from evenfeed.step import record_of
+from evenfeed.step import LaterStep, Step, record_of
 
 _PEEKS_BEFORE_WARNING = 10
 # With `pytorch_passes`, a peek or a failed batch is repeated this often in a row.
@@ -245,29 +245,39 @@ class PassIterator:
         if not (own.handed_out and position.index) and not position.is_retry:
             feed.compare_with_ranks()
         asked = perf_counter()
-        try:
-            batch, step = feed.get()
-        except EvenfeedError as error:
-            if isinstance(error, SampleError):
-                self._give_up_if_hopeless(own)
-            raise of_its_causes_type(error) from error.__cause__
+        step: Step | LaterStep
+        quick = None if self._with_steps else feed.get_quickly()
+        if quick is not None:
+            batch, step = quick
+            is_last = has_filler = False
+        else:
+            batch, step = self._get(own)
+            record = record_of(step)
+            is_last = record.is_last
+            has_filler = record.real < record.rows
 
-        record = record_of(step)
         before = position.epoch, position.index, own.handed_out, self._epochs_left
         try:
-            position.advance(own, ends_epoch=record.is_last)
-            if record.is_last:
+            position.advance(own, ends_epoch=is_last)
+            if is_last:
                 self._count_epoch()
-            if record.real < record.rows:
+            if has_filler:
                 feed.watch.filler_is_out = True
             feed.meter.note_batch(asked, first=own.handed_out == 1)
-            feed.step_before_last = feed.last_step
-            feed.last_step = step
+            feed.recent_steps.note(step)
             return (batch, step) if self._with_steps else batch
         except BaseException:
             # After Ctrl-C in here, the caller does not get the batch.
             position.epoch, position.index, own.handed_out, self._epochs_left = before
             raise
+
+    def _get(self, own: Pass) -> tuple[Any, Step]:
+        try:
+            return self.feed.get()
+        except EvenfeedError as error:
+            if isinstance(error, SampleError):
+                self._give_up_if_hopeless(own)
+            raise of_its_causes_type(error) from error.__cause__
 
     def _end_epoch(self) -> None:
         position = self.feed.position

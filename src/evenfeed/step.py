@@ -119,6 +119,28 @@ class Step:
         return self._record.mask()
 
 
+# This is a function that makes a step, and the batch's index to call it with.
+LaterStep = tuple[Callable[[int], Step], int]
+
+
+class RecentSteps:
+    """The steps of the two batches that were last handed out. The latest is last.
+
+    Few callers ask for them, so those of cheap batches are made only then.
+    """
+
+    def __init__(self) -> None:
+        self._noted: tuple[Any, Any] = (None, None)
+
+    def note(self, step: Step | LaterStep) -> None:
+        self._noted = (self._noted[1], step)
+
+    def get(self) -> tuple[Step | None, Step | None]:
+        before, last = (each[0](each[1]) if type(each) is tuple else each for each in self._noted)
+        self._noted = (before, last)
+        return before, last
+
+
 def record_of(step: Step) -> BatchRecord:
     """For evenfeed's own code. Reading the record does not count as having masked the filler."""
     return step._record  # noqa: SLF001

@@ -1,6 +1,7 @@
 """Follows the making of batches: what a worker is doing now, and what it all has cost."""
 
 import heapq
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -90,16 +91,41 @@ class Progress:
     def follow(self, ids: Ids) -> Iterator[int]:
         """The rows of `ids`, for a loop that works on each in turn."""
         status = self.status
-        longest = self._longest_times
-        last = perf_counter()
-        for row, id in enumerate(ids.tolist()):
+        listed = ids.tolist()
+        times = [perf_counter()]
+        for row, id in enumerate(listed):
             status[_ID] = id
             yield row
-            now = perf_counter()
-            if now - last > longest[0]:
-                heapq.heapreplace(longest, now - last)
-                self.costs.note_sample(id, now - last)
-            last = now
+            times.append(perf_counter())
+        self._note_slow(listed, times)
+
+    def read_each(self, ids: Ids, dataset: Any, keys: list[Any]) -> list[Any]:
+        """As a loop over `follow` that looks up each key, but quicker for cheap samples."""
+        status = self.status
+        listed = ids.tolist()
+        times = [perf_counter()]
+        samples = []
+        for id, key in zip(listed, keys, strict=True):
+            status[_ID] = id
+            samples.append(dataset[key])
+            times.append(perf_counter())
+        self._note_slow(listed, times)
+        return samples
+
+    @property
+    def sample(self) -> int:
+        """The id that is being worked on."""
+        return int(self.status[_ID])
+
+    def _note_slow(self, ids: list[int], times: list[float]) -> None:
+        longest = self._longest_times
+        # Most batches of cheap samples take less time than one of the slowest samples did.
+        if times[-1] - times[0] <= longest[0]:
+            return
+        for id, (start, end) in zip(ids, itertools.pairwise(times), strict=True):
+            if end - start > longest[0]:
+                heapq.heapreplace(longest, end - start)
+                self.costs.note_sample(id, end - start)
 
     def refuse_fatal(self, ids: Ids) -> None:
         fatal = self.hints.fatal

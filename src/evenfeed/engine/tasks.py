@@ -70,13 +70,17 @@ class TaskSizer:
 
     def _size_freely(self, nbytes: int, limit: float) -> int:
         """Set the size of a task, and return how many of those should be in flight."""
-        room = min(_TASK_BYTES, limit / self.most_tasks)
+        # Copying a large batch empties the caches, which makes a message far slower. So those
+        # that are quickly made go in pairs, in half as many tasks.
+        is_large = _TASK_BYTES / 2 < nbytes <= _OVERRUN_BYTES
+        room = min(2 * nbytes if is_large else _TASK_BYTES, limit / self.most_tasks)
         fit = min(_TASK_SECONDS / max(self._seconds, 1e-9), room / nbytes, _TASK_JOBS)
         self.jobs_per_task = max(min(int(fit), 2 * self.jobs_per_task), 1)
 
         workers = len(self._options.ids)
         bytes_in_all_pools = nbytes * self.jobs_per_task * self._options.pools
-        tasks = max(_TASKS_PER_WORKER * workers, _SMALL_BYTES_IN_FLIGHT // bytes_in_all_pools)
+        per_worker = _TASKS_PER_WORKER // self.jobs_per_task if is_large else _TASKS_PER_WORKER
+        tasks = max(per_worker * workers, _SMALL_BYTES_IN_FLIGHT // bytes_in_all_pools)
         if self._options.prefetch_bytes is None:
             tasks = min(tasks, max(BYTES_IN_FLIGHT // bytes_in_all_pools, workers + 1))
         return tasks

@@ -21,7 +21,7 @@ from evenfeed.plan.sharding import Split
 from evenfeed.position import Position
 from evenfeed.state import Notes, State
 from evenfeed.stats import Meter
-from evenfeed.step import MaskWatch, Step
+from evenfeed.step import LaterStep, MaskWatch, RecentSteps, Step
 
 
 class EpochEnded(Exception):
@@ -43,8 +43,7 @@ class Feed(ABC):
     def __init__(self, config: Config) -> None:
         self.config = config
         self.position = Position()
-        self.last_step: Step | None = None
-        self.step_before_last: Step | None = None
+        self.recent_steps = RecentSteps()
         # The loader sets these for each pass. `is_last` may take reading a batch ahead.
         self.reads_next_epoch = True
         self.needs_is_last = True
@@ -105,6 +104,7 @@ class Feed(ABC):
         """A feed at the same place, which has its own position and workers."""
         feed = copy.copy(self)
         feed.position = self.position.copy()
+        feed.recent_steps = copy.copy(self.recent_steps)
         return feed
 
     def copy(self) -> Self:
@@ -143,6 +143,10 @@ class Feed(ABC):
     def ends_with_filler_alone(self) -> bool:
         """Whether this rank's last batch of an epoch is known to have no real row."""
         return False
+
+    def get_quickly(self) -> tuple[Any, LaterStep] | None:
+        """As `get`, if the batch is full, is not the last, and there is a shortcut to it."""
+        return None
 
     def _settle_seeds(self) -> None:
         has_peers = self.config.peers_share_batches and (group_ranks() or ALONE).world_size > 1

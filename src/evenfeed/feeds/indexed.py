@@ -36,6 +36,7 @@ class IndexedFeed(Feed, Generic[F]):
         self._running: _Running[F] | None = None
         self._tuner = _tuner_for(config)
         self._dataset_epochs = DatasetEpochs()
+        self._has_transfer = False
 
     @abstractmethod
     def _fetch(self) -> tuple[Any, BatchRecord, dict[int, str]]:
@@ -126,7 +127,9 @@ class IndexedFeed(Feed, Generic[F]):
         else:
             life = math.inf if config.persistent_workers else batches
             engine = AutoEngine(fetcher, options, costs, self._tuner, life)
-        if transfer := config.backend.open_transfer():
+        transfer = config.backend.open_transfer()
+        self._has_transfer = transfer is not None
+        if transfer is not None:
             engine = DevicePrefetcher(engine, fetcher, transfer, costs)
         self._running = _Running(fetcher, engine, os.getpid())
 

@@ -1,5 +1,7 @@
 """The feed for data that is read by id: a plan, and an engine that makes its batches."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from evenfeed.arrays import Ids
@@ -8,7 +10,9 @@ from evenfeed.distributed.consistency import PassFacts, Place
 from evenfeed.errors import ConfigError, EmptyError, StateError
 from evenfeed.feeds.base import EpochEnded
 from evenfeed.feeds.indexed import IndexedFeed
+from evenfeed.feeds.shortcut import LARGEST_BATCH_BYTES, Shortcut
 from evenfeed.fetch.fetcher import PlanFetcher
+from evenfeed.fetch.reader import Reader
 from evenfeed.plan.balance import BalancedSharding
 from evenfeed.plan.batching import FIXED, Batching, FixedBatches
 from evenfeed.plan.plan import BatchRecord, Layout, Plan, PlanPosition
@@ -16,6 +20,7 @@ from evenfeed.plan.repeats import RepeatedOrder, RepeatedSharding
 from evenfeed.plan.sharding import SamplerSharding, Sharding
 from evenfeed.sources.base import LayoutRequest, Source
 from evenfeed.state import State, identity, read_notes, read_state, require_whole, write_state
+from evenfeed.step import LaterStep, Step
 
 
 class PlannedFeed(IndexedFeed[PlanFetcher]):
@@ -32,6 +37,7 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
         self._plan: Plan | None = None
         # This is what the order has taken from a loaded state, such as a mixture's counts.
         self._history: Any = None
+        self._shortcut: Shortcut | None = None
         if source.announce(self.ranks, are_given=config.ranks is not None) and not self._is_empty():
             self._plan = self._build_plan()
             self._consistency.announce(self.ranks, self._shared_by_ranks(self._plan))
@@ -199,7 +205,42 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
             fetcher = PlanFetcher(self._fetcher_config(), plan, reader, self._dataset_epochs)
             self._start(fetcher, plan.batches)
         fetcher.last_epoch = epoch + self.reads_next_epoch
+        if fetcher.plain_reader is not None:
+            self._open_shortcut(plan, fetcher.plain_reader)
         return self._make(job, plan.record(epoch, index, self.seeds.augmentation()))
+
+    def get_quickly(self) -> tuple[Any, LaterStep] | None:
+        shortcut = self._shortcut
+        if shortcut is None or shortcut.plan is not self._plan:
+            return None
+        position = self.position
+        index = position.index
+        # These are the moments at which `_fetch` checks the plan.
+        if not index or position.epoch != shortcut.epoch or self._resolver.group_appeared:
+            return None
+        batch = shortcut.gather(index)
+        return None if batch is None else (batch, (shortcut.step_at, index))
+
+    def _open_shortcut(self, plan: Plan, reader: Reader) -> None:
+        config = self.config
+        epoch = self.position.epoch
+        old = self._shortcut
+        if old is not None and old.plan is plan and old.epoch == epoch:
+            return
+        if config.num_workers or config.finish or config.skips or self._has_transfer:
+            return
+        if reader.row_bytes() * plan.full_rows < LARGEST_BATCH_BYTES:
+            record_at = partial(plan.record, epoch, seed=self.seeds.augmentation())
+            rest = config.backend.convert, config.loss_scale(plan.split), self.watch
+            step_at = partial(_step_at, record_at, rest)
+            self._shortcut = Shortcut(plan, epoch, reader, self.meter.costs, step_at)
+
+    def close(self) -> None:
+        self._shortcut = None
+        super().close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_shortcut": None}
 
     # The position
 
@@ -278,6 +319,10 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
             self._plan = self._build_plan(keeps_length=True)
         elif plan is not None and (epoch, 0) < (plan.origin.epoch, plan.origin.offset):
             self._plan = plan.from_start()
+
+
+def _step_at(record_at: Callable[[int], BatchRecord], rest: tuple[Any, ...], index: int) -> Step:
+    return Step(record_at(index), *rest)
 
 
 def _with_repeats(layout: Layout, config: Config) -> Layout:

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from evenfeed import private
-from evenfeed.arrays import SMALL, Allocate, Array, Ids
+from evenfeed.arrays import Allocate, Array, Ids
 from evenfeed.distributed.group import Group, TorchGroup
 from evenfeed.engine.base import MemoryHook
 from evenfeed.engine.transfer import Transfer
 from evenfeed.fetch.collate import LARGE, collate
 
 PLAIN_ARRAYS = (np.ndarray, np.memmap)
+# Up to here malloc reuses its memory, and checking the indices would cost more than a copy.
+_SMALL_GATHER = 128 << 10
 
 
 class Worker(NamedTuple):
@@ -63,19 +65,21 @@ class Backend:
 
     def gather(self, column: Any, indices: Ids, allocate: Allocate) -> Any:
         """These rows of one column, collated."""
-        if type(column) not in PLAIN_ARRAYS or column.dtype.hasobject:
+        if type(column) is np.memmap:
+            column = np.asarray(column)
+        if type(column) is not np.ndarray or column.dtype.hasobject:
             return self.collate([cell(column, index) for index in indices.tolist()], allocate)
         flags = column.flags
         if not (flags.c_contiguous and flags.aligned):
             # np.take would first copy the whole column.
-            return np.asarray(column[indices])
-        if column.strides[0] * len(indices) < SMALL:
-            return np.asarray(column).take(indices, 0)
+            return column[indices]
+        if column.strides[0] * len(indices) < _SMALL_GATHER:
+            return column.take(indices, 0)
         if indices.max() >= len(column):
             raise IndexError("the column has shrunk")
         out = allocate((len(indices), *column.shape[1:]), column.dtype)
         # The default mode checks the indices too, but goes through a buffer.
-        return np.asarray(column).take(indices, axis=0, out=out, mode="clip")
+        return column.take(indices, axis=0, out=out, mode="clip")
 
     # Workers
 

@@ -9,6 +9,7 @@ from evenfeed.config import Config
 from evenfeed.engine.base import Producer
 from evenfeed.engine.progress import Progress, Stage
 from evenfeed.errors import ConfigError, EvenfeedError, SampleError, WorkerError
+from evenfeed.fetch import copying
 from evenfeed.fetch.backend import Worker
 from evenfeed.fetch.collate import Staging, find_mismatch
 from evenfeed.fetch.context import BatchContext, Context, batch_context
@@ -70,6 +71,7 @@ class BaseFetcher(Producer):
 
     def _enter_process(self, worker: Worker, dataset: Any) -> None:
         seed_all(worker.seed)
+        copying.enable()
         self._backend.enter_process(worker, dataset)
         # Nobody else draws in this process, so the generators need not be put back.
         self._seeding = Seeding(self._seed, borrowed=False)

@@ -10,6 +10,7 @@ import numpy as np
 from evenfeed import tree
 from evenfeed.arrays import Allocate, Array
 from evenfeed.errors import SampleError
+from evenfeed.fetch.copying import stack_past_cache
 
 # For arrays below this many bytes, staging costs more than it saves.
 LARGE = 64 << 10
@@ -54,6 +55,8 @@ def stack_alike(arrays: Sequence[Array], allocate: Allocate) -> Array | None:
     # Joining is much faster than np.stack on small arrays, but does not check the first axis.
     _require_equal_lengths(arrays)
     out = allocate((len(arrays), *first.shape), first.dtype)
+    if stack_past_cache(arrays, out):
+        return out
     joined = out.reshape(len(arrays) * len(first), *first.shape[1:])
     try:
         np.concatenate(arrays, out=joined, casting="no")

@@ -278,6 +278,9 @@ class PlanFetcher(Fetcher):
         has_one_epoch = bool(self._epoch_followers) or plan.order.is_costly
         self._crosses_epochs = config.persistent_workers and not has_one_epoch
         self._has_made_a_batch = False
+        # If a batch is nothing but a gather from arrays, this is their reader.
+        is_plain = self._reader.gathers and not (self._needs_step or self._epoch_followers)
+        self.plain_reader = self._reader if is_plain and self._reader.has_columns else None
 
     def make(self, job: Job, allocate: Allocate, progress: Progress) -> Made:
         # Nothing competes with the first batch, for which the trainer is waiting.

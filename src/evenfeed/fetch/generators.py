@@ -6,7 +6,7 @@ import pickle
 import random
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,10 +105,12 @@ def _numpy() -> RandomGenerator:
     instance = module.random.__self__
     struct = _c_struct(instance, type(instance))
 
+    # The cache holds the bit generator, so its struct stays valid.
+    struct_of = lru_cache(1)(lambda bits: _c_struct(bits, type(bits)))
+
     def fingerprint() -> object:
         # The RandomState caches a normal, which a draw can consume without moving the bits.
-        bits = module.get_bit_generator()
-        return struct.raw, _c_struct(bits, type(bits)).raw
+        return struct.raw, struct_of(module.get_bit_generator()).raw
 
     get_state = partial(module.get_state, legacy=False)
     fast = RandomGenerator(Label.NUMPY, fingerprint, get_state, module.set_state, module.seed)

@@ -1,6 +1,7 @@
 """Reads samples from a dataset by id, and names the one that fails."""
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any
@@ -77,6 +78,14 @@ class Reader:
         _map_columns(lambda column: kinds.add(type(column)), columns)
         return any(kind.__module__ not in ("builtins", "numpy", "torch") for kind in kinds)
 
+    def row_bytes(self) -> float:
+        """The size of a sample in the columns. It is infinite unless all are arrays or tensors."""
+        sizes: list[float] = []
+        _map_columns(
+            lambda column: sizes.append(_row_bytes(column)), self._backend.columns(self.dataset)
+        )
+        return sum(sizes)
+
     def through(self, renumber: Callable[[Ids], Array]) -> "Reader":
         """A reader for other ids, which `renumber` turns into the keys of this one."""
         return self._with(_renumberings=(renumber, *self._renumberings))
@@ -112,7 +121,7 @@ class Reader:
         if not self.has_columns:
             return _map_columns(backend.adopt, self.dataset.gather(indices, allocate))
         columns = self.dataset if self._is_columns else backend.columns(self.dataset)
-        return _map_columns(lambda column: backend.gather(column, indices, allocate), columns)
+        return _gather_columns(backend, columns, indices, allocate)
 
     def read_whole(self, ids: Ids, reseed: Reseed | None) -> Any:
         """One call of `__getitems__`, which may pad or pair its samples, so it is seeded once."""
@@ -129,7 +138,7 @@ class Reader:
     ) -> Any:
         """A list of samples, or the whole batch if the dataset's `__getitems__` builds its own."""
         if not self._reads_many:
-            return self._read_each(ids, progress.follow(ids), reseed, staging)
+            return self._read_each(ids, progress, reseed, staging)
         if reseed is None and len(ids) > 1:
             return self._read_many(ids)
         samples = []
@@ -153,30 +162,27 @@ class Reader:
         return ids
 
     def _read_each(
-        self, ids: Ids, rows: Iterator[int], reseed: Reseed | None, staging: Staging | None
+        self, ids: Ids, progress: Progress, reseed: Reseed | None, staging: Staging | None
     ) -> list[Any]:
         dataset = self.dataset
         indices = self._indices(ids).tolist()
-        samples: list[Any] = []
         try:
             if self.has_columns:
                 columns = self._backend.columns(dataset)
-                for row in rows:
-                    samples.append(read_row(columns, indices[row]))
-            elif reseed is None and staging is None:
-                for row in rows:
-                    samples.append(dataset[indices[row]])
-            else:
-                take = staging.take if staging else lambda sample: sample
-                for row in rows:
-                    if reseed is not None:
-                        reseed(row)
-                    samples.append(take(dataset[indices[row]]))
+                return [read_row(columns, indices[row]) for row in progress.follow(ids)]
+            if reseed is None and staging is None:
+                return progress.read_each(ids, dataset, indices)
+            take = staging.take if staging else lambda sample: sample
+            samples = []
+            for row in progress.follow(ids):
+                if reseed is not None:
+                    reseed(row)
+                samples.append(take(dataset[indices[row]]))
+            return samples
         except NO_SAMPLES_FAULT:
             raise
         except Exception as error:
-            raise failure("Reading", [int(ids[len(samples)])], error, can_skip=True) from error
-        return samples
+            raise failure("Reading", [progress.sample], error, can_skip=True) from error
 
     def _read_many(self, ids: Ids) -> Any:
         try:
@@ -227,6 +233,19 @@ def read_row(columns: Any, index: int) -> Any:
     return tuple(row) if isinstance(columns, tuple) else row
 
 
+def _gather_columns(backend: Backend, columns: Any, indices: Ids, allocate: Allocate) -> Any:
+    """As `_map_columns` would, whose calls cost as much as gathering a small batch does."""
+    if not isinstance(columns, dict):
+        return _map_columns(lambda column: backend.gather(column, indices, allocate), columns)
+    batch = {}
+    for key, column in columns.items():
+        if isinstance(column, dict):
+            batch[key] = _gather_columns(backend, column, indices, allocate)
+        else:
+            batch[key] = backend.gather(column, indices, allocate)
+    return batch
+
+
 def _map_columns(function: Callable[[Any], Any], columns: Any) -> Any:
     """Apply `function` to each column. A tuple of columns comes back as a list, as in PyTorch."""
     if isinstance(columns, tuple):
@@ -237,6 +256,11 @@ def _map_columns(function: Callable[[Any], Any], columns: Any) -> Any:
             for key, item in columns.items()
         }
     return function(columns)
+
+
+def _row_bytes(column: Any) -> float:
+    is_array = type(column).__module__ in ("numpy", "torch") and column.dtype != object
+    return math.prod(column.shape[1:]) * column.itemsize if is_array else math.inf
 
 
 def _count_rows(columns: Any) -> int:

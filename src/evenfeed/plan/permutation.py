@@ -1,7 +1,5 @@
 """A keyed permutation of range(size) that is evaluated at any position, with no table."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from evenfeed.arrays import Ids, segment_of, starts_of
@@ -112,24 +110,24 @@ def _feistel(values: Words, size: int, round_keys: Words) -> Words:
     def for_low(high: Words, key: Words) -> Words:
         return mix(high ^ key) & low_mask
 
-    # With fewer halves than values, it is quicker to hash each half once and look it up.
-    count = max(int(radix), 1 << width)
-    few = round_keys.shape[1] == 1 and count < len(values) // 2
-    halves = np.arange(count, dtype=np.uint64) if few else None
     high = values >> low_bits
     low = values & low_mask
-    for high_key, low_key in zip(round_keys[::2], round_keys[1::2], strict=True):
-        high += _each(for_high, low, high_key, halves)
+    count = max(int(radix), 1 << width)
+    # With fewer halves than values, it is quicker to hash each half once and look it up.
+    has_tables = round_keys.shape[1] == 1 and count < len(values) // 2
+    rounds = round_keys[::2], round_keys[1::2]
+    if has_tables:
+        halves = np.arange(count, dtype=np.uint64)
+        rounds = for_high(halves, rounds[0]), for_low(halves, rounds[1])
+    step_high, step_low = (_look_up, _look_up) if has_tables else (for_high, for_low)
+    for of_high, of_low in zip(*rounds, strict=True):
+        high += step_high(low, of_high)
         # This is a modulo without division: below the radix, the difference wraps around.
         np.minimum(high, high - radix, out=high)
-        low ^= _each(for_low, high, low_key, halves)
+        low ^= step_low(high, of_low)
     permuted: Words = high << low_bits | low
     return permuted
 
 
-def _each(
-    function: Callable[[Words, Words], Words], values: Words, key: Words, domain: Words | None
-) -> Words:
-    if domain is None:
-        return function(values, key)
-    return function(domain, key).take(values.view(np.int64))
+def _look_up(halves: Words, table: Words) -> Words:
+    return table.take(halves.view(np.int64), mode="wrap")

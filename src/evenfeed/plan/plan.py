@@ -25,7 +25,7 @@ from evenfeed.plan.seeds import Label, derive_key, hash_counters, to_uniform
 from evenfeed.plan.sharding import SamplerSharding, Sharding, Split
 
 # Ids are computed for a chunk of steps at once, which spreads NumPy's cost per call.
-_CHUNK_ROWS = 8192
+_CHUNK_ROWS = 16384
 _CHUNK_STEPS = 256
 _CACHED_CHUNKS = 4
 _STEPS_AHEAD = range(4, 257)
@@ -91,6 +91,13 @@ def constant(ids: Ids, draws: Ids) -> Callable[[], Any]:
     return partial(tuple, (ids, draws))
 
 
+class _Chunk(NamedTuple):
+    """This rank's ids and draws in some consecutive steps, with one row for each step."""
+
+    ids: Ids | list[Ids]
+    draws: Ids | list[Ids]
+
+
 class Plan:
     """A pure function from (epoch, index) to a batch's rows.
 
@@ -127,7 +134,7 @@ class Plan:
         if isinstance(self.sharding, BalancedSharding):
             # Balancing takes far longer than finding ids, so a worker does it for its steps alone.
             self._chunk_steps = 1
-        self._chunks: dict[tuple[int, int], list[tuple[Ids, Ids]]] = {}
+        self._chunks: dict[tuple[int, int], _Chunk] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_chunks": {}}
@@ -168,22 +175,24 @@ class Plan:
     def ids_and_draws(self, epoch: int, index: int) -> tuple[Ids, Ids]:
         """Those of one of this rank's batches, filler included. The ids are read-only."""
         step, part = divmod(index, self.split.micro_batches)
-        first_step = self._first_step if epoch == self.origin.epoch else 0
-        within = (step - first_step) % self._chunk_steps
-        key = (epoch, step - within)
-        chunks = self._chunks
-        chunk = chunks.get(key)
-        if chunk is None:
-            chunk = self._compute_chunk(*key)
-            # Threads share this cache. Replacing the dict needs no lock, unlike editing it.
-            self._chunks = dict([*chunks.items(), (key, chunk)][-_CACHED_CHUNKS:])
+        chunk, within = self._chunk_with(epoch, step)
+        ids = chunk.ids[within]
+        draws = chunk.draws[within]
         if self.split.micro_batches == 1 and not self.split.trims_filler:
-            return chunk[within]
-        ids, draws = chunk[within]
+            return ids, draws
         rows = len(ids) // self.split.micro_batches
         kept = self.record(epoch, index).rows if self.split.trims_filler else rows
         batch = slice(part * rows, part * rows + kept)
         return ids[batch], draws[batch]
+
+    def regular_ids(self, epoch: int, index: int) -> Ids:
+        """A row of ids for each of some batches from `index` on. All are full, and none is last."""
+        step, part = divmod(index, self.split.micro_batches)
+        if step >= self._regular_steps:
+            return np.empty((0, self.full_rows), np.int64)
+        chunk, within = self._chunk_with(epoch, step)
+        steps = np.asarray(chunk.ids[within : within + self._regular_steps - step])
+        return steps.reshape(-1, self.full_rows)[part:]
 
     def upcoming_ids(self, epoch: int, index: int) -> Ids | None:
         """Those of the batch that is the layout's `lookahead` later, if the epoch has one."""
@@ -203,18 +212,31 @@ class Plan:
         assert self._tokens_of is not None
         return int(self._tokens_of(self.step_ids(epoch, step)).sum())
 
-    def _compute_chunk(self, epoch: int, first: int) -> list[tuple[Ids, Ids]]:
-        """This rank's ids and draws in each step of the chunk that begins at step `first`."""
+    def _chunk_with(self, epoch: int, step: int) -> tuple[_Chunk, int]:
+        """The chunk that has this step, and the step's place in it."""
+        first_step = self._first_step if epoch == self.origin.epoch else 0
+        within = (step - first_step) % self._chunk_steps
+        key = (epoch, step - within)
+        chunks = self._chunks
+        chunk = chunks.get(key)
+        if chunk is None:
+            chunk = self._compute_chunk(*key)
+            # Threads share this cache. Replacing the dict needs no lock, unlike editing it.
+            self._chunks = dict([*chunks.items(), (key, chunk)][-_CACHED_CHUNKS:])
+        return chunk, within
+
+    def _compute_chunk(self, epoch: int, first: int) -> _Chunk:
         steps = range(first, min(first + self._chunk_steps, self.steps))
         if steps.stop <= self._regular_steps:
             starts = self.batching.stride * np.arange(len(steps), dtype=np.int64)
             table = starts[:, None] + self._positions(epoch, steps[:1])[0]
             ids, draws = self._look_up(epoch, table.reshape(-1))
-            return list(zip(ids.reshape(table.shape), draws.reshape(table.shape), strict=True))
+            return _Chunk(ids.reshape(table.shape), draws.reshape(table.shape))
         positions = self._positions(epoch, steps)
         ids, draws = self._look_up(epoch, np.concatenate(positions))
         bounds = itertools.accumulate(map(len, positions), initial=0)
-        return [(ids[start:stop], draws[start:stop]) for start, stop in itertools.pairwise(bounds)]
+        rows = [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
+        return _Chunk([ids[each] for each in rows], [draws[each] for each in rows])
 
     def _positions(self, epoch: int, steps: range) -> list[Ids]:
         held_rows: dict[int, Ids] = {}

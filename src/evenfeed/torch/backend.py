@@ -1,9 +1,10 @@
 """Collation, worker set-up and devices for PyTorch.
 
-PyTorch's own `collate` walks the samples, so structure and dtypes are its by construction. Only
-the stacking of arrays and tensors is replaced, to write into the engine's memory.
+PyTorch's own `collate` walks all but the plainest samples, so structure and dtypes are its. The
+stacking of arrays and tensors is replaced, to write into the engine's memory.
 """
 
+import array
 import dataclasses
 import math
 from abc import ABC
@@ -29,6 +30,7 @@ from evenfeed.fetch.collate import (
     collate_staged,
     stack_alike,
 )
+from evenfeed.fetch.copying import stack_past_cache
 from evenfeed.torch.device import (
     BlockingTransfer,
     CudaTransfer,
@@ -68,17 +70,28 @@ class Torch(Backend):
         return torch.from_numpy(column) if isinstance(column, np.ndarray) else column
 
     def collate(self, samples: Sequence[Any], allocate: Allocate) -> Any:
+        # The rules are read each time, since callers may register their own.
+        first = samples[0]
+        kind = type(first)
+        if faster := _FASTER.get(_RULES.get(kind)):
+            return faster(samples, allocate)
+        # PyTorch's walk costs more than a small batch, so the commonest containers go without it.
+        has_rule = isinstance(first, tuple(_RULES))
+        if kind is dict and not has_rule:
+            return {key: self.collate([each[key] for each in samples], allocate) for key in first}
+        if kind is tuple and not has_rule and set(map(len, samples)) == {len(first)}:
+            return [self.collate(column, allocate) for column in zip(*samples, strict=True)]
+        return self._collate_by_rules(samples, allocate)
+
+    def _collate_by_rules(self, samples: Sequence[Any], allocate: Allocate) -> Any:
         def again(column: list[Any]) -> Any:
             return self.collate(column, allocate)
 
-        faster: dict[Any, Callable[..., Any]] = {
-            torch_collate.collate_tensor_fn: lambda items, **_: _stack_tensors(items, allocate),
-            _stack_privately: lambda items, **_: _stack_tensors(items, allocate),
-            torch_collate.collate_numpy_array_fn: lambda items, **_: _stack_arrays(items, allocate),
-            torch_collate.collate_int_fn: lambda items, **_: _stack_integers(items),
-        }
-        # The rules are read each time, since callers may register their own.
-        rules = {kind: faster.get(rule, rule) for kind, rule in _RULES.items()}
+        def as_rule(faster: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda items, **_: faster(items, allocate)
+
+        rules = dict(_RULES)
+        rules |= {kind: as_rule(_FASTER[rule]) for kind, rule in rules.items() if rule in _FASTER}
         rules[Staged] = lambda items, **_: torch.as_tensor(collate_staged(items, again))
         rules[_Record] = lambda items, **_: collate_fields(items, again)
         rules[Unstacked] = lambda items, **_: list(items)
@@ -184,8 +197,19 @@ def _stack_tensors(tensors: Sequence[torch.Tensor], allocate: Allocate) -> torch
         dtype = first.dtype
         if all(tensor.dtype is dtype and not tensor.requires_grad for tensor in tensors):
             out = _empty((len(tensors), *first.shape), dtype, allocate)
+            assert out is not None
+            if first.nbytes >= LARGE and _stack_past_cache(tensors, out):
+                return out
             return torch.stack(list(tensors), out=out)
     return _stack_privately(tensors)
+
+
+def _stack_past_cache(tensors: Sequence[torch.Tensor], out: torch.Tensor) -> bool:
+    try:
+        return stack_past_cache([tensor.numpy() for tensor in tensors], out.numpy())
+    except (TypeError, RuntimeError):
+        # NumPy lacks some dtypes, and cannot view every tensor.
+        return False
 
 
 def _stack_privately(tensors: Sequence[torch.Tensor], **_: Any) -> torch.Tensor:
@@ -193,10 +217,11 @@ def _stack_privately(tensors: Sequence[torch.Tensor], **_: Any) -> torch.Tensor:
 
 
 def _stack_integers(values: Sequence[Any]) -> torch.Tensor:
-    if set(map(type, values)) == {int}:
-        # This takes a third of torch.tensor's time.
-        return torch.from_numpy(np.array(values, np.int64))
-    return torch.tensor(values)
+    try:
+        # This takes a quarter of torch.tensor's time, and refuses anything but integers.
+        return torch.from_numpy(np.frombuffer(array.array("q", values), np.int64))
+    except (TypeError, OverflowError):
+        return torch.tensor(values)
 
 
 def _stack_arrays(arrays: Sequence[Array], allocate: Allocate) -> torch.Tensor:
@@ -206,4 +231,13 @@ def _stack_arrays(arrays: Sequence[Array], allocate: Allocate) -> torch.Tensor:
         if stacked is not None:
             return torch.from_numpy(stacked)
     # NumPy and torch promote mixed dtypes differently.
-    return torch.stack([torch.as_tensor(array) for array in arrays])
+    return torch.stack([torch.as_tensor(each) for each in arrays])
+
+
+# These take the place of PyTorch's rules.
+_FASTER: dict[Any, Callable[[Sequence[Any], Allocate], torch.Tensor]] = {
+    torch_collate.collate_tensor_fn: _stack_tensors,
+    _stack_privately: _stack_tensors,
+    torch_collate.collate_numpy_array_fn: _stack_arrays,
+    torch_collate.collate_int_fn: lambda values, _: _stack_integers(values),
+}

@@ -58,7 +58,8 @@ class Serializer(pickle.Pickler):
 
     def place(self, array: Array) -> int:
         """Have the array's bytes in the slot, and return their offset."""
-        offset = self._slot.offset_of(array) if array.flags.c_contiguous else None
+        may_be_in_slot = array.nbytes >= SMALL and array.flags.c_contiguous
+        offset = self._slot.offset_of(array) if may_be_in_slot else None
         if offset is None:
             offset = self._slot.reserve(array.nbytes)
             np.ndarray(array.shape, array.dtype, self._slot.memory, offset)[...] = array
@@ -127,7 +128,8 @@ def _reduce_plain(tensor: Any) -> tuple[Any, ...]:
         tensor = tensor.permute(order)
         axes = [order.index(axis) for axis in range(len(order))]
     try:
-        array = tensor.numpy(force=True)
+        # Forcing costs four more calls, and only these two kinds of view need it.
+        array = tensor.numpy(force=tensor.is_conj() or tensor.is_neg())
     except TypeError:
         # NumPy lacks some dtypes, such as bfloat16, so their bits travel as integers.
         array = tensor.view(getattr(torch, _INTEGERS_BY_SIZE[dtype.itemsize])).numpy()

@@ -135,7 +135,8 @@ class Slots:
         usable = max(int(self._budget // self._largest_recent), self._tasks_always_allowed)
         unused = len(self._free) + len(self._in_flight) - usable - MOST_LENT
         for place, number in enumerate(list(self._free)):
-            most = 0 if place < unused else 2 * usual
+            # A task of two batches, with its headroom, must fit among tasks of one.
+            most = 0 if place < unused else 3 * usual
             if self._slots[number].resident > most + _BYTES_WORTH_CLEARING:
                 self._clear(number)
 
