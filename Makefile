@@ -26,9 +26,9 @@ test: lint
 test-fast: .venv/has-dev
 	$(PYTEST) -m "not slow" $(ARGS)
 
-# These tests start a real S3 server, on loopback.
+# These tests start a real S3 server and a Ray cluster of two nodes, on loopback.
 test-services: .venv/has-dev $(SERVICES)/bin/weed
-	PATH="$(CURDIR)/$(SERVICES)/bin:$$PATH" $(BIN)/pytest tests/services $(ARGS)
+	PATH="$(CURDIR)/$(SERVICES)/bin:$$PATH" $(BIN)/python tests/services/isolated.py $(BIN)/pytest tests/services $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -30,6 +30,7 @@ BENCHMARKS = {
     "stragglers": "waiting:stragglers",
     "boundary": "waiting:boundary",
     "auto": "samples:auto",
+    "ray": "remote:main",
     "gpu": "gpu:main",
     "tokens": "tokens:main",
     "balance": "balance:main",

@@ -38,14 +38,14 @@ def test_batches_and_steps_are_those_of_the_usual_way(shortcuts, options):
     def build():
         return Loader(np.arange(2003), global_batch_size=6, shuffle=True, **options)
 
-    usual = list(build().steps(epochs=2))
+    usual = [(batch, step, step.weights) for batch, step in build().steps(epochs=2)]
     assert not shortcuts
     loader = build()
-    for (expected, step), batch in zip(usual, loader.forever(), strict=False):
+    for (expected, step, weights), batch in zip(usual, loader.forever(), strict=False):
         assert batch.tolist() == expected.tolist() == loader.step.ids.tolist()
         assert (loader.step.epoch, loader.step.index) == (step.epoch, step.index)
         assert loader.step.is_last == step.is_last
-        assert loader.step.weights.tolist() == step.weights.tolist()
+        assert loader.step.weights.tolist() == weights.tolist()
     assert len(shortcuts) > 0.9 * len(usual)
     assert loader.stats().batches == len(usual)
 

@@ -1,14 +1,14 @@
 """Everything that a loader was asked to do, in one flat record."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from evenfeed import checks
 from evenfeed.batchings.base import VariableBatching
 from evenfeed.distributed.ranks import ALONE, Ranks
-from evenfeed.engine.base import WorkerOptions
+from evenfeed.engine.base import WorkerOptions, WorkerType
 from evenfeed.engine.resources import cores_of_rank
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.backend import Backend
@@ -17,6 +17,11 @@ from evenfeed.plan.balance import Balance, Dealer
 from evenfeed.plan.batching import LastBatch
 from evenfeed.plan.sharding import Split
 from evenfeed.step import Step
+
+_OWN_ACTOR_OPTIONS = {
+    *("name", "get_if_exists", "lifetime", "max_restarts", "max_task_retries"),
+    *("max_concurrency", "max_pending_calls", "allow_out_of_order_execution"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +44,8 @@ class Config:
     batch_transform: Callable[[Any, Step], Any] | None = None
     mask_key: str | None = None
     num_workers: int | Literal["auto"] = 0
-    worker_type: Literal["process", "thread"] = "process"
+    worker_type: WorkerType = "process"
+    worker_options: Mapping[str, Any] | None = None
     persistent_workers: bool = True
     on_error: Literal["raise", "skip"] = "raise"
     max_skipped: float = 0.5
@@ -200,7 +206,7 @@ class Config:
     def loss_scale(self, split: Split) -> int:
         return split.world_size * self.loss_divisor if self.averages_ranks else 1
 
-    def worker_options(self, ids: range, pools: int = 1) -> WorkerOptions:
+    def engine_options(self, ids: range, pools: int = 1) -> WorkerOptions:
         return WorkerOptions(
             ids,
             pools,
@@ -210,6 +216,7 @@ class Config:
             self.prefetch_factor,
             self.multiprocessing_context,
             self.backend.memory_hook(),
+            self.worker_options or {},
         )
 
     def for_workers(self) -> "Config":
@@ -268,13 +275,19 @@ def _check_workers(config: Config) -> dict[str, Any]:
     count = config.num_workers
     if not (isinstance(count, str) and count == "auto"):
         count = checks.integer('num_workers, if not "auto",', count, 0)
-    kind = checks.one_of("worker_type", config.worker_type, ("process", "thread"))
+    kind = checks.one_of("worker_type", config.worker_type, ("process", "thread", "ray"))
     if count and kind == "process" and os.name != "posix":
         raise ConfigError(
             'Worker processes need Linux or macOS. Use worker_type="thread" or num_workers=0.'
         )
+    if count == "auto" and kind == "ray":
+        raise ConfigError(
+            'num_workers="auto" shares out the cores of this machine, not those of a cluster. '
+            'With worker_type="ray", pass a number.'
+        )
     values: dict[str, Any] = {
         "num_workers": count,
+        "worker_options": _check_worker_options(config.worker_options, kind),
         "persistent_workers": checks.flag("persistent_workers", config.persistent_workers),
     }
     if config.timeout is not None:
@@ -283,6 +296,21 @@ def _check_workers(config: Config) -> dict[str, Any]:
         if getattr(config, name) is not None:
             values[name] = checks.integer(name, getattr(config, name), 1)
     return values
+
+
+def _check_worker_options(options: Any, kind: WorkerType) -> dict[str, Any] | None:
+    if options is None:
+        return None
+    if not isinstance(options, Mapping):
+        raise ConfigError(f'worker_options must be a dict, as {{"num_cpus": 2}}, not {options!r}.')
+    if options and kind != "ray":
+        raise ConfigError('worker_options are for Ray actors. Pass worker_type="ray", or none.')
+    if taken := sorted(_OWN_ACTOR_OPTIONS.intersection(options)):
+        raise ConfigError(
+            f"worker_options has {', '.join(taken)}, but the loader itself names, restarts and "
+            "ends its actors, and gives each one task at a time. Remove that."
+        )
+    return dict(options)
 
 
 def _check_augmentation_seed(seed: Any) -> int | None:

@@ -1,7 +1,7 @@
 """The loader: a feed of batches, and a position in it."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self
 
 from evenfeed import checks
@@ -9,6 +9,7 @@ from evenfeed.arrays import Ids
 from evenfeed.batchings.base import VariableBatching
 from evenfeed.config import Config
 from evenfeed.distributed.ranks import Ranks, process_ranks
+from evenfeed.engine.base import WorkerType
 from evenfeed.errors import ConfigError, EmptyError, EvenfeedError, of_its_causes_type
 from evenfeed.feeds.base import EpochEnded, Feed
 from evenfeed.feeds.planned import PlannedFeed
@@ -52,7 +53,8 @@ class Loader:
         mask_key: Put `step.mask` into every batch under this key.
         num_workers: How many workers make batches ahead. With 0, the caller makes them.
             `"auto"` finds the count by measuring.
-        worker_type: `"process"` or `"thread"`.
+        worker_type: `"process"`, `"thread"`, or `"ray"` for actors on a Ray cluster.
+        worker_options: The options of each Ray actor, such as its resources.
         persistent_workers: Keep the workers, and their copy of the dataset, between epochs.
         on_error: What a failing sample does: `"raise"`, or `"skip"`, which makes it filler.
         max_skipped: The share of recent samples, or the count of samples, that may be skipped.
@@ -82,7 +84,8 @@ class Loader:
         batch_transform: Callable[[Any, Step], Any] | None = None,
         mask_key: str | None = None,
         num_workers: int | Literal["auto"] = 0,
-        worker_type: Literal["process", "thread"] = "process",
+        worker_type: WorkerType = "process",
+        worker_options: Mapping[str, Any] | None = None,
         persistent_workers: bool = True,
         on_error: Literal["raise", "skip"] = "raise",
         max_skipped: float = 0.5,
@@ -109,6 +112,7 @@ class Loader:
             mask_key=mask_key,
             num_workers=num_workers,
             worker_type=worker_type,
+            worker_options=worker_options,
             persistent_workers=persistent_workers,
             on_error=on_error,
             max_skipped=max_skipped,

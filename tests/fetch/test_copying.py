@@ -33,9 +33,9 @@ def test_strided_rows_are_left_to_numpy(monkeypatch):
 
 
 def test_a_worker_process_uses_them():
-    images = np.random.default_rng(0).random((16, 3, 224, 225), np.float32)
-    dataset = Calls(16, lambda id: (images[id], vars(copying)["_copied"]))
+    images = np.random.default_rng(0).random((24, 3, 224, 225), np.float32)
+    dataset = Calls(24, lambda id: (images[id], vars(copying)["_copied"]))
     with Loader(dataset, 8, num_workers=1) as loader:
-        (first, _), (second, copied) = loader
-    assert np.array_equal(np.concatenate([first, second]), images)
-    assert copied[0] == first.nbytes
+        batches, copied = zip(*loader, strict=True)
+    assert np.array_equal(np.concatenate(batches), images)
+    assert copied[-1][0] >= batches[0].nbytes

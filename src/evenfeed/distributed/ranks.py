@@ -27,8 +27,8 @@ _SCHEDULERS = (
 class RankResolver:
     """Finds a loader's ranks, which may become known only after the loader is built.
 
-    Ranks that are given come first, then those of the process group, then torchrun's, and
-    last those of Slurm or MPI.
+    Ranks that are given come first, then those of the process group, then Ray Train's or
+    torchrun's, and last those of Slurm or MPI.
     """
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class RankResolver:
 
     def resolve(self, given: Ranks | None, *, may_split: bool) -> Ranks:
         # A group's ranks are remembered, because the loader may outlive the group.
-        self._known = given or self._known or group_ranks()
+        self._known = given or self._known or group_ranks() or ray_train_ranks()
         tasks = scheduler_ranks() if may_split and self._known is None else ALONE
         self.is_from_scheduler = tasks != ALONE
         return self._known or (tasks if self.is_from_scheduler else environment_ranks())
@@ -62,10 +62,23 @@ def group_ranks() -> Ranks | None:
     return None if group is None else Ranks(group.get_rank(), group.get_world_size())
 
 
+def ray_train_ranks() -> Ranks | None:
+    """Only its trainer for PyTorch makes a process group or sets torchrun's variables."""
+    # Outside a worker, Ray's public function gives one rank and a warning, or raises.
+    utilities = sys.modules.get("ray.train.v2._internal.execution.train_fn_utils")
+    if utilities is None:
+        return None
+    try:
+        context = utilities.get_train_fn_utils().get_context()
+    except RuntimeError:
+        return None
+    return Ranks(context.get_world_rank(), context.get_world_size())
+
+
 def process_ranks() -> Ranks:
     """For a loader that does not split, to which a wrong environment is no concern."""
     try:
-        return group_ranks() or environment_ranks()
+        return group_ranks() or ray_train_ranks() or environment_ranks()
     except ConfigError:
         return ALONE
 

@@ -1,4 +1,4 @@
-"""Runs a producer's jobs in the caller, in threads or in processes, and always in order.
+"""Runs a producer's jobs in the caller, in threads, processes or Ray actors, always in order.
 
 The engine never looks inside a job or a batch. `base.py` has its contracts.
 """
@@ -18,6 +18,10 @@ def open_engine(producer: Producer, options: WorkerOptions, costs: Costs) -> Eng
         return Inline(producer, options, costs)
     if options.type == "thread":
         return Prefetcher(producer, options, costs, lambda _: ThreadPool(producer, options))
+    if options.type == "ray":
+        from evenfeed.engine.ray.pool import RayPool
+
+        return Prefetcher(producer, options, costs, lambda _: RayPool(producer, options, costs))
 
     # This brings in multiprocessing, which `import evenfeed` should not pay for.
     from evenfeed.engine.processes.pool import ProcessPool

@@ -1,7 +1,7 @@
 """The contracts between a feed, an engine, and an engine's pool of workers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, Protocol
 
 from evenfeed.arrays import Allocate, Array
@@ -10,6 +10,7 @@ from evenfeed.errors import EvenfeedError
 
 # A job names one batch. It can be any small value that can be hashed and pickled, except None.
 Job = Any
+WorkerType = Literal["process", "thread", "ray"]
 # The hook is called once with each piece of memory that batches will be written to repeatedly.
 MemoryHook = Callable[[Array], None]
 
@@ -38,6 +39,8 @@ class Producer(ABC):
     reuses_objects = False
     # `prepare` changes what threads share, so it must wait until discarded tasks have ended.
     prepares_shared_state = False
+    # The trainer may keep this up to date. A new worker gets the latest, however old its copy is.
+    resume_point: Any = None
 
     @property
     def runs_callers_code(self) -> bool:
@@ -74,17 +77,28 @@ class Producer(ABC):
         """Let go of whatever `make` has opened in the trainer."""
 
 
+class MachineBound(ABC):
+    """A part of a dataset whose pickle refers to something that only the trainer's machine has."""
+
+    @abstractmethod
+    def for_other_machine(self) -> object:
+        """What is pickled in its place. That is the object itself if it needs no change."""
+
+
 class WorkerOptions(NamedTuple):
     """How one engine's batches are made. None of this changes what they hold."""
 
     ids: range
     pools: int  # This many engines share the loader's limits on memory.
-    type: Literal["process", "thread"]
+    type: WorkerType
     timeout: float | None
     prefetch_bytes: int | None
     prefetch_factor: int | None
     context: Any
     on_memory: MemoryHook | None
+    actor_options: Mapping[str, Any]
+    # These are the producers of all those engines, which go to other machines together.
+    siblings: tuple[Producer, ...] = ()
 
 
 class Engine(Protocol):
@@ -139,6 +153,8 @@ class Activity(NamedTuple):
 
 class Pool(Protocol):
     """Workers that take tasks in any order. The `Prefetcher` puts the results back in order."""
+
+    seconds_to_start: float  # A timeout leaves out this much of a worker's start.
 
     def has_room(self) -> bool: ...
 

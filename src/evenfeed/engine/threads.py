@@ -17,6 +17,8 @@ _SECONDS_TO_EXIT = 1.0
 
 
 class ThreadPool:
+    seconds_to_start = 10.0
+
     def __init__(self, producer: Producer, options: WorkerOptions) -> None:
         self._producer = producer
         self._options = options

@@ -9,7 +9,6 @@ from evenfeed.engine.progress import Costs, FatalSampleError, Stage
 from evenfeed.errors import WorkerError
 
 STALL_SECONDS = 30.0
-_SECONDS_TO_START = 10.0
 _SECONDS_BETWEEN_CHECKS = 0.5
 
 _log = logging.getLogger("evenfeed")
@@ -47,6 +46,9 @@ class Watchdog:
         self._checked += passed
         self._waited += min(passed, 2 * self.interval)
         now = self._waited
+        # Asking workers on other machines what they are doing is not free.
+        if self._timeout == math.inf and now < self._next_log:
+            return
         everyone = pool.activities()
         was_replaced = self._costs.replaced != self._replaced
         self._replaced = self._costs.replaced
@@ -60,7 +62,7 @@ class Watchdog:
         holders = [a for a in everyone if task and a.serial == task.serial]
         suspects = holders or everyone
         starting = [a for a in suspects if a.stage == Stage.STARTING]
-        is_starting = any(now - since[a] < _SECONDS_TO_START for a in starting)
+        is_starting = any(now - since[a] < pool.seconds_to_start for a in starting)
         replayed = sum(a.replayed for a in everyone)
         is_replaying = replayed != self._replayed
         self._replayed = replayed

@@ -120,7 +120,7 @@ class IndexedFeed(Feed, Generic[F]):
             self._enter_epoch()
         config = self.config
         costs = self.meter.costs
-        options = config.worker_options(range(config.most_workers))
+        options = config.engine_options(range(config.most_workers))
         engine: Engine
         if self._tuner is None:
             engine = open_engine(fetcher, options, costs)

@@ -158,12 +158,14 @@ def open_engines(
         shard = Shard(source, ranks, Ranks(worker, count), rows, config.seed, config.shuffle)
         return StreamFetcher(config, split, shard)
 
+    sources = [source.for_thread() if config.uses_threads else source for _ in range(count)]
+    fetchers = tuple(map(fetcher_of, sources, range(count)))
     transfer = config.backend.open_transfer()
     shards = []
-    for worker in range(count):
-        fetcher = fetcher_of(source.for_thread() if config.uses_threads else source, worker)
+    for worker, fetcher in enumerate(fetchers):
         ids = range(worker, worker + 1) if config.num_workers else range(0)
-        engine = open_engine(fetcher, config.worker_options(ids, count), costs)
+        options = config.engine_options(ids, count)._replace(siblings=fetchers)
+        engine = open_engine(fetcher, options, costs)
         # A transform in the trainer would make new tensors, so pinning before it is no use.
         if transfer is not None and transfer.stays_on_host and config.batch_transform is None:
             engine = DevicePrefetcher(engine, fetcher, transfer, costs)

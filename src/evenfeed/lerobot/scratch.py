@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from evenfeed.arrays import Array, Ids, starts_of
+from evenfeed.engine.base import MachineBound
 from evenfeed.errors import ConfigError
 
 _ALIGNMENT = 64
@@ -25,7 +26,7 @@ class _Place(NamedTuple):
     dtype: np.dtype[Any]
 
 
-class ScratchFile:
+class ScratchFile(MachineBound):
     """A file without a name, which the system frees however the processes end."""
 
     def __init__(self, folder: str | None) -> None:
@@ -43,6 +44,9 @@ class ScratchFile:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._own(state["_descriptor"].detach())
+
+    def for_other_machine(self) -> "_Contents":
+        return _Contents(self.view(_Place(0, (self._end,), np.dtype(np.uint8))))
 
     def reserve(self, size: int) -> int:
         """The start of that many bytes at the end of the file."""
@@ -80,6 +84,18 @@ class ScratchFile:
                 f"This rank's columns and embedded images cannot be written to {self._folder}: "
                 f"{error}. Free some space there, or pass another cache_dir."
             ) from error
+
+
+class _Contents(NamedTuple):
+    """The bytes of a finished `ScratchFile`, which are read in the same ways."""
+
+    data: Array
+
+    def read(self, start: int, size: int) -> bytes:
+        return self.data[start : start + size].tobytes()
+
+    def view(self, place: _Place) -> Array:
+        return np.ndarray(place.shape, place.dtype, self.data.data.toreadonly(), place.start)
 
 
 class ScratchColumns:

@@ -1,5 +1,6 @@
 """The lengths of the documents that `Packed` packs. They are measured once, in parallel."""
 
+import copy
 import logging
 import os
 import random
@@ -14,7 +15,7 @@ import numpy as np
 from evenfeed.arrays import Allocate, Array, Ids
 from evenfeed.bar import Bar
 from evenfeed.engine import open_engine
-from evenfeed.engine.base import Job, Made, Producer, WorkerOptions
+from evenfeed.engine.base import Job, MachineBound, Made, Producer, WorkerOptions
 from evenfeed.engine.progress import Costs, Progress
 from evenfeed.engine.resources import cores_of_rank
 from evenfeed.errors import ConfigError
@@ -50,7 +51,7 @@ def cut_after(sizes: Ids, is_enough: Callable[[int, int], bool]) -> Ids:
     return np.array([*(bounds[:-1] or bounds), total], np.int64)
 
 
-class Lengths:
+class Lengths(MachineBound):
     """The length at each place. Those of files are measured once, cached, and then mapped."""
 
     def __init__(self, documents: Documents, given: Array | None) -> None:
@@ -79,6 +80,14 @@ class Lengths:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_values": None if self._cache else self._values}
+
+    def for_other_machine(self) -> "Lengths":
+        """Without the cache, that machine would measure every document again."""
+        if self._cache is None:
+            return self
+        lengths = copy.copy(self)
+        vars(lengths).update(_cache=None, _values=self.values)
+        return lengths
 
     @property
     def values(self) -> Array:

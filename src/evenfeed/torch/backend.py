@@ -9,6 +9,7 @@ import dataclasses
 import math
 from abc import ABC
 from collections.abc import Callable, Mapping, Sequence
+from inspect import getmodule
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,8 @@ class Torch(Backend):
     device: torch.device | None = None
     pin_memory: bool = False
     group: Group = Backend.group
+    # A worker that does not run the script would lack the rules that the script has registered.
+    rules: dict[Any, Callable[..., Any]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         refuse_xla(self.device)
@@ -131,6 +134,7 @@ class Torch(Backend):
         # This decides what torch.initial_seed() returns.
         torch.default_generator.manual_seed(worker.seed)
         set_torch_worker_info(worker, dataset)
+        _RULES.update(self.rules)
         # Seeing itself in a worker, default_collate would put every tensor in /dev/shm.
         if _RULES[torch.Tensor] is torch_collate.collate_tensor_fn:
             _RULES[torch.Tensor] = _stack_privately
@@ -169,7 +173,8 @@ class Torch(Backend):
         return None if gpu is None else PageLocker(gpu)
 
     def on_host(self) -> Backend:
-        return Torch(self.worker_init_fn)
+        own = {kind: rule for kind, rule in _RULES.items() if getmodule(rule) is not torch_collate}
+        return Torch(self.worker_init_fn, rules=own)
 
     def on_device(self, device: Any) -> Backend:
         return dataclasses.replace(self, device=self.device or device)
@@ -217,6 +222,8 @@ def _stack_privately(tensors: Sequence[torch.Tensor], **_: Any) -> torch.Tensor:
 
 
 def _stack_integers(values: Sequence[Any]) -> torch.Tensor:
+    if type(values[0]) is not int:
+        return torch.tensor(values)
     try:
         # This takes a quarter of torch.tensor's time, and refuses anything but integers.
         return torch.from_numpy(np.frombuffer(array.array("q", values), np.int64))

@@ -1,4 +1,4 @@
-"""Notices that Accelerate or Lightning has taken a loader. Neither is patched.
+"""Notices that Accelerate, Lightning or Ray Train has taken a loader. None is patched.
 
 They offer no hook for that, so the one that is calling is found on the stack.
 """
@@ -73,6 +73,21 @@ def calling_device_placement() -> bool | None:
 def is_called_by_accelerate() -> bool:
     frame, _ = outside_caller()
     return frame is not None and frame.f_code.co_name == "skip_first_batches"
+
+
+def is_adding_ray_trains_sampler(frame: Any) -> bool:
+    """Whether this frame is about to build a plain loader with a DistributedSampler."""
+    is_preparing = _is_rays(frame, "prepare_data_loader")
+    return is_preparing and bool(frame.f_locals["add_dist_sampler"])
+
+
+def is_called_by_ray_trains_wrapper() -> bool:
+    return "ray" in sys.modules and _is_rays(outside_caller()[0], "_WrappedDataLoader.__iter__")
+
+
+def _is_rays(frame: Any, function: str) -> bool:
+    is_in_ray = frame is not None and _package_of(frame) == "ray"
+    return is_in_ray and bool(frame.f_code.co_qualname.endswith(function))
 
 
 def loader_being_copied(batch_sampler: Any) -> Any:

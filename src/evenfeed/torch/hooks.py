@@ -1,15 +1,20 @@
-"""The members through which Accelerate and Lightning deal with a `DataLoader` of PyTorch's."""
+"""The members through which Accelerate, Lightning and Ray Train deal with a `DataLoader`."""
 
 import importlib
 import inspect
+import sys
 from collections.abc import Iterator
 from typing import Any, Self
 
+from torch.utils.data import DistributedSampler
+
+from evenfeed.errors import StateError
 from evenfeed.handle import Handle
 from evenfeed.loader import Loader
 from evenfeed.state import SavedState
 from evenfeed.step import Step
 from evenfeed.torch import frameworks
+from evenfeed.torch.arguments import is_iterable
 
 
 class FrameworkHooks(Loader):
@@ -18,6 +23,8 @@ class FrameworkHooks(Loader):
     _has_own_split: bool
     # After `accelerator.prepare`, this keeps the accelerator informed of each pass.
     _attached: Any = None
+    _is_read_ahead = False
+    dataset: Any
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
         loader = super().__new__(cls)
@@ -66,11 +73,33 @@ class FrameworkHooks(Loader):
     def _iterate(self, epochs: int | None, *, with_steps: bool, is_plain: bool) -> Iterator[Any]:
         iterate = super()._iterate if self._attached is None else self._attached.iterate
         iterator: Iterator[Any] = iterate(epochs, with_steps=with_steps, is_plain=is_plain)
-        return iterator
+        self._is_read_ahead = frameworks.is_called_by_ray_trains_wrapper()
+        return self._until_read(iterator) if self._is_read_ahead else iterator
 
     def __len__(self) -> int:
         frameworks.follow_lightning(Handle(self))
         return super().__len__() if self._attached is None else len(self._attached)
+
+    # Ray Train
+
+    @property
+    def sampler(self) -> Any:
+        """`prepare_data_loader` builds a plain loader unless it finds a DistributedSampler here."""
+        sampler = vars(self).get("sampler")
+        if not frameworks.is_adding_ray_trains_sampler(sys._getframe(1)):  # noqa: SLF001
+            return sampler
+        # Ray Train takes either of these to split itself.
+        if not (isinstance(sampler, DistributedSampler) or is_iterable(self.dataset)):
+            Handle(self).split_among(None)
+        return DistributedSampler.__new__(DistributedSampler)
+
+    @sampler.setter
+    def sampler(self, value: Any) -> None:
+        vars(self)["sampler"] = value
+
+    def _until_read(self, batches: Iterator[Any]) -> Iterator[Any]:
+        yield from batches
+        self._is_read_ahead = False
 
     # Lightning's Trainer saves and loads the state of any loader that has one, unasked.
 
@@ -78,6 +107,11 @@ class FrameworkHooks(Loader):
         if frameworks.is_called_by_lightnings_trainer() and not Handle(self).has_shared_state:
             # It would save rank 0's state for all ranks, or one that it has read ahead of.
             return {}
+        if self._is_read_ahead and after is None:
+            raise StateError(
+                "Ray Train's prepare_data_loader has read a batch ahead, which a state from within "
+                "this epoch would lose. Pass it move_to_device=False, and give the loader device=."
+            )
         return super().state_dict(after)
 
     def load_state_dict(self, state: SavedState, resize: bool = False) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from multiprocessing.context import BaseContext
 from typing import Any, Literal, Self, TypeVar
@@ -16,6 +16,7 @@ from evenfeed.config import Config
 from evenfeed.distributed.group import TorchGroup
 from evenfeed.distributed.ranks import Ranks
 from evenfeed.encoding import has_state
+from evenfeed.engine.base import WorkerType
 from evenfeed.errors import ConfigError
 from evenfeed.feeds.stream_state import is_of_split_stream
 from evenfeed.fetch.context import Context
@@ -112,7 +113,8 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
         transform: Callable[[Any, Context], Any] | None = None,
         batch_transform: Callable[[Any, Step], Any] | None = None,
         mask_key: str | None = None,
-        worker_type: Literal["process", "thread"] = "process",
+        worker_type: WorkerType = "process",
+        worker_options: Mapping[str, Any] | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         max_skipped: float = 0.5,
         prefetch_bytes: int | None = None,
@@ -185,6 +187,7 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
             batch_transform=batch_transform,
             mask_key=mask_key,
             worker_type=worker_type,
+            worker_options=worker_options,
             on_error=on_error,
             max_skipped=max_skipped,
             prefetch_bytes=prefetch_bytes,
@@ -250,7 +253,7 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
         attributes[_CONTEXT] = attributes.pop("multiprocessing_context")
         self._workers_seen = self._workers_at_first = self._worker_attributes()
         self._show_views()
-        if config.num_workers != "auto" and not config.uses_threads:
+        if config.num_workers != "auto" and config.worker_type == "process":
             self.check_worker_number_rationality()
 
     def _show_views(self) -> None:

@@ -62,6 +62,10 @@ class CrashPolicy:
 
     def after_idle_death(self, last: Activity, how: str) -> RetryHints:
         warn(f"{self._name(last)} {how}. It is replaced.")
+        return self.hints()
+
+    def hints(self) -> RetryHints:
+        """For a task at which no worker has died."""
         return RetryHints(dict(self._fatal))
 
     def forget_task(self, serial: int) -> None:

@@ -9,7 +9,7 @@ import time
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from evenfeed.engine.base import Activity, Made, Producer, Result, Task, WorkerOptions
+from evenfeed.engine.base import Activity, Producer, Result, Task, WorkerOptions
 from evenfeed.engine.processes import signals, startup
 from evenfeed.engine.processes.crash_policy import CrashPolicy
 from evenfeed.engine.processes.protocol import (
@@ -19,12 +19,11 @@ from evenfeed.engine.processes.protocol import (
     REQUEST,
     SPAWN_PAYLOAD,
     STOP,
-    Report,
     Request,
     StatusTable,
     WorkerChannels,
 )
-from evenfeed.engine.processes.serialize import deserialize
+from evenfeed.engine.processes.reports import read_report
 from evenfeed.engine.processes.shared_memory import Descriptor, Regions
 from evenfeed.engine.processes.slots import MOST_LENT, Slots
 from evenfeed.engine.processes.worker import work
@@ -40,6 +39,8 @@ class ProcessPool:
     A replacement starts from the trainer, as the first workers did, and redoes the dead worker's
     task in the same slot.
     """
+
+    seconds_to_start = 10.0
 
     def __init__(
         self, producer: Producer, options: WorkerOptions, costs: Costs, most_tasks: int
@@ -104,23 +105,9 @@ class ProcessPool:
         # A worker that starts later would inherit a lent slot, and hold it for as long as it lives.
         have_all_started = len(self._processes) == len(self._options.ids)
         memory, may_keep = self._slots.open(number, may_lend=have_all_started)
-        report: Report = pickle.loads(memory[start:end].data)
-        result = report.result
-        if result.error is not None and report.pickled_cause is not None:
-            # Not every exception can be rebuilt from its pickle.
-            with contextlib.suppress(Exception):
-                result.error.__cause__ = pickle.loads(report.pickled_cause)
-        try:
-            lists = [
-                deserialize(serialized, memory, copy=not may_keep) for serialized in result.made
-            ]
-        except Exception as error:
-            raise WorkerError(
-                f"A worker's batch could not be unpickled: {error}. Return arrays and plain "
-                'containers, or use worker_type="thread".'
-            ) from error
+        result = read_report(memory[start:end].data, memory, copy=not may_keep)
         self._costs.seconds[Stage.TRANSFERRING] += time.perf_counter() - began
-        return result._replace(made=[Made(*fields) for made in lists for fields in made])
+        return result
 
     def activities(self) -> list[Activity]:
         return [self._activity(id) for id in sorted(self._processes)]

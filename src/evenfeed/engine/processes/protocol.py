@@ -9,7 +9,6 @@ import os
 import struct
 from typing import Any, NamedTuple
 
-from evenfeed.engine.base import Result
 from evenfeed.engine.processes.shared_memory import Descriptor, Regions
 from evenfeed.engine.progress import STATUS_WORDS, Stage
 
@@ -33,13 +32,6 @@ class Request(NamedTuple):
 
 NO_TASK = Request(0)
 STOP = Request(-1)
-
-
-class Report(NamedTuple):
-    """A task's result, whose batches are still serialised, and the cause of its error."""
-
-    result: Result
-    pickled_cause: bytes | None
 
 
 class WorkerChannels(NamedTuple):

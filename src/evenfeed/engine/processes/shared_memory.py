@@ -4,6 +4,7 @@ A pool has one large sparse file, cut into **regions** that lie far apart. A reg
 only where it has been written, and all of them together take one file descriptor.
 """
 
+import contextlib
 import ctypes
 import math
 import mmap
@@ -12,7 +13,7 @@ import resource
 import sys
 import tempfile
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from multiprocessing import reduction
 from typing import Any, NamedTuple
 
@@ -211,6 +212,17 @@ class Slot:
             # Before Linux 5.14 this fails, and the pages are then mapped one by one.
             address = ctypes.c_void_p(self.memory.ctypes.data + start)
             libc.madvise(address, ctypes.c_size_t(self.used - start), _MADV_POPULATE_WRITE)
+
+
+@contextlib.contextmanager
+def private_slot() -> Iterator[Slot]:
+    """One that no other process sees. Its memory goes with the last array in it."""
+    opened: list[Descriptor] = []
+    try:
+        yield Slot(Regions(1, opened)[0])
+    finally:
+        for descriptor in opened:
+            descriptor.close()
 
 
 def _no_memory(nbytes: int, cause: str) -> WorkerError:

@@ -32,7 +32,7 @@ class SpawnPayload:
         self._placed: _Placed = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        serializer = _PayloadSerializer(self._slot, self._placed, has_main=self._has_main)
+        serializer = _SharingSerializer(self._slot, self._placed, has_main=self._has_main)
         # The list is filled while the content is pickled, and is pickled after it.
         header = pickle.dumps(serializer.serialize((self._content, serializer.main_classes)))
         # A large write to the start-up pipe would block for ever if the child had died.
@@ -50,34 +50,33 @@ class ReceivedPayload(NamedTuple):
         memory = self.region.map(self.end, mmap.MAP_PRIVATE)
         serialized = pickle.loads(memory[self.start : self.end].data)
         content, classes = deserialize(serialized, memory, copy=False)
-        # Their instances then go back by name, and arrive as instances of the trainer's own.
-        vars(sys.modules["__main__"]).update(classes)
+        define_in_main(classes)
         return content
 
 
-def _is_shared(tensor: Any) -> bool:
+def define_in_main(classes: list[tuple[str, type]]) -> None:
+    """Their instances then go back by name, and arrive as instances of the trainer's own."""
+    vars(sys.modules["__main__"]).update(classes)
+
+
+def is_shared(tensor: Any) -> bool:
     # Only a strided tensor has a storage to ask.
     return tensor.layout is sys.modules["torch"].strided and bool(tensor.is_shared())
 
 
-class _PayloadSerializer(Serializer, cloudpickle.Pickler):  # type: ignore[misc]
+class ByValueSerializer(Serializer, cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends the code that a worker could not import, and has mapped files mapped again."""
+
     def __init__(self, slot: Slot, placed: _Placed, *, has_main: bool) -> None:
         super().__init__(slot)
         self._placed = placed
         self._has_main = has_main
-        self._sharing = ForkingPickler(io.BytesIO()).dispatch_table
         self.main_classes: list[tuple[str, type]] = []
 
     def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if kind in (np.memmap, np.ndarray) and (mapped := _reduce_mapped(value)):
+        if type(value) in (np.memmap, np.ndarray) and (mapped := _reduce_mapped(value)):
             return mapped
-        is_tensor = issubclass(kind, self._tensor)
-        if is_tensor and not _is_shared(value):
-            return super().reducer_override(value)
-        if kind in self._sharing:
-            return self._sharing[kind](value)
-        return NotImplemented if is_tensor else super().reducer_override(value)
+        return super().reducer_override(value)
 
     def reduce_code(self, value: Any) -> Any:
         # Code stays within this pickle, so that what a closure holds is shared like the rest.
@@ -98,6 +97,23 @@ class _PayloadSerializer(Serializer, cloudpickle.Pickler):  # type: ignore[misc]
             self.main_classes.append((value.__name__, value))
         # The worker has no such module, so what it defines travels by value.
         return False
+
+
+class _SharingSerializer(ByValueSerializer):
+    """What `multiprocessing` can share with a process as it starts stays shared."""
+
+    def __init__(self, slot: Slot, placed: _Placed, *, has_main: bool) -> None:
+        super().__init__(slot, placed, has_main=has_main)
+        self._sharing = ForkingPickler(io.BytesIO()).dispatch_table
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        is_tensor = issubclass(kind, self._tensor)
+        if is_tensor and not is_shared(value):
+            return super().reducer_override(value)
+        if kind in self._sharing:
+            return self._sharing[kind](value)
+        return NotImplemented if is_tensor else super().reducer_override(value)
 
 
 def _reduce_mapped(array: Array) -> tuple[Any, ...] | None:

@@ -97,10 +97,7 @@ def _spawning(start: StartMethod) -> Iterator[None]:
             return data
         return {key: value for key, value in data.items() if not key.startswith("init_main")}
 
-    # JAX reads these when the worker first imports it.
-    changes = {"JAX_PLATFORMS": "cpu"}
-    if jax := sys.modules.get("jax"):
-        changes |= {name.upper(): str(getattr(jax.config, name)) for name in _JAX_SETTINGS}
+    changes = jax_variables()
     with _patching:
         usual = spawn.get_preparation_data
         before = {name: os.environ[name] for name in changes if name in os.environ}
@@ -113,6 +110,14 @@ def _spawning(start: StartMethod) -> Iterator[None]:
             for name in changes.keys() - before.keys():
                 del os.environ[name]
             os.environ.update(before)
+
+
+def jax_variables() -> dict[str, str]:
+    """For the environment of a worker that is not forked. JAX reads them when it is imported."""
+    variables = {"JAX_PLATFORMS": "cpu"}
+    if jax := sys.modules.get("jax"):
+        variables |= {name.upper(): str(getattr(jax.config, name)) for name in _JAX_SETTINGS}
+    return variables
 
 
 class OpenFile(NamedTuple):
@@ -160,7 +165,7 @@ def _read_only_files() -> list[OpenFile]:
 def set_up_process(parent: ParentInfo) -> None:
     signals.replace_handlers(parent.signals)
     _die_with_parent(parent)
-    _keep_freed_memory()
+    keep_freed_memory()
     # Each worker that opened an accelerator would take much of its memory.
     os.environ["JAX_PLATFORMS"] = "cpu"
     if jax := sys.modules.get("jax"):
@@ -194,7 +199,7 @@ def _die_with_parent(parent: ParentInfo) -> None:
     threading.Thread(target=watch, name="evenfeed-parent-watch", daemon=True).start()
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """By default glibc returns a batch's samples to the system, and faults them in again."""
     is_tuned = any(name.startswith(("MALLOC_MMAP", "MALLOC_TRIM")) for name in os.environ)
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)

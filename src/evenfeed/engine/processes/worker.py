@@ -1,21 +1,18 @@
 """The life of a worker process: take a task, fill its slot, report."""
 
-import contextlib
 import os
 import pickle
-import sys
-import traceback
 from typing import Any
 
 from evenfeed.engine.base import Job, Producer, Result, Task
 from evenfeed.engine.processes import protocol
-from evenfeed.engine.processes.protocol import Report, Request, StatusTable, WorkerChannels
-from evenfeed.engine.processes.serialize import Serialized, Serializer
+from evenfeed.engine.processes.protocol import Request, StatusTable, WorkerChannels
+from evenfeed.engine.processes.reports import Report, pickle_report, run_in_slot, start_producer
 from evenfeed.engine.processes.shared_memory import Slot, disown_all_but
 from evenfeed.engine.processes.startup import ParentInfo, set_up_process
 from evenfeed.engine.progress import Costs, Progress, RetryHints, Stage
 from evenfeed.engine.tasks import TaskRunner, worker_failure
-from evenfeed.errors import EvenfeedError, WorkerError
+from evenfeed.errors import EvenfeedError
 
 
 def work(
@@ -50,7 +47,7 @@ def work(
             try:
                 jobs = pickle.loads(slot.region.read(request.jobs_bytes))
                 producer = producer or _start(payload, id, workers, jobs[0], progress)
-                result = _run(producer, Task(request.serial, jobs), slot, runner, progress)
+                result = run_in_slot(producer, Task(request.serial, jobs), slot, runner, progress)
                 # More such tasks would pass prefetch_bytes, so the trainer must count anew.
                 if 0 < 2 * request.expected_bytes < slot.used:
                     runner.refuse_after(request.serial)
@@ -70,56 +67,13 @@ def work(
 def _start(payload: Any, id: int, workers: int, first: Job, progress: Progress) -> Producer:
     progress.enter(Stage.STARTING)
     producer: Producer = payload if isinstance(payload, Producer) else payload.open()
-    if torch := sys.modules.get("torch"):
-        # OpenMP's threads do not survive a fork, and would compete with the other workers.
-        torch.set_num_threads(1)
-    producer.start(id, workers, first, in_process=True)
+    start_producer(producer, id, workers, first)
     return producer
-
-
-def _run(
-    producer: Producer, task: Task, slot: Slot, runner: TaskRunner, progress: Progress
-) -> Result:
-    """The result holds `Serialized` lists of batches."""
-    pickled_bytes = 0
-
-    def serialize(made: list[Any]) -> Serialized:
-        nonlocal pickled_bytes
-        progress.enter(Stage.TRANSFERRING)
-        try:
-            serialized = Serializer(slot).serialize([tuple(each) for each in made])
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise WorkerError(
-                f"A batch cannot leave its worker process: {error}. Return arrays and other "
-                'values that can be pickled, or use worker_type="thread".'
-            ) from error
-        pickled_bytes += len(serialized.payload)
-        return serialized
-
-    def make(job: Job) -> Any:
-        made = producer.make(job, slot.allocate, progress)
-        return serialize([made]) if producer.reuses_objects else made
-
-    def used_bytes() -> int:
-        return slot.used + pickled_bytes
-
-    result = runner.run(task, make, used_bytes, is_sequential=producer.is_sequential)
-    # One pickle for the whole task is much cheaper than one for each batch.
-    made = result.made if producer.reuses_objects else [serialize(result.made)]
-    return result._replace(made=made, nbytes=used_bytes())
 
 
 def _write_report(result: Result, request: Request, slot: Slot) -> bytes:
     """Returns the reply that points at the report."""
-    pickled_cause = None
-    error = result.error
-    if error is not None and error.__cause__ is not None:
-        # Pickling drops causes and tracebacks, so the traceback travels as text.
-        text = "".join(traceback.format_exception(error.__cause__))
-        error.args = (f"{error}\n\nIn the worker:\n{text}",)
-        with contextlib.suppress(Exception):
-            pickled_cause = pickle.dumps(error.__cause__)
-    report = pickle.dumps(Report(result, pickled_cause), 5)
+    report = pickle_report(result)
     try:
         start = slot.write(report)
     except EvenfeedError as no_room:

@@ -1,0 +1,242 @@
+"""Workers on a Ray cluster: what a batch costs, how they scale, and a race with Ray Data."""
+
+import io
+import itertools
+import logging
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from statistics import median
+from typing import Any
+
+import numpy as np
+import psutil
+
+import evenfeed
+from benchmarks.harness import print_header, print_row, spread
+from benchmarks.usage import cpu_seconds
+from examples.local_ray import add_node, local_cluster
+
+ROUNDS = 3
+ROWS = 64
+IMAGE = (3, 224, 224)
+# With this pause, each batch is a task of its own, as one that is worth sending away would be.
+SECONDS_A_BATCH = 0.02
+IMAGES = 8192
+
+
+def on_node(node: Any) -> dict[str, Any]:
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    there = NodeAffinitySchedulingStrategy(node.node_id, soft=False)
+    return {"num_cpus": 0, "scheduling_strategy": there}
+
+
+def take(batches: Iterator[Any], count: int) -> None:
+    deque(itertools.islice(batches, count), maxlen=0)
+
+
+# The cost of a batch
+
+
+def pause(batch: Any, step: Any = None) -> Any:
+    time.sleep(SECONDS_A_BATCH)
+    return batch
+
+
+def of_evenfeed(data: np.ndarray, node: Any) -> Iterator[Any]:
+    ray = {"num_workers": 2, "worker_type": "ray", "worker_options": on_node(node)}
+    with evenfeed.Loader(data, ROWS, shuffle=True, batch_transform=pause, **ray) as loader:
+        yield from loader.forever()
+
+
+def of_bare_actors(data: np.ndarray, node: Any, *, copies: bool) -> Iterator[Any]:
+    """They gather and pause as evenfeed's do. Unless it is copied, a batch is read-only."""
+    import ray
+
+    @ray.remote
+    class Gatherer:
+        def __init__(self, data: np.ndarray) -> None:
+            self.data = data
+            self.batch = data[:ROWS].copy()
+
+        def gather(self, ids: list[int]) -> np.ndarray:
+            return pause(self.data.take(ids, 0, self.batch, "clip"))
+
+    actors = [Gatherer.options(**on_node(node)).remote(data) for _ in range(2)]
+    buffers = itertools.cycle([data[:ROWS].copy() for _ in range(2)])
+    rng = np.random.default_rng(0)
+    calls: deque[Any] = deque()
+    for actor in itertools.cycle(actors):
+        calls.append(actor.gather.remote(rng.integers(len(data), size=ROWS).tolist()))
+        if len(calls) == 6:
+            batch = ray.get(calls.popleft())
+            if copies:
+                received, batch = batch, next(buffers)
+                batch[:] = received
+            yield batch
+
+
+def cpu_of_a_batch(batches: Any, cluster: Any) -> np.ndarray:
+    """Milliseconds in all processes, in the trainer, and in its node's object store."""
+    [raylet] = cluster.head_node.all_processes["raylet"]
+    store = psutil.Process(raylet.process.pid)
+
+    def used() -> np.ndarray:
+        return np.array([cpu_seconds(), time.process_time(), sum(store.cpu_times()[:2])])
+
+    def during(work: Callable[[], None]) -> tuple[np.ndarray, float]:
+        before = used()
+        start = time.perf_counter()
+        work()
+        return used() - before, time.perf_counter() - start
+
+    take(batches, 150)
+    busy, seconds = during(partial(take, batches, 400))
+    # Ray's own processes work even without a loader, so that share is taken off.
+    time.sleep(0.5)
+    idle, idle_seconds = during(partial(time.sleep, 2))
+    batches.close()
+    return (busy - idle * seconds / idle_seconds) / 400 * 1e3
+
+
+def costs(cluster: Any, other: Any) -> None:
+    ways = [of_evenfeed, *(partial(of_bare_actors, copies=copies) for copies in (True, False))]
+    columns = "evenfeed", "Bare actors", "The same, read-only", "evenfeed beyond bare actors"
+    print_header("CPU ms a batch", *columns, "In the trainer", "In its node's store")
+    for name, shape in {"1 kB": (16,), "9.6 MB": IMAGE}.items():
+        data = np.ones((4 * ROWS, *shape), np.uint8)
+        for where, node in {"same node": cluster.head_node, "other node": other}.items():
+            runs = [
+                [cpu_of_a_batch(way(data, node), cluster) for way in ways] for _ in range(ROUNDS)
+            ]
+            ours, bare, read_only = np.median(runs, axis=0)
+            cells = ours[0], bare[0], read_only[0], ours[0] - bare[0], *ours[1:]
+            print_row(f"{name}, {where}", *(f"{cell:.1f}" for cell in cells))
+    print()
+
+
+# Scaling
+
+
+class Sleeps:
+    def __len__(self) -> int:
+        return 1 << 20
+
+    def __getitem__(self, id: int) -> np.ndarray:
+        time.sleep(0.02)
+        return np.full(512, id)
+
+
+def scaling(other: Any) -> None:
+    print_header("Actors whose samples sleep 20 ms, batch 16", "Samples/s", "Share of linear")
+    alone = None
+    for actors in (1, 2, 4, 8, 16):
+        ray = {"num_workers": actors, "worker_type": "ray", "worker_options": on_node(other)}
+        with evenfeed.Loader(Sleeps(), 16, **ray) as loader:
+            batches = iter(loader)
+            take(batches, 20 * actors)
+            start = time.perf_counter()
+            take(batches, 30 * actors)
+            rate = 30 * actors * 16 / (time.perf_counter() - start)
+        alone = alone or rate
+        print_row(str(actors), f"{rate:,.0f}", f"{rate / (actors * alone):.0%}")
+    print()
+
+
+# Ray Data
+
+
+class Crop:
+    """The usual training crop, as bytes. Both loaders run this same code."""
+
+    def __init__(self) -> None:
+        from torchvision import transforms
+
+        crop = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
+        self.transform = transforms.Compose(crop)
+
+    def of(self, jpeg: bytes) -> np.ndarray:
+        from PIL import Image
+
+        return np.asarray(self.transform(Image.open(io.BytesIO(jpeg))))
+
+    def sample(self, sample: dict[str, Any], context: Any) -> dict[str, Any]:
+        return {"image": self.of(sample["image"]), "label": sample["label"]}
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return {"image": np.stack(list(map(self.of, batch["image"]))), "label": batch["label"]}
+
+
+def write_photographs(folder: str) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from benchmarks.photographs import jpegs
+
+    encoded = jpegs(500, 90, "4:2:0")
+    for first in range(0, IMAGES, 256):
+        ids = range(first, first + 256)
+        table = pa.table({"image": [encoded[id % len(encoded)] for id in ids], "label": list(ids)})
+        pq.write_table(table, f"{folder}/{first:05}.parquet", 64, use_dictionary=False)
+
+
+def epoch_rate(epoch: Callable[[], Iterable[Any]]) -> float:
+    start = time.perf_counter()
+    labels = []
+    for batch in epoch():
+        assert batch["image"].shape == (ROWS, 224, 224, 3)
+        labels += batch["label"].tolist()
+    assert sorted(labels) == list(range(IMAGES))
+    return IMAGES / (time.perf_counter() - start)
+
+
+def race(folder: str, cores: int) -> None:
+    import ray.data
+
+    from evenfeed.torch import DataLoader
+
+    ray.data.DataContext.get_current().enable_progress_bars = False
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    crop = Crop()
+
+    def of_ray_data(blocks: int, prefetch: int) -> Iterable[Any]:
+        read = ray.data.read_parquet(folder, override_num_blocks=blocks)
+        cropped = read.map_batches(crop.__call__, batch_size=ROWS)
+        return cropped.iter_torch_batches(batch_size=ROWS, prefetch_batches=prefetch)
+
+    settings = {
+        f"{blocks} blocks, prefetch {prefetch}": partial(of_ray_data, blocks, prefetch)
+        for blocks, prefetch in itertools.product((32, 128), (1, 4))
+    }
+    # Its first epoch starts the processes that the later ones use.
+    epoch_rate(next(iter(settings.values())))
+    best = max(settings, key=lambda name: epoch_rate(settings[name]))
+    options = {"num_workers": cores, "worker_type": "ray", "worker_options": {"num_cpus": 0}}
+    files = evenfeed.Parquet(folder, cache_dir=f"{folder}/.cache")
+    with DataLoader(
+        files, ROWS, shuffle=True, transform=crop.sample, persistent_workers=True, **options
+    ) as loader:
+        epoch_rate(loader.__iter__)
+        pairs = [(epoch_rate(loader.__iter__), epoch_rate(settings[best])) for _ in range(ROUNDS)]
+    ours, theirs = map(median, zip(*pairs, strict=True))
+    print_header(
+        "JPEGs in Parquet, PIL's crop, batch 64", "Setting", "Samples/s", "evenfeed over it"
+    )
+    print_row("evenfeed", f"{cores} actors, shuffled", f"{ours:,.0f}", "")
+    ratio = spread([ours / theirs for ours, theirs in pairs])
+    print_row(f"Ray Data {ray.__version__}", f"{best}, in order", f"{theirs:,.0f}", ratio)
+
+
+def main() -> None:
+    cores = len(psutil.Process().cpu_affinity())
+    memory = {"object_store_memory": 2 << 30}
+    with local_cluster(num_cpus=0, **memory) as cluster:
+        other = add_node(cluster, num_cpus=0, **memory)
+        costs(cluster, other)
+        scaling(other)
+    with local_cluster(num_cpus=cores, **memory), tempfile.TemporaryDirectory() as folder:
+        write_photographs(folder)
+        race(folder, cores)

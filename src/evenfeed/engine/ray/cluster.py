@@ -1,0 +1,111 @@
+"""The trainer's connection to a Ray cluster, and all that it asks of Ray."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from evenfeed.errors import ConfigError, WorkerError
+
+try:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+except ImportError as error:
+    raise ConfigError(f'worker_type="ray" needs Ray: {error}. Install the ray extra.') from error
+
+# Without this strategy, the actors would join a placement group that the trainer has filled.
+_DEFAULT_OPTIONS = {"num_cpus": 1, "scheduling_strategy": "DEFAULT"}
+_SECONDS_TO_READ = 10.0
+
+
+class NodeFile(NamedTuple):
+    node: str
+    path: str
+
+
+class Cluster:
+    """The one that the program has connected to. Most of Ray's calls would start one if need be."""
+
+    def __init__(self, actor_options: Mapping[str, Any]) -> None:
+        if not ray.is_initialized():
+            raise ConfigError(
+                'worker_type="ray" needs a cluster, and this process is connected to none. Call '
+                "ray.init() before the first batch."
+            )
+        self._options = {**_DEFAULT_OPTIONS, **actor_options}
+        self._connection = _connection()
+
+    @property
+    def is_connected(self) -> bool:
+        """A forked copy of the trainer is not, and neither is one that has connected anew."""
+        is_own = os.getpid() == self._connection[0]
+        return is_own and ray.is_initialized() and _connection() == self._connection
+
+    def require_connection(self) -> None:
+        if not self.is_connected:
+            raise WorkerError(
+                "Ray was shut down while the loader had workers. The loader stays at this batch, "
+                "and starts new workers if you call ray.init() and iterate again."
+            )
+
+    def put(self, value: Any) -> Any:
+        return ray.put(value)
+
+    def start_actor(self, kind: type, *arguments: Any) -> Any:
+        try:
+            return ray.remote(kind).options(**self._options).remote(*arguments)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(
+                f"Ray refused these worker_options: {error}\nPass what an actor's options() takes."
+            ) from error
+
+    def kill(self, actor: Any) -> None:
+        ray.kill(actor)
+
+    def cancel(self, call: Any) -> None:
+        """A call that has begun goes on."""
+        ray.cancel(call)
+
+    def read(self, files: Iterable[NodeFile]) -> dict[NodeFile, bytes]:
+        """Those on a node that is lost or does not answer are left out."""
+        paths = defaultdict(list)
+        for node, path in files:
+            paths[node].append(path)
+        calls = {_read_on(node, paths[node]): node for node in paths}
+        answered, silent = ray.wait(list(calls), num_returns=len(calls), timeout=_SECONDS_TO_READ)
+        for call in silent:
+            ray.cancel(call)
+        contents = {}
+        for call in answered:
+            if call.future().exception() is None:
+                contents |= {NodeFile(calls[call], path): data for path, data in ray.get(call)}
+        return contents
+
+    def describe_room(self) -> str:
+        options = self._options
+        needs = {
+            "CPU": options["num_cpus"],
+            "GPU": options.get("num_gpus"),
+            "memory": options.get("memory"),
+            **(options.get("resources") or {}),
+        }
+        total = ray.cluster_resources()
+        free = ray.available_resources()
+        return "; ".join(
+            f"each needs {amount:g} {name}, and {free.get(name, 0):g} of the cluster's "
+            f"{total.get(name, 0):g} are free"
+            for name, amount in needs.items()
+            if amount
+        )
+
+
+def _connection() -> tuple[int, str]:
+    return os.getpid(), ray.get_runtime_context().get_worker_id()
+
+
+def _read_on(node: str, paths: list[str]) -> Any:
+    # A lambda is sent by value, so the process that runs it need not import evenfeed.
+    read = ray.remote(lambda paths: [(path, Path(path).read_bytes()) for path in paths])
+    there = NodeAffinitySchedulingStrategy(node, soft=False)
+    return read.options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote(paths)
