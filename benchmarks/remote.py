@@ -1,8 +1,10 @@
 """Workers on a Ray cluster: what a batch costs, how they scale, and a race with Ray Data."""
 
+import contextlib
 import io
 import itertools
 import logging
+import sys
 import tempfile
 import time
 from collections import deque
@@ -22,16 +24,23 @@ from examples.local_ray import add_node, local_cluster
 ROUNDS = 3
 ROWS = 64
 IMAGE = (3, 224, 224)
-# With this pause, each batch is a task of its own, as one that is worth sending away would be.
-SECONDS_A_BATCH = 0.02
+# Each has a sample's shape and a batch's seconds. Only the first kind shares a call with others.
+BATCHES = {
+    "1 kB in 20 ms": ((16,), 0.02),
+    "1 kB in 60 ms": ((16,), 0.06),
+    "9.6 MB in 60 ms": (IMAGE, 0.06),
+}
+TIMED_BATCHES = 150
 IMAGES = 8192
+
+Table = list[tuple[str, ...]]
 
 
 def on_node(node: Any) -> dict[str, Any]:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     there = NodeAffinitySchedulingStrategy(node.node_id, soft=False)
-    return {"num_cpus": 0, "scheduling_strategy": there}
+    return {"num_cpus": 0, "scheduling_strategy": there, "enable_task_events": False}
 
 
 def take(batches: Iterator[Any], count: int) -> None:
@@ -41,18 +50,19 @@ def take(batches: Iterator[Any], count: int) -> None:
 # The cost of a batch
 
 
-def pause(batch: Any, step: Any = None) -> Any:
-    time.sleep(SECONDS_A_BATCH)
+def pause(seconds: float, batch: Any, step: Any = None) -> Any:
+    time.sleep(seconds)
     return batch
 
 
-def of_evenfeed(data: np.ndarray, node: Any) -> Iterator[Any]:
+def of_evenfeed(data: np.ndarray, seconds: float, node: Any) -> Iterator[Any]:
     ray = {"num_workers": 2, "worker_type": "ray", "worker_options": on_node(node)}
-    with evenfeed.Loader(data, ROWS, shuffle=True, batch_transform=pause, **ray) as loader:
+    slowly = partial(pause, seconds)
+    with evenfeed.Loader(data, ROWS, shuffle=True, batch_transform=slowly, **ray) as loader:
         yield from loader.forever()
 
 
-def of_bare_actors(data: np.ndarray, node: Any, *, copies: bool) -> Iterator[Any]:
+def of_bare_actors(data: np.ndarray, seconds: float, node: Any, *, copies: bool) -> Iterator[Any]:
     """They gather and pause as evenfeed's do. Unless it is copied, a batch is read-only."""
     import ray
 
@@ -63,7 +73,7 @@ def of_bare_actors(data: np.ndarray, node: Any, *, copies: bool) -> Iterator[Any
             self.batch = data[:ROWS].copy()
 
         def gather(self, ids: list[int]) -> np.ndarray:
-            return pause(self.data.take(ids, 0, self.batch, "clip"))
+            return pause(seconds, self.data.take(ids, 0, self.batch, "clip"))
 
     actors = [Gatherer.options(**on_node(node)).remote(data) for _ in range(2)]
     buffers = itertools.cycle([data[:ROWS].copy() for _ in range(2)])
@@ -93,29 +103,31 @@ def cpu_of_a_batch(batches: Any, cluster: Any) -> np.ndarray:
         work()
         return used() - before, time.perf_counter() - start
 
-    take(batches, 150)
-    busy, seconds = during(partial(take, batches, 400))
+    take(batches, 80)
+    busy, seconds = during(partial(take, batches, TIMED_BATCHES))
     # Ray's own processes work even without a loader, so that share is taken off.
-    time.sleep(0.5)
+    time.sleep(1)
     idle, idle_seconds = during(partial(time.sleep, 2))
     batches.close()
-    return (busy - idle * seconds / idle_seconds) / 400 * 1e3
+    return (busy - idle * seconds / idle_seconds) / TIMED_BATCHES * 1e3
 
 
-def costs(cluster: Any, other: Any) -> None:
+def costs(cluster: Any, other: Any) -> Table:
     ways = [of_evenfeed, *(partial(of_bare_actors, copies=copies) for copies in (True, False))]
     columns = "evenfeed", "Bare actors", "The same, read-only", "evenfeed beyond bare actors"
-    print_header("CPU ms a batch", *columns, "In the trainer", "In its node's store")
-    for name, shape in {"1 kB": (16,), "9.6 MB": IMAGE}.items():
+    table: Table = [("CPU ms a batch", *columns, "In the trainer", "In its node's store")]
+    nodes = {"same node": cluster.head_node, "other node": other}
+    for name, (shape, seconds) in BATCHES.items():
         data = np.ones((4 * ROWS, *shape), np.uint8)
-        for where, node in {"same node": cluster.head_node, "other node": other}.items():
+        for where in nodes if shape == IMAGE else ["other node"]:
             runs = [
-                [cpu_of_a_batch(way(data, node), cluster) for way in ways] for _ in range(ROUNDS)
+                [cpu_of_a_batch(way(data, seconds, nodes[where]), cluster) for way in ways]
+                for _ in range(ROUNDS)
             ]
             ours, bare, read_only = np.median(runs, axis=0)
             cells = ours[0], bare[0], read_only[0], ours[0] - bare[0], *ours[1:]
-            print_row(f"{name}, {where}", *(f"{cell:.1f}" for cell in cells))
-    print()
+            table.append((f"{name}, {where}", *(f"{cell:z.1f}" for cell in cells)))
+    return table
 
 
 # Scaling
@@ -130,8 +142,8 @@ class Sleeps:
         return np.full(512, id)
 
 
-def scaling(other: Any) -> None:
-    print_header("Actors whose samples sleep 20 ms, batch 16", "Samples/s", "Share of linear")
+def scaling(other: Any) -> Table:
+    table: Table = [("Actors whose samples sleep 20 ms, batch 16", "Samples/s", "Share of linear")]
     alone = None
     for actors in (1, 2, 4, 8, 16):
         ray = {"num_workers": actors, "worker_type": "ray", "worker_options": on_node(other)}
@@ -142,8 +154,8 @@ def scaling(other: Any) -> None:
             take(batches, 30 * actors)
             rate = 30 * actors * 16 / (time.perf_counter() - start)
         alone = alone or rate
-        print_row(str(actors), f"{rate:,.0f}", f"{rate / (actors * alone):.0%}")
-    print()
+        table.append((str(actors), f"{rate:,.0f}", f"{rate / (actors * alone):.0%}"))
+    return table
 
 
 # Ray Data
@@ -193,7 +205,7 @@ def epoch_rate(epoch: Callable[[], Iterable[Any]]) -> float:
     return IMAGES / (time.perf_counter() - start)
 
 
-def race(folder: str, cores: int) -> None:
+def race(folder: str, cores: int) -> Table:
     import ray.data
 
     from evenfeed.torch import DataLoader
@@ -202,15 +214,19 @@ def race(folder: str, cores: int) -> None:
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     crop = Crop()
 
-    def of_ray_data(blocks: int, prefetch: int) -> Iterable[Any]:
+    def of_ray_data(blocks: int, function: Any, **options: Any) -> Iterable[Any]:
         read = ray.data.read_parquet(folder, override_num_blocks=blocks)
-        cropped = read.map_batches(crop.__call__, batch_size=ROWS)
-        return cropped.iter_torch_batches(batch_size=ROWS, prefetch_batches=prefetch)
+        cropped = read.map_batches(function, batch_size=ROWS, **options)
+        return cropped.iter_torch_batches(batch_size=ROWS, prefetch_batches=4)
 
     settings = {
-        f"{blocks} blocks, prefetch {prefetch}": partial(of_ray_data, blocks, prefetch)
-        for blocks, prefetch in itertools.product((32, 128), (1, 4))
+        f"{blocks} blocks, tasks of {cpus} CPU": partial(
+            of_ray_data, blocks, crop.__call__, num_cpus=cpus
+        )
+        for blocks, cpus in itertools.product((32, 128), (1, 0.5))
     }
+    pool = {"compute": ray.data.ActorPoolStrategy(size=cores), "num_cpus": 0.25}
+    settings[f"32 blocks, {cores} actors"] = partial(of_ray_data, 32, Crop, **pool)
     # Its first epoch starts the processes that the later ones use.
     epoch_rate(next(iter(settings.values())))
     best = max(settings, key=lambda name: epoch_rate(settings[name]))
@@ -222,21 +238,27 @@ def race(folder: str, cores: int) -> None:
         epoch_rate(loader.__iter__)
         pairs = [(epoch_rate(loader.__iter__), epoch_rate(settings[best])) for _ in range(ROUNDS)]
     ours, theirs = map(median, zip(*pairs, strict=True))
-    print_header(
-        "JPEGs in Parquet, PIL's crop, batch 64", "Setting", "Samples/s", "evenfeed over it"
-    )
-    print_row("evenfeed", f"{cores} actors, shuffled", f"{ours:,.0f}", "")
     ratio = spread([ours / theirs for ours, theirs in pairs])
-    print_row(f"Ray Data {ray.__version__}", f"{best}, in order", f"{theirs:,.0f}", ratio)
+    return [
+        ("Ray: JPEGs in Parquet, batch 64", "Setting", "Samples/s", "evenfeed over it"),
+        ("evenfeed", f"{cores} actors", f"{ours:,.0f}", ""),
+        (f"Ray Data {ray.__version__}", best, f"{theirs:,.0f}", ratio),
+    ]
 
 
 def main() -> None:
     cores = len(psutil.Process().cpu_affinity())
     memory = {"object_store_memory": 2 << 30}
-    with local_cluster(num_cpus=0, **memory) as cluster:
-        other = add_node(cluster, num_cpus=0, **memory)
-        costs(cluster, other)
-        scaling(other)
-    with local_cluster(num_cpus=cores, **memory), tempfile.TemporaryDirectory() as folder:
-        write_photographs(folder)
-        race(folder, cores)
+    # Ray prints its own messages, which must not end up among the tables.
+    with contextlib.redirect_stdout(sys.stderr):
+        with local_cluster(num_cpus=0, **memory) as cluster:
+            other = add_node(cluster, num_cpus=0, **memory)
+            tables = [costs(cluster, other), scaling(other)]
+        with local_cluster(num_cpus=cores, **memory), tempfile.TemporaryDirectory() as folder:
+            write_photographs(folder)
+            tables.append(race(folder, cores))
+    for header, *rows in tables:
+        print_header(*header)
+        for row in rows:
+            print_row(*row)
+        print()

@@ -9,7 +9,7 @@ import traceback
 import numpy as np
 import pytest
 
-from evenfeed import Loader, SampleError, WorkerError
+from evenfeed import ConfigError, Loader, SampleError, WorkerError
 from tests.engine.engines import every_engine, every_pool
 from tests.support import Calls, Counter, flat, lists, take, wait_until, workers
 
@@ -168,3 +168,17 @@ def test_a_closed_loader_goes_on_where_it_was(engine):
 def test_with_no_workers_only_the_callers_thread_reads():
     loader = Loader(Calls(8, lambda _: threading.get_ident()), 2)
     assert set(flat(lists(loader))) == {threading.get_ident()}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"worker_type": "ray", "num_workers": "auto"}, "pass a number"),
+        ({"worker_options": {"num_cpus": 2}}, "are for Ray actors"),
+        ({"worker_type": "ray", "worker_options": 2}, "must be a dict"),
+        ({"worker_type": "ray", "worker_options": {"lifetime": "detached"}}, "has lifetime"),
+    ],
+)
+def test_options_that_ray_workers_cannot_have_are_refused(options, message):
+    with pytest.raises(ConfigError, match=message):
+        Loader(range(8), 2, **options)

@@ -19,6 +19,8 @@ _MOST_TASKS = 64
 
 # A message costs tens of microseconds at each end, so cheap batches travel together.
 _TASK_SECONDS = 0.01
+# A call of a Ray actor costs milliseconds.
+_RAY_TASK_SECONDS = 0.1
 _TASK_BYTES = 4 << 20
 _TASK_JOBS = 64
 
@@ -74,7 +76,9 @@ class TaskSizer:
         # that are quickly made go in pairs, in half as many tasks.
         is_large = _TASK_BYTES / 2 < nbytes <= _OVERRUN_BYTES
         room = min(2 * nbytes if is_large else _TASK_BYTES, limit / self.most_tasks)
-        fit = min(_TASK_SECONDS / max(self._seconds, 1e-9), room / nbytes, _TASK_JOBS)
+        is_remote = self._options.type == "ray"
+        seconds = _RAY_TASK_SECONDS if is_remote else _TASK_SECONDS
+        fit = min(seconds / max(self._seconds, 1e-9), room / nbytes, _TASK_JOBS)
         self.jobs_per_task = max(min(int(fit), 2 * self.jobs_per_task), 1)
 
         workers = len(self._options.ids)
@@ -82,7 +86,9 @@ class TaskSizer:
         per_worker = _TASKS_PER_WORKER // self.jobs_per_task if is_large else _TASKS_PER_WORKER
         tasks = max(per_worker * workers, _SMALL_BYTES_IN_FLIGHT // bytes_in_all_pools)
         if self._options.prefetch_bytes is None:
-            tasks = min(tasks, max(BYTES_IN_FLIGHT // bytes_in_all_pools, workers + 1))
+            # A remote worker needs another task while its last batch travels.
+            fewest = 2 * workers if is_remote else workers + 1
+            tasks = min(tasks, max(BYTES_IN_FLIGHT // bytes_in_all_pools, fewest))
         return tasks
 
 

@@ -202,7 +202,7 @@ class _Measuring(Producer):
 
         cores = cores_of_rank()
         workers = 0 if cores == 1 or multiprocessing.current_process().daemon else cores
-        options = WorkerOptions(range(workers), 1, "process", None, None, None, None, None)
+        options = WorkerOptions(range(workers), 1, "process", None, None, None, None, None, {})
         return open_engine(self, options, Costs())
 
     def _measure(self, part: int) -> tuple[Array, str]:

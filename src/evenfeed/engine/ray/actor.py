@@ -4,7 +4,7 @@ import mmap
 import pickle
 import struct
 import time
-from pathlib import Path
+import uuid
 from typing import NamedTuple
 
 from evenfeed.arrays import Array
@@ -13,7 +13,7 @@ from evenfeed.engine.processes.reports import pickle_report, run_in_slot, start_
 from evenfeed.engine.processes.shared_memory import Regions, Slot
 from evenfeed.engine.processes.startup import keep_freed_memory
 from evenfeed.engine.progress import STATUS_WORDS, Costs, Progress, RetryHints, Stage
-from evenfeed.engine.ray.cluster import NodeFile, ray
+from evenfeed.engine.ray.cluster import NodeFile, place_of_actor
 from evenfeed.engine.ray.payload import OpenPayload, PayloadAddress
 from evenfeed.engine.tasks import TaskRunner, worker_failure
 from evenfeed.errors import EvenfeedError, WorkerError
@@ -47,17 +47,16 @@ class EvenfeedWorker:
 
     def open_status(self) -> NodeFile:
         """Progress is kept in a file, which the trainer can read after a crash or during a hang."""
-        context = ray.get_runtime_context()
-        # Ray keeps the logs of its workers here, so these few bytes go when those do.
-        self._folder = Path(context.get_temp_dir(), context.get_session_name(), "evenfeed")
+        node, folder = place_of_actor()
+        self._folder = folder / "evenfeed"
         self._folder.mkdir(parents=True, exist_ok=True)
-        path = self._folder / context.get_actor_id()
+        path = self._folder / uuid.uuid4().hex
         path.write_bytes(bytes(STATUS.size))
         with path.open("r+b") as file:
             self._status = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
         self._progress = Progress(Costs(), self._status[1:])
         self._runner = TaskRunner(self._progress, lambda: self._discarded)
-        return NodeFile(context.get_node_id(), str(path))
+        return NodeFile(node, str(path))
 
     def load(self, address: PayloadAddress, number: int, resume_point: bytes) -> float:
         """Returns the time on this actor's clock. A failure is reported with the first task."""

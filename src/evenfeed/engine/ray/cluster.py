@@ -1,4 +1,4 @@
-"""The trainer's connection to a Ray cluster, and all that it asks of Ray."""
+"""The connection to a Ray cluster, and all that the trainer and its actors ask of Ray."""
 
 import os
 from collections import defaultdict
@@ -14,8 +14,13 @@ try:
 except ImportError as error:
     raise ConfigError(f'worker_type="ray" needs Ray: {error}. Install the ray extra.') from error
 
-# Without this strategy, the actors would join a placement group that the trainer has filled.
-_DEFAULT_OPTIONS = {"num_cpus": 1, "scheduling_strategy": "DEFAULT"}
+_DEFAULT_OPTIONS = {
+    "num_cpus": 1,
+    # Otherwise the actors would join a placement group that the trainer has filled.
+    "scheduling_strategy": "DEFAULT",
+    # Otherwise each task would be reported to Ray's dashboard.
+    "enable_task_events": False,
+}
 _SECONDS_TO_READ = 10.0
 
 
@@ -76,7 +81,7 @@ class Cluster:
         answered, silent = ray.wait(list(calls), num_returns=len(calls), timeout=_SECONDS_TO_READ)
         for call in silent:
             ray.cancel(call)
-        contents = {}
+        contents: dict[NodeFile, bytes] = {}
         for call in answered:
             if call.future().exception() is None:
                 contents |= {NodeFile(calls[call], path): data for path, data in ray.get(call)}
@@ -98,6 +103,16 @@ class Cluster:
             for name, amount in needs.items()
             if amount
         )
+
+
+def place_of_actor() -> tuple[str, Path]:
+    """This actor's node, and a folder there that goes when Ray's logs of its workers do."""
+    context = ray.get_runtime_context()
+    return context.get_node_id(), Path(context.get_temp_dir(), context.get_session_name())
+
+
+def fetch(reference: Any) -> Any:
+    return ray.get(reference)
 
 
 def _connection() -> tuple[int, str]:

@@ -20,7 +20,7 @@ from evenfeed.engine.base import MachineBound, Producer
 from evenfeed.engine.processes.serialize import deserialize
 from evenfeed.engine.processes.shared_memory import private_slot
 from evenfeed.engine.processes.spawn_payload import ByValueSerializer, define_in_main, is_shared
-from evenfeed.engine.ray.cluster import Cluster, ray
+from evenfeed.engine.ray.cluster import Cluster, fetch
 from evenfeed.engine.ray.environment import Environment
 from evenfeed.errors import WorkerError
 
@@ -101,7 +101,7 @@ def _new_value(kind: Any, value: Any) -> Any:
 
 
 def _bytes_of(shared: Any) -> Array:
-    if type(shared) is sharedctypes.Synchronized:
+    if hasattr(shared, "get_obj"):
         return np.frombuffer(shared.get_obj(), np.uint8)
     return np.asarray(shared.detach().reshape(-1).view(sys.modules["torch"].uint8))
 
@@ -147,7 +147,7 @@ def _file_on_node(address: PayloadAddress, note: Path) -> BinaryIO:
         file = _open_again(note.read_text(), address.name)
         if file is None:
             file = tempfile.TemporaryFile(prefix=address.name, dir=note.parent)  # noqa: SIM115
-            file.write(ray.get(address.data))
+            file.write(fetch(address.data))
             file.write(address.name.encode())
             file.flush()
         note.write_text(f"/proc/{os.getpid()}/fd/{file.fileno()}")
