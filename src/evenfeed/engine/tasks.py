@@ -19,8 +19,8 @@ _MOST_TASKS = 64
 
 # A message costs tens of microseconds at each end, so cheap batches travel together.
 _TASK_SECONDS = 0.01
-# A call of a Ray actor costs milliseconds.
-_RAY_TASK_SECONDS = 0.1
+# A call of a Ray actor costs far more, and so does a message between two large copies.
+_COSTLY_TASK_SECONDS = 0.1
 _TASK_BYTES = 4 << 20
 _TASK_JOBS = 64
 
@@ -72,12 +72,11 @@ class TaskSizer:
 
     def _size_freely(self, nbytes: int, limit: float) -> int:
         """Set the size of a task, and return how many of those should be in flight."""
-        # Copying a large batch empties the caches, which makes a message far slower. So those
-        # that are quickly made go in pairs, in half as many tasks.
+        # Large batches that are quickly made go in pairs, in half as many tasks.
         is_large = _TASK_BYTES / 2 < nbytes <= _OVERRUN_BYTES
         room = min(2 * nbytes if is_large else _TASK_BYTES, limit / self.most_tasks)
         is_remote = self._options.type == "ray"
-        seconds = _RAY_TASK_SECONDS if is_remote else _TASK_SECONDS
+        seconds = _COSTLY_TASK_SECONDS if is_remote or is_large else _TASK_SECONDS
         fit = min(seconds / max(self._seconds, 1e-9), room / nbytes, _TASK_JOBS)
         self.jobs_per_task = max(min(int(fit), 2 * self.jobs_per_task), 1)
 
@@ -85,6 +84,9 @@ class TaskSizer:
         bytes_in_all_pools = nbytes * self.jobs_per_task * self._options.pools
         per_worker = _TASKS_PER_WORKER // self.jobs_per_task if is_large else _TASKS_PER_WORKER
         tasks = max(per_worker * workers, _SMALL_BYTES_IN_FLIGHT // bytes_in_all_pools)
+        if is_large:
+            # One slow batch, such as the first, must not bring in slots that then go unused.
+            tasks = min(tasks, max(self.tasks + 1, 2 * workers))
         if self._options.prefetch_bytes is None:
             # A remote worker needs another task while its last batch travels.
             fewest = 2 * workers if is_remote else workers + 1
