@@ -65,7 +65,12 @@ def stack_past_cache(arrays: Sequence[Array], out: Array) -> bool:
     if any((each.shape, each.dtype, each.flags.c_contiguous) != layout for each in arrays):
         return False
 
-    copy = _compile()
+    try:
+        copy = _compile()
+    except Exception:
+        # Another library may have brought an llvmlite of any age, and the loader needs none.
+        _copied = None
+        return False
     start = out.ctypes.data
     size = out.strides[0]
     for row, each in enumerate(arrays):

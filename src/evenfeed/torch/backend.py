@@ -9,7 +9,6 @@ import dataclasses
 import math
 from abc import ABC
 from collections.abc import Callable, Mapping, Sequence
-from inspect import getmodule
 from typing import Any
 
 import numpy as np
@@ -135,6 +134,8 @@ class Torch(Backend):
         torch.default_generator.manual_seed(worker.seed)
         set_torch_worker_info(worker, dataset)
         _RULES.update(self.rules)
+        # A stream comes here in each epoch, and `worker_init_fn` may have changed a rule since.
+        self.rules = {}
         # Seeing itself in a worker, default_collate would put every tensor in /dev/shm.
         if _RULES[torch.Tensor] is torch_collate.collate_tensor_fn:
             _RULES[torch.Tensor] = _stack_privately
@@ -173,8 +174,7 @@ class Torch(Backend):
         return None if gpu is None else PageLocker(gpu)
 
     def on_host(self) -> Backend:
-        own = {kind: rule for kind, rule in _RULES.items() if getmodule(rule) is not torch_collate}
-        return Torch(self.worker_init_fn, rules=own)
+        return Torch(self.worker_init_fn, rules=dict(_RULES))
 
     def on_device(self, device: Any) -> Backend:
         return dataclasses.replace(self, device=self.device or device)

@@ -23,7 +23,8 @@ class FrameworkHooks(Loader):
     _has_own_split: bool
     # After `accelerator.prepare`, this keeps the accelerator informed of each pass.
     _attached: Any = None
-    _is_read_ahead = False
+    # This is the position, while Ray Train's wrapper holds a batch that the script has not had.
+    _ahead_at: tuple[int, int] | None = None
     dataset: Any
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
@@ -73,8 +74,9 @@ class FrameworkHooks(Loader):
     def _iterate(self, epochs: int | None, *, with_steps: bool, is_plain: bool) -> Iterator[Any]:
         iterate = super()._iterate if self._attached is None else self._attached.iterate
         iterator: Iterator[Any] = iterate(epochs, with_steps=with_steps, is_plain=is_plain)
-        self._is_read_ahead = frameworks.is_called_by_ray_trains_wrapper()
-        return self._until_read(iterator) if self._is_read_ahead else iterator
+        self._ahead_at = None
+        is_wrapped = frameworks.is_called_by_ray_trains_wrapper()
+        return self._read_ahead(iterator) if is_wrapped else iterator
 
     def __len__(self) -> int:
         frameworks.follow_lightning(Handle(self))
@@ -97,9 +99,11 @@ class FrameworkHooks(Loader):
     def sampler(self, value: Any) -> None:
         vars(self)["sampler"] = value
 
-    def _until_read(self, batches: Iterator[Any]) -> Iterator[Any]:
-        yield from batches
-        self._is_read_ahead = False
+    def _read_ahead(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            self._ahead_at = (self.epoch, self.index)
+            yield batch
+        self._ahead_at = None
 
     # Lightning's Trainer saves and loads the state of any loader that has one, unasked.
 
@@ -107,7 +111,7 @@ class FrameworkHooks(Loader):
         if frameworks.is_called_by_lightnings_trainer() and not Handle(self).has_shared_state:
             # It would save rank 0's state for all ranks, or one that it has read ahead of.
             return {}
-        if self._is_read_ahead and after is None:
+        if after is None and self._ahead_at and self._ahead_at == (self.epoch, self.index):
             raise StateError(
                 "Ray Train's prepare_data_loader has read a batch ahead, which a state from within "
                 "this epoch would lose. Pass it move_to_device=False, and give the loader device=."

@@ -142,10 +142,11 @@ def test_pytorchs_loader_with_the_scripts_settings(monkeypatch):
 
     def sample(id):
         worker = torch.utils.data.get_worker_info()
-        return torch.from_numpy(draws(id)), torch.ones(1), Box(id), worker.num_workers
+        return torch.from_numpy(draws(id)), torch.ones(1), Box(id), worker.num_workers, Path("a")
 
     rules = torch.utils.data._utils.collate.default_collate_fn_map
     monkeypatch.setitem(rules, Box, lambda boxes, **_: [box.side for box in boxes])
+    monkeypatch.setitem(rules, Path, rules[str])
     options = {"sampler": [5, 3, 3, 9, 0, 1, 7], "seed": 1, "persistent_workers": True}
     torch.set_default_dtype(torch.float64)
     try:
@@ -206,13 +207,51 @@ def test_a_node_has_one_copy_of_the_arrays_and_each_worker_may_write_to_its_own(
 
 def test_workers_see_what_the_script_writes_to_shared_values():
     size = multiprocessing.Value("i", 1)
+    sides = multiprocessing.RawArray("d", [0, 1])
     scale = torch.ones(1).share_memory_()
-    dataset = Calls(4, lambda id: size.value * scale.item())
+    dataset = Calls(4, lambda id: size.value * sides[1] * scale.item())
     with DataLoader(dataset, 4, num_workers=1, persistent_workers=True, **RAY) as loader:
         assert lists(loader) == [[1] * 4]
         size.value = 3
         scale[0] = 5
-        assert lists(loader) == [[15] * 4]
+        sides[1] = 2
+        assert lists(loader) == [[30] * 4]
+
+
+def test_workers_agree_on_hashes_and_have_the_settings_of_the_programs_modules(
+    tmp_path, monkeypatch
+):
+    (tmp_path / "own_settings.py").write_text("SIZE = 1\nCFG = {}")
+    monkeypatch.syspath_prepend(tmp_path)
+    import own_settings
+
+    def sample(id):
+        time.sleep(0.02)
+        return own_settings.SIZE, own_settings.CFG["crop"], hash("cat"), os.getpid()
+
+    own_settings.SIZE = 64
+    own_settings.CFG["crop"] = 0.5
+    rows = set()
+    with Loader(Calls(8, sample), 1, num_workers=2, collate_fn=set, **RAY) as loader:
+        while len(rows) < 2:
+            rows.update(*loader)
+    [(size, crop, _)] = {row[:3] for row in rows}
+    assert (size, crop) == (64, 0.5)
+
+
+def test_rays_references_work_in_a_dataset_and_in_a_batch():
+    import ray
+
+    table = ray.put(np.arange(100_000))
+    dataset = Calls(4, lambda id: ray.put(ray.get(table)[id:]))
+    with Loader(dataset, 2, num_workers=1, collate_fn=list, timeout=20, **RAY) as loader:
+        assert [each[0] for batch in loader for each in ray.get(batch, timeout=20)] == [0, 1, 2, 3]
+
+
+def test_many_short_epochs_of_a_stream_replace_no_worker():
+    with Loader(Stream(range(40)), 4, num_workers=2, timeout=10, **RAY) as loader:
+        assert all(len(list(loader)) == 10 for _ in range(40))
+        assert loader.stats().replaced_workers == 0
 
 
 def test_a_seek_an_error_and_the_time_in_transfer():

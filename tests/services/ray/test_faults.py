@@ -1,5 +1,6 @@
 """Lost actors and nodes change no batch, and nothing that goes wrong ends in a hang."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -109,6 +110,25 @@ def test_what_cannot_reach_an_actor_is_named(tmp_path):
 
 def test_actors_end_with_a_loader_that_is_dropped():
     [pid] = Loader(Calls(8, lambda id: os.getpid()), 1, num_workers=1, **RAY).peek()
+    wait_until(lambda: is_gone(pid))
+
+
+def test_the_collector_may_free_a_loader_in_rays_own_thread():
+    import ray
+
+    loader = Loader(Calls(8, lambda id: os.getpid()), 1, num_workers=1, **RAY)
+    [pid] = loader.peek()
+    gc.disable()
+    try:
+        cycle = [loader]
+        cycle.append(cycle)
+        del loader, cycle
+        collected = threading.Event()
+        call = ray.remote(num_cpus=0)(lambda: time.sleep(0.2)).remote()
+        call.future().add_done_callback(lambda _: (gc.collect(), collected.set()))
+        assert collected.wait(20)
+    finally:
+        gc.enable()
     wait_until(lambda: is_gone(pid))
 
 

@@ -4,9 +4,8 @@ import json
 import re
 
 import pytest
-import torch
 
-from evenfeed import Loader, StateError
+from evenfeed import Loader, StateError, Stream
 from evenfeed.torch import DataLoader
 from tests.support import flat, lists
 
@@ -44,9 +43,10 @@ def test_the_example_resumes_on_another_number_of_workers(tmp_path, monkeypatch,
 def test_a_program_that_was_written_for_pytorchs_loader(tmp_path):
     from ray.train.torch import TorchTrainer, prepare_data_loader
 
-    class SplitsItself(torch.utils.data.IterableDataset):
+    class SplitsItself:
         def __iter__(self):
-            dist = torch.distributed
+            import torch.distributed as dist
+
             return iter(range(8)[dist.get_rank() :: dist.get_world_size()])
 
     def read():
@@ -60,7 +60,7 @@ def test_a_program_that_was_written_for_pytorchs_loader(tmp_path):
             with pytest.raises(StateError, match="move_to_device=False"):
                 loader.state_dict()
             epochs.append(flat([first.tolist(), *(next(batches).tolist() for _ in range(2))]))
-        stream = DataLoader(SplitsItself(), 2, num_workers=1, worker_type="ray")
+        stream = Loader(Stream(SplitsItself(), presplit=True), 2, num_workers=1, worker_type="ray")
         return [*epochs, flat(lists(stream)), loader.state_dict()["epoch"]]
 
     first, second, streams, epochs = zip(*on_two_workers(TorchTrainer, read, tmp_path), strict=True)

@@ -4,6 +4,7 @@ import contextlib
 import pickle
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from evenfeed.arrays import Array
@@ -33,7 +34,12 @@ def start_producer(producer: Producer, id: int, workers: int, first: Job) -> Non
 
 
 def run_in_slot(
-    producer: Producer, task: Task, slot: Slot, runner: TaskRunner, progress: Progress
+    producer: Producer,
+    task: Task,
+    slot: Slot,
+    runner: TaskRunner,
+    progress: Progress,
+    serializer: Callable[[Slot], Serializer] = Serializer,
 ) -> Result:
     """The result holds `Serialized` lists of batches."""
     pickled_bytes = 0
@@ -42,7 +48,7 @@ def run_in_slot(
         nonlocal pickled_bytes
         progress.enter(Stage.TRANSFERRING)
         try:
-            serialized = Serializer(slot).serialize([tuple(each) for each in made])
+            serialized = serializer(slot).serialize([tuple(each) for each in made])
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise WorkerError(
                 f"A batch cannot leave its worker process: {error}. Return arrays and other "

@@ -5,15 +5,17 @@ import pickle
 import struct
 import time
 import uuid
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from evenfeed.arrays import Array
 from evenfeed.engine.base import Producer, Result, Task
 from evenfeed.engine.processes.reports import pickle_report, run_in_slot, start_producer
+from evenfeed.engine.processes.serialize import Serializer
 from evenfeed.engine.processes.shared_memory import Regions, Slot
 from evenfeed.engine.processes.startup import keep_freed_memory
 from evenfeed.engine.progress import STATUS_WORDS, Costs, Progress, RetryHints, Stage
-from evenfeed.engine.ray.cluster import NodeFile, place_of_actor
+from evenfeed.engine.ray.cluster import NodeFile, is_reference, place_of_actor
 from evenfeed.engine.ray.payload import OpenPayload, PayloadAddress
 from evenfeed.engine.tasks import TaskRunner, worker_failure
 from evenfeed.errors import EvenfeedError, WorkerError
@@ -29,8 +31,22 @@ class Request(NamedTuple):
     shared_values: list[bytes]
 
 
-# A reply holds the time on the actor's clock, a pickled report, and the bytes of the slot.
-Reply = tuple[float, bytes, Array]
+class Reply(NamedTuple):
+    sent: float  # This is on the actor's clock.
+    report: bytes
+    memory: Array  # These are the bytes of the slot.
+    references: list[Any]  # These are Ray's references in the batches.
+
+
+class _ReplySerializer(Serializer):
+    def __init__(self, references: list[Any], slot: Slot) -> None:
+        super().__init__(slot)
+        self._references = references
+
+    def reducer_override(self, value: Any) -> Any:
+        if is_reference(value):
+            self._references.append(value)
+        return super().reducer_override(value)
 
 
 class EvenfeedWorker:
@@ -76,18 +92,19 @@ class EvenfeedWorker:
         return time.monotonic()
 
     def run(self, pickled_request: bytes) -> Reply:
+        references: list[Any] = []
         self._slot.rewind(0, self._slot.resident)
         try:
-            result = self._run(pickled_request)
+            result = self._run(pickled_request, references)
         except EvenfeedError as error:
             result = Result([], error)
         except Exception as error:
             what = "failed" if self._has_started else "could not start"
             result = Result([], worker_failure(self._id, what, error))
         report = pickle_report(result._replace(costs=self._progress.take_costs()))
-        return time.monotonic(), report, self._slot.memory[: self._slot.used]
+        return Reply(time.monotonic(), report, self._slot.memory[: self._slot.used], references)
 
-    def _run(self, pickled_request: bytes) -> Result:
+    def _run(self, pickled_request: bytes, references: list[Any]) -> Result:
         if self._failure is not None:
             return Result([], self._failure)
         request: Request = pickle.loads(pickled_request)
@@ -101,4 +118,7 @@ class EvenfeedWorker:
             self._progress.enter(Stage.STARTING)
             start_producer(self._producer, self._id, self._workers, task.jobs[0])
             self._has_started = True
-        return run_in_slot(self._producer, task, self._slot, self._runner, self._progress)
+        serializer = partial(_ReplySerializer, references)
+        return run_in_slot(
+            self._producer, task, self._slot, self._runner, self._progress, serializer
+        )

@@ -1,6 +1,8 @@
-"""The connection to a Ray cluster, and all that the trainer and its actors ask of Ray."""
+"""The connection to a Ray cluster. No other module imports Ray."""
 
+import gc
 import os
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -23,6 +25,16 @@ _DEFAULT_OPTIONS = {
 }
 _SECONDS_TO_READ = 10.0
 
+_collecting_thread: int | None = None
+
+
+def _note_collection(phase: str, _: object) -> None:
+    global _collecting_thread
+    _collecting_thread = threading.get_ident() if phase == "start" else None
+
+
+gc.callbacks.append(_note_collection)
+
 
 class NodeFile(NamedTuple):
     node: str
@@ -38,7 +50,7 @@ class Cluster:
                 'worker_type="ray" needs a cluster, and this process is connected to none. Call '
                 "ray.init() before the first batch."
             )
-        self._options = {**_DEFAULT_OPTIONS, **actor_options}
+        self._options = _with_one_hash_seed({**_DEFAULT_OPTIONS, **actor_options})
         self._connection = _connection()
 
     @property
@@ -66,11 +78,10 @@ class Cluster:
             ) from error
 
     def kill(self, actor: Any) -> None:
-        ray.kill(actor)
-
-    def cancel(self, call: Any) -> None:
-        """A call that has begun goes on."""
-        ray.cancel(call)
+        """Ray also ends an actor whose handle has gone, but only after the calls that it has."""
+        # The collector may have interrupted Ray itself, and a call would then wait for ever.
+        if self.is_connected and _collecting_thread != threading.get_ident():
+            ray.kill(actor)
 
     def read(self, files: Iterable[NodeFile]) -> dict[NodeFile, bytes]:
         """Those on a node that is lost or does not answer are left out."""
@@ -111,8 +122,22 @@ def place_of_actor() -> tuple[str, Path]:
     return context.get_node_id(), Path(context.get_temp_dir(), context.get_session_name())
 
 
+def is_reference(value: Any) -> bool:
+    """A pickle of one lacks its owner. The receiver knows that only if Ray has sent it one too."""
+    return type(value) is ray.ObjectRef
+
+
 def fetch(reference: Any) -> Any:
     return ray.get(reference)
+
+
+def _with_one_hash_seed(options: dict[str, Any]) -> dict[str, Any]:
+    """Otherwise each actor would have its own order of a set of strings, such as of labels."""
+    environment = dict(options.get("runtime_env") or {})
+    seed = os.environ.get("PYTHONHASHSEED", "")
+    own = {"PYTHONHASHSEED": seed if seed.isdecimal() else "0"}
+    environment["env_vars"] = own | (environment.get("env_vars") or {})
+    return options | {"runtime_env": environment}
 
 
 def _connection() -> tuple[int, str]:

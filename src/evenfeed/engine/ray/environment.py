@@ -5,25 +5,28 @@ import importlib
 import os
 import re
 import sys
-from typing import NamedTuple
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 from evenfeed.engine.processes.startup import jax_variables
 
 # A dataset that splits itself may find its rank in these.
 _RANK_VARIABLES = re.compile(r"\w*(RANK|WORLD_SIZE)|(SLURM|OMPI|PMI)_\w+")
+_USUAL_DTYPE = "float32"
 
 
 class Environment(NamedTuple):
     folder: str
     module_path: list[str]
     variables: dict[str, str]
-    torch_dtype: str | None
+    torch_dtype: str
     torch_ranks: tuple[int, int] | None
 
     @classmethod
     def of_trainer(cls) -> "Environment":
         ranks = {name: os.environ[name] for name in os.environ if _RANK_VARIABLES.fullmatch(name)}
-        dtype = group = None
+        dtype = _USUAL_DTYPE
+        group = None
         if torch := sys.modules.get("torch"):
             dtype = str(torch.get_default_dtype()).removeprefix("torch.")
             if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -40,14 +43,12 @@ class Environment(NamedTuple):
         # A node that lacks the folder may still have the data, by an absolute path or a URL.
         with contextlib.suppress(OSError):
             os.chdir(self.folder)
+        # The dataset may import torch at any moment, but nodes for decoding need not have it.
+        if (self.torch_ranks or self.torch_dtype != _USUAL_DTYPE) and find_spec("torch"):
+            self._set_up_torch(importlib.import_module("torch"))
 
-    def set_up_torch(self) -> None:
-        """Call this after the dataset is unpickled, which imports torch if the dataset uses it."""
-        torch = sys.modules.get("torch")
-        if torch is None:
-            return
-        if self.torch_dtype is not None:
-            torch.set_default_dtype(getattr(torch, self.torch_dtype))
+    def _set_up_torch(self, torch: Any) -> None:
+        torch.set_default_dtype(getattr(torch, self.torch_dtype))
         if self.torch_ranks is not None:
             # A dataset that found no group would read every rank's samples. This one knows its
             # ranks, and connects to nobody.

@@ -1,5 +1,6 @@
 """Takes a loader's producers to other machines, with one copy of their arrays on each."""
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -9,7 +10,7 @@ import tempfile
 import uuid
 import weakref
 from collections.abc import Sequence
-from multiprocessing import sharedctypes
+from multiprocessing import managers, sharedctypes
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -20,9 +21,12 @@ from evenfeed.engine.base import MachineBound, Producer
 from evenfeed.engine.processes.serialize import deserialize
 from evenfeed.engine.processes.shared_memory import private_slot
 from evenfeed.engine.processes.spawn_payload import ByValueSerializer, define_in_main, is_shared
-from evenfeed.engine.ray.cluster import Cluster, fetch
+from evenfeed.engine.ray import module_settings
+from evenfeed.engine.ray.cluster import Cluster, fetch, is_reference
 from evenfeed.engine.ray.environment import Environment
 from evenfeed.errors import WorkerError
+
+_CTYPES = (ctypes._SimpleCData, ctypes.Array)  # noqa: SLF001
 
 _payloads: weakref.WeakValueDictionary[int, "Payload"] = weakref.WeakValueDictionary()
 
@@ -37,11 +41,12 @@ class Payload:
         # Holding the producers keeps their ids from being given to others.
         self._producers = producers
         self._cluster = cluster
+        settings = module_settings.collect()
         with private_slot() as slot:
             serializer = _Serializer(slot)
             try:
                 # The lists are filled while the producers are pickled, and are pickled after them.
-                content = (producers, serializer.main_classes, serializer.shared)
+                content = (producers, serializer.main_classes, serializer.shared, settings)
                 header = pickle.dumps(serializer.serialize(content))
             except Exception as error:
                 raise WorkerError(
@@ -52,7 +57,9 @@ class Payload:
             start = slot.write(header)
             data = cluster.put(slot.memory[: slot.used])
         self._shared = serializer.shared
-        self.address = PayloadAddress(uuid.uuid4().hex, data, start, Environment.of_trainer())
+        self.address = PayloadAddress(
+            uuid.uuid4().hex, data, start, Environment.of_trainer(), serializer.references
+        )
 
     @classmethod
     def of(cls, producers: Sequence[Producer], cluster: Cluster) -> "Payload":
@@ -74,17 +81,32 @@ class _Serializer(ByValueSerializer):
     def __init__(self, slot: Any) -> None:
         super().__init__(slot, {}, has_main=False)
         self.shared: list[Any] = []
+        self.references: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if issubclass(kind, MachineBound) and (portable := value.for_other_machine()) is not value:
             return _itself, (portable,)
-        if kind is sharedctypes.Synchronized:
+        if issubclass(kind, managers.BaseProxy):
+            raise TypeError("a Manager's objects can be reached only on its own machine")
+        if issubclass(kind, sharedctypes.SynchronizedBase):
+            return sharedctypes.synchronized, (value.get_obj(),)
+        if is_reference(value):
+            self.references.append(value)
+        elif kind is self._tensor and _is_shared_setting(value):
             self.shared.append(value)
-            return _new_value, (type(value.get_obj()), value.value)
-        if kind is self._tensor and _is_shared_setting(value):
-            self.shared.append(value)
+        elif issubclass(kind, _CTYPES):
+            return self._reduce_ctypes(value)
         return super().reducer_override(value)
+
+    def _reduce_ctypes(self, value: Any) -> Any:
+        """A `Value` or an `Array` of multiprocessing holds one of these."""
+        if ctypes.sizeof(value) < SMALL:
+            self.shared.append(value)
+        # The type of an array cannot be pickled.
+        if isinstance(value, ctypes.Array):
+            return _new_array, (value._type_, len(value), bytes(value))
+        return type(value), (value.value,)
 
 
 def _is_shared_setting(tensor: Any) -> bool:
@@ -96,13 +118,13 @@ def _itself(value: Any) -> Any:
     return value
 
 
-def _new_value(kind: Any, value: Any) -> Any:
-    return sharedctypes.Value(kind, value)
+def _new_array(kind: Any, length: int, data: bytes) -> Any:
+    return (kind * length).from_buffer_copy(data)
 
 
 def _bytes_of(shared: Any) -> Array:
-    if hasattr(shared, "get_obj"):
-        return np.frombuffer(shared.get_obj(), np.uint8)
+    if isinstance(shared, _CTYPES):
+        return np.frombuffer(memoryview(shared), np.uint8)
     return np.asarray(shared.detach().reshape(-1).view(sys.modules["torch"].uint8))
 
 
@@ -114,6 +136,7 @@ class PayloadAddress(NamedTuple):
     data: Any  # This is a reference to the bytes in Ray's object store.
     header_start: int
     environment: Environment
+    references: list[Any]  # These are Ray's references in the dataset.
 
 
 class OpenPayload:
@@ -124,9 +147,9 @@ class OpenPayload:
         memory = np.frombuffer(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
         header = pickle.loads(memory[address.header_start :].data)
         address.environment.set_up_process()
-        self.producers, classes, self._shared = deserialize(header, memory, copy=False)
+        self.producers, classes, self._shared, settings = deserialize(header, memory, copy=False)
         define_in_main(classes)
-        address.environment.set_up_torch()
+        module_settings.restore(settings)
         self._values: list[bytes | None] = [None] * len(self._shared)
 
     def set_shared_values(self, values: list[bytes]) -> None:

@@ -6,20 +6,18 @@ import math
 import queue
 import time
 from collections import Counter
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-from evenfeed.arrays import Array
 from evenfeed.engine.base import Activity, Producer, Result, Task, WorkerOptions
 from evenfeed.engine.buffers import Buffers
 from evenfeed.engine.processes.crash_policy import CrashPolicy
 from evenfeed.engine.processes.reports import read_report
 from evenfeed.engine.progress import Costs, RetryHints, Stage, read_status
-from evenfeed.engine.ray.actor import STATUS, EvenfeedWorker, Request
+from evenfeed.engine.ray.actor import STATUS, EvenfeedWorker, Reply, Request
 from evenfeed.engine.ray.cluster import Cluster, NodeFile
 from evenfeed.engine.ray.payload import Payload
 from evenfeed.errors import WorkerError, warn
@@ -36,8 +34,8 @@ class _Actor:
     handle: Any
     status: NodeFile | None = None  # This is None until the cluster has placed the actor.
     is_ready: bool = False
-    # These are the tasks that it has been sent, each with its call, by serial.
-    tasks: dict[int, tuple[Task, Any]] = field(default_factory=dict)
+    # These are the tasks that it has been sent, by serial.
+    tasks: dict[int, Task] = field(default_factory=dict)
     # This is the least by which a reply's arrival has been later than its time on the other clock.
     least_delay: float = math.inf
 
@@ -47,6 +45,7 @@ class _Answer(NamedTuple):
     to: int | str  # This is a task's serial, or the name of a method.
     future: Future[Any]
     arrived: float
+    call: Any
 
 
 class RayPool:
@@ -69,7 +68,7 @@ class RayPool:
         self._waiting: list[Task] = []
         # These three are by serial.
         self._hints: dict[int, RetryHints] = {}
-        self._replies: dict[int, tuple[bytes, Array]] = {}
+        self._replies: dict[int, Reply] = {}
         self._failures: dict[int, WorkerError] = {}
         self._latest = self._discarded = 0
         self._failed_starts: Counter[int] = Counter()
@@ -102,22 +101,19 @@ class RayPool:
         if task.serial in self._failures:
             return Result([], self._failures.pop(task.serial))
         began = time.perf_counter()
-        report, received = self._replies.pop(task.serial)
+        reply = self._replies.pop(task.serial)
         # Ray's memory must not be written to, and a caller may edit its batches.
-        memory = self._buffers.allocate(received.shape, received.dtype)
-        memory[:] = received
-        result = read_report(report, memory, copy=False)
+        memory = self._buffers.allocate(reply.memory.shape, reply.memory.dtype)
+        memory[:] = reply.memory
+        result = read_report(reply.report, memory, copy=False)
         self._costs.seconds[Stage.TRANSFERRING] += time.perf_counter() - began
         return result
 
     def discard(self) -> None:
+        """Tasks that were sent still run. Cancelling a call can stall an actor's later ones."""
         self._discarded = self._latest
         for records in (self._waiting, self._hints, self._replies, self._failures):
             records.clear()
-        if self._cluster.is_connected:
-            for actor in self._actors.values():
-                for _, call in actor.tasks.values():
-                    self._cluster.cancel(call)
 
     def activities(self) -> list[Activity]:
         actors = self._actors.values()
@@ -126,11 +122,11 @@ class RayPool:
 
     def _deal(self) -> None:
         actors = self._actors.values()
-        # A lone actor, as a stream's, must not wait for the trainer to come and look at it.
+        # A lone actor, as a stream's, can begin while the trainer waits for another pool.
         is_lone = len(actors) == 1
         while self._waiting:
             actor = min(actors, key=lambda actor: (not actor.is_ready, len(actor.tasks)))
-            if not is_lone and (not actor.is_ready or len(actor.tasks) >= _TASKS_PER_ACTOR):
+            if len(actor.tasks) >= _TASKS_PER_ACTOR or not (actor.is_ready or is_lone):
                 return
             self._send(heapq.heappop(self._waiting), actor)
 
@@ -140,11 +136,11 @@ class RayPool:
         hints = self._hints.get(task.serial) or self._crash_policy.hints()
         request = Request(sent, self._discarded, hints, self._payload.shared_values())
         call = actor.handle.run.remote(cloudpickle.dumps(request))
-        actor.tasks[task.serial] = task, call
-        call.future().add_done_callback(_answering(self._answers, actor, task.serial))
+        actor.tasks[task.serial] = task
+        _expect_answer(call, self._answers, actor, task.serial)
 
     def _note(self, answer: _Answer) -> None:
-        actor, to, future, arrived = answer
+        actor, to, future, arrived, _ = answer
         if self._actors.get(actor.id) is not actor:
             return
         if isinstance(to, int) and to <= self._discarded:
@@ -153,14 +149,14 @@ class RayPool:
         elif (error := future.exception()) is not None:
             self._replace(actor, error)
         elif isinstance(to, int):
-            sent, report, memory = future.result()
+            reply = self._replies[to] = future.result()
             del actor.tasks[to]
-            self._replies[to] = report, memory
             self._hints.pop(to, None)
             self._crash_policy.forget_task(to)
             # The two clocks differ by an unknown amount, which the quickest reply shows.
-            actor.least_delay = min(actor.least_delay, arrived - sent)
-            self._costs.seconds[Stage.TRANSFERRING] += arrived - sent - actor.least_delay
+            delay = arrived - reply.sent
+            actor.least_delay = min(actor.least_delay, delay)
+            self._costs.seconds[Stage.TRANSFERRING] += delay - actor.least_delay
         elif to == "open_status":
             actor.status = future.result()
             self._placing_since = arrived
@@ -174,11 +170,11 @@ class RayPool:
             return Activity(actor.id, min(actor.tasks, default=0), None, Stage.STARTING, None, 0)
         if actor.status in statuses:
             serial, *status = STATUS.unpack(statuses[actor.status])
-            jobs = actor.tasks[serial][0].jobs if serial in actor.tasks else []
+            jobs = actor.tasks[serial].jobs if serial in actor.tasks else []
             return Activity(actor.id, serial, *read_status(status, jobs))
         # The node is lost, so only the task is known.
         serial = min(actor.tasks, default=0)
-        job = actor.tasks[serial][0].jobs[0] if actor.tasks else None
+        job = actor.tasks[serial].jobs[0] if actor.tasks else None
         return Activity(actor.id, serial, job, Stage.READING, None, 0)
 
     # Actors
@@ -188,9 +184,9 @@ class RayPool:
         return True
 
     def close(self, *, patient: bool) -> None:
-        if self._cluster.is_connected:
-            for actor in self._actors.values():
-                self._cluster.kill(actor.handle)
+        for actor in self._actors.values():
+            self._cluster.kill(actor.handle)
+            actor.handle = None
         self._actors = {}
         self.discard()
         # An error's traceback may keep this pool, and the next must not find the old dataset.
@@ -206,7 +202,7 @@ class RayPool:
             "load": actor.handle.load.remote(self._payload.address, number, resume_point),
         }
         for method, call in calls.items():
-            call.future().add_done_callback(_answering(self._answers, actor, method))
+            _expect_answer(call, self._answers, actor, method)
         self._placing_since = time.monotonic()
         return actor
 
@@ -214,8 +210,7 @@ class RayPool:
         """Without an `error`, the actor hangs."""
         last = self._activity(actor, self._cluster.read([actor.status] if actor.status else []))
         self._cluster.kill(actor.handle)
-        tasks = {serial: task for serial, (task, _) in actor.tasks.items()}
-        tasks = {serial: task for serial, task in tasks.items() if serial > self._discarded}
+        tasks = {serial: task for serial, task in actor.tasks.items() if serial > self._discarded}
         how = f"made no progress within timeout={self._options.timeout} seconds"
         if error is not None:
             how = f"was lost by Ray ({type(error).__name__})"
@@ -263,7 +258,11 @@ class RayPool:
         warn(f"{message} The other workers make the same batches meanwhile.")
 
 
-def _answering(
-    answers: queue.SimpleQueue[_Answer], actor: _Actor, to: int | str
-) -> Callable[[Future[Any]], None]:
-    return lambda future: answers.put(_Answer(actor, to, future, time.monotonic()))
+def _expect_answer(
+    call: Any, answers: queue.SimpleQueue[_Answer], actor: _Actor, to: int | str
+) -> None:
+    def note(future: Future[Any]) -> None:
+        # Ray may free a reply whose call has gone, so this closure holds the call.
+        answers.put(_Answer(actor, to, future, time.monotonic(), call))
+
+    call.future().add_done_callback(note)
