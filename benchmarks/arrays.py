@@ -11,7 +11,7 @@ import torch.utils.data
 import evenfeed
 from benchmarks import peers
 from benchmarks.race import OURS, Setting, Work, print_races
-from benchmarks.samples import COUNTS, has_shape
+from benchmarks.samples import CLOSE_ROUNDS, COUNTS, has_shape
 
 SAMPLES, WIDTH = 2**18, 256
 
@@ -65,6 +65,7 @@ def main() -> None:
                 "PyTorch, by batch": peers.by_workers(pytorch, rows, counts=COUNTS),
                 "Bare NumPy gather": {"1 process": Setting(partial(bare_gather, rows))},
             },
+            rounds=CLOSE_ROUNDS,
         )
         for rows in (1024, 256, 64)
     )

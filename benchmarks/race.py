@@ -32,6 +32,7 @@ class Work(NamedTuple):
     check: Callable[[Any], bool]  # whether a batch is the output that all must give
     loaders: dict[str, dict[str, Setting]]  # each loader's settings, of which the best counts
     seconds: float = 1.5
+    rounds: int = ROUNDS
 
 
 class Run(NamedTuple):
@@ -100,7 +101,7 @@ def race(work: Work) -> dict[str, tuple[str, list[Run]]]:
 
     chosen = {loader: best(settings) for loader, settings in work.loaders.items()}
     runs: dict[str, list[Run]] = {loader: [] for loader in chosen}
-    for _ in range(ROUNDS):
+    for _ in range(work.rounds):
         for loader, setting in chosen.items():
             runs[loader].append(measure(work.loaders[loader][setting], work))
     return {loader: (chosen[loader], runs[loader]) for loader in chosen}

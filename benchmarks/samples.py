@@ -13,6 +13,8 @@ from benchmarks.race import OURS, Setting, Work, print_races
 
 CORES = len(os.sched_getaffinity(0))
 COUNTS = sorted({0, CORES // 2, CORES})
+# The host's load moves these races by more than their margins, so they get more rounds.
+CLOSE_ROUNDS = 7
 
 
 class Tokens:
@@ -67,7 +69,7 @@ def work(name: str, data: Any, *shape: int, seconds: float = 1.5) -> Work:
 
 
 def small() -> None:
-    print_races([work("{512 int32, label}", Tokens, 64, 512)])
+    print_races([work("{512 int32, label}", Tokens, 64, 512)._replace(rounds=CLOSE_ROUNDS)])
 
 
 def large() -> None:
@@ -80,7 +82,7 @@ def large() -> None:
                 if name == "PyTorch" or "thread" in label  # a spawned worker would not have it
             }
         images.loaders["Bare loops"] = images.loaders.pop("Bare loops")  # last in the table
-        print_races([images])
+        print_races([images._replace(rounds=CLOSE_ROUNDS)])
 
 
 def decoding() -> None:

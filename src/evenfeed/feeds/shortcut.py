@@ -13,7 +13,7 @@ from evenfeed.plan.plan import Plan
 from evenfeed.step import Step
 
 # A larger batch takes long enough to copy, and gains from the engine's reused memory.
-LARGEST_BATCH_BYTES = 256 << 10
+LARGEST_BATCH_BYTES = 2 << 20
 
 
 class Shortcut:

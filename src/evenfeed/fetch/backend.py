@@ -73,7 +73,8 @@ class Backend:
         if not (flags.c_contiguous and flags.aligned):
             # np.take would first copy the whole column.
             return column[indices]
-        if column.strides[0] * len(indices) < _SMALL_GATHER:
+        # Without reused memory, `take` may as well make its own result.
+        if allocate is np.empty or column.strides[0] * len(indices) < _SMALL_GATHER:
             return column.take(indices, 0)
         if indices.max() >= len(column):
             raise IndexError("the column has shrunk")
