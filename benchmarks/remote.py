@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import logging
+import random
 import sys
 import tempfile
 import time
@@ -31,7 +32,7 @@ BATCHES = {
     "9.6 MB in 60 ms": (IMAGE, 0.06),
 }
 TIMED_BATCHES = 150
-IMAGES = 8192
+IMAGES = 16384
 
 Table = list[tuple[str, ...]]
 
@@ -162,18 +163,22 @@ def scaling(other: Any) -> Table:
 
 
 class Crop:
-    """The usual training crop, as bytes. Both loaders run this same code."""
+    """A random crop and flip, as bytes. Both loaders run this same code.
 
-    def __init__(self) -> None:
-        from torchvision import transforms
-
-        crop = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
-        self.transform = transforms.Compose(crop)
+    It does without torchvision, whose import Ray Data would pay for in each new process.
+    """
 
     def of(self, jpeg: bytes) -> np.ndarray:
         from PIL import Image
 
-        return np.asarray(self.transform(Image.open(io.BytesIO(jpeg))))
+        image = Image.open(io.BytesIO(jpeg))
+        share = random.uniform(0.08, 1) ** 0.5
+        left, top = (random.uniform(0, 1 - share) * side for side in image.size)
+        box = left, top, left + share * image.width, top + share * image.height
+        crop = image.resize((224, 224), Image.Resampling.BILINEAR, box)
+        if random.random() < 0.5:
+            crop = crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        return np.asarray(crop)
 
     def sample(self, sample: dict[str, Any], context: Any) -> dict[str, Any]:
         return {"image": self.of(sample["image"]), "label": sample["label"]}
