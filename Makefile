@@ -7,6 +7,7 @@ OLDEST_FRAMEWORKS := .venv-oldest-frameworks
 NEWEST := .venv-newest
 SERVICES := .venv-services
 TEST_TOOLS := hypothesis pandas psutil pytest pytest-timeout pytest-xdist rich scipy
+ISOLATED := $(BIN)/python tests/services/isolated.py $(BIN)/pytest
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 # Compiling all of torch and its friends takes minutes, so modules are compiled when first used.
@@ -27,8 +28,10 @@ test-fast: .venv/has-dev
 	$(PYTEST) -m "not slow" $(ARGS)
 
 # These tests start a real S3 server and a Ray cluster of two nodes, on loopback.
+# Each has a process of its own, so that the cluster does not run beside the other tests.
 test-services: .venv/has-dev $(SERVICES)/bin/weed
-	PATH="$(CURDIR)/$(SERVICES)/bin:$$PATH" $(BIN)/python tests/services/isolated.py $(BIN)/pytest tests/services $(ARGS)
+	PATH="$(CURDIR)/$(SERVICES)/bin:$$PATH" $(ISOLATED) tests/services/test_s3.py $(ARGS)
+	$(ISOLATED) tests/services/ray $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,7 +72,7 @@ class Cluster:
 
     def start_actor(self, kind: type, *arguments: Any) -> Any:
         try:
-            return ray.remote(kind).options(**self._options).remote(*arguments)
+            return _remote(kind).options(**self._options).remote(*arguments)
         except (TypeError, ValueError) as error:
             raise ConfigError(
                 f"Ray refused these worker_options: {error}\nPass what an actor's options() takes."
@@ -138,6 +139,12 @@ def _with_one_hash_seed(options: dict[str, Any]) -> dict[str, Any]:
     own = {"PYTHONHASHSEED": seed if seed.isdecimal() else "0"}
     environment["env_vars"] = own | (environment.get("env_vars") or {})
     return options | {"runtime_env": environment}
+
+
+@cache
+def _remote(kind: type) -> Any:
+    """Ray keeps each class that it is given for as long as the job runs."""
+    return ray.remote(kind)
 
 
 def _connection() -> tuple[int, str]:
