@@ -36,7 +36,7 @@ def local_cluster(**head_options):
             cluster = Cluster()
             try:
                 add_node(cluster, include_dashboard=False, **head_options)
-                ray.init(cluster.address, _node_ip_address="127.0.0.1")
+                ray.init(cluster.address, _node_ip_address="127.0.0.1", log_to_driver=False)
                 yield cluster
             finally:
                 ray.shutdown()
