@@ -25,6 +25,8 @@ _DEFAULT_OPTIONS = {
     "enable_task_events": False,
 }
 _SECONDS_TO_READ = 10.0
+# A lambda is sent by value, so the process that runs it need not import evenfeed.
+_read_files = ray.remote(lambda paths: [(path, Path(path).read_bytes()) for path in paths])
 
 _collecting_thread: int | None = None
 
@@ -52,12 +54,13 @@ class Cluster:
                 "ray.init() before the first batch."
             )
         self._options = _with_one_hash_seed({**_DEFAULT_OPTIONS, **actor_options})
+        self._pid = os.getpid()
         self._connection = _connection()
 
     @property
     def is_connected(self) -> bool:
         """A forked copy of the trainer is not, and neither is one that has connected anew."""
-        is_own = os.getpid() == self._connection[0]
+        is_own = os.getpid() == self._pid
         return is_own and ray.is_initialized() and _connection() == self._connection
 
     def require_connection(self) -> None:
@@ -147,12 +150,10 @@ def _remote(kind: type) -> Any:
     return ray.remote(kind)
 
 
-def _connection() -> tuple[int, str]:
-    return os.getpid(), ray.get_runtime_context().get_worker_id()
+def _connection() -> str:
+    return str(ray.get_runtime_context().get_worker_id())
 
 
 def _read_on(node: str, paths: list[str]) -> Any:
-    # A lambda is sent by value, so the process that runs it need not import evenfeed.
-    read = ray.remote(lambda paths: [(path, Path(path).read_bytes()) for path in paths])
     there = NodeAffinitySchedulingStrategy(node, soft=False)
-    return read.options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote(paths)
+    return _read_files.options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote(paths)
