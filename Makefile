@@ -14,11 +14,16 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 INSTALL := -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-services test-gpu test-compat lint bench test-lerobot bench-lerobot
+.PHONY: demo docs test test-fast test-install test-services test-gpu test-compat lint bench test-lerobot bench-lerobot
 
 # make demo ARGS="--images FOLDER"
 demo: .venv/has-examples
 	$(BIN)/python examples/resume_on_other_ranks.py $(ARGS)
+
+# To read the site with its search, run `.venv/bin/mkdocs serve`.
+docs: .venv/has-docs
+	$(BIN)/python tools/reference.py
+	$(BIN)/mkdocs build
 
 # make test ARGS="-k position"
 test: lint
@@ -32,6 +37,10 @@ test-fast: .venv/has-dev
 test-services: .venv/has-dev $(SERVICES)/bin/weed
 	PATH="$(CURDIR)/$(SERVICES)/bin:$$PATH" $(ISOLATED) tests/services/test_s3.py $(ARGS)
 	$(ISOLATED) tests/services/ray $(ARGS)
+
+# This makes an environment for each extra, which takes too long for `test`.
+test-install: .venv/has-dev
+	$(BIN)/pytest tests/install $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -48,7 +57,7 @@ test-gpu:
 
 # Each environment lacks some libraries, and skips the tests that need those.
 COMPAT = -m pytest --numprocesses 2 --dist loadgroup -p tests.without $(ARGS) --without
-ONLY_IN_DEV := albumentations monai webdataset
+ONLY_IN_DEV := albumentations griffe mkdocs monai webdataset
 OF_VISION := PIL av cv2 matplotlib numba skimage sklearn timm torchvision
 OF_FRAMEWORKS := accelerate jax lightning pytorch_lightning sentence_transformers transformers trl
 
@@ -59,8 +68,9 @@ test-compat: $(OLDEST)/ready $(OLDEST_FRAMEWORKS)/ready $(NEWEST)/ready
 	$(NEWEST)/bin/python $(COMPAT) "$(ONLY_IN_DEV) $(OF_FRAMEWORKS) $(OF_VISION) datasets fsspec pyarrow torch"
 
 # make bench ARGS="small large"
+# One benchmark starts Ray, so all run as the tests of services do, with loopback alone.
 bench: .venv/has-peers
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python tests/services/isolated.py $(BIN)/python -m benchmarks $(ARGS)
 
 # lerobot needs Python 3.12 and several gigabytes of its own, so these two are not part of `test`.
 test-lerobot bench-lerobot: export HF_HUB_OFFLINE = 1

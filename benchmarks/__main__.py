@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and writes their tables and a chart into docs/."""
+"""Runs the benchmarks, and writes their tables and a chart into docs/ and the README."""
 
 import argparse
 import os
@@ -12,8 +12,10 @@ from pathlib import Path
 import psutil
 
 from benchmarks.chart import draw
+from benchmarks.headlines import headlines
 
 PAGE = Path(__file__).parent.parent / "docs/benchmarks.md"
+README = Path(__file__).parent.parent / "README.md"
 BENCHMARKS = {
     "small": "samples:small",
     "large": "samples:large",
@@ -41,7 +43,7 @@ BENCHMARKS = {
     "memory": "memory:main",
     "partitioned": "partitioned:main",
 }
-PACKAGES = "numpy torch torchdata grain spdl timm jax tensorflow-cpu transformers"
+PACKAGES = "numpy pyarrow torch torchdata grain spdl timm jax tensorflow-cpu transformers"
 
 
 def run(name: str) -> str:
@@ -61,10 +63,10 @@ def describe_machine() -> str:
     )
 
 
-def write(name: str, text: str) -> None:
+def write(name: str, text: str, page: Path = PAGE) -> None:
     start, end = f"<!-- {name} -->", "<!-- end -->"
-    before, rest = PAGE.read_text().split(start)
-    PAGE.write_text(f"{before}{start}\n{text}\n\n{end}{rest.split(end, 1)[1]}")
+    before, rest = page.read_text().split(start)
+    page.write_text(f"{before}{start}\n{text}\n\n{end}{rest.split(end, 1)[1]}")
 
 
 def main() -> None:
@@ -85,6 +87,7 @@ def main() -> None:
                 tables += f"\n\nMeasured on {describe_machine()}"
             write(name, tables)
             draw(PAGE.read_text(), PAGE.with_suffix(".svg"))
+            write("headlines", headlines(PAGE.read_text()), README)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
     "PYTHONWARNINGS": "always:Worker",  # Python would show the same words only once
-    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",  # see docs/clusters.md
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",  # see docs/resuming.md
 }
 
 

@@ -5,7 +5,7 @@
         examples/elastic.py checkpoint.pt
 
 When a node leaves or joins, torchrun starts all ranks again, and they resume from the checkpoint.
-docs/clusters.md explains the command.
+docs/resuming.md explains the command.
 """
 
 import argparse

@@ -149,3 +149,10 @@ def run_script(folder, source, *arguments):
     run = subprocess.run(command, capture_output=True, text=True, cwd=folder, timeout=240)
     assert run.returncode == 0, run.stdout + run.stderr
     return run.stdout
+
+
+def run_command(*command, cwd=None):
+    """Returns what it printed."""
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from evenfeed.sources.files.tokens import Tokens
     from evenfeed.sources.packed import Packed
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Buckets",

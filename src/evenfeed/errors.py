@@ -13,7 +13,7 @@ class EvenfeedError(Exception):
 
 
 class ConfigError(EvenfeedError, ValueError):
-    """The arguments cannot work, or cannot keep the promises."""
+    """The arguments cannot work or cannot keep the promises, or the ranks disagree."""
 
 
 class StateError(EvenfeedError):
@@ -23,7 +23,8 @@ class StateError(EvenfeedError):
 class SampleError(EvenfeedError):
     """A sample could not be read, transformed or collated.
 
-    `ids` holds the sample at fault, or all of the batch if no single one is.
+    `ids` holds the sample at fault, or all of the batch if no single one is. The error is also of
+    the type of its cause.
     """
 
     def __init__(self, message: str, ids: tuple[int, ...] = ()) -> None:
@@ -32,7 +33,7 @@ class SampleError(EvenfeedError):
 
 
 class WorkerError(EvenfeedError, RuntimeError):
-    """A worker could not start, died, or took longer than the timeout."""
+    """A worker could not start, kept dying or took longer than the timeout, or memory ran out."""
 
 
 class EvenfeedWarning(UserWarning):

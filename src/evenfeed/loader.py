@@ -34,8 +34,8 @@ class Loader:
     of ranks or workers, on timing, or on any global random generator.
 
     Args:
-        dataset: An object with `__len__` and `__getitem__`, an array, a dict of arrays, or a
-            `Presplit`, `Partitioned`, `Weighted` or `Stream`.
+        dataset: An object with `__len__` and `__getitem__`, an array, a dict of arrays and lists,
+            or one of evenfeed's sources. A dataset's `__getitems__` is used if it has one.
         batch_size: Rows per rank and batch.
         global_batch_size: Rows per update over all ranks. Pass this, `batch_size` or `batching`.
         batching: A `Schedule`, `TokenBudget` or `Buckets`, for steps that vary in size.
@@ -47,7 +47,7 @@ class Loader:
         uneven: Allow a global batch that the ranks do not divide; each step then has filler.
         balance: A cost for each sample. A step's samples are then dealt to the ranks and
             micro-batches so that their summed costs are near equal.
-        transform: `transform(sample, context)`, applied to each sample.
+        transform: `transform(sample, context)`, applied to each sample in the worker.
         collate_fn: Makes a batch from a list of samples, in place of stacking them.
         batch_transform: `batch_transform(batch, step)`, applied in the worker.
         mask_key: Put `step.mask` into every batch under this key.
@@ -58,8 +58,8 @@ class Loader:
         persistent_workers: Keep the workers, and their copy of the dataset, between epochs.
         on_error: What a failing sample does: `"raise"`, or `"skip"`, which makes it filler.
         max_skipped: The share of recent samples, or the count of samples, that may be skipped.
-        prefetch_bytes: The most memory for batches that are made ahead.
-        timeout: Seconds to wait for a worker's batch.
+        prefetch_bytes: The most shared and page-locked memory for batches that are made ahead.
+        timeout: Seconds to wait for a worker's batch, before the worker counts as hung.
         distributed: True to split among the ranks found, False to read everything here.
         rank: This process's place in the data-parallel group, if it is not to be detected.
         world_size: The size of that group.
@@ -141,7 +141,10 @@ class Loader:
         return self._iterate(1, with_steps=False, is_plain=True)
 
     def steps(self, epochs: int | None = 1) -> Iterator[tuple[Any, Step]]:
-        """`(batch, step)` until `epochs` epochs have ended, the current one included."""
+        """`(batch, step)` until this many epochs have ended, counting the current one.
+
+        With None, it never ends.
+        """
         count = None if epochs is None else checks.integer("epochs", epochs, 0)
         return self._iterate(count, with_steps=True, is_plain=False)
 
@@ -217,6 +220,7 @@ class Loader:
 
     @property
     def dataset(self) -> Any:
+        """The dataset that the loader was given."""
         return self._dataset
 
     def __len__(self) -> int:

@@ -24,11 +24,19 @@ class Stats:
     The four stages are summed over all workers, and include batches that are made ahead.
 
     Attributes:
+        batches: How many have been handed out.
         seconds: The time within passes, from their first batch on.
         waited: The part of that which the trainer spent in the loader.
         startup: The wait for the first batch of each pass.
-        slowest: The longest that a sample took to read or to transform, by id.
+        read: The time in the dataset.
+        transform: The time in `transform` and `batch_transform`.
+        collate: The time that stacking the samples took.
+        transfer: The time for a batch's way from its worker, and for starting its copy to a device.
+        slowest: The longest times to read or to transform one sample, by id. Samples that are read
+            in one call are not timed singly.
         skipped: The error of each skipped sample, by id.
+        workers: How many workers there are.
+        replaced_workers: How many have died or hung, and were replaced.
     """
 
     batches: int
@@ -46,10 +54,12 @@ class Stats:
 
     @property
     def wait_share(self) -> float:
+        """`waited / seconds`."""
         return self.waited / self.seconds if self.seconds else 0.0
 
     @property
     def advice(self) -> str:
+        """What to try next, in one sentence."""
         cores = cores_of_rank()
         stages = {name: getattr(self, name) for name in _HINTS}
         stage = max(stages, key=stages.__getitem__)

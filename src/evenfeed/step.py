@@ -33,7 +33,7 @@ class MaskWatch:
 class Step:
     """A batch's place in training, and which of its rows count.
 
-    Arrays are of the loader's kind (NumPy, or tensors on its device) and made on demand.
+    Its arrays are of the loader's kind: NumPy's, tensors on its device, or sharded JAX arrays.
     """
 
     _record: BatchRecord
@@ -43,6 +43,7 @@ class Step:
 
     @property
     def epoch(self) -> int:
+        """The batch's epoch, counted from 0."""
         return self._record.epoch
 
     @property
@@ -52,7 +53,7 @@ class Step:
 
     @property
     def update(self) -> int:
-        """Global steps since the start of training. A skipped step keeps its number."""
+        """The step's number since the start of training. A skipped step keeps its number."""
         return self._record.update
 
     @property
@@ -72,18 +73,28 @@ class Step:
 
     @property
     def global_tokens(self) -> int | None:
-        """The real tokens of the whole update, under a `TokenBudget`, `Packed` or `Tokens`."""
+        """The real tokens of the whole update.
+
+        It is None except under a `TokenBudget`, or for `Packed`, `Tokens` or a `Mix` of those.
+        """
         count = self._record.count_tokens
         return None if count is None else count()
 
     @property
     def weights(self) -> Any:
-        """`mask / global_size`: they sum to 1 over the update."""
+        """`mask / global_size`, so they sum to 1 over the update.
+
+        NumPy's are float64. Tensors are float32, unless torch's default dtype is float64.
+        """
         return self._convert(self._read_mask() / self.global_size)
 
     @property
     def loss_scale(self) -> int:
-        """The factor that undoes the framework's own averaging of gradients."""
+        """The factor that undoes the framework's own averaging of gradients.
+
+        It is the world size, times the accumulation count under Accelerate and Lightning. Under
+        JAX it is 1.
+        """
         return self._loss_scale
 
     @property

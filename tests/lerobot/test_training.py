@@ -181,7 +181,7 @@ def test_streaming_is_refused():
 
 def ported_script():
     """The installed script, with the manual's own lines applied to it."""
-    manual = (ROOT / "docs/lerobot.md").read_text()
+    manual = (ROOT / "docs/robots.md").read_text()
     (diff,) = re.findall(r"^```diff\n(.*?)^```", manual, re.DOTALL | re.MULTILINE)
     assert len(re.findall(r"^\+", diff, re.MULTILINE)) <= 5
     source = Path(lerobot.__file__).with_name("scripts").joinpath("lerobot_train.py").read_text()

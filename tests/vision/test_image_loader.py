@@ -352,7 +352,7 @@ def test_lightning_rebuilds_the_loader_with_its_own_sampler():
 
 def test_the_manuals_port_of_the_imagenet_example_reads_each_image_once(tmp_path):
     page = (ROOT / "docs/images.md").read_text()
-    port = re.search(r"ImageNet example\n.*?```py\n(.*?)```", page, re.DOTALL)[1]
+    port = re.search(r"ImageNet example\n.*?```python\n(.*?)```", page, re.DOTALL)[1]
     *loaders, leftovers = filter(None, port.splitlines())
     folder = stores(tmp_path, cats(10))["torchvision's folder"]
     trained, validated = [], []

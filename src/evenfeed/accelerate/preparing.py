@@ -27,6 +27,8 @@ def prepare(accelerator: Accelerator, loader: Loader | Prepared, *, checkpoint: 
     device, `accumulate` syncs at the end of an epoch, and `gather_for_metrics` drops filler.
 
     Args:
+        accelerator: The run's `Accelerator`.
+        loader: Any of evenfeed's loaders.
         checkpoint: Keep the position in `save_state` and `load_state`. Loaders are told apart
             by the order in which they were prepared.
     """

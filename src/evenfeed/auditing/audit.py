@@ -32,6 +32,10 @@ def audit(
         ranks: How many processes to start, on this machine's CPU.
         samples: The length of the dataset.
         timeout: Seconds after which the loader is reported as hanging.
+
+    Returns:
+        A report that is true if the loader is clean. It has `ok`, `missed`, `repeated`, `steps`,
+        `notes` and `faults`. Each fault has `kind`, `count`, `problem`, `cause` and `remedy`.
     """
     ranks = checks.integer("ranks", ranks, 1)
     samples = checks.integer("samples", samples, 1)

@@ -11,9 +11,13 @@ from evenfeed.step import Step
 
 
 class Context:
-    """The sample's `id`, the `epoch`, the step's `spec`, and a generator of its own.
+    """What a `transform` is told about its sample.
 
-    In a `Mix`, `source` is the name of the sample's source. Otherwise it is None.
+    Attributes:
+        id: The sample's id.
+        epoch: The loader's epoch.
+        spec: What the batching chose for the step, or None.
+        source: In a `Mix`, the name of the sample's source. Otherwise it is None.
     """
 
     __slots__ = ("_rng", "_seed", "epoch", "id", "source", "spec")
@@ -28,7 +32,8 @@ class Context:
 
     @property
     def rng(self) -> "np.random.Generator":
-        """Seeded from (seed, epoch, id). Built on first use, which costs more than a cheap read."""
+        """A NumPy generator that depends on the seed, the epoch and the id alone."""
+        # Building one costs more than a cheap read, so it waits for the first use.
         if self._rng is None:
             self._rng = np.random.default_rng(self._seed)
         return self._rng

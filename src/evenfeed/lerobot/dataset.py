@@ -40,7 +40,22 @@ Root = str | os.PathLike[str]
 class Episodes(Partitioned):
     """The `Partitioned` dataset that `episodes` returns. Each group is one episode.
 
-    It has the attributes that LeRobot's training reads from a `LeRobotDataset`.
+    It has the attributes that LeRobot's training reads from a `LeRobotDataset`. None of them reads
+    a frame.
+
+    Attributes:
+        num_frames: Those of the chosen episodes. It includes dropped frames, and `len` does not.
+        num_episodes: How many episodes are chosen.
+        episode_indices: The episode of each group.
+        group_sizes: The samples in each group.
+        fps: The dataset's frames a second.
+        features: The dataset's features, as in its `info.json`.
+        root: The dataset's folder.
+        image_transforms: The function that `episodes` was given.
+        meta: What LeRobot's `make_policy` takes. It has `features`, `stats`, `fps`, `names`,
+            `shapes`, `robot_type`, the `camera_keys`, `video_keys`, `image_keys` and `depth_keys`,
+            `has_language_columns`, the totals, the table `episodes`, and `tasks`, which needs
+            pandas.
     """
 
     def __init__(
@@ -179,18 +194,21 @@ def episodes(
             have a `dataset_index`, and `episodes` and `episode_weights` have an entry for each
             folder, in a list or in a dict by root.
         columns: The features to read; by default all. Indices, timestamp and task always come.
-        episodes: The episode indices to use; by default all.
-        delta_timestamps: For each feature, the times to read around a frame, in seconds. They are
-            clamped to the episode, and `KEY_is_pad` says where.
+            Videos that are left out need not exist.
+        episodes: The episode indices to use; by default all. They are taken in ascending order.
+        delta_timestamps: For each feature, the times to read around a frame, in seconds and in
+            multiples of 1/fps. They are clamped to the episode, and `KEY_is_pad` says where.
         drop_n_first_frames: How many frames at each episode's start are not used as samples.
         drop_n_last_frames: The same for its end. Windows can still read the dropped frames.
         tolerance_s: How far a video frame, or a time of a window, may be from where it should be.
-        return_uint8: Give colour video as uint8, and not as float32 in [0, 1].
-        depth_output_unit: The unit of depth cameras and of their statistics.
+        return_uint8: Give colour video as uint8, and not as float32 in [0, 1]. As in LeRobot,
+            embedded images stay float32.
+        depth_output_unit: `"mm"` or `"m"`: the unit of depth cameras and of their statistics.
         image_transforms: A function of one colour camera's picture or window in a sample.
         episode_weights: Draw frames with replacement, with the odds of their episode's weight. It
-            is a number for each chosen episode, or a dict by episode index, in which the rest
-            have 1. For one of several folders it may also be a single number.
+            is a number for each chosen episode in the order that you list them, or a dict by
+            episode index, in which the rest have 1. For one of several folders it may also be a
+            single number.
         cache_dir: Where the videos' indexes and each rank's temporary file go.
     """
     is_joined = not isinstance(root, str | os.PathLike)

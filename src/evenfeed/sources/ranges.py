@@ -17,6 +17,11 @@ class Ranges(View):
     """The samples `dataset[start:stop]` for each pair, end to end, with no memory per sample.
 
     Over a `Partitioned`, each rank still opens only the groups that it needs.
+
+    Args:
+        dataset: What to select from.
+        starts: The first id of each range.
+        stops: The id after the last of each range.
     """
 
     def __init__(self, dataset: Any, starts: Sequence[int], stops: Sequence[int]) -> None:

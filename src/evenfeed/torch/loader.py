@@ -54,10 +54,9 @@ class Assignable:
 
 
 class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
-    """Takes the arguments of `torch.utils.data.DataLoader` and of `evenfeed.Loader`.
+    """A subclass of PyTorch's `DataLoader` that has all members of `evenfeed.Loader`.
 
-    PyTorch's constructor sets the attributes that programs read and assign. Each use of the loader
-    begins by looking whether they have changed.
+    It takes the arguments of both classes. These are new, or differ from `evenfeed.Loader`'s.
 
     Args:
         persistent_workers: False, as in PyTorch, so that edits to the dataset reach the workers.
@@ -65,10 +64,14 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
             generator, and a loaded state replaces it.
         augmentation_seed: If None, it is `seed` if that is given, and else a draw from `generator`
             or from torch's global generator.
+        prefetch_factor: Batches ahead for each worker. If None, the loader chooses.
         device: Deliver batches and the step's tensors there, one batch ahead.
         mesh: A `DeviceMesh`. Data is split along its data-parallel axes, and the same along others.
         snapshot_every_n_steps: torchdata's. It is not needed, since every state is exact.
     """
+
+    # PyTorch's constructor sets the attributes that programs read and assign. Each use of the
+    # loader begins by looking whether they have changed.
 
     # PyTorch has no such members, so programs and subclasses may use these names for their own.
     epoch: Any = Assignable(Loader.epoch)

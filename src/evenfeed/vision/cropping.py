@@ -98,13 +98,16 @@ class ResizedCrop:
         size: A square's side, or `(height, width)`.
         training: True gives a random resized crop and flips. False resizes the image until `size`
             is `crop_pct` of its shorter side, and crops the centre.
+        crop_pct: The default resizes to 256 pixels for a crop of 224.
         crop_mode: `"squash"` resizes both sides so, whatever the image's aspect ratio is.
-        interpolation: `"random"` takes one of the other two for each image in training.
+        interpolation: `"bilinear"` or `"bicubic"`, both with antialiasing. `"random"` takes either
+            for each image in training, and is bilinear otherwise.
         channels: 3 for RGB, or 1 for grey.
         scale: The range of the random crop's share of the area.
         ratio: The range of its width over its height.
         hflip: The probability of mirroring from left to right, as `vflip` is from top to bottom.
-        augment: Takes and returns a PIL image, after resizing. RandAugment goes here.
+        augment: Takes a PIL image after resizing, and returns one of that size, as
+            `timm.data.rand_augment_transform("rand-m9", {})` does.
         image_key: Where a sample that is a dict has its image, if not under a usual name.
         target_key: The same for its target.
         partial_decode: In training, stop decoding a JPEG below the crop. That is faster, but

@@ -25,8 +25,15 @@ class ImageFolder:
     image is opened, and workers share the list of paths.
 
     Args:
+        root: The folder of class folders. Hidden files are left out, and a class folder without
+            images keeps its number.
         classes: The class names in the order of their numbers, if that is not the sorted order of
             the subfolders. It may name more than there are.
+
+    Attributes:
+        classes: The class names, by number.
+        class_to_idx: The class numbers, by name.
+        targets: Each sample's class number.
     """
 
     def __init__(self, root: str | os.PathLike[str], classes: Iterable[str] | None = None) -> None:

@@ -65,14 +65,21 @@ def image_loader(
         dataset: Its samples are pairs `(image, target)` or dicts. An image is encoded bytes, a
             path, a PIL image or an array.
         training: False gives central crops in order, and ignores all augmentation.
+        mean: For each channel, on a scale from 0 to 1. With one channel, they are averaged.
+        std: The standard deviation, in the same form.
+        img_dtype: The dtype of the images.
         channels_last: Use PyTorch's memory format of that name. The shape stays `[N, C, H, W]`.
         repeats: Each step holds this many differently augmented copies of each of its images. The
             epoch keeps its length, so it reads that many times fewer images.
+        mixup_alpha: Above 0, it turns Mixup on. A batch's first row is paired with its last.
+        cutmix_alpha: Above 0, it turns CutMix on.
         mixup_prob: The probability that a batch is mixed, if either alpha is above 0.
         switch_prob: With both alphas, the probability that a mixed batch takes CutMix.
         mixup_off_epoch: The first epoch without mixing. With 0, it never stops.
-        num_classes: Needed to mix or smooth, which makes targets `[rows, num_classes]`.
-        re_prob: The probability of erasing from 1 to `re_count` rectangles of an image.
+        label_smoothing: The share of each target that is spread over all classes.
+        num_classes: Needed to mix or smooth, which makes targets float32 `[rows, num_classes]`.
+        re_prob: The probability of erasing from 1 to `re_count` rectangles, which cover 2% to 33%
+            of an image.
         re_mode: Fill them with zeros (`"const"`), a random colour (`"rand"`) or noise (`"pixel"`).
         partial_decode: By default, it is on unless `on_error="skip"` says that files are damaged.
         loader_options: Those of `evenfeed.torch.DataLoader`. `shuffle` defaults to `training`.

@@ -117,13 +117,16 @@ def naflex_loader(
             longest length of tokens.
         patch_size: A square's side, or `(height, width)`.
         training: False gives whole images, in order, at the longest length and `patch_size`.
-        patch_size_choices: In training, each step takes one of these in place of `patch_size`.
+        patch_size_choices: In training, each step takes one of these in place of `patch_size`. The
+            model needs `enable_patch_interpolator=True`.
         patch_size_choice_probs: Their shares of the steps. Equal by default.
         patchify_channels_last: False puts the channels first within each patch.
         batch_divisor: Divides the rows of every full step, over all ranks. With `batch_size`, it
             divides those of each rank's batch, unless `batch_size` is smaller.
+            `last_batch="pad"` keeps it in the partial step too.
         ratio: The range of the crop's aspect ratio, relative to the image's.
-        mixup_fn: One of timm's, in place of the other arguments for mixing and smoothing.
+        mixup_fn: One of timm's, in place of the other arguments for mixing and smoothing. It can
+            mix several labels for each image.
         re_prob: The probability of erasing from 1 to `re_count` rectangles of an image's patches.
     """
     arguments.refuse_foreign("naflex_loader", loader_options, **_SIZE_REMEDIES)

@@ -1,0 +1,54 @@
+"""The manual's links lead somewhere, and its generated parts are up to date."""
+
+import importlib
+import re
+
+import pytest
+from mkdocs.commands.build import build
+from mkdocs.config import load_config
+from mkdocs.exceptions import Abort
+
+from benchmarks.headlines import headlines
+from tests.support import ROOT
+from tools import reference
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_work_in_plain_markdown(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+
+
+@pytest.mark.parametrize("link", ["missing.md", "index.md#missing", "../examples/missing.py"])
+def test_a_broken_link_fails_the_site(link, tmp_path):
+    docs = tmp_path / "docs"
+    docs.mkdir()
+    options = {"docs_dir": str(docs), "site_dir": str(tmp_path / "site"), "nav": ["index.md"]}
+
+    (docs / "index.md").write_text(f"# Start\n\n[A link]({link})")
+    with pytest.raises(Abort, match="1 warnings"):
+        build(load_config(str(ROOT / "mkdocs.yml"), **options))
+
+
+def test_the_reference_is_up_to_date():
+    assert reference.PAGE.read_text() == reference.render(), "Run `make docs`."
+
+
+@pytest.mark.parametrize(
+    "module",
+    ["", "accelerate.", "jax.", "lerobot.", "lightning.", "torch.", "transformers.", "vision."],
+)
+def test_the_reference_has_every_exported_name(module):
+    exported = importlib.import_module(f"evenfeed.{module}".rstrip(".")).__all__
+    page = reference.PAGE.read_text()
+    assert [name for name in exported if f"### `evenfeed.{module}{name}`" not in page] == []
+
+
+def test_the_readme_has_the_figures_of_the_benchmarks():
+    assert headlines((ROOT / "docs/benchmarks.md").read_text()) in (ROOT / "README.md").read_text()
