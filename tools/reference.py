@@ -24,8 +24,8 @@ SECTIONS = {
         "torch.DataLoader": "",
         "jax.DataLoader": "",
         "Step": "*",
-        "Context": "*",
-        "Stats": "*",
+        "Context": "rng",
+        "Stats": "wait_share advice",
     },
     "Sources": {
         "Parquet": "files locate",
@@ -115,10 +115,10 @@ def member_rows(owner: griffe.Class, names: str) -> list[tuple[str, str]]:
     rows = []
     for name in chosen:
         member = owner.all_members[name]
-        # The class's own docstring describes its plain attributes.
-        if member.docstring is not None:
-            usage = signature(name, member.parameters) if member.is_function else name
-            rows.append((SPECIAL_MEMBERS.get(name, usage), member.docstring.value))
+        if member.docstring is None:
+            raise ValueError(f"{member.path} needs a docstring.")
+        usage = signature(name, member.parameters) if member.is_function else name
+        rows.append((SPECIAL_MEMBERS.get(name, usage), member.docstring.value))
     return rows
 
 

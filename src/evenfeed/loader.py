@@ -232,7 +232,7 @@ class Loader:
 
     def stats(self) -> Stats:
         """Where the time went since the loader was built, and which samples were skipped."""
-        return self._feed.meter.stats()
+        return self._feed.meter.stats(persistent_workers=self._feed.config.persistent_workers)
 
     def close(self) -> None:
         """Stop the workers and free their memory. The position stays, and use starts them anew."""

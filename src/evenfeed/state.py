@@ -194,6 +194,11 @@ def _does_not_fit(names: list[str], saved: State, mine: State) -> StateError:
         remedy += ", or pass resize=True to begin the next epoch on the changed dataset"
     elif "presplit" in f"{mine['source']}" and "source" in names:
         remedy += ". A Presplit needs the same number of ranks, with the same shares"
+    elif "sampler of" in f"{saved['source']}" and "source" in names:
+        remedy += (
+            ". A sampler that names its rank needs the same number of ranks. To change that "
+            "number or the sampler, leave this state out and call set_epoch"
+        )
     elif set(names) <= set(_RESIZABLE):
         if "global_batch_size" in names:
             size = saved["global_batch_size"]

@@ -10,9 +10,9 @@ from evenfeed.engine.resources import cores_of_rank
 # It takes about this long to get any batch from a worker.
 _HANDOVER_SECONDS = 0.0005
 _HINTS = {
-    "read": "bring the data nearer, or store it in a form that is quicker to read",
+    "read": "speed up the dataset's code or storage, and convert images to floats on the device",
     "transform": "vectorise it as a batch_transform, or move it to the device",
-    "collate": "return arrays rather than lists, and try the default collation",
+    "collate": "return uint8 rather than float32, and arrays rather than lists",
     "transfer": "send smaller types, such as uint8, and arrays rather than Python objects",
 }
 
@@ -27,7 +27,7 @@ class Stats:
         batches: How many have been handed out.
         seconds: The time within passes, from their first batch on.
         waited: The part of that which the trainer spent in the loader.
-        startup: The wait for the first batch of each pass.
+        startup: The waits for the first batch of each pass, summed.
         read: The time in the dataset.
         transform: The time in `transform` and `batch_transform`.
         collate: The time that stacking the samples took.
@@ -37,6 +37,7 @@ class Stats:
         skipped: The error of each skipped sample, by id.
         workers: How many workers there are.
         replaced_workers: How many have died or hung, and were replaced.
+        persistent_workers: Whether the workers are kept between epochs.
     """
 
     batches: int
@@ -51,6 +52,7 @@ class Stats:
     skipped: dict[int, str]
     workers: int
     replaced_workers: int
+    persistent_workers: bool = False
 
     @property
     def wait_share(self) -> float:
@@ -66,9 +68,11 @@ class Stats:
         slowest = list(self.slowest.values())
         if not self.seconds:
             return "Take more batches first: nothing has been measured."
-        if self.workers and self.startup > max(2 * self.waited, NOTICEABLE_WAIT * self.seconds):
+        restarts_workers = self.workers and not self.persistent_workers
+        if restarts_workers and self.startup > max(2 * self.waited, NOTICEABLE_WAIT * self.seconds):
             return (
-                "Most of the wait is for workers to start: keep them with persistent_workers=True."
+                "Most of the wait is for workers to start: keep them with persistent_workers=True, "
+                "which is dataloader_persistent_workers in Hugging Face's Trainer."
             )
         if self.wait_share < NOTICEABLE_WAIT:
             return "The loader keeps up with the trainer."
@@ -126,7 +130,7 @@ class Meter:
         self._batches += 1
         self._returned = now
 
-    def stats(self) -> Stats:
+    def stats(self, *, persistent_workers: bool) -> Stats:
         costs = self.costs
         stages = Stage.READING, Stage.TRANSFORMING, Stage.COLLATING, Stage.TRANSFERRING
         read, transform, collate, transfer = (costs.seconds[stage] for stage in stages)
@@ -143,4 +147,5 @@ class Meter:
             dict(self.skipped),
             costs.workers,
             costs.replaced,
+            persistent_workers,
         )

@@ -5,6 +5,7 @@ commands must print its other lines, where `...` stands for any text. A comment 
 why it does not run here.
 """
 
+import importlib
 import os
 import re
 import socket
@@ -31,6 +32,9 @@ def blocks_of(page):
 
 def run_console(code):
     for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", code, re.MULTILINE):
+        if command.startswith("torchrun"):
+            # An environment without PyTorch skips the tests that fail to import it.
+            importlib.import_module("torch")
         # Another test's torchrun may have the default port.
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
@@ -44,7 +48,8 @@ def run_console(code):
         report = f"{command}\n{done.stdout}{done.stderr}"
         pattern = ".*".join(map(re.escape, shown.split("...")))
         assert re.fullmatch(pattern, done.stdout, re.DOTALL), report
-        assert done.returncode == ("FAULT" in shown), report
+        audit_finds_fault = "FAULT" in shown
+        assert done.returncode == (1 if audit_finds_fault else 0), report
         assert "EvenfeedWarning" not in done.stderr, report
 
 

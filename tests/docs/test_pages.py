@@ -31,7 +31,12 @@ def test_a_broken_link_fails_the_site(link, tmp_path):
     docs.mkdir()
     options = {"docs_dir": str(docs), "site_dir": str(tmp_path / "site"), "nav": ["index.md"]}
 
-    (docs / "index.md").write_text(f"# Start\n\n[A link]({link})")
+    start = "# Start\n\n[A page](index.md#start) and [a program](../examples/elastic.py)\n"
+    (docs / "index.md").write_text(start)
+    build(load_config(str(ROOT / "mkdocs.yml"), **options))
+    assert (tmp_path / "site/examples/elastic.html").exists()
+
+    (docs / "index.md").write_text(f"{start}[A broken link]({link})")
     with pytest.raises(Abort, match="1 warnings"):
         build(load_config(str(ROOT / "mkdocs.yml"), **options))
 

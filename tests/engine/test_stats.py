@@ -31,11 +31,13 @@ def test_time_goes_to_its_stage_and_the_slowest_sample_is_named(engine):
     assert stats.seconds - stats.waited > 0.05
     assert (stats.transfer > 0) == (engine == {"num_workers": 2})
     assert next(iter(stats.slowest)) == 7
+    assert not stats.persistent_workers
     assert "Slowest samples: 7 (1," in str(stats)
 
 
 def test_time_between_passes_is_not_counted():
     loader = Loader(range(4), 2)
+    assert loader.stats().persistent_workers
     assert "nothing has been measured" in str(loader.stats())
     start = time.perf_counter()
     list(loader), time.sleep(0.2), list(loader)
@@ -48,6 +50,8 @@ def test_time_between_passes_is_not_counted():
         ({"waited": 1}, "keeps up"),
         ({"workers": 0}, f"more workers: there are 0, and this rank has {cores_of_rank()}"),
         ({"startup": 200}, "persistent_workers"),
+        ({"startup": 200, "waited": 1, "persistent_workers": True}, "keeps up"),
+        ({"collate": 70}, "uint8"),
         ({"batches": 10**6}, "larger ones"),
         ({"slowest": {17: 20, 3: 20}}, "read stage"),
         ({"slowest": {17: 40, 3: 1}}, "look at sample 17"),

@@ -61,6 +61,7 @@ def scenarios(world_size):
         sampler.evens_batches_without_a_length,
         sampler.leaves_an_empty_rank_alone,
         sampler.samplers_disagree,
+        sampler.names_doubtful_ranks,
         sampler.shares_the_first_ranks_augmentation_seed,
         stream.streams_end_together,
         stream.stream_split_by_node_is_read_once,

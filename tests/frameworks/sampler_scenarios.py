@@ -159,3 +159,28 @@ def shares_the_first_ranks_augmentation_seed():
     loader = DataLoader(Calls(8, draws), 2, sampler=data.DistributedSampler(range(8)))
     state = loader.state_dict()
     return {"state": state, "rows": flat(batch.tolist() for batch in loader)}
+
+
+def names_doubtful_ranks():
+    def warnings_of(sampler, **options):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            DataLoader(range(8), sampler=sampler, seed=0, **options)
+        return " ".join(str(each.message) for each in caught)
+
+    def alone():
+        return samplers.OfRank(8, 0, 1)
+
+    without_rank = samplers.Shuffles(8)
+    without_rank.num_replicas = 1
+    with warnings.catch_warnings(action="ignore"):
+        loader = DataLoader(range(8), sampler=without_rank, global_batch_size=4)
+    return {
+        "one replica": warnings_of(alone(), global_batch_size=4),
+        "known, one replica": warnings_of(
+            data.DistributedSampler(range(8), 1, 0), distributed=True
+        ),
+        "silenced": warnings_of(alone(), global_batch_size=4, rank=0, world_size=1),
+        "no split": warnings_of(alone(), batch_size=4),
+        "always rank 0": warnings_of(samplers.OfRank(8, 0, 2), batch_size=4),
+        "without a rank": flat(lists(loader)),
+    }

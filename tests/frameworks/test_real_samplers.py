@@ -67,3 +67,14 @@ def test_ranks_with_different_global_generators_share_one_augmentation_seed(two)
     alone = DataLoader(Calls(8, draws), 4, shuffle=True)
     alone.load_state_dict(first["state"])
     assert sorted(flat(lists(alone))) == sorted(first["rows"] + second["rows"])
+
+
+def test_a_sampler_that_would_give_ranks_the_same_samples_warns(two):
+    first, second = two["names_doubtful_ranks"]
+    for result in (first, second):
+        assert "all 2 processes get the same samples" in result["one replica"]
+        assert "all 2 processes get the same samples" in result["known, one replica"]
+        assert result["silenced"] == result["no split"] == ""
+        assert sorted(result["without a rank"]) == list(range(8))
+    assert first["always rank 0"] == ""
+    assert "this is rank 0, but it is rank 1" in second["always rank 0"]

@@ -9,6 +9,7 @@ from tests.docs.blocks import blocks_of
 from tests.docs.package import build_wheel, make_environment, make_repository
 from tests.support import ROOT, run_command
 
+EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 QUICKSTART = ROOT / "docs/index.md"
 ROBOTS = ROOT / "tests/fixtures/lerobot/v3.0"
 USES = {
@@ -70,12 +71,7 @@ def install(request, tmp_path):
     shutil.rmtree(folder)
 
 
-def test_every_extra_for_users_is_tried():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert set(project["optional-dependencies"]) == {*USES, "dev", "docs", "peers"}
-
-
-@pytest.mark.parametrize("extra", USES)
+@pytest.mark.parametrize("extra", sorted(set(EXTRAS) - {"dev", "docs", "peers"}))
 def test_an_extra_works_by_itself(extra, wheel, install, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     python = install(f"{wheel}[{extra}]", with_torch=extra in WITH_TORCH)
@@ -87,7 +83,7 @@ def test_the_quickstart_runs(origin, source, wheel, install, tmp_path):
     requirements = {
         "clone": blocks_of(QUICKSTART)[0].code.removeprefix("pip install ").strip('"\n'),
         "wheel": f"{wheel}[torch]",
-        "git": f"evenfeed[torch] @ git+{source.as_uri()}",
+        "git": f"evenfeed[torch] @ git+file://localhost{source}",
     }
     python = install(requirements[origin], with_torch=True, cwd=source)
     run_command(python, ROOT / "tests/docs/blocks.py", QUICKSTART, cwd=tmp_path)

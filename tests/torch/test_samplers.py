@@ -325,7 +325,7 @@ class TestOnRanks:
         loader = DataLoader(ALL, 2, sampler=samplers.OfRank(LENGTH, 0, 2))
         next(iter(loader))
         other = DataLoader(ALL, 2, sampler=samplers.OfRank(LENGTH, 0, 4))
-        with pytest.raises(StateError, match="2 ranks"):
+        with pytest.raises(StateError, match=r"2 ranks.*needs the same number of ranks"):
             other.load_state_dict(loader.state_dict())
 
     @pytest.mark.parametrize(("length", "world_size"), [(12, 2), (9, 4), (23, 3), (2, 4)])

@@ -91,7 +91,8 @@ class Packed(BlockDataset):
     def documents_in(self, id: int, epoch: int = 0) -> list[tuple[int, int, int]]:
         """For each segment of a row, its sample of `dataset` and the tokens `start:stop` of that.
 
-        `epoch` is that of a loader that shuffles all rows. Otherwise, each is as the first.
+        Pass `epoch` only if the loader shuffles all rows. In a `Mix` it is not `step.epoch`, but
+        the source's own epoch: the number of times that this row has come before.
         """
         pieces = self._pieces(range(self._length)[id], epoch)
         ids = self._documents.ids(np.array([piece.document for piece in pieces])).tolist()

@@ -172,6 +172,8 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
 
         self._indexing = Indexing.of(vars(self), None)
         self._sampling = sampling = self._read_sampling()
+        if rank is None and mesh is None:
+            samplers.warn_if_ranks_read_alike(self._indexing.sampler, asks_for_split=self._is_split)
         asked = dict(sampling.config)
         for name, given in {"seed": seed, "rank": rank, "world_size": world_size}.items():
             asked[name] = arguments.agree(name, given, asked.get(name, given), "sampler")

@@ -10,8 +10,8 @@ import torch
 from torch.utils import data
 
 from evenfeed.arrays import Array
-from evenfeed.distributed.ranks import Ranks, process_ranks
-from evenfeed.errors import ConfigError
+from evenfeed.distributed.ranks import Ranks, group_ranks, process_ranks
+from evenfeed.errors import ConfigError, warn
 from evenfeed.fetch.generators import draw_from_each
 from evenfeed.sources.drawn import Drawn
 from evenfeed.sources.sampled import Sampled, SamplerEpochs
@@ -118,6 +118,27 @@ def read_unknown(sampler: Any, dataset: Any, *, yields_batches: bool, has_seed: 
     return Sampling(sampled, config, epochs=epochs)
 
 
+def warn_if_ranks_read_alike(sampler: Any, *, asks_for_split: bool) -> None:
+    """The ranks that a sampler names are followed, because only the script knows its layout."""
+    named = next(filter(None, map(_ranks_of, _nested(sampler))), None)
+    if named is None:
+        return
+    processes = process_ranks().world_size
+    group = group_ranks()
+    if asks_for_split and named.world_size == 1 and processes > 1:
+        warn(
+            f"The sampler says that there is one rank, so all {processes} processes get the same "
+            "samples. To have the loader split them, delete the sampler's rank and num_replicas. "
+            "If the processes share one model, pass rank=0 and world_size=1 to silence this."
+        )
+    elif group is not None and named.world_size == group.world_size and named != group:
+        warn(
+            f"The sampler says that this is rank {named.rank}, but it is rank {group.rank} of the "
+            "process group, so two ranks may get the same samples. Give the sampler the global "
+            "rank, or pass the same rank and world_size to the loader to silence this."
+        )
+
+
 def without_second_split(sampler: Any) -> Any:
     """Lightning splits a sampler that names its rank again, unless it is a DistributedSampler."""
     if _is_lightnings_wrapper(sampler):
@@ -182,8 +203,9 @@ def _ranks_of(sampler: Any) -> Ranks | None:
     if not isinstance(rank, int) and not isinstance(getattr(sampler, "num_replicas", None), int):
         return None
     process = process_ranks()
-    rank = rank if isinstance(rank, int) else process.rank
     count = count if isinstance(count, int) else process.world_size
+    # With fewer replicas than processes, the later processes must still count as having a share.
+    rank = rank if isinstance(rank, int) else process.rank % max(count, 1)
     return Ranks(rank, count) if 0 <= rank < count else None
 
 
