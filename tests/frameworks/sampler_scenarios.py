@@ -181,6 +181,7 @@ def names_doubtful_ranks():
         ),
         "silenced": warnings_of(alone(), global_batch_size=4, rank=0, world_size=1),
         "no split": warnings_of(alone(), batch_size=4),
-        "always rank 0": warnings_of(samplers.OfRank(8, 0, 2), batch_size=4),
+        # Only rank 0 offers its length, so no other scenario's loader may have this batch size.
+        "always rank 0": warnings_of(samplers.OfRank(8, 0, 2), batch_size=7),
         "without a rank": flat(lists(loader)),
     }

@@ -121,6 +121,8 @@ def create_naflex_loader(*positional: Any, **named: Any) -> NaFlexLoader:
         # Through a sampler, the seed decides only the order, and the run's own seeds augmentation.
         count, rank = (given.world_size, given.rank) if given.distributed else (1, 0)
         options["sampler"] = DistributedSampler(dataset, count, rank, seed=given.seed)
+        # The loader would otherwise repeat the warning above in terms of the sampler.
+        options |= {"rank": rank, "world_size": count}
     else:
         options["distributed"] = bool(given.distributed)
     loader = naflex_loader(dataset, **options | passed_on)
