@@ -133,17 +133,25 @@ def test_planning_takes_no_memory_per_sample():
 
 def test_memory_stays_near_one_copy_through_an_epoch_with_workers(tmp_path):
     source = """
-        import sys, psutil, evenfeed
+        import re, sys, psutil, evenfeed
+        from pathlib import Path
+
+        def pss(process):
+            # The share of the libraries' pages changes as other tests' processes come and go.
+            totals = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+            return 1024 * sum(map(int, re.findall("Pss_(?:Anon|Shmem): +([0-9]+)", totals)))
+
         dataset = evenfeed.SharedList(f"{i:0200}" for i in range(500_000))
         me = psutil.Process()
         loader = evenfeed.Loader(dataset, 256, shuffle=True, num_workers=int(sys.argv[1]))
         for index, _ in enumerate(loader):
             if index in (500, 1900):
-                print(sum(p.memory_full_info().pss for p in [me, *me.children()]))
+                print(sum(map(pss, [me, *me.children()])))
     """
     _, alone = map(int, run_script(tmp_path, source, "0").split())
     early, late = map(int, run_script(tmp_path, source, "4").split())
     one_copy = 500_000 * 200
+    assert alone > one_copy
     assert late - early < 0.15 * one_copy
     assert late - alone < 0.75 * one_copy
 
