@@ -14,7 +14,7 @@ from evenfeed import EvenfeedWarning, Loader, SampleError, WorkerError
 from evenfeed.engine import watchdog
 from evenfeed.engine.progress import Stage
 from tests.engine.engines import every_pool, every_process
-from tests.support import Calls, Many, flat, lists, take, wait_until, workers
+from tests.support import Calls, Many, flat, lists, run_script, take, wait_until, workers
 
 pytestmark = pytest.mark.slow
 OPTIONS = {"batch_size": 4, "shuffle": True, "transform": lambda id, _: id + np.random.rand() / 2}
@@ -51,6 +51,34 @@ def test_a_worker_that_fails_once_is_replaced_with_one_warning(engine, how, tmp_
     ours = [warning for warning in caught if warning.category is EvenfeedWarning]
     assert (len(ours), loader.stats().replaced_workers) == (1, 1)
     assert batches == lists(Loader(range(40), **OPTIONS))
+
+
+SLOW_FORKS = """
+    import os, time, warnings
+    from evenfeed import EvenfeedWarning, Loader, Stream
+    from evenfeed.engine.processes import pool
+
+    pool._SECONDS_TO_FORK = 0.2
+    forks = []
+    os.register_at_fork(before=lambda: forks.append(1), after_in_child=lambda: time.sleep({delay}))
+    loader = Loader({dataset}, 4, num_workers={workers})
+    with warnings.catch_warnings(record=True, category=EvenfeedWarning, action="always") as caught:
+        assert [int(id) for batch in loader for id in batch] == list(range(40))
+    print(loader.stats().replaced_workers, caught[0].message)
+"""
+
+
+@pytest.mark.parametrize("dataset", ["range(40)", "Stream(range(40))"])
+def test_a_worker_that_never_comes_out_of_its_fork_is_replaced(dataset, tmp_path):
+    source = SLOW_FORKS.format(delay="60 * (len(forks) == 1)", dataset=dataset, workers=1)
+    replaced, warning = run_script(tmp_path, source).split(maxsplit=1)
+    assert int(replaced) >= 1
+    assert "got stuck in its fork" in warning
+
+
+def test_forks_that_are_all_slow_get_through(tmp_path):
+    source = SLOW_FORKS.format(delay=1.2, dataset="range(40)", workers=2)
+    assert "got stuck in its fork" in run_script(tmp_path, source)
 
 
 def test_only_the_dead_worker_is_replaced_even_if_it_was_idle():

@@ -31,6 +31,7 @@ from evenfeed.engine.progress import Costs, RetryHints, Stage, read_status
 from evenfeed.errors import WorkerError
 
 _SECONDS_TO_EXIT = 1.0
+_SECONDS_TO_FORK = 5.0
 
 
 class ProcessPool:
@@ -58,6 +59,9 @@ class ProcessPool:
             raise _cannot_start(error) from error
 
         self._processes: dict[int, BaseProcess] = {}
+        # These are the times of the forks whose workers have not been seen running yet.
+        self._forked_at: dict[int, float] = {}
+        self._seconds_to_fork = _SECONDS_TO_FORK
         self._payload: Any = None
         self._imports_main = False
         self._crash_policy = CrashPolicy(producer)
@@ -93,6 +97,8 @@ class ProcessPool:
             for id, process in list(self._processes.items()):
                 if process.sentinel in events or not process.is_alive():
                     self._replace(id, hung=False)
+        if self._forked_at:
+            self._replace_stuck_forks()
 
     def finished(self, task: Task) -> bool:
         return task.serial in self._reports or task.serial in self._failures
@@ -138,6 +144,20 @@ class ProcessPool:
     def replace_hung(self, worker: int) -> bool:
         self._replace(worker, hung=True)
         return True
+
+    def _replace_stuck_forks(self) -> None:
+        """A child waits for ever for a lock that another thread held at the moment of the fork.
+
+        In Python 3.11 that can be a lock of the interpreter itself, which gloo's threads take.
+        """
+        for id, forked_at in list(self._forked_at.items()):
+            if self._table.is_running(id):
+                del self._forked_at[id]
+            elif time.monotonic() - forked_at > self._seconds_to_fork:
+                # A fork that is only slow gets through in the end.
+                self._seconds_to_fork *= 2
+                self._processes[id].kill()
+                self._replace(id, hung=False, cause="got stuck in its fork")
 
     def close(self, *, patient: bool) -> None:
         # A forked copy of the pool does not own the workers.
@@ -213,6 +233,8 @@ class ProcessPool:
                 raise _cannot_start(error) from error
             self._processes[id] = process
         self._poll.register(process.sentinel, select.POLLIN)
+        if parent.forks:
+            self._forked_at[id] = time.monotonic()
 
     def _end(self, id: int, patience: float) -> int:
         """Returns the worker's exit code, or minus the signal that ended it."""
@@ -221,13 +243,14 @@ class ProcessPool:
         process.kill()
         process.join()
         del self._processes[id]
+        self._forked_at.pop(id, None)
         code = process.exitcode or 0
         # Closing fails if other code has reaped the process.
         with contextlib.suppress(ValueError):
             process.close()
         return code
 
-    def _replace(self, id: int, *, hung: bool) -> None:
+    def _replace(self, id: int, *, hung: bool, cause: str | None = None) -> None:
         """Start a new worker in the place of one that has died or hangs, with that one's task."""
         self._poll.unregister(self._processes[id].sentinel)
         code = self._end(id, 0 if hung else _SECONDS_TO_EXIT)
@@ -236,7 +259,7 @@ class ProcessPool:
             self._read_replies()
         last = self._activity(id)
         request = self._table.request(id)
-        how = _describe_exit(code)
+        how = cause or _describe_exit(code)
         if hung:
             how = f"made no progress within timeout={self._options.timeout} seconds"
         if last.stage == Stage.STARTING and code >= 0:

@@ -20,6 +20,8 @@ REQUEST = struct.Struct("qqqqq")
 REPLY = struct.Struct("qqq")
 # Whole cache lines for each worker avoid false sharing.
 _LINE = 128
+# A worker's line holds its request, its status, and a byte that says whether it is running.
+_RUNNING_AT = REQUEST.size + 8 * STATUS_WORDS
 
 
 class Request(NamedTuple):
@@ -60,7 +62,14 @@ class StatusTable:
     def assign(self, worker: int, request: Request) -> None:
         """Give a worker that is about to start its first request."""
         status = struct.pack("4q", Stage.STARTING, -1, 0, 0)
-        self._line(worker)[:] = REQUEST.pack(*request) + status
+        self._line(worker)[:] = REQUEST.pack(*request) + status + bytes(1)
+
+    def note_running(self, worker: int) -> None:
+        self._line(worker)[_RUNNING_AT] = True
+
+    def is_running(self, worker: int) -> bool:
+        """Whether the process has got as far as evenfeed's own code."""
+        return bool(self._line(worker)[_RUNNING_AT])
 
     def receive(self, worker: int, requests: Descriptor) -> None:
         """One system call moves a request from the pipe to here, so no death can lose it."""
@@ -72,8 +81,8 @@ class StatusTable:
         return Request(*REQUEST.unpack_from(self._line(worker)))
 
     def status(self, worker: int) -> Any:
-        return self._line(worker)[REQUEST.size :].cast("q")
+        return self._line(worker)[REQUEST.size : _RUNNING_AT].cast("q")
 
     def _line(self, worker: int) -> memoryview:
         start = _LINE * (self._ids.index(worker) + 1)
-        return self._memory[start : start + REQUEST.size + 8 * STATUS_WORDS]
+        return self._memory[start : start + _RUNNING_AT + 1]

@@ -33,6 +33,7 @@ def work(
         disown_all_but({channels.requests, channels.replies, *channels.regions.files})
     slots: dict[int, Slot] = {}
     table = StatusTable(channels.regions, ids)
+    table.note_running(id)
     progress = Progress(Costs(), table.status(id))
     progress.hints = hints
     runner = TaskRunner(progress, table.discarded)
