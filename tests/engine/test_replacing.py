@@ -73,12 +73,18 @@ def test_a_worker_that_never_comes_out_of_its_fork_is_replaced(dataset, tmp_path
     source = SLOW_FORKS.format(delay="60 * (len(forks) == 1)", dataset=dataset, workers=1)
     replaced, warning = run_script(tmp_path, source).split(maxsplit=1)
     assert int(replaced) >= 1
-    assert "got stuck in its fork" in warning
+    assert "got stuck in fork()" in warning
+
+
+def test_stuck_forks_do_not_lengthen_each_others_limit(tmp_path):
+    # With one limit that doubled for each, the last of these would wake before it was replaced.
+    source = SLOW_FORKS.format(delay="20 * (len(forks) <= 8)", dataset="range(40)", workers=8)
+    assert int(run_script(tmp_path, source).split()[0]) >= 8
 
 
 def test_forks_that_are_all_slow_get_through(tmp_path):
     source = SLOW_FORKS.format(delay=1.2, dataset="range(40)", workers=2)
-    assert "got stuck in its fork" in run_script(tmp_path, source)
+    assert "got stuck in fork()" in run_script(tmp_path, source)
 
 
 def test_only_the_dead_worker_is_replaced_even_if_it_was_idle():

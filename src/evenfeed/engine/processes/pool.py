@@ -6,6 +6,7 @@ import pickle
 import select
 import signal
 import time
+from collections import Counter
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -61,7 +62,7 @@ class ProcessPool:
         self._processes: dict[int, BaseProcess] = {}
         # These are the times of the forks whose workers have not been seen running yet.
         self._forked_at: dict[int, float] = {}
-        self._seconds_to_fork = _SECONDS_TO_FORK
+        self._stuck_in_a_row: Counter[int] = Counter()
         self._payload: Any = None
         self._imports_main = False
         self._crash_policy = CrashPolicy(producer)
@@ -151,13 +152,14 @@ class ProcessPool:
         In Python 3.11 that can be a lock of the interpreter itself, which gloo's threads take.
         """
         for id, forked_at in list(self._forked_at.items()):
+            # The limit grows, so that a fork that is only slow gets through in the end.
+            limit = _SECONDS_TO_FORK * 2 ** self._stuck_in_a_row[id]
             if self._table.is_running(id):
-                del self._forked_at[id]
-            elif time.monotonic() - forked_at > self._seconds_to_fork:
-                # A fork that is only slow gets through in the end.
-                self._seconds_to_fork *= 2
+                del self._forked_at[id], self._stuck_in_a_row[id]
+            elif time.monotonic() - forked_at > limit:
+                self._stuck_in_a_row[id] += 1
                 self._processes[id].kill()
-                self._replace(id, hung=False, cause="got stuck in its fork")
+                self._replace(id, hung=False, cause="got stuck in fork()")
 
     def close(self, *, patient: bool) -> None:
         # A forked copy of the pool does not own the workers.
@@ -262,7 +264,7 @@ class ProcessPool:
         how = cause or _describe_exit(code)
         if hung:
             how = f"made no progress within timeout={self._options.timeout} seconds"
-        if last.stage == Stage.STARTING and code >= 0:
+        if last.stage == Stage.STARTING and code >= 0 and cause is None:
             guard = ' Workers import the main script, so it needs `if __name__ == "__main__":`.'
             raise WorkerError(
                 f"Worker {id} of {self._producer.owner} {how} as it started. See its output "
