@@ -114,6 +114,45 @@ def test_the_memory_format_survives_a_worker():
     assert torch.equal(batch, channels_last(None))
 
 
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+LAYOUTS = {
+    "plain": lambda image, i: image,
+    "uint16": lambda image, i: image.astype(np.uint16),
+    "mixed dtypes": lambda image, i: image.astype([np.float32, np.int64][i % 2]),
+    "transposed": lambda image, i: image.transpose(2, 0, 1),
+    "some flipped": lambda image, i: image[:, ::-1] if i % 2 else image,
+    "some read-only": lambda image, i: read_only(image) if i % 2 else image,
+}
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_large_arrays_of_any_layout_stack_when_pytorch_has_threads(layout, two_threads):
+    images = np.random.default_rng(0).integers(1000, size=(9, 224, 224, 3), dtype=np.int32)
+    dataset = [LAYOUTS[layout](image, i) for i, image in enumerate(images)]
+    expected = data.DataLoader([np.ascontiguousarray(image).copy() for image in dataset], 3)
+    for ours, theirs in zip(DataLoader(dataset, 3), expected, strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_stride=True)
+
+
+def test_large_arrays_of_two_shapes_are_named_when_pytorch_has_threads(two_threads):
+    dataset = [np.ones((300, 300))] * 5 + [np.ones((300, 301))]
+    with pytest.raises(SampleError, match="Samples 4 and 5 cannot be stacked"):
+        list(DataLoader(dataset, 2))
+
+
 def test_no_batching_converts_single_samples():
     dataset = Calls(3, lambda i: {"x": np.full(2, i), "n": i})
     assert_same(list(DataLoader(dataset, None)), list(data.DataLoader(dataset, None)))

@@ -7,6 +7,7 @@ stacking of arrays and tensors is replaced, to write into the engine's memory.
 import array
 import dataclasses
 import math
+import threading
 from abc import ABC
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -42,6 +43,8 @@ from evenfeed.torch.device import (
 
 _RULES: dict[Any, Callable[..., Any]] = torch_collate.default_collate_fn_map
 _BYTE = np.dtype(np.uint8)
+# For an array below this many bytes, waking PyTorch's threads takes longer than they save.
+_SMALLEST_FOR_THREADS = 256 << 10
 
 
 class _Record(ABC):  # noqa: B024
@@ -234,11 +237,31 @@ def _stack_integers(values: Sequence[Any]) -> torch.Tensor:
 def _stack_arrays(arrays: Sequence[Array], allocate: Allocate) -> torch.Tensor:
     first = arrays[0]
     if type(first) in PLAIN_ARRAYS and first.dtype.kind in "biufc":
+        if _copies_faster_in_threads(first) and (tensors := _view_as_tensors(arrays)):
+            return _stack_tensors(tensors, allocate)
         stacked = stack_alike(arrays, allocate)
         if stacked is not None:
             return torch.from_numpy(stacked)
     # NumPy and torch promote mixed dtypes differently.
     return torch.stack([torch.as_tensor(each) for each in arrays])
+
+
+def _copies_faster_in_threads(array: Array) -> bool:
+    """PyTorch copies in several threads and NumPy in one, but workers use the cores already."""
+    if array.nbytes < _SMALLEST_FOR_THREADS:
+        return False
+    return torch.get_num_threads() > 1 and threading.current_thread() is threading.main_thread()
+
+
+def _view_as_tensors(arrays: Sequence[Array]) -> list[torch.Tensor] | None:
+    # PyTorch warns of a read-only array.
+    if not all(type(each) in PLAIN_ARRAYS and each.flags.writeable for each in arrays):
+        return None
+    try:
+        return [torch.from_numpy(each) for each in arrays]
+    except ValueError:
+        # A tensor cannot have every stride that an array can, such as that of a flipped image.
+        return None
 
 
 # These take the place of PyTorch's rules.
