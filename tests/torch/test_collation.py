@@ -124,6 +124,7 @@ LAYOUTS = {
     "uint16": lambda image, i: image.astype(np.uint16),
     "mixed dtypes": lambda image, i: image.astype([np.float32, np.int64][i % 2]),
     "transposed": lambda image, i: image.transpose(2, 0, 1),
+    "broadcast": lambda image, i: np.broadcast_arrays(image[0], image)[0],
     "some flipped": lambda image, i: image[:, ::-1] if i % 2 else image,
     "some read-only": lambda image, i: read_only(image) if i % 2 else image,
 }
@@ -151,6 +152,14 @@ def test_large_arrays_of_two_shapes_are_named_when_pytorch_has_threads(two_threa
     dataset = [np.ones((300, 300))] * 5 + [np.ones((300, 301))]
     with pytest.raises(SampleError, match="Samples 4 and 5 cannot be stacked"):
         list(DataLoader(dataset, 2))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_forked_worker_that_asks_for_threads_still_stacks_large_arrays(two_threads):
+    dataset = [np.full((300, 300), i, np.float32) for i in range(12)]
+    expected = list(DataLoader(dataset, 3))
+    options = {"worker_init_fn": lambda _: torch.set_num_threads(2), "timeout": 20}
+    torch.testing.assert_close(list(DataLoader(dataset, 3, num_workers=1, **options)), expected)
 
 
 def test_no_batching_converts_single_samples():

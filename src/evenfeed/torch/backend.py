@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import numpy.random  # Importing this now keeps the first batch from waiting for it.
 import torch
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import Subset, TensorDataset, get_worker_info
 from torch.utils.data._utils import collate as torch_collate
 
 from evenfeed.arrays import SMALL, Allocate, Array, Ids
@@ -247,15 +247,16 @@ def _stack_arrays(arrays: Sequence[Array], allocate: Allocate) -> torch.Tensor:
 
 
 def _copies_faster_in_threads(array: Array) -> bool:
-    """PyTorch copies in several threads and NumPy in one, but workers use the cores already."""
-    if array.nbytes < _SMALLEST_FOR_THREADS:
+    """PyTorch copies in several threads, and NumPy in one."""
+    if array.nbytes < _SMALLEST_FOR_THREADS or torch.get_num_threads() == 1:
         return False
-    return torch.get_num_threads() > 1 and threading.current_thread() is threading.main_thread()
+    # Workers use the cores already, and a forked one would wait for threads that it has lost.
+    return get_worker_info() is None and threading.current_thread() is threading.main_thread()
 
 
 def _view_as_tensors(arrays: Sequence[Array]) -> list[torch.Tensor] | None:
-    # PyTorch warns of a read-only array.
-    if not all(type(each) in PLAIN_ARRAYS and each.flags.writeable for each in arrays):
+    # PyTorch warns of a read-only array. Asking `flags.writeable` would warn of a broadcast one.
+    if not all(type(each) in PLAIN_ARRAYS and not each.data.readonly for each in arrays):
         return None
     try:
         return [torch.from_numpy(each) for each in arrays]
