@@ -23,6 +23,9 @@ _TASK_SECONDS = 0.01
 _COSTLY_TASK_SECONDS = 0.1
 _TASK_BYTES = 4 << 20
 _TASK_JOBS = 64
+# This many batches share a local message's cost well enough. More must fit in a small task.
+_ENOUGH_JOBS = 16
+_SMALL_TASK_BYTES = 512 << 10
 
 # Batches can become slow or large without notice. A task that passes these returns what it has.
 _OVERRUN_SECONDS = 0.25
@@ -78,6 +81,8 @@ class TaskSizer:
         is_remote = self._options.type == "ray"
         seconds = _COSTLY_TASK_SECONDS if is_remote or is_large else _TASK_SECONDS
         fit = min(seconds / max(self._seconds, 1e-9), room / nbytes, _TASK_JOBS)
+        if not is_remote:
+            fit = min(fit, max(_ENOUGH_JOBS, _SMALL_TASK_BYTES / nbytes))
         self.jobs_per_task = max(min(int(fit), 2 * self.jobs_per_task), 1)
 
         workers = len(self._options.ids)
