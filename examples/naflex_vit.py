@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, it would keep the process group from ending.
 from PIL import Image
 from timm.models.naflexvit import NaFlexVit, NaFlexVitCfg
 from torch.nn.functional import cross_entropy

@@ -50,6 +50,7 @@ def train(args: argparse.Namespace) -> None:
     # Only the ranks need these, and they take seconds to import.
     import torch
     import torch.distributed as dist
+    import torch.distributed.nn  # Imported later, it would keep the process group from ending.
     from transformers import LlamaConfig, LlamaForCausalLM
 
     from evenfeed.torch import DataLoader
@@ -112,6 +113,7 @@ def train(args: argparse.Namespace) -> None:
 
     if is_first_rank:
         (args.folder / "seen.json").write_text(json.dumps(seen))
+    del parallel  # It holds on to the process group.
     dist.destroy_process_group()
 
 

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, it would keep the process group from ending.
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Dataset, Subset, TensorDataset
@@ -115,6 +116,7 @@ def train(args: argparse.Namespace) -> None:
             save()
 
     save(score=evaluate(model, test))
+    del parallel  # It holds on to the process group.
     dist.destroy_process_group()
 
 

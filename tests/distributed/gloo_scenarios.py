@@ -9,6 +9,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, it would keep the process group from ending.
 from rich.progress import track
 from torch.utils.data import DistributedSampler, TensorDataset
 from tqdm import tqdm

@@ -1,5 +1,6 @@
 """The manual's code blocks run, and so do the programs that it shows first."""
 
+import os
 import re
 import shutil
 import sys
@@ -11,6 +12,11 @@ from tests.docs.blocks import blocks_of, run_page
 from tests.support import ROOT, run_command
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.fixture(autouse=True)
+def programs_must_stop_gloo(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/docs/at_exit"), prepend=os.pathsep)
 
 
 def write_images():

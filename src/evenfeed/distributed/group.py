@@ -9,7 +9,8 @@ from evenfeed.distributed.ranks import ALONE, Ranks, group_ranks, process_group
 from evenfeed.distributed.store import group_store
 
 # Each default group gets a second one on the CPU, so that counting never waits for the GPU.
-_cpu_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+# PyTorch alone keeps it alive, so its threads end with destroy_process_group.
+_cpu_groups: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
 class KeyValues(Protocol):
