@@ -45,6 +45,7 @@ class TaskSizer:
         self.jobs_per_task = 1
         self._seconds = 0.0
         self._largest = 0
+        self._most_jobs = 1
 
     def learn(self, result: Result) -> None:
         # The jobs past the end of a stream make nothing, so they tell nothing of a batch's cost.
@@ -84,18 +85,22 @@ class TaskSizer:
         if not is_remote:
             fit = min(fit, max(_ENOUGH_JOBS, _SMALL_TASK_BYTES / nbytes))
         self.jobs_per_task = max(min(int(fit), 2 * self.jobs_per_task), 1)
+        self._most_jobs = max(self._most_jobs, self.jobs_per_task)
 
         workers = len(self._options.ids)
-        bytes_in_all_pools = nbytes * self.jobs_per_task * self._options.pools
+        bytes_in_all_pools = nbytes * self._options.pools
         per_worker = _TASKS_PER_WORKER // self.jobs_per_task if is_large else _TASKS_PER_WORKER
-        tasks = max(per_worker * workers, _SMALL_BYTES_IN_FLIGHT // bytes_in_all_pools)
+        # A slot stays as large as its largest task, so tasks that shrink leave no room for more.
+        slot_bytes = bytes_in_all_pools * self._most_jobs
+        tasks = max(per_worker * workers, _SMALL_BYTES_IN_FLIGHT // slot_bytes)
         if is_large:
             # One slow batch, such as the first, must not bring in slots that then go unused.
             tasks = min(tasks, max(self.tasks + 1, 2 * workers))
         if self._options.prefetch_bytes is None:
             # A remote worker needs another task while its last batch travels.
             fewest = 2 * workers if is_remote else workers + 1
-            tasks = min(tasks, max(BYTES_IN_FLIGHT // bytes_in_all_pools, fewest))
+            task_bytes = bytes_in_all_pools * self.jobs_per_task
+            tasks = min(tasks, max(BYTES_IN_FLIGHT // task_bytes, fewest))
         return tasks
 
 

@@ -42,32 +42,25 @@ def run_in_slot(
     serializer: Callable[[Slot], Serializer] = Serializer,
 ) -> Result:
     """The result holds `Serialized` lists of batches."""
-    pickled_bytes = 0
 
     def serialize(made: list[Any]) -> Serialized:
-        nonlocal pickled_bytes
         progress.enter(Stage.TRANSFERRING)
         try:
-            serialized = serializer(slot).serialize([tuple(each) for each in made])
+            return serializer(slot).serialize([tuple(each) for each in made])
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise WorkerError(
                 f"A batch cannot leave its worker process: {error}. Return arrays and other "
                 'values that can be pickled, or use worker_type="thread".'
             ) from error
-        pickled_bytes += len(serialized.payload)
-        return serialized
 
     def make(job: Job) -> Any:
         made = producer.make(job, slot.allocate, progress)
         return serialize([made]) if producer.reuses_objects else made
 
-    def used_bytes() -> int:
-        return slot.used + pickled_bytes
-
-    result = runner.run(task, make, used_bytes, is_sequential=producer.is_sequential)
+    result = runner.run(task, make, lambda: slot.used, is_sequential=producer.is_sequential)
     # One pickle for the whole task is much cheaper than one for each batch.
     made = result.made if producer.reuses_objects else [serialize(result.made)]
-    return result._replace(made=made, nbytes=used_bytes())
+    return result._replace(made=made, nbytes=slot.used)
 
 
 def pickle_report(result: Result) -> bytes:

@@ -1,4 +1,4 @@
-"""Turns an object into a small pickle and arrays in a slot, and back."""
+"""Turns an object into a pickle and arrays in a slot, and back."""
 
 import io
 import pickle
@@ -17,9 +17,10 @@ _INTEGERS_BY_SIZE = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
 
 
 class Serialized(NamedTuple):
-    """A pickle, and the start and end of each of its arrays in the slot."""
+    """Where in the slot a pickle starts and ends, and where each of its arrays does."""
 
-    payload: bytes
+    start: int
+    end: int
     spans: list[tuple[int, int]]
 
 
@@ -35,7 +36,9 @@ class Serializer(pickle.Pickler):
 
     def serialize(self, value: Any) -> Serialized:
         self.dump(value)
-        return Serialized(self._file.getvalue(), self._spans)
+        # A batch of text is all pickle, so sending that within a message would copy it twice more.
+        start = self._slot.write(self._file.getvalue())
+        return Serialized(start, self._slot.used, self._spans)
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -82,7 +85,7 @@ def deserialize(serialized: Serialized, memory: Array, *, copy: bool) -> Any:
         memory[start:end].copy() if copy or end - start < SMALL else memory[start:end]
         for start, end in serialized.spans
     ]
-    return pickle.loads(serialized.payload, buffers=buffers)
+    return pickle.loads(memory[serialized.start : serialized.end].data, buffers=buffers)
 
 
 def _is_in_band(buffer: pickle.PickleBuffer) -> bool:
