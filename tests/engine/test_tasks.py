@@ -13,8 +13,8 @@ def settled_sizer(batch_bytes, batch_seconds, worker_type="process"):
     return sizer
 
 
-def settle(sizer, batch_bytes, batch_seconds):
-    for _ in range(20):
+def settle(sizer, batch_bytes, batch_seconds, results=20):
+    for _ in range(results):
         jobs = sizer.jobs_per_task
         sizer.learn(Result([Made("batch")] * jobs, None, jobs * batch_seconds, jobs * batch_bytes))
 
@@ -27,15 +27,18 @@ def test_faster_workers_do_not_fill_memory_with_small_batches(batch_seconds):
 
 
 @pytest.mark.parametrize("batch_bytes", [50_000, 200_000])
-def test_a_slow_spell_brings_in_no_slots_for_later_tasks_to_fill(batch_bytes):
+def test_a_slow_moment_brings_in_no_slots_for_later_tasks_to_fill(batch_bytes):
     sizer = settled_sizer(batch_bytes, 1e-6)
     tasks_while_fast = sizer.tasks
     settle(sizer, batch_bytes, 1.0)
     assert (sizer.jobs_per_task, sizer.tasks) == (1, tasks_while_fast)
 
 
-def test_batches_that_are_always_slow_get_eight_tasks_for_each_worker():
-    assert settled_sizer(200_000, 1.0).tasks == 32
+@pytest.mark.parametrize("seconds_at_first", [1e-6, 1.0])
+def test_batches_that_stay_slow_get_eight_tasks_for_each_worker(seconds_at_first):
+    sizer = settled_sizer(200_000, seconds_at_first)
+    settle(sizer, 200_000, 1.0, results=40)
+    assert sizer.tasks == 32
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ _SMALL_TASKS_PER_WORKER = 8
 _SMALL_BYTES_IN_FLIGHT = 16 << 20
 # More tasks than this would only hold memory, unless the workers are very many.
 _MOST_TASKS = 64
+_RECENT_TASKS = 32
 
 # A message costs tens of microseconds at each end, so cheap batches travel together.
 _TASK_SECONDS = 0.01
@@ -45,7 +47,7 @@ class TaskSizer:
         self.jobs_per_task = 1
         self._seconds = 0.0
         self._largest = 0
-        self._most_jobs = 1
+        self._recent_bytes: deque[int] = deque(maxlen=_RECENT_TASKS)
 
     def learn(self, result: Result) -> None:
         # The jobs past the end of a stream make nothing, so they tell nothing of a batch's cost.
@@ -85,22 +87,20 @@ class TaskSizer:
         if not is_remote:
             fit = min(fit, max(_ENOUGH_JOBS, _SMALL_TASK_BYTES / nbytes))
         self.jobs_per_task = max(min(int(fit), 2 * self.jobs_per_task), 1)
-        self._most_jobs = max(self._most_jobs, self.jobs_per_task)
 
         workers = len(self._options.ids)
-        bytes_in_all_pools = nbytes * self._options.pools
+        bytes_in_all_pools = nbytes * self.jobs_per_task * self._options.pools
+        self._recent_bytes.append(bytes_in_all_pools)
         per_worker = _TASKS_PER_WORKER // self.jobs_per_task if is_large else _TASKS_PER_WORKER
-        # A slot stays as large as its largest task, so tasks that shrink leave no room for more.
-        slot_bytes = bytes_in_all_pools * self._most_jobs
-        tasks = max(per_worker * workers, _SMALL_BYTES_IN_FLIGHT // slot_bytes)
+        # Slots keep their pages, so tasks that shrink only for a moment must not bring in more.
+        tasks = max(per_worker * workers, _SMALL_BYTES_IN_FLIGHT // max(self._recent_bytes))
         if is_large:
             # One slow batch, such as the first, must not bring in slots that then go unused.
             tasks = min(tasks, max(self.tasks + 1, 2 * workers))
         if self._options.prefetch_bytes is None:
             # A remote worker needs another task while its last batch travels.
             fewest = 2 * workers if is_remote else workers + 1
-            task_bytes = bytes_in_all_pools * self.jobs_per_task
-            tasks = min(tasks, max(BYTES_IN_FLIGHT // task_bytes, fewest))
+            tasks = min(tasks, max(BYTES_IN_FLIGHT // bytes_in_all_pools, fewest))
         return tasks
 
 
