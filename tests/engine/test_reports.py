@@ -3,11 +3,13 @@
 import tracemalloc
 
 import numpy as np
+import pytest
 
 from evenfeed.engine.base import Result
 from evenfeed.engine.processes.reports import pickle_report, read_report
 from evenfeed.engine.processes.serialize import Serializer
 from evenfeed.engine.processes.shared_memory import private_slot
+from tests.support import run_script
 
 
 def send(batch, slot):
@@ -33,4 +35,20 @@ def test_what_was_pickled_outlives_the_reuse_of_its_slot():
         data, buffer, records = read_report(report, slot.memory, copy=True).made[0].batch
         slot.memory[:] = 0
     assert [data, buffer] == batch[:2]
+    assert type(records) is np.recarray
     assert records.tolist() == list(range(50_000))
+
+
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+def test_a_class_whose_module_is_imported_lazily_arrives_as_itself(tmp_path, start_method):
+    # The process is new, because other tests have imported numpy.rec in this one.
+    source = """
+        import multiprocessing, sys, numpy as np, evenfeed
+
+        if __name__ == "__main__":
+            multiprocessing.set_start_method(sys.argv[1])
+            dataset = [np.zeros(3, [("x", int)]).view(np.recarray)]
+            [[rows]] = evenfeed.Loader(dataset, 1, collate_fn=list, num_workers=1)
+            print(type(rows) is np.recarray, rows[:2].x.tolist())
+    """
+    assert run_script(tmp_path, source, start_method) == "True [0, 0]\n"

@@ -36,7 +36,7 @@ class Serializer(pickle.Pickler):
 
     def serialize(self, value: Any) -> Serialized:
         self.dump(value)
-        # A batch of text is all pickle, so sending that within a message would copy it twice more.
+        # The pickle goes in the slot too. In the report, text would be copied twice more.
         start = self._slot.write(self._file.getvalue())
         return Serialized(start, self._slot.used, self._spans)
 
@@ -70,8 +70,13 @@ class Serializer(pickle.Pickler):
 
     def found_by_name(self, value: Any) -> bool:
         # cloudpickle alone would copy the classes of __main__, and isinstance would then fail.
-        found = sys.modules.get(value.__module__)
-        for name in value.__qualname__.split("."):
+        module = str(value.__module__)
+        names = value.__qualname__.split(".")
+        if module not in sys.modules:
+            # A package may import a module, such as numpy.rec, only when it is asked for it.
+            module, *names = module.split(".") + names
+        found = sys.modules.get(module)
+        for name in names:
             found = getattr(found, name, None)
         return found is value
 
