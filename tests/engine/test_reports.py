@@ -1,6 +1,8 @@
 """How a task's batches get from a worker's slot to the trainer."""
 
+import sys
 import tracemalloc
+import types
 
 import numpy as np
 import pytest
@@ -52,3 +54,13 @@ def test_a_class_whose_module_is_imported_lazily_arrives_as_itself(tmp_path, sta
             print(type(rows) is np.recarray, rows[:2].x.tolist())
     """
     assert run_script(tmp_path, source, start_method) == "True [0, 0]\n"
+
+
+def test_a_function_whose_module_cannot_be_imported_travels_by_value(monkeypatch):
+    package = types.ModuleType("plugins")
+    package.generated = types.ModuleType("plugins.generated")
+    exec("def double(x): return 2 * x", vars(package.generated))
+    monkeypatch.setitem(sys.modules, "plugins", package)
+    with private_slot() as slot:
+        report = send(package.generated.double, slot)
+        assert read_report(report, slot.memory, copy=True).made[0].batch(4) == 8

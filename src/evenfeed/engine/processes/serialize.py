@@ -78,7 +78,7 @@ class Serializer(pickle.Pickler):
         found = sys.modules.get(module)
         for name in names:
             found = getattr(found, name, None)
-        return found is value
+        return found is value and value.__module__ in sys.modules
 
 
 def deserialize(serialized: Serialized, memory: Array, *, copy: bool) -> Any:
