@@ -17,7 +17,7 @@ _SMALL_TASKS_PER_WORKER = 8
 _SMALL_BYTES_IN_FLIGHT = 16 << 20
 # More tasks than this would only hold memory, unless the workers are very many.
 _MOST_TASKS = 64
-_RECENT_TASKS = 32
+RECENT_TASKS = 32
 
 # A message costs tens of microseconds at each end, so cheap batches travel together.
 _TASK_SECONDS = 0.01
@@ -47,7 +47,7 @@ class TaskSizer:
         self.jobs_per_task = 1
         self._seconds = 0.0
         self._largest = 0
-        self._recent_bytes: deque[int] = deque(maxlen=_RECENT_TASKS)
+        self._recent_bytes: deque[int] = deque(maxlen=RECENT_TASKS)
 
     def learn(self, result: Result) -> None:
         # The jobs past the end of a stream make nothing, so they tell nothing of a batch's cost.

@@ -12,13 +12,12 @@ from evenfeed.engine.base import WorkerOptions
 from evenfeed.engine.buffers import lend
 from evenfeed.engine.processes.protocol import FIRST_SLOT
 from evenfeed.engine.processes.shared_memory import Regions, Slot
-from evenfeed.engine.tasks import BYTES_IN_FLIGHT
+from evenfeed.engine.tasks import BYTES_IN_FLIGHT, RECENT_TASKS
 
 # The caller may hold this many slots. Beyond that it gets copies, so workers never run out.
 MOST_LENT = 4
 # Under `prefetch_bytes`, slots are lent only while this many are left for the workers.
 _FEWEST_FOR_WORKERS = 2
-_RECENT_TASKS = 32
 _BYTES_WORTH_CLEARING = 1 << 20
 
 
@@ -46,7 +45,7 @@ class Slots:
         self._lent: dict[int, _Loan] = {}
         # The memory hook has been given the current mapping of each of these.
         self._hooked: set[int] = set()
-        self._recent_sizes: deque[int] = deque(maxlen=_RECENT_TASKS)
+        self._recent_sizes: deque[int] = deque(maxlen=RECENT_TASKS)
         self._largest_recent = 0
         self._largest = 0
 
