@@ -2,14 +2,26 @@
 
 import contextlib
 import inspect
+import re
 import warnings
 from functools import cache
 from types import FrameType
 from typing import Any
 
+# A terminal obeys these or cannot encode them. File names and samples may hold any of them.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters and bytes that are not UTF-8, but keep lines and tabs."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0]).strip("'"), text)
+
 
 class EvenfeedError(Exception):
     """The base of all of evenfeed's errors."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(printable(message))
 
 
 class ConfigError(EvenfeedError, ValueError):
@@ -45,9 +57,13 @@ class EmptyError(ConfigError):
 
 
 class FileError(ConfigError):
-    """A file is missing, out of reach, damaged or of another format.
+    """A file is missing, out of reach, changed, damaged or of another format."""
 
-    It is not the fault of one sample, so `on_error="skip"` does not skip it.
+
+class DamagedError(FileError):
+    """The store gave a file's bytes, and they are wrong, so that trying again cannot help.
+
+    This is the only `FileError` that `on_error="skip"` skips.
     """
 
 
@@ -104,7 +120,7 @@ def outside_caller() -> tuple[FrameType | None, int]:
 
 def warn(message: str) -> None:
     """Warn, pointing at the nearest line outside this package."""
-    warnings.warn(message, EvenfeedWarning, stacklevel=outside_caller()[1] + 1)
+    warnings.warn(printable(message), EvenfeedWarning, stacklevel=outside_caller()[1] + 1)
 
 
 class WarnOnce:

@@ -170,6 +170,12 @@ class FileDataset(BlockDataset):
         rows = np.bincount(self._block_files, sizes)[self._block_files]
         return np.asarray(np.array([f.size for f in self._files])[self._block_files] * sizes / rows)
 
+    def samples_by_file(self) -> list[tuple[str, int]]:
+        """For each file in order, a name that changes whenever its samples do, and their count."""
+        rows = np.bincount(self._block_files, self.blocks.sizes, len(self._files)).astype(np.int64)
+        names = [name_of(self._options, file.key) for file in self._files]
+        return list(zip(names, rows.tolist(), strict=True))
+
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_indexes": {}, "_recent": {}, "_older": {}, "_announced": {}}
 
