@@ -156,7 +156,11 @@ def _files_at(store: Store, path: str, suffixes: Suffixes) -> tuple[list[File], 
         infos, *others = filter(None, by_suffix)
         left_out = [info for other in others for info in other]
     infos.sort(key=lambda info: info.path)
-    return [store.file(info) for info in infos], [info.path for info in left_out]
+    files = [store.file(info) for info in infos]
+    named = posixpath.dirname(_WILDCARD.split(path)[0]) if is_pattern else path
+    for file in files:
+        file.below = "/".join(_parts_below(named, file.path))
+    return files, [info.path for info in left_out]
 
 
 def _visible_files(store: Store, folder: str) -> Iterator[Any]:

@@ -177,6 +177,8 @@ class File:
     size: int
     modified: int | None  # This is in nanoseconds.
     version: object
+    # This is its path below the folder, or the fixed start of the pattern, that it was listed from.
+    below: str = ""
     _descriptor: _Descriptor | None = field(default=None, init=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
