@@ -169,7 +169,8 @@ def test_processes_that_start_together_index_and_fetch_each_file_once(corpus, tm
 
     data = size_of(corpus("jsonl"))
     counts, seen = zip(*in_forks(run, 4), strict=True)
-    assert sum(counts) == 2 * data
+    fingerprints = 8 * 3 * 32 * 1024
+    assert sum(counts) == 2 * data + fingerprints
     assert sorted(flat(seen)) == list(range(8000))
     assert not [*tmp_path.rglob("*.part"), *tmp_path.rglob("v*.lock")]
 

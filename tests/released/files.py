@@ -25,14 +25,9 @@ class Timeless(MemoryFileSystem):
     """An index is named by its file's path and time, which a checkout does not keep."""
 
     cachable = False
-    reads = 0
 
     def info(self, path, **options):
         return {**super().info(path, **options), "created": "the only version"}
-
-    def cat_file(self, *arguments, **options):
-        self.reads += 1
-        return super().cat_file(*arguments, **options)
 
 
 def filesystem_of(fixture):

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from evenfeed import JsonLines, Parquet, Tar, Tokens
 from evenfeed.sources import lengths
 from tests.files.conftest import default_caches_are_scratch  # noqa: F401
 from tests.released import files
@@ -16,9 +17,9 @@ def test_states_continue_with_the_same_samples_and_draws(name, has_index, tmp_pa
     if has_index:
         shutil.copytree(fixture / "indexes", tmp_path / "indexes")
         monkeypatch.delattr(lengths, "_measure")
-    filesystem = files.filesystem_of(fixture)
-    sources = files.sources(filesystem, tmp_path)
-    assert bool(filesystem.reads) != has_index
+        for kind in (JsonLines, Parquet, Tar, Tokens):
+            monkeypatch.setattr(kind, "_scan", None)
+    sources = files.sources(files.filesystem_of(fixture), tmp_path)
     for kind, saved in json.loads((fixture / "states.json").read_text()).items():
         loader = files.loader_of(sources[kind])
         loader.load_state_dict(saved["state"])

@@ -23,7 +23,7 @@ from evenfeed.fetch.collate import Staging
 from evenfeed.fetch.epochs import DatasetEpochs
 from evenfeed.fetch.followers import Followers
 from evenfeed.fetch.generators import RandomGenerator
-from evenfeed.fetch.reader import NO_SAMPLES_FAULT, Reader, is_sample_list
+from evenfeed.fetch.reader import Reader, is_sample_list, is_samples_fault
 from evenfeed.fetch.search import search
 from evenfeed.fetch.skipping import Skipped, try_each
 from evenfeed.plan.order import BucketOrder
@@ -230,9 +230,9 @@ class Fetcher(BaseFetcher):
     def _gather(self, reader: Reader, rows: Rows) -> Any:
         try:
             return reader.gather(rows.ids, rows.allocate)
-        except NO_SAMPLES_FAULT:
-            raise
-        except Exception:
+        except Exception as error:
+            if not is_samples_fault(error):
+                raise
             # Reading sample by sample meets the same fault, and can name its sample.
             return self._collate(reader.read(rows.ids, rows.progress), rows)
 

@@ -10,14 +10,16 @@ import numpy as np
 
 from evenfeed.arrays import Allocate, Array, Ids
 from evenfeed.engine.progress import Progress, Stage
-from evenfeed.errors import ConfigError, FileError, SampleError, WorkerError
+from evenfeed.errors import ConfigError, DamagedError, FileError, SampleError, WorkerError
 from evenfeed.fetch.backend import Backend, cell
 from evenfeed.fetch.collate import Staging
 from evenfeed.fetch.seeding import Reseed
 from evenfeed.fetch.wrappers import builds_batches
 
-# These come when staging finds no memory, or a whole file is out of reach.
-NO_SAMPLES_FAULT = (WorkerError, FileError)
+
+def is_samples_fault(error: Exception) -> bool:
+    """It is not if staging finds no memory, or if a whole file is out of reach or has changed."""
+    return isinstance(error, DamagedError) or not isinstance(error, WorkerError | FileError)
 
 
 class BatchDataset(ABC):
@@ -179,9 +181,9 @@ class Reader:
                     reseed(row)
                 samples.append(take(dataset[indices[row]]))
             return samples
-        except NO_SAMPLES_FAULT:
-            raise
         except Exception as error:
+            if not is_samples_fault(error):
+                raise
             raise failure("Reading", [progress.sample], error, can_skip=True) from error
 
     def _read_many(self, ids: Ids) -> Any:
@@ -190,9 +192,9 @@ class Reader:
                 batch = self.gather(ids, np.empty)
                 return [{key: batch[key][row] for key in batch} for row in range(len(ids))]
             return self.dataset.__getitems__(self._indices(ids).tolist())
-        except FileError:
-            raise
         except Exception as error:
+            if not is_samples_fault(error):
+                raise
             if len(ids) > 1:
                 # This raises for the sample at fault, if it is a single one.
                 for row in range(len(ids)):

@@ -32,6 +32,7 @@ class Blocks(NamedTuple):
     lanes: int | None  # None asks for a uniform shuffle.
     # If the ids are not in the order of the blocks, this gives the id at each place of that order.
     to_ids: Callable[[Ids], Array] | None = None
+    contents: str = ""  # This tells apart data of one name, where that can be known.
 
 
 @dataclass(frozen=True, eq=False)

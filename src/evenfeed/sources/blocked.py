@@ -13,7 +13,7 @@ from evenfeed.arrays import Allocate, Array, Ids, SegmentMap, index_type, segmen
 from evenfeed.engine.progress import Progress
 from evenfeed.fetch.backend import Backend
 from evenfeed.fetch.collate import Staging
-from evenfeed.fetch.reader import NO_SAMPLES_FAULT, Reader, failure
+from evenfeed.fetch.reader import Reader, failure, is_samples_fault
 from evenfeed.fetch.seeding import Reseed
 from evenfeed.plan.blocks import BlockOrder, Blocks, sharding_for
 from evenfeed.plan.order import Order, WeightedOrder
@@ -142,7 +142,7 @@ class Selected(NamedTuple):
         cuts = cuts[np.diff(segment_of(starts, segments(cuts)), prepend=-1) != 0]
         name = f"ranges ({digest(np.stack([segments.targets, range_sizes]))}) of {blocks.name}"
         sizes = np.diff(cuts, append=length)
-        return Selected(Blocks(name, sizes, blocks.lanes), (segments, *self.maps))
+        return Selected(blocks._replace(name=name, sizes=sizes), (segments, *self.maps))
 
     def by_indices(self, indices: Ids) -> "Selected":
         """The indices may be in any order, as after `random_split`, so they are sorted by block."""
@@ -157,7 +157,7 @@ class Selected(NamedTuple):
         sizes = np.bincount(segment_of(starts_of(blocks.sizes), places), minlength=1)
         by_place = np.argsort(places, kind="stable").astype(index_type(len(indices)))
         name = f"a subset ({digest(indices)}) of {blocks.name}"
-        selected = Blocks(name, sizes[sizes > 0], blocks.lanes, by_place.take)
+        selected = blocks._replace(name=name, sizes=sizes[sizes > 0], to_ids=by_place.take)
         return Selected(selected, (indices.take, *self.maps))
 
 
@@ -200,9 +200,9 @@ class BlockReader(Reader):
                 if reseed is not None:
                     reseed(row)
                 samples.append(next(coming))
-        except NO_SAMPLES_FAULT:
-            raise
         except Exception as error:
+            if not is_samples_fault(error):
+                raise
             raise failure("Reading", [int(ids[len(samples)])], error, can_skip=True) from error
         return samples
 

@@ -2,11 +2,8 @@
 
 import logging
 import os
-import random
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,15 +11,15 @@ import numpy as np
 
 from evenfeed import checks
 from evenfeed.arrays import Array, Ids, ceil_div, segment_of, starts_of
-from evenfeed.bar import Bar
-from evenfeed.engine.resources import cores_of_rank
-from evenfeed.errors import ConfigError, FileError
+from evenfeed.errors import ConfigError, DamagedError
 from evenfeed.plan.blocks import Blocks
 from evenfeed.plan.seeds import derive_key, digest
 from evenfeed.sources.blocked import BlockDataset
 from evenfeed.sources.files.background import in_background
 from evenfeed.sources.files.cache import Maker, caches_in, name_of, read_table, write_table
+from evenfeed.sources.files.identity import entry_key, fingerprints_of, has_version
 from evenfeed.sources.files.listing import Suffixes, list_files, relative_names
+from evenfeed.sources.files.parallel import for_each_file
 from evenfeed.sources.files.store import File
 
 # These decide the blocks and so the order, which saved states rely on. Never change them.
@@ -31,7 +28,6 @@ _LEAST_BLOCK_BYTES = 64 << 10
 _MOST_BLOCK_BYTES = 16 << 20
 
 _INDEXES_KEPT = 256
-_REMOTE_INDEX_THREADS = 16
 # A block is closed once it has gone unused for this many reads, and this many rows for each lane.
 _IDLE_READS = 4
 _IDLE_ROWS = 8
@@ -67,6 +63,16 @@ class OpenBlock(ABC):
         """`row` counts from the start of the block."""
 
 
+class _DamagedBlock(OpenBlock):
+    """Each sample fails by itself, so that it can be skipped, with no second try at the block."""
+
+    def __init__(self, fault: str) -> None:
+        self._fault = fault
+
+    def sample(self, row: int) -> Any:
+        raise DamagedError(self._fault)
+
+
 class FileDataset(BlockDataset):
     """Files whose samples are numbered in file order. A subclass reads one format."""
 
@@ -89,6 +95,7 @@ class FileDataset(BlockDataset):
         self._files = list_files(paths, filesystem, self.suffixes)
         self._options = (self.format, *options)
         self.index_cache, self._block_cache = caches_in(cache_dir, limit)
+        self._fingerprints = fingerprints_of(self._files, self.index_cache)
         self.cache_key = name_of(self._options, [file.key for file in self._files])
         self._blocks_per_lane = 1
         self._indexes: dict[int, FileIndex] = {}
@@ -99,11 +106,12 @@ class FileDataset(BlockDataset):
         self._reads = self._rows = self._rows_in_all = self._opened = 0
         self._latest_block_bytes = 0
 
-        entry = self.index_cache.find(self.cache_key)
+        table_name = name_of(*map(self._name_of_file, range(len(self._files))))
+        entry = self.index_cache.find(table_name)
         if entry is None:
             # No lock is held meanwhile, so that ranks which start together share the files.
             found = self._list_blocks()
-            entry = self.index_cache.get(self.cache_key, lambda sink: write_table(sink, *found))
+            entry = self.index_cache.get(table_name, lambda sink: write_table(sink, *found))
         facts, table = read_table(entry)
         self.reads_ahead = facts["uses_cache"]
         self._block_files, sizes = np.array(table)
@@ -112,7 +120,8 @@ class FileDataset(BlockDataset):
         names = zip(relative_names(self._files), (file.size for file in self._files), strict=True)
         key = derive_key(ascii(list(names)), digest(sizes))
         name = f"{len(self._files)} {self.describe_format()} ({key:016x})"
-        self.blocks = Blocks(name, sizes, lanes)
+        contents = f"{derive_key(*self._fingerprints):016x}"
+        self.blocks = Blocks(name, sizes, lanes, contents=contents)
 
     # What a format provides
 
@@ -140,6 +149,10 @@ class FileDataset(BlockDataset):
 
     @abstractmethod
     def _open_block(self, block: Block, cached: memoryview | None) -> OpenBlock: ...
+
+    def _trusts_released(self, index: FileIndex) -> bool:
+        """Whether an index that version 0.2.0 made is right. If not, the file is scanned again."""
+        return True
 
     def _equal_blocks(self, file: File, rows: int) -> list[int]:
         """For a file that can be cut anywhere. Little data gets small blocks, to have enough."""
@@ -173,7 +186,7 @@ class FileDataset(BlockDataset):
     def samples_by_file(self) -> list[tuple[str, int]]:
         """For each file in order, a name that changes whenever its samples do, and their count."""
         rows = np.bincount(self._block_files, self.blocks.sizes, len(self._files)).astype(np.int64)
-        names = [name_of(self._options, file.key) for file in self._files]
+        names = map(self._name_of_file, range(len(self._files)))
         return list(zip(names, rows.tolist(), strict=True))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -186,52 +199,36 @@ class FileDataset(BlockDataset):
         files = self._files
         total = sum(file.size for file in files)
         self._block_bytes = min(max(total // _BLOCKS_WANTED, _LEAST_BLOCK_BYTES), _MOST_BLOCK_BYTES)
-        found = self._for_each_index(
-            lambda file, index: (self._block_sizes(file, index), self._uses_cache(file, index))
-        )
+
+        def summarise(number: int, report: Callable[[int], None]) -> tuple[list[int], bool]:
+            index = self._load_index(number, report)
+            return self._block_sizes(files[number], index), self._uses_cache(files[number], index)
+
+        found = for_each_file("Indexing", files, summarise)
         sizes = [size for sizes, _ in found for size in sizes]
         numbers = np.repeat(np.arange(len(files)), [len(sizes) for sizes, _ in found])
         facts = {"uses_cache": any(uses_cache for _, uses_cache in found)}
         return facts, np.array([numbers, sizes], np.int64)
 
-    def _for_each_index(self, summarise: Callable[[File, FileIndex], Any]) -> list[Any]:
-        """Index the files in parallel, with a progress bar."""
-        files = self._files
-        bytes_done = np.zeros(len(files), np.int64)
-        bar = Bar(f"Indexing {len(files):,} file(s)", sum(file.size for file in files))
-        has_stopped = threading.Event()
+    def _name_of_file(self, number: int) -> str:
+        """All that is cached of a file is named after this."""
+        return name_of(self._options, entry_key(self._files[number]), self._fingerprints[number])
 
-        def report(number: int, count: int) -> None:
-            if has_stopped.is_set():
-                raise FileError("Indexing was stopped.")
-            bytes_done[number] = count
+    def _load_index(self, number: int, report: Callable[[int], None] = lambda _: None) -> FileIndex:
+        file = self._files[number]
 
-        def work(number: int) -> Any:
-            report(number, 0)
-            index = self._load_index(files[number], partial(report, number))
-            bytes_done[number] = files[number].size
-            return summarise(files[number], index)
-
-        is_local = all(file.store.is_local for file in files)
-        with ThreadPoolExecutor(cores_of_rank() if is_local else _REMOTE_INDEX_THREADS) as threads:
-            # Ranks that start together take the files in different orders, and so share the work.
-            numbers = random.Random().sample(range(len(files)), len(files))
-            futures = {number: threads.submit(work, number) for number in numbers}
-            try:
-                for future in futures.values():
-                    while wait([future], timeout=0.2).not_done:
-                        bar.show(int(bytes_done.sum()))
-                    future.result()
-            finally:
-                has_stopped.set()
-        bar.show(int(bytes_done.sum()))
-        return [futures[number].result() for number in range(len(files))]
-
-    def _load_index(self, file: File, report: Callable[[int], None] = lambda _: None) -> FileIndex:
         def make(sink: Any) -> None:
-            write_table(sink, *self._scan(file, report))
+            write_table(sink, *(self._released_index(file) or self._scan(file, report)))
 
-        return FileIndex(*read_table(self.index_cache.get(name_of(self._options, file.key), make)))
+        return FileIndex(*read_table(self.index_cache.get(self._name_of_file(number), make)))
+
+    def _released_index(self, file: File) -> FileIndex | None:
+        """Version 0.2.0 named an index without a fingerprint."""
+        entry = self.index_cache.find(name_of(self._options, file.key))
+        if entry is None or not has_version(file):
+            return None
+        index = FileIndex(*read_table(entry))
+        return index if self._trusts_released(index) else None
 
     def _block(self, number: int) -> Block:
         file_number = int(self._block_files[number])
@@ -239,7 +236,7 @@ class FileDataset(BlockDataset):
         if index is None:
             if len(self._indexes) >= _INDEXES_KEPT:
                 self._indexes = {}
-            index = self._indexes[file_number] = self._load_index(self._files[file_number])
+            index = self._indexes[file_number] = self._load_index(file_number)
         first = int(self._block_files.searchsorted(file_number))
         first_row = int(self._starts[number] - self._starts[first])
         rows = int(self.blocks.sizes[number])
@@ -297,7 +294,10 @@ class FileDataset(BlockDataset):
             opened = self._open_block(block, None)
             opened.file = block.file
             return opened
-        cached = self._block_cache.get(*self._entry_of(block, retries=True))
+        try:
+            cached = self._block_cache.get(*self._entry_of(number, block, retries=True))
+        except DamagedError as error:
+            return _DamagedBlock(str(error))
         self._latest_block_bytes = len(cached)
         self._note_opened(block)
         return self._open_block(block, cached)
@@ -313,10 +313,11 @@ class FileDataset(BlockDataset):
     def _fill_one(self, number: int) -> None:
         block = self._block(number)
         if self._uses_cache(block.file, block.file_index):
-            self._block_cache.fill(*self._entry_of(block, retries=False))
+            self._block_cache.fill(*self._entry_of(number, block, retries=False))
 
-    def _entry_of(self, block: Block, *, retries: bool) -> tuple[str, Maker]:
-        name = name_of(self._options, block.file.key, block.first_row, block.rows)
+    def _entry_of(self, number: int, block: Block, *, retries: bool) -> tuple[str, Maker]:
+        file_name = self._name_of_file(int(self._block_files[number]))
+        name = name_of(file_name, block.first_row, block.rows)
         return name, partial(self._write_block, block, retries=retries)
 
     def _note_read(self, rows: int) -> None:

@@ -1,27 +1,31 @@
 """A folder of entries that are made once, by whichever process comes first, and then mapped.
 
-An entry is written under another name and renamed, so nobody sees half of one. The locks only save
-work: without them, an entry may be made twice. If the folder cannot be written, the entry is made
-in memory instead.
+An entry is written under another name first, so nobody sees half of one. It is never replaced,
+since NFS cannot replace a file that another node has mapped. Only its owner can read it. If the
+folder cannot be written, the entry is made in memory instead.
 """
 
 import contextlib
+import errno
 import hashlib
 import io
 import json
 import logging
 import os
+import re
 import shutil
 import struct
 import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from evenfeed.arrays import Array
+from evenfeed.sources.files.locks import locked
 from evenfeed.sources.files.store import map_file
 
 # A maker writes an entry's bytes to the file object that it is given.
@@ -32,8 +36,11 @@ VERSION = 1
 
 _TRAILER = struct.Struct("<QQ")  # It holds the length and the CRC-32 of what comes before it.
 _CHUNK_BYTES = 1 << 20
-_USAGE = "usage"
+_USAGE = "evenfeed-usage"
 _LOCK = ".lock"
+# The folder may hold other files too, and only these are ever removed.
+_ENTRY = re.compile(r"v\d+-[0-9a-f]{32}")
+_UNFINISHED = re.compile(rf"({_ENTRY.pattern})(\.[0-9a-f]{{8}}\.part|\.lock)")
 _MOST_DEFAULT_BYTES = 32 << 30
 # Evicting takes a listing of the folder, so it frees more than is needed at once.
 _SHARE_KEPT = 0.8
@@ -52,23 +59,27 @@ class _CannotWrite(Exception):
 class Cache:
     """Entries stay for good, unless there is a `limit` on their bytes."""
 
-    def __init__(self, folder: str, limit: int | None = None) -> None:
+    def __init__(self, folder: str, limit: int | None = None, *, is_exposed: bool = False) -> None:
+        """`is_exposed` says that any user could have made the folder, and filled it with lies."""
         self.folder = folder
         self.limit = limit
-        self.has_failed = limit == 0
+        self._is_exposed = is_exposed
+        self._has_failed = limit == 0
         self._began = time.time_ns()
         self._in_memory: dict[str, bytes] = {}
 
     def find(self, name: str) -> memoryview | None:
         if name in self._in_memory:
             return memoryview(self._in_memory[name])
+        if self._is_exposed and _is_anothers(self.folder):
+            return None
         return self._map(os.path.join(self.folder, name))
 
     def get(self, name: str, make: Maker) -> memoryview:
         path = os.path.join(self.folder, name)
         entry = self.find(name)
-        if entry is None and not self.has_failed:
-            with _locked(path + _LOCK):
+        if entry is None and self._can_write():
+            with locked(path + _LOCK):
                 entry = self._map(path)
                 if entry is None:
                     entry = self._write(path, make)
@@ -83,11 +94,33 @@ class Cache:
     def fill(self, name: str, make: Maker) -> None:
         """Make the entry, unless it exists or another process is making it."""
         path = os.path.join(self.folder, name)
-        if self.has_failed or os.path.exists(path):
+        if os.path.exists(path) or not self._can_write():
             return
-        with _locked(path + _LOCK, waits=False) as is_mine:
+        with locked(path + _LOCK, waits=False) as is_mine:
             if is_mine and not os.path.exists(path):
                 self._write(path, make)
+
+    def _can_write(self) -> bool:
+        """Any process may have to make the folder: on another node, or after a cleaner has run."""
+        if self._has_failed:
+            return False
+        try:
+            os.makedirs(self.folder, 0o700, exist_ok=True)
+        except OSError as error:
+            self._give_up(error)
+        if self._is_exposed and _is_anothers(self.folder):
+            self._give_up("it belongs to another user")
+        return not self._has_failed
+
+    def _give_up(self, reason: object) -> None:
+        if not self._has_failed:
+            _log.warning(
+                "The cache in %s cannot be written (%s), so each process does its work again "
+                "and keeps it in memory. Free some space, or pass another cache_dir.",
+                self.folder,
+                reason,
+            )
+        self._has_failed = True
 
     def _map(self, path: str) -> memoryview | None:
         """None if there is no such entry, or it is damaged."""
@@ -114,25 +147,31 @@ class Cache:
             with _Sink(partial) as sink:
                 make(sink)
             with _as_cannot_write():
-                entry = map_file(partial, 0, sink.length)
-                if self.limit is None or sink.length <= self.limit:
-                    # Another process may have evicted the file, whose mapping is still good.
-                    with self._room_for(sink.length), contextlib.suppress(FileNotFoundError):
-                        os.replace(partial, path)
-            return entry
+                if self.limit is not None and sink.length > self.limit:
+                    return map_file(partial, 0, sink.length)
+                with self._room_for(sink.length):
+                    return self._publish(partial, path, sink.length)
         except _CannotWrite as error:
-            if not self.has_failed:
-                _log.warning(
-                    "The cache in %s cannot be written (%s), so each process does its work again "
-                    "and keeps it in memory. Free some space, or pass another cache_dir.",
-                    self.folder,
-                    error,
-                )
-            self.has_failed = True
+            [cause] = error.args
+            # A cleaner that has removed the partial file is no reason to stop using the folder.
+            if cause.errno not in (errno.ENOENT, errno.ESTALE):
+                self._give_up(cause)
             return None
         finally:
             with contextlib.suppress(OSError):
                 os.unlink(partial)
+
+    def _publish(self, partial: str, path: str, length: int) -> memoryview:
+        """Return the entry of whoever was first."""
+        try:
+            # Unlike renaming, this fails if the name is taken.
+            os.link(partial, path)
+        except OSError:
+            if (earlier := self._map(path)) is not None:
+                return earlier
+            # The earlier entry is damaged, or the file system has no links.
+            os.replace(partial, path)
+        return map_file(path, 0, length)
 
     @contextlib.contextmanager
     def _room_for(self, length: int) -> Iterator[None]:
@@ -145,7 +184,7 @@ class Cache:
             return
         size = length + _TRAILER.size
         path = os.path.join(self.folder, _USAGE)
-        with _locked(path + _LOCK), open(path, "a+b") as file:
+        with locked(path + _LOCK), open(path, "a+b", opener=_open_privately) as file:
             file.seek(0)
             counted = file.read()
             used = int(counted) + size if counted.isdigit() else self.limit + 1
@@ -160,11 +199,9 @@ class Cache:
         """Returns the bytes that are left."""
         entries = []
         for entry in os.scandir(self.folder):
-            with contextlib.suppress(FileNotFoundError):
-                status = entry.stat()
-                # A partial file from before this run was left by a process that was killed.
-                is_written = entry.name.endswith(".part") and status.st_mtime_ns > self._began
-                if entry.name.startswith("v") and not (entry.name.endswith(_LOCK) or is_written):
+            if _ENTRY.fullmatch(entry.name):
+                with contextlib.suppress(FileNotFoundError):
+                    status = entry.stat()
                     entries.append((status.st_mtime_ns, status.st_size, entry.path))
         used = sum(size for _, size, _ in entries)
         for _, size, path in sorted(entries):
@@ -186,16 +223,46 @@ def caches_in(folder: Any, limit: int | None) -> tuple[Cache, Cache]:
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         indexes = os.path.join(home, "evenfeed")
         blocks = os.path.join(tempfile.gettempdir(), f"evenfeed-blocks-{os.getuid()}")
-        with contextlib.suppress(OSError):
-            os.makedirs(blocks, 0o700, exist_ok=True)
-            # Another user could put false data into a folder that is theirs.
-            if os.lstat(blocks).st_uid != os.getuid():
-                blocks = os.path.join(indexes, "blocks")
+        if _is_anothers(blocks):
+            blocks = os.path.join(home, "evenfeed-blocks")
     else:
         root = os.path.abspath(os.path.expanduser(folder))
         indexes = os.path.join(root, "indexes")
         blocks = os.path.join(root, "blocks")
-    return Cache(indexes), Cache(blocks, _default_limit(blocks) if limit is None else limit)
+    if limit is None:
+        limit = _default_limit(blocks)
+
+    for each in (indexes, blocks):
+        with contextlib.suppress(OSError):
+            _tidy(each, os.stat(each).st_ctime_ns)
+    is_exposed = folder is None and os.path.dirname(blocks) == tempfile.gettempdir()
+    if is_exposed and limit:
+        # Taking the name now keeps another user from taking it before the first block is written.
+        with contextlib.suppress(OSError):
+            os.mkdir(blocks, 0o700)
+    return Cache(indexes), Cache(blocks, limit, is_exposed=is_exposed)
+
+
+def _is_anothers(folder: str) -> bool:
+    try:
+        return os.lstat(folder).st_uid != os.getuid()
+    except OSError:
+        return False
+
+
+@lru_cache(maxsize=16)
+def _tidy(folder: str, changed: int) -> None:
+    """Remove what killed jobs have left. `changed` spares the listing if nothing has happened."""
+    names = os.listdir(folder)
+    for unfinished in filter(None, map(_UNFINISHED.fullmatch, names)):
+        with locked(os.path.join(folder, unfinished[1] + _LOCK), waits=False) as is_abandoned:
+            if is_abandoned and unfinished[0].endswith(".part"):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(os.path.join(folder, unfinished[0]))
+    # Version 0.2.0 made its folders readable. One that also holds other files is not ours to close.
+    is_ours = all(_ENTRY.match(name) or name.startswith(("usage", _USAGE)) for name in names)
+    if names and is_ours and os.stat(folder).st_mode & 0o077:
+        os.chmod(folder, 0o700)
 
 
 def _default_limit(folder: str) -> int:
@@ -221,7 +288,7 @@ def read_table(entry: memoryview) -> tuple[dict[str, Any], Array]:
     return facts, np.frombuffer(entry[start:], dtype).reshape(shape)
 
 
-# Files and locks
+# Files
 
 
 class _Sink(io.RawIOBase):
@@ -231,7 +298,7 @@ class _Sink(io.RawIOBase):
         self.length = 0
         self._crc = 0
         with _as_cannot_write():
-            self._file = open(path, "xb")  # noqa: SIM115
+            self._file = open(path, "xb", opener=_open_privately)  # noqa: SIM115
 
     def writable(self) -> bool:
         return True
@@ -264,31 +331,5 @@ def _crc(file: Any, length: int) -> int:
     return crc
 
 
-@contextlib.contextmanager
-def _locked(path: str, *, waits: bool = True) -> Iterator[bool]:
-    """Gives False if another has the lock. The system frees the lock of a process that dies."""
-    import fcntl
-
-    descriptor = None
-    is_free = True
-    try:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
-    except BlockingIOError:
-        is_free = False
-    except OSError:
-        # Some network file systems have no locks, and some folders cannot be written.
-        pass
-    try:
-        yield is_free
-    finally:
-        if descriptor is not None:
-            with contextlib.suppress(OSError):
-                # Whoever waits for an entry's lock looks for the entry again, so its file can go.
-                if is_free and os.path.basename(path) != _USAGE + _LOCK:
-                    os.unlink(path)
-            with contextlib.suppress(OSError):
-                # Closing would not free a lock that a fork has inherited.
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
-            os.close(descriptor)
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)

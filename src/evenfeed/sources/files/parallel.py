@@ -1,0 +1,70 @@
+"""Works on all files of a source at once, with a progress bar, and names all that are damaged."""
+
+import random
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from evenfeed.bar import Bar
+from evenfeed.engine.resources import cores_of_rank
+from evenfeed.errors import DamagedError, FileError
+from evenfeed.sources.files.store import File
+
+T = TypeVar("T")
+
+_REMOTE_THREADS = 16
+_FAULTS_SHOWN = 10
+
+
+def for_each_file(
+    action: str, files: list[File], work: Callable[[int, Callable[[int], None]], T]
+) -> list[T]:
+    """`work` gets a file's number, and a function that it may tell how many bytes it has read."""
+    bytes_done = np.zeros(len(files), np.int64)
+    bar = Bar(f"{action} {len(files):,} file(s)", sum(file.size for file in files))
+    has_stopped = threading.Event()
+    results: dict[int, T] = {}
+    faults: dict[int, str] = {}
+
+    def report(number: int, count: int) -> None:
+        if has_stopped.is_set():
+            raise FileError(f"{action} was stopped.")
+        bytes_done[number] = count
+
+    def work_on(number: int) -> None:
+        report(number, 0)
+        try:
+            results[number] = work(number, partial(report, number))
+        except DamagedError as error:
+            faults[number] = str(error)
+        bytes_done[number] = files[number].size
+
+    is_local = all(file.store.is_local for file in files)
+    with ThreadPoolExecutor(cores_of_rank() if is_local else _REMOTE_THREADS) as threads:
+        # Ranks that start together take the files in different orders, and so share the work.
+        numbers = random.Random().sample(range(len(files)), len(files))
+        try:
+            for future in [threads.submit(work_on, number) for number in numbers]:
+                while wait([future], timeout=0.2).not_done:
+                    bar.show(int(bytes_done.sum()))
+                future.result()
+        finally:
+            has_stopped.set()
+    bar.show(int(bytes_done.sum()))
+    if faults:
+        raise DamagedError(_name_all(files, faults))
+    return [results[number] for number in range(len(files))]
+
+
+def _name_all(files: list[File], faults: dict[int, str]) -> str:
+    numbers = sorted(faults)
+    lines = [faults[number] for number in numbers[:_FAULTS_SHOWN]]
+    if len(numbers) > 1:
+        lines.insert(0, f"{len(numbers):,} of the {len(files):,} files are damaged.")
+    if others := numbers[_FAULTS_SHOWN:]:
+        lines.append(f"The others are {', '.join(str(files[number]) for number in others)}.")
+    return "\n".join(lines)
