@@ -81,6 +81,12 @@ def _to_archive(value: Any) -> str:
 
 def _from_archive(text: str) -> Any:
     torch = _import_torch()
+    # Before that version, a crafted archive can run code even with weights_only (CVE-2025-32434).
+    if torch.torch_version.TorchVersion(torch.__version__) < (2, 6):
+        raise StateError(
+            f"This state holds an archive of PyTorch's, which PyTorch {torch.__version__} cannot "
+            "load safely. Upgrade it to 2.6 or later."
+        )
     # Datasets keep NumPy generators' states here. Nothing that could run code is let in.
     examples: list[Any] = [np.zeros(1), np.int64(0)]
     allowed: list[Any] = [set, np.ndarray, np.dtype]

@@ -10,6 +10,7 @@ from typing import Any, TypeGuard
 
 from evenfeed.errors import StateError
 from evenfeed.plan.batching import LastBatch
+from evenfeed.plan.order import contents_differ
 from evenfeed.plan.plan import Plan, PlanPosition
 from evenfeed.plan.seeds import derive_key
 
@@ -45,6 +46,8 @@ def kept_or_dropped(last_batch: LastBatch) -> str:
 
 
 def write_state(plan: Plan, position: PlanPosition, notes: Notes) -> State:
+    if plan.layout.contents:
+        notes = {**notes, "contents": plan.layout.contents}
     return seal({**identity(plan), **position._asdict()}, notes)
 
 
@@ -79,6 +82,13 @@ def read_state(
         )
     if changed and not resize:
         raise _does_not_fit(changed, fields, mine)
+    saved_contents = read_notes(state).get("contents", "")
+    if position.offset and contents_differ(saved_contents, plan.layout.contents):
+        raise StateError(
+            "The files have the same names and sizes as when this state was saved, but other "
+            "contents, so the rest of the epoch would repeat some samples and leave out others. "
+            "Put the old files back, or leave this state out and begin an epoch with set_epoch."
+        )
     return position, fields["seed"]
 
 

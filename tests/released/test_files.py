@@ -7,7 +7,7 @@ from evenfeed import JsonLines, Parquet, Tar, Tokens
 from evenfeed.sources import lengths
 from tests.files.conftest import default_caches_are_scratch  # noqa: F401
 from tests.released import files
-from tests.support import take
+from tests.support import flat, take
 
 
 @pytest.mark.parametrize("name", ["files-v1"])
@@ -23,4 +23,15 @@ def test_states_continue_with_the_same_samples_and_draws(name, has_index, tmp_pa
     for kind, saved in json.loads((fixture / "states.json").read_text()).items():
         loader = files.loader_of(sources[kind])
         loader.load_state_dict(saved["state"])
-        assert take(loader.forever(), 4) == saved["next"], kind
+        if kind != "mix":
+            assert take(loader.forever(), 4) == saved["next"], kind
+            continue
+        # The sources take turns by another rule now, and each must go on as it would have.
+        found = by_source(sources[kind], take(loader.forever(), 6))
+        for source, rows in by_source(sources[kind], saved["next"]).items():
+            assert found[source][: len(rows)] == rows
+
+
+def by_source(mix, batches):
+    rows = flat(batches)
+    return {name: [row for row in rows if mix.source_of(row[0]) == name] for name in mix.sources}

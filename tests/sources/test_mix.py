@@ -218,3 +218,41 @@ def test_stages_stay_at_their_samples_when_the_length_of_an_epoch_changes(before
     second, state = run(after, 1, state)
     third, _ = run(after, 19 - done // 10, state)
     assert first + second + third == run(200, 20)[0]
+
+
+def test_a_source_that_moves_in_a_list_is_refused_and_goes_on_under_its_old_name():
+    a, b, c = (range(start, start + 100) for start in (0, 1000, 2000))
+    first = Loader(Mix([a, b, c], [1, 5, 2], 200), 8, shuffle=True)
+    seen = flat(lists(take(first, 5)))
+    state = through_json(first.state_dict())
+    for changed in ([a, c], [range(3000, 3100), a, b, c]):
+        with pytest.raises(StateError, match=r"knows them only as \[0, 1, 2\].* as a dict"):
+            Loader(Mix(changed, [1] * len(changed), 200), 8, shuffle=True).load_state_dict(state)
+
+    second = Loader(Mix({0: a, 2: c}, [0, 1], 200), 8, shuffle=True)
+    second.load_state_dict(state)
+    of_c = [sample for sample in seen + flat(lists(second)) if sample in c]
+    assert sorted(of_c[:100]) == list(c)
+
+
+def test_a_list_may_grow_and_shrink_at_its_end_if_its_sources_can_be_told_apart():
+    seen, state = [], None
+    for names in ("ab", "abc", "a", "abc"):
+        loader = Loader(Mix([SOURCES[name] for name in names], [1] * len(names), 200), 6)
+        if state:
+            loader.load_state_dict(state)
+        seen += flat(lists(take(loader, 3)))
+        state = through_json(loader.state_dict())
+    assert by_source(seen)["b"] == list(range(1000, 1021))
+    assert by_source(seen)["c"] == list(range(2000, 2012))
+
+
+def test_an_inner_mixture_that_changes_between_its_epochs_keeps_its_counts():
+    def build(weights):
+        return Loader(Mix({"inner": Mix(SOURCES, weights, 20)}, [1], 200), 10)
+
+    first, second = build([0, 3, 1]), build([0, 1, 3])
+    seen = flat(lists(take(first, 2)))
+    second.load_state_dict(through_json(first.state_dict()))
+    seen += flat(lists(take(second, 2)))
+    assert by_source(seen) == {"a": [], "b": list(range(1000, 1020)), "c": list(range(2000, 2020))}

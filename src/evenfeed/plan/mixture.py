@@ -1,15 +1,10 @@
 """The order of a mixture: which source is at each position, and which of its samples.
 
-Draw j of a source happens at the time (j + 0.5) / weight, and the mixture is all draws in order of
-time. Any stretch of it is therefore found without the earlier ones, and every prefix is within a
-sample or two of each source's share.
-
 A **count** is the number of samples drawn from one source since the start of training, which gives
 that source's own epoch and position. A **place** is the epoch of the mixture times its
 length, plus the position.
 """
 
-import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,55 +12,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed.arrays import Array, Ids, starts_of
+from evenfeed.arrays import Array, Ids, segment_of
 from evenfeed.errors import StateError
-from evenfeed.plan.order import Order
+from evenfeed.plan.mixture_state import Name, Record, Saved, Stages, inner_as_released, read_saved
+from evenfeed.plan.order import Order, contents_differ
 from evenfeed.plan.seeds import Label, derive_key
+from evenfeed.plan.turns import Stage, Weights
 
-Name = str | int
-Weights = tuple[float, ...]
-
-_PLACES_AT_ONCE = 1 << 16
 # Draws are integers of 63 bits, which wrap around.
 _DRAW_MASK = (1 << 63) - 1
 # A source without lanes is dealt to the ranks as if it had these.
 _EVEN_LANES = 32
-
-
-class Stage(NamedTuple):
-    """From the place `start` on, the sources are drawn by `weights`, beginning at `counts`."""
-
-    start: int
-    weights: Weights
-    counts: tuple[int, ...]
-
-    def draws(self, places: range) -> tuple[Ids, Ids]:
-        """The source at each of these places, and its count there."""
-        sources, numbers, first = self._merge(places)
-        window = slice(first, first + len(places))
-        return sources[window], numbers[window] + np.array(self.counts)[sources[window]]
-
-    def counts_at(self, place: int) -> tuple[int, ...]:
-        sources, numbers, first = self._merge(range(place, place + 1))
-        # Each source that is drawn at all has a later draw among those that were merged.
-        later, earliest = np.unique(sources[first:], return_index=True)
-        counts = np.array(self.counts)
-        counts[later] += numbers[first:][earliest]
-        return tuple(counts.tolist())
-
-    def _merge(self, places: range) -> tuple[Ids, Ids, int]:
-        """The sources and numbers of the draws around `places`, and where those begin in them."""
-        weights = np.array(self.weights)
-        start = places.start - self.start
-        # The nth draw of the mixture happens within this margin of the time n.
-        margin = len(weights)
-        lows = np.maximum((start - margin) * weights - 1, 0).astype(np.int64)
-        highs = ((start + len(places) + margin) * weights + 3).astype(np.int64)
-        sizes = np.where(weights > 0, highs - lows, 0)
-        sources = np.repeat(np.arange(len(weights)), sizes)
-        numbers = np.arange(len(sources)) + (lows - starts_of(sizes))[sources]
-        by_time = np.argsort((numbers + 0.5) / weights[sources], kind="stable")
-        return sources[by_time], numbers[by_time], start - int(lows.sum())
 
 
 class Part(NamedTuple):
@@ -75,12 +32,17 @@ class Part(NamedTuple):
     order: Order
     samples: int  # Each of its own epochs has this many.
     first_id: int
+    contents: str
 
     @property
     def identity(self) -> str:
         """What must not change in the middle of its epoch."""
         order = self.order
         return f"{derive_key(order.name, order.length, str(order.settings)):016x}"
+
+    @property
+    def record(self) -> Record:
+        return Record(self.name, self.identity, self.samples, contents=self.contents)
 
     def draws_in_mixture(self, epoch: int, draws: Ids) -> Ids:
         """They differ by source and by its epoch, and do not depend on the other sources."""
@@ -103,16 +65,6 @@ class Part(NamedTuple):
         return 0 if isinstance(self.order, MixOrder) else max(self.samples, self.order.length)
 
 
-class Record(NamedTuple):
-    """What a state keeps of one source."""
-
-    name: Name
-    identity: str
-    samples: int
-    weight: float
-    drawn: int  # This is its count at the start of the stage.
-
-
 class History(NamedTuple):
     """What a mixture that was resumed at `place` knows of its past."""
 
@@ -121,6 +73,7 @@ class History(NamedTuple):
     absent: list[Record]  # These sources have left, and may come back.
     # After the length of an epoch has changed, the samples drawn so far exceed the place by this.
     shift: int
+    inner: dict[Name, Any]  # These are the histories of the sources that have one.
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,9 +81,9 @@ class MixOrder(Order):
     """`length` draws an epoch. The sources carry on from one epoch of the mixture to the next."""
 
     parts: tuple[Part, ...]
-    # These are the first place of each stage and its weights, as the caller gave them.
-    schedule: tuple[tuple[int, Weights], ...]
+    schedule: Stages  # These are as the caller gave them.
     history: History | None
+    is_listed: bool  # Then the names are only places in a list.
 
     name = "mixture"
     is_sequential = True
@@ -185,34 +138,24 @@ class MixOrder(Order):
     def _draws_at(self, places: Ids) -> tuple[Ids, Ids]:
         sources = np.empty_like(places)
         counts = np.empty_like(places)
-        rows = np.argsort(places)
-        ascending = places[rows]
-        done = 0
-        while done < len(places):
-            start = int(ascending[done])
-            stage, end = self._stage_at(start)
-            stop = int(np.searchsorted(ascending, min(end, start + _PLACES_AT_ONCE)))
-            found = stage.draws(range(start, int(ascending[stop - 1]) + 1))
-            within = ascending[done:stop] - start
-            sources[rows[done:stop]] = found[0][within]
-            counts[rows[done:stop]] = found[1][within]
-            done = stop
+        numbers = segment_of(self._stage_starts, places)
+        for number in np.flatnonzero(np.bincount(numbers)).tolist():
+            rows = numbers == number
+            sources[rows], counts[rows] = self._stages[number].draws(places[rows])
         return sources, counts
 
     # Stages
 
-    def _stage_at(self, place: int) -> tuple[Stage, int]:
-        """The stage that a place is in, and the place at which that ends."""
-        stages = self._stages
-        number = bisect.bisect_right(stages, place, key=lambda stage: stage.start) - 1
-        is_last = number + 1 == len(stages)
-        return stages[number], place + _PLACES_AT_ONCE if is_last else stages[number + 1].start
+    @cached_property
+    def _stage_starts(self) -> Ids:
+        # The first stage may have begun before place 0, if the length of an epoch has changed.
+        return np.array([stage.start for stage in self._stages])
 
     @cached_property
     def _stages(self) -> list[Stage]:
         if self.history is None:
             return self._fresh_stages
-        place, stage, _, shift = self.history
+        place, stage, _, shift, _ = self.history
         # Filler may be sought anywhere in an epoch, so the forgotten places must give samples too.
         forgotten = [fresh for fresh in self._fresh_stages if fresh.start < stage.start]
         return forgotten + self._stages_from(stage, place, shift)
@@ -220,14 +163,15 @@ class MixOrder(Order):
     @cached_property
     def _fresh_stages(self) -> list[Stage]:
         """Those of a run that has always had this schedule."""
-        return self._stages_from(Stage(0, self.schedule[0][1], (0,) * len(self.parts)), 0, 0)
+        zeros = (0,) * len(self.parts)
+        return self._stages_from(Stage(0, self.schedule[0][1], zeros, zeros), 0, 0)
 
     def _stages_from(self, first: Stage, place: int, shift: int) -> list[Stage]:
         """A stage, and those that the schedule has after `place`."""
         stages = [first]
         for first_sample, weights in self.schedule:
             if (start := first_sample - shift) > place:
-                stages.append(Stage(start, weights, stages[-1].counts_at(start)))
+                stages.append(stages[-1].followed_by(start, weights))
         return stages
 
     # Saving and resuming
@@ -237,54 +181,97 @@ class MixOrder(Order):
 
     def save(self, epoch: int, position: int) -> Any:
         place = epoch * self.length + position
-        stage = self._stage_at(place)[0]
-        records = [
-            Record(part.name, part.identity, part.samples, weight, count)
-            for part, weight, count in zip(self.parts, stage.weights, stage.counts, strict=True)
-        ]
+        stage = self._stages[int(segment_of(self._stage_starts, np.array(place)))]
+        counts_now = stage.followed_by(place, stage.weights).counts
+        records = []
+        for part, weight, drawn, owed, count in zip(
+            self.parts, stage.weights, stage.counts, stage.owed, counts_now, strict=True
+        ):
+            inner = part.order.save(*divmod(count, part.samples))
+            records.append(part.record._replace(weight=weight, drawn=drawn, owed=owed, inner=inner))
         absent = self.history.absent if self.history else []
         total = place + (self.history.shift if self.history else 0)
-        return {"total": total, "in_stage": place - stage.start, "sources": records + absent}
+        return Saved(total, place - stage.start, records + absent)._asdict()
 
     def restore(self, saved: Any, epoch: int, position: int) -> History | None:
-        place = epoch * self.length + min(position, self.length)
-        at_stage_start = [Record(*fields) for fields in saved["sources"]]
-        _, _, _, saved_weights, saved_counts = zip(*at_stage_start, strict=True)
-        counts = Stage(0, saved_weights, saved_counts).counts_at(saved["in_stage"])
-        at_save = [
-            record._replace(weight=0.0, drawn=count)
-            for record, count in zip(at_stage_start, counts, strict=True)
-        ]
+        return self.go_on_from(read_saved(saved), epoch * self.length + min(position, self.length))
 
-        weights = [weights for start, weights in self.schedule if start <= saved["total"]][-1]
-        stage = Stage(place, weights, self._counts_from(at_save))
-        saved_shares = {(r.name, r.identity, r.weight) for r in at_stage_start if r.weight}
+    def go_on_from(self, saved: Saved, place: int) -> History | None:
+        if self.is_listed:
+            _require_same_places(self.parts, saved.records)
+        at_save = saved.records_now()
+        inner = self._restore_sources(at_save)
+
+        weights = [weights for start, weights in self.schedule if start <= saved.total][-1]
+        stage = self._stage_of(at_save, place, weights)
+        saved_shares = {(r.name, r.identity, r.weight) for r in saved.records if r.weight}
         pairs = zip(self.parts, weights, strict=True)
         if saved_shares == {(part.name, part.identity, w) for part, w in pairs if w}:
             # A new stage would interleave the sources a little differently, so the old one goes on.
-            stage = Stage(place - saved["in_stage"], weights, self._counts_from(at_stage_start))
+            stage = self._stage_of(saved.records, place - saved.in_stage, weights)
 
         names = {part.name for part in self.parts}
-        absent = [record for record in at_save if record.name not in names and record.drawn]
-        shift = saved["total"] - place
+        absent = [r._replace(weight=0.0) for r in at_save if r.name not in names and r.drawn]
+        shift = saved.total - place
         latest_fresh = [fresh for fresh in self._fresh_stages if fresh.start <= place][-1]
-        is_as_fresh = stage == latest_fresh and not (absent or shift)
-        return None if is_as_fresh else History(place, stage, absent, shift)
+        is_as_fresh = stage == latest_fresh and not (absent or shift or inner)
+        return None if is_as_fresh else History(place, stage, absent, shift, inner)
 
-    def _counts_from(self, records: list[Record]) -> tuple[int, ...]:
+    def _restore_sources(self, records: list[Record]) -> dict[Name, Any]:
+        """Check that each source can go on, and return the histories of those that have one."""
+        parts = {part.name: part for part in self.parts}
+        histories = {}
+        for record in records:
+            part = parts.get(record.name)
+            if part is None:
+                continue
+            epochs, position = divmod(record.drawn, record.samples)
+            if position:
+                _require_unchanged(part, record, position)
+            if isinstance(part.order, MixOrder):
+                histories[part.name] = _restore_inner(
+                    part.order, record, epochs * part.samples + position
+                )
+        return {name: history for name, history in histories.items() if history}
+
+    def _stage_of(self, records: list[Record], start: int, weights: Weights) -> Stage:
         by_name = {record.name: record for record in records}
-        return tuple(_count_of(part, by_name.get(part.name)) for part in self.parts)
+        counts = [0] * len(self.parts)
+        owed = [0.0] * len(self.parts)
+        for number, part in enumerate(self.parts):
+            if record := by_name.get(part.name):
+                # Its data may have changed between two of its own epochs.
+                epochs, position = divmod(record.drawn, record.samples)
+                counts[number] = epochs * part.samples + position
+                owed[number] = record.owed
+        return Stage(start, weights, tuple(counts), tuple(owed))
 
 
-def _count_of(part: Part, record: Record | None) -> int:
-    """Where a source goes on. Its data may have changed between two of its own epochs."""
-    if record is None:
-        return 0
-    epochs, position = divmod(record.drawn, record.samples)
-    if position and record.identity != part.identity:
+def _restore_inner(order: MixOrder, record: Record, place: int) -> History | None:
+    if record.inner is None:
+        sources = [part.record for part in order.parts]
+        return order.go_on_from(inner_as_released(sources, order.schedule, place), place)
+    return order.go_on_from(read_saved(record.inner), place)
+
+
+def _require_unchanged(part: Part, record: Record, position: int) -> None:
+    if record.identity != part.identity or contents_differ(record.contents, part.contents):
         raise StateError(
             f"The mixture's source {part.name!r} has changed since this state was saved, "
             f"{position:,} samples into its epoch of {record.samples:,}. Give it the same data and "
             "arguments as then. To begin on the new data instead, give the source a new name."
         )
-    return epochs * part.samples + position
+
+
+def _require_same_places(parts: tuple[Part, ...], records: list[Record]) -> None:
+    """A source that has moved in the list would go on with the count and order of another."""
+    before = {record.name: record.identity for record in records}
+    now = {part.name: part.identity for part in parts}
+    for name in before.keys() | now.keys():
+        may_have_moved = before.get(name) in now.values() or now.get(name) in before.values()
+        if before.get(name) != now.get(name) and may_have_moved:
+            raise StateError(
+                "This mixture's list of sources has changed since the state was saved, and the "
+                f"state knows them only as {list(before)}. Pass them as a dict in which each keeps "
+                "the name that it had, such as {0: web, 2: code}, and a new one gets a new name."
+            )

@@ -90,6 +90,11 @@ class Order(ABC):
         )
 
 
+def contents_differ(saved: str, present: str) -> bool:
+    """Compare two of a layout's `contents`, either of which may be unknown."""
+    return bool(saved and present) and saved != present
+
+
 class IndexOrder(Order):
     """Every id once, in a uniform shuffle or in the dataset's own order."""
 

@@ -44,6 +44,8 @@ class Layout(NamedTuple):
     tokens_of: Callable[[Ids], Ids] | None = None
     # A source that is slow to begin on new data is told its ids this many positions ahead.
     lookahead: int = 0
+    # This tells apart data of one name and length, where that can be known.
+    contents: str = ""
 
 
 class PlanPosition(NamedTuple):

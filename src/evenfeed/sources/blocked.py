@@ -102,7 +102,8 @@ class Blocked(Indexed):
 
     def _layout(self, order: Order, sharding: Sharding, samples: int, lookahead: int) -> Layout:
         tokens_of = self._tokens_of if self.stored.counts_tokens and self.is_as_stored else None
-        return Layout(order, sharding, samples, tokens_of, lookahead * self.stored.reads_ahead)
+        lookahead *= self.stored.reads_ahead
+        return Layout(order, sharding, samples, tokens_of, lookahead, self.stored.blocks.contents)
 
     def _tokens_of(self, ids: Ids) -> Ids:
         return self.stored.tokens_of(self.selection.to_stored(ids))

@@ -19,10 +19,12 @@ from evenfeed.fetch.reader import Reader, is_sample_list
 from evenfeed.fetch.seeding import Reseed
 from evenfeed.fetch.wrappers import Combination
 from evenfeed.plan.blocks import sharding_for
-from evenfeed.plan.mixture import MixOrder, Name, Part, Weights
+from evenfeed.plan.mixture import MixOrder, Part
+from evenfeed.plan.mixture_state import Name
 from evenfeed.plan.plan import Layout
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.sharding import Split
+from evenfeed.plan.turns import Weights
 from evenfeed.sources.base import LayoutRequest, Source, as_source
 from evenfeed.sources.presplit import Presplit
 
@@ -50,6 +52,7 @@ class Mix(Source, Combination):
         self, sources: Mapping[Any, Any] | Sequence[Any], weights: Any, num_samples: int
     ) -> None:
         self.sources = _check_sources(sources)
+        self._is_listed = not isinstance(sources, Mapping)
         self.datasets = list(self.sources.values())
         self.num_samples = checks.integer("num_samples", num_samples, 1)
         self._schedule = _check_schedule(weights, list(self.sources))
@@ -90,11 +93,19 @@ class Mix(Source, Combination):
         names = sorted(self.sources, key=str)
         layouts = [self._layout_of(name, request) for name in names]
         parts = tuple(
-            Part(name, layout.order, layout.samples, first_ids[name])
+            Part(name, layout.order, layout.samples, first_ids[name], layout.contents)
             for name, layout in zip(names, layouts, strict=True)
         )
         schedule = tuple((start, _shares(weights, names)) for start, weights in self._schedule)
-        order = MixOrder(len(self), request.seed, request.shuffle, parts, schedule, request.history)
+        order = MixOrder(
+            len(self),
+            request.seed,
+            request.shuffle,
+            parts,
+            schedule,
+            request.history,
+            self._is_listed,
+        )
 
         counters = [layout.tokens_of for layout in layouts]
         tokens_of = partial(_count_tokens, parts, counters) if all(counters) else None
@@ -110,7 +121,10 @@ class Mix(Source, Combination):
     def _layout_of(self, name: Name, request: LayoutRequest) -> Layout:
         # Any rank may get any sample, so each source is laid out as for one rank.
         seed = derive_key(request.seed, Label.MIX_SOURCE, name)
-        alone = LayoutRequest(seed, request.shuffle, Split(), (1,), drops_last=False)
+        history = request.history.inner.get(name) if request.history else None
+        alone = LayoutRequest(
+            seed, request.shuffle, Split(), (1,), drops_last=False, history=history
+        )
         return as_source(self.sources[name]).layout(alone)
 
     def _current_lengths(self) -> list[int]:
