@@ -129,8 +129,9 @@ def test_a_sampler_that_draws_is_repeated_in_the_first_epoch_and_warns_in_a_late
     stock = train(transformers.Trainer)
     assert train(Trainer, 1)[:6] == stock[4:10]
     assert len(train(Trainer, 3)) == 10
-    with pytest.warns(EvenfeedWarning, match="did not save the order of epoch 1"):
+    with pytest.raises(StateError, match=r"not save the order of epoch 1.*ignore_data_skip=True"):
         train(Trainer, 4)
+    assert len(train(Trainer, 4, ignore_data_skip=True)) >= 6
     with pytest.raises(StateError, match=r"another number of samples.*ignore_data_skip=True"):
         train(Trainer, 1, per_device_train_batch_size=2)
 

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 import torch
 
-from evenfeed import ConfigError, EvenfeedWarning, Loader, StateError, Stream
+from evenfeed import ConfigError, Loader, StateError, Stream
+from evenfeed.encoding import from_text, to_text
 from evenfeed.feeds import stream_state
 from evenfeed.fetch.fingerprints import add_to_checksum
 from evenfeed.state import read_notes
@@ -33,13 +34,16 @@ def test_workers_that_see_different_streams_fail_unless_told_not_to_compare():
     assert len(lists(make(Stream(ShufflesLate(), compare=False), **THREADS))) == 15
 
 
-def test_a_replay_that_gives_other_samples_warns():
+def test_a_replay_that_gives_other_samples_is_an_error_unless_it_is_accepted():
     loader, resumed = make(Stream(ShufflesLate())), make(Stream(ShufflesLate()))
     take(loader, 12)
     resumed.load_state_dict(loader.state_dict())
-    with pytest.warns(EvenfeedWarning) as caught:
-        list(resumed)
-    assert sum("gave other samples than before" in str(each.message) for each in caught) == 1
+    for _ in range(2):
+        with pytest.raises(StateError, match=r"gave other samples than before.*compare=False"):
+            next(iter(resumed))
+    accepting = make(Stream(ShufflesLate(), compare=False))
+    accepting.load_state_dict(loader.state_dict())
+    assert len(lists(accepting)) == 3
 
 
 @pytest.mark.parametrize(
@@ -153,3 +157,12 @@ def test_a_state_that_holds_the_global_generator_neither_decides_nor_rewinds_it(
     resumed.load_state_dict(state)
     assert lists(resumed) == rest
     assert len({float(torch.rand(())) for _ in range(3) for _ in resumed}) == 18
+
+
+def test_an_archive_is_not_given_to_a_pytorch_that_cannot_load_it_safely(monkeypatch):
+    text = to_text([torch.ones(2, dtype=torch.bfloat16)], "stream")
+    assert from_text(text)[0].tolist() == [1, 1]
+    monkeypatch.setattr(torch, "__version__", "2.5.1+cu121")
+    monkeypatch.delattr(torch, "load")
+    with pytest.raises(StateError, match=r"PyTorch 2\.5\.1.* cannot load safely. Upgrade"):
+        from_text(text)

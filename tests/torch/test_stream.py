@@ -179,9 +179,17 @@ def test_a_stream_with_no_state_is_replayed_with_a_warning_and_a_bar(capsys):
     assert "100%" in capsys.readouterr().err
 
 
-def test_an_upstream_shuffle_buffer_warns():
-    with pytest.warns(EvenfeedWarning, match=r"Remove its \.shuffle\(\)"):
-        make(Stream(streams.hugging_face(20, 2).shuffle(seed=0).map(lambda row: row)))
+def test_a_stream_with_a_shuffle_buffer_of_its_own_is_replayed_and_loses_nothing():
+    def build():
+        rows = streams.hugging_face(60, 2).shuffle(seed=0, buffer_size=20)
+        return make(Stream(rows.map(lambda row: row)))
+
+    loader, resumed = build(), build()
+    seen = flat(lists(take(loader, 5)))
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.warns(EvenfeedWarning, match=r"own \.shuffle\(\), so .* 5 steps are replayed"):
+        seen += flat(lists(resumed))
+    assert sorted(seen) == list(range(60))
 
 
 def test_the_rules_of_position_hold():

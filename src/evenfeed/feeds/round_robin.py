@@ -32,16 +32,10 @@ class RoundRobin:
     """
 
     def __init__(
-        self,
-        shards: list[ShardEngine],
-        position: StreamPosition,
-        check: StreamCheck,
-        follows_cursors: bool,
+        self, shards: list[ShardEngine], position: StreamPosition, check: StreamCheck
     ) -> None:
-        """Without `follows_cursors`, a replacement worker reads on from `position`."""
         self.position = position
         self._shards = shards
-        self._follows_cursors = follows_cursors
         self._ahead: deque[Made] = deque()
         self._error: EvenfeedError | None = None
         self._check = check
@@ -118,8 +112,7 @@ class RoundRobin:
             self._final_states[shard] = made.info.after.state
         else:
             self._turns.append((shard, fetcher.after(job)))
-            if self._follows_cursors:
-                fetcher.resume_point = (job[0], made.info.after)
+            fetcher.resume_point = (job[0], made.info.after)
 
     def _take_error(self) -> EvenfeedError:
         """Keeping the error would make a reference cycle through its traceback."""

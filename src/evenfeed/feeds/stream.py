@@ -216,8 +216,7 @@ class StreamFeed(Feed):
         if position.step == 0:
             self._skip_limit.forget_ids()
             self._check.begin_epoch()
-        follows_cursors = self._source.state_is_exact
-        running.turns = RoundRobin(running.shards, position, self._check, follows_cursors)
+        running.turns = RoundRobin(running.shards, position, self._check)
         return running.turns
 
     def _advance(self, update: _Update) -> None:
@@ -347,8 +346,6 @@ class StreamFeed(Feed):
         if len(position.cursors) not in (0, max(self.config.most_workers, 1)):
             position = position._replace(cursors=())
         position = stream_state.without_faulty_states(position, self._source.dataset)
-        if self._source.is_bare and position.step and not self._source.state_is_exact:
-            warn("This dataset's state forgets its shuffle buffer, so those samples are lost.")
         old_ranks = Ranks(fields["rank"], fields["world_size"])
         self._source.go_on_as(notes, old_ranks, is_within_epoch=position.step > 0)
         self._source.check_workers(self.config.most_workers, are_threads=self.config.uses_threads)

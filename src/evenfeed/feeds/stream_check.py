@@ -6,7 +6,7 @@ from typing import NamedTuple
 from evenfeed.config import Config
 from evenfeed.distributed.group import Group
 from evenfeed.distributed.ranks import Ranks
-from evenfeed.errors import ConfigError, WarnOnce, WorkerError
+from evenfeed.errors import ConfigError, EvenfeedError, StateError, WarnOnce, WorkerError
 from evenfeed.fetch.stream_fetcher import Report
 from evenfeed.fetch.stream_reader import Reading
 from evenfeed.plan.seeds import derive_key
@@ -47,7 +47,6 @@ class StreamCheck:
         self.alike = alike
         self._first_samples: dict[int, int] = {}
         self._readings: dict[int, Reading] = {}
-        self._replay_differs = False
         self._short_updates = 0
         self._warn_once = WarnOnce()
 
@@ -58,7 +57,7 @@ class StreamCheck:
     def begin_reading(self) -> None:
         self._readings = {}
 
-    def note(self, worker: int, report: Report) -> WorkerError | None:
+    def note(self, worker: int, report: Report) -> EvenfeedError | None:
         """Returns the error if the worker has begun again, and found other samples."""
         first = report.first_sample
         if first and self._first_samples.setdefault(worker, first) != first:
@@ -68,14 +67,19 @@ class StreamCheck:
                 "on its epoch alone, or give it state_dict and load_state_dict. Go on with "
                 "set_epoch."
             )
+        if report.replay_differs:
+            return StateError(
+                "When the stream was read again up to its saved place, it gave other samples than "
+                "before, so the rest of this epoch would lose some and repeat others. Keep its "
+                "data as it is, and seed its own shuffling or use the loader's shuffle=True. Go "
+                f"on with set_epoch. {_IF_ONLY_AUGMENTED}"
+            )
         if report.reading is not None:
             self._readings[worker] = report.reading
-        self._replay_differs |= report.replay_differs
         return None
 
     def exchange(self, group: Group, ranks: Ranks, counts: list[int]) -> list[tuple[int, ...]]:
         """Each of the counts, for every rank. With them, the ranks compare what they have read."""
-        self._check_replay()
         if ranks.world_size == 1 and not self._readings:
             return [(count,) for count in counts]
         table = [[*counts, *self._summary()]]
@@ -119,14 +123,6 @@ class StreamCheck:
                 f"The ranks read different samples from the stream. {_EFFECT} If it shuffles "
                 "itself, seed that alike everywhere, or use the loader's shuffle=True. If it "
                 f"splits itself by rank, pass presplit=True. {_IF_ONLY_AUGMENTED}"
-            )
-
-    def _check_replay(self) -> None:
-        if self._replay_differs:
-            self._warn_once(
-                "When the stream was read again up to its saved place, it gave other samples than "
-                "before, so the rest of this epoch loses some and repeats others. Keep its data as "
-                "it is, and seed its own shuffling or use the loader's shuffle=True."
             )
 
     def note_short_update(self, workers: int) -> None:

@@ -105,6 +105,11 @@ def state_fault(dataset: Any) -> tuple[str, str] | None:
     """Why the dataset's state can lie past samples that it has not given, and the remedy."""
     if not is_hugging_face(dataset):
         return None
+    if has_shuffle_buffer(dataset):
+        return (
+            "The dataset's state forgets the buffer of its own .shuffle()",
+            "Use the loader's shuffle=True in its place",
+        )
     if _version() < (3, 6):
         return "Before datasets 3.6, a stream's state is wrong", "Upgrade datasets"
     if _version() < (5, 1) and _stages(dataset, "Mapped", "Filtered"):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from evenfeed.distributed.ranks import ALONE, Ranks, process_ranks
 from evenfeed.encoding import has_state
-from evenfeed.errors import ConfigError, StateError, warn
+from evenfeed.errors import ConfigError, StateError
 from evenfeed.fetch.generators import keeping_global_generators
 from evenfeed.fetch.stream_reader import OpenStream
 from evenfeed.fetch.threads import is_background
@@ -57,13 +57,6 @@ class StreamOpener:
         self._draws_by_rank = False
         self._as_worker = False
 
-        self.state_is_exact = self.is_replayed or not hugging_face.has_shuffle_buffer(dataset)
-        if not self.state_is_exact:
-            warn(
-                "This dataset has a shuffle buffer of its own, which its state forgets: a resume "
-                "would lose and repeat samples. Remove its .shuffle() and give the loader "
-                "shuffle=True, which resumes exactly."
-            )
         # Not every dataset rewinds itself, and none does after a pass that was cut short.
         rewinds = has_state(dataset) and not self._is_hugging_face
         self._start = _state_before_opening(dataset) if rewinds else None
@@ -261,7 +254,6 @@ class BareOpener(StreamOpener):
         self.is_compared = False
         self.is_replayed = False
         self._is_split_by_hand = True
-        self.state_is_exact = not hugging_face.has_shuffle_buffer(self.dataset)
         self._before_iterating = stream.prepare
         self._has_length = True
         self._openings = 0

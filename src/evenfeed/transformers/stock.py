@@ -11,7 +11,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import has_length
 
 from evenfeed.checkpoint import read_json
-from evenfeed.errors import StateError, warn
+from evenfeed.errors import StateError
 from evenfeed.handle import Handle
 from evenfeed.loader import Loader
 from evenfeed.sources import hugging_face
@@ -57,11 +57,7 @@ def resume(trainer: Any, loader: Loader, folder: str) -> None:
         update = _update_in_epoch(folder, counts, math.ceil(len(loader) / accumulated))
     handle.replay_to(epoch, update * accumulated)
     if update and handle.sampler_draws() and (epoch or trainer.args.eval_on_start):
-        warn(
-            f"The stock Trainer did not save the order of epoch {epoch} in {folder}, so the rest "
-            "of that epoch repeats some samples and leaves out others. Later epochs are whole. To "
-            "avoid that, resume from the end of an epoch."
-        )
+        raise _cannot_resume(folder, f"it did not save the order of epoch {epoch}")
 
 
 def _update_in_epoch(folder: str, counts: dict[str, Any], per_epoch: int) -> int:
