@@ -65,6 +65,27 @@ def test_v2_0_is_read_with_its_statistics(tmp_path):
     assert episodes([root, V3]).stats["action"]["mean"] == pytest.approx(mean)
 
 
+@pytest.mark.parametrize("name", ["data_path", "video_path", "image"])
+@pytest.mark.parametrize("is_absolute", [False, True])
+def test_metadata_cannot_lead_out_of_its_folder(tmp_path, name, is_absolute):
+    root = copy_of("v3.0", tmp_path)
+    shutil.copytree(V3, root.parent / "private")
+    outside = f"{root.parent if is_absolute else '..'}/private"
+
+    def point_outside(table):
+        Image.new("RGB", (8, 8)).save(root.parent / "private/a.png")
+        images = pa.array([{"bytes": b"", "path": f"{outside}/a.png"}] * len(table))
+        return table.drop_columns(WRIST).append_column(WRIST, images)
+
+    if name == "image":
+        edit_tables(root, "data/*/*", point_outside)
+    else:
+        with editing_info(root) as info:
+            info[name] = f"{outside}/{info[name]}"
+    with pytest.raises(ConfigError, match="not a path below its folder"):
+        everything(episodes(root))
+
+
 def test_a_v2_template_that_was_left_in_a_v3_folder_is_passed_over(tmp_path):
     root = copy_of("v3.0", tmp_path)
     use_v2_templates(root)

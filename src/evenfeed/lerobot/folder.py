@@ -39,6 +39,20 @@ def require_file(path: Path) -> None:
         raise ConfigError(f"{path} is missing. Download the dataset's files, or check its root.")
 
 
+def inside(root: Path, named: str) -> Path:
+    """The file that a dataset's own metadata names, which must not lead to the user's others.
+
+    Links are not resolved, because the files in Hugging Face's cache are links.
+    """
+    path = root / named
+    if not path.is_relative_to(root) or ".." in path.relative_to(root).parts:
+        raise ConfigError(
+            f"The dataset in {root} names the file {named}, which is not a path below its folder. "
+            "Move the file into it, and name it from there."
+        )
+    return path
+
+
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Turn any error in reading the file into a `ConfigError` that names the file."""
@@ -135,13 +149,13 @@ class Folder:
         has_v3_fields = all(f"{prefix}/{field}" in self._table for field in _V3_FIELDS)
         if has_v3_fields:
             fields |= {field: int(self._table[f"{prefix}/{field}"][row]) for field in _V3_FIELDS}
-        path = self.root / template.format(**fields)
+        path = inside(self.root, template.format(**fields))
         if self.version != "v3.0" or not _fields_of(template) & _V2_FIELDS:
             return path, False
 
         # Some converters leave v2's template behind. meta/episodes describes v3.0's files.
         if has_v3_fields:
-            usual = self.root / _V3_PATHS[name].format(**fields)
+            usual = inside(self.root, _V3_PATHS[name].format(**fields))
             if usual.is_file():
                 return usual, False
         if not path.is_file():

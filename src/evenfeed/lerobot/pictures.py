@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from evenfeed.arrays import Allocate, Array
-from evenfeed.lerobot.folder import Feature
+from evenfeed.lerobot.folder import Feature, inside
 
 MILLIMETRES = {"mm": 1, "m": 1000}  # Each unit of depth has this many.
 DEPTH_FORMAT = "gray12le"
@@ -71,7 +71,8 @@ def decode_image(content: bytes | str | None, root: Path) -> Array:
 
     if content is None:
         raise ValueError("this frame has no image")
-    with Image.open(io.BytesIO(content) if isinstance(content, bytes) else root / content) as image:
+    file = io.BytesIO(content) if isinstance(content, bytes) else inside(root, content)
+    with Image.open(file) as image:
         # LeRobot's images pass through Hugging Face's decoder, which turns them upright.
         ImageOps.exif_transpose(image, in_place=True)
         return np.asarray(image)
