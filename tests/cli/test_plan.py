@@ -132,6 +132,8 @@ def test_a_column_by_name_or_number_and_an_array_of_floats(tmp_path):
         (b"12\n#N/A\n3\n", "line 2 has '#N/A'"),
         (b'12\n""\n3\n', "line 2 has 0 column"),
         (b"0\n12\n3\n", "pandas"),
+        (b"name,length\na,12\nb,340\nc,8\nTotal,360\n", "line 5 is the sum of all others"),
+        (b"12\n340\n7\n359\n", "line 4 is the sum of all others"),
         (b"a,b\n1,2\n3,4\n", "--column"),
         (b"id,length\n0,5\n1,\n", "line 3 has 1 column"),
         (b"length\n\n", "no lengths"),

@@ -66,6 +66,12 @@ def _from_text(data: bytes, column: str | None) -> Ids:
                 "a length, with no thousands separator."
             )
     lengths = np.array([_parse_length(line, cells[index]) for line, cells in rows], np.int64)
+    # The row's label may be in any language or be missing, so only the sum gives it away.
+    if len(lengths) > 3 and lengths[-1] == lengths[:-1].sum() > lengths[:-1].max():
+        raise ValueError(
+            f"line {rows[-1][0]} is the sum of all others, as a row of totals is. Remove it. If it "
+            "is a sample's length, save the lengths as .npy."
+        )
     if not header and rows[0][1] == ["0"] and lengths[1:].all():
         raise ValueError(
             f"line {rows[0][0]} is 0, which may be a length or the header that pandas gives an "
