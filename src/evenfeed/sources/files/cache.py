@@ -20,6 +20,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ _USAGE = "evenfeed-usage"
 _LOCK = ".lock"
 # The folder may hold other files too, and only these are ever removed.
 _ENTRY = re.compile(r"v\d+-[0-9a-f]{32}")
-_UNFINISHED = re.compile(rf"({_ENTRY.pattern})(\.[0-9a-f]{{8}}\.part|\.lock)")
+_UNFINISHED = re.compile(rf"{_ENTRY.pattern}(\.[0-9a-f]{{8}}\.part|\.lock)")
 _MOST_DEFAULT_BYTES = 32 << 30
 # Evicting takes a listing of the folder, so it frees more than is needed at once.
 _SHARE_KEPT = 0.8
@@ -234,7 +235,7 @@ def caches_in(folder: Any, limit: int | None) -> tuple[Cache, Cache]:
 
     for each in (indexes, blocks):
         with contextlib.suppress(OSError):
-            _tidy(each, os.stat(each).st_ctime_ns)
+            _tidy(each)
     is_exposed = folder is None and os.path.dirname(blocks) == tempfile.gettempdir()
     if is_exposed and limit:
         # Taking the name now keeps another user from taking it before the first block is written.
@@ -250,19 +251,27 @@ def _is_anothers(folder: str) -> bool:
         return False
 
 
-@lru_cache(maxsize=16)
-def _tidy(folder: str, changed: int) -> None:
-    """Remove what killed jobs have left. `changed` spares the listing if nothing has happened."""
-    names = os.listdir(folder)
-    for unfinished in filter(None, map(_UNFINISHED.fullmatch, names)):
-        with locked(os.path.join(folder, unfinished[1] + _LOCK), waits=False) as is_abandoned:
-            if is_abandoned and unfinished[0].endswith(".part"):
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(os.path.join(folder, unfinished[0]))
+def _tidy(folder: str) -> None:
+    """Remove what killed jobs have left."""
+    status = os.stat(folder)
+    unfinished, is_ours = _survey(folder, status.st_ctime_ns)
+    for name in unfinished:
+        entry = os.path.join(folder, name.partition(".")[0])
+        # Giving the lock back removes its file.
+        with locked(entry + _LOCK, waits=False) as is_abandoned:
+            if is_abandoned and name.endswith(".part"):
+                Path(folder, name).unlink(missing_ok=True)
     # Version 0.2.0 made its folders readable. One that also holds other files is not ours to close.
-    is_ours = all(_ENTRY.match(name) or name.startswith(("usage", _USAGE)) for name in names)
-    if names and is_ours and os.stat(folder).st_mode & 0o077:
+    if is_ours and status.st_mode & 0o077:
         os.chmod(folder, 0o700)
+
+
+@lru_cache(maxsize=16)
+def _survey(folder: str, changed: int) -> tuple[list[str], bool]:
+    """The unfinished files, and whether all are the cache's. `changed` spares a second listing."""
+    names = os.listdir(folder)
+    are_ours = [bool(_ENTRY.match(name)) or name.startswith(("usage", _USAGE)) for name in names]
+    return list(filter(_UNFINISHED.fullmatch, names)), bool(names) and all(are_ours)
 
 
 def _default_limit(folder: str) -> int:
