@@ -20,8 +20,8 @@ def printable(text: str) -> str:
 class EvenfeedError(Exception):
     """The base of all of evenfeed's errors."""
 
-    def __init__(self, message: str = "") -> None:
-        super().__init__(printable(message))
+    def __init__(self, message: object = "") -> None:
+        super().__init__(printable(str(message)))
 
 
 class ConfigError(EvenfeedError, ValueError):

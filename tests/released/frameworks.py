@@ -5,31 +5,42 @@ position in place of the one that `train` left in the folder.
 """
 
 import json
+import tempfile
+from pathlib import Path
 
 import accelerate
 import lightning
 import torch
 import transformers
 
-from evenfeed import Stream
+from evenfeed import Mix, Stream
 from evenfeed.accelerate import prepare
 from evenfeed.lightning import LoaderCheckpoint
 from evenfeed.torch import DataLoader
 from evenfeed.transformers import Trainer
+from tests.released.golden import FOLDER
 from tests.released.streams import Stateful
 
 LENGTH, UPDATE = 16, 4
 SAVED_AFTER = 6  # updates
 
 
-def dataset(*, stream):
-    rows = Stateful(LENGTH)
-    return Stream(rows, shuffle_buffer=12) if stream else [{"x": x} for x in rows.numbers]
+def listed():
+    return [{"x": x} for x in Stateful(LENGTH).numbers]
 
 
-def make_loader(*, stream=False):
-    options = {"global_batch_size": UPDATE, "micro_batches": 2, "shuffle": True, "seed": 7}
-    return DataLoader(dataset(stream=stream), **options)
+def stream():
+    return Stream(Stateful(LENGTH), shuffle_buffer=12)
+
+
+def mixture():
+    """A sample's hundreds tell its source."""
+    sources = {name: [{"x": 100 * name + n} for n in range(50)] for name in range(8)}
+    return Mix(sources, [7] + [1] * 7, LENGTH)
+
+
+def make_loader(data):
+    return DataLoader(data(), global_batch_size=UPDATE, micro_batches=2, shuffle=True, seed=7)
 
 
 def read_files(folder):
@@ -55,8 +66,8 @@ class Model(torch.nn.Module):
 
 
 class UnderTrainer:
-    def __init__(self, *, stream):
-        self.stream = stream
+    def __init__(self, data):
+        self.data = data
 
     def train(self, folder):
         seen = self._run(folder, None)
@@ -82,16 +93,15 @@ class UnderTrainer:
             save_steps=SAVED_AFTER,
             data_seed=7,
         )
-        model, options = Model(), {"shuffle": True} if self.stream else None
-        data = dataset(stream=self.stream)
-        trainer = Trainer(model, arguments, train_dataset=data, loader_options=options)
+        model, options = Model(), {"shuffle": True} if self.data is stream else None
+        trainer = Trainer(model, arguments, train_dataset=self.data(), loader_options=options)
         trainer.train(resume_from_checkpoint=checkpoint)
         return model.seen
 
 
 class UnderAccelerate:
-    def __init__(self, *, stream):
-        self.stream = stream
+    def __init__(self, data):
+        self.data = data
 
     def train(self, folder):
         accelerator, loader = self._prepare()
@@ -110,7 +120,7 @@ class UnderAccelerate:
 
     def _prepare(self):
         accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
-        return accelerator, prepare(accelerator, make_loader(stream=self.stream))
+        return accelerator, prepare(accelerator, make_loader(self.data))
 
 
 class Module(lightning.LightningModule):
@@ -129,9 +139,8 @@ class Module(lightning.LightningModule):
 
 
 class UnderLightning:
-    stream = False
-
-    def __init__(self, *, samples):
+    def __init__(self, data, *, samples):
+        self.data = data
         self.samples = samples  # that are trained on before the checkpoint
 
     def train(self, folder):
@@ -161,15 +170,27 @@ class UnderLightning:
             logger=False,
         )
         module = Module(save)
-        trainer.fit(module, make_loader(), ckpt_path=checkpoint)
+        trainer.fit(module, make_loader(self.data), ckpt_path=checkpoint)
         return module.model.seen
 
 
 RUNS = {
-    "Trainer": UnderTrainer(stream=False),
-    "Trainer, stream": UnderTrainer(stream=True),
-    "Accelerate": UnderAccelerate(stream=False),
-    "Accelerate, stream": UnderAccelerate(stream=True),
-    "Lightning": UnderLightning(samples=SAVED_AFTER * UPDATE),
-    "Lightning, within an update": UnderLightning(samples=SAVED_AFTER * UPDATE + 2),
+    "Trainer": UnderTrainer(listed),
+    "Trainer, stream": UnderTrainer(stream),
+    "Accelerate": UnderAccelerate(listed),
+    "Accelerate, stream": UnderAccelerate(stream),
+    "Lightning": UnderLightning(listed, samples=SAVED_AFTER * UPDATE),
+    "Lightning, within an update": UnderLightning(listed, samples=SAVED_AFTER * UPDATE + 2),
 }
+MIXTURE_RUNS = {
+    "Trainer, mixture": UnderTrainer(mixture),
+    "Accelerate, mixture": UnderAccelerate(mixture),
+    "Lightning, mixture": UnderLightning(mixture, samples=SAVED_AFTER * UPDATE),
+}
+FIXTURE_OF_0_2 = FOLDER.parent / "checkpoints-v2.json"
+
+if __name__ == "__main__":
+    # Run with version 0.2.0, this writes that version's checkpoints. It never rewrites them.
+    with tempfile.TemporaryDirectory() as scratch, FIXTURE_OF_0_2.open("x") as file:
+        runs = (RUNS | MIXTURE_RUNS).items()
+        json.dump({name: run.train(Path(scratch, name)) for name, run in runs}, file)

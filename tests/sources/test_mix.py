@@ -256,3 +256,8 @@ def test_an_inner_mixture_that_changes_between_its_epochs_keeps_its_counts():
     second.load_state_dict(through_json(first.state_dict()))
     seen += flat(lists(take(second, 2)))
     assert by_source(seen) == {"a": [], "b": list(range(1000, 1020)), "c": list(range(2000, 2020))}
+
+
+def test_the_turns_that_saved_states_rely_on_stay_as_they_are():
+    mix = Mix(SOURCES, [(0, [5, 3, 2]), (7, [1, 1, 9])], 24)
+    assert "".join(mix.source_of(Loader(mix, 24).ids_at(0))) == "abacabaccccbcccccaccccbc"
