@@ -40,7 +40,11 @@ def like(model: tuple[Any, ...] | list[Any], items: list[Any]) -> Any:
     """`items` in a list, tuple or named tuple, whichever `model` is."""
     if isinstance(model, list):
         return items
-    return type(model)(*items) if hasattr(model, "_fields") else tuple(items)
+    return type(model)(*items) if is_named_tuple(model) else tuple(items)
+
+
+def is_named_tuple(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
 
 
 def leaves(value: Any, depth: int = 16) -> Iterator[Any]:

@@ -11,9 +11,11 @@ from evenfeed.engine.progress import Progress, Stage
 from evenfeed.errors import ConfigError, EvenfeedError, SampleError, WorkerError
 from evenfeed.fetch import copying
 from evenfeed.fetch.backend import Worker
-from evenfeed.fetch.collate import Staging, find_mismatch
+from evenfeed.fetch.collate import Staging
 from evenfeed.fetch.context import BatchContext, Context, batch_context
-from evenfeed.fetch.reader import failure, is_sample_list
+from evenfeed.fetch.culprits import spare
+from evenfeed.fetch.fields import explain
+from evenfeed.fetch.reader import failure, is_sample_list, is_samples_fault
 from evenfeed.fetch.seeding import NoSeeding, Reseed, Seeding, seed_all
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.sharding import Split
@@ -101,10 +103,9 @@ class BaseFetcher(Producer):
             try:
                 sample = transform(samples[row], context)
                 transformed.append(sample if staging is None else staging.take(sample))
-            except WorkerError:
-                # Staging found no memory, which is not the sample's fault.
-                raise
             except Exception as error:
+                if not is_samples_fault(error):
+                    raise
                 raise failure("Transforming", [ids[row]], error, can_skip=True) from error
         return transformed
 
@@ -119,18 +120,25 @@ class BaseFetcher(Producer):
         except WorkerError:
             raise
         except Exception as error:
-            ids = rows.ids.tolist()
-            raise find_mismatch(samples, ids) or failure("Collating", ids, error) from error
+            explained = explain(error, samples, rows.ids.tolist())
+        raise explained
+
+    def _spares(self, samples: list[Any]) -> list[Any]:
+        """Copies of the samples, if collating might edit them."""
+        if self._config.collate_fn is None:
+            return samples
+        return list(map(spare, samples))
 
     def _call(self, name: str, function: Callable[..., Any], rows: Rows, *arguments: Any) -> Any:
-        outer = batch_context.set(BatchContext(rows.step, self._backend, rows.allocate))
+        outer = batch_context.set(BatchContext(rows.step, self._backend, rows.allocate, rows.ids))
         try:
             return function(*arguments)
         except EvenfeedError:
             # evenfeed's own functions have named the cause already.
             raise
         except Exception as error:
-            raise failure(f"{name} on", rows.ids.tolist(), error) from error
+            distinct = list(dict.fromkeys(rows.ids.tolist()))
+            raise failure(f"{name} on", distinct, error) from error
         finally:
             batch_context.reset(outer)
 

@@ -1,6 +1,5 @@
 """Default collation into NumPy arrays, written straight into memory that the engine supplies."""
 
-import dataclasses
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,42 +8,61 @@ import numpy as np
 
 from evenfeed import tree
 from evenfeed.arrays import Allocate, Array
-from evenfeed.errors import SampleError
+from evenfeed.errors import WorkerError
 from evenfeed.fetch.copying import stack_past_cache
+from evenfeed.fetch.fields import (
+    WHOLE,
+    FieldError,
+    has_one_type,
+    is_array,
+    is_record,
+    map_fields,
+    require_alike,
+    require_equal_lengths,
+)
 
 # For arrays below this many bytes, staging costs more than it saves.
 LARGE = 64 << 10
 # A longer list holds numbers, not images.
 _LONGEST_LIST_STAGED = 16
-
-
-class Unstacked(list[Any]):
-    """A list in a sample, of any length, that is one value. A batch has a list of them."""
+# From here on, float64 does not hold every integer.
+FIRST_ROUNDED = 2**53
 
 
 def collate(samples: Sequence[Any], allocate: Allocate) -> Any:
     """Stack arrays and numbers, keep containers as they are, and list everything else."""
     first = samples[0]
+    if type(first) is Staged:
+        return collate_staged(samples, lambda column: collate(column, allocate))
+    if not has_one_type(samples):
+        if set(map(type, samples)) <= {bool, int, float}:
+            return exactly(np.array(samples), samples)
+        require_alike(samples)
+        if any(map(is_array, samples)):
+            return stack_mixed(samples)
+
     if isinstance(first, np.ndarray):
         return _stack(samples, allocate)
-    if isinstance(first, Staged):
-        return collate_staged(samples, lambda column: collate(column, allocate))
-    if isinstance(first, str | bytes | Unstacked):
+    if type(first) is int:
+        return stack_integers(samples)
+    if type(first) is dict or isinstance(first, Mapping):
+        return map_fields(samples, lambda column: collate(column, allocate))
+    if isinstance(first, WHOLE):
         return list(samples)
     if isinstance(first, int | float | complex | np.generic):
-        return _stack_numbers(samples)
-    if isinstance(first, Mapping):
-        _require_equal_lengths(samples)
-        return {key: collate([sample[key] for sample in samples], allocate) for key in first}
-    if isinstance(first, tuple | list):
-        _require_equal_lengths(samples)
-        columns = zip(*samples, strict=True)
-        return tree.like(first, [collate(column, allocate) for column in columns])
-    if dataclasses.is_dataclass(first):
-        return collate_fields(samples, lambda column: collate(column, allocate))
-    if hasattr(first, "__array__") or hasattr(first, "__array_interface__"):
+        return np.array(samples)
+    if isinstance(first, tuple | list) or is_record(first):
+        return tree.rebuild(first, map_fields(samples, lambda column: collate(column, allocate)))
+    if is_array(first):
         return _stack([np.asarray(sample) for sample in samples], allocate)
     return list(samples)
+
+
+def stack_integers(values: Sequence[int]) -> Array:
+    try:
+        return np.fromiter(values, np.int64, len(values))
+    except OverflowError:
+        return np.array(values, integer_type(min(values), max(values)))
 
 
 def stack_alike(arrays: Sequence[Array], allocate: Allocate) -> Array | None:
@@ -53,7 +71,7 @@ def stack_alike(arrays: Sequence[Array], allocate: Allocate) -> Array | None:
     if first.ndim == 0 or first.dtype.hasobject:
         return None
     # Joining is much faster than np.stack on small arrays, but does not check the first axis.
-    _require_equal_lengths(arrays)
+    require_equal_lengths(arrays)
     out = allocate((len(arrays), *first.shape), first.dtype)
     if stack_past_cache(arrays, out):
         return out
@@ -65,31 +83,51 @@ def stack_alike(arrays: Sequence[Array], allocate: Allocate) -> Array | None:
     return out
 
 
-def collate_fields(samples: Sequence[Any], collate_column: Callable[[list[Any]], Any]) -> Any:
-    """Collate dataclasses, without running a `__post_init__` that expects one sample."""
-    names = [field.name for field in dataclasses.fields(samples[0])]
-    columns = {name: collate_column([getattr(each, name) for each in samples]) for name in names}
-    return tree.rebuild(samples[0], columns)
-
-
 def _stack(arrays: Sequence[Array], allocate: Allocate) -> Array:
-    if type(arrays[0]) is not np.ndarray and np.ma.isMaskedArray(arrays[0]):
-        return np.ma.stack(arrays)
-    stacked = stack_alike(arrays, allocate)
-    return keep_integers(np.stack(arrays), arrays) if stacked is None else stacked
+    stacked = None if _is_masked(arrays[0]) else stack_alike(arrays, allocate)
+    if stacked is not None:
+        return stacked
+    if len({array.dtype.kind for array in arrays}) > 1:
+        require_alike(arrays)
+    return stack_mixed(arrays)
 
 
-def keep_integers(array: Array, items: Sequence[Any]) -> Array:
+def stack_mixed(values: Sequence[Any]) -> Array:
+    """Stack numbers, lists and arrays of one shape, in a dtype that holds them all."""
+    stacked = exactly(np.stack([np.asarray(value) for value in values]), values)
+    if any(map(_is_masked, values)):
+        return np.ma.array(stacked, mask=np.ma.stack(values).mask)
+    return stacked
+
+
+def _is_masked(value: Any) -> bool:
+    # Importing `np.ma` takes time, which plain arrays are spared.
+    is_subclass = type(value) is not np.ndarray and isinstance(value, np.ndarray)
+    return is_subclass and np.ma.isMaskedArray(value)
+
+
+def exactly(array: Array, items: Sequence[Any]) -> Array:
     """`array`, which was made of `items`, or an exact one if NumPy has made floats of integers.
 
     It does that to integers on both sides of 2**63, such as hashes, and loses their low bits.
+    Beside real floats no dtype holds such an integer, and that is an error.
     """
-    if array.dtype != np.float64 or not array.size or not all(map(_is_integral, items)):
+    if array.dtype.kind not in "fc" or not array.size:
         return array
-    exact = np.array([np.asarray(item, object) for item in items], object).reshape(array.shape)
-    exact = np.vectorize(int, [object])(exact)
-    dtype = integer_type(exact.min(), exact.max())
-    return np.asarray(exact.astype(dtype))
+    if all(map(_is_integral, items)):
+        exact = np.vectorize(int, [object])(_as_objects(items))
+        return np.asarray(exact.astype(integer_type(exact.min(), exact.max())))
+    is_large = np.abs(array) >= np.float64(FIRST_ROUNDED)
+    if is_large.any():
+        given = _as_objects(items)[is_large]
+        for value, stored in zip(given, array[is_large].tolist(), strict=True):
+            if _is_integral(value) and int(value) != stored:
+                raise ValueError(f"the integer {value} is too large to stand beside floats")
+    return array
+
+
+def _as_objects(items: Sequence[Any]) -> Array:
+    return np.stack([np.asarray(item, object) for item in items])
 
 
 def integer_type(least: int, greatest: int) -> np.dtype[Any]:
@@ -103,23 +141,7 @@ def integer_type(least: int, greatest: int) -> np.dtype[Any]:
 def _is_integral(item: Any) -> bool:
     if isinstance(item, list | tuple):
         return all(map(_is_integral, item))
-    return isinstance(item, int) or getattr(getattr(item, "dtype", None), "kind", "") in ("i", "u")
-
-
-def _stack_numbers(values: Sequence[Any]) -> Array:
-    array = np.array(values)
-    if array.dtype.kind == "f":
-        return keep_integers(array, values)
-    if array.dtype.hasobject and all(map(_is_integral, values)):
-        return array
-    if array.dtype.kind in "OUS" and array.dtype.kind != np.asarray(values[0]).dtype.kind:
-        raise TypeError("numbers are mixed with values of other types")
-    return array
-
-
-def _require_equal_lengths(samples: Sequence[Any]) -> None:
-    if len(set(map(len, samples))) > 1:
-        raise ValueError("the samples differ in length")
+    return isinstance(item, int) or np.asarray(item).dtype.kind in "biu"
 
 
 # Staging
@@ -128,18 +150,25 @@ def _require_equal_lengths(samples: Sequence[Any]) -> None:
 class Staged:
     """Takes the place in a sample of an array that is in its row of the batch already."""
 
-    __slots__ = ("batch", "row", "shape")
+    __slots__ = ("batch", "row")
 
     def __init__(self, batch: Any, row: int) -> None:
         self.batch = batch
         self.row = row
-        self.shape = batch.shape[1:]
 
 
 def collate_staged(column: Sequence[Any], collate: Callable[[list[Any]], Any]) -> Any:
-    if all(type(item) is Staged for item in column):
+    """Collate a column whose first row is staged. No later row is staged unless that one is."""
+    if has_one_type(column):
         return column[0].batch
-    return collate([item.batch[item.row] if type(item) is Staged else item for item in column])
+    values = [item.batch[item.row] if type(item) is Staged else item for item in column]
+    try:
+        return collate(values)
+    except WorkerError:
+        raise
+    except Exception as error:
+        # The message describes the arrays, and not what took their place.
+        raise FieldError((), values, error) from None
 
 
 class Staging:
@@ -190,45 +219,3 @@ class Staging:
 def _owner_of_memory(array: Any) -> Any:
     base = getattr(array, "base" if isinstance(array, np.ndarray) else "_base")
     return base if isinstance(base, type(array)) else array
-
-
-# Finding out why collation failed
-
-
-def find_mismatch(samples: Sequence[Any], ids: Sequence[int]) -> SampleError | None:
-    """An error that names the first place where a sample differs from the first one."""
-    for sample, id in zip(samples[1:], ids[1:], strict=False):
-        if difference := _compare(samples[0], sample, "sample"):
-            return SampleError(
-                f"Samples {ids[0]} and {id} cannot be stacked: {difference}. Make them alike in "
-                "the dataset or a transform, or pass a collate_fn that pads them, such as "
-                "evenfeed.Pad().",
-                (ids[0], id),
-            )
-    return None
-
-
-def _compare(first: Any, other: Any, path: str) -> str | None:
-    if _form(first) != _form(other):
-        return f"{path} has {_form(first)} in one and {_form(other)} in the other"
-    other_parts = tree.children(other) or {}
-    for key, part in (tree.children(first) or {}).items():
-        access = f".{key}" if dataclasses.is_dataclass(first) else f"[{key!r}]"
-        if difference := _compare(part, other_parts[key], path + access):
-            return difference
-    return None
-
-
-def _form(value: Any) -> str:
-    """What must be equal for values to stack."""
-    if isinstance(value, Mapping):
-        return f"keys [{', '.join(sorted(map(repr, value)))}]"
-    if isinstance(value, tuple | list):
-        return f"length {len(value)}"
-    if isinstance(value, str | bytes):
-        return "text"
-    if isinstance(value, int | float | complex) or hasattr(value, "__array_interface__"):
-        return f"shape {np.shape(value)}"
-    if hasattr(value, "shape"):
-        return f"shape {tuple(value.shape)}"
-    return f"type {type(value).__name__}"

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed.arrays import Allocate
+from evenfeed.arrays import Allocate, Ids
 from evenfeed.fetch.backend import Backend
 from evenfeed.step import Step
 
@@ -51,6 +51,7 @@ class BatchContext(NamedTuple):
     step: Step | None = None  # A stream does not know the step yet when it collates.
     backend: Backend = Backend()
     allocate: Allocate = np.empty
+    ids: Ids | None = None
 
 
 batch_context = ContextVar("batch_context", default=BatchContext())  # noqa: B039

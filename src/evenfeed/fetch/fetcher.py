@@ -7,6 +7,7 @@ import contextlib
 from abc import abstractmethod
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from evenfeed.fetch import wrappers
 from evenfeed.fetch.backend import Worker
 from evenfeed.fetch.base_fetcher import BaseFetcher, Rows, with_filler
 from evenfeed.fetch.collate import Staging
+from evenfeed.fetch.culprits import find_culprits
 from evenfeed.fetch.epochs import DatasetEpochs
 from evenfeed.fetch.followers import Followers
 from evenfeed.fetch.generators import RandomGenerator
@@ -31,6 +33,9 @@ from evenfeed.plan.plan import BatchRecord, Plan, constant
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.sharding import Split
 from evenfeed.step import MaskWatch, Step
+
+# After the first search for culprits, each further one can rule out another substitute.
+_MOST_SEARCHES = 16
 
 
 class BatchNotes(NamedTuple):
@@ -160,7 +165,7 @@ class Fetcher(BaseFetcher):
         rows = Rows(job[0], ids, draws, allocate, progress, step)
         if progress.hints.one_by_one:
             with contextlib.suppress(SampleError):
-                self._seeding.run(lambda: self._try_each(job, reader, rows))
+                self._seeding.run(lambda: self._try_each(job, reader, rows, {}))
         try:
             progress.refuse_fatal(ids)
             if reader.gathers and not self.reuses_objects and self._may_gather:
@@ -239,22 +244,60 @@ class Fetcher(BaseFetcher):
     # Skipping
 
     def _make_skipping(self, job: Job, reader: Reader, rows: Rows) -> Made:
-        good, results = self._try_each(job, reader, rows)
-        count = self._split.rows_kept(len(rows.ids), good.real)
+        """Leave out the samples that cannot be read, and then those that spoil the batch."""
+        culprits: dict[int, SampleError] = {}
+        good, results = self._try_each(job, reader, rows, culprits)
+        errors = []
+        for _ in range(_MOST_SEARCHES):
+            count = self._split.rows_kept(len(rows.ids), good.real)
+            try:
+                batch, skipped, step = self._make_of(job, reader, rows, good, results, count)
+            except SampleError as error:
+                errors.append(error)
+            else:
+                self.add_mask(batch, step)
+                return Made(batch, BatchNotes(skipped, self._watch.seen))
+
+            make_some = partial(self._make_trial, job, reader, rows, good, results)
+            found = find_culprits(len(results), count, make_some)
+            if not found:
+                break
+            culprits |= {int(good.ids[row]): error for row, error in found.items()}
+            try:
+                good, results = self._try_each(job, reader, rows, culprits)
+            except SampleError:
+                # If no sample at all makes a batch, the function is at fault.
+                break
+        raise errors[0]
+
+    def _make_of(
+        self, job: Job, reader: Reader, rows: Rows, good: Skipped, results: list[Any], count: int
+    ) -> tuple[Any, Skipped, Step]:
+        """A batch of `count` rows, of the `good` ones and filler."""
         skipped = good._replace(ids=np.resize(good.ids, count), draws=np.resize(good.draws, count))
-        rows = rows._replace(ids=skipped.ids, draws=skipped.draws, step=self._step(job, skipped))
+        step = self._step(job, skipped)
+        rows = rows._replace(ids=skipped.ids, draws=skipped.draws, step=step)
         # A dataset that builds whole batches is asked again, for the rows that are left.
         samples = None
         is_whole = reader.builds_batches and not self._config.seeds_batches_by_row
         gathers = reader.gathers and self._may_gather
-        if not (is_whole or gathers) and is_sample_list(results[0], 1):
-            samples = with_filler([result[0] for result in results], count)
-        batch = self._make_batch(reader, rows, samples)
-        self.add_mask(batch, rows.step)
-        return Made(batch, BatchNotes(skipped, self._watch.seen))
+        if not (is_whole or gathers) and all(is_sample_list(result, 1) for result in results):
+            samples = with_filler(self._spares([result[0] for result in results]), count)
+        return self._make_batch(reader, rows, samples), skipped, step
 
-    def _try_each(self, job: Job, reader: Reader, rows: Rows) -> tuple[Skipped, list[Any]]:
+    def _make_trial(
+        self, job: Job, reader: Reader, rows: Rows, good: Skipped, results: list[Any], some: Ids
+    ) -> None:
+        tried = Skipped(good.ids[some], good.draws[some], len(some), {})
+        chosen = [results[row] for row in some]
+        self._make_of(job, reader, rows._replace(allocate=np.empty), tried, chosen, len(some))
+
+    def _try_each(
+        self, job: Job, reader: Reader, rows: Rows, culprits: dict[int, SampleError]
+    ) -> tuple[Skipped, list[Any]]:
         def read(id: Ids, draw: Ids) -> Any:
+            if error := culprits.get(int(id[0])):
+                raise error
             rows.progress.refuse_fatal(id)
             return self._read_and_transform(reader, rows._replace(ids=id, draws=draw))
 

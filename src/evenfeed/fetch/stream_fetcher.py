@@ -17,6 +17,7 @@ from evenfeed.engine.progress import Costs, Progress, Stage
 from evenfeed.errors import ConfigError, SampleError
 from evenfeed.fetch.backend import Worker, set_torch_worker_info
 from evenfeed.fetch.base_fetcher import BaseFetcher, Rows, with_filler
+from evenfeed.fetch.culprits import find_culprits
 from evenfeed.fetch.generators import global_generators
 from evenfeed.fetch.seeding import CallersSeeds, NoSeeding, PrivateGenerators, Seeding, T
 from evenfeed.fetch.skipping import MOST_SUBSTITUTES_TRIED, first_line, none_to_fill_with
@@ -221,6 +222,21 @@ class StreamFetcher(BaseFetcher):
             return self._collate(samples, rows), ShardBatch(rows.ids, real, {})
 
         good, errors = self._transform_each(samples, rows)
+        # A stream cannot be asked again for a sample that a failed `collate_fn` has edited.
+        spares = dict(zip(good, self._spares(list(good.values())), strict=True))
+        try:
+            return self._make_of(good, errors, real, rows)
+        except SampleError:
+            culprits = self._find_culprits({row: spares[row] for row in good if row < real}, rows)
+            if not culprits:
+                raise
+        rest = {row: sample for row, sample in spares.items() if row not in culprits}
+        return self._make_of(rest, errors | culprits, real, rows)
+
+    def _make_of(
+        self, good: dict[int, Any], errors: dict[int, SampleError], real: int, rows: Rows
+    ) -> tuple[Any, ShardBatch]:
+        """A batch of the `good` rows among the first `real` ones, and filler."""
         if not errors:
             return self._collate(list(good.values()), rows), ShardBatch(rows.ids, real, {})
         skipped = {int(rows.ids[row]): first_line(errors[row]) for row in errors if row < real}
@@ -230,6 +246,17 @@ class StreamFetcher(BaseFetcher):
         ids = np.resize(rows.ids[kept], self._split.rows_kept(len(rows.ids), len(kept)))
         samples = with_filler([good[row] for row in kept], len(ids))
         return self._collate(samples, rows._replace(ids=ids)), ShardBatch(ids, len(kept), skipped)
+
+    def _find_culprits(self, samples: dict[int, Any], rows: Rows) -> dict[int, SampleError]:
+        """The samples and the errors are by row."""
+        places = np.array(list(samples))
+
+        def collate(some: Ids) -> None:
+            tried = self._spares([samples[row] for row in places[some]])
+            self._collate(tried, rows._replace(ids=rows.ids[places[some]], allocate=np.empty))
+
+        found = find_culprits(len(places), len(rows.ids), collate)
+        return {int(places[index]): error for index, error in found.items()}
 
     def _transform_each(
         self, samples: list[Any], rows: Rows
@@ -256,7 +283,10 @@ class StreamFetcher(BaseFetcher):
             with self.shard.source.open(ALONE, ALONE, 0, None, None) as stream:
                 for sample in itertools.islice(stream.samples, MOST_SUBSTITUTES_TRIED):
                     trial = [copy.deepcopy(sample)] if self._config.skips else []
-                    _, failed = self._transform_each(trial, self._filler_rows(0))
+                    rows = self._filler_rows(0)
+                    good, failed = self._transform_each(trial, rows)
+                    if good:
+                        failed = self._find_culprits(good, rows)
                     if not failed:
                         return [sample]
                     errors.append(failed[0])

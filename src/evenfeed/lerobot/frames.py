@@ -10,7 +10,7 @@ import numpy as np
 
 from evenfeed.arrays import Allocate, Array, Ids, segment_of, starts_of
 from evenfeed.errors import ConfigError
-from evenfeed.fetch.collate import Unstacked
+from evenfeed.fetch.fields import Unstacked
 from evenfeed.fetch.reader import BatchDataset
 from evenfeed.lerobot.folder import Folder, require_file
 from evenfeed.lerobot.pictures import Camera, Stack, decode_image

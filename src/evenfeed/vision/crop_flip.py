@@ -89,7 +89,7 @@ class CropFlipNormalize:
         if len(draws) != rows:
             raise ConfigError(f"There are {rows} images for {len(draws)} rows. Give one for each.")
 
-        _, backend, allocate = batch_context.get()
+        _, backend, allocate, _ = batch_context.get()
         shape = (channels, height, width) if self._planar else (height, width, channels)
         out = allocate((rows, *shape), np.dtype(np.float32))
         kernel = _compile_kernel(
