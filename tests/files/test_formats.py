@@ -11,9 +11,9 @@ import pytest
 from pyarrow import parquet
 
 from evenfeed import ConfigError, FileError, Loader, Parquet, SampleError, Tar, Tokens
-from evenfeed.sources.files import parquet as parquet_module
+from evenfeed.sources.files import row_groups
 from tests.files.writing import write_parquet, write_tar
-from tests.support import flat
+from tests.support import flat, real_rows
 
 
 def special(name, kind):
@@ -42,7 +42,7 @@ class TestParquet:
         assert Parquet(tmp_path, columns="meta.tags")[2] == {"meta": {"tags": ["a", "a"]}}
 
     def test_one_huge_row_group_is_decoded_in_parts_and_shuffled_whole(self, tmp_path, monkeypatch):
-        monkeypatch.setattr(parquet_module, "_PART_BYTES", 4000)
+        monkeypatch.setattr(row_groups, "_PART_BYTES", 4000)
         kinds = pyarrow.array([f"kind {n // 100}" for n in range(5000)]).dictionary_encode()
         parquet.write_table(
             pyarrow.table({"n": range(5000), "kind": kinds}), tmp_path / "a.parquet"
@@ -58,7 +58,7 @@ class TestParquet:
         with pytest.raises(FileError, match=r"b.parquet has no column 'text'.*\['texts'\]"):
             Parquet(tmp_path, columns=["text"])
 
-    def test_damage_names_the_file_and_place_and_is_not_skipped(self, tmp_path):
+    def test_damage_names_the_file_and_place_and_costs_only_its_row_group(self, tmp_path):
         path = tmp_path / "a.parquet"
         write_parquet(path, [{"n": n} for n in range(400)], row_group_size=200)
         data = bytearray(path.read_bytes())
@@ -66,7 +66,8 @@ class TestParquet:
         data[start : start + 30] = b"\xff" * 30
         path.write_bytes(data)
         with pytest.raises(FileError, match=r"a.parquet .* damaged in row group 1"):
-            list(Loader(Parquet(path), 10, on_error="skip"))
+            list(Loader(Parquet(path), 10))
+        assert real_rows(Loader(Parquet(path), 10, on_error="skip"), "n") == list(range(200))
         path.write_bytes(data[:-20])
         with pytest.raises(FileError, match=r"a.parquet .* cut short or damaged in its footer"):
             Parquet(path)

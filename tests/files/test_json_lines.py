@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from evenfeed import EvenfeedWarning, FileError, JsonLines, Loader, SampleError
+from evenfeed.errors import DamagedError
 from evenfeed.sources.files import json_lines
 from tests.support import real_rows
 
@@ -137,6 +138,32 @@ def test_a_json_document_is_not_taken_for_lines(tmp_path, text):
         saved(tmp_path, text.encode(), "data.json")
 
 
+@pytest.mark.parametrize("orient", ["columns", "index", "records", "split", "table", "values"])
+@pytest.mark.parametrize("names", [["a.json"], ["a.jsonl"], ["a.jsonl", "b.jsonl"]])
+def test_a_table_on_one_line_is_not_taken_for_one_sample(tmp_path, orient, names):
+    import pandas
+
+    for number, name in enumerate(names):
+        pandas.DataFrame({"x": [number, 2], "y": [3, 4]}).to_json(tmp_path / name, orient=orient)
+    with pytest.raises(FileError, match=r"whole table on one line|one JSON document"):
+        JsonLines(tmp_path)
+
+
+def test_one_sample_may_hold_lists_if_its_file_is_named_as_lines(tmp_path):
+    text = b'{"version": 2, "messages": [{"role": "user"}, {"role": "assistant"}]}'
+    with pytest.raises(FileError, match=r"whole table on one line.*ends in \.jsonl"):
+        saved(tmp_path, text, "data.json")
+    assert list(saved(tmp_path, text)) == [json.loads(text)]
+
+
+@pytest.mark.parametrize("start", [0, 1000, 5000])
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_a_stretch_of_zeros_is_damage_and_not_one_bad_line(tmp_path, start, compress):
+    data = (PLAIN * 100)[:6000]
+    with pytest.raises(DamagedError, match=f"zeros begin at byte {start:,} "):
+        saved(tmp_path, compress(data[:start] + bytes(1000) + data[start + 1000 :]))
+
+
 def test_a_line_past_the_limit_is_refused_without_reading_on(tmp_path):
     # The end is damaged, which reading all of it would report instead.
     data = gzip.compress(PLAIN) + gzip.compress(b"7" * (1 << 20)) * 50 + b"\x1f\x8bdamage"
@@ -152,13 +179,10 @@ def test_a_folders_json_files_are_data_only_if_it_has_no_other(tmp_path):
         assert list(JsonLines(tmp_path)) == [1]
 
 
-def test_a_table_on_one_line_and_a_compressed_copy_are_pointed_out(tmp_path):
+def test_a_compressed_copy_is_pointed_out(tmp_path):
     import pandas
 
     table = pandas.DataFrame({"x": [1, 2, 3]})
-    table.to_json(tmp_path / "table.json")
-    with pytest.warns(EvenfeedWarning, match=r"table\.json has one line.*lines=True"):
-        JsonLines(tmp_path / "table.json")
     (tmp_path / "both").mkdir()
     for name in ("a.jsonl", "a.jsonl.gz"):
         table.to_json(tmp_path / "both" / name, orient="records", lines=True)

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from evenfeed import JsonLines, Parquet, Tar, Tokens
+from evenfeed import JsonLines, Parquet
 from evenfeed.sources import lengths
 from tests.files.conftest import default_caches_are_scratch  # noqa: F401
 from tests.released import files
@@ -17,7 +17,8 @@ def test_states_continue_with_the_same_samples_and_draws(name, has_index, tmp_pa
     if has_index:
         shutil.copytree(fixture / "indexes", tmp_path / "indexes")
         monkeypatch.delattr(lengths, "_measure")
-        for kind in (JsonLines, Parquet, Tar, Tokens):
+        # Tar files and tokens without a header are scanned again, for faults that were missed.
+        for kind in (JsonLines, Parquet):
             monkeypatch.setattr(kind, "_scan", None)
     sources = files.sources(files.filesystem_of(fixture), tmp_path)
     for kind, saved in json.loads((fixture / "states.json").read_text()).items():

@@ -96,6 +96,7 @@ class FileDataset(BlockDataset):
         self._options = (self.format, *options)
         self.index_cache, self._block_cache = caches_in(cache_dir, limit)
         self._fingerprints = fingerprints_of(self._files, self.index_cache)
+        self._surroundings = self._look_around()
         self.cache_key = name_of(self._options, [file.key for file in self._files])
         self._blocks_per_lane = 1
         self._indexes: dict[int, FileIndex] = {}
@@ -149,6 +150,13 @@ class FileDataset(BlockDataset):
 
     @abstractmethod
     def _open_block(self, block: Block, cached: memoryview | None) -> OpenBlock: ...
+
+    def _look_around(self) -> dict[File, Any]:
+        """What decides a file's samples besides its bytes, for the files that have such a thing.
+
+        It is found anew at each start, and its `repr` is part of the name of all that is cached.
+        """
+        return {}
 
     def _trusts_released(self, index: FileIndex) -> bool:
         """Whether an index that version 0.2.0 made is right. If not, the file is scanned again."""
@@ -212,7 +220,9 @@ class FileDataset(BlockDataset):
 
     def _name_of_file(self, number: int) -> str:
         """All that is cached of a file is named after this."""
-        return name_of(self._options, entry_key(self._files[number]), self._fingerprints[number])
+        file = self._files[number]
+        contents = self._fingerprints[number], self._surroundings.get(file)
+        return name_of(self._options, entry_key(file), *contents)
 
     def _load_index(self, number: int, report: Callable[[int], None] = lambda _: None) -> FileIndex:
         file = self._files[number]

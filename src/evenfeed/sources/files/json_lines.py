@@ -11,8 +11,10 @@ import numpy as np
 
 from evenfeed import checks
 from evenfeed.arrays import Ids
-from evenfeed.errors import FileError, warn
+from evenfeed.errors import DamagedError, FileError
 from evenfeed.sources.files.base import Block, FileIndex
+from evenfeed.sources.files.kinds import HEAD_BYTES, JSON, refuse_other_kinds
+from evenfeed.sources.files.limits import require_modest_rows
 from evenfeed.sources.files.listing import COMPRESSED_SUFFIXES
 from evenfeed.sources.files.records import CHUNK_BYTES, RecordFiles, decompressed
 from evenfeed.sources.files.store import File
@@ -23,6 +25,9 @@ _CR = ord("\r")
 _BLANK = b" \t\r\n" + codecs.BOM_UTF8
 _MAY_BE_BLANK = np.isin(np.arange(256), list(_BLANK))
 _WIDE_TEXT = re.compile(rb"\xff\xfe|\xfe\xff|\x00|.\x00", re.DOTALL)
+_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+# No text has this many zeros in a row. They stand for any number of lines, not for one bad one.
+_HOLE = bytes(8)
 # A JSON document that is spread over lines begins with a bracket alone, or has a comma after each.
 _DOCUMENT = re.compile(rb"[\[{][ \t]*[\r\n]|\[\s*\{[^\r\n]*,[ \t]*[\r\n]")
 _decode_start = json.JSONDecoder().raw_decode
@@ -59,20 +64,32 @@ class JsonLines(RecordFiles):
     ) -> None:
         self._longest = checks.integer("max_line_bytes", max_line_bytes, 1)
         super().__init__(paths, (self._longest,), lanes, cache_dir, cache_bytes, filesystem)
-        if self._length == 1 and self._holds_a_table():
-            warn(
-                f"{self.locate(0)[0]} has one line, which is one sample. If that is a whole table, "
-                'write a row on each line, as pandas does with orient="records", lines=True.'
+        has_one_line_a_file = 0 < self._length == len(np.unique(self._block_files))
+        if has_one_line_a_file and self._begins_with_a_table():
+            raise FileError(
+                f"{self.locate(0)[0]} has a whole table on one line, which would be one sample. "
+                'Write a row on each line, as pandas does with orient="records", lines=True. If it '
+                'is one sample, write it as {"name": ...} in a file that ends in .jsonl.'
             )
 
-    def _holds_a_table(self) -> bool:
+    def _begins_with_a_table(self) -> bool:
         try:
             value = next(super().read(np.zeros(1, np.int64)))
         except ValueError:
             # The loader reports a bad line, and can skip it.
             return False
-        parts = list(value.values()) if isinstance(value, dict) else value
-        return isinstance(parts, list) and {type(part) for part in parts} in ({dict}, {list})
+        if isinstance(value, list):
+            return {type(row) for row in value} in ({dict}, {list})
+        if not isinstance(value, dict):
+            return False
+        # A sample may hold lists and dicts too, but is hardly alone in a file of another name.
+        is_document = self._length == 1 and not _has_suffix(self._block(0).file)
+        has_parts = any(isinstance(part, list | dict) for part in value.values())
+        return (is_document and has_parts) or _is_data_frame(value)
+
+    def _trusts_released(self, index: FileIndex) -> bool:
+        # Their later streams may have been passed over.
+        return index.facts["compression"] not in ("bzip2", "xz")
 
     def describe_sample(self, id: int) -> str:
         return f"{super().describe_sample(id)} (line {_line_number(*self._find(id))})"
@@ -107,6 +124,7 @@ class JsonLines(RecordFiles):
             starts.append(offset + found)
             offset += len(chunk)
             lines += count
+            require_modest_rows(str(file), lines, file.size, "decompress it yourself")
             tick()
         is_one_list = rows == 1 and first_text[:1] == b"[" and not _has_suffix(file)
         if is_one_list or _DOCUMENT.match(first_text):
@@ -121,9 +139,16 @@ class JsonLines(RecordFiles):
         pending: list[bytes] = []
         pending_bytes = 0
         chunk = stream.read(CHUNK_BYTES)
-        if _WIDE_TEXT.match(chunk):
-            raise FileError(f"{file} is not UTF-8 text; it may be UTF-16. Save it as UTF-8.")
+        _require_text(file, chunk[:HEAD_BYTES])
+        offset = 0
         while chunk:
+            # The search for one byte is by far the quicker.
+            if b"\0" in chunk and _HOLE in chunk:
+                raise DamagedError(
+                    f"{file} is damaged: zeros begin at byte {offset + chunk.index(_HOLE):,} of "
+                    "its text, as in an unfinished download. Copy it again."
+                )
+            offset += len(chunk)
             # A CR at the very end may be half of a CRLF, so it waits for the next chunk.
             end = (chunk.rfind(b"\n") + 1) or (chunk.rfind(b"\r", 0, -1) + 1)
             if end or pending_bytes > self._longest:
@@ -135,6 +160,30 @@ class JsonLines(RecordFiles):
             chunk = stream.read(CHUNK_BYTES)
         if pending_bytes:
             yield b"".join(pending)
+
+
+def _require_text(file: File, head: bytes) -> None:
+    refuse_other_kinds(file, head, "JSON Lines", JSON)
+    text = head.partition(_HOLE)[0]
+    if _WIDE_TEXT.match(text):
+        raise FileError(f"{file} is not UTF-8 text; it may be UTF-16. Save it as UTF-8.")
+    # One in ten of random bytes is a control character, and JSON has none.
+    if len(_CONTROL.findall(text)) > 8 + len(text) // 20:
+        raise FileError(
+            f"{file} is not text, and does not begin as gzip, zstd, bzip2 or xz do. Check that it "
+            "is JSON Lines, and decompress it."
+        )
+
+
+def _is_data_frame(value: dict[str, Any]) -> bool:
+    """Whether this is one of the layouts in which pandas writes a table."""
+    if value.keys() in ({"columns", "index", "data"}, {"columns", "data"}, {"schema", "data"}):
+        return isinstance(value["data"], list)
+    parts = list(value.values())
+    if not parts or not all(isinstance(part, dict) for part in parts):
+        return False
+    is_numbered = any(keys and all(map(str.isdigit, keys)) for keys in (value, parts[0]))
+    return is_numbered and all(part.keys() == parts[0].keys() for part in parts)
 
 
 def _find_lines(chunk: bytes, file: File, longest: int, before: int) -> tuple[Ids, Ids, int]:
@@ -155,8 +204,9 @@ def _find_lines(chunk: bytes, file: File, longest: int, before: int) -> tuple[Id
             f"{file}, line {before + too_long[0] + 1}, is longer than max_line_bytes={longest:,}. "
             "Check that the file is JSON Lines, or raise that limit."
         )
-    is_kept = np.ones(len(starts), bool)
-    for line in np.flatnonzero(_MAY_BE_BLANK[data[starts]]).tolist():
+    first_bytes = data[starts]
+    is_kept = (first_bytes != _LF) & (first_bytes != _CR)
+    for line in np.flatnonzero(is_kept & _MAY_BE_BLANK[first_bytes]).tolist():
         is_kept[line] = bool(chunk[starts[line] : stops[line]].strip(_BLANK))
     return starts[is_kept], before + 1 + np.flatnonzero(is_kept), len(starts)
 

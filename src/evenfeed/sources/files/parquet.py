@@ -4,23 +4,35 @@ import bisect
 import contextlib
 import itertools
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from evenfeed.errors import ConfigError, FileError
+from evenfeed.errors import ConfigError, DamagedError, FileError
 from evenfeed.sources.files.base import Block, FileDataset, FileIndex, OpenBlock
+from evenfeed.sources.files.hive import Partition, partitions_of
+from evenfeed.sources.files.kinds import HEAD_BYTES, PARQUET, refuse_other_kinds
+from evenfeed.sources.files.limits import require_modest_rows
+from evenfeed.sources.files.row_groups import decode, leaves_by_name, open_parquet, start_of
 from evenfeed.sources.files.store import File, import_pyarrow
 
-# A row group is read and decoded in parts of about this size, so that a huge one needs no more.
-_PART_BYTES = 16 << 20
-_MOST_PART_ROWS = 1 << 16
 _FOOTERS_KEPT = 64
+_SMALL_FOOTER_BYTES = 32 << 10
+_MAGIC = b"PAR1"
+_ENCRYPTED_MAGIC = b"PARE"
+# A file ends with its footer's length and the magic, and the next one begins with the magic.
+_JOINT = re.compile(rb"\0PAR1PAR1")
+_MOST_BYTES_TO_SEARCH = 4 << 20
+# pyarrow raises the same classes for these as for damage.
+_NOT_DAMAGE = re.compile(r"(?i)not (yet )?(implemented|supported|built)|unsupported|crypt")
 
 
 class Parquet(FileDataset):
     """A sample is a dict of one row's columns, as Python values.
+
+    Folders with names such as `lang=en` give columns too, unless a file has that column itself.
 
     Args:
         paths: A file, folder, pattern or URL, or a list of them.
@@ -55,21 +67,41 @@ class Parquet(FileDataset):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_footers": {}}
 
+    def _look_around(self) -> dict[File, Any]:
+        found = {}
+        partitions = partitions_of(self._files, self._columns or ())
+        for file, partition in zip(self._files, partitions, strict=True):
+            wanted = [key for key in partition if self._columns is None or key in self._columns]
+            if wanted:
+                found[file] = {key: partition[key] for key in wanted}
+        return found
+
+    def _trusts_released(self, index: FileIndex) -> bool:
+        # A name that only begins those of flat columns was taken for a nested one.
+        return set(self._columns or ()) <= set(index.facts.get("names", ()))
+
     def _scan(self, file: File, report: Callable[[int], None]) -> FileIndex:
         if not file.size:
             return FileIndex({}, np.zeros(0, np.int64))
-        with self._reading(file, "in its footer", retries=True) as parquet:
+        # A footer's own schema is not asked for. The two would then wait for the garbage collector.
+        with _reading(file, "in its footer", retries=True) as stream:
+            parquet = _open_whole(file, stream)
             footer = parquet.metadata
             names = parquet.schema_arrow.names
-            leaves = [parquet.schema.column(leaf).path for leaf in range(footer.num_columns)]
-        for wanted in self._columns or ():
-            is_nested = "." in wanted and any(
-                f"{leaf}.".startswith(f"{wanted}.") for leaf in leaves
-            )
-            # pyarrow would leave an unknown column out without a word.
-            if footer.num_rows and not (wanted in names or is_nested):
-                raise FileError(f"{file} has no column {wanted!r}. Choose among {names}.")
+            known = {*leaves_by_name(parquet), *self._surroundings.get(file, ())}
+        # A large footer is kept only by a process that goes on to read its file.
+        if footer.serialized_size <= _SMALL_FOOTER_BYTES:
+            self._keep_footer(file, footer)
         rows = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
+        require_modest_rows(str(file), sum(rows), file.size, "split it into several files")
+        for wanted in (self._columns or names) if sum(rows) else ():
+            if wanted not in known:
+                raise FileError(f"{file} has no column {wanted!r}. Choose among {names}.")
+            if names.count(wanted) > 1:
+                raise FileError(
+                    f"{file} has several columns named {wanted!r}, and a sample can hold only one. "
+                    "Rename them, or pass columns= without that name."
+                )
         return FileIndex({"names": names}, np.array(rows, np.int64))
 
     def _block_sizes(self, file: File, index: FileIndex) -> list[int]:
@@ -80,10 +112,11 @@ class Parquet(FileDataset):
 
     def _write_block(self, block: Block, sink: Any, *, retries: bool) -> None:
         group = int(np.flatnonzero(block.file_index.table)[block.number])
-        with self._reading(block.file, f"in row group {group}", retries=retries) as parquet:
-            size = max(parquet.metadata.row_group(group).total_byte_size, 1)
-            rows = min(max(block.rows * _PART_BYTES // size, 1), _MOST_PART_ROWS)
-            parts = parquet.iter_batches(rows, [group], self._columns, use_threads=False)
+        file = block.file
+        with _reading(file, f"in row group {group}", retries=retries) as stream:
+            footer = self._footers.get(file) or open_parquet(stream).metadata
+            self._keep_footer(file, footer)
+            parts = decode(stream, footer, group, self._columns, f"Row group {group} of {file}")
             first = next(parts)
             written = 0
             with import_pyarrow().ipc.new_stream(sink, first.schema) as writer:
@@ -97,47 +130,94 @@ class Parquet(FileDataset):
 
     def _open_block(self, block: Block, cached: memoryview | None) -> OpenBlock:
         pyarrow = import_pyarrow()
-        return _RowGroup(list(pyarrow.ipc.open_stream(pyarrow.py_buffer(cached))), self._names)
+        parts = list(pyarrow.ipc.open_stream(pyarrow.py_buffer(cached)))
+        return _RowGroup(parts, self._surroundings.get(block.file, {}), self._names)
 
-    @contextlib.contextmanager
-    def _reading(self, file: File, place: str, *, retries: bool) -> Iterator[Any]:
-        pyarrow = import_pyarrow()
-        from pyarrow import parquet
+    def _keep_footer(self, file: File, footer: Any) -> None:
+        if len(self._footers) >= _FOOTERS_KEPT:
+            self._footers = {}
+        self._footers[file] = footer
 
-        with file.open(buffered=False, retries=retries) as stream:
-            try:
-                opened = parquet.ParquetFile(
-                    stream,
-                    metadata=self._footers.get(file),
-                    buffer_size=_PART_BYTES,
-                    pre_buffer=False,
-                    page_checksum_verification=True,
-                )
-                if len(self._footers) >= _FOOTERS_KEPT:
-                    self._footers = {}
-                self._footers[file] = opened.metadata
-                yield opened
-            except FileError:
-                raise
-            except (OSError, ValueError, StopIteration, pyarrow.ArrowException) as error:
+
+@contextlib.contextmanager
+def _reading(file: File, place: str, *, retries: bool) -> Iterator[Any]:
+    """A stream of the file. What pyarrow raises meanwhile becomes a `FileError`."""
+    pyarrow = import_pyarrow()
+    with file.open(buffered=False, retries=retries) as stream:
+        try:
+            yield stream
+        except (FileError, MemoryError):
+            raise
+        except (OSError, ValueError, StopIteration, pyarrow.ArrowException) as error:
+            if isinstance(error, OSError) and error.errno:
+                raise FileError(f"{file} could not be read: {error}. Check its disk.") from error
+            is_beyond = isinstance(error, NotImplementedError | pyarrow.ArrowCapacityError)
+            if is_beyond or _NOT_DAMAGE.search(str(error)):
                 raise FileError(
-                    f"{file} is not Parquet, or is cut short or damaged {place}: {error}\n"
-                    "Copy it again, or leave it out."
+                    f"pyarrow cannot read what {file} has {place}: {error}\nUpgrade pyarrow, or "
+                    "write the file again with the usual options."
                 ) from error
+            raise DamagedError(
+                f"{file} is cut short or damaged {place}: {error}\nCopy it again."
+            ) from error
+
+
+def _open_whole(file: File, stream: Any) -> Any:
+    """Open a file that is Parquet, and that its footer describes all of."""
+    try:
+        parquet = open_parquet(stream)
+    except FileError:
+        raise
+    except (OSError, ValueError) as error:
+        stream.seek(0)
+        head = stream.read(HEAD_BYTES)
+        if head.startswith(_MAGIC) or not any(head):
+            raise
+        if head.startswith(_ENCRYPTED_MAGIC):
+            raise FileError(f"{file} is encrypted. Write it again without that.") from error
+        refuse_other_kinds(file, head, "Parquet", PARQUET)
+        raise FileError(f"{file} is not Parquet. Check the file, or leave it out.") from error
+
+    # If files were joined, the last one's footer leads to the first one's data. What that leaves
+    # over is as long as all but the last file, and a little more if pages are indexed.
+    footer = parquet.metadata
+    left_over = file.size - footer.serialized_size - 8 - _end_of_data(footer)
+    if left_over > 0:
+        start = stream.seek(max(left_over - _MOST_BYTES_TO_SEARCH, 0))
+        if _JOINT.search(stream.read(left_over + len(_MAGIC) - start)):
+            raise FileError(
+                f"{file} is several Parquet files that were joined, as by `cat`, which Parquet "
+                "does not allow. Pass the files that it was made of."
+            )
+    return parquet
+
+
+def _end_of_data(footer: Any) -> int:
+    end = len(_MAGIC)
+    if footer.num_row_groups:
+        group = footer.row_group(footer.num_row_groups - 1)
+        for chunk in map(group.column, range(group.num_columns)):
+            end = max(end, start_of(chunk) + chunk.total_compressed_size)
+    return end
 
 
 class _RowGroup(OpenBlock):
-    def __init__(self, parts: list[Any], usual_names: list[str]) -> None:
+    def __init__(self, parts: list[Any], partition: Partition, usual_names: list[str]) -> None:
         names = parts[0].schema.names
         places = {name: place for place, name in enumerate(usual_names)}
-        in_order = sorted(range(len(names)), key=lambda i: places.get(names[i], len(places)))
-        self._parts = [[(names[i], part.column(i)) for i in in_order] for part in parts]
+        self._parts = [list(zip(names, part.columns, strict=True)) for part in parts]
         self._starts = list(itertools.accumulate(map(len, parts), initial=0))
+        # Each sample begins as a copy of this, which has its keys in order.
+        keys = sorted([*names, *partition], key=lambda name: places.get(name, len(places)))
+        self._blank = {key: partition.get(key) for key in keys}
 
     def sample(self, row: int) -> Any:
         part = bisect.bisect_right(self._starts, row) - 1
         row -= self._starts[part]
-        return {name: column[row].as_py() for name, column in self._parts[part]}
+        sample = self._blank.copy()
+        for name, column in self._parts[part]:
+            sample[name] = column[row].as_py()
+        return sample
 
 
 def _check_columns(columns: Any) -> list[str] | None:

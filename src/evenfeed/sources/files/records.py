@@ -1,13 +1,8 @@
 """Files in which each sample is a range of bytes, and which may be compressed as a whole."""
 
-import bz2
 import contextlib
-import gzip
 import io
-import lzma
-import re
 import shutil
-import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,23 +12,11 @@ import numpy as np
 from evenfeed.arrays import Array
 from evenfeed.errors import FileError
 from evenfeed.sources.files.base import Block, FileDataset, FileIndex, OpenBlock
-from evenfeed.sources.files.store import File, import_pyarrow
+from evenfeed.sources.files.compression import Decompressed, compression_of
+from evenfeed.sources.files.store import File
 
 CHUNK_BYTES = 1 << 20
-
-# A zstd file may begin with a frame that is to be skipped.
-_SIGNATURES = {
-    "gzip": re.compile(rb"\x1f\x8b"),
-    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
-    "bzip2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
-    "xz": re.compile(rb"\xfd7zXZ\x00"),
-}
-_DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
-    "gzip": gzip.open,
-    "zstd": lambda raw: io.BufferedReader(import_pyarrow().CompressedInputStream(raw, "zstd")),
-    "bzip2": bz2.open,
-    "xz": lzma.open,
-}
+_BUFFER_BYTES = 128 << 10
 
 
 class RecordFiles(FileDataset):
@@ -114,12 +97,11 @@ def copy_range(file: File, start: int, stop: int, sink: Any, *, retries: bool) -
 def decompressed(file: File, *, retries: bool = True) -> Iterator[tuple[Any, Any, str | None]]:
     """A stream of the file's content, the file itself, and the name of its compression."""
     with file.open(retries=retries) as raw:
-        start = raw.peek(10)
-        compression = next((name for name, sign in _SIGNATURES.items() if sign.match(start)), None)
+        stream = raw
+        compression = compression_of(raw.peek(1))
+        if compression:
+            stream = io.BufferedReader(Decompressed(file, raw, compression), _BUFFER_BYTES)
         try:
-            yield _DECOMPRESSORS[compression](raw) if compression else raw, raw, compression
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-            raise FileError(
-                f"{file} is cut short or damaged, at or before byte {raw.tell():,} of "
-                f"{file.size:,}: {error}. Copy it again, or leave it out."
-            ) from error
+            yield stream, raw, compression
+        except OSError as error:
+            raise FileError(f"{file} could not be read: {error}. Check its disk.") from error

@@ -2,7 +2,9 @@
 
 import io
 import os
+import re
 import struct
+import tokenize
 from collections.abc import Callable
 from typing import Any
 
@@ -10,15 +12,16 @@ import numpy as np
 
 from evenfeed import checks
 from evenfeed.arrays import Allocate, Array, Ids
-from evenfeed.errors import ConfigError, FileError
+from evenfeed.errors import ConfigError, DamagedError, FileError
 from evenfeed.sources.files.base import Block, FileDataset, FileIndex, OpenBlock
+from evenfeed.sources.files.kinds import HEAD_BYTES, JSON, NUMPY, WEB_PAGE, refuse_other_kinds
 from evenfeed.sources.files.listing import COMPRESSED_SUFFIXES
+from evenfeed.sources.files.megatron import header_beside
+from evenfeed.sources.files.parallel import for_each_file
 from evenfeed.sources.files.records import copy_range
 from evenfeed.sources.files.store import File
 
 _INT64 = np.dtype(np.int64)
-# This holds the header of any array of integers.
-_HEAD_BYTES = 4096
 # The files of llm.c begin with 256 integers: one of these, a version and the count of tokens.
 _LLM_C_TYPES: dict[int, np.dtype[Any]] = {20240520: np.dtype("<u2"), 20240801: np.dtype("<u4")}
 _LLM_C_HEADER_BYTES = 1024
@@ -32,7 +35,7 @@ class Tokens(FileDataset):
     Args:
         paths: A `.bin` or `.npy` file, a folder, pattern or URL, or a list of them.
         length: The tokens in a window.
-        dtype: The type of the tokens, for files that have no header to say it.
+        dtype: The type of the tokens, for files that have no header or `.idx` file to say it.
         stride: How far each window begins after the one before. None means `length`.
         lanes: How many blocks a shuffle reads side by side. None shuffles uniformly.
         cache_dir: Where indexes and fetched blocks are kept.
@@ -80,30 +83,53 @@ class Tokens(FileDataset):
         np.concatenate(windows, out=batch.reshape(-1), casting="unsafe")
         return {"input_ids": batch}
 
+    def _look_around(self) -> dict[File, Any]:
+        files = self._files
+        headers = for_each_file("Checking", files, lambda number, _: header_beside(files[number]))
+        return {file: header for file, header in zip(files, headers, strict=True) if header}
+
+    def _trusts_released(self, index: FileIndex) -> bool:
+        # A header that was not known has been taken for tokens.
+        return bool(index.facts["start"])
+
     def _scan(self, file: File, report: Callable[[int], None]) -> FileIndex:
         if file.path.lower().endswith(COMPRESSED_SUFFIXES[1:]):
             raise FileError(f"{file} is compressed, and Tokens reads plain files. Decompress it.")
         with file.open(buffered=False) as stream:
-            head = stream.read(_HEAD_BYTES)
+            head = stream.read(HEAD_BYTES)
         start, dtype, promised = self._read_header(file, head)
         if self._dtype is not None and dtype != self._dtype:
             raise FileError(f"{file} holds {dtype}, and dtype is {self._dtype}. Leave dtype out.")
         count, extra = divmod(file.size - start, dtype.itemsize)
-        if extra or promised not in (None, count):
-            expected = "whole" if promised is None else f"{promised:,}"
+        if promised is not None and count < promised:
+            raise DamagedError(
+                f"{file} is cut short: it ends at byte {file.size:,}, which does not make "
+                f"{promised:,} tokens of {dtype}. Copy it again."
+            )
+        if promised is not None and (count > promised or extra):
             raise FileError(
-                f"{file} ends at byte {file.size:,}, which does not make {expected} tokens of "
-                f"{dtype}. It may be cut short. Copy it again, or check dtype."
+                f"{file} goes on after the {promised:,} tokens that its header gives. If files or "
+                "arrays were joined, save each in a file of its own."
+            )
+        if extra:
+            raise FileError(
+                f"{file} ends at byte {file.size:,}, which does not make whole tokens of {dtype}. "
+                "It may be cut short. Copy it again, or check dtype."
             )
         return FileIndex({"start": start, "dtype": dtype.str, "tokens": count}, np.zeros(0))
 
     def _read_header(self, file: File, head: bytes) -> tuple[int, np.dtype[Any], int | None]:
         """Where the tokens begin, their type, and their count if the file says it."""
-        if head.startswith(np.lib.format.MAGIC_PREFIX):
+        if described := self._surroundings.get(file):
+            return 0, described.dtype, described.tokens
+        if re.match(NUMPY.signature, head):
             return self._read_npy_header(file, head)
-        magic, _, count = struct.unpack("<3i", head[:12].ljust(12, b"\0"))
-        if magic in _LLM_C_TYPES:
+        magic, version, count = struct.unpack("<3I", head[:12].ljust(12, b"\0"))
+        if magic in _LLM_C_TYPES and version < 256:
             return _LLM_C_HEADER_BYTES, _LLM_C_TYPES[magic], count
+        # Any text is the tokens of a model that reads bytes.
+        reads_bytes = self._dtype is not None and self._dtype.itemsize == 1
+        refuse_other_kinds(file, head, "flat tokens", *((JSON, WEB_PAGE) if reads_bytes else ()))
         if self._dtype is None and head:
             raise FileError(
                 f"{file} has no header that gives the type of its tokens. Pass the dtype that it "
@@ -118,8 +144,8 @@ class Tokens(FileDataset):
             is_first_version = npy.read_magic(stream) == (1, 0)
             read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
             shape, is_by_column, dtype = read(stream)
-        except ValueError as error:
-            raise FileError(f"{file} has a damaged header: {error}. Copy it again.") from error
+        except (ValueError, SyntaxError, tokenize.TokenError) as error:
+            raise DamagedError(f"{file} has a damaged header: {error}. Copy it again.") from error
         if dtype.kind not in "iu":
             raise FileError(f"{file} holds {dtype}, not integers. Save the tokens as a flat array.")
         sides = [side for side in shape if side != 1]

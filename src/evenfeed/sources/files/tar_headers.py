@@ -1,0 +1,249 @@
+"""Parses a tar file's headers, and judges the zeros between them.
+
+`tarfile` is not used, because it takes ten times as long as all else.
+"""
+
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from evenfeed.arrays import ceil_div
+from evenfeed.errors import DamagedError, FileError
+from evenfeed.sources.files.kinds import HEAD_BYTES, TAR, refuse_other_kinds
+from evenfeed.sources.files.records import CHUNK_BYTES
+from evenfeed.sources.files.store import File
+
+BLOCK = 512
+SPARSE = ord("S")
+_ZEROS = bytes(BLOCK)
+# The content of these describes the next member: GNU's long names, and pax's records.
+_LONG_NAME = ord("L")
+_PAX = b"xX"
+_EXTENSIONS = b"LKxX"
+_MOST_EXTENSION_BYTES = 16 << 20
+
+# An archive ends with two blocks of zeros, and then as many as fill its last record. These are the
+# blocks in a record. Go's and Rust's libraries have 1, and tar and Python 20, unless told more.
+_END_BLOCKS = 2
+_USUAL_RECORDS = {1, 20}
+_LARGEST_RECORD = 8192
+_RECORDS = _USUAL_RECORDS | {10, 126} | {2**power for power in range(_LARGEST_RECORD.bit_length())}
+# A few pages that a disk has lost look just like the end of a record of this size.
+_PAGE_RECORDS = {8, 16}
+
+
+class Member(NamedTuple):
+    name: str
+    kind: int
+    start: int  # Its content begins here.
+    size: int
+    stop: int  # The next member's headers begin here.
+
+
+class _Archive(NamedTuple):
+    """Files that were joined with `cat` hold several. All three count blocks."""
+
+    start: int
+    zeros: int
+    stop: int
+
+    def records(self) -> set[int]:
+        """The sizes of record that would explain the zeros at its end."""
+        length = self.stop - self.start
+        # Nobody pads an empty archive further, but a download that never began is all zeros.
+        sizes = _USUAL_RECORDS if self.zeros == length else _RECORDS
+        padding = self.zeros - _END_BLOCKS
+        return {size for size in sizes if length % size == 0 and 0 <= padding < size}
+
+
+class _TooLarge(Exception):
+    """A member's headers are beyond the limit, though they may be sound."""
+
+
+class Scanner:
+    """Reads a tar file's headers from first to last, and checks each."""
+
+    def __init__(self, file: File, stream: Any) -> None:
+        self._file = file
+        self._stream = stream
+        self._position = 0
+
+    def members(self) -> Iterator[tuple[int, Member]]:
+        """Each member, after the byte at which its headers begin."""
+        self._require_tar(self._stream.peek(HEAD_BYTES))
+        archives: list[_Archive] = []
+        offset = start = zeros = 0
+        while self._has_more(offset):
+            member = self._member_at(offset)
+            if member is None:
+                offset += BLOCK
+                zeros += 1
+                if zeros > _END_BLOCKS + _LARGEST_RECORD:
+                    raise self._has_hole(offset // BLOCK - zeros)
+                continue
+            if zeros:
+                archives.append(_Archive(start, zeros, offset // BLOCK))
+                start = offset // BLOCK
+                zeros = 0
+            yield offset, member
+            if member.stop > member.start and not self._read(member.stop - 1, 1):
+                raise self._cut_short(
+                    f"within {member.name}, which begins at byte {member.start:,}"
+                )
+            offset = member.stop
+        if offset and not zeros:
+            raise self._cut_short(f"at byte {offset:,}, without the zeros that end a tar file")
+        hole = _find_hole([*archives, _Archive(start, zeros, offset // BLOCK)])
+        if hole is not None:
+            raise self._has_hole(hole.stop - hole.zeros)
+
+    def _require_tar(self, head: bytes) -> None:
+        header = head[:BLOCK]
+        if not any(header) or header[257:262] == b"ustar" or _has_right_checksum(header):
+            return
+        refuse_other_kinds(self._file, head, "a tar file", TAR)
+        # A header that is cut short still has the zeros after its name.
+        if len(header) == BLOCK or b"\0" not in header:
+            raise FileError(
+                f"{self._file} is not a tar file: it does not begin with a header, nor as gzip, "
+                "zstd, bzip2 or xz do. Check the file, or leave it out."
+            )
+
+    def _has_more(self, offset: int) -> bool:
+        self._skip_to(offset)
+        return bool(self._stream.peek(1))
+
+    def _member_at(self, offset: int) -> Member | None:
+        try:
+            return read_member(self._read, offset, verifies=True)
+        except FileError:
+            raise
+        except _TooLarge:
+            raise FileError(
+                f"The member at byte {offset:,} of {self._file} has more than "
+                f"{_MOST_EXTENSION_BYTES >> 20} MiB of headers. Write it with `tar --no-xattrs`."
+            ) from None
+        except ValueError as error:
+            raise DamagedError(
+                f"{self._file} is damaged or cut short: the header at byte {offset:,} cannot be "
+                f"read ({error}). Copy it again."
+            ) from error
+
+    def _cut_short(self, place: str) -> DamagedError:
+        return DamagedError(f"{self._file} is cut short {place}. Copy it again.")
+
+    def _has_hole(self, block: int) -> DamagedError:
+        return DamagedError(
+            f"{self._file} has zeros from byte {block * BLOCK:,} that are not the end of an "
+            "archive, as an unfinished download has, so members are missing. Copy it again. If "
+            "it has an unusual blocking factor, extract it with `tar -xi` and write it anew."
+        )
+
+    def _read(self, start: int, size: int) -> bytes:
+        self._skip_to(start)
+        data: bytes = self._stream.read(size)
+        self._position += len(data)
+        return data
+
+    def _skip_to(self, offset: int) -> None:
+        if self._position < offset and self._stream.seekable():
+            self._position = self._stream.seek(offset)
+        while self._position < offset:
+            skipped = len(self._stream.read(min(offset - self._position, CHUNK_BYTES)))
+            if not skipped:
+                return
+            self._position += skipped
+
+
+def _find_hole(archives: list[_Archive]) -> _Archive | None:
+    """The first whose zeros no writer would have left, so that they stand for lost members."""
+    last = archives[-1]
+    if len(archives) == 1 and last.zeros < _END_BLOCKS + max(_USUAL_RECORDS):
+        return None
+    allowed = _RECORDS
+    if _Archive(0, last.zeros, last.stop).records() & _USUAL_RECORDS:
+        # This may well be one archive with holes, so an unusual record must fit all of its parts.
+        shared = set.intersection(*(archive.records() for archive in archives))
+        allowed = _USUAL_RECORDS | (shared - _PAGE_RECORDS)
+    return next((archive for archive in archives if not archive.records() & allowed), None)
+
+
+def read_member(
+    read: Callable[[int, int], bytes], offset: int, *, verifies: bool = False
+) -> Member | None:
+    """The member whose headers begin at `offset`, or None if there are zeros."""
+    first = offset
+    extended: dict[bytes, bytes] = {}
+    while True:
+        header = read(offset, BLOCK)
+        if header == _ZEROS and offset == first:
+            return None
+        if verifies:
+            _verify(header)
+        kind = header[156]
+        size = _number(header[124:136])
+        offset += BLOCK
+        if kind not in _EXTENSIONS:
+            break
+        if offset + size - first > _MOST_EXTENSION_BYTES:
+            raise _TooLarge
+        if kind == _LONG_NAME:
+            extended[b"path"] = read(offset, size).rstrip(b"\0")
+        elif kind in _PAX:
+            extended |= _pax_records(read(offset, size))
+        offset += ceil_div(size, BLOCK) * BLOCK
+
+    if kind == SPARSE and header[482]:
+        # GNU's map of a sparse file goes on in further blocks, and each says if another follows.
+        while any(read(offset, BLOCK)[504:505]):
+            offset += BLOCK
+        offset += BLOCK
+    name = header[:100].partition(b"\0")[0]
+    if header[345] and header[257:263] == b"ustar\0":
+        name = header[345:500].partition(b"\0")[0] + b"/" + name
+    if extended:
+        name = extended.get(b"path", name)
+        size = int(extended.get(b"size", size))
+        if size < 0:
+            raise ValueError("its size is negative")
+        if any(key.startswith(b"GNU.sparse") for key in extended):
+            kind = SPARSE
+            name = extended.get(b"GNU.sparse.name", name)
+    stop = offset + ceil_div(size, BLOCK) * BLOCK
+    return Member(name.decode(errors="surrogateescape"), kind, offset, size, stop)
+
+
+def _verify(header: bytes) -> None:
+    if len(header) < BLOCK:
+        raise ValueError("the file ends there")
+    if not _has_right_checksum(header):
+        raise ValueError("its checksum is wrong")
+
+
+def _has_right_checksum(header: bytes) -> bool:
+    # The low half of Adler-32 is 1 plus the sum of the bytes, and exact for up to 256 of them.
+    parts = (header[:148], header[156:400], header[400:])
+    total = sum((zlib.adler32(part) & 0xFFFF) - 1 for part in parts) + 8 * ord(" ")
+    return header[148:156].strip(b" \0").lstrip(b"0") == b"%o" % total
+
+
+def _number(field: bytes) -> int:
+    if field[0] == 0x80:
+        # GNU writes a size of 8 GiB or more in base 256.
+        return int.from_bytes(field[1:])
+    return abs(int(field.strip(b" \0") or b"0", 8))
+
+
+def _pax_records(data: bytes) -> dict[bytes, bytes]:
+    """Each record is its own length, a space, and `key=value` on a line."""
+    records = {}
+    start = 0
+    while start < len(data):
+        space = data.index(b" ", start)
+        stop = start + int(data[start:space])
+        if stop <= space:
+            raise ValueError("a pax record has no length")
+        key, _, value = data[space + 1 : stop - 1].partition(b"=")
+        records[key] = value
+        start = stop
+    return records

@@ -1,0 +1,167 @@
+"""Parquet's columns, its partitions, and the memory that it takes."""
+
+import gc
+import io
+
+import numpy as np
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+from evenfeed import FileError, Packed, Parquet
+from evenfeed.errors import DamagedError
+from evenfeed.sources.files import row_groups
+from tests.files.writing import counting_filesystem, write_parquet
+
+
+def write_folders(root, *folders):
+    for number, folder in enumerate(folders):
+        (root / folder).mkdir(parents=True)
+        write_parquet(root / folder / "a.parquet", [{"x": number}])
+
+
+def column(source, name):
+    return [row[name] for row in sorted(source, key=lambda row: row["x"])]
+
+
+class TestPartitions:
+    def test_what_pyarrow_writes_comes_back(self, tmp_path):
+        rows = [
+            {"x": 0, "label": -3, "place": "a/b=c 100%", "code": "007"},
+            {"x": 1, "label": None, "place": "São+Paulo", "code": "12"},
+            {"x": 2, "label": 10, "place": None, "code": "12"},
+        ]
+        table = pyarrow.Table.from_pylist(rows)
+        parquet.write_to_dataset(table, tmp_path, partition_cols=["label", "place", "code"])
+        for paths in (tmp_path, tmp_path / "**/*.parquet", sorted(tmp_path.rglob("*.parquet"))):
+            assert sorted(Parquet(paths), key=lambda row: row["x"]) == rows
+
+    def test_columns_may_name_them_in_any_order(self, tmp_path):
+        write_folders(tmp_path, "lang=en/day=1")
+        assert list(Parquet(tmp_path, columns=["day", "x"])[0].items()) == [("day", 1), ("x", 0)]
+        assert list(Parquet(tmp_path, columns=["lang"])) == [{"lang": "en"}]
+        assert list(Parquet(tmp_path, columns=["x"])) == [{"x": 0}]
+        with pytest.raises(FileError, match="has no column 'year'"):
+            Parquet(tmp_path, columns=["year"])
+
+    def test_folders_above_the_one_that_is_passed_count_only_if_named(self, tmp_path):
+        write_folders(tmp_path, "run=3/lang=en")
+        assert Parquet(tmp_path)[0] == {"x": 0, "run": 3, "lang": "en"}
+        assert Parquet(tmp_path / "run=3")[0] == {"x": 0, "lang": "en"}
+        assert Parquet(tmp_path / "run=3", columns=["run"])[0] == {"run": 3}
+
+    def test_a_files_own_column_wins_and_a_missing_key_is_none(self, tmp_path):
+        write_folders(tmp_path, "other", "x=7/lang=en")
+        assert list(Parquet(tmp_path)) == [{"x": 0, "lang": None}, {"x": 1, "lang": "en"}]
+
+    def test_a_type_follows_the_files_that_are_there_now_and_so_do_lengths(self, tmp_path):
+        def packed_length():
+            rows = Packed(Parquet(tmp_path), 8, tokens=lambda row: [1] * len(repr(row["part"])))
+            return sum(int((row["segment_ids"] > 0).sum()) for row in rows)
+
+        write_folders(tmp_path, "part=1")
+        assert (column(Parquet(tmp_path), "part"), packed_length()) == ([1], 1)
+        write_folders(tmp_path, "part=a")
+        assert (column(Parquet(tmp_path), "part"), packed_length()) == (["1", "a"], 6)
+
+
+def test_the_start_of_flat_names_is_no_column(tmp_path):
+    write_parquet(tmp_path / "a.parquet", [{"images.left": 1, "pose": {"arm.x": 2}}])
+    for name in ("images", "pose.arm"):
+        with pytest.raises(FileError, match=f"has no column '{name}'"):
+            Parquet(tmp_path, columns=[name])
+    both = Parquet(tmp_path, columns=["images.left", "pose.arm.x"])
+    assert list(both) == [{"images.left": 1, "pose": {"arm.x": 2}}]
+
+
+def test_columns_of_one_name_do_not_replace_each_other(tmp_path):
+    parquet.write_table(pyarrow.table([[1], [2], [3]], ["a", "a", "b"]), tmp_path / "a.parquet")
+    with pytest.raises(FileError, match="several columns named 'a'"):
+        Parquet(tmp_path)
+    assert list(Parquet(tmp_path, columns=["b"])) == [{"b": 3}]
+
+
+@pytest.mark.parametrize("has_page_index", [False, True])
+def test_files_that_were_joined_are_not_read_as_one_of_them(tmp_path, has_page_index):
+    paths = [tmp_path / "a.parquet", tmp_path / "b.parquet"]
+    for number, path in enumerate(paths):
+        write_parquet(path, [{"x": number}], write_page_index=has_page_index)
+    assert column(Parquet(paths), "x") == [0, 1]
+    paths[0].write_bytes(paths[0].read_bytes() + paths[1].read_bytes())
+    with pytest.raises(FileError, match="several Parquet files that were joined"):
+        Parquet(paths)
+
+
+def test_indexing_frees_large_footers_at_once(tmp_path):
+    def count_footers():
+        return sum(type(each) is parquet.FileMetaData for each in gc.get_objects())
+
+    for name in "abc":
+        parquet.write_table(pyarrow.table({"x": range(1000)}), tmp_path / f"{name}.pq", 1)
+    gc.disable()
+    try:
+        before = count_footers()
+        source = Parquet(tmp_path, columns=["x"])
+        assert (len(source), count_footers()) == (3000, before)
+    finally:
+        gc.enable()
+
+
+def repeated(texts, indices):
+    return pyarrow.DictionaryArray.from_arrays(np.array(indices, np.int32), texts)
+
+
+LONG = "x" * 2000
+SHORT_THEN_LONG = repeated(["a", LONG], [0] * 3000 + [1] * 3000)
+REPEATS = {
+    "long after short": (SHORT_THEN_LONG, {}),
+    "with checksums": (SHORT_THEN_LONG, {"write_page_checksum": True}),
+    "in a struct": (pyarrow.StructArray.from_arrays([SHORT_THEN_LONG], ["text"]), {}),
+    "after empty lists": (pyarrow.array([[]] * 1000 + [[LONG] * 3] * 1000), {}),
+    "of fixed width": (pyarrow.array([LONG.encode()] * 3000, pyarrow.binary(2000)), {}),
+    "as deltas": (
+        pyarrow.array([LONG] * 3000),
+        {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"},
+    ),
+}
+
+
+@pytest.mark.parametrize("how", REPEATS)
+def test_values_that_are_stored_once_are_decoded_in_small_parts(monkeypatch, how):
+    monkeypatch.setattr(row_groups, "_PART_BYTES", 50_000)
+    values, options = REPEATS[how]
+    stream = io.BytesIO()
+    parquet.write_table(pyarrow.table({"x": values}), stream, store_schema=False, **options)
+    parts = list(row_groups.decode(stream, parquet.read_metadata(stream), 0, None, "It"))
+    assert max(part.nbytes for part in parts) < 250_000
+    assert pyarrow.Table.from_batches(parts)["x"].to_pylist() == values.to_pylist()
+
+
+def test_a_column_that_is_probed_is_fetched_once(tmp_path):
+    texts = [np.random.default_rng(n % 3000).bytes(200) for n in range(6000)]
+    parquet.write_table(pyarrow.table({"x": texts}), tmp_path / "a.parquet")
+    filesystem = counting_filesystem()
+    source = Parquet(tmp_path, filesystem=filesystem)
+    filesystem.ranges.clear()
+    assert source[5999] == {"x": texts[-1]}
+    assert filesystem.bytes_read < 1.2 * (tmp_path / "a.parquet").stat().st_size
+
+
+def test_a_small_file_with_a_huge_row_or_countless_rows_is_refused(tmp_path):
+    row = pyarrow.ListArray.from_arrays([0, 100_000], repeated(["x" * 100_000], [0] * 100_000))
+    bombs = {"A row of": row, "more than 10,000,000 rows": pyarrow.nulls(11_000_000)}
+    for message, values in bombs.items():
+        parquet.write_table(
+            pyarrow.table({"x": values}), tmp_path / "a.parquet", store_schema=False
+        )
+        with pytest.raises(FileError, match=message) as error:
+            Parquet(tmp_path)[0]
+        assert not isinstance(error.value, DamagedError)
+
+
+def test_a_row_group_that_would_fill_the_cache_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(row_groups, "_DECODED_BYTES_ALLOWED", 1 << 20)
+    table = pyarrow.table({"x": SHORT_THEN_LONG})
+    parquet.write_table(table, tmp_path / "a.parquet", store_schema=False)
+    with pytest.raises(FileError, match=r"more than 1 MiB.*smaller row groups"):
+        Parquet(tmp_path)[0]

@@ -1,0 +1,122 @@
+"""No member of a tar file is lost or misnamed without a word."""
+
+import io
+import subprocess
+import tarfile
+
+import pytest
+
+from evenfeed import FileError, Loader, SampleError, Tar
+from evenfeed.errors import DamagedError
+from tests.files.writing import write_tar
+from tests.support import real_rows
+
+
+def archive(keys, blocking=20, size=1500):
+    sink = io.BytesIO()
+    with tarfile.open(fileobj=sink, mode="w", format=tarfile.USTAR_FORMAT) as tar:
+        for key in keys:
+            info = tarfile.TarInfo(f"{key}.txt")
+            info.size = size
+            tar.addfile(info, io.BytesIO(b"x" * size))
+        end = tar.offset + 1024
+    return sink.getvalue()[:end] + bytes(-end % (512 * blocking))
+
+
+def saved(tmp_path, data):
+    (tmp_path / "a.tar").write_bytes(data)
+    return Tar(tmp_path / "a.tar")
+
+
+@pytest.mark.parametrize("blocking", [1, 2, 10, 20, 64, 126, 128, 512, 2048])
+def test_archives_of_any_usual_blocking_are_read_alone_and_joined(tmp_path, blocking):
+    for counts in ([1], [9], [10], [70], [3, 9], [10, 1, 70]):
+        parts = [archive(range(100 * n, 100 * n + k), blocking) for n, k in enumerate(counts)]
+        assert len(saved(tmp_path, b"".join(parts))) == sum(counts)
+
+
+def test_archives_of_different_writers_can_be_joined(tmp_path):
+    parts = [archive([1, 2], 1), archive([]), archive([3], 20), archive([4, 5], 1)]
+    assert len(saved(tmp_path, parts[0] + parts[2] + parts[3])) == 5
+    assert len(saved(tmp_path, parts[2] + parts[3] + archive([6], 128))) == 4
+    assert len(saved(tmp_path, parts[1] + parts[2])) == 1
+
+
+@pytest.mark.parametrize("blocking", [1, 20])
+@pytest.mark.parametrize(
+    ("start", "stop"),
+    [(0, 2048), (4096, 8192), (6144, 8192), (9000, 65536), (2048, 2560), (50_000, None), (0, None)],
+)
+def test_zeros_in_place_of_members_are_damage(tmp_path, blocking, start, stop):
+    data = bytearray(archive(range(101), blocking))
+    data[start:stop] = bytes(len(data[start:stop]))
+    with pytest.raises(DamagedError, match=r"a.tar (has zeros from byte|is damaged)"):
+        saved(tmp_path, data)
+
+
+def test_a_long_name_that_zeros_follow_is_damage(tmp_path):
+    write_tar(tmp_path / "a.tar", [("a.txt", b"a"), ("b" * 200 + ".txt", b"b")])
+    with pytest.raises(DamagedError, match="header at byte 1,024"):
+        saved(tmp_path, (tmp_path / "a.tar").read_bytes()[:2048].ljust(10240, b"\0"))
+
+
+def test_a_global_header_as_git_writes_is_no_sample(tmp_path):
+    write_tar(tmp_path / "a.tar", [("a.txt", b"a")], pax_headers={"comment": "abc"})
+    assert list(Tar(tmp_path)) == [{"__key__": "a", "txt": b"a"}]
+
+
+def test_huge_headers_are_refused_unread_and_are_not_called_damaged(tmp_path):
+    info = tarfile.TarInfo("a")
+    info.type = tarfile.XHDTYPE
+    info.size = 3 << 30
+    with pytest.raises(FileError, match="more than 16 MiB of headers") as error:
+        saved(tmp_path, info.tobuf())
+    assert not isinstance(error.value, DamagedError)
+
+
+@pytest.mark.parametrize(
+    "flags", [["--format=gnu"], ["--format=pax"], ["--format=pax", "--sparse-version=0.1"]]
+)
+def test_a_sparse_member_fails_as_one_sample(tmp_path, flags):
+    names = ["a.n", "a.npy", "a.txt", "b.n", "b.npy", "b.txt"]
+    for name in names:
+        (tmp_path / name).write_text(name)
+    with (tmp_path / "a.npy").open("wb") as file:
+        for part in range(30):
+            file.seek(part << 18)
+            file.write(b"x" * 600)
+    subprocess.run(["tar", "--sparse", *flags, "-cf", "a.tar", *names], cwd=tmp_path, check=True)
+    source = Tar(tmp_path / "a.tar")
+    assert len(source) == 2
+    assert source[1] == {"__key__": "b", "n": b"b.n", "npy": b"b.npy", "txt": b"b.txt"}
+    with pytest.raises(ValueError, match=r"^a.npy in .* sparse"):
+        source[0]
+
+
+@pytest.mark.parametrize("title", ["Song 2.0 (Radio Edit)", "song_2.0", "Mr. Sandman"])
+def test_a_dot_in_a_key_fails_that_sample_by_name(tmp_path, title):
+    titles = ["first", title, "last"]
+    members = [(f"{key}.{end}", b"%d" % n) for n, key in enumerate(titles) for end in ("n", "mp3")]
+    write_tar(tmp_path / "a.tar", members)
+    with pytest.raises(SampleError, match=r"\.mp3 in .* has a dot before its suffix") as error:
+        Loader(Tar(tmp_path), 3).peek()
+    assert title in str(error.value)
+    loader = Loader(Tar(tmp_path), 3, on_error="skip", transform=lambda s, _: {"n": int(s["n"])})
+    assert real_rows(loader, "n") == [0, 2]
+
+
+def test_fields_may_have_dots(tmp_path):
+    names = ["a.jpg", "a.txt", "b.jpg", "b.seg.jpg", "c.0.jpg", "c.1.jpg", "c.txt"]
+    write_tar(tmp_path / "a.tar", [(name, b"") for name in names])
+    write_tar(tmp_path / "b.tar", [(name, b"") for name in ("d.left.png", "d.right.png")])
+    keys = [f"{each['__key__']}.{field}" for each in Tar(tmp_path) for field in list(each)[1:]]
+    assert keys == [*names, "d.left.png", "d.right.png"]
+
+
+@pytest.mark.parametrize(
+    "names", [["1", "2"], ["1", "1.json"], ["a.jpg", *"123456789"]], ids=["all", "a field", "many"]
+)
+def test_data_without_suffixes_is_not_passed_over(tmp_path, names):
+    write_tar(tmp_path / "a.tar", [(name, b"data") for name in names])
+    with pytest.raises(FileError, match="have no suffix"):
+        Tar(tmp_path)
