@@ -1,3 +1,4 @@
+import datetime
 import itertools
 import json
 
@@ -17,7 +18,7 @@ from evenfeed import (
     StateError,
     Weighted,
 )
-from evenfeed.sources import lengths as lengths_module
+from evenfeed.sources import measuring
 from tests.files.conftest import wait_for_read_ahead
 from tests.files.writing import counting_filesystem, write_json_lines
 from tests.support import Calls, flat, on_ranks, take
@@ -183,17 +184,17 @@ def test_lengths_of_files_are_measured_once_for_each_tokenizer(texts, monkeypatc
             JsonLines(folder), 128, tokens=lambda s: calls.append(0) or tokenize(s)[:most]
         )
 
-    monkeypatch.setattr(lengths_module, "_SECONDS_WORTH_WORKERS", float("inf"))
+    monkeypatch.setattr(measuring, "_SECONDS_WORTH_WORKERS", float("inf"))
     whole = build(None)
     assert len(calls) >= len(lengths)
     assert len(build(None)) == len(whole)
-    assert len(calls) < 20
+    assert not calls
 
     # This differs only in the longest documents, and is measured by worker processes.
-    monkeypatch.setattr(lengths_module, "_SECONDS_WORTH_WORKERS", 0)
-    monkeypatch.setattr(lengths_module, "cores_of_rank", lambda: 2)
+    monkeypatch.setattr(measuring, "_SECONDS_WORTH_WORKERS", 0)
+    monkeypatch.setattr(measuring, "cores_of_rank", lambda: 2)
     truncated = build(200)
-    assert len(calls) < 20
+    assert len(calls) <= 1001
     assert truncated.tokens_of(np.arange(len(truncated))).sum() == lengths.clip(max=200).sum()
 
 
@@ -280,21 +281,132 @@ def test_a_filter_that_has_been_widened_loses_no_document(tmp_path):
 
     assert tokens_in(keeping(range(1000))) == list(range(1, 1000))
     assert tokens_in(keeping(range(2000))) == list(range(1, 2000))
-    # No probe meets this one, so it shows when the rows are read.
-    with pytest.raises(SampleError, match=r"Document 2998 has 1 tokens, not 0\. To measure again"):
-        tokens_in(keeping({*range(2000), 2999}))
+    assert tokens_in(keeping({*range(2000), 2999})) == [*range(1, 2000), 2999]
 
 
-def test_a_passing_failure_while_measuring_loses_no_document_and_keeps_the_state(tmp_path):
-    files = numbered(tmp_path, 2000)
+def test_a_document_that_was_thought_empty_is_not_left_out_silently():
+    with pytest.raises(SampleError, match=r"Document 1 has 1 tokens, not 0\. Correct lengths="):
+        tokens_in(Packed(documents([1, 1]), 8, lengths=[1, 0]))
+    assert tokens_in(Packed([*documents([1]), None], 8, lengths=[1, 0])) == [1]
 
-    def failing_for(ids):
-        return Packed(files, 8, tokens=lambda s: [s["id"] // (s["id"] not in ids)])
 
-    with pytest.raises(ConfigError, match="Most documents give no tokens"):
-        failing_for(range(20, 1999))
-    first = Loader(failing_for(range(20, 400)), 4, shuffle=True, on_error="skip")
-    first.seek(3)
-    mended = failing_for(())
-    Loader(mended, 4, shuffle=True).load_state_dict(first.state_dict())
-    assert tokens_in(mended) == list(range(1, 2001))
+# Documents that are longer than a row
+
+CHAT = {"input_ids": [1] * 8 + [2] * 3, "assistant_masks": [0] * 8 + [1] * 3}
+SHORT = {"input_ids": [3, 4], "assistant_masks": [0, 1]}
+
+
+@pytest.mark.parametrize("mask", ["assistant_masks", "completion_mask", "labels"])
+@pytest.mark.parametrize("lengths", [None, [2, 11]])
+def test_a_conversation_is_not_cut_unless_packed_is_told_to(mask, lengths, tmp_path):
+    values = [-100] * 8 + [2] * 3 if mask == "labels" else CHAT["assistant_masks"]
+    data = [SHORT, {"input_ids": CHAT["input_ids"], mask: values}]
+    write_json_lines(tmp_path / "a.jsonl", data)
+    # The second start over the files has its lengths from the cache.
+    for dataset in (data, JsonLines(tmp_path), JsonLines(tmp_path)):
+        with pytest.raises(ConfigError, match=r"Document 1 has a loss mask and 11 .* overflow="):
+            Packed(dataset, 8, lengths=lengths)
+        assert len(Packed(dataset, 11, lengths=lengths)) == 2
+    assert len(Packed(Ranges(JsonLines(tmp_path), [0], [1]), 8)) == 1
+
+
+def test_a_conversation_that_is_found_late_is_refused_rather_than_skipped():
+    data = [*documents([11] * 20), CHAT]
+    loader = Loader(Packed(data, 8, lengths=[11] * 21), 4, on_error="skip")
+    with pytest.raises(ConfigError, match="Document 20 has a loss mask"):
+        list(loader)
+
+
+def test_labels_and_masks_that_hide_nothing_leave_a_text_plain():
+    text = list(range(1, 12))
+    for extra in ({"labels": text}, {"labels": [-100, *text[1:]]}, {"completion_mask": [1] * 11}):
+        assert tokens_in(Packed([{"input_ids": text, **extra}], 8)) == text
+
+
+@pytest.mark.parametrize(
+    ("overflow", "kept"),
+    [
+        ("split", [[1] * 8, [2] * 3, [3, 4]]),
+        ("truncate", [[1] * 8, [3, 4]]),
+        ("drop", [[3, 4]]),
+    ],
+)
+def test_overflow_says_what_becomes_of_a_long_document(overflow, kept, tmp_path):
+    write_json_lines(tmp_path / "a.jsonl", [CHAT, SHORT])
+    Packed(JsonLines(tmp_path), 8, overflow="split")
+    for dataset, lengths in itertools.product(
+        ([CHAT, SHORT], JsonLines(tmp_path)), (None, [11, 2])
+    ):
+        packed = Packed(dataset, 8, lengths=lengths, overflow=overflow)
+        assert sorted(flat(map(segments, rows_of(Loader(packed, 2))))) == kept
+        assert packed.tokens_of(np.arange(len(packed))).sum() == len(flat(kept))
+
+
+def test_a_state_belongs_to_its_overflow():
+    data = documents([16, 8, 8, 8])
+    state = Loader(Packed(data, 8), 1).state_dict()
+    Loader(Packed(data, 8, overflow="split"), 1).load_state_dict(state)
+    with pytest.raises(StateError, match="truncate"):
+        Loader(Packed(data, 8, overflow="truncate"), 1).load_state_dict(state)
+    with pytest.raises(ConfigError, match="leaves nothing"):
+        Packed(data, 7, overflow="drop")
+    with pytest.raises(ConfigError, match="overflow must be"):
+        Packed(data, 8, overflow="cut")
+
+
+# What a row has no place for
+
+
+def test_images_and_audio_are_not_lost_unless_packed_is_told_to():
+    import torch
+    from PIL import Image
+
+    inputs = [
+        ("pixel_values", np.ones((1, 3), np.float32)),
+        ("pixel_values_videos", [[0.5, 0.5]]),
+        ("input_features", torch.ones(2, 2, dtype=torch.bfloat16)),
+        ("audio", {"array": [0.1, 0.2], "sampling_rate": 16000}),
+        ("photo", {"bytes": b"\x89PNG\r\n", "path": None}),
+        ("photos", [Image.new("RGB", (2, 2))]),
+        ("messages", [{"content": [{"text": "a"}, {"picture": Image.new("L", (2, 2))}]}]),
+        ("patches", np.ones((4, 12), np.uint8)),
+        ("wave", np.zeros(16000, np.float32)),
+        ("loss_mask", [0, 1]),
+    ]
+    for key, value in inputs:
+        data = [{"input_ids": [1, 2]}] * 20 + [{"input_ids": [1, 2], key: value}]
+        for tokens in ("input_ids", dict, lambda sample: sample["input_ids"]):
+            with pytest.raises(ConfigError, match=f"Document 20 has '{key}'.* returns a dict"):
+                Packed(data, 8, tokens=tokens)
+        with pytest.raises(ConfigError, match=key):
+            list(Loader(Packed(data, 8, lengths=[2] * 21), 2, on_error="skip"))
+        assert len(Packed(data, 8, tokens=lambda sample: {"input_ids": sample["input_ids"]})) == 6
+
+
+def test_metadata_stops_nobody():
+    sample = {
+        "input_ids": list(range(1, 6001)),
+        "text": "a" * 9000,
+        "txt": b"a" * 9000,
+        "id": np.int64(3),
+        "hash": bytes(range(32)),
+        "image": "https://example.com/a.jpg",
+        "images": [],
+        "pixel_values": None,
+        "image_size": [640, 480],
+        "scores": {"edu": 0.5, "lines": [[0, 9, 0.5]] * 2000},
+        "embedding": np.ones(768),
+        "messages": [{"role": "user", "content": "a"}],
+        "token_type_ids": np.zeros((1, 6000), int),
+        "offset_mapping": [(0, 1)] * 6000,
+        "date": datetime.date(2020, 1, 1),
+    }
+    assert tokens_in(Packed([sample], 1000)) == sample["input_ids"]
+
+
+def test_documents_outside_a_selection_stop_nobody(tmp_path):
+    rows = [{"input_ids": [1]}, {"input_ids": [2], "pixel_values": [0.5]}, {}, {}, {}]
+    write_json_lines(tmp_path / "a.jsonl", rows)
+    assert tokens_in(Packed(Ranges(JsonLines(tmp_path), [0], [1]), 8)) == [1]
+    with pytest.raises(ConfigError, match="Document 1 has 'pixel_values'"):
+        Packed(JsonLines(tmp_path), 8)

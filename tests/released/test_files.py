@@ -4,7 +4,6 @@ import shutil
 import pytest
 
 from evenfeed import JsonLines, Parquet
-from evenfeed.sources import lengths
 from tests.files.conftest import default_caches_are_scratch  # noqa: F401
 from tests.released import files
 from tests.support import flat, take
@@ -16,7 +15,6 @@ def test_states_continue_with_the_same_samples_and_draws(name, has_index, tmp_pa
     fixture = files.FIXTURES / name
     if has_index:
         shutil.copytree(fixture / "indexes", tmp_path / "indexes")
-        monkeypatch.delattr(lengths, "_measure")
         # Tar files and tokens without a header are scanned again, for faults that were missed.
         for kind in (JsonLines, Parquet):
             monkeypatch.setattr(kind, "_scan", None)

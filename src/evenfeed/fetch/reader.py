@@ -17,9 +17,14 @@ from evenfeed.fetch.seeding import Reseed
 from evenfeed.fetch.wrappers import builds_batches
 
 
+class Refusal(ConfigError):
+    """A sample is sound, and the arguments would lose some of it. Skipping it is no remedy."""
+
+
 def is_samples_fault(error: Exception) -> bool:
     """It is not if staging finds no memory, or if a whole file is out of reach or has changed."""
-    return isinstance(error, DamagedError) or not isinstance(error, WorkerError | FileError)
+    is_elsewhere = isinstance(error, WorkerError | FileError | Refusal)
+    return isinstance(error, DamagedError) or not is_elsewhere
 
 
 class BatchDataset(ABC):

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -10,13 +10,15 @@ from evenfeed import checks
 from evenfeed.arrays import Array, Ids, ceil_div, segment_of, starts_of
 from evenfeed.batchings.padding import IGNORED_LABEL
 from evenfeed.errors import ConfigError
+from evenfeed.fetch.reader import Refusal
 from evenfeed.plan.blocks import Blocks
 from evenfeed.plan.packing import Packing, Piece
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.sources.blocked import BlockDataset
 from evenfeed.sources.documents import Document, Documents
 from evenfeed.sources.files.cache import name_of, read_table, write_table
-from evenfeed.sources.lengths import FAILED, LENGTH, Lengths, cut_after
+from evenfeed.sources.lengths import Lengths
+from evenfeed.sources.measuring import FAILED, LENGTH
 
 # These decide the groups and so the rows, which saved states rely on. Never change them.
 _GROUPS_WANTED = 512
@@ -27,14 +29,15 @@ _FEWEST_ROWS = 400
 # A document of many rows is kept for a while, so that it is not tokenized again for each.
 _LONG_ROWS = 4
 _LONG_TOKENS_KEPT = 1 << 22
+_LONG_DOCUMENTS_TRIED = 8
 
 
 class Packed(BlockDataset):
     """Rows of whole documents, with what padding-free attention needs to keep those apart.
 
     A sample has `input_ids`, `labels`, `position_ids` and `segment_ids`, each `int64[row_length]`.
-    A document that is longer than a row is cut into pieces, and no token is dropped. When a loader
-    shuffles all rows, documents of equal length trade places from its second epoch on.
+    When a loader shuffles all rows, documents of equal length trade places from its second epoch
+    on. A document with images or audio is refused, unless `tokens` returns a dict without them.
 
     Args:
         dataset: A dataset or a file source, or a `Ranges` or `Subset` of one.
@@ -43,6 +46,10 @@ class Packed(BlockDataset):
             with `input_ids`. The labels and masks of that dict, or else of the sample, are applied.
         lengths: Each document's count of tokens. None measures them, and caches those of files.
         pad_id: The token that fills the end of a row.
+        overflow: `"split"`, `"truncate"` or `"drop"`, for a document that is longer than a row.
+            None splits plain text, and refuses a document that has a loss mask.
+        tokens_version: A name for what `tokens` gives. Lengths are then cached under this name,
+            rather than under the function's code and all that it uses.
     """
 
     counts_tokens = True
@@ -55,27 +62,25 @@ class Packed(BlockDataset):
         tokens: str | Callable[[Any], Any] = "input_ids",
         lengths: Any = None,
         pad_id: int = 0,
+        overflow: Literal["split", "truncate", "drop"] | None = None,
+        tokens_version: str | None = None,
     ) -> None:
         self.dataset = dataset
         self.row_length = checks.integer("row_length", row_length, 1)
         self.pad_id = checks.integer("pad_id", pad_id)
+        self.overflow = checks.one_of("overflow", overflow, (None, "split", "truncate", "drop"))
+        if not isinstance(tokens_version, str | None):
+            raise ConfigError(f"tokens_version must be a string or None, not {tokens_version!r}.")
         self._documents = documents = Documents(dataset, tokens)
         if not documents.count:
             raise ConfigError("There are no documents to pack. Check the path, split or filter.")
-        self._lengths = Lengths(documents, None if lengths is None else self._by_place(lengths))
-        self._packings: dict[int, Packing] = {}
+        given = None if lengths is None else self._by_place(lengths)
+        self._lengths = Lengths(documents, given, tokens_version)
         self._long: dict[int, Document] = {}
-        self._announced: dict[int, bool] = {}
-
-        self._bounds, rows = self._find_groups()
-        self._first_rows = starts_of(rows)
-        self._length = int(rows.sum())
-        stored = documents.blocks
-        name = f"rows of {self.row_length} tokens ({self._lengths.digest}) from {stored.name}"
-        self.blocks = Blocks(name, rows, stored.lanes)
-        if documents.files is not None:
-            self.reads_ahead = documents.files.reads_ahead
-            documents.files.expect_blocks_per_lane(ceil_div(len(stored.sizes), len(rows)))
+        self._refuse_cut(*self._lengths.longest_masked)
+        if given is not None and overflow is None:
+            self._try_long_documents()
+        self._plan_rows()
 
     def __repr__(self) -> str:
         return (
@@ -98,7 +103,53 @@ class Packed(BlockDataset):
         ids = self._documents.ids(np.array([piece.document for piece in pieces])).tolist()
         return [(id, piece.start, piece.stop) for id, piece in zip(ids, pieces, strict=True)]
 
+    # Documents that are longer than a row
+
+    def _refuse_cut(self, length: int, place: int) -> None:
+        """For a document with a loss mask."""
+        if self.overflow is None and length > self.row_length:
+            [id] = self._documents.ids(np.array([place]))
+            raise Refusal(
+                f"Document {id} has a loss mask and {length:,} tokens, and a row has "
+                f"{self.row_length:,}. Cut into pieces, its answer would be trained without its "
+                'prompt. Raise row_length, or pass overflow="truncate", "drop" or "split".'
+            )
+
+    def _try_long_documents(self) -> None:
+        """Given lengths say nothing of masks. The other long documents are checked when read."""
+        is_long = self._lengths.values > self.row_length
+        for _ in range(_LONG_DOCUMENTS_TRIED):
+            place = int(is_long.argmax())
+            if not is_long[place]:
+                return
+            is_long[place] = False
+            [result] = self._documents.try_each(np.array([place]))
+            if isinstance(result, Refusal):
+                raise result
+            if isinstance(result, Document) and len(result.tokens) == self._lengths.values[place]:
+                self._accept(place, result)
+
     # Groups
+
+    def _plan_rows(self) -> None:
+        documents = self._documents
+        stored = documents.blocks
+        self._packings: dict[int, Packing] = {}
+        self._announced: dict[int, bool] = {}
+        choice = f", {self.overflow}" if self.overflow in ("truncate", "drop") else ""
+        name = f"rows of {self.row_length} tokens ({self._lengths.digest}{choice}) from "
+        self._bounds, rows = self._find_groups(name + stored.name)
+        self._first_rows = starts_of(rows)
+        self._length = int(rows.sum())
+        if self.overflow == "drop" and not self._length:
+            raise ConfigError(
+                f'overflow="drop" leaves nothing, as no document fits in {self.row_length:,} '
+                "tokens. Raise row_length."
+            )
+        self.blocks = Blocks(name + stored.name, rows, stored.lanes, contents=stored.contents)
+        if documents.files is not None:
+            self.reads_ahead = documents.files.reads_ahead
+            documents.files.expect_blocks_per_lane(ceil_div(len(stored.sizes), len(rows)))
 
     def _by_place(self, lengths: Any) -> Array:
         given = checks.uncopied_counts("lengths", lengths)
@@ -112,7 +163,7 @@ class Packed(BlockDataset):
             given = given[documents.ids(np.arange(documents.count))]
         return given.astype(LENGTH)
 
-    def _find_groups(self) -> tuple[Ids, Ids]:
+    def _find_groups(self, name: str) -> tuple[Ids, Ids]:
         """The places at which groups begin and end, and the rows of each."""
         documents = self._documents
         if documents.files is None or documents.blocks.lanes is None:
@@ -120,12 +171,11 @@ class Packed(BlockDataset):
             return np.array([0, documents.count]), np.array([whole.rows])
 
         def make(sink: Any) -> None:
-            bounds = cut_after(documents.blocks.sizes, self._is_large_enough)
+            bounds = _cut_after(documents.blocks.sizes, self._is_large_enough)
             rows = [self._pack(*pair).rows for pair in itertools.pairwise(bounds)]
             write_table(sink, {}, np.array([bounds, [*rows, 0]], np.int64))
 
-        name = name_of("groups", documents.blocks.name, self._lengths.digest, self.row_length)
-        bounds, rows = np.array(read_table(documents.files.index_cache.get(name, make))[1])
+        bounds, rows = np.array(read_table(documents.cache.get(name_of("groups", name), make))[1])
         return bounds, rows[:-1]
 
     def _is_large_enough(self, first: int, stop: int) -> bool:
@@ -138,7 +188,12 @@ class Packed(BlockDataset):
     def _lengths_of(self, first: int, stop: int) -> Array:
         lengths = self._lengths.values[first:stop]
         # A document that cannot be read gets a row of its own, so that skipping it loses no other.
-        return np.where(lengths == FAILED, LENGTH.type(self.row_length), lengths)
+        lengths = np.where(lengths == FAILED, LENGTH.type(self.row_length), lengths)
+        if self.overflow == "truncate":
+            lengths[lengths > self.row_length] = self.row_length
+        elif self.overflow == "drop":
+            lengths[lengths > self.row_length] = 0
+        return lengths
 
     def _pack(self, first: int, stop: int) -> Packing:
         return Packing(self._lengths_of(first, stop), self.row_length)
@@ -217,26 +272,52 @@ class Packed(BlockDataset):
             return [long[pieces[0].document]]
         documents = self._documents.read(np.array([piece.document for piece in pieces]))
         for piece, document in zip(pieces, documents, strict=True):
-            self._check_length(piece.document, document)
-            if piece.length >= _LONG_ROWS * self.row_length:
-                has_room = sum(len(kept.tokens) for kept in long.values()) < _LONG_TOKENS_KEPT
-                long = self._long = {**(long if has_room else {}), piece.document: document}
+            self._accept(piece.document, document)
         return documents
+
+    def _accept(self, place: int, document: Document) -> None:
+        length = len(document.tokens)
+        if length > self.row_length and document.has_loss_mask:
+            self._refuse_cut(length, place)
+        self._check_length(place, document)
+        if length >= _LONG_ROWS * self.row_length and self.overflow != "truncate":
+            long = self._long
+            has_room = sum(len(kept.tokens) for kept in long.values()) < _LONG_TOKENS_KEPT
+            self._long = {**(long if has_room else {}), place: document}
 
     def _check_empty_documents(self, id: int) -> None:
         """Otherwise one that has tokens after all would be left out without a word."""
         group, row = self._locate(id)
         places = self._bounds[group] + self._packing(group).empty_documents(row)
         if len(places):
-            for place, document in zip(places, self._documents.read(places), strict=True):
-                self._check_length(place, document)
+            for place, result in zip(places, self._documents.try_each(places), strict=True):
+                # One that fails has nothing to give, and must not cost this row.
+                if isinstance(result, Document):
+                    self._check_length(place, result)
 
     def _check_length(self, place: int, document: Document) -> None:
         found = len(document.tokens)
         planned = self._lengths.values[place]
         # A document whose measuring failed for a passing reason can use the row that it was given.
-        if found == planned or (planned == FAILED and found <= self.row_length):
+        fits = found <= self.row_length or self.overflow == "truncate"
+        if found == planned or (planned == FAILED and fits):
             return
         [id] = self._documents.ids(np.array([place]))
-        fault = "but failed when it was measured" if planned == FAILED else f"not {planned:,}"
-        raise ValueError(f"Document {id} has {found:,} tokens, {fault}. {self._lengths.remedy}")
+        fault = f"not {planned:,}. {self._lengths.remedy}"
+        if planned == FAILED:
+            fault = (
+                "but has only one row, because it failed when it was measured. It gets all its "
+                'rows in a run that begins afresh. Until then, on_error="skip" leaves it out.'
+            )
+        raise ValueError(f"Document {id} has {found:,} tokens, {fault}")
+
+
+def _cut_after(sizes: Ids, is_enough: Callable[[int, int], bool]) -> Ids:
+    """Joins neighbouring blocks until `is_enough(first, stop)`. Returns the groups' bounds."""
+    bounds = [0]
+    for stop in np.cumsum(sizes).tolist():
+        if is_enough(bounds[-1], stop):
+            bounds.append(stop)
+    total = int(sizes.sum())
+    # What is left over joins the last group.
+    return np.array([*(bounds[:-1] or bounds), total], np.int64)
