@@ -33,10 +33,10 @@ class Kind(NamedTuple):
 def _decompresses(compression: str, head: bytes, size: int) -> bool:
     decompressor, error = CODECS[compression].begin()
     try:
-        content = decompressor.decompress(head, 1 << 20)
+        decompressor.decompress(head, 1 << 20)
     except error:
         return False
-    return bool(content or decompressor.eof or size > len(head))
+    return bool(decompressor.eof or size > len(head))
 
 
 def _has_offsets(head: bytes, size: int) -> bool:
