@@ -97,3 +97,8 @@ def test_a_bomb_is_refused_long_before_its_end(tmp_path, line, limit):
     with pytest.raises(FileError, match=f"{limit}.*decompress it yourself") as error:
         saved(tmp_path, mebibyte * 2000, b"The end is never reached.")
     assert not isinstance(error.value, DamagedError)
+
+
+def test_a_line_that_would_be_gigabytes_of_lists_is_refused(tmp_path):
+    with pytest.raises(FileError, match="10,000,000 rows or values"):
+        saved(tmp_path, COMPRESSORS["zstd"](b"1\n[" + b"[]," * 6_000_000 + b"1]\n"))

@@ -14,7 +14,7 @@ from evenfeed.arrays import Ids
 from evenfeed.errors import DamagedError, FileError
 from evenfeed.sources.files.base import Block, FileIndex
 from evenfeed.sources.files.kinds import HEAD_BYTES, JSON, refuse_other_kinds
-from evenfeed.sources.files.limits import require_modest_rows
+from evenfeed.sources.files.limits import require_modest_count
 from evenfeed.sources.files.listing import COMPRESSED_SUFFIXES
 from evenfeed.sources.files.records import CHUNK_BYTES, RecordFiles, decompressed
 from evenfeed.sources.files.store import File
@@ -124,7 +124,9 @@ class JsonLines(RecordFiles):
             starts.append(offset + found)
             offset += len(chunk)
             lines += count
-            require_modest_rows(str(file), lines, file.size, "decompress it yourself")
+            # Only a chunk that ends a very long line is worth counting in.
+            values = sum(map(chunk.count, b",[{")) if len(chunk) > 2 * CHUNK_BYTES else 0
+            require_modest_count(str(file), max(lines, values), file.size, "decompress it yourself")
             tick()
         is_one_list = rows == 1 and first_text[:1] == b"[" and not _has_suffix(file)
         if is_one_list or _DOCUMENT.match(first_text):

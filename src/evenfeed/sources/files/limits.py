@@ -5,7 +5,7 @@ from evenfeed.errors import FileError
 # Text shrinks to a fifth or so, and tables of repeated values to a hundredth.
 _MOST_EXPANSION = 500
 _BYTES_ALWAYS_ALLOWED = 256 << 20
-# Each row takes several bytes in an index and in a shuffle, however little it takes in its file.
+# A row in an index, or a value in a sample, takes many bytes however little it takes in its file.
 _MOST_ROWS_PER_BYTE = 16
 _ROWS_ALWAYS_ALLOWED = 10_000_000
 
@@ -21,9 +21,9 @@ def require_modest_size(
         )
 
 
-def require_modest_rows(name: str, rows: int, stored: int, remedy: str) -> None:
-    if rows > _ROWS_ALWAYS_ALLOWED and rows > _MOST_ROWS_PER_BYTE * stored:
+def require_modest_count(name: str, count: int, stored: int, remedy: str) -> None:
+    if count > _ROWS_ALWAYS_ALLOWED and count > _MOST_ROWS_PER_BYTE * stored:
         raise FileError(
-            f"{name} has more than {_ROWS_ALWAYS_ALLOWED:,} rows in only {stored:,} bytes, which "
-            f"is more than {_MOST_ROWS_PER_BYTE} a byte. If that is really your data, {remedy}."
+            f"{name} has more than {_ROWS_ALWAYS_ALLOWED:,} rows or values in only {stored:,} "
+            f"bytes, over {_MOST_ROWS_PER_BYTE} a byte. If that is really your data, {remedy}."
         )

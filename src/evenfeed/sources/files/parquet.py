@@ -14,7 +14,7 @@ from evenfeed.errors import ConfigError, DamagedError, FileError
 from evenfeed.sources.files.base import Block, FileDataset, FileIndex, OpenBlock
 from evenfeed.sources.files.hive import Partition, partitions_of
 from evenfeed.sources.files.kinds import HEAD_BYTES, PARQUET, refuse_other_kinds
-from evenfeed.sources.files.limits import require_modest_rows
+from evenfeed.sources.files.limits import require_modest_count
 from evenfeed.sources.files.row_groups import decode, leaves_by_name, open_parquet, start_of
 from evenfeed.sources.files.store import File, import_pyarrow
 
@@ -93,7 +93,7 @@ class Parquet(FileDataset):
         if footer.serialized_size <= _SMALL_FOOTER_BYTES:
             self._keep_footer(file, footer)
         rows = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
-        require_modest_rows(str(file), sum(rows), file.size, "split it into several files")
+        require_modest_count(str(file), sum(rows), file.size, "split it into several files")
         for wanted in (self._columns or names) if sum(rows) else ():
             if wanted not in known:
                 raise FileError(f"{file} has no column {wanted!r}. Choose among {names}.")
