@@ -24,6 +24,7 @@ def special(name, kind):
 
 
 class TestParquet:
+    @pytest.mark.filterwarnings("ignore:.* are empty")
     def test_nested_and_reordered_columns_give_the_rows_that_were_written(self, tmp_path):
         day = datetime.date(2020, 1, 2)
         rows = [{"n": n, "meta": {"tags": ["a"] * n, "day": day}, "raw": b"\xff"} for n in range(6)]
@@ -76,6 +77,7 @@ class TestParquet:
 class TestTar:
     @pytest.mark.parametrize("form", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT, tarfile.USTAR_FORMAT])
     @pytest.mark.parametrize("mode", ["w", "w:gz"])
+    @pytest.mark.filterwarnings("ignore:.* are empty")
     def test_members_make_samples_as_in_webdataset(self, tmp_path, form, mode):
         long = "d" * 90 + "/" + "é" * 30
         members = [

@@ -61,6 +61,7 @@ def test_what_pythons_json_writes_comes_back(tmp_path):
     assert [source[1], source[2], source[-1]] == ["\ud83d", None, [1]]
 
 
+@pytest.mark.filterwarnings("ignore:.* are empty")
 @settings(suppress_health_check=list(HealthCheck), max_examples=60)
 @given(
     lines=st.lists(st.tuples(st.sampled_from(["", " ", "12", '"ab cd"']), st.integers(0, 2))),
@@ -83,7 +84,8 @@ def test_lines_and_their_numbers_do_not_depend_on_where_reads_end(
 def test_empty_files_have_no_samples(tmp_path):
     for name, data in {"a": b"", "b": PLAIN, "c": b"\n\n", "d": gzip.compress(b"")}.items():
         (tmp_path / f"{name}.jsonl").write_bytes(data)
-    source = JsonLines(tmp_path)
+    with pytest.warns(EvenfeedWarning, match=r"a\.jsonl\) are empty"):
+        source = JsonLines(tmp_path)
     assert list(source) == ROWS
     assert source.locate(2) == (str(tmp_path / "b.jsonl"), 2)
 
@@ -175,8 +177,8 @@ def test_a_folders_json_files_are_data_only_if_it_has_no_other(tmp_path):
     (tmp_path / "c4.json.gz").write_bytes(gzip.compress(PLAIN))
     assert list(JsonLines(tmp_path)) == ROWS
     (tmp_path / "more.jsonl").write_bytes(b"1\n")
-    with pytest.warns(EvenfeedWarning, match=r"c4.json.gz, are left out"):
-        assert list(JsonLines(tmp_path)) == [1]
+    with pytest.raises(FileError, match=r"c4.json.gz\) may be data too"):
+        JsonLines(tmp_path)
 
 
 def test_a_compressed_copy_is_pointed_out(tmp_path):
@@ -186,5 +188,5 @@ def test_a_compressed_copy_is_pointed_out(tmp_path):
     (tmp_path / "both").mkdir()
     for name in ("a.jsonl", "a.jsonl.gz"):
         table.to_json(tmp_path / "both" / name, orient="records", lines=True)
-    with pytest.warns(EvenfeedWarning, match=r"a\.jsonl is listed 2 times"):
+    with pytest.raises(FileError, match=r"a\.jsonl is listed 2 times"):
         JsonLines(tmp_path / "both")

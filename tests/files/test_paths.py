@@ -3,7 +3,7 @@ import os
 import pytest
 from pyarrow import fs
 
-from evenfeed import ConfigError, EvenfeedWarning, FileError, JsonLines
+from evenfeed import ConfigError, FileError, JsonLines
 from tests.files.writing import counting_filesystem
 
 NAMES = ["a-08", "a-09", "a-10", "b [1]", "sub/c", "sub/deep/d", "sub/_day=1/e"]
@@ -79,7 +79,7 @@ def test_what_is_missing_or_doubled_is_reported(folder):
         JsonLines([])
     with pytest.raises(FileError, match="pass filesystem="):
         JsonLines("unknown://host/a.jsonl")
-    with pytest.warns(EvenfeedWarning, match="c.jsonl is listed 2 times"):
+    with pytest.raises(FileError, match=r"c\.jsonl is listed 2 times"):
         JsonLines(["data/sub", "data/sub/c.jsonl"])
     (folder / "sub/broken.jsonl").symlink_to("gone")
     with pytest.raises(FileError, match=r"broken\.jsonl"):

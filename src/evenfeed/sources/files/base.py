@@ -17,7 +17,7 @@ from evenfeed.plan.seeds import derive_key, digest
 from evenfeed.sources.blocked import BlockDataset
 from evenfeed.sources.files.background import in_background
 from evenfeed.sources.files.cache import Maker, caches_in, name_of, read_table, write_table
-from evenfeed.sources.files.identity import entry_key, fingerprints_of, has_version
+from evenfeed.sources.files.identity import entry_key, fingerprints_of
 from evenfeed.sources.files.listing import Suffixes, list_files, relative_names
 from evenfeed.sources.files.parallel import for_each_file
 from evenfeed.sources.files.store import File
@@ -235,7 +235,7 @@ class FileDataset(BlockDataset):
     def _released_index(self, file: File) -> FileIndex | None:
         """Version 0.2.0 named an index without a fingerprint."""
         entry = self.index_cache.find(name_of(self._options, file.key))
-        if entry is None or not has_version(file):
+        if entry is None:
             return None
         index = FileIndex(*read_table(entry))
         return index if self._trusts_released(index) else None

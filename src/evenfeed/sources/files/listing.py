@@ -1,65 +1,169 @@
-"""Turns paths, folders, patterns and URLs into a list of files that is the same on every rank."""
+"""Turns paths, folders, patterns and URLs into a list of files that is the same on every rank.
 
-import fnmatch
+Whatever they cover is read once or is named. What may lose or repeat samples is an error, unless
+the user has named each of those files.
+"""
+
 import os
 import posixpath
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 from evenfeed.errors import ConfigError, FileError, warn
+from evenfeed.sources.files.backends import Entry, Fsspec
+from evenfeed.sources.files.choosing import (
+    COMPRESSED_SUFFIXES,
+    Choice,
+    Suffixes,
+    choose,
+    without_compression,
+)
+from evenfeed.sources.files.clients import open_url
+from evenfeed.sources.files.patterns import THREADS, Covered, expand_braces, find_covered
 from evenfeed.sources.files.store import File, Store, import_pyarrow
+from evenfeed.sources.files.tables import refuse_tables
+from evenfeed.sources.files.urls import Url
 
-COMPRESSED_SUFFIXES = ("", ".gz", ".zst", ".zstd", ".bz2", ".xz")
+__all__ = ["COMPRESSED_SUFFIXES", "Suffixes", "list_files", "relative_names"]
 
-# Options such as an endpoint follow the question mark. Without an equals sign, it is a wildcard.
-_URL = re.compile(r"([a-zA-Z][\w+.-]*)://(?:([^/]*)@)?(.*?)(\?\w+=.*)?", re.DOTALL)
-_WILDCARD = re.compile(r"[*?[]")
-_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
-# macOS, Spark and Hadoop keep their own files among the data, under names that begin so.
-_HIDDEN = (".", "_")
-_THREADS = 16
+_NAMES_SHOWN = 5
+_IN_SNAPSHOT = re.compile(r".*/snapshots/[^/]+/(.*)", re.DOTALL)
 
-# A format's files have one of these endings. If a folder has files of several, the first wins.
-Suffixes = tuple[tuple[str, ...], ...]
+
+class _Listing(NamedTuple):
+    covered: Covered
+    choice: Choice
+    files: list[File]
 
 
 def list_files(
     paths: Any, filesystem: Any, suffixes: Suffixes, *, warns: bool = True
 ) -> list[File]:
-    """In the order of `paths`, and sorted by name within a folder or pattern."""
-    stores: dict[object, Store] = {}
-    resolved = [_resolve(text, filesystem, stores) for text in _as_texts(paths)]
-    patterns = [(store, each) for store, path in resolved for each in _expand(store, path)]
-    with ThreadPoolExecutor(_THREADS) as threads:
-        found = list(threads.map(lambda pair: _files_at(pair[0], pair[1], suffixes), patterns))
-    files = [file for some, _ in found for file in some]
+    """In the order of `paths`, and sorted by name within a folder or pattern.
+
+    Without `warns`, nothing is said of what is left out or repeated.
+    """
+
+    def list_one(store: Store, path: str) -> _Listing:
+        covered = find_covered(store, path)
+        choice = choose(covered, suffixes)
+        return _Listing(covered, choice, [store.file(entry) for entry in choice.data])
+
+    stores = _Stores(filesystem)
+    resolved = [stores.resolve(text) for text in _as_texts(paths)]
+    patterns = [(store, each) for store, path in resolved for each in expand_braces(store, path)]
+    with ThreadPoolExecutor(THREADS) as threads:
+        listings = list(threads.map(lambda pair: list_one(*pair), patterns))
+    files = [file for listing in listings for file in listing.files]
     if not warns:
         return files
-    if left_out := [name for _, names in found for name in names]:
-        warn(
-            f"{len(left_out)} file(s), such as {left_out[0]}, are left out, because their folder "
-            f"also has files that end in {suffixes[0][0]}. To choose the files, pass a pattern."
-        )
-    if timeless := [file for file in files if file.modified is None and file.version is None]:
-        warn(
-            f"The store of {timeless[0]} gives no time or checksum, so a file that is replaced by "
-            "one of the same size is still read from the cache. Pass a new cache_dir after that."
-        )
-    [(name, count)] = Counter(map(_uncompressed_name, files)).most_common(1)
-    if count > 1:
-        warn(
-            f"{name} is listed {count} times, compressed copies included, so each epoch has its "
-            "samples that often. To choose the files, pass a pattern."
-        )
+
+    if ".parquet" in suffixes[0]:
+        refuse_tables([(listing.covered, listing.choice.data) for listing in listings])
+    remarks = [*_check_left_out(listings, files), *_check_repeats(files), *_check_files(files)]
+    if remarks:
+        warn("\n".join(remarks))
     return files
 
 
-def _uncompressed_name(file: File) -> str:
-    stem, suffix = posixpath.splitext(str(file))
-    return stem if suffix in COMPRESSED_SUFFIXES else str(file)
+def _check_left_out(listings: list[_Listing], files: list[File]) -> Iterable[str]:
+    taken = set(map(str, files))
+    doubtful = []
+    others = []
+    for covered, choice, _ in listings:
+        store = covered.store
+        doubtful += [
+            store.name_of(each.path) for each in choice.doubtful if _holds_any(store, each)
+        ]
+        others += [store.name_of(entry.path) for entry in choice.others]
+    if doubtful := sorted(set(doubtful) - taken):
+        raise FileError(
+            f"{_some(doubtful)} may be data too, but would be left out for the ending. To read "
+            "them, add them to paths, by name or by a pattern. To leave them out, add "
+            f"/**/*{_endings_of(files)} to the folder's path."
+        )
+    if others := sorted(set(others) - taken):
+        yield (
+            f"{_some(others)} are left out, for the ending or a leading _. To read any of them, "
+            "add it to paths. If none is data, pass a pattern that does not cover them."
+        )
+
+
+def _holds_any(store: Store, entry: Entry) -> bool:
+    """An empty file, such as a mark that a job is done, has nothing to lose."""
+    if entry.size is None:
+        # This raises for a link that leads nowhere.
+        return store.file(entry).size > 0
+    return entry.size > 0
+
+
+def _endings_of(files: list[File]) -> str:
+    """As a pattern that matches them all."""
+    stems = [posixpath.splitext(without_compression(file.path))[0] for file in files]
+    endings = sorted({file.path[len(stem) :] for file, stem in zip(files, stems, strict=True)})
+    return endings[0] if len(endings) == 1 else "{" + ",".join(endings) + "}"
+
+
+def _check_repeats(files: list[File]) -> Iterable[str]:
+    by_name = defaultdict(list)
+    by_target = defaultdict(list)
+    real_folder = cache(Store.real_path)
+    for file in filter(lambda file: file.size, files):
+        folder, name = posixpath.split(file.path)
+        path = posixpath.join(real_folder(file.store, folder), name)
+        by_name[file.store.selector, file.store.name_of(without_compression(path))].append(file)
+        if file.store.backend.disk_root is not None:
+            by_target[_target_of(path)].append(file)
+    repeated = [group for group in (*by_name.values(), *by_target.values()) if len(group) > 1]
+    unmeant = [group for group in repeated if any(file.below for file in group)]
+    if not repeated:
+        return
+    count = len({group[0] for group in repeated})
+    first, *again = (unmeant or repeated)[0]
+    fact = (
+        f"{first} is listed {len(again) + 1} times, counting links and compressed copies: again as "
+        f"{again[0]}. {count:,} file(s) are listed more than "
+        "once, and each epoch repeats their samples."
+    )
+    if unmeant:
+        raise FileError(
+            f"{fact} Pass paths that cover each file once, or, if this is meant, a list that "
+            "names every file."
+        )
+    yield f"{fact} To weight some data more without this warning, use a Mix."
+
+
+def _target_of(path: str) -> tuple[str, str]:
+    """What a symbolic link leads to. A hard link is how a copy is stored, so it counts apart."""
+    if not os.path.islink(path):
+        return path, ""
+    target = os.path.realpath(path)
+    # Hugging Face's cache links separate files to one blob, if their contents are equal.
+    in_snapshot = _IN_SNAPSHOT.fullmatch(path)
+    return target, in_snapshot[1] if in_snapshot and "/blobs/" in target else ""
+
+
+def _check_files(files: list[File]) -> Iterable[str]:
+    if empty := [str(file) for file in files if not file.size]:
+        yield (
+            f"{_some(empty)} are empty, and give no samples. If a copy failed, make it again. "
+            "Otherwise remove them."
+        )
+    if timeless := [file for file in files if not file.has_version]:
+        yield (
+            f"The store of {timeless[0]} gives no time or checksum, so nothing that is cached can "
+            "be trusted, and each rank indexes and fetches its files anew at every start. Copy "
+            "them to another store to save that."
+        )
+
+
+def _some(names: list[str]) -> str:
+    more = ", ..." if len(names) > _NAMES_SHOWN else ""
+    return f"{len(names):,} file(s) ({', '.join(names[:_NAMES_SHOWN])}{more})"
 
 
 def relative_names(files: list[File]) -> list[str]:
@@ -72,131 +176,62 @@ def relative_names(files: list[File]) -> list[str]:
 def _as_texts(paths: Any) -> list[str]:
     is_one = isinstance(paths, str | os.PathLike) or not isinstance(paths, Iterable)
     listed = [paths] if is_one else list(paths)
-    if not listed or not all(isinstance(path, str | os.PathLike) and path for path in listed):
+    wrong = [path for path in listed if not (isinstance(path, str | os.PathLike) and path)]
+    if wrong or not listed:
+        # A container of paths may hold a signed URL, so only its type is shown.
+        kinds = [type(path).__name__ for path in wrong if not isinstance(path, str)]
+        shown = kinds[0] if kinds else "empty"
         raise ConfigError(
-            f"paths must be a file, folder, pattern or URL, or a list of them, not {paths!r:.100}."
+            f"paths must be a file, folder, pattern or URL, or a list of them, not {shown}."
         )
     texts = [os.fsdecode(path) for path in listed]
     # The order of a set differs between processes, and that of a folder's iterator between disks.
     return texts if is_one or hasattr(paths, "__getitem__") else sorted(texts)
 
 
-def _resolve(text: str, filesystem: Any, stores: dict[object, Store]) -> tuple[Store, str]:
-    """The store that `text` is in, and its path there. `stores` has those made so far."""
-    url = _URL.fullmatch(text)
-    scheme, login, path, options = url.groups("") if url else ("", "", text, "")
-    if filesystem is not None:
-        if scheme not in stores:
-            stores[scheme] = Store(filesystem, f"{scheme}://" if url else "")
-        store = stores[scheme]
-        if store.is_fsspec:
-            path = filesystem._strip_protocol(text) if url else text  # noqa: SLF001
-            # Some of fsspec's paths keep their scheme.
-            store.prefix = "" if "://" in path else store.prefix
-        return store, os.path.abspath(path) if store.is_local else path
+class _Stores:
+    """The stores of one source, each made once."""
 
-    fs = import_pyarrow().fs
-    if scheme in ("", "file"):
-        store = stores.setdefault("", Store(fs.LocalFileSystem()))
-        return store, os.path.abspath(os.path.expanduser(path))
+    def __init__(self, filesystem: Any) -> None:
+        self._filesystem = filesystem
+        # Each is kept with what its paths have in the place of a URL's host.
+        self._made: dict[Url, tuple[Store, str]] = {}
 
-    host, _, rest = path.partition("/")
-    address = f"{scheme}://{login + '@' if login else ''}{host}/x{options}"
-    if address not in stores:
+    def resolve(self, text: str) -> tuple[Store, str]:
+        """The store that `text` is in, and its path there."""
+        url = Url.parse(text)
+        if self._filesystem is None and url.scheme in ("", "file"):
+            url = Url(path=os.path.expanduser(url.path))
+        host, _, rest = url.path.partition("/")
+        is_from_url = self._filesystem is None and bool(url.scheme)
+        place = url._replace(path=host if is_from_url else "")
+        if place not in self._made:
+            self._made[place] = self._open(url, host) if is_from_url else self._given(url)
+        store, folder = self._made[place]
+
+        if store.is_local:
+            return store, os.path.abspath(url.path)
+        if isinstance(store.backend, Fsspec) and url.scheme:
+            return store, store.backend.path_of(url)
+        return store, folder + rest if is_from_url else url.path
+
+    def _given(self, url: Url) -> tuple[Store, str]:
+        if self._filesystem is None:
+            return Store(import_pyarrow().fs.LocalFileSystem(), url), ""
+        return Store(self._filesystem, url), ""
+
+    def _open(self, url: Url, host: str) -> tuple[Store, str]:
+        # pyarrow would take a wildcard or a space in the path for part of the URL's own syntax.
+        probe = url if url.is_web else url._replace(path=f"{host}/x")
         try:
-            client, probe = fs.FileSystem.from_uri(address)
-        except (OSError, ValueError, NotImplementedError) as error:
-            reason = str(error).replace(login, "...") if login else error
-            raise FileError(
-                f"pyarrow cannot open {scheme}://{path}: {reason}. Check the URL, or pass "
-                "filesystem=, which may be one of fsspec's."
-            ) from None
-        store = stores[address] = Store(client, f"{scheme}://")
-        # Some file systems keep the host in their paths, as S3 does its bucket.
-        store.folder = probe.removesuffix("x")
-    return stores[address], stores[address].folder + rest
-
-
-def _expand(store: Store, path: str) -> list[str]:
-    """Braces work as in a shell: `{000..012}` counts, and `{a,b}` lists."""
-    braces = _BRACES.search(path)
-    if braces is None or (store.is_local and os.path.exists(path)):
-        return [path]
-    first, last, listed = braces.groups()
-    if listed is None:
-        width = len(first) if first.startswith("0") else 0
-        numbers = range(min(int(first), int(last)), max(int(first), int(last)) + 1)
-        choices = [f"{number:0{width}}" for number in numbers]
-    else:
-        choices = listed.split(",")
-    before, after = path[: braces.start()], path[braces.end() :]
-    return [each for choice in choices for each in _expand(store, before + choice + after)]
-
-
-def _files_at(store: Store, path: str, suffixes: Suffixes) -> tuple[list[File], list[str]]:
-    """The files, and the names of any that may be data but are left out."""
-    kinds = import_pyarrow().fs.FileType
-    path = path.rstrip("/") or path
-    is_pattern = _WILDCARD.search(path) and not (store.is_local and os.path.exists(path))
-    matches = list(_matching(store, path)) if is_pattern else [store.info(path)]
-    if not matches or (not is_pattern and matches[0].type == kinds.NotFound):
-        raise FileError(f"There is no file at {store.prefix}{path}. Check the path.")
-
-    # A pattern that matches files is not meant to bring in the folders beside them.
-    infos = [info for info in matches if info.type != kinds.Directory]
-    left_out: list[Any] = []
-    if not infos:
-        inside = [info for folder in matches for info in _visible_files(store, folder.path)]
-        by_suffix = [[i for i in inside if i.path.lower().endswith(ends)] for ends in suffixes]
-        if not any(by_suffix):
-            raise FileError(
-                f"{store.prefix}{path} has no file that ends in {' or '.join(suffixes[0][:2])}. "
-                "Check the path, or pass a pattern that matches the files."
-            )
-        infos, *others = filter(None, by_suffix)
-        left_out = [info for other in others for info in other]
-    infos.sort(key=lambda info: info.path)
-    files = [store.file(info) for info in infos]
-    named = posixpath.dirname(_WILDCARD.split(path)[0]) if is_pattern else path
-    for file in files:
-        file.below = "/".join(_parts_below(named, file.path))
-    return files, [info.path for info in left_out]
-
-
-def _visible_files(store: Store, folder: str) -> Iterator[Any]:
-    directory = import_pyarrow().fs.FileType.Directory
-    for info in store.entries(folder, recursive=True):
-        if info.type != directory and not any(map(_is_hidden, _parts_below(folder, info.path))):
-            yield info
-
-
-def _is_hidden(name: str) -> bool:
-    # A name such as _day=3 is a partition of the data.
-    return name.startswith(_HIDDEN) and "=" not in name
-
-
-def _parts_below(folder: str, path: str) -> list[str]:
-    """fsspec may have made the folder absolute, so it is looked for rather than cut off."""
-    below = path.removeprefix(folder) if path.startswith(folder) else path.partition(folder)[2]
-    return [part for part in below.split("/") if part]
-
-
-def _matching(store: Store, pattern: str) -> Iterator[Any]:
-    wildcard = _WILDCARD.search(pattern)
-    assert wildcard is not None
-    folder = posixpath.dirname(pattern[: wildcard.start()])
-    wanted = _parts_below(folder, pattern)
-    for info in store.entries(folder, recursive=len(wanted) > 1):
-        if _matches(_parts_below(folder, info.path), wanted):
-            yield info
-
-
-def _matches(parts: list[str], wanted: list[str]) -> bool:
-    """`**` stands for any number of folders. A wildcard matches no hidden name."""
-    if not parts or not wanted:
-        return not parts and wanted in ([], ["**"])
-    if wanted[0] == "**":
-        goes_deeper = not _is_hidden(parts[0]) and _matches(parts[1:], wanted)
-        return goes_deeper or _matches(parts, wanted[1:])
-    is_shown = not _is_hidden(parts[0]) or wanted[0].startswith(_HIDDEN)
-    return is_shown and fnmatch.fnmatchcase(parts[0], wanted[0]) and _matches(parts[1:], wanted[1:])
+            client, path = open_url(probe)
+        except (OSError, ValueError, NotImplementedError, ImportError) as error:
+            reason = url.hide(str(error))
+        else:
+            # Some file systems keep the host in their paths, as S3 does its bucket.
+            return Store(client, probe, is_from_url=True), path.removesuffix("x")
+        # This is raised out here, so that it does not carry pyarrow's error, which quotes the URL.
+        raise FileError(
+            f"pyarrow cannot open {url!r}: {reason}. Check the URL, or pass filesystem=, which "
+            "may be one of fsspec's."
+        )

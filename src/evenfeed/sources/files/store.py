@@ -1,11 +1,12 @@
 """Reads bytes from a local disk or an object store, and notices when a file has changed."""
 
 import contextlib
-import copy
+import hashlib
 import io
 import itertools
 import logging
 import os
+import platform
 import re
 import time
 import weakref
@@ -14,7 +15,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from evenfeed.errors import ConfigError, FileError
+from evenfeed.errors import DamagedError, EvenfeedError, FileError, printable
+from evenfeed.sources.files.backends import Disk, Entry, backend_of
+from evenfeed.sources.files.clients import import_pyarrow
+from evenfeed.sources.files.mapping import map_file, map_range
+from evenfeed.sources.files.streams import LocalStream, RemoteStream
+from evenfeed.sources.files.urls import Url
+
+__all__ = ["File", "Store", "import_pyarrow", "map_file"]
 
 T = TypeVar("T")
 
@@ -23,15 +31,16 @@ SECONDS_TO_RETRY_READS = 120.0
 SECONDS_TO_RETRY_LISTINGS = 10.0
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 8.0
-# pyarrow raises a plain OSError for every answer of S3, so only its text tells these apart.
-_REFUSAL = re.compile(r"ACCESS_DENIED|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|NO_SUCH_|status 40[13]")
-_FINAL_ERRORS = (FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError)
-# Each of fsspec's file systems has its own name for a file's checksum or time. The first counts.
-_VERSION_KEYS = (
-    *("ETag", "etag", "generation", "blob_id", "sha", "CRC"),
-    *("Last-Modified", "LastModified", "last_modified", "modify", "created"),
+# pyarrow raises a plain OSError for every answer of a store, and each of fsspec's clients has
+# classes of its own. So only the text tells a refusal from an outage.
+_REFUSAL = re.compile(
+    r"ACCESS_DENIED|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|NO_SUCH_|PERMISSION_DENIED"
+    r"|status 40[13]|\b40[013](, message|:? (Forbidden|Unauthorized|Client Error))"
 )
+_FINAL_ERRORS = (FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError)
 
+# Saved states rely on this. Never change it.
+_STRETCH_BYTES = 32 << 10
 _REMOTE_READ_BYTES = 8 << 20
 _MOST_DESCRIPTORS = 128
 
@@ -39,127 +48,117 @@ _log = logging.getLogger("evenfeed")
 _files_with_descriptors: deque[weakref.ref["File"]] = deque()
 
 
-def import_pyarrow() -> Any:
-    try:
-        import pyarrow
-        import pyarrow.fs
-    except ImportError as error:
-        raise ConfigError(
-            f"Reading files needs pyarrow: {error}. Install the files extra."
-        ) from error
-    return pyarrow
-
-
 class Store:
-    """A file system of pyarrow's or fsspec's. `prefix` goes before its paths in messages."""
+    """A file system of pyarrow's or fsspec's, whose requests are tried again if they fail.
 
-    def __init__(self, filesystem: Any, prefix: str = "") -> None:
-        fs = import_pyarrow().fs
-        if isinstance(getattr(filesystem, "handler", None), fs.FSSpecHandler):
-            filesystem = filesystem.handler.fs
-        self.is_fsspec = hasattr(filesystem, "cat_file")
-        if not (self.is_fsspec or isinstance(filesystem, fs.FileSystem)):
-            raise ConfigError(f"filesystem must be pyarrow's or fsspec's, not {filesystem!r:.100}.")
-        self.is_local = type(filesystem) is fs.LocalFileSystem
-        self.prefix = prefix
-        self.root = getattr(filesystem, "base_path", "")
-        self.folder = ""  # The paths of a URL's host begin with this.
-        self._given = filesystem
-        self._clients = {os.getpid(): filesystem}
+    `url` is one that names something in it. Its secrets are kept out of all names and messages.
+    """
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_clients": {}}
+    def __init__(self, filesystem: Any, url: Url, *, is_from_url: bool = False) -> None:
+        self.backend = backend_of(filesystem, url, is_from_url=is_from_url)
+        self.is_local = isinstance(self.backend, Disk)
+        self.url = url
+        self.selector = url.selector
+        self.root = self.selector if url.is_web else getattr(filesystem, "base_path", "")
+        self.machine = platform.node()
 
-    @property
-    def client(self) -> Any:
-        """One that a fork inherits shares its connections, and may be given another's bytes."""
-        pid = os.getpid()
-        if pid not in self._clients:
-            self._clients[pid] = _new_client(self._given)
-        return self._clients[pid]
+    def name_of(self, path: str) -> str:
+        # Some of fsspec's paths keep their scheme.
+        return path if "://" in path else self.url.prefix + path
 
-    def info(self, path: str, seconds: float = SECONDS_TO_RETRY_LISTINGS) -> Any:
-        return retrying(lambda: self._arrow().get_file_info(path), self.prefix + path, seconds)
+    def real_path(self, path: str) -> str:
+        """Where a path leads on the disk. A remote store shows no links."""
+        root = self.backend.disk_root
+        return path if root is None else os.path.realpath(root + path)
 
-    def entries(self, folder: str, *, recursive: bool) -> list[Any]:
-        name = self.prefix + folder
-        if self.is_local:
-            return retrying(lambda: list(_local_entries(folder, recursive, ())), name, 0)
-        selector = import_pyarrow().fs.FileSelector(folder, True, recursive)
-        found = retrying(
-            lambda: self._arrow().get_file_info(selector), name, SECONDS_TO_RETRY_LISTINGS
-        )
-        return list(found)
+    def info(self, path: str, *, is_optional: bool = True) -> Entry:
+        """A path that is optional does not exist if the store refuses to say.
 
-    def file(self, info: Any) -> "File":
-        name = self.prefix + info.path
-        if self.is_local:
-            status = retrying(lambda: os.stat(info.path), name, 0)
-            # Copying tools restore the time of modification, but cannot set the time of change.
-            return File(self, info.path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        return File(self, info.path, info.size, info.mtime_ns, self.version(info))
+        A bucket refuses whatever is missing to those who may not list it, and a signature opens
+        only the file that it was made for.
+        """
 
-    def version(self, info: Any, seconds: float = SECONDS_TO_RETRY_LISTINGS) -> str | None:
-        """What tells the contents of a remote file apart, if its store gives no time."""
-        if info.mtime_ns is not None or not self.is_fsspec:
-            return None
-        facts = retrying(lambda: self.client.info(info.path), self.prefix + info.path, seconds)
-        return next((str(facts[key]) for key in _VERSION_KEYS if key in facts), None)
+        def look() -> Entry:
+            try:
+                return self.backend.info(path)
+            except Exception as error:
+                is_missing = isinstance(error, FileNotFoundError | NotADirectoryError)
+                if is_missing or (is_optional and not self.is_local and _is_final(error)):
+                    return Entry(path, import_pyarrow().fs.FileType.NotFound)
+                raise
 
-    def _arrow(self) -> Any:
-        fs = import_pyarrow().fs
-        return fs.PyFileSystem(fs.FSSpecHandler(self.client)) if self.is_fsspec else self.client
+        return self.retrying(look, path, SECONDS_TO_RETRY_LISTINGS)
 
+    def entries(self, folder: str, *, is_deep: bool, may_be_missing: bool) -> list[Entry]:
+        """With links followed. One that leads nowhere gives an entry that does not exist."""
 
-def _local_entries(folder: str, recursive: bool, ancestors: tuple[str, ...]) -> Iterator[Any]:
-    """pyarrow would pass over a broken link without a word, and its data would be missing."""
-    fs = import_pyarrow().fs
-    real = os.path.realpath(folder)
-    # A link to a parent folder would cause endless recursion.
-    if real in ancestors or not os.path.isdir(folder):
-        return
-    for entry in list(os.scandir(folder)):
-        yield fs.FileInfo(entry.path, fs.FileType.Directory if entry.is_dir() else fs.FileType.File)
-        if recursive and entry.is_dir() and not entry.name.startswith("."):
-            yield from _local_entries(entry.path, recursive, (*ancestors, real))
+        def look() -> list[Entry]:
+            try:
+                return self.backend.entries(folder, is_deep)
+            except (FileNotFoundError, NotADirectoryError):
+                if may_be_missing:
+                    return []
+                raise
 
+        listed = self.retrying(look, folder, SECONDS_TO_RETRY_LISTINGS)
+        return [each if each.is_file or each.is_folder else self._whole(each) for each in listed]
 
-def _new_client(filesystem: Any) -> Any:
-    fs = import_pyarrow().fs
-    if isinstance(filesystem, fs.SubTreeFileSystem):
-        return fs.SubTreeFileSystem(filesystem.base_path, _new_client(filesystem.base_fs))
-    # Both libraries copy a file system by building a new one from its arguments.
-    return copy.copy(filesystem)
+    def file(self, entry: Entry) -> "File":
+        lacks_version = entry.modified is None and entry.version is None
+        if entry.exists and (entry.size is None or lacks_version):
+            entry = self._whole(entry)
+        name = self.url.hide(self.name_of(entry.path))
+        if not entry.exists:
+            raise FileError(f"There is no file at {name}. Check the path, and any link in it.")
+        if not entry.is_file or entry.size is None:
+            raise FileError(
+                f"{name} has no size, like a pipe or a page that is made on request, so it cannot "
+                "be read in ranges. Save it as a file, or read it in a Stream."
+            )
+        file = File(self, entry.path, entry.size, entry.modified, entry.version, entry.below)
+        file.inode = entry.inode
+        if entry.modified is None and entry.version is None:
+            # Nothing shows that it is the file of an earlier source, so it shares no cache entry.
+            file.version = os.urandom(16).hex()
+            file.has_version = False
+        return file
 
-
-def retrying(action: Callable[[], T], name: str, seconds: float) -> T:
-    """Try again after ever longer pauses, for about that many seconds."""
-    deadline = time.monotonic() + seconds
-    for attempt in itertools.count():
-        try:
-            return action()
-        # The clients behind fsspec raise errors of their own classes.
-        except Exception as error:
-            is_final = isinstance(error, _FINAL_ERRORS) or _REFUSAL.search(str(error))
-            if is_final or time.monotonic() >= deadline:
+    def retrying(self, action: Callable[[], T], path: str, seconds: float) -> T:
+        """Try again after ever longer pauses, for about that many seconds. A disk gets one try."""
+        deadline = time.monotonic() + (0 if self.is_local else seconds)
+        for attempt in itertools.count():
+            try:
+                return action()
+            except EvenfeedError:
+                raise
+            # The clients behind fsspec raise errors of their own classes.
+            except Exception as error:
+                is_last = _is_final(error) or time.monotonic() >= deadline
+                reason = self.url.hide(f"{type(error).__name__}: {error}")
+                # A client's error may hold a signed URL or a header, so it is not chained.
+                cause = error if self.is_local else None
+            name = self.url.hide(self.name_of(path))
+            if is_last:
                 tries = f" in {attempt + 1} tries" if attempt else ""
                 raise FileError(
-                    f"{name} could not be read{tries}: {error}\nCheck the path, the connection "
+                    f"{name} could not be read{tries}: {reason}\nCheck the path, the connection "
                     "and the permissions. A loader stays at its batch, and can be iterated again."
-                ) from error
+                ) from cause
             if attempt == 0:
-                _log.warning("Reading %s failed, and is being tried again: %s", name, error)
-        # The pauses vary by process, so that all workers do not come back at the same moment.
-        share = 0.5 + os.urandom(1)[0] / 512
-        time.sleep(share * min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE))
-    raise AssertionError
+                _log.warning(
+                    "%s", printable(f"Reading {name} failed, and is being tried again: {reason}")
+                )
+            # The pauses vary by process, so that all workers do not come back at the same moment.
+            share = 0.5 + os.urandom(1)[0] / 512
+            time.sleep(share * min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE))
+        raise AssertionError
+
+    def _whole(self, entry: Entry) -> Entry:
+        return self.info(entry.path, is_optional=False)._replace(below=entry.below)
 
 
-def map_file(path: str, start: int, stop: int) -> memoryview:
-    # Python's own mappings would each keep a descriptor open.
-    with import_pyarrow().memory_map(path) as file:
-        file.seek(start)
-        return memoryview(file.read_buffer(stop - start)).cast("B")
+def _is_final(error: Exception) -> bool:
+    return isinstance(error, _FINAL_ERRORS) or bool(_REFUSAL.search(str(error)))
 
 
 class _Descriptor:
@@ -179,13 +178,18 @@ class File:
     version: object
     # This is its path below the folder, or the fixed start of the pattern, that it was listed from.
     below: str = ""
+    inode: int | None = None
+    has_version: bool = True  # If not, its store gives neither a time nor a checksum.
+    fingerprint: str | None = None  # Its source sets this.
     _descriptor: _Descriptor | None = field(default=None, init=False, repr=False)
+    # This is the latest time of change at which a local file was found to be the same.
+    _checked: object = field(default=None, init=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_descriptor": None}
 
     def __str__(self) -> str:
-        return self.store.prefix + self.path
+        return self.store.name_of(self.path)
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -196,16 +200,13 @@ class File:
     def open(self, *, buffered: bool = True, retries: bool = True) -> Iterator[Any]:
         """A binary file object. Leaving the block raises if the file is no longer this version."""
         seconds = SECONDS_TO_RETRY_READS if retries else 0
-        stream: Any
-        if self.store.is_local:
-            stream = retrying(lambda: open(self.path, "rb"), str(self), 0)  # noqa: SIM115
-        else:
-            stream = _RemoteStream(self, seconds)
-            if buffered:
-                stream = io.BufferedReader(stream, _REMOTE_READ_BYTES)
-        with stream:
+        with self._stream(seconds, buffered=buffered) as stream:
             try:
                 yield stream
+            except DamagedError:
+                # Wrong bytes are damage only if they are known to be this version's.
+                self.require_unchanged(seconds)
+                raise
             except FileError:
                 # A change explains the failure better, if it can be seen.
                 is_changed = False
@@ -215,6 +216,11 @@ class File:
                     raise self._changed() from None
                 raise
         self.require_unchanged(seconds)
+
+    def read_fingerprint(self) -> str:
+        """A hash of the start, the middle and the end."""
+        with self.open(buffered=False) as stream:
+            return _fingerprint_of(stream, self.size)
 
     def read(self, start: int, stop: int) -> bytes:
         """For a local file. Unlike a mapping, this cannot crash if the file is cut short."""
@@ -234,29 +240,64 @@ class File:
 
     def map(self, start: int, stop: int) -> memoryview:
         """For a local file, of which the caller reads too many bytes to copy them twice."""
-        return retrying(lambda: map_file(self.path, start, stop), str(self), 0)
+        descriptor = self._descriptor or self._open_descriptor()
+        return self.store.retrying(lambda: map_range(descriptor.number, start, stop), self.path, 0)
 
     def require_unchanged_while_open(self) -> None:
         """For a local file. This is quick enough for every batch."""
         descriptor = self._descriptor or self._open_descriptor()
-        status = os.fstat(descriptor.number)
+        try:
+            status = os.fstat(descriptor.number)
+        except OSError as error:
+            self._descriptor = None
+            raise FileError(f"{self} could not be read: {error}") from error
         if status.st_size != self.size or status.st_mtime_ns != self.modified:
             raise self._changed()
+        if status.st_ctime_ns not in (self.version, self._checked):
+            self.require_unchanged()
 
     def require_unchanged(self, seconds: float = 0) -> None:
         if self._has_changed(seconds):
             raise self._changed()
 
     def _has_changed(self, seconds: float) -> bool:
-        if self.store.is_local:
-            status = retrying(lambda: os.stat(self.path), str(self), 0)
-            return (status.st_size, status.st_mtime_ns) != (self.size, self.modified)
-        info = self.store.info(self.path, seconds)
-        if info.size != self.size or self.store.version(info, seconds) != self.version:
+        def look() -> Entry | None:
+            with contextlib.suppress(FileNotFoundError):
+                return self.store.backend.current_info(self.path)
+            return None
+
+        now = self.store.retrying(look, self.path, seconds)
+        if now is None or now.size != self.size:
             return True
+        if not self.has_version:
+            return self._has_other_contents(seconds)
+        if self.store.is_local:
+            return now.modified != self.modified or self._is_replaced(now)
+        # Azure lists a checksum without its quotes.
+        if str(now.version).strip('"') != str(self.version).strip('"'):
+            return True
+        if now.modified is None or self.modified is None:
+            return False
         # S3 lists times in milliseconds, but gives one object's in whole seconds.
-        are_known = self.modified is not None and info.mtime_ns is not None
-        return are_known and abs(info.mtime_ns - self.modified) >= 10**9
+        is_rounded = now.modified % 10**9 == 0 or self.modified % 10**9 == 0
+        return abs(now.modified - self.modified) >= (10**9 if is_rounded else 10**6)
+
+    def _is_replaced(self, now: Entry) -> bool:
+        """A chmod moves the time of change, and so does a copy that keeps the size and the time."""
+        if now.version in (self.version, self._checked):
+            return False
+        # Another machine may have a copy of its own at this path.
+        is_other_file = now.inode != self.inode and platform.node() == self.store.machine
+        if is_other_file or self._has_other_contents(0):
+            return True
+        self._checked = now.version
+        return False
+
+    def _has_other_contents(self, seconds: float) -> bool:
+        if self.fingerprint is None:
+            return False
+        with self._stream(seconds, buffered=False) as stream:
+            return _fingerprint_of(stream, self.size) != self.fingerprint
 
     def _changed(self) -> FileError:
         return FileError(
@@ -264,8 +305,17 @@ class File:
             f"had {self.size:,} bytes. Put it back, or build the source again."
         )
 
+    def _stream(self, seconds: float, *, buffered: bool) -> Any:
+        if self.store.is_local:
+            return io.BufferedReader(
+                self.store.retrying(lambda: LocalStream(self.path), self.path, 0)
+            )
+        stream = RemoteStream(self, seconds)
+        return io.BufferedReader(stream, _REMOTE_READ_BYTES) if buffered else stream
+
     def _open_descriptor(self) -> _Descriptor:
-        descriptor = _Descriptor(retrying(lambda: os.open(self.path, os.O_RDONLY), str(self), 0))
+        number = self.store.retrying(lambda: os.open(self.path, os.O_RDONLY), self.path, 0)
+        descriptor = _Descriptor(number)
         self.require_unchanged()
         self._descriptor = descriptor
         _files_with_descriptors.append(weakref.ref(self))
@@ -276,53 +326,13 @@ class File:
         return descriptor
 
 
-class _RemoteStream(io.RawIOBase):
-    """Each read is one request for a range of bytes, which is tried again if it fails."""
-
-    def __init__(self, file: File, seconds: float) -> None:
-        self._file = file
-        self._seconds = seconds
-        self._position = 0
-        self._handle: Any = None
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        left = max(self._file.size - self._position, 0)
-        count = left if size < 0 else min(size, left)
-        if not count:
-            return b""
-        data = retrying(lambda: self._request(count), str(self._file), self._seconds)
-        if len(data) != count:
-            raise FileError(
-                f"{self._file} gave {len(data):,} bytes where {count:,} were asked for, at byte "
-                f"{self._position:,}. Check that its server can send ranges of a file."
-            )
-        self._position += count
-        return data
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def _request(self, count: int) -> bytes:
-        file = self._file
-        client = file.store.client
-        if file.store.is_fsspec:
-            # An open file of fsspec's would read far beyond the range.
-            return bytes(client.cat_file(file.path, self._position, self._position + count))
-        handle = self._handle or client.open_input_file(file.path)
-        # A handle that has failed is not used again.
-        self._handle = None
-        data: bytes = handle.read_at(count, self._position)
-        self._handle = handle
-        return data
+def _fingerprint_of(stream: Any, size: int) -> str:
+    stretches = [(0, size)]
+    if size > 3 * _STRETCH_BYTES:
+        last = size - _STRETCH_BYTES
+        stretches = [(start, _STRETCH_BYTES) for start in (0, last // 2, last)]
+    hashed = hashlib.sha256()
+    for start, count in stretches:
+        stream.seek(start)
+        hashed.update(stream.read(count))
+    return hashed.hexdigest()[:16]

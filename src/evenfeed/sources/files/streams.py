@@ -1,0 +1,77 @@
+"""File objects whose failures are FileErrors, so that no format takes them for damage."""
+
+import io
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from evenfeed.errors import FileError
+
+if TYPE_CHECKING:
+    from evenfeed.sources.files.store import File
+
+
+class LocalStream(io.FileIO):
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return super().readinto(buffer)
+        except OSError as error:
+            raise self._failed(error) from error
+
+    def readall(self) -> bytes:
+        try:
+            return super().readall()
+        except OSError as error:
+            raise self._failed(error) from error
+
+    def _failed(self, error: OSError) -> FileError:
+        return FileError(f"{self.name} could not be read: {error}. Check its disk or mount.")
+
+
+class RemoteStream(io.RawIOBase):
+    """Each read is one request for a range of bytes, which is tried again if it fails."""
+
+    def __init__(self, file: "File", seconds: float) -> None:
+        self._file = file
+        self._seconds = seconds
+        self._position = 0
+        self._reader: Callable[[int, int], bytes] | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(self._file.size - self._position, 0)
+        count = left if size < 0 else min(size, left)
+        if not count:
+            return b""
+        data = self._file.store.retrying(
+            lambda: self._request(count), self._file.path, self._seconds
+        )
+        if len(data) != count:
+            raise FileError(
+                f"{self._file} gave {len(data):,} bytes where {count:,} were asked for, at byte "
+                f"{self._position:,}. Check that its server can send ranges of a file."
+            )
+        self._position += count
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _request(self, count: int) -> bytes:
+        reader = self._reader or self._file.store.backend.reader(self._file.path)
+        # A handle that has failed is not used again.
+        self._reader = None
+        data = reader(self._position, count)
+        self._reader = reader
+        return data
