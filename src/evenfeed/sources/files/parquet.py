@@ -149,8 +149,6 @@ def _reading(file: File, place: str, *, retries: bool) -> Iterator[Any]:
         except (FileError, MemoryError):
             raise
         except (OSError, ValueError, StopIteration, pyarrow.ArrowException) as error:
-            if isinstance(error, OSError) and error.errno:
-                raise FileError(f"{file} could not be read: {error}. Check its disk.") from error
             is_beyond = isinstance(error, NotImplementedError | pyarrow.ArrowCapacityError)
             if is_beyond or _NOT_DAMAGE.search(str(error)):
                 raise FileError(

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from evenfeed.arrays import Array
-from evenfeed.errors import FileError
 from evenfeed.sources.files.base import Block, FileDataset, FileIndex, OpenBlock
 from evenfeed.sources.files.compression import Decompressed, compression_of
 from evenfeed.sources.files.store import File
@@ -101,7 +100,4 @@ def decompressed(file: File, *, retries: bool = True) -> Iterator[tuple[Any, Any
         compression = compression_of(raw.peek(1))
         if compression:
             stream = io.BufferedReader(Decompressed(file, raw, compression), _BUFFER_BYTES)
-        try:
-            yield stream, raw, compression
-        except OSError as error:
-            raise FileError(f"{file} could not be read: {error}. Check its disk.") from error
+        yield stream, raw, compression
