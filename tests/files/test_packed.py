@@ -398,7 +398,7 @@ def test_metadata_stops_nobody():
         "embedding": np.ones(768),
         "messages": [{"role": "user", "content": "a"}],
         "token_type_ids": np.zeros((1, 6000), int),
-        "offset_mapping": [(0, 1)] * 6000,
+        "offset_mapping": [[(0, 1)] * 6000],
         "date": datetime.date(2020, 1, 1),
     }
     assert tokens_in(Packed([sample], 1000)) == sample["input_ids"]

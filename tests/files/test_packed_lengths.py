@@ -73,13 +73,14 @@ def test_only_what_is_new_is_measured(tmp_path, counted):
     assert measured(lambda files: torch.utils.data.Subset(files, [1400, 3]), [1401, 4]) == 0
 
 
-def test_one_compressed_file_is_measured_by_several_processes(tmp_path, monkeypatch):
+def test_one_compressed_file_is_measured_by_workers(tmp_path, monkeypatch):
     monkeypatch.setattr(measuring, "_SECONDS_WORTH_WORKERS", 0)
     monkeypatch.setattr(measuring, "cores_of_rank", lambda: 2)
-    write_json_lines(tmp_path / "a.jsonl.gz", [0] * 8 * 4096)
-    packed = Packed(JsonLines(tmp_path), 1 << 30, tokens=lambda _: [1] * (1 + os.getpid() % 61))
-    # A document's length tells which process has measured it.
-    assert len({stop for _, _, stop in packed.documents_in(0)}) == 3
+    write_json_lines(tmp_path / "a.jsonl.gz", [0] * 4 * 4096)
+    parent = os.getpid()
+    packed = Packed(JsonLines(tmp_path), 8, tokens=lambda _: [1] * (os.getpid() != parent))
+    # The first part is measured here, to see how long that takes.
+    assert len(packed) == 3 * 4096 // 8
 
 
 def test_a_subclass_is_measured_by_its_own_code_and_attributes(tmp_path, counted):

@@ -19,10 +19,12 @@ STOP = {"a", "b"}
 PATTERN = re.compile("x+")
 RULES = {"first": 1, "second": 2}
 TABLE = np.arange(5000)
+SEEN = ["earlier"]
 sample = "what a loop has left"
 
 @functools.cache
 def clean(text, end="."):
+    SEEN.append(text)
     return PATTERN.sub("", text) + end
 
 class Base:
@@ -102,6 +104,7 @@ def test_whatever_the_function_uses_counts(of_program, old, new):
     ("old", "new"),
     [
         ("rank=0", "rank=1"),
+        ("earlier", "later"),
         ("0.001", "0.002"),
         ("UNUSED = 60", "UNUSED = 61"),
         ("what a loop has left", "something else"),

@@ -1,6 +1,5 @@
 """The documents that `Packed` packs: a dataset's samples, as tokens and labels."""
 
-import math
 import os
 import re
 import sys
@@ -37,6 +36,7 @@ _MEDIA = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF|fLaC|OggS|ID3[\x02-\x04]|\0\0..ftyp", re.S
 )
 _NUMBER_TYPE = re.compile(r"(torch\.)?[ub]?(int|float|bool)\d*")
+_SCALARS = (type(None), str, int, float, np.generic)
 # Metadata may be as large as a list of spans with their scores, or an embedding.
 _MOST_COLUMNS = 4
 _MOST_FLOATS = 4096
@@ -245,7 +245,7 @@ def _refuse_losses(id: int, tokens: Any, columns: Mapping[Any, Any]) -> Refusal 
 
 def _is_input(key: Any, value: Any) -> bool:
     """Whether it is something for a model to take in, such as an image, rather than metadata."""
-    if value is None or isinstance(value, str | int | float | np.generic):
+    if isinstance(value, _SCALARS):
         return False
     is_named = isinstance(key, str) and bool(_INPUT_KEY.fullmatch(key))
     if isinstance(value, bytes):
@@ -254,14 +254,19 @@ def _is_input(key: Any, value: Any) -> bool:
         return any(_is_input(key if is_named else name, each) for name, each in value.items())
     shape, kind = _shape_and_kind(value)
     if _NUMBER_TYPE.fullmatch(kind):
-        is_grid = len(shape) > 2 or (len(shape) == 2 and shape[0] > 1 and shape[1] > _MOST_COLUMNS)
-        is_signal = (
-            "float" in kind and math.prod(shape) > _MOST_FLOATS and shape[-1] > _MOST_COLUMNS
-        )
-        return bool(shape) and 0 not in shape and (is_named or is_grid or is_signal)
+        return bool(shape) and 0 not in shape and (is_named or _is_large(shape, kind))
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1):
         return any(_is_input(key, each) for each in value)
     return (is_named and not isinstance(value, os.PathLike)) or _is_picture(value)
+
+
+def _is_large(shape: list[int], kind: str) -> bool:
+    # A tokenizer that is asked for tensors gives a batch of one.
+    if len(shape) > 1 and shape[0] == 1:
+        shape = shape[1:]
+    if len(shape) == 1:
+        return "float" in kind and shape[0] > _MOST_FLOATS
+    return len(shape) > 2 or shape[1] > _MOST_COLUMNS
 
 
 def _is_picture(value: Any) -> bool:

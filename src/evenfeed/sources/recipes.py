@@ -217,6 +217,9 @@ def _method_parts(method: MethodType) -> list[Any]:
 def _follow(value: Any, attributes: list[str]) -> Any:
     """`args.max_length` does not depend on the rank or the learning rate beside it."""
     for name in attributes:
+        if type(value) is list and name == "append":
+            # What a function only collects, such as statistics, cannot change what it gives.
+            return name
         try:
             value = getattr(value, name)
         except AttributeError:
