@@ -118,3 +118,24 @@ def test_an_epoch_outlasts_a_restart_of_the_server(server, local, monkeypatch):
         assert seen + ids_of(batches) == expected
         restart.join()
         assert other_seen + ids_of(impatient) == expected
+
+
+def test_a_pattern_takes_a_folder_of_spark_and_refuses_a_delta_table(server, local, tmp_path):
+    server.upload(local / "parquet", "bucket/lake/spark.parquet")
+    server.upload(local / "parquet", "bucket/lake")
+    assert len(Parquet(server.url("bucket/lake/*.parquet"))) == 8000
+
+    (tmp_path / "0.json").write_text("{}")
+    server.upload(tmp_path, "bucket/lake/_delta_log")
+    for path in ("lake", "lake/*.parquet", "lake/spark.parquet"):
+        with pytest.raises(FileError, match="Delta table at s3://bucket/lake,"):
+            Parquet(server.url(f"bucket/{path}"))
+
+
+def test_keys_in_a_url_reach_spawned_workers_and_no_name(server, local, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-secret")
+    # Any character may be escaped, as a slash must be.
+    source = Parquet(server.url("dummy:dummy%73ecret@bucket/parquet"))
+    assert source.files[0] == "s3://bucket/parquet/part-000.parquet"
+    with DataLoader(source, 100, num_workers=1, multiprocessing_context="spawn") as loader:
+        assert flat(ids_of(loader)) == list(range(4000))
