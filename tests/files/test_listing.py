@@ -94,6 +94,11 @@ class TestOtherEndings:
         Path("tokens/done").touch()
         assert len(Tokens("tokens", 4)) == 1
 
+    def test_a_cache_inside_the_folder_is_not_taken_for_data(self):
+        save("data/a.parquet")
+        for _ in range(2):
+            assert names_in(Parquet("data", cache_dir="data/cache")) == ["data/a.parquet"]
+
     def test_other_data_and_empty_files_are_named_in_one_warning(self):
         save("data/a.jsonl", "data/_b.jsonl", "data/images/1.jpg", "data/label_map.json")
         Path("data/c.jsonl").touch()

@@ -15,11 +15,13 @@ COMPRESSED_SUFFIXES = ("", ".gz", ".zst", ".zstd", ".bz2", ".xz")
 # A format's files have one of these endings. If a folder has files of several, the first wins.
 Suffixes = tuple[tuple[str, ...], ...]
 
-# Hugging Face, Kaggle and Megatron write these among the data, some under the data's own endings.
+# Hugging Face, Kaggle, Megatron and evenfeed's own cache write these among the data, some under the
+# data's own endings.
 _OF_TOOLS = re.compile(
     r"/dataset[_-](infos?|dict|metadata)\.json$"
     r"|(doc|document|sample|shuffle)_(idx|index)\.npy$"
     r"|/(datasets|models)--[^/]+/(blobs|refs)/"
+    r"|/indexes/v\d+-[0-9a-f]{32}|/blocks/(v\d+-[0-9a-f]{32}|(evenfeed-)?usage$)"
 )
 _NOTE_NAMES = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|authors|changelog|version|makefile|dockerfile"

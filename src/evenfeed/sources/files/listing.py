@@ -119,15 +119,17 @@ def _check_repeats(files: list[File]) -> Iterable[str]:
         if file.store.backend.disk_root is not None:
             by_target[_target_of(path)].append(file)
     repeated = [group for group in (*by_name.values(), *by_target.values()) if len(group) > 1]
-    unmeant = [group for group in repeated if any(file.below for file in group)]
     if not repeated:
         return
+
+    # Only a file that was named directly is below nothing.
+    unmeant = [group for group in repeated if any(file.below for file in group)]
     count = len({group[0] for group in repeated})
     first, *again = (unmeant or repeated)[0]
     fact = (
         f"{first} is listed {len(again) + 1} times, counting links and compressed copies: again as "
-        f"{again[0]}. {count:,} file(s) are listed more than "
-        "once, and each epoch repeats their samples."
+        f"{again[0]}. {count:,} file(s) are listed more than once, and each epoch repeats their "
+        "samples."
     )
     if unmeant:
         raise FileError(
