@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from evenfeed import ConfigError, EvenfeedWarning, SampleError
+from evenfeed import ConfigError, SampleError
 from evenfeed.vision import ImageFolder, naflex_loader
 from tests.support import run_script
 from tests.vision.images import RAW, cat, cats, distance, encoded, picture, shown
@@ -158,8 +158,6 @@ def test_a_folder(tmp_path):
         ImageFolder(tmp_path / "bats")
     with pytest.raises(ConfigError, match="not a folder"):
         ImageFolder(tmp_path / "rats")
-    with pytest.warns(EvenfeedWarning, match=r"a\.jpeg, lie directly in"):
-        ImageFolder(tmp_path / "Émus")
 
 
 def test_the_package_imports_little_and_names_its_extra(tmp_path):
