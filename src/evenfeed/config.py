@@ -92,6 +92,8 @@ class Config:
     peers_share_batches: bool = False
     # Each step holds this many copies of each of its samples, for repeated augmentation.
     repeats: int = 1
+    # Filler takes a skipped sample's own row, for callers who match rows with samples by position.
+    keeps_rows: bool = False
     # This runs in the trainer, on each batch as it is handed out.
     finish: Callable[[Any, Step], Any] | None = None
 

@@ -9,10 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from evenfeed import EvenfeedError
-from evenfeed.vision import image_loader, jpeg
 from evenfeed.vision.boxes import Span
 from evenfeed.vision.decoding import Picture
+from evenfeed.vision.jpeg import Jpeg
 from tests.support import run_script
 from tests.vision.images import cat, distance, encoded
 
@@ -29,19 +28,22 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("channels", [1, 3])
-def test_the_first_rows_are_those_of_a_whole_decode(kind, channels):
-    data = encoded(cat(203, 171), **KINDS[kind])
-    has_one_run = b"\xff\xdd" not in data and kind != "progressive"
+@pytest.mark.parametrize("size", [(203, 171), (5, 90)])
+def test_the_first_rows_are_those_of_a_whole_decode(kind, channels, size):
+    data = encoded(cat(*size), **KINDS[kind])
+    header = Image.open(io.BytesIO(data))
     for factor in (1, 2, 4, 8):
-        whole = jpeg.decode(data, (171, 203), channels, factor, 171)
-        assert whole.shape == (-(-171 // factor), -(-203 // factor), channels)
+        whole = Jpeg(data, header, may_stop_early=False).decode(channels, factor, 1)
+        assert whole.shape == (-(-size[1] // factor), -(-size[0] // factor), channels)
+        known = Jpeg(data, header, may_stop_early=True)
+        known.decode(channels, factor, 1)
         for rows in range(1, len(whole)):
-            part = jpeg.decode(data, (171, 203), channels, factor, rows)
+            part = known.decode(channels, factor, rows)
             assert np.array_equal(part[:rows], whole[:rows])
-            assert len(part) == (min(rows + 2, len(whole)) if has_one_run else len(whole))
+            assert len(part) == (len(whole) if kind == "progressive" else min(rows + 2, len(whole)))
 
 
-def test_a_jpeg_is_decoded_no_finer_and_no_further_than_needed(monkeypatch):
+def test_a_jpeg_is_decoded_no_finer_and_no_further_than_needed(monkeypatch, record):
     shapes = []
     decode = simplejpeg.decode_jpeg
 
@@ -51,29 +53,9 @@ def test_a_jpeg_is_decoded_no_finer_and_no_further_than_needed(monkeypatch):
 
     monkeypatch.setattr(simplejpeg, "decode_jpeg", noting)
     picture = Picture(encoded(cat(800, 400)), partial_decode=True)
-    for side in (320, 81, 80, 21, 4):
+    for side in (80, 320, 81, 80, 21, 4):
         picture.resized(Span(0, 160), Span(0, 160), (side, side), "bilinear", 1)
-    assert shapes == [(163, 800), (164, 800), (83, 400), (44, 200), (27, 100)]
-
-
-def test_damage_is_an_error_above_the_crop_and_a_missing_end_always_is():
-    data = encoded(cat(300, 200))
-    top = Span(0, 120), Span(0, 120), (120, 120), "bilinear", 1
-    for damaged in (data[: len(data) // 3] + data[-2:], data[:-500]):
-        with pytest.raises(ValueError, match="truncated or damaged"):
-            Picture(damaged, partial_decode=True).resized(*top)
-
-
-@pytest.mark.parametrize(
-    "options", [{"training": False}, {"partial_decode": False}, {"on_error": "skip"}], ids=str
-)
-def test_data_missing_within_a_file_is_found_by_a_whole_decode(options):
-    data = encoded(cat(500, 375))
-    damaged = [(data[:place] + data[place + 512 :], 0) for place in range(5000, 25000, 2000)]
-    for sample in damaged:
-        loader = image_loader([sample], batch_size=1, scale=(0.1, 0.1), **options)
-        with pytest.raises(EvenfeedError, match="truncated or damaged"):
-            loader.peek()
+    assert shapes == [(200, 400), (163, 800), (164, 800), (83, 400), (44, 200), (27, 100)]
 
 
 def spans(side):

@@ -158,6 +158,21 @@ def test_keys_are_named_when_they_are_unusual_or_ambiguous():
     assert image_loader(samples, **SMALL, image_key="png", target_key="fine").peek()[1] == 5
 
 
+def test_bytes_are_a_number_only_under_a_key_for_numbers():
+    def targets(key, values, **options):
+        samples = [{"jpg": encoded(cat()), key: value} for value in values]
+        loader = image_loader(samples, batch_size=9, training=False, target_key=key, **options)
+        return list(loader.peek()[1])
+
+    for captions in ([b"2019", b"a cat"], [b"007", b"-1"]):
+        assert targets("txt", captions) == targets("caption", captions) == captions
+        assert targets("txt", captions, transform=lambda row, _: tuple(row.values())) == captions
+    for key in ("cls", "label", "fine.cls", "class"):
+        assert targets(key, [b"007\n", b"-1"]) == [7, -1]
+    with pytest.raises(SampleError, match=r"sample 1 .*not a class number"):
+        targets("cls", [b"3", b""])
+
+
 # Augmentation
 
 

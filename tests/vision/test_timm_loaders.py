@@ -1,12 +1,17 @@
 """timm's two loader functions, called as its train.py calls them, beside the originals."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 import timm.data
 import torch
+from accelerate import Accelerator
 from timm.data import FastCollateMixup, NaFlexMixup, create_dataset
 
-from evenfeed import ConfigError, EvenfeedWarning, vision
+import evenfeed.accelerate
+from evenfeed import ConfigError, vision
 from evenfeed.vision import naflex_loader
 from tests.support import on_ranks
 from tests.vision.images import RAW, cat, cats, distance, encoded, picture
@@ -151,11 +156,13 @@ def test_mixing_may_halve_a_batch_that_is_erased(root):
     assert len(vision.create_loader(create_dataset("", root), 16, **options).peek()[0]) == 4
 
 
-def test_naflex_warns_if_every_rank_would_train_on_everything(monkeypatch):
+def test_naflex_refuses_to_train_every_rank_on_everything_unless_told(monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.warns(EvenfeedWarning, match="every rank trains on all images"):
+    with pytest.raises(ConfigError, match="every rank would train on all images"):
         vision.create_naflex_loader(cats(8), **COMMON, **TRAINING)
+    alone = vision.create_naflex_loader(cats(8), **COMMON, **TRAINING, world_size=1)
+    assert sorted(alone.peek()[1].tolist()) == list(range(8))
 
 
 def test_colours_change_only_when_timm_would_change_them(root):
@@ -217,6 +224,58 @@ def test_a_damaged_file_is_passed_over_as_in_timm(tmp_path, caplog):
     loader = vision.create_loader(create_dataset("", str(tmp_path)), 16, 3, **COMMON)
     assert [step.ids[step.mask].tolist() for _, step in loader.steps()] == [[0, 2]]
     assert "sample 1" in caplog.text
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("name", ["create_loader", "create_naflex_loader"])
+def test_an_unreadable_image_moves_no_other_in_validation(name, workers, root, tmp_path):
+    sizes = {"input_size": 16} if name == "create_loader" else {"max_seq_len": 4}
+    options = {**COMMON, **sizes, "batch_size": 6, "num_workers": workers}
+    copy = Path(shutil.copytree(root, tmp_path / "copy"))
+    sound, broken = (
+        getattr(vision, name)(create_dataset("", str(each)), **options) for each in (root, copy)
+    )
+    emptied = {0, 7, 8, 10, *range(18, 24), 37}
+    for id in emptied:
+        (copy / f"{id}/0.jpg").write_bytes(b"")
+    (copy / "13/0.jpg").unlink()  # timm's dataset would give the next image for this one.
+
+    for (expected, ids), ((images, targets), step) in zip(sound, broken.steps(), strict=True):
+        assert step.mask.tolist() == [id not in {*emptied, 13} for id in ids.tolist()]
+        assert targets.equal(step.ids)
+        assert targets[step.mask].equal(ids[step.mask])
+        if name == "create_naflex_loader":
+            images, expected = images["patches"], expected["patches"]
+        assert images[step.mask].equal(expected[step.mask])
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor.clone, torch.Tensor.tolist])
+def test_metrics_leave_out_the_row_of_an_unreadable_image(kind):
+    dataset = cats(8)
+    dataset[1] = b"", 1
+    accelerator = Accelerator(cpu=True)
+    loader = evenfeed.accelerate.prepare(
+        accelerator, vision.create_loader(dataset, 16, 4, **COMMON)
+    )
+    gathered = [list(accelerator.gather_for_metrics(kind(targets))) for _, targets in loader]
+    assert gathered == [[0, 2, 3], [4, 5, 6, 7]]
+
+
+@pytest.mark.parametrize("no_aug", [False, True])
+@pytest.mark.parametrize("mode", ["batch", "pair", "elem"])
+@pytest.mark.parametrize("bad", [{2}, {0, 5}, {1, 2, 3}])
+def test_filler_is_not_mixed_into_real_rows(bad, mode, no_aug):
+    dataset = [(b"" if id in bad else np.full((9, 9, 3), 20 * id, np.uint8), id) for id in range(8)]
+    mixup = FastCollateMixup(mixup_alpha=5.0, label_smoothing=0, num_classes=8, mode=mode)
+    options = {"is_training": True, "no_aug": no_aug, "color_jitter": None, "collate_fn": mixup}
+    loader = vision.create_loader(dataset, 8, 8, **COMMON | RAW | options)
+    (images, targets), step = next(iter(loader.steps()))
+    real = targets[step.mask]
+    assert (real[range(len(real)), step.ids[step.mask]] > 0).all()
+    # Each image is in its own row and in its partner's, and in no third.
+    assert (real > 0).sum(0).max() == 2
+    assert (real[:, step.ids[step.mask]] > 0).equal((real[:, step.ids[step.mask]] > 0).T)
+    assert distance(images.mean((1, 2, 3)), targets @ torch.arange(0.0, 160, 20)) < 0.6
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """`gather_for_metrics` that leaves out exactly the filler, wherever in an epoch it is."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -99,7 +100,7 @@ class _Gatherer:
         if isinstance(data, tuple) and all(isinstance(column, _COLUMNS) for column in data):
             return tuple(self.objects(column) for column in data)
         if isinstance(data, (*_COLUMNS, tuple)):
-            data = data[: self._rows_to_keep(len(data))]
+            data = self._without_filler(data)
         ranks, sent = zip(*gather_object([(self.record.split.rank, data)]), strict=True)
         if len(sent) == 1:
             return sent[0]
@@ -113,7 +114,7 @@ class _Gatherer:
         if is_scalar and self.accelerator.num_processes == 1 and self.record.real:
             return tensor
         tensor = torch.atleast_1d(tensor)  # type: ignore[no-untyped-call]
-        own = tensor[: self._rows_to_keep(len(tensor))]
+        own = self._without_filler(tensor)
         ranks, sent = _gather_each(self.accelerator, own, self.record.split.rank)
         if is_scalar and scalars_of_peers:
             return torch.cat(sent)
@@ -132,6 +133,14 @@ class _Gatherer:
         else:
             ids = record.bookmark.step_ids(record.batch_index)
         return balance.undo(ids, np.array(counts)).tolist() if sum(counts) == len(ids) else None
+
+    def _without_filler(self, values: Any) -> Any:
+        record = self.record
+        if not record.gaps or len(values) != record.rows:
+            return values[: self._rows_to_keep(len(values))]
+        if isinstance(values, list | tuple):
+            return list(itertools.compress(values, record.mask()))
+        return values[record.mask()]
 
     def _rows_to_keep(self, length: int) -> int:
         record = self.record

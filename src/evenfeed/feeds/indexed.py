@@ -146,8 +146,8 @@ class IndexedFeed(Feed, Generic[F]):
         self.watch.seen |= notes.mask_seen
         if notes.skipped is None:
             return batch, record, {}
-        ids, draws, real, errors = notes.skipped
-        return batch, record.with_rows(ids, draws, real), errors
+        ids, draws, real, errors, gaps = notes.skipped
+        return batch, record.with_rows(ids, draws, real, gaps), errors
 
     def _notes_in(self, epoch: int) -> Notes:
         notes = self._notes()

@@ -184,7 +184,7 @@ class Fetcher(BaseFetcher):
     def _step(self, job: Job, skipped: Skipped | None = None) -> Step:
         record = self._record(job)
         if skipped is not None:
-            record = record.with_rows(skipped.ids, skipped.draws, skipped.real)
+            record = record.with_rows(skipped.ids, skipped.draws, skipped.real, skipped.gaps)
         loss_scale = self._config.loss_scale(self._split)
         return Step(record, self._backend.convert, loss_scale, self._watch)
 
@@ -274,7 +274,9 @@ class Fetcher(BaseFetcher):
         self, job: Job, reader: Reader, rows: Rows, good: Skipped, results: list[Any], count: int
     ) -> tuple[Any, Skipped, Step]:
         """A batch of `count` rows, of the `good` ones and filler."""
-        skipped = good._replace(ids=np.resize(good.ids, count), draws=np.resize(good.draws, count))
+        if not self._config.keeps_rows or self._split.trims_filler:
+            good = good._replace(gaps=())
+        skipped, places = good.with_filler(count)
         step = self._step(job, skipped)
         rows = rows._replace(ids=skipped.ids, draws=skipped.draws, step=step)
         # A dataset that builds whole batches is asked again, for the rows that are left.
@@ -283,6 +285,7 @@ class Fetcher(BaseFetcher):
         gathers = reader.gathers and self._may_gather
         if not (is_whole or gathers) and all(is_sample_list(result, 1) for result in results):
             samples = with_filler(self._spares([result[0] for result in results]), count)
+            samples = [samples[place] for place in places]
         return self._make_batch(reader, rows, samples), skipped, step
 
     def _make_trial(

@@ -20,12 +20,21 @@ _log = logging.getLogger("evenfeed")
 
 
 class Skipped(NamedTuple):
-    """A batch's rows after its failures, and each error by id. The real rows still come first."""
+    """A batch's rows after its failures, and each error by id."""
 
     ids: Ids
     draws: Ids
     real: int
     errors: dict[int, str]
+    gaps: tuple[int, ...] = ()  # The rows of the samples that failed, if filler is to take them.
+
+    def with_filler(self, count: int) -> tuple["Skipped", Ids]:
+        """`count` rows, and the place of each in a list of the good rows and then the filler."""
+        others = [row for row in range(count) if row not in self.gaps]
+        places = np.argsort([*others[: self.real], *self.gaps, *others[self.real :]])
+        ids = np.resize(self.ids, count)[places]
+        draws = np.resize(self.draws, count)[places]
+        return self._replace(ids=ids, draws=draws), places
 
 
 def first_line(error: SampleError) -> str:
@@ -44,25 +53,24 @@ def try_each(
     good: list[tuple[int, int, Any]] = []
     errors: list[tuple[int, SampleError]] = []
 
-    def attempt(id: int, draw: int) -> None:
+    def works(id: int, draw: int) -> bool:
         try:
             good.append((id, draw, read(np.array([id]), np.array([draw]))))
         except SampleError as error:
             errors.append((id, error))
+            return False
+        return True
 
-    for id, draw in rows:
-        attempt(id, draw)
+    gaps = tuple(row for row, pair in enumerate(rows) if not works(*pair))
     real = len(good)
     skipped = {id: first_line(error) for id, error in errors}
     for id, draw in itertools.islice(substitutes, MOST_SUBSTITUTES_TRIED):
-        if good:
+        if good or (id not in skipped and works(id, draw)):
             break
-        if id not in skipped:
-            attempt(id, draw)
     if not good:
         raise none_to_fill_with([error for _, error in errors], tuple(skipped))
     ids, draws, samples = zip(*good, strict=True)
-    return Skipped(np.array(ids), np.array(draws), real, skipped), list(samples)
+    return Skipped(np.array(ids), np.array(draws), real, skipped, gaps), list(samples)
 
 
 def none_to_fill_with(errors: list[SampleError], ids: tuple[int, ...] = ()) -> SampleError:

@@ -64,7 +64,7 @@ class BatchRecord(NamedTuple):
     update: int
     global_size: int
     rows: int
-    real: int  # The real rows come first, and the filler after them.
+    real: int  # The real rows come first, but for `gaps`, and the filler after them.
     full_rows: int
     is_last: bool
     spec: Any
@@ -74,12 +74,17 @@ class BatchRecord(NamedTuple):
     ids_and_draws: Callable[[], tuple[Ids, Ids]]
     count_tokens: Callable[[], int] | None
     bookmark: Any  # The feed finds the state after this batch from it.
+    gaps: tuple[int, ...] = ()  # These rows, of skipped samples, are filler among the real ones.
 
-    def with_rows(self, ids: Ids, draws: Ids, real: int) -> "BatchRecord":
-        return self._replace(rows=len(ids), real=real, ids_and_draws=constant(ids, draws))
+    def with_rows(self, ids: Ids, draws: Ids, real: int, gaps: tuple[int, ...]) -> "BatchRecord":
+        rows = constant(ids, draws)
+        return self._replace(rows=len(ids), real=real, ids_and_draws=rows, gaps=gaps)
 
     def mask(self) -> Array:
-        return np.arange(self.rows) < self.real
+        mask = np.arange(self.rows) < self.real + len(self.gaps)
+        if self.gaps:
+            mask[list(self.gaps)] = False
+        return mask
 
     def random(self, n: int, key: str | int) -> Array:
         step_key = derive_key(self.seed, self.epoch, Label.STEP_RANDOM, key)

@@ -27,11 +27,6 @@ def refuse_foreign(function: str, options: Mapping[str, Any], **remedies: str) -
         raise ConfigError(f"{function} takes no {name}. {remedies[name]}.")
 
 
-def decodes_partly(given: bool | None, options: Mapping[str, Any]) -> bool:
-    """A caller who skips bad samples expects damaged files, which only a whole decode finds."""
-    return options.get("on_error") != "skip" if given is None else given
-
-
 def has_order(options: Mapping[str, Any]) -> bool:
     return any(options.get(name) is not None for name in ("shuffle", "sampler", "batch_sampler"))
 

@@ -110,8 +110,8 @@ class ResizedCrop:
             `timm.data.rand_augment_transform("rand-m9", {})` does.
         image_key: Where a sample that is a dict has its image, if not under a usual name.
         target_key: The same for its target.
-        partial_decode: In training, stop decoding a JPEG below the crop. That is faster, but
-            notices data that is missing within the file only when a crop reaches the last row.
+        partial_decode: Stop decoding below the crop in a JPEG that has been decoded whole before.
+            The pixels and the errors are the same. False is slower, and keeps no record of files.
     """
 
     def __init__(
@@ -148,7 +148,7 @@ class ResizedCrop:
             augment=augment,
             image_key=image_key,
             target_key=target_key,
-            partial_decode=self._training and partial_decode,
+            partial_decode=partial_decode,
         )
 
     def __call__(self, sample: Any, context: Context) -> tuple[Pixels, Any]:

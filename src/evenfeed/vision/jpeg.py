@@ -1,72 +1,117 @@
-"""Decodes no more of a JPEG than is needed: at a reduced scale, and not below a given row."""
+"""Decodes no more of a JPEG than is needed: at a reduced scale, and not below a given row.
+
+Damage may show only at the last row, so a file is decoded whole until it is known to be sound.
+"""
+
+import io
+from functools import partial
 
 import numpy as np
 import simplejpeg
+from PIL.JpegImagePlugin import JpegImageFile
 
-from evenfeed.vision.boxes import Size
+from evenfeed.vision import jpeg_damage, sound_jpegs
+from evenfeed.vision.jpeg_segments import (
+    PROGRESSIVE_FRAMES,
+    SEQUENTIAL_FRAMES,
+    START_OF_SCAN,
+    segments,
+    tidied,
+)
 from evenfeed.vision.resizing import Pixels
 
 _SCALE_FACTORS = (8, 4, 2)  # libjpeg-turbo has fast paths for these.
 # Colour may be stored at half resolution, so a row also depends on this many below it.
 _ROWS_OF_CONTEXT = 2
-
-_BASELINE_FRAMES = (0xC0, 0xC1)
-_RESTART_INTERVAL = 0xDD
-_START_OF_SCAN = 0xDA
-_END_OF_IMAGE = b"\xff\xd9"
-_UNUSED_DATA = "extraneous bytes before marker 0xd9"
+# These complaints are of valid files, which Pillow decodes and simplejpeg does not.
+_UNSUPPORTED = ("determine subsampling", "color conversion")
 
 
-def scale_factor(shrink: float) -> int:
-    """The largest factor, up to `shrink`, by which decoding can shrink an image."""
-    return next((factor for factor in _SCALE_FACTORS if factor <= shrink), 1)
+class Jpeg:
+    """A JPEG of which only the header has been read. `header` is Pillow's view of it."""
 
+    def __init__(self, data: bytes, header: JpegImageFile, *, may_stop_early: bool) -> None:
+        self._data = data
+        self._header = header
+        self._has_scales = False  # A lossless JPEG has none.
+        # The header gives the height here, if the pixels come in one scan from top to bottom.
+        self._place_of_height = None
+        for segment in segments(data):
+            if segment.marker in SEQUENTIAL_FRAMES + PROGRESSIVE_FRAMES:
+                self._has_scales = True
+            if segment.marker in SEQUENTIAL_FRAMES:
+                self._place_of_height = segment.start + 5
+            if segment.marker == START_OF_SCAN:
+                if data[segment.start + 4] != header.layers:
+                    self._place_of_height = None
+                break
+        self._may_stop_early = may_stop_early
 
-def decode(data: bytes, size: Size, channels: int, factor: int, rows: int | None) -> Pixels:
-    """At least the first `rows` rows of the image, once it is shrunk by `factor`. None means all.
+    def bytes_a_pixel(self) -> float:
+        """The memory that decoding takes at full scale."""
+        pixels = 7 if self._header.mode == "CMYK" else 3
+        if self._place_of_height is not None:
+            return pixels
+        # Between scans, libjpeg keeps two bytes for each stored sample, whatever the scale is.
+        samples: list[int] = [across * down for _, across, down, _ in self._header.layer]
+        return pixels + 2 * sum(samples) / max(1, *samples)
 
-    Data that is damaged, or that libjpeg-turbo cannot convert, raises ValueError. But a missing
-    stretch of data shows only when the last row finds none left, so stopping early misses it.
-    """
-    height, width = (-(-side // factor) for side in size)
-    colours = "RGB" if channels == 3 else "GRAY"
-    rows = height if rows is None else rows + _ROWS_OF_CONTEXT
-    place = _place_of_height(data) if rows < height else None
-    if place is None:
-        pixels: Pixels = simplejpeg.decode_jpeg(data, colours, min_height=height, min_width=width)
+    def scale_factor(self, shrink: float) -> int:
+        """The largest factor, up to `shrink`, by which decoding can shrink the image."""
+        factors = _SCALE_FACTORS if self._has_scales else ()
+        return next((factor for factor in factors if factor <= shrink), 1)
+
+    def decode(self, channels: int, factor: int, rows: int) -> Pixels:
+        """At least the first `rows` rows of the image, once it is shrunk by `factor`.
+
+        They are the same whether or not more are decoded. Damage raises ValueError or OSError.
+        """
+        entry = None
+        if self._may_stop_early and self._place_of_height is not None:
+            entry = sound_jpegs.Entry(self._data)
+            if entry.exists():
+                return self._decode_top(self._place_of_height, channels, factor, rows)
+        try:
+            pixels = self._decode(self._data, channels, factor, self._header.height, strict=True)
+        except ValueError:
+            return self._decode_unusual(channels, factor)
+        if entry is not None:
+            entry.add()
         return pixels
 
-    # No decoder has an option to stop early, but each stops at the height that the header gives.
-    shortened = bytearray(data)
-    shortened[place : place + 2] = (rows * factor).to_bytes(2)
-    pixels = np.empty((rows, width, channels), np.uint8)
-    try:
-        simplejpeg.decode_jpeg(shortened, colours, min_height=rows, min_width=width, buffer=pixels)
-    except ValueError as error:
-        # The decoder complains of the rest of the data only after it has written every row.
-        if _UNUSED_DATA not in str(error):
-            raise
-    return pixels
+    def _decode_top(self, place_of_height: int, channels: int, factor: int, rows: int) -> Pixels:
+        """No decoder has an option to stop early, but each stops at the header's height."""
+        height = min((rows + _ROWS_OF_CONTEXT) * factor, self._header.height)
+        shortened = bytearray(self._data)
+        shortened[place_of_height : place_of_height + 2] = height.to_bytes(2)
+        # A strict decode would complain of the rest of the data.
+        return self._decode(shortened, channels, factor, height, strict=False)
+
+    def _decode_unusual(self, channels: int, factor: int) -> Pixels:
+        data = tidied(self._data)
+        try:
+            jpeg_damage.require_sound(data)
+            return self._decode(data, channels, factor, self._header.height, strict=False)
+        except ValueError as error:
+            if not any(complaint in str(error) for complaint in _UNSUPPORTED):
+                raise
+        return jpeg_damage.decode_unheard(data, partial(_decode_with_pillow, channels, factor))
+
+    def _decode(
+        self, data: bytes | bytearray, channels: int, factor: int, height: int, *, strict: bool
+    ) -> Pixels:
+        pixels: Pixels = simplejpeg.decode_jpeg(
+            data,
+            "RGB" if channels == 3 else "GRAY",
+            min_height=-(-height // factor),
+            min_width=-(-self._header.width // factor),
+            strict=strict,
+        )
+        return pixels
 
 
-def _place_of_height(data: bytes) -> int | None:
-    """Where the header has the height, if the pixels follow in one scan from top to bottom.
-
-    Progressive files have several scans. In a file with restart markers, the decoder's complaint
-    might come before its last row. A truncated file is decoded whole, so that it always fails.
-    """
-    if not data.endswith(_END_OF_IMAGE):
-        return None
-    frame = None
-    place = 2
-    while place + 9 < len(data) and data[place] == 0xFF:
-        marker = data[place + 1]
-        if marker == _RESTART_INTERVAL:
-            break
-        if marker in _BASELINE_FRAMES:
-            frame = place
-        if marker == _START_OF_SCAN and frame is not None:
-            has_all_components = data[place + 4] == data[frame + 9]
-            return frame + 5 if has_all_components else None
-        place += 2 + int.from_bytes(data[place + 2 : place + 4])
-    return None
+def _decode_with_pillow(channels: int, factor: int, data: bytes) -> Pixels:
+    image = JpegImageFile(io.BytesIO(data))
+    if factor > 1:
+        image.draft(None, (image.width // factor, image.height // factor))
+    return np.atleast_3d(np.asarray(image.convert("RGB" if channels == 3 else "L")))

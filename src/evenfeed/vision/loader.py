@@ -56,7 +56,7 @@ def image_loader(
     re_count: int = 1,
     image_key: str | None = None,
     target_key: str | None = None,
-    partial_decode: bool | None = None,
+    partial_decode: bool = True,
     **loader_options: Any,
 ) -> "ImageLoader":
     """Normalised `(images, targets)` of one size. `ResizedCrop` explains the crop's arguments.
@@ -64,7 +64,8 @@ def image_loader(
     Args:
         dataset: Its samples are pairs `(image, target)` or dicts. An image is encoded bytes, a
             path, a PIL image or an array.
-        training: False gives central crops in order, and ignores all augmentation.
+        training: False gives central crops in order, and ignores all augmentation. An image that
+            is skipped then leaves the others in their rows.
         mean: For each channel, on a scale from 0 to 1. With one channel, they are averaged.
         std: The standard deviation, in the same form.
         img_dtype: The dtype of the images.
@@ -81,7 +82,6 @@ def image_loader(
         re_prob: The probability of erasing from 1 to `re_count` rectangles, which cover 2% to 33%
             of an image.
         re_mode: Fill them with zeros (`"const"`), a random colour (`"rand"`) or noise (`"pixel"`).
-        partial_decode: By default, it is on unless `on_error="skip"` says that files are damaged.
         loader_options: Those of `evenfeed.torch.DataLoader`. `shuffle` defaults to `training`.
     """
     arguments.refuse_foreign("image_loader", loader_options, dtype="Pass img_dtype")
@@ -99,7 +99,7 @@ def image_loader(
         augment=augment,
         image_key=image_key,
         target_key=target_key,
-        partial_decode=arguments.decodes_partly(partial_decode, loader_options),
+        partial_decode=partial_decode,
     )
     mixing = Mixing(
         num_classes=num_classes,
@@ -129,19 +129,20 @@ def image_loader(
         checks.flag("channels_last", channels_last),
     )
     dataset = leave_encoded(dataset) if first is None else dataset
-    return ImageLoader(dataset, finish, repeats, **loader_options)
+    settings = {"finish": finish, "repeats": repeats, "keeps_rows": not training}
+    return ImageLoader(dataset, settings, **loader_options)
 
 
 class ImageLoader(DataLoader[Any]):
     """The `DataLoader` that `image_loader` returns. It normalises each batch on its device."""
 
-    def __init__(self, dataset: Any, finish: "FinishImages", repeats: int, **rest: Any) -> None:
-        self._finish = finish
-        self._repeats = repeats
+    def __init__(self, dataset: Any, settings: dict[str, Any], **rest: Any) -> None:
+        """`settings` are fields of `Config` for which a `DataLoader` has no arguments."""
+        self._image_settings = settings
         super().__init__(dataset, **rest)
 
     def _set_up(self, dataset: Any, config: Config, data: Any) -> None:
-        super()._set_up(dataset, replace(config, finish=self._finish, repeats=self._repeats), data)
+        super()._set_up(dataset, replace(config, **self._image_settings), data)
 
     @property
     def mixup_enabled(self) -> bool:

@@ -1,6 +1,7 @@
 """Finds the image and the target in a sample, however the dataset stores them."""
 
 import copy
+import operator
 import os
 import sys
 from collections.abc import Mapping
@@ -12,12 +13,15 @@ from evenfeed.vision.folder import SUFFIXES
 # The keys of a tar's samples are the endings of their files.
 _IMAGE_KEYS = ("image", "img", *(suffix[1:] for suffix in SUFFIXES))
 _TARGET_KEYS = ("label", "labels", "target", "cls")
+# A tar stores a number as text, and WebDataset has these endings for one.
+_NUMBER_KEYS = ("cls", "cls2", "class", "count", "id", "index", "inx")
 
 
 def image_and_target(sample: Any, image_key: str | None, target_key: str | None) -> tuple[Any, Any]:
     if isinstance(sample, Mapping):
-        image = _find(sample, "image_key", image_key, _IMAGE_KEYS)
-        target = _find(sample, "target_key", target_key, _TARGET_KEYS)
+        image = sample[_find(sample, "image_key", image_key, _IMAGE_KEYS)]
+        key = _find(sample, "target_key", target_key, _TARGET_KEYS)
+        target = _parsed(sample[key], str(key))
     elif isinstance(sample, tuple | list) and len(sample) == 2:
         image, target = sample
     else:
@@ -27,10 +31,23 @@ def image_and_target(sample: Any, image_key: str | None, target_key: str | None)
         )
     if isinstance(image, Mapping) and image.keys() == {"bytes", "path"}:
         image = _from_record(image)
-    # A tar stores a class number as text.
-    if isinstance(target, bytes) and target.strip().removeprefix(b"-").isdigit():
-        target = int(target)
     return image, target
+
+
+def _parsed(target: Any, key: str) -> Any:
+    """Bytes are a number only under a key that says so. A caption may be "2019"."""
+    if not isinstance(target, bytes):
+        return target
+    endings = key.lower().split(".")
+    is_number = target.strip().removeprefix(b"-").isdigit()
+    if is_number and not set(endings).isdisjoint(_TARGET_KEYS + _NUMBER_KEYS):
+        return int(target)
+    if endings[-1] == "cls":
+        raise ValueError(
+            f"The sample's {key} is {target!r:.60}, not a class number. Correct it, or pass a "
+            "transform that returns (image, target)."
+        )
+    return target
 
 
 def _from_record(record: Mapping[str, Any]) -> Any:
@@ -38,7 +55,8 @@ def _from_record(record: Mapping[str, Any]) -> Any:
     if record["bytes"] is not None:
         return record["bytes"]
     if "://" in record["path"] and "datasets" in sys.modules:
-        return sys.modules["datasets"].Image().decode_example(record)
+        with sys.modules["datasets"].utils.file_utils.xopen(record["path"], "rb") as file:
+            return file.read()
     return record["path"]
 
 
@@ -52,11 +70,32 @@ def _find(sample: Mapping[Any, Any], argument: str, key: str | None, usual: tupl
             f"{list(sample)}. Pass one of them as {argument}, or a transform that returns "
             "(image, target)."
         )
-    return sample[found[0]]
+    return found[0]
 
 
 def leave_encoded(dataset: Any) -> Any:
-    """A copy of a dataset of a known kind that gives its images undecoded, which is much faster."""
+    """A copy of a dataset of a known kind that gives its images undecoded.
+
+    That is much faster, and the dataset's Pillow would hide the damage in a JPEG.
+    """
+    wrappers = sys.modules["torch.utils.data"]
+    if type(dataset) is wrappers.Subset:
+        inner = leave_encoded(dataset.dataset)
+        return dataset if inner is dataset.dataset else wrappers.Subset(inner, dataset.indices)
+    if type(dataset) is wrappers.ConcatDataset:
+        parts = [leave_encoded(part) for part in dataset.datasets]
+        is_unchanged = all(map(operator.is_, parts, dataset.datasets))
+        return dataset if is_unchanged else wrappers.ConcatDataset(parts)
+
+    timm = sys.modules.get("timm.data")
+    if timm is not None and isinstance(dataset, timm.ImageDataset):
+        dataset = copy.copy(dataset)
+        # It would give the next image in place of one that it cannot read, as if that were real.
+        dataset._max_retries = 1  # noqa: SLF001
+        if type(dataset) is timm.ImageDataset and dataset.transform is None:
+            dataset.load_bytes |= dataset.input_img_mode == "RGB"
+        return dataset
+
     folders = sys.modules.get("torchvision.datasets.folder")
     if folders is not None and type(dataset) is folders.ImageFolder:
         if dataset.transform is None and dataset.loader is folders.default_loader:

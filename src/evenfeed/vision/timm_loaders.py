@@ -3,9 +3,11 @@
 import copy
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import timm.data
 import torch
 from timm.data.transforms_factory import transforms_imagenet_train
@@ -13,7 +15,9 @@ from torch.utils.data import DistributedSampler
 from torchvision.datasets import ImageFolder
 
 from evenfeed.distributed.ranks import process_ranks
-from evenfeed.errors import ConfigError, warn
+from evenfeed.errors import ConfigError
+from evenfeed.fetch.context import batch_context
+from evenfeed.step import record_of
 from evenfeed.torch.arguments import is_iterable
 from evenfeed.vision import arguments
 from evenfeed.vision.loader import ImageLoader, image_loader
@@ -89,7 +93,9 @@ def create_loader(*positional: Any, **named: Any) -> ImageLoader:
     elif not is_iterable(dataset):
         options["shuffle"] = given.is_training
     loader = image_loader(dataset, **options | passed_on)
-    if given.collate_fn is not None:
+    if isinstance(given.collate_fn, timm.data.FastCollateMixup):
+        loader.collate_fn = MixRealRows(given.collate_fn)
+    elif given.collate_fn is not None:
         loader.collate_fn = given.collate_fn
     return loader
 
@@ -111,17 +117,19 @@ def create_naflex_loader(*positional: Any, **named: Any) -> NaFlexLoader:
     if given.no_aug:
         options |= {"scale": (1, 1), "ratio": (1, 1)}
 
-    if given.is_training and not given.distributed and process_ranks().world_size > 1:
-        warn(
-            "With distributed=False, every rank trains on all images, also after "
-            "accelerator.prepare. To split them, pass distributed=True, rank and world_size."
+    is_alone = "world_size" in named and given.world_size == 1
+    if given.is_training and not (given.distributed or is_alone) and process_ranks().world_size > 1:
+        raise ConfigError(
+            "With distributed=False, every rank would train on all images, also after "
+            "accelerator.prepare. To split them, pass distributed=True, rank and world_size. If "
+            "each process is a run of its own, pass world_size=1."
         )
     dataset = _untransformed(given.dataset, given.channels)
     if given.is_training:
         # Through a sampler, the seed decides only the order, and the run's own seeds augmentation.
         count, rank = (given.world_size, given.rank) if given.distributed else (1, 0)
         options["sampler"] = DistributedSampler(dataset, count, rank, seed=given.seed)
-        # The loader would otherwise repeat the warning above in terms of the sampler.
+        # The loader would otherwise warn that a run of its own does not split among the ranks.
         options |= {"rank": rank, "world_size": count}
     else:
         options["distributed"] = bool(given.distributed)
@@ -129,6 +137,38 @@ def create_naflex_loader(*positional: Any, **named: Any) -> NaFlexLoader:
     if given.epoch:
         loader.set_epoch(given.epoch)
     return loader
+
+
+@dataclass(eq=False)
+class MixRealRows:
+    """Keeps timm's `FastCollateMixup` from mixing filler into real rows."""
+
+    mixup: Any
+
+    @property
+    def mixup_enabled(self) -> bool:
+        return bool(self.mixup.mixup_enabled)
+
+    @mixup_enabled.setter
+    def mixup_enabled(self, enabled: bool) -> None:
+        self.mixup.mixup_enabled = enabled
+
+    def __call__(self, samples: list[Any]) -> Any:
+        step = batch_context.get().step
+        if step is None or record_of(step).real == len(samples):
+            return self.mixup(samples)
+        mask = record_of(step).mask()
+        real = np.flatnonzero(mask).tolist()
+        filler = np.flatnonzero(~mask).tolist()
+        # timm pairs the first row with the last, so filler goes in the middle. A real row that is
+        # left over is paired with itself, and stands in for one row of filler.
+        half, odd = divmod(len(real), 2)
+        order = real[: half + odd] + filler[odd:] + real[half:]
+        images, targets = self.mixup([samples[row] for row in order])
+        if len(images) < len(samples):  # One of its modes keeps only the first half of the rows.
+            return images, targets
+        places = [order.index(row) if row in order else half for row in range(len(samples))]
+        return images[places], targets[places]
 
 
 def _bind(
@@ -156,8 +196,6 @@ def _shared_options(given: SimpleNamespace, size: tuple[int, int]) -> dict[str, 
     options["training"] = given.is_training
     # timm's datasets pass over an image that they cannot read, too.
     options["on_error"] = "skip"
-    # They also accept a JPEG with data missing, so a whole decode would gain nothing.
-    options["partial_decode"] = True
     if given.use_prefetcher:
         options |= {"device": given.device, "img_dtype": given.img_dtype or torch.float32}
     if not given.is_training or given.no_aug:
@@ -172,11 +210,11 @@ def _untransformed(dataset: Any, channels: int) -> Any:
     if not hasattr(dataset, "transform"):
         return dataset
     dataset = copy.copy(dataset)
+    is_timms = type(dataset) is timm.data.ImageDataset
     # A dataset that was written for timm may call its transform without looking for None.
-    dataset.transform = None if isinstance(dataset, ImageFolder) else _unchanged
-    mode = "RGB" if channels == 3 else "L"
-    if type(dataset) is timm.data.ImageDataset and dataset.input_img_mode == mode:
-        dataset.load_bytes = True  # Bytes are much quicker to crop.
+    dataset.transform = None if is_timms or isinstance(dataset, ImageFolder) else _unchanged
+    if is_timms and dataset.input_img_mode == "L" and channels == 1:
+        dataset.load_bytes = True  # The loader makes them grey itself.
     return dataset
 
 
