@@ -16,7 +16,7 @@ from torchvision.transforms import v2
 
 from benchmarks import photographs
 from benchmarks.harness import isolated, print_header, print_row, spread
-from benchmarks.photographs import Jpegs
+from benchmarks.photographs import Jpegs, Unseen
 from benchmarks.usage import cpu_seconds
 from evenfeed.vision import image_loader
 
@@ -56,6 +56,10 @@ def of_evenfeed(dataset: Jpegs, workers: int, device: str) -> Batches:
     return (images for images, _ in loader)
 
 
+def of_evenfeed_at_first(dataset: Jpegs, workers: int, device: str) -> Batches:
+    return of_evenfeed(Unseen(dataset.jpegs, dataset.length), workers, device)
+
+
 def of_pytorch(steps: list[Any], dataset: Jpegs, workers: int, device: str) -> Batches:
     transformed = Transformed(dataset, transforms.Compose(steps))
     options = {"num_workers": workers, "pin_memory": device != "cpu"}
@@ -93,7 +97,8 @@ def of_dali(dataset: Jpegs, workers: int, device: str) -> Iterator[torch.Tensor]
 WITH_PIL = [open_with_pil, transforms.RandomResizedCrop(SIZE), transforms.RandomHorizontalFlip()]
 WITH_V2 = [open_with_torchvision, v2.RandomResizedCrop(SIZE), v2.RandomHorizontalFlip()]
 LOADERS: dict[str, Callable[[Jpegs, int, str], Batches]] = {
-    "evenfeed": of_evenfeed,
+    "evenfeed, later epochs": of_evenfeed,
+    "evenfeed, first epoch": of_evenfeed_at_first,
     "torchvision, PIL": partial(
         of_pytorch, [*WITH_PIL, transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
     ),

@@ -14,7 +14,7 @@ from timm.data import create_naflex_loader
 
 from benchmarks import photographs
 from benchmarks.harness import isolated, print_header, print_row, spread
-from benchmarks.photographs import Jpegs
+from benchmarks.photographs import Jpegs, Unseen
 from benchmarks.usage import cpu_seconds, total_pss_mib
 from evenfeed.vision import naflex_loader
 
@@ -85,7 +85,8 @@ def main() -> None:
     for side, quality, subsampling, samples in WORK:
         dataset = Jpegs(photographs.jpegs(side, quality, subsampling), samples)
         loaders = {
-            "evenfeed": (evenfeed_loader, dataset),
+            "evenfeed, later epochs": (evenfeed_loader, dataset),
+            "evenfeed, first epoch": (evenfeed_loader, Unseen(dataset.jpegs, samples)),
             "timm": (timm_loader, dataset, True),
             "timm, no prefetcher": (timm_loader, dataset, False),
         }

@@ -1,6 +1,7 @@
 """Real photographs, from those that scikit-image and scikit-learn ship."""
 
 import io
+import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ PHOTOGRAPHS = {
 
 
 class Jpegs:
+    """A few files come again and again, so evenfeed knows them, as it does after one epoch."""
+
     def __init__(self, jpegs: list[bytes], length: int) -> None:
         self.jpegs = jpegs
         self.length = length
@@ -23,6 +26,14 @@ class Jpegs:
 
     def __getitem__(self, id: int) -> tuple[Any, int]:
         return self.jpegs[id % len(self.jpegs)], id % 1000
+
+
+class Unseen(Jpegs):
+    """A comment makes each file new to evenfeed, as all are in the first epoch."""
+
+    def __getitem__(self, id: int) -> tuple[Any, int]:
+        data, target = super().__getitem__(id)
+        return b"".join([data[:2], b"\xff\xfe\0\x0a", os.urandom(8), memoryview(data)[2:]]), target
 
 
 def jpegs(side: int, quality: int, subsampling: str) -> list[bytes]:
