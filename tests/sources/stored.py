@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tempfile
+import warnings
 from functools import cache
 from pathlib import Path
 
@@ -50,7 +51,10 @@ def _folder(suffix, ids):
 def _open(kind, suffix, place, ids, *arguments, **options):
     ids = tuple(range(place.length) if ids is None else map(int, ids))
     options = {"lanes": 1 + place.length % 7, **options}
-    return kind(_folder(suffix, ids), *arguments, cache_dir=_root() / "cache", **options)
+    with warnings.catch_warnings():
+        # The shortest sources have files with no sample, which must keep the promises too.
+        warnings.filterwarnings("ignore", "(?s).*empty", evenfeed.EvenfeedWarning)
+        return kind(_folder(suffix, ids), *arguments, cache_dir=_root() / "cache", **options)
 
 
 def _giving(kind, place, id_of):
