@@ -76,6 +76,85 @@ def test_only_what_follows_the_tokens_is_padded_to_the_spec():
     assert [value.shape for value in batch.values()] == [(2, 4), (2, 7), (2, 3, 2), (2, 4)]
 
 
+FEATURES = np.ones((80, 30), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "pad"),
+    [
+        ({"input_features": FEATURES}, Pad()),
+        ({"input_features": FEATURES}, Pad(values={"input_features": None}, to=8)),
+        ({"x": FEATURES, "decoder_input_ids": [1]}, Pad(values={"x": None})),
+        ({"pixel_values": np.ones((3, 4, 4))}, Pad()),
+    ],
+)
+def test_labels_spectrograms_and_images_give_no_mask(inputs, pad):
+    batch = pad([inputs | {"labels": [5] * n} for n in (2, 3)])
+    assert list(batch) == [*inputs, "labels"]
+    assert batch["labels"][0, :3].tolist() == [5, 5, -100]
+    assert all(batch[key].shape[1:] == np.shape(value) for key, value in inputs.items())
+
+
+@pytest.mark.parametrize("item", [(), (2,)])
+def test_audio_and_frames_that_are_padded_get_a_mask(item):
+    batch = Pad()([{"x": np.ones((n, *item))} for n in (1, 2)])
+    assert batch["attention_mask"].tolist() == [[1, 0], [1, 1]]
+    assert Pad(to=2)([{"x": np.ones((1, *item))}])["attention_mask"].tolist() == [[1, 0]]
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_every_axis_that_differs_is_padded_and_no_pixel_moves(side):
+    images = [np.arange(1, 73).reshape(shape) for shape in ((3, 4, 6), (3, 6, 4))]
+    rows = [{"input_ids": [1] * n, "image": image} for n, image in zip((2, 5), images, strict=True)]
+    wide, tall = Pad(side=side)(rows)["image"]
+    assert np.array_equal(wide, np.pad(images[0], [(0, 0), (0, 2), (0, 0)]))
+    assert np.array_equal(tall, np.pad(images[1], [(0, 0), (0, 0), (0, 2)]))
+
+
+def test_a_later_axis_with_an_item_for_each_token_follows_the_tokens():
+    rows = [{"input_ids": [7] * n, "position_ids": np.ones((2, n), int)} for n in (1, 3)]
+    batch = Pad(side="left", to=4)(rows)
+    assert batch["position_ids"].tolist() == [[[0, 0, 0, 1]] * 2, [[0, 1, 1, 1]] * 2]
+
+
+def test_a_spectrogram_is_not_padded_to_a_length_along_its_channels():
+    rows = [{"x": np.ones((2, n))} for n in (3, 4)]
+    with pytest.raises(SampleError, match=r'other axes differ.*to="longest"'):
+        Loader(rows, batching=budget(3, 4), collate_fn=Pad()).peek()
+    batch = Loader(rows, batching=budget(3, 4), collate_fn=Pad(to="longest")).peek()
+    assert {key: value.shape for key, value in batch.items()} == {"x": (2, 2, 4)}
+
+
+def test_rows_without_boxes_keep_the_shape_and_dtype_of_boxes():
+    boxes = np.ones((1, 4), np.float32)
+    assert Pad()([[], boxes]).tolist() == [[[0] * 4], [[1] * 4]]
+    empty = Pad()([boxes[:0], boxes[:0]])
+    assert (empty.shape, empty.dtype) == ((2, 0, 4), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("key", "first", "second", "match"),
+    [
+        ("labels", [1, 2], None, "NoneType"),
+        ("labels", None, [1, 2], "NoneType"),
+        ("input_ids", [1, 2], [1, None], ""),
+        ("labels", [1, 2], [1, "a"], ""),
+        ("labels", [2**60 + 1], [0.5], "too large"),
+        ("image", np.ones((2, 2)), np.ones((2, 2, 3)), "2 dimension.*3 dimension"),
+    ],
+)
+def test_a_field_that_cannot_be_padded_is_named(key, first, second, match):
+    rows = [{"input_ids": [1] * n, key: value} for n, value in enumerate((first, second), 1)]
+    with pytest.raises(SampleError, match=rf"sample\['{key}'\].*{match}") as caught:
+        Loader(rows, 2, collate_fn=Pad()).peek()
+    assert "evenfeed.Pad" not in str(caught.value)
+
+
+def test_lists_that_are_not_all_numbers_are_kept():
+    rows = [{"input_ids": [1], "words": words} for words in ([None, 0], [0, 1], None)]
+    assert Pad()(rows)["words"] == [[None, 0], [0, 1], None]
+
+
 def test_a_sample_longer_than_declared_is_named():
     loader = Loader([[1], [1] * 5], batching=budget(1, 4), collate_fn=Pad())
     with pytest.raises(SampleError, match=r"^Sample 1 has 5 tokens.*pad to 4") as caught:

@@ -5,7 +5,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evenfeed import Buckets, ConfigError, Loader, Partitioned, SampleError, Stream
+from evenfeed import (
+    Buckets,
+    ConfigError,
+    FileError,
+    Loader,
+    Pad,
+    Partitioned,
+    SampleError,
+    Stream,
+    TokenBudget,
+)
+from evenfeed.torch import DataLoader
 from tests.engine.engines import every_engine
 from tests.support import Calls, Many, flat, on_ranks, updates, with_masks
 
@@ -66,8 +77,6 @@ def test_a_damaged_file_or_a_whole_batch_of_them(engine, bad, caplog):
 
 
 def test_every_stage_sees_the_mended_batch():
-    from evenfeed.torch import DataLoader
-
     def collate_fn(samples):
         return np.array([sample.pop("id") for sample in samples])
 
@@ -129,6 +138,118 @@ def test_a_bad_stretch_and_the_same_few_samples_each_epoch_do_not():
     assert len(with_masks(Loader(broken(3000, range(1000, 1100)), 8, **SKIP))) == 375
     loader = Loader(broken(20, {3, 4}), 4, max_skipped=2, **SKIP)
     assert sum(step.mask.sum() for _, step in loader.steps(5)) == 90
+
+
+# Each of these gives a loader with another fetcher, or another way to read.
+SOURCES = {
+    "indexed": lambda samples, size, **options: Loader(samples, size, **options),
+    "many": lambda samples, size, **options: Loader(
+        Many(len(samples), samples.__getitem__), size, **options
+    ),
+    "sampled": lambda samples, size, **options: DataLoader(
+        samples, size, sampler=list(range(len(samples))), **options
+    ),
+    "stream": lambda samples, size, **options: Loader(Stream(samples), size, **options),
+    "worker": lambda samples, size, **options: DataLoader(samples, size, num_workers=1, **options),
+}
+every_source = pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
+
+
+def real_values(loader, key="id"):
+    return flat(batch[key][np.asarray(step.mask)].tolist() for batch, step in loader.steps())
+
+
+def samples_with(changes):
+    return [changes.get(id, {"id": id, "x": np.ones(3), "label": 1}) for id in range(12)]
+
+
+@every_source
+@pytest.mark.parametrize("collate_fn", [None, Pad(to=4)])
+def test_samples_that_do_not_go_with_most_others_are_skipped(source, collate_fn):
+    changes = {
+        0: {"id": 0, "x": np.ones((3, 2)), "label": 1},
+        3: {"id": 3, "x": np.ones(3), "label": None},
+        6: {"id": 6, "x": np.ones(3)},
+        11: {"id": 11, "x": np.ones(5), "label": 1},
+    }
+    loader = source(samples_with(changes), 6, collate_fn=collate_fn, **SKIP)
+    assert real_values(loader) == [id for id in range(12) if id not in changes]
+    reasons = list(loader.stats().skipped.values())
+    assert len(reasons) == 4
+    assert sum("sample['label']" in reason for reason in reasons) == 1
+
+
+@every_source
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_samples_that_a_collate_fn_fails_on_are_skipped_and_no_other_is_edited_twice(source, size):
+    def collate_fn(samples):
+        for sample in samples:
+            sample["x"] *= 2
+            sample["x"][0] += 0 // sample.pop("divisor")
+        return {"x": np.stack([sample["x"] for sample in samples])}
+
+    class Fresh(list):
+        def __getitem__(self, id):
+            return {"x": np.array([id]), "divisor": int(id not in (0, 1, 6))}
+
+        def __iter__(self):
+            return map(self.__getitem__, range(8))
+
+    loader = source(Fresh(range(8)), size, collate_fn=collate_fn, **SKIP)
+    assert flat(real_values(loader, "x")) == [4, 6, 8, 10, 14]
+
+
+@every_source
+def test_a_collate_fn_that_fails_on_everything_is_an_error(source):
+    with pytest.raises(ZeroDivisionError):
+        list(source(list(range(8)), 4, collate_fn=lambda _: 1 / 0, **SKIP))
+
+
+@every_source
+def test_a_function_that_needs_a_full_batch_does_not_lose_it(source):
+    def collate_fn(samples):
+        return np.array([1 // (sample - 1) for sample in samples]).reshape(2, 2)
+
+    with pytest.raises(ZeroDivisionError):
+        list(source(list(range(8)), 4, collate_fn=collate_fn, **SKIP))
+
+
+def test_a_sample_that_is_longer_than_its_listed_length_is_skipped():
+    lengths = [8] * 16 + [16] * 16
+    clips = [{"id": id, "x": np.zeros(length + (id == 3))} for id, length in enumerate(lengths)]
+    loader = Loader(clips, batching=TokenBudget(lengths, 128), collate_fn=Pad(), **SKIP)
+    assert sorted(real_values(loader)) == [id for id in range(32) if id != 3]
+    assert loader.stats().skipped[3].startswith("Sample 3 has 9 tokens")
+
+
+def test_a_sample_that_a_batch_transform_fails_on_is_skipped():
+    def check(batch, _):
+        assert (batch["id"] != 2).all()
+        return batch
+
+    loader = Loader({"id": np.arange(8)}, 4, batch_transform=check, **SKIP)
+    assert real_values(loader) == [0, 1, 3, 4, 5, 6, 7]
+
+
+def test_a_cell_of_a_column_and_a_sample_that_getitems_leaves_out_are_skipped():
+    assert real_values(Loader({"id": [None, 1, 2, 3]}, 4, **SKIP)) == [1, 2, 3]
+
+    class Filters(Calls):
+        def __getitems__(self, ids):
+            return [{"id": id} for id in ids if id != 1]
+
+    assert real_values(Loader(Filters(4, None), 4, **SKIP)) == [0, 2, 3]
+
+
+@every_source
+def test_a_store_that_fails_in_a_transform_is_not_skipped(source):
+    def transform(id, _):
+        if id == 2:
+            raise FileError("The store is out of reach.")
+        return id
+
+    with pytest.raises(FileError, match="out of reach"):
+        list(source(list(range(8)), 4, transform=transform, **SKIP))
 
 
 def broken_stream():

@@ -6,7 +6,7 @@ import transformers
 from transformers.modeling_flash_attention_utils import _is_packed_sequence
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling as TrlCollator
 
-from evenfeed import ConfigError, EvenfeedWarning, Mix, Packed, StateError
+from evenfeed import ConfigError, Mix, Packed, Pad, StateError
 from evenfeed.torch import DataLoader
 from evenfeed.transformers import Trainer, TrainerMixin
 from tests.frameworks.packing_scenarios import packed_mixture
@@ -43,7 +43,7 @@ def test_each_token_has_the_loss_that_it_has_in_its_document_alone(attention):
 
 
 @pytest.mark.parametrize(
-    "collator", ["none", "from the tokenizer", "seq2seq", "causal", "flat", "trl"]
+    "collator", ["none", "from the tokenizer", "seq2seq", "causal", "flat", "trl", "Pad"]
 )
 def test_the_trainer_learns_from_packed_rows_what_it_does_from_their_documents(tmp_path, collator):
     padding = transformers.DataCollatorForSeq2Seq(tokenizer())
@@ -51,6 +51,7 @@ def test_the_trainer_learns_from_packed_rows_what_it_does_from_their_documents(t
         "flat": {"data_collator": transformers.DataCollatorWithFlattening()},
         "trl": {"data_collator": TrlCollator(pad_token_id=0, padding_free=True)},
         "none": {},
+        "Pad": {"data_collator": Pad()},
         "from the tokenizer": {"processing_class": tokenizer()},
         "seq2seq": {"data_collator": padding},
         "causal": {
@@ -65,9 +66,9 @@ def test_the_trainer_learns_from_packed_rows_what_it_does_from_their_documents(t
     assert outcome(ours)["weights"] == pytest.approx(outcome(stock)["weights"], abs=2e-5)
 
 
-def test_the_trainer_warns_of_what_defeats_the_packing(tmp_path):
-    def train(collator=None, **options):
-        args = arguments(tmp_path, max_steps=1, **options)
+def test_a_collator_that_defeats_the_packing_is_an_error(tmp_path):
+    def train(collator):
+        args = arguments(tmp_path, max_steps=1)
         Trainer(language_model(), args, collator, train_dataset=Packed(DOCUMENTS, 19)).train()
 
     def masking(samples):
@@ -78,18 +79,16 @@ def test_the_trainer_warns_of_what_defeats_the_packing(tmp_path):
         listed = [{key: value.tolist() for key, value in row.items()} for row in rows]
         return transformers.DataCollatorWithFlattening()(listed)
 
-    with pytest.warns(EvenfeedWarning, match="adds an attention_mask"):
-        train(masking)
-    with pytest.warns(EvenfeedWarning, match="not given the rows' position_ids"):
-        train(flattening_whole_rows)
-    if hasattr(transformers.TrainingArguments, "use_cache"):
-        with pytest.warns(EvenfeedWarning, match="use_cache=True"):
-            train(use_cache=True)
+    def without_positions(samples):
+        batch = transformers.default_data_collator(samples)
+        return {key: batch[key] for key in ("input_ids", "labels")}
 
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 128}
-    hybrid = transformers.Lfm2ForCausalLM(transformers.Lfm2Config(**sizes, layer_types=["conv"]))
-    with pytest.warns(EvenfeedWarning, match="not plain attention"):
-        first_batch(hybrid, Packed(DOCUMENTS, 19), tmp_path)
+    with pytest.raises(ConfigError, match="has an attention_mask"):
+        train(masking)
+    with pytest.raises(ConfigError, match="one document changed another"):
+        train(flattening_whole_rows)
+    with pytest.raises(ConfigError, match="not given the rows' position_ids"):
+        train(without_positions)
 
 
 def first_batch(model, dataset, folder, **options):
@@ -106,8 +105,6 @@ def test_flash_attention_is_given_a_batch_in_which_it_finds_the_documents(tmp_pa
     assert _is_packed_sequence(batch["position_ids"], len(batch["input_ids"]))
     for key, value in first_batch(language_model(), rows, tmp_path).items():
         assert torch.equal(batch[key], value.reshape(1, -1))
-    with pytest.warns(EvenfeedWarning, match="Flash attention ignores"):
-        first_batch(model, rows, tmp_path, data_collator=transformers.DefaultDataCollator())
 
 
 def test_rows_inside_a_dataset_of_the_callers_get_no_mask(tmp_path):
@@ -162,5 +159,6 @@ def test_sft_takes_packed_rows_that_it_need_not_prepare(tmp_path):
     sft = type("SFT", (TrainerMixin, trl.SFTTrainer), {})
     with pytest.raises(ConfigError, match="skip_prepare_dataset"):
         train(sft)
-    result = train(sft, padding_free=True, dataset_kwargs={"skip_prepare_dataset": True})
-    assert_close(result, train(Trainer))
+    for flat in (True, False):
+        result = train(sft, padding_free=flat, dataset_kwargs={"skip_prepare_dataset": True})
+        assert_close(result, train(Trainer))

@@ -1,6 +1,6 @@
 """Batches equal PyTorch's in structure, dtype and value."""
 
-from collections import OrderedDict, namedtuple
+from collections import OrderedDict, UserDict, namedtuple
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -46,6 +46,7 @@ def everything(i):
         ),
         dtypes=[torch.full((size,), i).to(dtype) for dtype in DTYPES for size in (2, 9000)],
         mixed=(np.ones(3, [np.int64, np.float32][i % 2]), torch.full((9000,), [1, 0.5][i % 2])),
+        containers=(UserDict(a=i), range(i, i + 2), None if i % 3 else "text"),
         odd=(
             torch.arange(6).view(2, 3).T + i,
             torch.empty(0, 2),

@@ -1,7 +1,8 @@
 """Keeps the documents of packed rows apart under the Trainer.
 
-transformers finds them by `position_ids`, but only in a batch that has no `attention_mask`. Its
-flash attention also needs the batch to be one row.
+transformers finds them by `position_ids`, but only in a batch that has no `attention_mask`, and
+with no cache. Its flash attention also needs the batch to be one row. Whether all that suffices for
+a model is found by trying it.
 """
 
 from collections.abc import Callable, Mapping
@@ -9,17 +10,21 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 import transformers
 
-from evenfeed.errors import warn
+from evenfeed.batchings.padding import Pad
+from evenfeed.errors import ConfigError
 from evenfeed.fetch.wrappers import parts_of
+from evenfeed.handle import Handle
+from evenfeed.loader import Loader
 from evenfeed.sources.base import unwrap
 from evenfeed.sources.packed import Packed
+from evenfeed.transformers.trial import Outcome, try_model
 
 Collator = Callable[[Any], Any]
 
-_EFFECT = "so the documents of a packed row see each other."
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_ACCEPT = "or give the Trainer keep_documents_apart=False"
 
 
 def is_packed(dataset: Any) -> bool:
@@ -32,42 +37,51 @@ def is_packed(dataset: Any) -> bool:
 def collator_for_packed_rows(
     trainer: Any, without_unused: Callable[[Collator], Collator]
 ) -> Collator:
-    config = getattr(trainer.model, "config", None)
-    is_flash = "flash" in str(getattr(config, "_attn_implementation", ""))
-    _check_model(trainer)
-
     collator = trainer.data_collator
     flattening = transformers.DataCollatorWithFlattening
-    if _only_pads(collator):
-        # The rows need no padding and have their labels. It would only add a mask, or spoil those.
-        collator = flattening() if is_flash else transformers.default_data_collator
+    # The rows need no padding and have their labels. Padding would add a mask, or spoil those.
+    if _only_pads(collator) or _is_trls_padding(collator):
+        if _uses_flash_attention(trainer.model):
+            collator = flattening()
+        elif _is_trls_padding(collator):
+            return _stack_for_trl
+        else:
+            collator = transformers.default_data_collator
     if isinstance(collator, flattening) or getattr(collator, "padding_free", False):
         # The trainer may count `position_ids` among the unused columns.
-        return _Checked(partial(_collate_documents, collator), is_flash)
-    return without_unused(_Checked(collator, is_flash))
+        return partial(_collate_documents, collator)
+    return without_unused(collator)
 
 
-def _check_model(trainer: Any) -> None:
-    if getattr(trainer.args, "use_cache", False):
-        warn(f"With use_cache=True the model ignores packing, {_EFFECT} Remove it.")
-    config = getattr(trainer.model, "config", None)
-    if isinstance(config, transformers.PretrainedConfig):
-        if not hasattr(trainer.args, "use_cache"):
-            # Later versions of the Trainer do this themselves.
-            config.get_text_config().use_cache = False
-        layers = set(getattr(config.get_text_config(), "layer_types", None) or ())
-        if layers - _ATTENTION_LAYERS or getattr(trainer.model, "_is_stateful", False):
-            warn(
-                "This model has layers that are not plain attention and may ignore position_ids, "
-                f"{_EFFECT} Train it on documents that are not packed, unless you accept that."
-            )
+def _configs(model: Any) -> list[Any]:
+    """Each part of a model reads its own config, which may be nested in that of the whole."""
+    found = (getattr(module, "config", None) for module in model.modules())
+    return [config for config in found if isinstance(config, transformers.PretrainedConfig)]
+
+
+def _uses_flash_attention(model: Any) -> bool:
+    text_configs = (config.get_text_config() for config in _configs(model)[:1])
+    return any("flash" in str(config._attn_implementation) for config in text_configs)
 
 
 def _only_pads(collator: Any) -> bool:
     if type(collator) is transformers.DataCollatorForLanguageModeling:
         return not collator.mlm
-    padders = (transformers.DataCollatorWithPadding, transformers.DataCollatorForSeq2Seq)
+    padders = (transformers.DataCollatorWithPadding, transformers.DataCollatorForSeq2Seq, Pad)
     return type(collator) in padders or collator is transformers.default_data_collator
+
+
+def _is_trls_padding(collator: Any) -> bool:
+    kind = type(collator)
+    is_trls = (
+        kind.__module__.startswith("trl.") and kind.__name__ == "DataCollatorForLanguageModeling"
+    )
+    return is_trls and not collator.padding_free
+
+
+def _stack_for_trl(rows: list[Any]) -> Any:
+    keys = ("input_ids", "labels", "position_ids")
+    return transformers.default_data_collator([{key: row[key] for key in keys} for row in rows])
 
 
 def _collate_documents(collator: Collator, rows: list[Any]) -> Any:
@@ -81,38 +95,91 @@ def _collate_documents(collator: Collator, rows: list[Any]) -> Any:
     return collator(documents)
 
 
-class _Checked:
-    """Looks at the first batch."""
+def refuse_context_parallelism(trainer: Any) -> None:
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    if parallelism is not None and parallelism.cp_enabled:
+        raise ConfigError(
+            "Context parallelism attends across a whole row, so the documents of a packed row "
+            f"would see each other. Train without it, use documents that are not packed, {_ACCEPT}."
+        )
 
-    def __init__(self, collator: Collator, is_flash: bool) -> None:
-        self._collator = collator
-        self._is_flash = is_flash
-        self._has_checked = False
 
-    def __call__(self, rows: Any) -> Any:
-        batch = self._collator(rows)
-        if isinstance(batch, Mapping) and not self._has_checked:
-            self._has_checked = True
-            if fault := self._fault(rows, batch):
-                warn(fault)
-        return batch
+class Separation:
+    """Gives the batches of one loop a form in which the model keeps their documents apart.
 
-    def _fault(self, rows: Any, batch: Mapping[str, Any]) -> str | None:
-        if getattr(batch.get("attention_mask"), "ndim", 0) == 2:
-            return f"data_collator adds an attention_mask, {_EFFECT} Leave that out."
-        # A model or collator that has one of these keeps the documents apart in its own way.
-        if {"attention_mask", "segment_ids", "cu_seq_lens_q"} & batch.keys():
-            return None
-        positions = batch.get("position_ids")
-        starts = sum(int((np.asarray(row.get("position_ids", ())) == 0).sum()) for row in rows)
-        if positions is None or (positions == positions.min()).sum() < starts:
-            return (
-                f"The model is not given the rows' position_ids, {_EFFECT} Use a model that takes "
-                "them, and a data_collator that keeps them."
-            )
-        if self._is_flash and len(positions) > 1:
-            return (
-                f"Flash attention ignores position_ids in a batch of several rows, {_EFFECT} Use "
-                "DataCollatorWithFlattening."
-            )
-        return None
+    The model is tried at the first batch. It is wrapped and on its device by then, and all ranks
+    are there together.
+    """
+
+    def __init__(self, trainer: Any, loader: Loader) -> None:
+        self._trainer = trainer
+        self._collate: Collator = (
+            Handle(loader).config.collate_fn or transformers.default_data_collator
+        )
+        self._arrange: Callable[[Any], Any] | None = None
+
+    def __call__(self, model: Any, batch: Any) -> Any:
+        if self._arrange is None:
+            self._arrange = self._find_arrangement(model, batch)
+        return self._arrange(batch)
+
+    def _find_arrangement(self, model: Any, batch: Any) -> Callable[[Any], Any]:
+        for config in _configs(model):
+            if getattr(config, "use_cache", False):
+                config.use_cache = False
+
+        plain, error = self._try(model, batch, _as_it_is)
+        if self._holds_on_all_ranks(plain.fault is None):
+            return _as_it_is
+        if self._holds_on_all_ranks(error is None and "position_ids" in batch):
+            other, _ = self._try(model, batch, _with_four_axes)
+            # A model that only broadcasts these positions gives tensors that cannot be watched.
+            is_understood = other.values_seen >= plain.values_seen
+            if self._holds_on_all_ranks(other.fault is None and is_understood):
+                return _with_four_axes
+
+        name = type(self._trainer.model).__name__
+        if error is not None:
+            raise ConfigError(
+                f"{name} could not be tried on a tiny packed row, so its documents might see each "
+                f"other: {plain.fault}. Make it take such a row, use documents that are not "
+                f"packed, {_ACCEPT}."
+            ) from error
+        raise ConfigError(
+            f"The documents of a packed row would see each other in {name}. In a trial, "
+            f"{plain.fault or 'that was so on another rank'}. {_advice(model, batch)}, {_ACCEPT}."
+        )
+
+    def _try(
+        self, model: Any, batch: Any, arrange: Callable[[Any], Any]
+    ) -> tuple[Outcome, Exception | None]:
+        try:
+            return try_model(self._trainer, model, self._collate, batch, arrange), None
+        except Exception as error:
+            return Outcome(f"it raised {type(error).__name__}: {error}"), error
+
+    def _holds_on_all_ranks(self, holds: bool) -> bool:
+        own = torch.tensor([int(holds)], device=self._trainer.args.device)
+        return bool(self._trainer.accelerator.gather(own).all())
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+def _with_four_axes(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """Qwen2-VL and its kin look for documents only in positions of text, time, height and width."""
+    return {**batch, "position_ids": batch["position_ids"].expand(4, -1, -1).contiguous()}
+
+
+def _advice(model: Any, batch: Mapping[str, Any]) -> str:
+    if getattr(batch.get("attention_mask"), "ndim", 0) == 2:
+        return "The batch has an attention_mask, which hides the documents' starts. Leave that out"
+    if "position_ids" not in batch:
+        return (
+            "The model is not given the rows' position_ids. Use a model that takes them and a "
+            "data_collator that keeps them, or documents that are not packed"
+        )
+    if _uses_flash_attention(model) and len(batch["input_ids"]) > 1:
+        return "Flash attention needs a batch of one row. Use DataCollatorWithFlattening"
+    return "Use documents that are not packed, with a TokenBudget to save padding"

@@ -21,6 +21,7 @@ from evenfeed.sources.base import Wrapper, rewrap, unwrap
 from evenfeed.step import record_of
 from evenfeed.transformers import loaders, older
 from evenfeed.transformers.loaders import Request
+from evenfeed.transformers.packing import Separation, is_packed, refuse_context_parallelism
 from evenfeed.transformers.resuming import Checkpoint, Position
 from evenfeed.transformers.stock_order import StockOrder, is_sentence_trainer
 from evenfeed.transformers.updates import Update, gathering_real_rows
@@ -47,6 +48,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     Args:
         loader_options: Further arguments for the training `DataLoader`, such as `transform`.
             `batching` and `balance` may be functions, which get the dataset as it is trained on.
+        keep_documents_apart: Whether the documents of a `Packed` row must not see each other. The
+            model is then tried on a tiny row, and one that mixes them is an error.
     """
 
     train_dataset: Any
@@ -57,11 +60,16 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             raise ConfigError(f"TrainerMixin has no effect in {cls.__name__}. List it first.")
 
     def __init__(
-        self, *args: Any, loader_options: Mapping[str, Any] | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        loader_options: Mapping[str, Any] | None = None,
+        keep_documents_apart: bool = True,
+        **kwargs: Any,
     ) -> None:
         for name in (*_OVERRIDDEN, *older.hooks_of_this_version()):
             private.require(transformers.Trainer, name, "transformers", "resume and weigh batches")
         self._loader_options = loaders.check_options(loader_options)
+        self._keeps_documents_apart = keep_documents_apart
         self._kept_loaders: dict[str, Any] = {}
         # While a loader is being built, this is the dataset with its wrappers.
         self._wrapped: Any = None
@@ -71,6 +79,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._train_loader: Prepared | None = None
         self._position: Position | None = None
         self._update: Update | None = None
+        self._separation: Separation | None = None
 
         options = kwargs.get("args", args[1] if len(args) > 1 else None)
         given = {name: kwargs[name] for name in ("train_dataset", "eval_dataset") if name in kwargs}
@@ -173,10 +182,23 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return dataset if isinstance(dataset, Wrapper) else rewrap(self._wrapped, dataset)
 
     def _training_loader(self, request: Request) -> Prepared:
+        self._check_packing(request)
         return loaders.training_loader(self, request, self._loader_options, self._order())
 
     def _evaluation_loader(self, request: Request) -> Prepared:
+        self._check_packing(request)
         return loaders.evaluation_loader(self, request)
+
+    # Packed rows
+
+    def _check_packing(self, request: Request) -> None:
+        if self._keeps_documents_apart and is_packed(request.dataset):
+            refuse_context_parallelism(self)
+
+    def _separation_for(self, loader: Any) -> Separation | None:
+        if not (self._keeps_documents_apart and isinstance(loader, Prepared)):
+            return None
+        return Separation(self, loader.loader) if is_packed(loader.loader.dataset) else None
 
     # Position
 
@@ -212,6 +234,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         """The first that the Trainer does with the loader that it is going to train on."""
         self._train_loader = dataloader if isinstance(dataloader, Prepared) else None
         self._position = self._update = None
+        self._separation = self._separation_for(dataloader)
         if self._train_loader is None:
             warn(
                 f"{type(self).__name__} builds its own training loader, so evenfeed neither splits "
@@ -271,8 +294,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self._position.note_fetched(self.state.global_step, update.last_step)
         return result
 
-    def _train_on(self, training_step: Any, *args: Any, **kwargs: Any) -> Any:
-        step = partial(training_step, *args, **kwargs)
+    def _train_on(
+        self, training_step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._separation is not None:
+            inputs = self._separation(model, inputs)
+        step = partial(training_step, model, inputs, *args, **kwargs)
         if self._update is None:
             return step()
         # TRL sums a count over all processes, and itself divides by the tensor-parallel peers.
@@ -295,6 +322,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         data_parallel = Handle(dataloader.loader).split.world_size == self.args.world_size
         across = self.args.average_tokens_across_devices and not data_parallel
         predict = partial(self._predict_on, Handle(dataloader.loader), self.prediction_step)
+        if separation := self._separation_for(dataloader):
+            predict = partial(_separating, separation, predict)
         with (
             replaced(self.args, "average_tokens_across_devices", across),
             replaced(self, "prediction_step", predict),
@@ -309,6 +338,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             return prediction_step(*args, **kwargs)
         with gathering_real_rows(self, step):
             return prediction_step(*args, **kwargs)
+
+
+def _separating(
+    separation: Separation, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any
+) -> Any:
+    return step(model, separation(model, inputs), *args, **kwargs)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
