@@ -85,7 +85,8 @@ FEATURES = np.ones((80, 30), np.float32)
         ({"input_features": FEATURES}, Pad()),
         ({"input_features": FEATURES}, Pad(values={"input_features": None}, to=8)),
         ({"x": FEATURES, "decoder_input_ids": [1]}, Pad(values={"x": None})),
-        ({"pixel_values": np.ones((3, 4, 4))}, Pad()),
+        ({"image": np.ones((3, 4, 4))}, Pad()),
+        ({"pixel_values": np.ones((3, 4, 4))}, Pad(to=8)),
     ],
 )
 def test_labels_spectrograms_and_images_give_no_mask(inputs, pad):
@@ -109,6 +110,11 @@ def test_every_axis_that_differs_is_padded_and_no_pixel_moves(side):
     wide, tall = Pad(side=side)(rows)["image"]
     assert np.array_equal(wide, np.pad(images[0], [(0, 0), (0, 2), (0, 0)]))
     assert np.array_equal(tall, np.pad(images[1], [(0, 0), (0, 0), (0, 2)]))
+
+
+def test_an_image_with_as_many_channels_as_tokens_is_not_padded_like_them():
+    batch = Pad(to=8)([{"input_ids": [1, 2, 3], "image": np.ones((3, 4, 4))}])
+    assert (batch["input_ids"].shape, batch["image"].shape) == ((1, 8), (1, 3, 4, 4))
 
 
 def test_a_later_axis_with_an_item_for_each_token_follows_the_tokens():

@@ -94,6 +94,7 @@ def scenarios(world_size):
         library.precomputes_the_reference,
         library.counts_tokens_among_peers,
         packing.trains_on_a_packed_mixture,
+        packing.tries_a_sharded_model,
         lightning.lightning_resumes,
         lightning.lightning_splits_once,
         lightning.lightning_predicts,

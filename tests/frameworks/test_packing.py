@@ -144,6 +144,15 @@ def test_a_packed_mixture_of_files_trains_as_in_one_process_and_resumes_there(tw
             assert alone[key] == pytest.approx(value, abs=2e-5), key
 
 
+def test_the_trial_leaves_a_sharded_model_as_it_was(two):
+    for result in two["tries_a_sharded_model"]:
+        if result is None:
+            pytest.skip("This version of PyTorch cannot shard a model on CPUs.")
+        tried, untried = result
+        assert tried == untried
+        assert tried[-1] < tried[0]
+
+
 def test_sft_takes_packed_rows_that_it_need_not_prepare(tmp_path):
     import trl
 

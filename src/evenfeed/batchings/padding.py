@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -21,6 +22,15 @@ _MASK = "attention_mask"
 # Losses and models ignore these values.
 _VALUES = {"labels": IGNORED_LABEL, _MASK: 0}
 _NO_TOKENS = "Pad found no sequence of numbers in the samples. Tokenise them first"
+
+
+class _Role(IntEnum):
+    """A sample's tokens are its first sequence of the lowest role."""
+
+    TOKENS = 0
+    INPUT = 1
+    TARGET = 2
+    OTHER = 3
 
 
 class _Tokens(NamedTuple):
@@ -114,8 +124,7 @@ class Pad:
         keys = [key for key in sequences if self._values.get(key, 0) is not None]
         if not keys:
             raise ValueError(_NO_TOKENS)
-        inputs = [key for key in keys if key != _MASK and not _is_target(key)]
-        key = _TOKENS if _TOKENS in keys else (inputs or keys)[0]
+        key = min(keys, key=_role)
         rows = sequences[key]
         if key == _TOKENS and all(map(_is_batch_of_one, rows)):
             raise ValueError(
@@ -132,10 +141,10 @@ class Pad:
             )
         # The first axis of an image or spectrogram may be its channels, which have no mask.
         is_series = len(item_shapes) == 1 and (length is not None or len(set(lengths)) > 1)
-        is_input = key == _TOKENS or (key in inputs and (is_series or not item_shapes))
+        is_input = key == _TOKENS or (_role(key) == _Role.INPUT and (is_series or not item_shapes))
         if length is None:
             return _Tokens(key, lengths, max(lengths), is_input)
-        _require_fit(lengths, length)
+        _require_fit(key, lengths, length)
         return _Tokens(key, lengths, length, is_input)
 
     def _given_length(self) -> int | None:
@@ -160,10 +169,11 @@ class Pad:
         widths = []
         from_left = []
         for axis, sizes in enumerate(map(list, zip(*shapes, strict=True))):
-            # If all rows have one length, a later axis of that size may have it by chance.
-            follows_tokens = sizes == tokens.lengths and (axis == 0 or len(set(sizes)) > 1)
+            # If all rows have one length, an axis such as an image's may have it by chance.
+            is_length = axis == 0 and (axes < 3 or key == tokens.key)
+            follows_tokens = sizes == tokens.lengths and (is_length or len(set(sizes)) > 1)
             widths.append(tokens.length if follows_tokens else max(sizes))
-            from_left.append(self._left and (axis == 0 or follows_tokens or key == tokens.key))
+            from_left.append(self._left and (is_length or follows_tokens or key == tokens.key))
 
         dtype = _common_type(rows, value)
         shape = (len(rows), *widths)
@@ -185,8 +195,16 @@ def _blaming(sample: Any, key: Any, column: Sequence[Any]) -> Iterator[None]:
         raise within(sample, key, column, error) from None
 
 
-def _is_target(key: Any) -> bool:
-    return key == "labels" or (isinstance(key, str) and key.startswith("decoder_"))
+def _role(key: Any) -> _Role:
+    """What a field is by the names that transformers uses."""
+    name = str(key)
+    if name == _TOKENS:
+        return _Role.TOKENS
+    if name == "labels" or name.startswith("decoder_"):
+        return _Role.TARGET
+    if name == _MASK or name.startswith("pixel_"):
+        return _Role.OTHER
+    return _Role.INPUT
 
 
 def _is_batch_of_one(row: Array) -> bool:
@@ -245,14 +263,15 @@ def _common_type(rows: list[Array], value: Any) -> np.dtype[Any]:
     return dtype
 
 
-def _require_fit(lengths: list[int], length: int) -> None:
+def _require_fit(key: Any, lengths: list[int], length: int) -> None:
     longest = max(lengths)
     if longest > length:
         id = _ids_of(lengths)[lengths.index(longest)]
         raise SampleError(
             f"Sample {id} has {longest} tokens, too many to pad to {length}. Cut it, or give "
             "TokenBudget the lengths that samples have after the transform. If the spec is no "
-            'length, pass Pad(to="longest").',
+            f'length, pass Pad(to="longest"). If {key!r} holds no tokens, pass '
+            f"Pad(values={{{key!r}: None}}).",
             (id,),
         )
 
