@@ -260,4 +260,17 @@ def test_an_inner_mixture_that_changes_between_its_epochs_keeps_its_counts():
 
 def test_the_turns_that_saved_states_rely_on_stay_as_they_are():
     mix = Mix(SOURCES, [(0, [5, 3, 2]), (7, [1, 1, 9])], 24)
-    assert "".join(mix.source_of(Loader(mix, 24).ids_at(0))) == "abacabaccccbcccccaccccbc"
+    assert "".join(mix.source_of(Loader(mix, 24).ids_at(0))) == "abacabacccccbccccacccccb"
+
+
+def test_updates_that_an_inner_mixture_has_forgotten_cannot_be_sought():
+    def build(weights):
+        inner = Mix([range(100), range(100, 300)], weights, 20)
+        return Loader(Mix({"inner": inner}, [1], 200), 10)
+
+    loader, resumed = build([1, 1]), build([1, 4])
+    take(loader, 4)
+    resumed.load_state_dict(loader.state_dict())
+    resumed.seek(4)
+    with pytest.raises(ConfigError, match="before the mixture's weights last changed"):
+        resumed.seek(3)

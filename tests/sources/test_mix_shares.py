@@ -70,6 +70,30 @@ def test_every_stretch_has_its_shares_through_any_stages_and_resumes(seed):
         assert np.ptp(errors[start : stop + 1], axis=0).max() < STRETCH_BOUND
 
 
+def taking_turns(rng, count):
+    both = [rng.permutation(1.618 ** -np.arange(count)), rng.random(count)]
+    return both * 200
+
+
+def fading(rng, count):
+    first, last = rng.random(count), np.exp(rng.normal(0, 3, count))
+    return list(np.linspace(first / first.sum(), last / last.sum(), 400))
+
+
+def nearly_paused(rng, count):
+    return list(np.where(rng.random((400, count)) < 0.3, 1, 1e-9))
+
+
+@pytest.mark.parametrize("schedule", [taking_turns, fading, nearly_paused])
+def test_errors_do_not_add_up_over_hundreds_of_short_stages(schedule):
+    weights = np.array(schedule(np.random.default_rng(1), 200))
+    stages = [(8 * number, own) for number, own in enumerate(weights)]
+    length = 8 * len(stages)
+    sources = Loader(Mix(numbered(200), stages, length), length).ids_at(0) // SOURCE_LENGTH
+    due = np.repeat(weights / weights.sum(1, keepdims=True), 8, 0)
+    assert np.abs(np.cumsum((sources[:, None] == np.arange(200)) - due, 0)).max() < RUN_BOUND
+
+
 def test_many_small_sources_leave_a_large_one_its_half_of_every_batch():
     mix = Mix(numbered(101), [100] + [1] * 100, 10**6)
     loader = Loader(mix, 32, shuffle=True)

@@ -301,9 +301,9 @@ class PlannedFeed(IndexedFeed[PlanFetcher]):
         epoch, index = _start_of(plan, update)
         if not plan.order.knows(epoch, plan.samples_before(plan.position_of(epoch, index))):
             raise ConfigError(
-                f"Update {update} lies before the mixture's weights last changed, and a state "
-                "keeps no earlier weights. Load a state from before that change, into a loader "
-                "that has the sources and weights of that time."
+                f"Update {update} lies before the mixture's weights last changed, or before a "
+                "resume from version 0.2.0, and a state keeps no earlier order. Load a state from "
+                "before then, into a loader that has the sources and weights of that time."
             )
         return epoch, index
 

@@ -146,6 +146,9 @@ class MixOrder(Order):
 
     # Stages
 
+    def _stage_at(self, place: int) -> Stage:
+        return self._stages[int(segment_of(self._stage_starts, np.array(place)))]
+
     @cached_property
     def _stage_starts(self) -> Ids:
         # The first stage may have begun before place 0, if the length of an epoch has changed.
@@ -177,15 +180,20 @@ class MixOrder(Order):
     # Saving and resuming
 
     def knows(self, epoch: int, position: int) -> bool:
-        return self.history is None or epoch * self.length + position >= self.history.stage.start
+        place = epoch * self.length + position
+        if self.history is None:
+            return True
+        if place < self.history.stage.start:
+            return False
+        pairs = zip(self.parts, self._stage_at(place).counts_at(place), strict=True)
+        return all(part.order.knows(*divmod(count, part.samples)) for part, count in pairs)
 
     def save(self, epoch: int, position: int) -> Any:
         place = epoch * self.length + position
-        stage = self._stages[int(segment_of(self._stage_starts, np.array(place)))]
-        counts_now = stage.followed_by(place, stage.weights).counts
+        stage = self._stage_at(place)
         records = []
         for part, weight, drawn, owed, count in zip(
-            self.parts, stage.weights, stage.counts, stage.owed, counts_now, strict=True
+            self.parts, stage.weights, stage.counts, stage.owed, stage.counts_at(place), strict=True
         ):
             inner = part.order.save(*divmod(count, part.samples))
             records.append(part.record._replace(weight=weight, drawn=drawn, owed=owed, inner=inner))

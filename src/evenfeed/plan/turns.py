@@ -7,11 +7,11 @@ draw off. A source feels that error by its part of the branch, and in a Huffman 
 fall at least as fast as 1, 1, 1/2, 1/3, 1/5 and so on. Their sum, below 3.36, bounds its error.
 
 What a source is **owed** at the end of a stage sets the phases of the next, so that a source
-whose share of each stage is less than one sample still gets its turns.
+whose share of each stage is less than one sample still gets its turns. Each fork begins in favour
+of the branch that is owed more.
 """
 
 import heapq
-import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -36,6 +36,9 @@ class Stage(NamedTuple):
         """The source at each of these places, and its count there."""
         sources, earlier = _tree(self.weights, self.owed).descend(places - self.start)
         return sources, earlier + np.array(self.counts)[sources]
+
+    def counts_at(self, place: int) -> tuple[int, ...]:
+        return self.followed_by(place, self.weights).counts
 
     def followed_by(self, start: int, weights: Weights) -> "Stage":
         """The stage that takes over from this one at `start`."""
@@ -93,20 +96,18 @@ class _Tree(NamedTuple):
 @lru_cache(maxsize=16)
 def _tree(weights: Weights, owed: Weights) -> _Tree:
     """Saved states rely on every bit of this."""
-    drawn = [source for source, weight in enumerate(weights) if weight]
-    # The paused sources cannot settle their debts, so the others bear those in equal parts.
-    borne = math.fsum(owed[source] for source in drawn) / len(drawn)
-    branches = [(weights[source], source, owed[source] - borne) for source in drawn]
+    branches = [(weight, source, owed[source]) for source, weight in enumerate(weights) if weight]
     heapq.heapify(branches)
     nodes = [(0, 0, 0.0, 0.0)] * len(weights)
     while len(branches) > 1:
         lighter_weight, lighter, lighter_owed = heapq.heappop(branches)
         heavier_weight, heavier, heavier_owed = heapq.heappop(branches)
         fork_weight = lighter_weight + heavier_weight
-        fork_owed = lighter_owed + heavier_owed
         share = lighter_weight / fork_weight
+        # This is a mean and not a sum, since a draw that is sent here seldom reaches a rare source.
+        fork_owed = share * lighter_owed + (1 - share) * heavier_owed
         # A debt of more than one draw is paid off over several stages, and not in one burst.
-        phase = min(max(0.5 + lighter_owed - share * fork_owed, 0.0), _LARGEST_PHASE)
+        phase = min(max(0.5 + lighter_owed - fork_owed, 0.0), _LARGEST_PHASE)
         heapq.heappush(branches, (fork_weight, len(nodes), fork_owed))
         nodes.append((lighter, heavier, share, phase))
     [(_, root, _)] = branches
