@@ -8,7 +8,7 @@ from torch.utils import data
 from torch.utils.data.datapipes.iter import IterableWrapper
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from evenfeed import EvenfeedWarning, Stream
+from evenfeed import EvenfeedWarning, StateError, Stream
 from evenfeed.torch import DataLoader
 from tests.support import flat, lists, take, through_json
 
@@ -249,3 +249,31 @@ def test_a_stream_takes_a_dataset_that_is_its_own_iterator(kind, workers):
 def test_asking_for_a_split_makes_it_a_stream():
     loader = DataLoader(Whole(), global_batch_size=2, num_workers=2)
     assert sorted(flat(lists(loader))) == list(range(7))
+
+
+@pytest.mark.filterwarnings("ignore:The dataset's state forgets the buffer")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_dataset_with_its_own_shuffle_resumes_only_in_the_order_that_it_had(workers):
+    def build(seed, epoch):
+        rows = datasets.Dataset.from_dict({"x": range(60)}).to_iterable_dataset(4)
+        rows = rows.shuffle(seed=seed, buffer_size=10)
+        rows.set_epoch(epoch)
+        return DataLoader(rows, 4, num_workers=workers)
+
+    def samples(batches):
+        return flat(batch["x"].tolist() for batch in batches)
+
+    with build(1, 3) as loader:
+        seen = samples(take(loader, 5))
+        state = through_json(loader.state_dict())
+    with build(1, 3) as resumed:
+        resumed.load_state_dict(state)
+        assert sorted(seen + samples(resumed)) == list(range(60))
+    for seed, epoch in [(None, 3), (1, 0)]:
+        with build(seed, epoch) as other:
+            other.load_state_dict(state)
+            with pytest.raises(StateError, match=r"a seed and the same epoch.*epoch \+ 1"):
+                next(iter(other))
+            with pytest.warns(EvenfeedWarning, match="throws away the position"):
+                other.set_epoch(other.epoch + 1)
+            assert sorted(samples(other)) == list(range(60))

@@ -13,6 +13,7 @@ from evenfeed.plan.seeds import derive_key
 from evenfeed.sources.stream_opener import Alike
 
 _EFFECT = "Each keeps only a part of what it reads, so samples would be lost and repeated."
+_GO_ON = "To give up the rest of this epoch, call loader.set_epoch(loader.epoch + 1)."
 _IF_ONLY_AUGMENTED = "If only its augmentation differs, pass compare=False to Stream."
 
 
@@ -64,15 +65,15 @@ class StreamCheck:
             return WorkerError(
                 f"After a failure, worker {worker} found other samples when it read the stream "
                 "again, so some would be lost and others repeated. Make the stream's order depend "
-                "on its epoch alone, or give it state_dict and load_state_dict. Go on with "
-                "set_epoch."
+                "on its epoch alone, or give it state_dict and load_state_dict. "
+                f"{_GO_ON}"
             )
         if report.replay_differs:
             return StateError(
                 "When the stream was read again up to its saved place, it gave other samples than "
                 "before, so the rest of this epoch would lose some and repeat others. Keep its "
-                "data as it is, and seed its own shuffling or use the loader's shuffle=True. Go "
-                f"on with set_epoch. {_IF_ONLY_AUGMENTED}"
+                "data as it is. If it shuffles itself, give it a seed and the same epoch as then. "
+                f"{_GO_ON} {_IF_ONLY_AUGMENTED}"
             )
         if report.reading is not None:
             self._readings[worker] = report.reading

@@ -42,6 +42,8 @@ class OpenStream(NamedTuple):
     dataset_state: Callable[[], Any]
     # A dataset may itself read all ranks' samples and skip most. This tells what it has read.
     reading: Callable[[], Reading | None] | None = None
+    # A bare dataset's samples are not compared. If its order is known, this stands in for them.
+    order: int | None = None
 
 
 class StreamSource(Protocol):
@@ -225,7 +227,10 @@ class ShardReader:
         stream = self._closing.enter_context(opening)
         if state is not None and self.end.block == 0 and shard.source.is_bare:
             return self._open_next_epoch(stream)
-        if state is not None or shard.source.is_bare:
+        if state is not None:
+            return stream
+        if shard.source.is_bare:
+            self.end = Cursor(checksum=stream.order)
             return stream
         # A generator may shuffle its files before its first sample. Seeded here, it does so
         # alike in all shards.
@@ -252,7 +257,7 @@ class ShardReader:
         self.samples = []
         for number in range(self.shard.block_batches * stride):
             batch = list(itertools.islice(self._stream.samples, rows))
-            if checksum is not None:
+            if checksum is not None and not is_bare:
                 # A lone reader compares only with its own replay, for which a few samples do.
                 checksum = reduce(add_to_checksum, batch if stride > 1 else batch[:1], checksum)
             if number % stride == own:

@@ -39,6 +39,13 @@ def seeds_of(dataset: Any, kind: str) -> str:
     return f"{derive_key(ascii(states)):016x}"
 
 
+def shuffled_order(dataset: Any) -> int | None:
+    """Identifies the order that its own `.shuffle()` gives now, if it has one."""
+    if not has_shuffle_buffer(dataset):
+        return None
+    return derive_key(seeds_of(dataset, "BufferShuffled"), int(dataset.epoch))
+
+
 def shards(dataset: Any) -> list[Any]:
     """Its files, or whatever else the lists hold that it splits among readers."""
     sources = _stages(dataset, "", "Arrow")

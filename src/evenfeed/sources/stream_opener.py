@@ -284,7 +284,7 @@ class BareOpener(StreamOpener):
         self._openings += 1
         self._before_iterating(dataset, workers, derive_key(seed or 0, epoch, Label.STREAM_OPEN))
         with hugging_face.resuming(dataset, workers, has_state=state is not None):
-            yield _open_at(dataset, state)
+            yield _open_at(dataset, state)._replace(order=hugging_face.shuffled_order(dataset))
 
 
 def _open_at(dataset: Any, state: Any) -> OpenStream:
