@@ -10,7 +10,7 @@ import torch
 from torch.utils import data
 
 import evenfeed
-from evenfeed import EvenfeedWarning, SampleError
+from evenfeed import EvenfeedWarning, SampleError, StateError
 from evenfeed.torch import DataLoader
 from tests.support import Calls, Logged, flat, lists, take, through_json
 from tests.torch.multi_epochs import MultiEpochs
@@ -277,6 +277,13 @@ def test_a_datasets_state_is_saved_with_the_loaders():
     next(iter(loader))
     resumed.load_state_dict(through_json(loader.state_dict()))
     assert lists(resumed) == [[5, 5]]
+
+
+def test_a_datasets_state_that_cannot_be_saved_is_not_left_out():
+    dataset = Curriculum()
+    dataset.level = range(5)
+    with pytest.raises(StateError, match="dataset's own state_dict"):
+        DataLoader(dataset, 2).state_dict()
 
 
 def test_an_epoch_in_that_state_is_not_taken_for_the_scripts():

@@ -216,6 +216,9 @@ def _save(accelerator: Accelerator, models: object, weights: object, folder: str
         try:
             state = Handle(loader).state()
         except StateError as error:
+            if accelerator.use_stateful_dataloader:
+                raise
+            # Unless it is asked to, Accelerate itself saves no position.
             warn(f"The checkpoint leaves out a loader's position. {error}")
         else:
             save_state(loader, state, folder, name, leads_node=accelerator.is_local_main_process)

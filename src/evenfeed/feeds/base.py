@@ -10,7 +10,7 @@ from evenfeed.config import Config
 from evenfeed.distributed.consistency import ConsistencyCheck, PassFacts
 from evenfeed.distributed.ranks import ALONE, RankResolver, Ranks, group_ranks, process_ranks
 from evenfeed.encoding import from_text, to_text
-from evenfeed.errors import ConfigError, StateError, warn
+from evenfeed.errors import ConfigError
 from evenfeed.feeds.seeds import Seeds
 from evenfeed.fetch import wrappers
 from evenfeed.fetch.followers import Followers
@@ -164,10 +164,7 @@ class Feed(ABC):
         if self._has_own_seeds() and process.world_size > 1:
             notes["process"] = process.rank
         if self.config.stateful is not None:
-            try:
-                notes["dataset"] = to_text([self.config.stateful.state_dict()], "dataset")
-            except StateError as error:
-                warn(f"{error} The loader's state leaves it out.")
+            notes["dataset"] = to_text([self.config.stateful.state_dict()], "dataset")
         return notes
 
     def _has_own_seeds(self) -> bool:
