@@ -1,5 +1,7 @@
 """Whose the cache is, what it may remove, what its entries are named by, and how long it waits."""
 
+import errno
+import fcntl
 import logging
 import multiprocessing
 import os
@@ -8,6 +10,7 @@ import signal
 import tempfile
 import threading
 import time
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +23,7 @@ from evenfeed import (
     Loader,
     Mix,
     Parquet,
+    Presplit,
     Ranges,
     SampleError,
     StateError,
@@ -27,6 +31,7 @@ from evenfeed import (
     Tokens,
     Weighted,
 )
+from evenfeed.cli import main
 from evenfeed.sources.files import locks
 from evenfeed.sources.files.cache import Cache, caches_in, name_of
 from evenfeed.state import read_notes
@@ -61,6 +66,14 @@ class TestPrivacy:
         shutil.rmtree(default_blocks)
         assert source[0] == "private"
         assert modes_in(default_blocks) == modes_in(Path(source.index_cache.folder)) == {0}
+
+    def test_the_folders_above_it_are_private_too_under_any_umask(self, compressed, tmp_path):
+        before = os.umask(0)
+        try:
+            assert JsonLines(compressed, cache_dir=tmp_path / "new/cache")[0] == "private"
+        finally:
+            os.umask(before)
+        assert modes_in(tmp_path / "new") == modes_in(tmp_path / "new/cache") == {0}
 
     def test_a_readable_folder_is_closed_unless_it_holds_other_files(self, tmp_path):
         for folder, name in {"blocks": NAME, "indexes": "faiss.index"}.items():
@@ -104,6 +117,15 @@ def test_the_first_writer_wins_where_locks_do_not_work(tmp_path):
     inodes = []
     assert Cache(str(tmp_path)).get(NAME, loses_the_race) == b"first"
     assert inodes == [(tmp_path / NAME).stat().st_ino]
+
+
+def test_a_file_system_without_locks_is_left_with_no_lock_files(tmp_path, monkeypatch):
+    def refuse(descriptor, operation):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    assert Cache(str(tmp_path)).get(NAME, writes(b"mine")) == b"mine"
+    assert [path.name for path in tmp_path.iterdir()] == [NAME]
 
 
 class TestAnotherJob:
@@ -177,6 +199,7 @@ class TestIdentity:
             lambda files: files,
             lambda files: Ranges(files, [5], [900]),
             lambda files: Weighted(files, np.ones(len(files)), 500),
+            lambda files: Presplit(Weighted(files, np.ones(len(files)), 500)),
             lambda files: Mix({"web": files}, [1], len(files)),
         ],
     )
@@ -231,3 +254,14 @@ def test_a_name_is_shown_without_its_escape_codes(tmp_path):
     with pytest.raises(FileError) as error:
         JsonLines(tmp_path / "\x1b]0;title\x07.jsonl")
     assert r"\x1b]0;title\x07.jsonl" in str(error.value)
+
+
+def test_no_part_of_a_traceback_or_a_plan_shows_a_name_raw(tmp_path, capsys):
+    path = tmp_path / "a\x1b[2J\nb.jsonl"
+    path.write_text("{}\n{broken\n")
+    with pytest.raises(SampleError) as error:
+        list(Loader(JsonLines(path), 2))
+    assert main(["plan", str(path), "--batch-size", "2", "--update", "0"]) == 0
+    for shown in ("".join(traceback.format_exception(error.value)), capsys.readouterr().out):
+        assert r"a\x1b[2J\nb.jsonl" in shown
+        assert "\x1b" not in shown

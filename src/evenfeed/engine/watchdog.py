@@ -6,7 +6,7 @@ import time
 
 from evenfeed.engine.base import Activity, Job, Pool, Producer, Task
 from evenfeed.engine.progress import Costs, FatalSampleError, Stage
-from evenfeed.errors import WorkerError
+from evenfeed.errors import WorkerError, printable
 
 STALL_SECONDS = 30.0
 _SECONDS_BETWEEN_CHECKS = 0.5
@@ -56,7 +56,7 @@ class Watchdog:
         since = self._since = {activity: known.get(activity, now) for activity in everyone}
         if now >= self._next_log:
             self._next_log *= 2
-            _log.warning(self._describe(f"{now:.0f} seconds so far", everyone))
+            _log.warning(printable(self._describe(f"{now:.0f} seconds so far", everyone)))
 
         # If no worker has the task, all are held up by other tasks.
         holders = [a for a in everyone if task and a.serial == task.serial]

@@ -183,7 +183,8 @@ class FileDataset(BlockDataset):
         return str(block.file), block.first_row + row
 
     def describe_sample(self, id: int) -> str:
-        return "{}, row {}".format(*self.locate(id))
+        block, row = self._find(id)
+        return f"{block.file}, row {block.first_row + row}"
 
     def block_bytes(self) -> Array:
         """About how much of its file each block takes."""

@@ -76,10 +76,13 @@ class Cache:
             return None
         return self._map(os.path.join(self.folder, name))
 
-    def get(self, name: str, make: Maker) -> memoryview:
+    def get(self, name: str, make: Maker, *, is_quick: bool = False) -> memoryview:
+        """An entry that `is_quick` to make is not worth a lock, and may be made twice."""
         path = os.path.join(self.folder, name)
         entry = self.find(name)
-        if entry is None and self._can_write():
+        if entry is None and is_quick and self._can_write():
+            entry = self._write(path, make)
+        elif entry is None and self._can_write():
             with locked(path + _LOCK):
                 entry = self._map(path)
                 if entry is None:
@@ -106,7 +109,7 @@ class Cache:
         if self._has_failed:
             return False
         try:
-            os.makedirs(self.folder, 0o700, exist_ok=True)
+            _make_privately(self.folder)
         except OSError as error:
             self._give_up(error)
         if self._is_exposed and _is_anothers(self.folder):
@@ -244,6 +247,13 @@ def caches_in(folder: Any, limit: int | None) -> tuple[Cache, Cache]:
     return Cache(indexes), Cache(blocks, limit, is_exposed=is_exposed)
 
 
+def _make_privately(folder: str) -> None:
+    """`os.makedirs` leaves parents to the umask, and who can write to one can swap the folder."""
+    if not os.path.isdir(folder):
+        _make_privately(os.path.dirname(os.path.abspath(folder)))
+        os.makedirs(folder, 0o700, exist_ok=True)
+
+
 def _is_anothers(folder: str) -> bool:
     try:
         return os.lstat(folder).st_uid != os.getuid()
@@ -263,7 +273,7 @@ def _tidy(folder: str) -> None:
                 Path(folder, name).unlink(missing_ok=True)
     # Version 0.2.0 made its folders readable. One that also holds other files is not ours to close.
     if is_ours and status.st_mode & 0o077:
-        os.chmod(folder, 0o700)
+        os.chmod(folder, status.st_mode & 0o700)
 
 
 @lru_cache(maxsize=16)

@@ -15,8 +15,12 @@ from evenfeed.sources.files.store import File
 def fingerprints_of(files: list[File], cache: Cache) -> list[str]:
     def find(number: int, report: Callable[[int], None]) -> str:
         file = files[number]
-        name = name_of("fingerprint", file.key)
-        return str(cache.get(name, lambda sink: _write(sink, [file.read_fingerprint()])), "ascii")
+        entry = cache.get(
+            name_of("fingerprint", file.key),
+            lambda sink: _write(sink, [file.read_fingerprint()]),
+            is_quick=file.store.is_local,
+        )
+        return str(entry, "ascii")
 
     # One entry for all files spares a later start from opening one for each.
     name = name_of("fingerprints", [file.key for file in files])

@@ -32,7 +32,7 @@ def locked(path: str, *, waits: bool = True) -> Iterator[bool]:
         is_free = False
     except OSError:
         # Some network file systems have no locks, and some folders cannot be written.
-        pass
+        _remove(path)
     if descriptor is None:
         yield is_free
         return
@@ -41,9 +41,13 @@ def locked(path: str, *, waits: bool = True) -> Iterator[bool]:
             yield True
     finally:
         # Closing would not free a lock that a fork has inherited, but its name can go.
-        with contextlib.suppress(OSError):
-            os.unlink(path)
+        _remove(path)
         os.close(descriptor)
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)
 
 
 def _take(path: str) -> int:

@@ -3,7 +3,7 @@
 import random
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from functools import partial
 from typing import TypeVar
 
@@ -35,26 +35,30 @@ def for_each_file(
             raise FileError(f"{action} was stopped.")
         bytes_done[number] = count
 
-    def work_on(number: int) -> None:
-        report(number, 0)
-        try:
-            results[number] = work(number, partial(report, number))
-        except DamagedError as error:
-            faults[number] = str(error)
-        bytes_done[number] = files[number].size
+    # Ranks that start together take the files in different orders, and so share the work.
+    waiting = iter(random.Random().sample(range(len(files)), len(files)))
+
+    def take_files() -> None:
+        for number in waiting:
+            report(number, 0)
+            try:
+                results[number] = work(number, partial(report, number))
+            except DamagedError as error:
+                faults[number] = str(error)
+            bytes_done[number] = files[number].size
 
     is_local = all(file.store.is_local for file in files)
-    with ThreadPoolExecutor(cores_of_rank() if is_local else _REMOTE_THREADS) as threads:
-        # Ranks that start together take the files in different orders, and so share the work.
-        numbers = random.Random().sample(range(len(files)), len(files))
+    count = cores_of_rank() if is_local else _REMOTE_THREADS
+    with ThreadPoolExecutor(count) as threads:
         try:
-            for future in [threads.submit(work_on, number) for number in numbers]:
-                while wait([future], timeout=0.2).not_done:
-                    bar.show(int(bytes_done.sum()))
-                future.result()
+            running = {threads.submit(take_files) for _ in files[:count]}
+            while running:
+                done, running = wait(running, timeout=0.2, return_when=FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
+                bar.show(int(bytes_done.sum()))
         finally:
             has_stopped.set()
-    bar.show(int(bytes_done.sum()))
     if faults:
         raise DamagedError(_name_all(files, faults))
     return [results[number] for number in range(len(files))]
@@ -66,5 +70,5 @@ def _name_all(files: list[File], faults: dict[int, str]) -> str:
     if len(numbers) > 1:
         lines.insert(0, f"{len(numbers):,} of the {len(files):,} files are damaged.")
     if others := numbers[_FAULTS_SHOWN:]:
-        lines.append(f"The others are {', '.join(str(files[number]) for number in others)}.")
+        lines.append(f"The others are {', '.join(format(files[number]) for number in others)}.")
     return "\n".join(lines)

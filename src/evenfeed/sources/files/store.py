@@ -191,6 +191,10 @@ class File:
     def __str__(self) -> str:
         return self.store.name_of(self.path)
 
+    def __format__(self, spec: str) -> str:
+        """Its name for any message, where it can neither drive a terminal nor begin a line."""
+        return format(printable(str(self)).replace("\n", r"\n"), spec)
+
     @property
     def key(self) -> tuple[object, ...]:
         """What is cached under this key is of no other file, and of no other version."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from evenfeed import checks
-from evenfeed.errors import FileError
+from evenfeed.errors import FileError, printable
 from evenfeed.sources.files.base import Block, FileIndex
 from evenfeed.sources.files.listing import COMPRESSED_SUFFIXES
 from evenfeed.sources.files.records import CHUNK_BYTES, RecordFiles
@@ -82,19 +82,20 @@ class Tar(RecordFiles):
                     dotted_name = name
             elif kind in _LINKS:
                 raise ValueError(
-                    f"{name} in {block.file} is a link, so its content is not there. Write the "
-                    "file with `tar --dereference --hard-dereference`."
+                    f"{printable(name)} in {block.file} is a link, so its content is not there. "
+                    "Write the file with `tar --dereference --hard-dereference`."
                 )
             elif kind == SPARSE:
                 raise ValueError(
-                    f"{name} in {block.file} is stored as a sparse file, so its content is not in "
-                    "one piece. Write the file without `--sparse`, or with `--no-read-sparse`."
+                    f"{printable(name)} in {block.file} is stored as a sparse file, so its content "
+                    "is not in one piece. Write the file without `--sparse`, or with "
+                    "`--no-read-sparse`."
                 )
         if dotted_name and _has_dot_in_key(sample, block.file_index.facts["usual_fields"]):
             raise ValueError(
-                f"{dotted_name} in {block.file} has a dot before its suffix. A key ends at the "
-                f"first dot, so the sample would be {list(sample)[1:]} of {sample['__key__']!r}. "
-                "Rename its members so that their keys have no dot."
+                f"{printable(dotted_name)} in {block.file} has a dot before its suffix. A key ends "
+                f"at the first dot, so the sample would be {list(sample)[1:]} of "
+                f"{sample['__key__']!r}. Rename its members so that their keys have no dot."
             )
         return sample
 
