@@ -74,6 +74,7 @@ def scenarios(world_size):
         stream.warns_of_uneven_shares,
         stream.saves_a_stream_for_other_ranks,
         stream.shares_tell_each_other_their_sizes,
+        stream.shares_notice_other_contents_on_any_rank,
         stream.saves_a_distributed_checkpoint,
         trainer.resumes_from_every_trainer_checkpoint,
         trainer.trains_with_filler,

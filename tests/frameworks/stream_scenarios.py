@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator, DataLoaderConfiguration
 from datasets.distributed import split_dataset_by_node
 
-from evenfeed import Presplit, Stream
+from evenfeed import JsonLines, Presplit, Stream
 from evenfeed.accelerate import prepare
 from evenfeed.torch import DataLoader
 from tests import streams
@@ -205,6 +205,20 @@ def shares_tell_each_other_their_sizes():
         loader.peek()
     dist.barrier()
     return len(loader)
+
+
+def shares_notice_other_contents_on_any_rank():
+    def build(first):
+        path = shared_folder() / f"share{dist.get_rank()}.jsonl"
+        path.write_text("".join(f"{first + number}\n" for number in range(8)))
+        return DataLoader(Presplit(JsonLines(path, cache_dir=shared_folder() / "cache")), 2)
+
+    loader = build(10)
+    take(loader, 1)
+    state = loader.state_dict()
+    build(10).load_state_dict(state)
+    changed = build([10, 20][dist.get_rank()])
+    return state, error_of(lambda: changed.load_state_dict(state))
 
 
 def saves_a_distributed_checkpoint():

@@ -117,6 +117,12 @@ def test_presplit_learns_the_sizes_from_the_group(two):
     assert two["shares_tell_each_other_their_sizes"] == [5, 5]
 
 
+def test_a_state_of_shares_is_alike_on_all_ranks_and_notices_other_contents(two):
+    states, errors = zip(*two["shares_notice_other_contents_on_any_rank"], strict=True)
+    assert states[0] == states[1]
+    assert all("other contents" in error for error in errors)
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_a_distributed_checkpoint_loads_on_another_world_size(two):
     assert two["saves_a_distributed_checkpoint"] == [None, None]

@@ -61,12 +61,15 @@ class Presplit(Source, Wrapper):
                 "ranks, which would be a second split. Give it to the loader without Presplit."
             )
         # Offering the size now means that no rank has to wait for this one's first batch.
-        self._offer_size(ranks)
+        self._offer_share(ranks)
         return are_given and self.sizes is not None
 
     def layout(self, request: LayoutRequest) -> Layout:
         split = request.split
-        sizes = np.array(self._find_sizes(Ranks(split.rank, split.world_size)), np.int64)
+        ranks = Ranks(split.rank, split.world_size)
+        told, contents = self._exchange_shares(ranks) if self.sizes is None else (self.sizes, "")
+        self._check_sizes(told, ranks)
+        sizes = np.array(told, np.int64)
         for size in request.step_sizes:
             split.require_divisible("global_batch_size", size, "Presplit")
         total = int(sizes.sum())
@@ -84,14 +87,13 @@ class Presplit(Source, Wrapper):
             order = NestedShareOrder(
                 total, request.seed, request.shuffle, sizes, start, split.rank, local
             )
-        return Layout(order, ShareSharding(sizes), total)
+        return Layout(order, ShareSharding(sizes), total, contents=contents)
 
     def open(self, order: ShareOrder, backend: Backend) -> Reader:
         local = order.local if isinstance(order, NestedShareOrder) else order
         return as_source(self.dataset).open(local, backend).through(order.local_ids)
 
-    def _find_sizes(self, ranks: Ranks) -> tuple[int, ...]:
-        sizes = self._exchange_sizes(ranks) if self.sizes is None else self.sizes
+    def _check_sizes(self, sizes: tuple[int, ...], ranks: Ranks) -> None:
         if len(sizes) != ranks.world_size:
             raise ConfigError(
                 f"Presplit got {len(sizes)} sizes, but there are {ranks.world_size} rank(s). List "
@@ -108,35 +110,40 @@ class Presplit(Source, Wrapper):
                 f"The share of rank {sizes.index(0)} is empty, so it has nothing to make filler "
                 "from. Give every rank at least one sample."
             )
-        return sizes
 
-    def _offer_size(self, ranks: Ranks) -> None:
+    def _contents(self) -> str:
+        alone = LayoutRequest(0, True, Split(), (1,), drops_last=False)
+        return as_source(self.dataset).layout(alone).contents
+
+    def _offer_share(self, ranks: Ranks) -> None:
         store = group_store() if self.sizes is None and ranks.world_size > 1 else None
         if store is not None:
-            store.offer(self._key(*ranks), str(len(self)))
+            store.offer(self._key(*ranks), f"{len(self)} {self._contents()}")
 
-    def _exchange_sizes(self, ranks: Ranks) -> tuple[int, ...]:
+    def _exchange_shares(self, ranks: Ranks) -> tuple[tuple[int, ...], str]:
+        """The length of each rank's share, and the contents of all, so that states are alike."""
         if ranks.world_size == 1:
-            return (len(self),)
+            return (len(self),), self._contents()
         store = group_store()
         if store is None:
             raise ConfigError(
                 "Presplit needs the length of every rank's share. Pass sizes=[...], or call "
                 "torch.distributed.init_process_group before using the loader."
             )
-        self._offer_size(ranks)
+        self._offer_share(ranks)
         keys = [self._key(rank, ranks.world_size) for rank in range(ranks.world_size)]
-        sizes = None
+        offers = None
         # The store raises if its host has finished.
         with contextlib.suppress(RuntimeError):
-            sizes = store.take(keys)
-        if sizes is None:
+            offers = store.take(keys)
+        if offers is None:
             raise ConfigError(
                 "Not every rank told the length of its share before the process group's timeout. "
                 "Build each Presplit and its loader on all ranks, in one order, or pass "
                 "sizes=[...]."
             )
-        return tuple(map(int, sizes))
+        sizes, contents = zip(*(offer.split(" ") for offer in offers), strict=True)
+        return tuple(map(int, sizes)), f"{derive_key(*contents):016x}" if any(contents) else ""
 
     def _key(self, rank: int, world_size: int) -> str:
         return f"presplit/{self._exchange}/{world_size}/{rank}"
