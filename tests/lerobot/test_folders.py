@@ -86,6 +86,23 @@ def test_metadata_cannot_lead_out_of_its_folder(tmp_path, name, is_absolute):
         everything(episodes(root))
 
 
+def test_an_absolute_path_may_spell_the_folder_in_another_way(tmp_path):
+    root = copy_of("v3.0", tmp_path)
+    with editing_info(root) as info:
+        info["data_path"] = f"{root}/{info['data_path']}"
+    (tmp_path / "link").symlink_to(root)
+    linked = everything(episodes(tmp_path / "link"))
+    assert linked["index"].tolist() == everything(episodes(root))["index"].tolist()
+
+
+def test_a_template_cannot_pad_a_field_to_gigabytes(tmp_path):
+    root = copy_of("v3.0", tmp_path)
+    with editing_info(root) as info:
+        info["data_path"] = "data/{file_index:03000000000d}.parquet"
+    with pytest.raises(ConfigError, match=r"info\.json.*data_path has a field whose format"):
+        episodes(root)
+
+
 def test_a_v2_template_that_was_left_in_a_v3_folder_is_passed_over(tmp_path):
     root = copy_of("v3.0", tmp_path)
     use_v2_templates(root)

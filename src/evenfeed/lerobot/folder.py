@@ -28,6 +28,7 @@ INDEX_FEATURES = {
 _VERSIONS = ("v3.0", "v2.1", "v2.0")
 _V2_FIELDS = {"episode_index", "episode_chunk"}
 _V3_FIELDS = {"chunk_index", "file_index"}
+_LONGEST_FORMAT = len("0>6d")
 _V3_PATHS = {
     "data_path": "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
     "video_path": "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
@@ -42,10 +43,12 @@ def require_file(path: Path) -> None:
 def inside(root: Path, named: str) -> Path:
     """The file that a dataset's own metadata names, which must not lead to the user's others.
 
-    Links are not resolved, because the files in Hugging Face's cache are links.
+    A link in the folder may lead anywhere, as those of Hugging Face's cache do.
     """
     path = root / named
-    if not path.is_relative_to(root) or ".." in path.relative_to(root).parts:
+    is_below = path.is_relative_to(root) and ".." not in path.relative_to(root).parts
+    # An absolute path may spell the same folder in another way than `root` does.
+    if not (is_below or path.parent.resolve().is_relative_to(root.resolve())):
         raise ConfigError(
             f"The dataset in {root} names the file {named}, which is not a path below its folder. "
             "Move the file into it, and name it from there."
@@ -230,6 +233,10 @@ class Folder:
                 f"path with no fields but {', '.join(sorted(known))}. Correct it or "
                 "codebase_version."
             )
+        # A field that is padded to any width could fill the memory.
+        formats = [spec for _, _, spec, _ in string.Formatter().parse(template) if spec]
+        if any(len(spec) > _LONGEST_FORMAT for spec in formats):
+            raise ValueError(f"{name} has a field whose format is not like 06d")
         # This raises for a wrong format of a field, while info.json can still be named.
         template.format(**dict.fromkeys(known, 0) | {"video_key": ""})
         return template
