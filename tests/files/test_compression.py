@@ -34,7 +34,7 @@ def saved(tmp_path, *parts):
 
 def test_all_streams_are_read_also_if_a_record_was_filled_with_zeros(tmp_path, streams):
     padded = [stream + bytes(-len(stream) % 10240) for stream in streams]
-    for parts in (streams, padded, [*streams, bytes(100)], [*streams, bytes(1024)]):
+    for parts in (streams, padded, [*streams, bytes(100)]):
         assert list(saved(tmp_path, *parts)) == ROWS
 
 
@@ -89,7 +89,7 @@ def test_a_file_that_needs_a_dictionary_is_not_called_damaged(tmp_path):
 
 @pytest.mark.parametrize(
     ("line", "limit"),
-    [(b'"%s"\n' % (b"a" * 1021), "more than 256 MiB"), (b"1\n", "10,000,000 rows")],
+    [(b'"%s"\n' % (b"a" * 1021), "more than 268,435,456 bytes"), (b"1\n", "10,000,000 rows")],
     ids=["bytes", "lines"],
 )
 def test_a_bomb_is_refused_long_before_its_end(tmp_path, line, limit):

@@ -140,15 +140,40 @@ def test_a_json_document_is_not_taken_for_lines(tmp_path, text):
         saved(tmp_path, text.encode(), "data.json")
 
 
-@pytest.mark.parametrize("orient", ["columns", "index", "records", "split", "table", "values"])
-@pytest.mark.parametrize("names", [["a.json"], ["a.jsonl"], ["a.jsonl", "b.jsonl"]])
-def test_a_table_on_one_line_is_not_taken_for_one_sample(tmp_path, orient, names):
+def write_tables(folder, names, orient):
     import pandas
 
     for number, name in enumerate(names):
-        pandas.DataFrame({"x": [number, 2], "y": [3, 4]}).to_json(tmp_path / name, orient=orient)
+        pandas.DataFrame({"x": [number, 2], "y": [3, 4]}).to_json(folder / name, orient=orient)
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "records", "split", "table", "values"])
+def test_a_table_on_one_line_is_not_taken_for_one_sample(tmp_path, orient):
+    write_tables(tmp_path, ["a.json"], orient)
     with pytest.raises(FileError, match=r"whole table on one line|one JSON document"):
         JsonLines(tmp_path)
+
+
+@pytest.mark.parametrize("names", [["a.jsonl"], ["a.jsonl", "b.jsonl"], ["a.json", "b.json"]])
+def test_pandas_default_layout_is_refused_under_any_name(tmp_path, names):
+    write_tables(tmp_path, names, None)
+    with pytest.raises(FileError, match="whole table on one line"):
+        JsonLines(tmp_path)
+
+
+def test_a_file_may_hold_one_chat_as_a_list(tmp_path):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    for count, name in enumerate(["a.jsonl", "b.jsonl"], 1):
+        (tmp_path / name).write_text(json.dumps(chat))
+        with pytest.warns(EvenfeedWarning, match="If that is a whole table"):
+            assert list(JsonLines(tmp_path)) == [chat] * count
+
+
+@pytest.mark.parametrize("sample", [{"ids": [1], "labels": [2]}, {"0": {"x": 1}, "1": {"x": 2}}])
+def test_each_file_may_hold_one_sample(tmp_path, sample):
+    for name in ("a.json", "b.json"):
+        (tmp_path / name).write_text(json.dumps(sample))
+    assert list(JsonLines(tmp_path)) == [sample] * 2
 
 
 def test_one_sample_may_hold_lists_if_its_file_is_named_as_lines(tmp_path):

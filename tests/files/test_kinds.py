@@ -170,8 +170,8 @@ class TestMegatron:
     @pytest.mark.parametrize(
         ("index", "error", "message"),
         [
-            (megatron_index([10, 10], 4, 4), DamagedError, "bin is cut short: it has 64 bytes"),
-            (megatron_index([10], 4, 4), FileError, "bin has 64 bytes, and .* describes 40"),
+            (megatron_index([10, 10], 4, 4), DamagedError, "bin is cut short.*web.idx says"),
+            (megatron_index([10], 4, 4), FileError, "bin goes on after the 10 tokens.*web.idx"),
             (megatron_index([8, 8], 4, 4)[:-9], DamagedError, "idx is cut short"),
             (b"", DamagedError, "idx is cut short"),
             (megatron_index([16], 7, 4), FileError, "type code 7"),
@@ -184,6 +184,19 @@ class TestMegatron:
         with pytest.raises(FileError, match=message) as raised:
             Tokens(path, 4, dtype="int32")
         assert type(raised.value) is error
+
+    def test_a_later_start_reads_nothing_and_asks_for_no_index(self, path, monkeypatch):
+        path.with_suffix(".idx").write_bytes(megatron_index([16], 4, 4))
+        np.arange(8, dtype="<i4").tofile(path.with_name("plain.bin"))
+        filesystem = counting_filesystem()
+        Tokens(path.parent, 4, dtype="int32", filesystem=filesystem)
+        filesystem.ranges.clear()
+        asked = []
+        info = filesystem.info
+        monkeypatch.setattr(filesystem, "info", lambda at: asked.append(str(at)) or info(at))
+        assert len(Tokens(path.parent, 4, dtype="int32", filesystem=filesystem)) == 6
+        assert not filesystem.ranges
+        assert str(path.with_name("plain.idx")) not in asked
 
     def test_another_programs_index_is_left_alone(self, path):
         np.array([0, 5, 12, 16]).tofile(path.with_suffix(".idx"))

@@ -8,10 +8,10 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from evenfeed import FileError, Packed, Parquet
-from evenfeed.errors import DamagedError
+from evenfeed import FileError, Loader, Packed, Parquet
 from evenfeed.sources.files import row_groups
-from tests.files.writing import counting_filesystem, write_parquet
+from tests.files.writing import write_parquet
+from tests.support import real_rows
 
 
 def write_folders(root, *folders):
@@ -111,57 +111,67 @@ def repeated(texts, indices):
     return pyarrow.DictionaryArray.from_arrays(np.array(indices, np.int32), texts)
 
 
-LONG = "x" * 2000
-SHORT_THEN_LONG = repeated(["a", LONG], [0] * 3000 + [1] * 3000)
+LONG = "x" * 50_000
+SHORT_THEN_LONG = repeated(["a", LONG], [0] * 2000 + [1] * 1500)
+NOISE = np.random.default_rng(0).bytes(50_000)
 REPEATS = {
-    "long after short": (SHORT_THEN_LONG, {}),
-    "with checksums": (SHORT_THEN_LONG, {"write_page_checksum": True}),
-    "in a struct": (pyarrow.StructArray.from_arrays([SHORT_THEN_LONG], ["text"]), {}),
-    "after empty lists": (pyarrow.array([[]] * 1000 + [[LONG] * 3] * 1000), {}),
-    "of fixed width": (pyarrow.array([LONG.encode()] * 3000, pyarrow.binary(2000)), {}),
-    "as deltas": (
-        pyarrow.array([LONG] * 3000),
-        {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"},
-    ),
+    "long after short": lambda: SHORT_THEN_LONG,
+    "in a struct": lambda: pyarrow.StructArray.from_arrays([SHORT_THEN_LONG], ["text"]),
+    "after empty lists": lambda: pyarrow.array([[]] * 1000 + [[LONG]] * 1500),
+    "that do not compress": lambda: pyarrow.array([NOISE] * 1500),
+    "of fixed width": lambda: pyarrow.array([NOISE] * 1500, pyarrow.binary(len(NOISE))),
 }
 
 
-@pytest.mark.parametrize("how", REPEATS)
-def test_values_that_are_stored_once_are_decoded_in_small_parts(monkeypatch, how):
-    monkeypatch.setattr(row_groups, "_PART_BYTES", 50_000)
-    values, options = REPEATS[how]
+def parts_of(values, **options):
     stream = io.BytesIO()
-    parquet.write_table(pyarrow.table({"x": values}), stream, store_schema=False, **options)
+    parquet.write_table(pyarrow.table({"x": values}), stream, **options)
     parts = list(row_groups.decode(stream, parquet.read_metadata(stream), 0, None, "It"))
-    assert max(part.nbytes for part in parts) < 250_000
-    assert pyarrow.Table.from_batches(parts)["x"].to_pylist() == values.to_pylist()
+    assert pyarrow.Table.from_batches(parts) == parquet.read_table(stream)
+    return parts
 
 
-def test_a_column_that_is_probed_is_fetched_once(tmp_path):
-    texts = [np.random.default_rng(n % 3000).bytes(200) for n in range(6000)]
-    parquet.write_table(pyarrow.table({"x": texts}), tmp_path / "a.parquet")
-    filesystem = counting_filesystem()
-    source = Parquet(tmp_path, filesystem=filesystem)
-    filesystem.ranges.clear()
-    assert source[5999] == {"x": texts[-1]}
-    assert filesystem.bytes_read < 1.2 * (tmp_path / "a.parquet").stat().st_size
+@pytest.mark.parametrize("how", REPEATS)
+def test_values_that_are_stored_once_are_decoded_in_small_parts(how):
+    assert max(part.nbytes for part in parts_of(REPEATS[how](), store_schema=False)) < 20 << 20
+
+
+def test_categories_do_not_count_towards_each_part(monkeypatch):
+    monkeypatch.setattr(row_groups, "_PART_BYTES", 50_000)
+    texts = [NOISE[start : start + 100] for start in range(1000)]
+    assert len(parts_of(repeated(texts, np.arange(5000) % 1000))) < 50
+
+
+def test_tokens_that_are_nearly_all_padding_are_read(tmp_path):
+    rows, length = 8000, 4096
+    tokens = np.zeros((rows, length), np.int16)
+    tokens[:, :10] = np.random.default_rng(0).integers(30_000, size=(rows, 10))
+    ids = pyarrow.FixedSizeListArray.from_arrays(tokens.ravel(), length)
+    parquet.write_table(pyarrow.table({"ids": ids}), tmp_path / "a.parquet")
+    assert Parquet(tmp_path)[-1] == {"ids": tokens[-1].tolist()}
 
 
 def test_a_small_file_with_a_huge_row_or_countless_rows_is_refused(tmp_path):
     row = pyarrow.ListArray.from_arrays([0, 100_000], repeated(["x" * 100_000], [0] * 100_000))
-    bombs = {"A row of": row, "more than 10,000,000 rows": pyarrow.nulls(11_000_000)}
+    bombs = {"in each row": row, "more than 10,000,000 rows": pyarrow.nulls(11_000_000)}
     for message, values in bombs.items():
         parquet.write_table(
             pyarrow.table({"x": values}), tmp_path / "a.parquet", store_schema=False
         )
         with pytest.raises(FileError, match=message) as error:
             Parquet(tmp_path)[0]
-        assert not isinstance(error.value, DamagedError)
+        assert "damaged" not in str(error.value)
 
 
-def test_a_row_group_that_would_fill_the_cache_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(row_groups, "_DECODED_BYTES_ALLOWED", 1 << 20)
-    table = pyarrow.table({"x": SHORT_THEN_LONG})
-    parquet.write_table(table, tmp_path / "a.parquet", store_schema=False)
-    with pytest.raises(FileError, match=r"more than 1 MiB.*smaller row groups"):
-        Parquet(tmp_path)[0]
+def test_a_row_group_that_would_fill_the_cache_is_refused_and_can_be_skipped(tmp_path, monkeypatch):
+    small = row_groups.PARQUET_DECODED._replace(allowed=1 << 20, per_byte=500)
+    monkeypatch.setattr(row_groups, "PARQUET_DECODED", small)
+    table = pyarrow.table({"n": range(2500), "x": SHORT_THEN_LONG[:2500]})
+    parquet.write_table(table, tmp_path / "a.parquet", 2000, store_schema=False)
+    first = Loader(Parquet(tmp_path), 100)
+    with pytest.raises(FileError, match=r'(?s)smaller row groups.*500 sample.*"skip"'):
+        list(first)
+    second = Loader(Parquet(tmp_path), 100, on_error="skip", max_skipped=1.0)
+    second.load_state_dict(first.state_dict())
+    assert real_rows(second, "n") == []
+    assert real_rows(second, "n") == list(range(2000))

@@ -28,11 +28,23 @@ def saved(tmp_path, data):
     return Tar(tmp_path / "a.tar")
 
 
-@pytest.mark.parametrize("blocking", [1, 2, 10, 20, 64, 126, 128, 512, 2048])
-def test_archives_of_any_usual_blocking_are_read_alone_and_joined(tmp_path, blocking):
-    for counts in ([1], [9], [10], [70], [3, 9], [10, 1, 70]):
+@pytest.mark.parametrize("blocking", [1, 2, 10, 20, 64, 128, 512, 2048])
+def test_an_archive_of_any_usual_blocking_is_read(tmp_path, blocking):
+    for count in (1, 9, 10, 70):
+        assert len(saved(tmp_path, archive(range(count), blocking))) == count
+
+
+@pytest.mark.parametrize("blocking", [1, 20])
+def test_archives_can_be_joined(tmp_path, blocking):
+    for counts in ([3, 9], [10, 1, 70]):
         parts = [archive(range(100 * n, 100 * n + k), blocking) for n, k in enumerate(counts)]
         assert len(saved(tmp_path, b"".join(parts))) == sum(counts)
+
+
+def test_padding_that_may_hide_members_is_refused_with_both_causes(tmp_path):
+    with pytest.raises(FileError, match=r"unfinished download.*`tar -b`") as error:
+        saved(tmp_path, archive([1], 100))
+    assert "damaged" not in str(error.value)
 
 
 def test_archives_of_different_writers_can_be_joined(tmp_path):
@@ -93,21 +105,31 @@ def test_a_sparse_member_fails_as_one_sample(tmp_path, flags):
         source[0]
 
 
-@pytest.mark.parametrize("title", ["Song 2.0 (Radio Edit)", "song_2.0", "Mr. Sandman"])
+@pytest.mark.parametrize("title", ["Song 2.0 (Radio Edit)", "Mr. Sandman"])
 def test_a_dot_in_a_key_fails_that_sample_by_name(tmp_path, title):
     titles = ["first", title, "last"]
     members = [(f"{key}.{end}", b"%d" % n) for n, key in enumerate(titles) for end in ("n", "mp3")]
     write_tar(tmp_path / "a.tar", members)
-    with pytest.raises(SampleError, match=r"\.mp3 in .* has a dot before its suffix") as error:
+    with pytest.raises(SampleError, match=r"\.n in .* has a dot before its suffix") as error:
         Loader(Tar(tmp_path), 3).peek()
     assert title in str(error.value)
     loader = Loader(Tar(tmp_path), 3, on_error="skip", transform=lambda s, _: {"n": int(s["n"])})
     assert real_rows(loader, "n") == [0, 2]
 
 
+def test_a_field_that_a_dot_in_its_key_has_renamed_is_explained(tmp_path):
+    write_tar(tmp_path / "a.tar", [(f"{key}.n", b"1") for key in ("first", "song_2.0", "last")])
+    options = {"transform": lambda sample, _: {"n": int(sample["n"])}}
+    with pytest.raises(SampleError, match=r"fields of song_2 are .*0\.n.*ends at the first dot"):
+        Loader(Tar(tmp_path), 3, **options).peek()
+    assert real_rows(Loader(Tar(tmp_path), 3, on_error="skip", **options), "n") == [1, 1]
+
+
 def test_fields_may_have_dots(tmp_path):
     names = ["a.jpg", "a.txt", "b.jpg", "b.seg.jpg", "c.0.jpg", "c.1.jpg", "c.txt"]
-    write_tar(tmp_path / "a.tar", [(name, b"") for name in names])
+    names += ["e.left.jpg", "e.right.jpg", "f.jpg"]
+    notes = [(f"{folder}/README", b"Notes") for folder in range(20)]
+    write_tar(tmp_path / "a.tar", [(name, b"") for name in names] + notes)
     write_tar(tmp_path / "b.tar", [(name, b"") for name in ("d.left.png", "d.right.png")])
     keys = [f"{each['__key__']}.{field}" for each in Tar(tmp_path) for field in list(each)[1:]]
     assert keys == [*names, "d.left.png", "d.right.png"]

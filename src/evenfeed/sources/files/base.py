@@ -18,6 +18,7 @@ from evenfeed.sources.blocked import BlockDataset
 from evenfeed.sources.files.background import in_background
 from evenfeed.sources.files.cache import Maker, caches_in, name_of, read_table, write_table
 from evenfeed.sources.files.identity import entry_key, fingerprints_of
+from evenfeed.sources.files.limits import UnreadableError
 from evenfeed.sources.files.listing import Suffixes, list_files, relative_names
 from evenfeed.sources.files.parallel import for_each_file
 from evenfeed.sources.files.store import File
@@ -63,20 +64,30 @@ class OpenBlock(ABC):
         """`row` counts from the start of the block."""
 
 
-class _DamagedBlock(OpenBlock):
+class BlockError(DamagedError):
+    """A sample's block is damaged or beyond a limit. Its base class lets a loader skip it."""
+
+
+class _FailedBlock(OpenBlock):
     """Each sample fails by itself, so that it can be skipped, with no second try at the block."""
 
-    def __init__(self, fault: str) -> None:
-        self._fault = fault
+    def __init__(self, fault: Exception, rows: int) -> None:
+        self._message = (
+            f"{fault}\nA state that was saved before may not fit a repaired file. To go on from "
+            f"one without this block's {rows:,} sample(s), leave the file as it is, and pass "
+            'on_error="skip", with max_skipped=1.0 if they come in a row.'
+        )
 
     def sample(self, row: int) -> Any:
-        raise DamagedError(self._fault)
+        raise BlockError(self._message)
 
 
 class FileDataset(BlockDataset):
     """Files whose samples are numbered in file order. A subclass reads one format."""
 
     suffixes: Suffixes
+    # A file with the first of these endings may be described by one beside it with the second.
+    sidecar: tuple[str, str] | None = None
 
     def __init__(
         self,
@@ -92,12 +103,11 @@ class FileDataset(BlockDataset):
             raise ConfigError("Reading files in place needs Linux or macOS. Use a Stream instead.")
         lanes = None if lanes is None else checks.integer("lanes, if not None,", lanes, 1)
         limit = None if cache_bytes is None else checks.integer("cache_bytes", cache_bytes, 0)
-        self._files = list_files(paths, filesystem, self.suffixes)
+        self._files = list_files(paths, filesystem, self.suffixes, sidecar=self.sidecar)
         self._options = (self.format, *options)
         self.index_cache, self._block_cache = caches_in(cache_dir, limit)
         self._fingerprints = fingerprints_of(self._files, self.index_cache)
         self._surroundings = self._look_around()
-        self.cache_key = name_of(self._options, [file.key for file in self._files])
         self._blocks_per_lane = 1
         self._indexes: dict[int, FileIndex] = {}
         # The open blocks are in two generations, of which the older is closed every now and then.
@@ -307,8 +317,8 @@ class FileDataset(BlockDataset):
             return opened
         try:
             cached = self._block_cache.get(*self._entry_of(number, block, retries=True))
-        except DamagedError as error:
-            return _DamagedBlock(str(error))
+        except (DamagedError, UnreadableError) as error:
+            return _FailedBlock(error, block.rows)
         self._latest_block_bytes = len(cached)
         self._note_opened(block)
         return self._open_block(block, cached)

@@ -13,8 +13,8 @@ import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from evenfeed.errors import ConfigError, DamagedError, FileError
-from evenfeed.sources.files.limits import require_modest_size
+from evenfeed.errors import ConfigError, DamagedError
+from evenfeed.sources.files.limits import DECOMPRESSED, UnreadableError
 from evenfeed.sources.files.store import File
 
 # Each stream that ends copies what is left of its input, and a file may have one for each line.
@@ -109,9 +109,8 @@ class Decompressed(io.RawIOBase):
             if self._decompressor.eof:
                 self._begin_next_stream()
         self._content_bytes += len(content)
-        require_modest_size(
-            str(self._file), self._content_bytes, self._raw.tell(), "decompress it yourself"
-        )
+        file = self._file
+        DECOMPRESSED.require(file, self._content_bytes, file.size, "decompress it yourself")
         buffer[: len(content)] = content
         return len(content)
 
@@ -126,7 +125,7 @@ class Decompressed(io.RawIOBase):
             content: bytes = self._decompressor.decompress(data, most)
         except self._error as error:
             if _NOT_DAMAGE.search(str(error)):
-                raise FileError(
+                raise UnreadableError(
                     f"{self._file} cannot be decompressed: {error}. Compress it again with "
                     f"{self._compression}'s usual options, and with no dictionary."
                 ) from error
@@ -136,16 +135,14 @@ class Decompressed(io.RawIOBase):
     def _begin_next_stream(self) -> None:
         rest = self._decompressor.unused_data
         start = self._raw.tell() - len(rest)
+        if len(rest.lstrip(b"\0")) < _SIGNATURE_BYTES:
+            rest += self._raw.read(_MOST_PADDING_BYTES + _SIGNATURE_BYTES)
         following = rest.lstrip(b"\0")
-        while len(following) < _SIGNATURE_BYTES and len(rest) < 2 * _MOST_PADDING_BYTES:
-            more = self._raw.read(_INPUT_BYTES)
-            if not more:
-                break
-            rest += more
-            following = rest.lstrip(b"\0")
-
         zeros = len(rest) - len(following)
-        if zeros and not self._is_padding(start, zeros):
+        # Any other zeros stand where streams have been lost.
+        fills_record = zeros < _MOST_PADDING_BYTES and (start + zeros) % _BLOCK_BYTES == 0
+        is_slight = zeros < _BLOCK_BYTES and (not following or self._compression == "xz")
+        if zeros and not (fills_record or is_slight):
             raise self._damaged(f"zeros begin at byte {start:,}, as in an unfinished download")
         if not following:
             self._has_ended = True
@@ -154,16 +151,6 @@ class Decompressed(io.RawIOBase):
             self._input = following
         else:
             raise self._damaged(f"what begins at byte {start + zeros:,} is not {self._compression}")
-
-    def _is_padding(self, start: int, zeros: int) -> bool:
-        """Any other zeros stand where streams have been lost."""
-        stop = start + zeros
-        if zeros >= _MOST_PADDING_BYTES:
-            return False
-        if stop % _BLOCK_BYTES == 0:
-            return True
-        is_allowed_here = stop == self._file.size or self._compression == "xz"
-        return is_allowed_here and (zeros < _BLOCK_BYTES or zeros % _BLOCK_BYTES == 0)
 
     def _damaged(self, fault: str) -> DamagedError:
         return DamagedError(

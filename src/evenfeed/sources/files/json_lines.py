@@ -11,10 +11,10 @@ import numpy as np
 
 from evenfeed import checks
 from evenfeed.arrays import Ids
-from evenfeed.errors import DamagedError, FileError
+from evenfeed.errors import DamagedError, FileError, warn
 from evenfeed.sources.files.base import Block, FileIndex
 from evenfeed.sources.files.kinds import HEAD_BYTES, JSON, refuse_other_kinds
-from evenfeed.sources.files.limits import require_modest_count
+from evenfeed.sources.files.limits import ROWS
 from evenfeed.sources.files.listing import COMPRESSED_SUFFIXES
 from evenfeed.sources.files.records import CHUNK_BYTES, RecordFiles, decompressed
 from evenfeed.sources.files.store import File
@@ -64,28 +64,30 @@ class JsonLines(RecordFiles):
     ) -> None:
         self._longest = checks.integer("max_line_bytes", max_line_bytes, 1)
         super().__init__(paths, (self._longest,), lanes, cache_dir, cache_bytes, filesystem)
-        has_one_line_a_file = 0 < self._length == len(np.unique(self._block_files))
-        if has_one_line_a_file and self._begins_with_a_table():
-            raise FileError(
-                f"{self.locate(0)[0]} has a whole table on one line, which would be one sample. "
-                'Write a row on each line, as pandas does with orient="records", lines=True. If it '
-                'is one sample, write it as {"name": ...} in a file that ends in .jsonl.'
-            )
+        if 0 < self._length == len(np.unique(self._block_files)):
+            self._look_for_a_table()
 
-    def _begins_with_a_table(self) -> bool:
+    def _look_for_a_table(self) -> None:
+        """Each file has one line. That may be a sample, or a table that lacks its line ends."""
         try:
             value = next(super().read(np.zeros(1, np.int64)))
         except ValueError:
             # The loader reports a bad line, and can skip it.
-            return False
-        if isinstance(value, list):
-            return {type(row) for row in value} in ({dict}, {list})
-        if not isinstance(value, dict):
-            return False
-        # A sample may hold lists and dicts too, but is hardly alone in a file of another name.
-        is_document = self._length == 1 and not _has_suffix(self._block(0).file)
-        has_parts = any(isinstance(part, list | dict) for part in value.values())
-        return (is_document and has_parts) or _is_data_frame(value)
+            return
+        parts = list(value.values()) if isinstance(value, dict) else value
+        kinds = set(map(type, parts)) if isinstance(parts, list) else set()
+        file = self._block(0).file
+        advice = 'write a row on each line, as pandas does with orient="records", lines=True.'
+        is_document = self._length == 1 and not _has_suffix(file) and kinds & {dict, list}
+        # By default, pandas writes each column as a dict of the rows' numbers.
+        is_of_pandas = kinds == {dict} and all("".join(part).isdigit() for part in parts)
+        if is_document or is_of_pandas:
+            raise FileError(
+                f"{file} has a whole table on one line. If it is one sample, write it as "
+                f'{{"name": ...}} in a file that ends in .jsonl. Otherwise {advice}'
+            )
+        if kinds in ({dict}, {list}) and (self._length == 1 or isinstance(value, list)):
+            warn(f"{file} has one line, which is one sample. If that is a whole table, {advice}")
 
     def _trusts_released(self, index: FileIndex) -> bool:
         # Their later streams may have been passed over.
@@ -126,7 +128,7 @@ class JsonLines(RecordFiles):
             lines += count
             # Only a chunk that ends a very long line is worth counting in.
             values = sum(map(chunk.count, b",[{")) if len(chunk) > 2 * CHUNK_BYTES else 0
-            require_modest_count(str(file), max(lines, values), file.size, "decompress it yourself")
+            ROWS.require(file, max(lines, values), file.size, "decompress it yourself")
             tick()
         is_one_list = rows == 1 and first_text[:1] == b"[" and not _has_suffix(file)
         if is_one_list or _DOCUMENT.match(first_text):
@@ -148,7 +150,8 @@ class JsonLines(RecordFiles):
             if b"\0" in chunk and _HOLE in chunk:
                 raise DamagedError(
                     f"{file} is damaged: zeros begin at byte {offset + chunk.index(_HOLE):,} of "
-                    "its text, as in an unfinished download. Copy it again."
+                    "its text, as in an unfinished download. Copy it again. If its writer crashed "
+                    "there, remove them with `tr -d '\\0'`."
                 )
             offset += len(chunk)
             # A CR at the very end may be half of a CRLF, so it waits for the next chunk.
@@ -175,17 +178,6 @@ def _require_text(file: File, head: bytes) -> None:
             f"{file} is not text, and does not begin as gzip, zstd, bzip2 or xz do. Check that it "
             "is JSON Lines, and decompress it."
         )
-
-
-def _is_data_frame(value: dict[str, Any]) -> bool:
-    """Whether this is one of the layouts in which pandas writes a table."""
-    if value.keys() in ({"columns", "index", "data"}, {"columns", "data"}, {"schema", "data"}):
-        return isinstance(value["data"], list)
-    parts = list(value.values())
-    if not parts or not all(isinstance(part, dict) for part in parts):
-        return False
-    is_numbered = any(keys and all(map(str.isdigit, keys)) for keys in (value, parts[0]))
-    return is_numbered and all(part.keys() == parts[0].keys() for part in parts)
 
 
 def _find_lines(chunk: bytes, file: File, longest: int, before: int) -> tuple[Ids, Ids, int]:

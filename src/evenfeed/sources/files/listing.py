@@ -41,17 +41,26 @@ class _Listing(NamedTuple):
 
 
 def list_files(
-    paths: Any, filesystem: Any, suffixes: Suffixes, *, warns: bool = True
+    paths: Any,
+    filesystem: Any,
+    suffixes: Suffixes,
+    *,
+    warns: bool = True,
+    sidecar: tuple[str, str] | None = None,
 ) -> list[File]:
     """In the order of `paths`, and sorted by name within a folder or pattern.
 
-    Without `warns`, nothing is said of what is left out or repeated.
+    Without `warns`, nothing is said of what is left out or repeated. `sidecar` is an ending of
+    data, and that of the files which describe it.
     """
 
     def list_one(store: Store, path: str) -> _Listing:
         covered = find_covered(store, path)
         choice = choose(covered, suffixes)
-        return _Listing(covered, choice, [store.file(entry) for entry in choice.data])
+        found = [store.file(entry) for entry in choice.data]
+        if sidecar:
+            _find_sidecars(covered, found, *sidecar)
+        return _Listing(covered, choice, found)
 
     stores = _Stores(filesystem)
     resolved = [stores.resolve(text) for text in _as_texts(paths)]
@@ -68,6 +77,17 @@ def list_files(
     if remarks:
         warn("\n".join(remarks))
     return files
+
+
+def _find_sidecars(covered: Covered, files: list[File], ending: str, sidecar_ending: str) -> None:
+    """A listing shows them, so only a file that was named costs a request."""
+    seen = {entry.path: entry for entry in covered.seen}
+    for file in files:
+        if file.path.endswith(ending):
+            path = file.path.removesuffix(ending) + sidecar_ending
+            entry = covered.store.info(path) if covered.named else seen.get(path)
+            if entry and entry.is_file:
+                file.sidecar = covered.store.file(entry)
 
 
 def _check_left_out(listings: list[_Listing], files: list[File]) -> Iterable[str]:

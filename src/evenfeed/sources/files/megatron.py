@@ -1,12 +1,12 @@
 """The `.idx` file that Megatron-LM, GPT-NeoX and fairseq write beside a `.bin` file of tokens."""
 
 import struct
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from evenfeed.errors import DamagedError, FileError
-from evenfeed.sources.files.store import File, import_pyarrow
+from evenfeed.sources.files.store import File
 
 _MAGIC = b"MMIDIDX\0\0"
 _OLDER_MAGIC = b"TNTIDX\0\0"
@@ -16,38 +16,8 @@ _HEADER = struct.Struct("<9sQBQQ")
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 
 
-class Header(NamedTuple):
-    """From `start`, an index has each sequence's length as int32, and then its offset as int64."""
-
-    dtype: np.dtype[Any]
-    sequences: int
-    start: int
-    tokens: int
-
-
-def header_beside(tokens: File) -> Header | None:
-    """That of the index which belongs to a `.bin` file, if it has one. The two must agree."""
-    if not tokens.path.endswith(".bin"):
-        return None
-    info = tokens.store.info(tokens.path.removesuffix(".bin") + ".idx")
-    if info.type != import_pyarrow().fs.FileType.File:
-        return None
-    index = tokens.store.file(info)
-    with index.open(buffered=False) as stream:
-        header = _read_header(index, stream)
-    if header is None:
-        return None
-    expected = header.tokens * header.dtype.itemsize
-    sizes = f"{tokens.size:,} bytes, and {index} describes {expected:,}"
-    if tokens.size < expected:
-        raise DamagedError(f"{tokens} is cut short: it has {sizes}. Copy both again.")
-    if tokens.size > expected:
-        raise FileError(f"{tokens} has {sizes}. Copy both again, from the same run.")
-    return header
-
-
-def _read_header(index: File, stream: Any) -> Header | None:
-    """None if it is some other program's index."""
+def read_index(index: File, stream: Any) -> tuple[np.dtype[Any], int] | None:
+    """The type and the count of the tokens, or None if this is some other program's index."""
     head = stream.read(_HEADER.size)
     if head.startswith(_OLDER_MAGIC):
         raise FileError(
@@ -74,9 +44,10 @@ def _read_header(index: File, stream: Any) -> Header | None:
 
     dtype = np.dtype(_TYPES[code])
     if not sequences:
-        return Header(dtype, 0, start, 0)
+        return dtype, 0
+    # From `start`, it has each sequence's length as int32, and then each one's offset as int64.
     stream.seek(start + 4 * (sequences - 1))
     last_length = int.from_bytes(stream.read(4), "little")
     stream.seek(start + 4 * sequences + 8 * (sequences - 1))
     last_offset = int.from_bytes(stream.read(8), "little")
-    return Header(dtype, sequences, start, last_offset // dtype.itemsize + last_length)
+    return dtype, last_offset // dtype.itemsize + last_length

@@ -1,6 +1,5 @@
 """Parquet files. A block is a row group, which a node decodes once into Arrow's own format."""
 
-import bisect
 import contextlib
 import itertools
 import os
@@ -14,8 +13,8 @@ from evenfeed.errors import ConfigError, DamagedError, FileError
 from evenfeed.sources.files.base import Block, FileDataset, FileIndex, OpenBlock
 from evenfeed.sources.files.hive import Partition, partitions_of
 from evenfeed.sources.files.kinds import HEAD_BYTES, PARQUET, refuse_other_kinds
-from evenfeed.sources.files.limits import require_modest_count
-from evenfeed.sources.files.row_groups import decode, leaves_by_name, open_parquet, start_of
+from evenfeed.sources.files.limits import ROWS, UnreadableError
+from evenfeed.sources.files.row_groups import decode, leaves_by_name, open_parquet
 from evenfeed.sources.files.store import File, import_pyarrow
 
 _FOOTERS_KEPT = 64
@@ -93,7 +92,7 @@ class Parquet(FileDataset):
         if footer.serialized_size <= _SMALL_FOOTER_BYTES:
             self._keep_footer(file, footer)
         rows = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
-        require_modest_count(str(file), sum(rows), file.size, "split it into several files")
+        ROWS.require(file, sum(rows), file.size, "split it into several files")
         for wanted in (self._columns or names) if sum(rows) else ():
             if wanted not in known:
                 raise FileError(f"{file} has no column {wanted!r}. Choose among {names}.")
@@ -130,8 +129,8 @@ class Parquet(FileDataset):
 
     def _open_block(self, block: Block, cached: memoryview | None) -> OpenBlock:
         pyarrow = import_pyarrow()
-        parts = list(pyarrow.ipc.open_stream(pyarrow.py_buffer(cached)))
-        return _RowGroup(parts, self._surroundings.get(block.file, {}), self._names)
+        table = pyarrow.ipc.open_stream(pyarrow.py_buffer(cached)).read_all()
+        return _RowGroup(table, self._surroundings.get(block.file, {}), self._names)
 
     def _keep_footer(self, file: File, footer: Any) -> None:
         if len(self._footers) >= _FOOTERS_KEPT:
@@ -151,7 +150,7 @@ def _reading(file: File, place: str, *, retries: bool) -> Iterator[Any]:
         except (OSError, ValueError, StopIteration, pyarrow.ArrowException) as error:
             is_beyond = isinstance(error, NotImplementedError | pyarrow.ArrowCapacityError)
             if is_beyond or _NOT_DAMAGE.search(str(error)):
-                raise FileError(
+                raise UnreadableError(
                     f"pyarrow cannot read what {file} has {place}: {error}\nUpgrade pyarrow, or "
                     "write the file again with the usual options."
                 ) from error
@@ -195,25 +194,23 @@ def _end_of_data(footer: Any) -> int:
     if footer.num_row_groups:
         group = footer.row_group(footer.num_row_groups - 1)
         for chunk in map(group.column, range(group.num_columns)):
-            end = max(end, start_of(chunk) + chunk.total_compressed_size)
+            start = chunk.dictionary_page_offset or chunk.data_page_offset
+            end = max(end, start + chunk.total_compressed_size)
     return end
 
 
 class _RowGroup(OpenBlock):
-    def __init__(self, parts: list[Any], partition: Partition, usual_names: list[str]) -> None:
-        names = parts[0].schema.names
+    def __init__(self, table: Any, partition: Partition, usual_names: list[str]) -> None:
+        names = table.column_names
         places = {name: place for place, name in enumerate(usual_names)}
-        self._parts = [list(zip(names, part.columns, strict=True)) for part in parts]
-        self._starts = list(itertools.accumulate(map(len, parts), initial=0))
+        self._columns = list(zip(names, table.columns, strict=True))
         # Each sample begins as a copy of this, which has its keys in order.
         keys = sorted([*names, *partition], key=lambda name: places.get(name, len(places)))
         self._blank = {key: partition.get(key) for key in keys}
 
     def sample(self, row: int) -> Any:
-        part = bisect.bisect_right(self._starts, row) - 1
-        row -= self._starts[part]
         sample = self._blank.copy()
-        for name, column in self._parts[part]:
+        for name, column in self._columns:
             sample[name] = column[row].as_py()
         return sample
 

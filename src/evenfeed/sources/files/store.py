@@ -181,6 +181,7 @@ class File:
     inode: int | None = None
     has_version: bool = True  # If not, its store gives neither a time nor a checksum.
     fingerprint: str | None = None  # Its source sets this.
+    sidecar: "File | None" = None  # This lies beside it, and describes it.
     _descriptor: _Descriptor | None = field(default=None, init=False, repr=False)
     # This is the latest time of change at which a local file was found to be the same.
     _checked: object = field(default=None, init=False, repr=False)

@@ -2,7 +2,7 @@
 
 import array
 import os
-from collections import Counter
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +20,10 @@ _FILES = b"0\x007"
 _LINKS = b"12"
 _FIELDS = _FILES + _LINKS + bytes([SPARSE])
 _MEMBERS_BETWEEN_TICKS = 256
-# This many files without a suffix may be a README and the like. More are data.
-_MOST_NOTES = 8
+# Hidden files and these are no data. Nor are a few files of any other name without a suffix.
+_NOTE = re.compile(r"(?i)(^|/)(\.[^/]*|readme|licen[cs]e|copying|notice)$|__MACOSX/")
+_MOST_OTHER_NOTES = 8
+_DOTS = "A key ends at the first dot, so rename members whose keys have one."
 
 
 class Tar(RecordFiles):
@@ -64,7 +66,7 @@ class Tar(RecordFiles):
             return data[start : start + size]
 
         sample: dict[str, Any] = {}
-        dotted_name = None
+        has_only_dotted_fields = True
         offset = 0
         while offset < len(data):
             member = read_member(read, offset)
@@ -75,11 +77,14 @@ class Tar(RecordFiles):
             key, suffix = _split_name(name)
             if not suffix:
                 continue
+            if " " in suffix and "." in suffix:
+                raise ValueError(
+                    f"{printable(name)} in {block.file} has a dot before its suffix. {_DOTS}"
+                )
             if kind in _FILES:
                 sample["__key__"] = key
                 sample[suffix] = data[start : start + size]
-                if "." in suffix:
-                    dotted_name = name
+                has_only_dotted_fields &= "." in suffix
             elif kind in _LINKS:
                 raise ValueError(
                     f"{printable(name)} in {block.file} is a link, so its content is not there. "
@@ -91,13 +96,8 @@ class Tar(RecordFiles):
                     "is not in one piece. Write the file without `--sparse`, or with "
                     "`--no-read-sparse`."
                 )
-        if dotted_name and _has_dot_in_key(sample, block.file_index.facts["usual_fields"]):
-            raise ValueError(
-                f"{printable(dotted_name)} in {block.file} has a dot before its suffix. A key ends "
-                f"at the first dot, so the sample would be {list(sample)[1:]} of "
-                f"{sample['__key__']!r}. Rename its members so that their keys have no dot."
-            )
-        return sample
+        # A dot in a key puts one into every field.
+        return _Dotted(sample) if has_only_dotted_fields else sample
 
     def _find_records(self, file: File, stream: Any, tick: Callable[[], None]) -> FileIndex:
         starts = array.array("q")
@@ -126,39 +126,24 @@ class Tar(RecordFiles):
                 known.add(suffix)
                 latest_key = key
                 end = member.stop
-            elif member.kind in _FILES and member.size and not _is_hidden(member.name):
+            elif member.kind in _FILES and member.size and not _NOTE.search(member.name):
                 without_suffix.append(member.name)
             if count % _MEMBERS_BETWEEN_TICKS == 0 or member.size > CHUNK_BYTES:
                 tick()
-        _require_only_notes(file, without_suffix, suffixes)
-        counts = Counter(suffix for known in suffixes.values() for suffix in known)
-        usual = sorted(suffix for suffix, count in counts.items() if 2 * count >= len(suffixes))
-        return FileIndex({"usual_fields": usual}, np.append(np.array(starts, np.int64), end))
+        has_data = len(without_suffix) > _MOST_OTHER_NOTES or suffixes.keys() & without_suffix
+        if has_data or (without_suffix and not starts):
+            raise FileError(
+                f"{len(without_suffix):,} member(s) of {file}, such as {without_suffix[-1]}, have "
+                "no suffix, so they would be in no sample. Give each one, which names its field."
+            )
+        return FileIndex({}, np.append(np.array(starts, np.int64), end))
 
 
-def _require_only_notes(file: File, without_suffix: list[str], keys: dict[str, set[str]]) -> None:
-    """Members without a suffix are passed over, which must not lose data."""
-    names = set(without_suffix)
-    if names and (not keys or len(names) > _MOST_NOTES or names & keys.keys()):
-        raise FileError(
-            f"{len(names):,} member(s) of {file}, such as {without_suffix[-1]}, have no suffix, "
-            "so they would be in no sample. Give each a suffix, which names its field."
-        )
+class _Dotted(dict[str, Any]):
+    """`a.left.png` is a field of `a`, and only its reader knows that `v1.2.png` is none of `v1`."""
 
-
-def _has_dot_in_key(sample: dict[str, Any], usual_fields: list[str]) -> bool:
-    """`a.seg.png` is a field of `a`, but `Song 2.0.mp3` is not one of `Song 2`."""
-    fields = list(sample)[1:]
-    dotted = [field for field in fields if "." in field]
-    if any(" " in field for field in dotted):
-        return True
-    if len(dotted) < len(fields) or any(field in usual_fields for field in fields):
-        return False
-    return any(field.rpartition(".")[2] in usual_fields for field in fields)
-
-
-def _is_hidden(name: str) -> bool:
-    return name.rpartition("/")[2].startswith(".") or "__MACOSX/" in name
+    def __missing__(self, field: str) -> Any:
+        raise KeyError(f"{field}: the fields of {self.get('__key__')} are {list(self)}. {_DOTS}")
 
 
 def _split_name(name: str) -> tuple[str, str]:

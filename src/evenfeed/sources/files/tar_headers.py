@@ -25,11 +25,8 @@ _MOST_EXTENSION_BYTES = 16 << 20
 # An archive ends with two blocks of zeros, and then as many as fill its last record. These are the
 # blocks in a record. Go's and Rust's libraries have 1, and tar and Python 20, unless told more.
 _END_BLOCKS = 2
-_USUAL_RECORDS = {1, 20}
+_USUAL_RECORD = 20
 _LARGEST_RECORD = 8192
-_RECORDS = _USUAL_RECORDS | {10, 126} | {2**power for power in range(_LARGEST_RECORD.bit_length())}
-# A few pages that a disk has lost look just like the end of a record of this size.
-_PAGE_RECORDS = {8, 16}
 
 
 class Member(NamedTuple):
@@ -38,26 +35,6 @@ class Member(NamedTuple):
     start: int  # Its content begins here.
     size: int
     stop: int  # The next member's headers begin here.
-
-
-class _Archive(NamedTuple):
-    """Files that were joined with `cat` hold several. All three count blocks."""
-
-    start: int
-    zeros: int
-    stop: int
-
-    def records(self) -> set[int]:
-        """The sizes of record that would explain the zeros at its end."""
-        length = self.stop - self.start
-        # Nobody pads an empty archive further, but a download that never began is all zeros.
-        sizes = _USUAL_RECORDS if self.zeros == length else _RECORDS
-        padding = self.zeros - _END_BLOCKS
-        return {size for size in sizes if length % size == 0 and 0 <= padding < size}
-
-
-class _TooLarge(Exception):
-    """A member's headers are beyond the limit, though they may be sound."""
 
 
 class Scanner:
@@ -71,7 +48,6 @@ class Scanner:
     def members(self) -> Iterator[tuple[int, Member]]:
         """Each member, after the byte at which its headers begin."""
         self._require_tar(self._stream.peek(HEAD_BYTES))
-        archives: list[_Archive] = []
         offset = start = zeros = 0
         while self._has_more(offset):
             member = self._member_at(offset)
@@ -79,11 +55,12 @@ class Scanner:
                 offset += BLOCK
                 zeros += 1
                 if zeros > _END_BLOCKS + _LARGEST_RECORD:
-                    raise self._has_hole(offset // BLOCK - zeros)
+                    raise self._has_hole(offset, zeros)
                 continue
             if zeros:
-                archives.append(_Archive(start, zeros, offset // BLOCK))
-                start = offset // BLOCK
+                if not _ends_joined_archive((offset - start) // BLOCK, zeros):
+                    raise self._has_hole(offset, zeros)
+                start = offset
                 zeros = 0
             yield offset, member
             if member.stop > member.start and not self._read(member.stop - 1, 1):
@@ -93,9 +70,8 @@ class Scanner:
             offset = member.stop
         if offset and not zeros:
             raise self._cut_short(f"at byte {offset:,}, without the zeros that end a tar file")
-        hole = _find_hole([*archives, _Archive(start, zeros, offset // BLOCK)])
-        if hole is not None:
-            raise self._has_hole(hole.stop - hole.zeros)
+        if not _ends_last_archive((offset - start) // BLOCK, zeros):
+            raise self._has_hole(offset, zeros)
 
     def _require_tar(self, head: bytes) -> None:
         header = head[:BLOCK]
@@ -118,10 +94,10 @@ class Scanner:
             return read_member(self._read, offset, verifies=True)
         except FileError:
             raise
-        except _TooLarge:
+        except OverflowError as error:
             raise FileError(
-                f"The member at byte {offset:,} of {self._file} has more than "
-                f"{_MOST_EXTENSION_BYTES >> 20} MiB of headers. Write it with `tar --no-xattrs`."
+                f"The member at byte {offset:,} of {self._file} has {error}. Write it with "
+                "`tar --no-xattrs`."
             ) from None
         except ValueError as error:
             raise DamagedError(
@@ -132,11 +108,11 @@ class Scanner:
     def _cut_short(self, place: str) -> DamagedError:
         return DamagedError(f"{self._file} is cut short {place}. Copy it again.")
 
-    def _has_hole(self, block: int) -> DamagedError:
+    def _has_hole(self, stop: int, zeros: int) -> DamagedError:
         return DamagedError(
-            f"{self._file} has zeros from byte {block * BLOCK:,} that are not the end of an "
-            "archive, as an unfinished download has, so members are missing. Copy it again. If "
-            "it has an unusual blocking factor, extract it with `tar -xi` and write it anew."
+            f"{self._file} has zeros from byte {stop - zeros * BLOCK:,} that are not the usual end "
+            "of an archive. If members are missing, as in an unfinished download, copy it again. "
+            "If `tar -A` or `tar -b` left them, extract it with `tar -xi` and write it anew."
         )
 
     def _read(self, start: int, size: int) -> bytes:
@@ -155,17 +131,18 @@ class Scanner:
             self._position += skipped
 
 
-def _find_hole(archives: list[_Archive]) -> _Archive | None:
-    """The first whose zeros no writer would have left, so that they stand for lost members."""
-    last = archives[-1]
-    if len(archives) == 1 and last.zeros < _END_BLOCKS + max(_USUAL_RECORDS):
-        return None
-    allowed = _RECORDS
-    if _Archive(0, last.zeros, last.stop).records() & _USUAL_RECORDS:
-        # This may well be one archive with holes, so an unusual record must fit all of its parts.
-        shared = set.intersection(*(archive.records() for archive in archives))
-        allowed = _USUAL_RECORDS | (shared - _PAGE_RECORDS)
-    return next((archive for archive in archives if not archive.records() & allowed), None)
+def _ends_joined_archive(blocks: int, zeros: int) -> bool:
+    """Lost pages would often pass for the end of a record of any other size."""
+    padding = zeros - _END_BLOCKS
+    return padding == 0 or (0 < padding < _USUAL_RECORD and blocks % _USUAL_RECORD == 0)
+
+
+def _ends_last_archive(blocks: int, zeros: int) -> bool:
+    """Some record explains any zeros, so beyond the usual one, only powers of two are believed."""
+    padding = zeros - _END_BLOCKS
+    # This is the largest power of two that divides it.
+    record = blocks & -blocks
+    return padding < _USUAL_RECORD or (padding < record and zeros < blocks)
 
 
 def read_member(
@@ -178,15 +155,17 @@ def read_member(
         header = read(offset, BLOCK)
         if header == _ZEROS and offset == first:
             return None
-        if verifies:
-            _verify(header)
+        if verifies and len(header) < BLOCK:
+            raise ValueError("the file ends there")
+        if verifies and not _has_right_checksum(header):
+            raise ValueError("its checksum is wrong")
         kind = header[156]
         size = _number(header[124:136])
         offset += BLOCK
         if kind not in _EXTENSIONS:
             break
         if offset + size - first > _MOST_EXTENSION_BYTES:
-            raise _TooLarge
+            raise OverflowError(f"more than {_MOST_EXTENSION_BYTES >> 20} MiB of headers")
         if kind == _LONG_NAME:
             extended[b"path"] = read(offset, size).rstrip(b"\0")
         elif kind in _PAX:
@@ -211,13 +190,6 @@ def read_member(
             name = extended.get(b"GNU.sparse.name", name)
     stop = offset + ceil_div(size, BLOCK) * BLOCK
     return Member(name.decode(errors="surrogateescape"), kind, offset, size, stop)
-
-
-def _verify(header: bytes) -> None:
-    if len(header) < BLOCK:
-        raise ValueError("the file ends there")
-    if not _has_right_checksum(header):
-        raise ValueError("its checksum is wrong")
 
 
 def _has_right_checksum(header: bytes) -> bool:

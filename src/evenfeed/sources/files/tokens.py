@@ -14,10 +14,10 @@ from evenfeed import checks
 from evenfeed.arrays import Allocate, Array, Ids
 from evenfeed.errors import ConfigError, DamagedError, FileError
 from evenfeed.sources.files.base import Block, FileDataset, FileIndex, OpenBlock
+from evenfeed.sources.files.identity import entry_key
 from evenfeed.sources.files.kinds import HEAD_BYTES, JSON, NUMPY, WEB_PAGE, refuse_other_kinds
 from evenfeed.sources.files.listing import COMPRESSED_SUFFIXES
-from evenfeed.sources.files.megatron import header_beside
-from evenfeed.sources.files.parallel import for_each_file
+from evenfeed.sources.files.megatron import read_index
 from evenfeed.sources.files.records import copy_range
 from evenfeed.sources.files.store import File
 
@@ -45,6 +45,7 @@ class Tokens(FileDataset):
 
     format = "token"
     suffixes = ((".bin", ".npy"),)
+    sidecar = (".bin", ".idx")
     gathers = True
     counts_tokens = True
 
@@ -84,9 +85,7 @@ class Tokens(FileDataset):
         return {"input_ids": batch}
 
     def _look_around(self) -> dict[File, Any]:
-        files = self._files
-        headers = for_each_file("Checking", files, lambda number, _: header_beside(files[number]))
-        return {file: header for file, header in zip(files, headers, strict=True) if header}
+        return {file: entry_key(file.sidecar) for file in self._files if file.sidecar}
 
     def _trusts_released(self, index: FileIndex) -> bool:
         # A header that was not known has been taken for tokens.
@@ -101,15 +100,16 @@ class Tokens(FileDataset):
         if self._dtype is not None and dtype != self._dtype:
             raise FileError(f"{file} holds {dtype}, and dtype is {self._dtype}. Leave dtype out.")
         count, extra = divmod(file.size - start, dtype.itemsize)
+        header = file.sidecar or "its header"
         if promised is not None and count < promised:
             raise DamagedError(
                 f"{file} is cut short: it ends at byte {file.size:,}, which does not make "
-                f"{promised:,} tokens of {dtype}. Copy it again."
+                f"{promised:,} tokens of {dtype}, as {header} says. Copy it again."
             )
         if promised is not None and (count > promised or extra):
             raise FileError(
-                f"{file} goes on after the {promised:,} tokens that its header gives. If files or "
-                "arrays were joined, save each in a file of its own."
+                f"{file} goes on after the {promised:,} tokens that {header} gives. If files or "
+                "arrays were joined, save each in a file of its own. Otherwise copy it again."
             )
         if extra:
             raise FileError(
@@ -120,8 +120,10 @@ class Tokens(FileDataset):
 
     def _read_header(self, file: File, head: bytes) -> tuple[int, np.dtype[Any], int | None]:
         """Where the tokens begin, their type, and their count if the file says it."""
-        if described := self._surroundings.get(file):
-            return 0, described.dtype, described.tokens
+        if file.sidecar:
+            with file.sidecar.open(buffered=False) as stream:
+                if described := read_index(file.sidecar, stream):
+                    return 0, *described
         if re.match(NUMPY.signature, head):
             return self._read_npy_header(file, head)
         magic, version, count = struct.unpack("<3I", head[:12].ljust(12, b"\0"))
