@@ -370,7 +370,14 @@ def test_images_and_audio_are_not_lost_unless_packed_is_told_to():
         ("photos", [Image.new("RGB", (2, 2))]),
         ("messages", [{"content": [{"text": "a"}, {"picture": Image.new("L", (2, 2))}]}]),
         ("patches", np.ones((4, 12), np.uint8)),
-        ("wave", np.zeros(16000, np.float32)),
+        ("wave", np.zeros(3, np.float32)),
+        ("image", {"codes": [7, 8]}),
+        ("pcm", [3, -3]),
+        ("clip", {"frames": [[1, 2], [3, 4]]}),
+        ("raw", b"\xff\xfb\x90"),
+        ("is_trained", [False, True]),
+        ("weights", [0.5, 1.0]),
+        ("image_token_mask", np.array([0, 1])),
         ("loss_mask", [0, 1]),
     ]
     for key, value in inputs:
@@ -383,25 +390,37 @@ def test_images_and_audio_are_not_lost_unless_packed_is_told_to():
         assert len(Packed(data, 8, tokens=lambda sample: {"input_ids": sample["input_ids"]})) == 6
 
 
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_an_image_is_found_in_a_sample_without_keys(kind):
+    with pytest.raises(ConfigError, match="no place for"):
+        Packed([kind([np.ones((2, 2)), [1, 2]])], 8, tokens=1)
+
+
 def test_metadata_stops_nobody():
     sample = {
         "input_ids": list(range(1, 6001)),
         "text": "a" * 9000,
         "txt": b"a" * 9000,
         "id": np.int64(3),
-        "hash": bytes(range(32)),
+        "prompt_ids": np.arange(9),
         "image": "https://example.com/a.jpg",
         "images": [],
         "pixel_values": None,
-        "image_size": [640, 480],
-        "scores": {"edu": 0.5, "lines": [[0, 9, 0.5]] * 2000},
-        "embedding": np.ones(768),
+        "size": [640, 480],
+        "headers": [("language", "en"), ("score", 0.5)],
+        "word_ids": [None, 0, 1],
+        "scores": {"edu": 0.5, "tags": ["a", "b"]},
         "messages": [{"role": "user", "content": "a"}],
         "token_type_ids": np.zeros((1, 6000), int),
         "offset_mapping": [[(0, 1)] * 6000],
         "date": datetime.date(2020, 1, 1),
     }
     assert tokens_in(Packed([sample], 1000)) == sample["input_ids"]
+
+
+def test_a_document_with_an_image_can_be_filtered_out():
+    data = [{"ids": [1], "image": None}, {"ids": [2], "image": np.ones((2, 2))}]
+    assert tokens_in(Packed(data, 8, tokens=lambda s: s["ids"] * (s["image"] is None))) == [1]
 
 
 def test_documents_outside_a_selection_stop_nobody(tmp_path):

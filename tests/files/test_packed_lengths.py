@@ -1,18 +1,26 @@
 """What `Packed` measures, what it takes from the cache, and what becomes of failures."""
 
 import os
-import subprocess
-import sys
 import threading
 
 import numpy as np
 import pytest
 
-from evenfeed import ConfigError, FileError, JsonLines, Loader, Packed, Parquet, Ranges, SampleError
+from evenfeed import (
+    ConfigError,
+    FileError,
+    JsonLines,
+    Loader,
+    Packed,
+    Parquet,
+    Ranges,
+    StateError,
+    WorkerError,
+)
 from evenfeed.sources import measuring
 from tests.files.test_packed import numbered, rows_of, segments, tokens_in
 from tests.files.writing import write_json_lines, write_parquet
-from tests.support import flat
+from tests.support import flat, take
 
 
 @pytest.fixture
@@ -138,20 +146,21 @@ def test_what_cannot_be_known_is_cached_only_under_a_version(tmp_path, counted, 
     Packed(files, 16, tokens=tokens, tokens_version="1")
     assert count() == 0
     most[0] = 1
-    with pytest.raises(SampleError, match="pass a new tokens_version="):
-        tokens_in(Packed(files, 8, tokens=tokens, tokens_version="1"))
+    stale = Packed(files, 8, tokens=tokens, tokens_version="1")
+    with pytest.raises(ConfigError, match="pass a new tokens_version="):
+        list(Loader(stale, 4, on_error="skip"))
     assert tokens_in(Packed(files, 8, tokens=tokens, tokens_version="2")) == list(range(1, 31))
 
 
 # Failures
 
 
-def failing_while(path, ids, length=2):
-    """The file stands for a shortage that passes, of which the function's code shows nothing."""
+def failing_while(path, ids, length=2, error=ValueError):
+    """The file stands for a cause that passes, of which the function's code shows nothing."""
 
     def tokens(sample):
         if sample["id"] in ids and os.path.exists(path):
-            raise MemoryError
+            raise error
         return [sample["id"]] * (length if sample["id"] in ids else 2)
 
     return tokens
@@ -165,7 +174,7 @@ def test_a_failure_is_measured_again_at_each_start(tmp_path, caplog):
     for _ in range(2):
         caplog.clear()
         Packed(files, 8, tokens=tokens)
-        assert "Document 49 raised MemoryError" in caplog.text
+        assert "Document 49 raised ValueError" in caplog.text
     shortage.unlink()
     for _ in range(2):
         assert tokens_in(Packed(files, 8, tokens=tokens)).count(50) == 20
@@ -182,49 +191,51 @@ def test_a_start_at_which_most_documents_failed_leaves_no_trace(tmp_path):
     assert len(Packed(files, 8, tokens=tokens)) == 25
 
 
-def test_a_failure_that_comes_once_does_not_change_the_rows():
-    failures = [OSError("busy")]
+@pytest.mark.parametrize(("error", "cores"), [(MemoryError, 1), (OSError, 2)])
+def test_a_fault_of_the_machine_stops_the_measuring_and_keeps_its_work(
+    error, cores, tmp_path, counted, monkeypatch
+):
+    monkeypatch.setattr(measuring, "_SECONDS_WORTH_WORKERS", 0)
+    monkeypatch.setattr(measuring, "cores_of_rank", lambda: cores)
+    inner, count = counted
+    for number in range(4):
+        write_file(tmp_path, number, 10)
+    calls, shortage = str(tmp_path / "calls"), str(tmp_path / "shortage")
 
-    def tokens(number):
-        if number == 5 and failures:
-            raise failures.pop()
-        return [number] * 2
+    def tokens(sample):
+        if os.path.exists(shortage) and os.path.getsize(calls) > 25:
+            raise error("short")
+        return inner(sample)
 
-    assert len(Packed(range(1, 9), 8, tokens=tokens)) == 2
-    assert not failures
-
-
-RANK = """
-import os, sys
-import evenfeed
-
-def tokens(sample):
-    if sample["id"] == 50 and os.path.exists("shortage"):
-        raise MemoryError
-    return [1] * 2
-
-print("launched", flush=True)
-input()
-print(len(evenfeed.Packed(evenfeed.JsonLines(sys.argv[1]), 8, tokens=tokens)))
-"""
+    open(shortage, "w").close()
+    with pytest.raises(error if cores == 1 else WorkerError, match="short"):
+        Packed(JsonLines(tmp_path / "*.jsonl"), 8, tokens=tokens)
+    os.unlink(shortage)
+    count()
+    packed = Packed(JsonLines(tmp_path / "*.jsonl"), 8, tokens=tokens)
+    assert 1 < count() <= 1 + 30
+    assert tokens_in(packed) == expected(range(1, 41))
 
 
-def test_ranks_of_one_start_agree_though_a_failure_hits_only_the_first(tmp_path):
-    numbered(tmp_path, 100)
-    for name in ("short", "sound"):
-        (tmp_path / name).mkdir()
-    (tmp_path / "short/shortage").touch()
+def test_an_epoch_is_finished_by_failing_a_mended_document_again(tmp_path):
+    files = numbered(tmp_path, 100)
+    cause = tmp_path / "cause"
+    cause.touch()
 
-    def rows_of_ranks(*names):
-        command = [sys.executable, "-c", RANK, tmp_path / "a.jsonl"]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        ranks = [subprocess.Popen(command, cwd=tmp_path / name, **pipes) for name in names]
-        for rank in ranks:
-            rank.stdout.readline()
-        return [int(rank.communicate("\n")[0]) for rank in ranks]
+    def loader(tokens):
+        return Loader(Packed(files, 8, tokens=tokens), 2, shuffle=True, seed=0, on_error="skip")
 
-    assert rows_of_ranks("short", "sound") == [26, 26]
-    assert rows_of_ranks("sound", "short") == [25, 25]
+    first = loader(failing_while(cause, {50}))
+    assert all(step.mask.any() for _, step in take(first.steps(), 3))
+    state = first.state_dict()
+    first.load_state_dict(state)
+    rest = list(map(segments, rows_of(first)))
+    cause.unlink()
+    with pytest.raises(StateError, match="rows of 8 tokens"):
+        loader(failing_while(cause, {50})).load_state_dict(state)
+    resumed = loader(failing_while(tmp_path, {50}))
+    resumed.load_state_dict(state)
+    assert list(map(segments, rows_of(resumed))) == rest
 
 
 def test_a_fault_of_the_store_is_no_failure_of_a_document(tmp_path):

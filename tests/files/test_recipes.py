@@ -37,6 +37,9 @@ class Scorer(Base):
     def __init__(self, bonus):
         self.bonus = bonus
 
+    def __getstate__(self):
+        return {}
+
     def __call__(self, sample):
         return sample["score"] + self.bonus + self.weigh() >= self.least
 
@@ -120,6 +123,7 @@ def test_what_it_does_not_use_does_not(of_program, old, new):
     [
         ("import os; return os.environ['N']", "uses environ in Base.weigh"),
         ("return open('n.txt').read()", "uses open"),
+        ("return np.load('n.npy')", "uses load"),
         ("return np.Tokenizer.from_pretrained('a')", "uses from_pretrained"),
         ("import helpers; return helpers.OFFSET", "the module helpers"),
         ("return getattr(helpers, 'OFFSET')", "the module helpers"),

@@ -21,7 +21,7 @@ class Refusal(ConfigError):
     """A sample is sound, and the arguments would lose some of it. Skipping it is no remedy."""
 
 
-def is_samples_fault(error: Exception) -> bool:
+def is_samples_fault(error: BaseException) -> bool:
     """It is not if staging finds no memory, or if a whole file is out of reach or has changed."""
     is_elsewhere = isinstance(error, WorkerError | FileError | Refusal)
     return isinstance(error, DamagedError) or not is_elsewhere

@@ -4,7 +4,11 @@ import os
 import re
 import sys
 from collections.abc import Mapping
+from datetime import date, time, timedelta
+from numbers import Number
+from types import NoneType
 from typing import Any, NamedTuple
+from uuid import UUID
 
 import numpy as np
 
@@ -25,21 +29,11 @@ from evenfeed.sources.ranges import Ranges
 
 _LOSS_MASKS = ("completion_mask", "assistant_masks")
 _PACKED_KEYS = ("input_ids", "labels", "attention_mask", *_LOSS_MASKS)
-
-# Under these keys, numbers and bytes are a model's input however few they are.
-_INPUT_KEY = re.compile(
-    r"pixel_values.*|input_features|input_values|loss_mask|(image|audio|video)s?"
-    r"|(.*\.)?(jpe?g|png|webp|wav|flac|mp3|mp4)"
-)
-# Files of pictures, sound and video begin like this. Other bytes may be text or the tokens.
-_MEDIA = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF|fLaC|OggS|ID3[\x02-\x04]|\0\0..ftyp", re.S
-)
-_NUMBER_TYPE = re.compile(r"(torch\.)?[ub]?(int|float|bool)\d*")
-_SCALARS = (type(None), str, int, float, np.generic)
-# Metadata may be as large as a list of spans with their scores, or an embedding.
-_MOST_COLUMNS = 4
-_MOST_FLOATS = 4096
+# Tokenizers add these, and they say nothing that a row lacks.
+_BYPRODUCTS = ("token_type_ids", "special_tokens_mask", "offset_mapping")
+_SCALARS = (str, float, int, NoneType, np.generic, Number, date, time, timedelta, UUID, os.PathLike)
+# Under such a key, even whole numbers are for the model.
+_INPUT_KEY = re.compile("mask|image|pixel|audio|video")
 
 
 class Document(NamedTuple):
@@ -126,13 +120,13 @@ class Documents:
         return documents
 
     def try_each(self, places: Ids) -> list[Document | ValueError]:
-        """Each document, or else its own fault. A fault of the store is raised."""
+        """Each document, or else its own fault. One of the machine or the store is raised."""
         ids = self.ids(places)
         try:
             samples = self._reader.read(ids, Progress(Costs()))
         except SampleError as error:
             if len(ids) == 1:
-                return [_failure(int(ids[0]), error.__cause__)]
+                return [_failure(int(ids[0]), error.__cause__ or error)]
             return [self.try_each(one)[0] for one in places.reshape(-1, 1)]
         if not is_sample_list(samples, len(ids)):
             raise ConfigError("The dataset's __getitems__ must return a list of samples.")
@@ -147,10 +141,11 @@ class Documents:
                 tokens, columns = found, _as_columns(sample)
             document = _labelled(_as_tokens(tokens), columns)
         except Exception as error:
-            if not is_samples_fault(error):
-                raise
             return _failure(id, error)
-        return _refuse_losses(id, tokens, columns) or document
+        # A document without tokens has been left out on purpose.
+        if len(document.tokens):
+            _refuse_losses(id, tokens, columns)
+        return document
 
     def _look_up(self, sample: Any) -> Any:
         try:
@@ -174,7 +169,10 @@ def _only_selects(dataset: Any) -> bool:
 def _as_columns(sample: Any) -> Mapping[Any, Any]:
     if isinstance(sample, Mapping):
         return sample
-    return dict(enumerate(sample)) if isinstance(sample, tuple) else {}
+    # A list of integers is the tokens themselves, and too long to look at one by one.
+    if isinstance(sample, list | tuple) and set(map(type, sample)) != {int}:
+        return dict(enumerate(sample))
+    return {}
 
 
 def _labelled(tokens: Array, columns: Mapping[Any, Any]) -> Document:
@@ -218,68 +216,51 @@ def _as_tokens(values: Any) -> Array:
     return array
 
 
-def _failure(id: int, cause: BaseException | None) -> ValueError:
+def _failure(id: int, cause: BaseException) -> ValueError:
+    """Rows must follow from the data and the function alone, so a fault that may pass is raised."""
+    if isinstance(cause, MemoryError | OSError):
+        cause.add_note(
+            f"Packed was reading document {id}. Start again once the cause is gone. If the "
+            "document itself is at fault, catch this error and raise a ValueError instead."
+        )
+        raise cause
+    if not is_samples_fault(cause):
+        raise cause
     error = ValueError(f"Document {id} raised {type(cause).__name__}: {cause}")
     error.__cause__ = cause
     return error
 
 
-# What a row has no place for
-
-
-def _refuse_losses(id: int, tokens: Any, columns: Mapping[Any, Any]) -> Refusal | None:
+def _refuse_losses(id: int, tokens: Any, columns: Mapping[Any, Any]) -> None:
     lost = [
         key
         for key, value in columns.items()
-        if value is not tokens and key not in _PACKED_KEYS and _is_input(key, value)
+        if value is not tokens and key not in _PACKED_KEYS and not _is_metadata(key, value)
     ]
-    if not lost:
-        return None
-    return Refusal(
-        f"Document {id} has {' and '.join(map(repr, lost))}, which a packed row has no place for. "
-        "To train on that, batch the documents with Pad instead. To leave it out, make tokens= a "
-        'function that returns a dict with only "input_ids", and any of '
-        f"{', '.join(map(repr, _PACKED_KEYS[1:]))} that apply."
-    )
+    if lost:
+        kept = ["input_ids", *(key for key in _PACKED_KEYS[1:] if key in columns)]
+        raise Refusal(
+            f"Document {id} has {' and '.join(map(repr, lost))}, which a packed row has no place "
+            "for. To train on that, batch the documents with Pad instead. To leave it out, make "
+            f"tokens= a function that returns a dict with only {', '.join(map(repr, kept))}."
+        )
 
 
-def _is_input(key: Any, value: Any) -> bool:
-    """Whether it is something for a model to take in, such as an image, rather than metadata."""
-    if isinstance(value, _SCALARS):
-        return False
-    is_named = isinstance(key, str) and bool(_INPUT_KEY.fullmatch(key))
+def _is_metadata(key: Any, value: Any, *, is_row: bool = False) -> bool:
+    """Whether it is only text, single values and flat lists of ids, so no image, sound or mask."""
+    if isinstance(value, _SCALARS) or key in _BYPRODUCTS:
+        return True
     if isinstance(value, bytes):
-        return bool(value) and (is_named or bool(_MEDIA.match(value)))
+        return value.decode(errors="ignore").encode() == value
     if isinstance(value, Mapping):
-        return any(_is_input(key if is_named else name, each) for name, each in value.items())
-    shape, kind = _shape_and_kind(value)
-    if _NUMBER_TYPE.fullmatch(kind):
-        return bool(shape) and 0 not in shape and (is_named or _is_large(shape, kind))
-    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1):
-        return any(_is_input(key, each) for each in value)
-    return (is_named and not isinstance(value, os.PathLike)) or _is_picture(value)
-
-
-def _is_large(shape: list[int], kind: str) -> bool:
-    # A tokenizer that is asked for tensors gives a batch of one.
-    if len(shape) > 1 and shape[0] == 1:
-        shape = shape[1:]
-    if len(shape) == 1:
-        return "float" in kind and shape[0] > _MOST_FLOATS
-    return len(shape) > 2 or shape[1] > _MOST_COLUMNS
-
-
-def _is_picture(value: Any) -> bool:
-    """PIL's images have this, and are no arrays."""
-    return hasattr(type(value), "__array_interface__") and not isinstance(value, np.ndarray)
-
-
-def _shape_and_kind(value: Any) -> tuple[list[int], str]:
-    """Of an array, a tensor or nested lists, of which only the first on each axis is looked at."""
-    shape = []
-    while isinstance(value, list | tuple) and value:
-        shape.append(len(value))
-        value = value[0]
-    if hasattr(value, "dtype"):
-        return [*shape, *value.shape], str(value.dtype)
-    return shape, type(value).__name__
+        return all(_is_metadata(f"{key}.{name}", each) for name, each in value.items())
+    if hasattr(value, "tolist"):
+        return np.ndim(value) <= 1 and _is_metadata(key, value.tolist(), is_row=is_row)
+    if not isinstance(value, list | tuple | set | range):
+        return False
+    kinds = set(map(type, value))
+    if not kinds or not all(issubclass(kind, Number | np.bool_) for kind in kinds):
+        return all(_is_metadata(key, each, is_row=True) for each in value)
+    # Sound has fractions or negative numbers, and an image has rows.
+    are_ids = all(np.issubdtype(kind, np.integer) for kind in kinds) and min(value) >= 0
+    return are_ids and not is_row and not _INPUT_KEY.search(str(key))

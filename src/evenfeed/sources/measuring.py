@@ -13,7 +13,6 @@ from evenfeed.engine import open_engine
 from evenfeed.engine.base import Job, Made, Producer, WorkerOptions
 from evenfeed.engine.progress import Costs, Progress
 from evenfeed.engine.resources import cores_of_rank
-from evenfeed.fetch.reader import Refusal
 from evenfeed.sources.documents import Document, Documents
 from evenfeed.sources.files.cache import read_table, write_table
 
@@ -33,8 +32,6 @@ class Part(NamedTuple):
 
     places: range | Ids
     name: str | None = None  # The measurements are cached under this name, if there is one.
-    # If not, it has documents that will not be packed, and those must not stop anyone.
-    is_all_wanted: bool = True
 
 
 def measure(documents: Documents, places: range | Ids) -> tuple[Array, str]:
@@ -95,10 +92,10 @@ class _Measuring(Producer):
 
     def _measure(self, part: Part) -> tuple[Array, str]:
         if part.name is None:
-            return _measure(self._documents, part)
+            return _measure(self._documents, part.places)
 
         def make(sink: Any) -> None:
-            write_table(sink, {}, _measure(self._documents, part)[0])
+            write_table(sink, {}, _measure(self._documents, part.places)[0])
 
         return read_table(self._documents.cache.get(part.name, make))[1], ""
 
@@ -115,15 +112,13 @@ class _Measuring(Producer):
         return f"the lengths of the documents from {self._parts[job].places[0]}"
 
 
-def _measure(documents: Documents, part: Part) -> tuple[Array, str]:
+def _measure(documents: Documents, places: range | Ids) -> tuple[Array, str]:
     measured = []
     error = ""
-    for start in range(0, len(part.places), _READ_AT_ONCE):
-        for result in documents.try_each(np.array(part.places[start : start + _READ_AT_ONCE])):
+    for start in range(0, len(places), _READ_AT_ONCE):
+        for result in documents.try_each(np.array(places[start : start + _READ_AT_ONCE])):
             if isinstance(result, Document):
                 measured.append(len(result.tokens) + MASKED * result.has_loss_mask)
-            elif isinstance(result, Refusal) and part.is_all_wanted:
-                raise result
             else:
                 measured.append(FAILED)
                 error = error or str(result)

@@ -37,7 +37,7 @@ class Packed(BlockDataset):
 
     A sample has `input_ids`, `labels`, `position_ids` and `segment_ids`, each `int64[row_length]`.
     When a loader shuffles all rows, documents of equal length trade places from its second epoch
-    on. A document with images or audio is refused, unless `tokens` returns a dict without them.
+    on. Images, audio and other arrays are refused, unless `tokens` returns a dict without them.
 
     Args:
         dataset: A dataset or a file source, or a `Ranges` or `Subset` of one.
@@ -117,16 +117,10 @@ class Packed(BlockDataset):
 
     def _try_long_documents(self) -> None:
         """Given lengths say nothing of masks. The other long documents are checked when read."""
-        is_long = self._lengths.values > self.row_length
-        for _ in range(_LONG_DOCUMENTS_TRIED):
-            place = int(is_long.argmax())
-            if not is_long[place]:
-                return
-            is_long[place] = False
+        lengths = self._lengths.values
+        for place in np.flatnonzero(lengths > self.row_length)[:_LONG_DOCUMENTS_TRIED].tolist():
             [result] = self._documents.try_each(np.array([place]))
-            if isinstance(result, Refusal):
-                raise result
-            if isinstance(result, Document) and len(result.tokens) == self._lengths.values[place]:
+            if isinstance(result, Document) and len(result.tokens) == lengths[place]:
                 self._accept(place, result)
 
     # Groups
@@ -303,13 +297,17 @@ class Packed(BlockDataset):
         if found == planned or (planned == FAILED and fits):
             return
         [id] = self._documents.ids(np.array([place]))
-        fault = f"not {planned:,}. {self._lengths.remedy}"
+        fault = f"Document {id} has {found:,} tokens"
         if planned == FAILED:
-            fault = (
-                "but has only one row, because it failed when it was measured. It gets all its "
-                'rows in a run that begins afresh. Until then, on_error="skip" leaves it out.'
-            )
-        raise ValueError(f"Document {id} has {found:,} tokens, {fault}")
+            raise ValueError(f"{fault}, but one row, as it failed when measured. Start afresh.")
+        if self._lengths.are_given:
+            raise ValueError(f"{fault}, not {planned:,}. Correct lengths=, or leave it out.")
+        # Other lengths are probably wrong too, and skipping their rows would lose sound documents.
+        raise Refusal(
+            f"{fault}, not {planned:,} as measured. Make its tokens the same each time. If what "
+            "decides them has changed, pass a new tokens_version= to measure again. A state from "
+            "the middle of an epoch will not fit the new rows."
+        )
 
 
 def _cut_after(sizes: Ids, is_enough: Callable[[int, int], bool]) -> Ids:

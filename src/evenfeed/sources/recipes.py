@@ -1,40 +1,41 @@
 """Names a function by all that decides what it gives, in the same way in every process.
 
-A pickle cannot serve: it has the order of sets, the paths of source files and the state of caches,
-and of a function that can be imported it has only the name.
+This is the hash of a pickle, with stand-ins where a plain one would not serve. That has the order
+of sets and the state of caches, and of a function that can be imported it has only the name.
 
 The program's own code is taken by value, with whatever it refers to. Code that is installed is
 taken by its name and its package's files.
 """
 
-import copyreg
 import dis
 import functools
 import hashlib
 import importlib
 import inspect
+import pickle
 import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
-from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
 
 import numpy as np
 
 from evenfeed.sources.files.base import FileDataset
 
-_PLAIN = {type(None), type(...), bool, int, float, complex, str}
-_MADE_AT_RUN_TIME = 1 << 9  # This is Py_TPFLAGS_HEAPTYPE.
+_PLAIN = {type(None), bool, int, float, str, bytes, tuple}
+_CACHED_FUNCTION = type(functools.cache(len))
 # Beyond these, each start would spend long on looking.
 _MOST_VALUES = 5_000_000
 _MOST_ARRAY_BYTES = 1 << 30
 # A dict of this size is a table to look things up in. A vocabulary's order differs by process.
 _TABLE_ITEMS = 1000
 # Code with these names takes values from outside the program, or finds them by their names.
-_OPAQUE_GLOBALS = {"globals", "eval", "exec", "__import__"}
-_OPAQUE_NAMES = {"environ", "getenv", "read_text", "read_bytes", "from_file", "from_pretrained"}
-# What these have done shows in an object's state.
+_OPAQUE_NAMES = {
+    *("globals", "eval", "exec", "__import__", "import_module", "environ", "getenv"),
+    *("open", "load", "read_text", "read_bytes", "from_file", "from_pretrained"),
+}
 _CONSTRUCTORS = ("__init__", "__post_init__")
 # A Hugging Face tokenizer changes the first two as it is used. The rest say where it came from.
 _NOT_OF_A_TOKENIZER = (
@@ -49,76 +50,92 @@ class Unknowable(Exception):
 
 def fingerprint(value: Any) -> str:
     """A text that changes whenever `value` does, or any code or data that it uses."""
+    digest = hashlib.blake2b(digest_size=16)
     try:
-        return _hash(ascii([sys.implementation.cache_tag, _Walk().describe(value)]).encode())
+        _Pickler(SimpleNamespace(write=digest.update)).dump([sys.implementation.cache_tag, value])
     except Unknowable:
         raise
     except Exception as error:
         raise Unknowable(f"holds something that cannot be compared ({error})") from error
+    return digest.hexdigest()
 
 
 def additions_to(files: FileDataset) -> list[Any]:
     """What a subclass of a file source adds: its code, and the attributes which that names."""
     members = _own_members(type(files))
-    functions = [inspect.unwrap(each) for member in members for each in _functions_of(member[-1])]
-    codes = [code for each in functions for code in _with_inner_code(each.__code__)]
-    names = {name for code in codes for name in code.co_names}
+    functions = [inspect.unwrap(_function_of(member)) for _, member in members]
+    codes = [each.__code__ for each in functions if isinstance(each, FunctionType)]
+    names = {name for code in codes for name in _names_in(code)}
     return [*members, *(item for item in vars(files).items() if item[0] in names)]
 
 
-class _Walk:
-    def __init__(self) -> None:
-        # Each value is kept beside its text, so that no other can get its id.
-        self._seen: dict[Any, tuple[str, Any]] = {}
+class _Pickler(pickle.Pickler):
+    def __init__(self, sink: Any) -> None:
+        super().__init__(sink, protocol=5)
+        # Otherwise equal strings would be written differently if they are one object.
+        self.fast = True
+        # Each value is kept beside its number, so that no other can get its id.
+        self._seen: dict[Any, tuple[int, Any]] = {}
         self._values = 0
 
-    def describe(self, value: Any) -> str:
-        kind = type(value)
-        if kind in _PLAIN or (kind is tuple and set(map(type, value)) <= _PLAIN):
-            return ascii(value)
+    def persistent_id(self, value: Any) -> Any:
+        """What is written in place of `value`. With None, it is pickled as usual."""
+        self._values += 1
+        if self._values > _MOST_VALUES:
+            raise Unknowable(f"holds more than {_MOST_VALUES:,} values")
+        if type(value) in _PLAIN:
+            return None
         # A method is a new object each time that it is looked up.
-        key = value if kind is MethodType else id(value)
-        if key not in self._seen:
-            self._seen[key] = "itself", value
-            parts = self._parts(value)
-            self._values += len(parts)
-            if self._values > _MOST_VALUES:
-                raise Unknowable(f"holds more than {_MOST_VALUES:,} values")
-            text = ",".join([kind.__name__, *map(self.describe, parts)])
-            self._seen[key] = _hash(text.encode()), value
-        return self._seen[key][0]
+        key = value if type(value) is MethodType else id(value)
+        if key in self._seen:
+            return self._seen[key][0]
+        if type(value) is not frozenset:
+            self._seen[key] = len(self._seen), value
+        return _stand_in_for(value)
 
-    def _parts(self, value: Any) -> list[Any]:
-        kind = type(value)
-        if kind in (list, tuple):
-            return list(value)
-        if kind in (bytes, bytearray):
-            return [_hash(value)]
-        if isinstance(value, set | frozenset):
-            return sorted(map(self.describe, value))
-        if kind is dict and len(value) >= _TABLE_ITEMS:
-            return sorted(map(self.describe, value.items()))
-        if kind in (dict, MappingProxyType):
+
+def _stand_in_for(value: Any) -> list[Any] | None:
+    match value:
+        case set() | frozenset():
+            return ["set", *sorted(value, key=repr)]
+        case dict() if type(value) is dict and len(value) >= _TABLE_ITEMS:
+            return ["table", *sorted(value.items(), key=repr)]
+        case MappingProxyType():
             return list(value.items())
-        if kind is CodeType:
-            return _code_parts(value)
-        if kind is FunctionType:
+        case CodeType():
+            # Comments, line numbers and the file's name are left out.
+            arguments = value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount
+            names = value.co_names, value.co_varnames, value.co_freevars
+            return [value.co_code, value.co_exceptiontable, value.co_consts, *arguments, *names]
+        case FunctionType():
             return _function_parts(value)
-        if kind is MethodType:
-            return _method_parts(value)
-        if isinstance(value, ModuleType):
-            if not _is_installed(value.__name__):
-                raise Unknowable(f"imports or passes on the module {value.__name__}")
+        case MethodType(__func__=FunctionType() as function):
+            return _function_parts(function, value.__self__)
+        case MethodType():
+            return [value.__func__, value.__self__]
+        case ModuleType():
             return [_installed_name(value.__name__)]
-        if isinstance(value, type):
-            return _class_parts(value)
-        if isinstance(value, property | functools.cached_property | staticmethod | classmethod):
-            return _functions_of(value)
-        return _object_parts(value)
-
-
-def _hash(data: Any) -> str:
-    return hashlib.blake2b(data, digest_size=16).hexdigest()
+        case type():
+            bases = [base for base in value.__mro__ if _is_installed(base.__module__)]
+            installed = [(_installed_name(base.__module__), base.__qualname__) for base in bases]
+            return [value.__name__, *installed, *_own_members(value)]
+        case FileDataset():
+            return [*additions_to(value), value.samples_by_file()]
+        case np.ndarray() if value.nbytes > _MOST_ARRAY_BYTES:
+            raise Unknowable(f"holds an array of {value.nbytes:,} bytes")
+    if _function_of(value) is not value:
+        return [_function_of(value)]
+    if inspect.isbuiltin(value) and value.__module__:
+        return [_installed_name(value.__module__), value.__qualname__]
+    if _is_instance(value, "torch", "Tensor"):
+        return [value.numpy(force=True)]
+    if _is_instance(value, "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"):
+        return [type(value), *_tokenizer_state(value)]
+    # What the program keeps out of its pickles, such as a tokenizer, counts all the same.
+    hook = type(value).__getstate__
+    if isinstance(hook, FunctionType) and not _is_installed(hook.__module__):
+        return [type(value), object.__getstate__(value), hook(value)]
+    return None
 
 
 # Installed code
@@ -141,6 +158,8 @@ def _path_of(package: str) -> Path:
 
 
 def _installed_name(module: str) -> str:
+    if not _is_installed(module):
+        raise Unknowable(f"imports or passes on the module {module}")
     return f"{module} {_release_of(module.partition('.')[0])}"
 
 
@@ -149,197 +168,112 @@ def _release_of(package: str) -> str:
     """A project's own package is often installed again without a new version."""
     if package == "evenfeed" or package in sys.stdlib_module_names:
         return ""
-    for record in _path_of(package).parent.parent.glob(f"{package}-*.dist-info/RECORD"):
+    path = _path_of(package)
+    for record in path.parent.parent.glob(f"{package}-*.dist-info/RECORD"):
         # It lists each file with its hash. Those of scripts depend on where Python is.
         lines = record.read_bytes().splitlines()
-        return _hash(b"".join(line for line in lines if line.startswith(package.encode() + b"/")))
-    path = _path_of(package)
-    sources = sorted(path.parent.rglob("*.py")) if path.stem == "__init__" else [path]
-    return _hash(b"".join(each.read_bytes() for each in sources if each.is_file()))
+        return fingerprint([line for line in lines if line.startswith(package.encode() + b"/")])
+    files = sorted(path.parent.rglob("*.py")) if path.stem == "__init__" else [path]
+    return fingerprint([each.read_bytes() for each in files if each.is_file()])
 
 
 # Functions
 
 
-class _Use(NamedTuple):
-    """A variable that code reads, and the attributes that it takes from that in a row."""
-
-    is_global: bool
-    name: str
-    attributes: list[str]
-
-
-def _code_parts(code: CodeType) -> list[Any]:
-    """Comments, line numbers and the file's name are left out."""
-    arguments = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
-    names = code.co_names, code.co_varnames, code.co_freevars
-    return [code.co_code, code.co_exceptiontable, code.co_consts, *arguments, *names]
-
-
-def _function_parts(function: FunctionType) -> list[Any]:
+def _function_parts(function: FunctionType, *bound_to: Any) -> list[Any]:
     code = function.__code__
     module = function.__globals__.get("__name__", "")
-    closure = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-    # This is there for `super()`, and the object brings its class.
-    closure.pop("__class__", None)
+    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     parts: list[Any] = [code, function.__defaults__, function.__kwdefaults__]
     if _is_installed(module):
-        name = [_installed_name(module), code.co_qualname]
+        name = [_installed_name(module), code.co_qualname, *bound_to]
         # A decorator's wrapper has the module and the name of what it wraps.
         owner = function.__module__ or ""
         if "<locals>" not in function.__qualname__ and _is_installed(owner):
             wrapped = vars(function).get("__wrapped__")
             return [*name, _installed_name(owner), function.__qualname__, wrapped]
         # It was made for the program, whose values it holds.
-        return [*name, *parts, *(cell.cell_contents for cell in closure.values())]
+        return [*name, *parts, *(cell.cell_contents for cell in cells.values())]
 
-    uses = _uses_in(code)
-    _refuse_opaque(function, uses)
-    for use in uses:
-        if use.is_global and use.name in function.__globals__:
-            parts.append(_follow(function.__globals__[use.name], use.attributes))
-        elif not use.is_global and use.name in closure:
-            parts.append(_follow(closure[use.name].cell_contents, use.attributes))
-    return [*parts, vars(function), *_imports_in(code)]
-
-
-def _method_parts(method: MethodType) -> list[Any]:
-    """Of an object that holds much else, such as a data module, only what is used counts."""
-    function = method.__func__
-    if isinstance(function, FunctionType) and not _is_installed(function.__module__ or ""):
-        code = function.__code__
-        if code.co_argcount and "__class__" not in code.co_freevars:
-            own = [use for use in _uses_in(code) if use[:2] == (False, code.co_varnames[0])]
-            return [function, *(_follow(method.__self__, use.attributes) for use in own)]
-    return [function, method.__self__]
+    names = _names_in(code)
+    # A file that is only written, such as a log, cannot change the tokens.
+    if "write" in names or "print" in names:
+        names.discard("open")
+    if opaque := names & _OPAQUE_NAMES:
+        raise Unknowable(f"uses {min(opaque)} in {function.__qualname__}")
+    variables = {name: cell.cell_contents for name, cell in cells.items() if name != "__class__"}
+    # Of an object that holds much else, such as a data module, only what is read counts.
+    if bound_to and code.co_argcount and "super" not in names:
+        variables[code.co_varnames[0]] = bound_to[0]
+    else:
+        parts += bound_to
+    return [*parts, vars(function), *_values_read(code, function.__globals__, variables)]
 
 
-def _follow(value: Any, attributes: list[str]) -> Any:
+def _values_read(code: CodeType, globals: dict[str, Any], variables: dict[str, Any]) -> list[Any]:
     """`args.max_length` does not depend on the rank or the learning rate beside it."""
-    for name in attributes:
-        if type(value) is list and name == "append":
-            # What a function only collects, such as statistics, cannot change what it gives.
-            return name
-        try:
-            value = getattr(value, name)
-        except AttributeError:
-            break
-    return value
-
-
-def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_inner_code(constant)
-
-
-def _instructions_in(code: CodeType) -> list[dis.Instruction]:
-    found = (each for inner in _with_inner_code(code) for each in dis.get_instructions(inner))
-    return [each for each in found if each.opname != "EXTENDED_ARG"]
-
-
-def _uses_in(code: CodeType) -> list[_Use]:
-    uses = []
-    attributes: list[str] = []
+    values: list[Any] = []
+    has_just_loaded = False
     for instruction in _instructions_in(code):
         operation, argument = instruction.opname, instruction.argval
-        if operation in ("LOAD_ATTR", "LOAD_METHOD"):
-            attributes.append(argument)
-            continue
-        attributes = []
-        is_global = operation in ("LOAD_GLOBAL", "LOAD_NAME")
-        if is_global or "LOAD_FAST" in operation or operation.endswith("DEREF"):
+        takes_attribute = has_just_loaded and operation in ("LOAD_ATTR", "LOAD_METHOD")
+        has_just_loaded = False
+        if takes_attribute and type(values[-1]) is list and argument == "append":
+            # What a function only collects, such as statistics, cannot change what it gives.
+            values.pop()
+        elif takes_attribute and hasattr(values[-1], argument):
+            values[-1] = getattr(values[-1], argument)
+            has_just_loaded = True
+        elif operation == "IMPORT_NAME":
+            values.append(importlib.import_module(argument))
+        elif operation in ("LOAD_GLOBAL", "LOAD_NAME") and argument in globals:
+            values.append(globals[argument])
+            has_just_loaded = True
+        elif "LOAD_FAST" in operation or operation.endswith("DEREF"):
             # One instruction may load two variables. Attributes are then taken from the second.
-            *others, last = argument if isinstance(argument, tuple) else [argument]
-            uses += [_Use(is_global, name, []) for name in others]
-            uses.append(_Use(is_global, last, attributes))
-    return uses
+            names = argument if isinstance(argument, tuple) else [argument]
+            values += [variables[name] for name in names if name in variables]
+            has_just_loaded = names[-1] in variables
+    # The code may call a class. An object that exists already shows what its constructor did.
+    bases = [base for each in values if isinstance(each, type) for base in each.__mro__]
+    return [*values, *(vars(base).get(name) for base in bases for name in _CONSTRUCTORS)]
 
 
-def _imports_in(code: CodeType) -> list[ModuleType]:
-    imports = [each for each in _instructions_in(code) if each.opname == "IMPORT_NAME"]
-    return [importlib.import_module(each.argval) for each in imports]
+def _instructions_in(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions_in(constant)
 
 
-def _refuse_opaque(function: FunctionType, uses: list[_Use]) -> None:
-    names = {name for code in _with_inner_code(function.__code__) for name in code.co_names}
-    variables = {use.name for use in uses if use.is_global}
-    found = (names & _OPAQUE_NAMES) | (variables & _OPAQUE_GLOBALS)
-    if "open" in variables and names.isdisjoint({"write", "print"}):
-        found.add("open")
-    if found:
-        raise Unknowable(f"uses {min(found)} in {function.__qualname__}")
+def _names_in(code: CodeType) -> set[str]:
+    """Those of globals and attributes."""
+    return {each.argval for each in _instructions_in(code) if each.opcode in dis.hasname}
 
 
 # Classes and objects
 
 
-def _functions_of(member: Any) -> list[Any]:
+def _function_of(member: Any) -> Any:
+    """The function inside one of Python's own wrappers. Anything else comes back as it is."""
     if isinstance(member, property):
-        return [member.fget]
+        return member.fget
     if isinstance(member, functools.cached_property):
-        return [member.func]
-    if isinstance(member, staticmethod | classmethod):
-        return [member.__func__]
-    return [member] if isinstance(member, FunctionType) else []
-
-
-def _own_bases(kind: type) -> list[type]:
-    """A class that is written in C has no code to look at, and may name no real module."""
-    in_python = [base for base in kind.__mro__ if base.__flags__ & _MADE_AT_RUN_TIME]
-    return [base for base in in_python if not _is_installed(base.__module__)]
+        return member.func
+    if isinstance(member, (staticmethod, classmethod, _CACHED_FUNCTION)):
+        return member.__wrapped__
+    return member
 
 
 def _own_members(kind: type) -> list[tuple[str, Any]]:
-    """Those that the program has written for it, without constructors and Python's bookkeeping."""
+    """Those that the program has written for it. Of a constructor, only the code counts."""
     return [
-        (name, member)
-        for base in _own_bases(kind)
+        (name, member.__code__ if name in _CONSTRUCTORS else member)
+        for base in kind.__mro__
+        if not _is_installed(base.__module__)
         for name, member in vars(base).items()
-        if name not in _CONSTRUCTORS
-        and (_functions_of(member) or not name.startswith(("__", "_abc_")))
+        if isinstance(_function_of(member), FunctionType) or not name.startswith(("__", "_abc_"))
     ]
-
-
-def _behaviour_of(kind: type) -> list[Any]:
-    installed = [base for base in kind.__mro__ if _is_installed(base.__module__)]
-    names = [(_installed_name(base.__module__), base.__qualname__) for base in installed]
-    return [kind.__name__, *names, *_own_members(kind)]
-
-
-def _class_parts(kind: type) -> list[Any]:
-    own = _own_bases(kind)
-    return [*_behaviour_of(kind), *(vars(base).get(name) for base in own for name in _CONSTRUCTORS)]
-
-
-def _object_parts(value: Any) -> list[Any]:
-    kind = type(value)
-    if isinstance(value, FileDataset):
-        return [*additions_to(value), value.samples_by_file()]
-    if _is_instance(value, "torch", "Tensor"):
-        value = value.numpy(force=True)
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        if value.nbytes > _MOST_ARRAY_BYTES:
-            raise Unknowable(f"holds an array of {value.nbytes:,} bytes")
-        return [str(value.dtype), value.shape, _hash(value.ravel().view(np.uint8))]
-    if _is_instance(value, "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"):
-        return [*_behaviour_of(kind), *_tokenizer_state(value)]
-
-    reduce = copyreg.dispatch_table.get(kind)
-    reduced: Any = reduce(value) if reduce else value.__reduce_ex__(4)
-    if isinstance(reduced, str):
-        # Such an object is pickled by its name. It may be a wrapper, as `functools.cache` makes.
-        module = getattr(value, "__module__", None) or kind.__module__
-        if hasattr(value, "__wrapped__"):
-            return [value.__wrapped__]
-        if not _is_installed(module):
-            raise Unknowable(f"uses {module}.{reduced}, which does not show what it holds")
-        return [_installed_name(module), reduced]
-    # These are a function, its arguments, a state, and iterators over items and over pairs.
-    build, arguments, state, items, pairs = (list(reduced) + [None] * 3)[:5]
-    made_from = [each for each in (build, *arguments) if each is not kind]
-    return [*_behaviour_of(kind), *made_from, state, list(items or ()), list(pairs or ())]
 
 
 def _is_instance(value: Any, module: str, kind: str) -> bool:
