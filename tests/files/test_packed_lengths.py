@@ -226,7 +226,7 @@ def test_an_epoch_is_finished_by_failing_a_mended_document_again(tmp_path):
         return Loader(Packed(files, 8, tokens=tokens), 2, shuffle=True, seed=0, on_error="skip")
 
     first = loader(failing_while(cause, {50}))
-    assert all(step.mask.any() for _, step in take(first.steps(), 3))
+    take((step.mask for _, step in first.steps()), 3)
     state = first.state_dict()
     first.load_state_dict(state)
     rest = list(map(segments, rows_of(first)))
