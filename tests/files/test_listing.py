@@ -53,59 +53,66 @@ def names_in(source):
 
 class TestOtherEndings:
     def test_what_may_be_data_is_named_in_one_error_whose_remedies_work(self, on_disk):
-        names = ["data/000000_0", "data/a.parquet", "data/b.parquet.gzip", "data/sub/c.pqt"]
+        names = ["data/000000_0", "data/a.parquet", "data/b.parquet.gzip", "data/sub/part-7"]
         save(*names, kind="parquet")
         save("data/README.md")
-        with pytest.raises(FileError, match=r"3 file.*000000_0, .*gzip, .*c\.pqt\) may") as error:
+        with pytest.raises(FileError, match=r"3 file.*000000_0, .*gzip, .*part-7\) may") as error:
             Parquet("data", filesystem=on_disk)
-        [pattern] = re.findall(r"add (/\S+) to", str(error.value))
+        [pattern] = re.findall(r"such as folder(/\S+)\.$", str(error.value))
         assert names_in(Parquet(f"data{pattern}", filesystem=on_disk)) == ["data/a.parquet"]
-        assert names_in(Parquet("data/**", filesystem=on_disk)) == names
-        added = Parquet(["data", "data/0*", "data/*.gzip", "data/*/*.pqt"], filesystem=on_disk)
+        added = Parquet(["data", "data/0*", "data/*.gzip", "data/*/part-*"], filesystem=on_disk)
         assert sorted(names_in(added)) == names
 
     def test_the_suggested_pattern_keeps_every_ending_that_was_taken(self):
-        save("data/a.jsonl", "data/b.ndjson.gz", "data/c.jsonl.bak")
+        save("data/a.jsonl", "data/b.ndjson.gz", "data/c.jsonl.1")
         with pytest.raises(FileError) as error:
             JsonLines("data")
-        [pattern] = re.findall(r"add (/\S+) to", str(error.value))
+        [pattern] = re.findall(r"such as folder(/\S+)\.$", str(error.value))
         assert names_in(JsonLines(f"data{pattern}")) == ["data/a.jsonl", "data/b.ndjson.gz"]
 
     @pytest.mark.parametrize(
-        "name", ["part-00001", "part-00001.gz", "a.jsonl.1", "b.jsonl.lz4", "b.jsonl.zip", "b.json"]
+        "name", ["part-00001", "part-00001.gz", "a.jsonl.1", "a.jsonl.2.gz", "b.jsonl.lz4"]
     )
     def test_json_lines_under_other_names_are_not_lost(self, name):
         save("data/a.jsonl", f"data/{name}")
         with pytest.raises(FileError, match=rf"{name}\) may be data too"):
             JsonLines("data")
 
-    @pytest.mark.parametrize("paths", ["data", "data/*"])
-    def test_notes_and_sidecars_are_passed_over_in_silence(self, paths):
+    @pytest.mark.parametrize(
+        "name",
+        ["b.json", "a.parquet", "b.tar", "b.jsonl.tmp", "a.jsonl.zip", "notes.xyz", "MD5SUMS"],
+    )
+    def test_any_other_file_is_named_in_a_warning(self, name):
+        save("data/a.jsonl", f"data/{name}")
+        with pytest.warns(EvenfeedWarning, match=rf"{name}\) are left out"):
+            assert names_in(JsonLines("data")) == ["data/a.jsonl"]
+
+    def test_notes_and_indexes_are_passed_over_in_silence(self):
         notes = ["README.md", "LICENSE", "_SUCCESS", ".gitattributes", "dataset_info.json", "a.py"]
-        save(*(f"data/{name}" for name in notes))
-        save("data/0.tar", "data/0.parquet", "data/0_stats.json", "data/0.tar.md5", "data/0.csv.gz")
-        assert names_in(Tar(paths)) == [b"data/0.tar"]
+        save(*(f"data/{name}" for name in notes), "data/0.tar", "data/0.tar.md5", "data/0.idx")
+        assert names_in(Tar("data")) == [b"data/0.tar"]
 
     def test_files_of_tools_are_not_data_although_they_end_like_it(self):
-        save("json/train.json", "json/dataset_info.json", "tokens/meta.pkl")
+        save("json/train.json", "json/dataset_info.json", "tokens/README")
         assert names_in(JsonLines("json")) == ["json/train.json"]
         np.save("tokens/web.npy", np.arange(4))
         np.save("tokens/web_train_indexmap_8ns_shuffle_idx.npy", np.arange(8))
-        Path("tokens/done").touch()
         assert len(Tokens("tokens", 4)) == 1
 
-    def test_a_cache_inside_the_folder_is_not_taken_for_data(self):
+    @pytest.mark.parametrize("path", ["data", "data/**"])
+    def test_a_cache_inside_the_folder_is_not_taken_for_data(self, path):
         save("data/a.parquet")
         for _ in range(2):
-            assert names_in(Parquet("data", cache_dir="data/cache")) == ["data/a.parquet"]
+            assert names_in(Parquet(path, cache_dir="data/cache")) == ["data/a.parquet"]
 
     def test_other_data_and_empty_files_are_named_in_one_warning(self):
         save("data/a.jsonl", "data/_b.jsonl", "data/images/1.jpg", "data/label_map.json")
         Path("data/c.jsonl").touch()
+        Path("data/done-0").touch()
         with pytest.warns(EvenfeedWarning) as warnings:
             assert names_in(JsonLines("data")) == ["data/a.jsonl"]
         [warning] = warnings
-        for name in ("_b.jsonl", "1.jpg", "label_map.json", "c.jsonl) are empty"):
+        for name in ("_b.jsonl", "1.jpg", "label_map.json", "done-0", "c.jsonl) are empty"):
             assert name in str(warning.message)
         assert names_in(JsonLines("data/[a]*.jsonl")) == ["data/a.jsonl"]
         assert names_in(JsonLines("data/_*.jsonl")) == ["data/_b.jsonl"]
@@ -130,12 +137,12 @@ class TestPatterns:
         with pytest.raises(FileError, match=r"Delta table at /data/b\.parquet"):
             Parquet(path, filesystem=bucket)
 
-    def test_a_bare_wildcard_over_both_files_and_folders_is_not_guessed_at(self):
-        save("data/README.md", "data/validation/b.jsonl")
-        assert names_in(JsonLines("data/*")) == ["data/validation/b.jsonl"]
-        save("data/a.jsonl")
-        with pytest.raises(FileError, match=r"a\.jsonl, and also folders .* such as validation"):
-            JsonLines("data/*")
+    def test_a_wildcard_takes_every_file_that_it_matches_and_the_data_of_every_folder(self):
+        save("data/a.jsonl", "data/b.txt", "data/more/c.jsonl", "data/more/README.md")
+        save("data/settings/config.json")
+        with pytest.warns(EvenfeedWarning, match=r"1 file.*config\.json\) are left out"):
+            source = JsonLines("data/*")
+        assert names_in(source) == ["data/a.jsonl", "data/b.txt", "data/more/c.jsonl"]
 
     def test_a_range_that_is_far_too_long_is_refused_at_once(self):
         with pytest.raises(ConfigError, match="more than 1,000,000 paths"):
@@ -180,7 +187,7 @@ class TestSecondNames:
         assert names_in(JsonLines("data", filesystem=on_disk)) == expected
 
     def test_files_of_the_hubs_cache_that_share_a_blob_are_separate_within_a_snapshot(self):
-        save("datasets--a--b/blobs/5d1c", "datasets--a--b/refs/main")
+        save("datasets--a--b/blobs/5d1c")
 
         def add_snapshot(revision):
             folder = Path("datasets--a--b/snapshots", revision)
@@ -189,10 +196,11 @@ class TestSecondNames:
                 (folder / name).symlink_to("../../blobs/5d1c")
 
         add_snapshot("one")
-        assert len(JsonLines("datasets--a--b")) == 2
+        Path("latest").symlink_to("datasets--a--b/snapshots/one")
+        assert len(JsonLines("datasets--a--b/snapshots")) == len(JsonLines("latest")) == 2
         add_snapshot("two")
         with pytest.raises(FileError, match="listed 2 times"):
-            JsonLines("datasets--a--b")
+            JsonLines("datasets--a--b/snapshots")
 
     def test_a_repeat_is_only_a_warning_if_each_file_is_named(self):
         save("data/a.jsonl", "data/a.jsonl.gz")

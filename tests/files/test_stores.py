@@ -105,7 +105,7 @@ class TestChanges:
             os.link(path, path.with_suffix(".backup"))
         assert len(list(batches)) == 29
 
-    def test_nothing_is_reused_from_a_store_without_times(self):
+    def test_a_store_without_times_is_judged_by_contents_at_each_start(self, tmp_path):
         class Timeless(MemoryFileSystem):
             def info(self, path, **options):
                 facts = super().info(path, **options)
@@ -114,12 +114,16 @@ class TestChanges:
         def publish(tokens):
             filesystem.pipe_file("/timeless.bin", tokens.astype(np.uint8).tobytes())
             with pytest.warns(EvenfeedWarning, match="gives no time or checksum"):
-                return Tokens("/timeless.bin", 1000, dtype="uint8", filesystem=filesystem)
+                return Tokens("/timeless.bin", 1000, **options)
 
         filesystem = Timeless()
+        options = {"dtype": "uint8", "filesystem": filesystem, "cache_dir": tmp_path}
         unread = publish(np.ones(400_000))
         assert publish(np.zeros(400_000))[100]["input_ids"][0] == 0
-        assert publish(np.arange(400_000) == 100_000)[100]["input_ids"][0] == 1
+        indexes = sorted(tmp_path.glob("indexes/*"))
+        assert len(publish(np.zeros(400_000))) == 400
+        assert sorted(tmp_path.glob("indexes/*")) == indexes != []
+        assert publish(np.arange(400_000) == 200_000)[200]["input_ids"][0] == 1
         with pytest.raises(FileError, match="has been changed"):
             unread[0]
         filesystem.rm("/timeless.bin")

@@ -9,6 +9,8 @@ from tests.released import files
 from tests.support import flat, take
 
 
+# The fixture has files of several formats in one folder.
+@pytest.mark.filterwarnings("ignore:.*are left out")
 @pytest.mark.parametrize("name", ["files-v1"])
 @pytest.mark.parametrize("has_index", [True, False])
 def test_states_continue_with_the_same_samples_and_draws(name, has_index, tmp_path, monkeypatch):

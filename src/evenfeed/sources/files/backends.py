@@ -9,7 +9,8 @@ import re
 import stat
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from evenfeed.errors import ConfigError
 from evenfeed.sources.files.clients import Clients, import_pyarrow, kind_of
@@ -26,11 +27,20 @@ _OBJECT_STORES = ("s3", "gs", "gcs", "abfs", "hf")
 _COMMIT = re.compile(r"@[0-9a-f]{40}/")
 
 
-class Entry(NamedTuple):
+# Something of another kind may be a link that is not yet followed.
+Kind = Literal["file", "folder", "other", "missing"]
+_KINDS: dict[object, Kind] = {
+    **dict.fromkeys(("File", "file", stat.S_IFREG), "file"),
+    **dict.fromkeys(("Directory", "directory", stat.S_IFDIR), "folder"),
+}
+
+
+@dataclass(slots=True)
+class Entry:
     """What a store says of a path. A listing may leave out what would take another request."""
 
     path: str
-    type: Any  # This is one of pyarrow's FileTypes. Unknown may be a link that is not yet followed.
+    kind: Kind
     size: int | None = None
     modified: int | None = None  # This is in nanoseconds.
     version: object = None
@@ -38,16 +48,8 @@ class Entry(NamedTuple):
     below: str = ""  # This is its path below the folder that was listed.
 
     @property
-    def is_file(self) -> bool:
-        return bool(self.type.name == "File")
-
-    @property
-    def is_folder(self) -> bool:
-        return bool(self.type.name == "Directory")
-
-    @property
-    def exists(self) -> bool:
-        return bool(self.type.name != "NotFound")
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
 
 
 class Backend(ABC):
@@ -89,13 +91,6 @@ def backend_of(filesystem: Any, url: Url, *, is_from_url: bool) -> Backend:
     )
 
 
-def type_of(is_file: bool, is_folder: bool) -> Any:
-    types = import_pyarrow().fs.FileType
-    if is_folder:
-        return types.Directory
-    return types.File if is_file else types.Unknown
-
-
 class Disk(Backend):
     """pyarrow would pass over a broken link in silence, and fail at a name that is not UTF-8."""
 
@@ -103,17 +98,19 @@ class Disk(Backend):
 
     def info(self, path: str) -> Entry:
         status = os.stat(path)
-        kind = type_of(stat.S_ISREG(status.st_mode), stat.S_ISDIR(status.st_mode))
+        kind = _KINDS.get(stat.S_IFMT(status.st_mode), "other")
         # Copying tools restore the time of modification, but cannot set the time of change.
         version = status.st_ctime_ns
         return Entry(path, kind, status.st_size, status.st_mtime_ns, version, status.st_ino)
 
     def entries(self, folder: str, is_deep: bool) -> list[Entry]:
-        with os.scandir(folder) as found:
-            return [
-                Entry(each.path, type_of(each.is_file(), each.is_dir()), below=each.name)
-                for each in found
-            ]
+        def kind_at(found: os.DirEntry[str]) -> Kind:
+            if found.is_file():
+                return "file"
+            return "folder" if found.is_dir() else "other"
+
+        with os.scandir(folder) as listed:
+            return [Entry(each.path, kind_at(each), below=each.name) for each in listed]
 
 
 class Arrow(Backend):
@@ -125,17 +122,18 @@ class Arrow(Backend):
 
     def info(self, path: str) -> Entry:
         info = self._clients.get().get_file_info(path)
-        entry = Entry(path, info.type, info.size, info.mtime_ns)
-        if not entry.exists:
+        if info.type.name == "NotFound":
             raise FileNotFoundError(path)
-        return entry
+        return self._entry_of(path, info)
 
     def entries(self, folder: str, is_deep: bool) -> list[Entry]:
         selector = import_pyarrow().fs.FileSelector(folder, recursive=is_deep)
-        return [
-            Entry(info.path, info.type, info.size, info.mtime_ns, below=_below(folder, info.path))
-            for info in self._clients.get().get_file_info(selector)
-        ]
+        listed = self._clients.get().get_file_info(selector)
+        return [self._entry_of(info.path, info, _below(folder, info.path)) for info in listed]
+
+    def _entry_of(self, path: str, info: Any, below: str = "") -> Entry:
+        kind = _KINDS.get(info.type.name, "other")
+        return Entry(path, kind, info.size, info.mtime_ns, below=below)
 
     def reader(self, path: str) -> Callable[[int, int], bytes]:
         handle = self._clients.get().open_input_file(path)
@@ -170,10 +168,9 @@ class Fsspec(Backend):
         except FileNotFoundError as error:
             raise _true_cause(error) from None
         entry = _entry_of(path, facts)
-        if entry.modified is not None:
-            return entry
-        version = next((str(facts[key]) for key in _VERSION_KEYS if key in facts), None)
-        return entry._replace(version=version)
+        if entry.modified is None:
+            entry.version = next((str(facts[key]) for key in _VERSION_KEYS if key in facts), None)
+        return entry
 
     def current_info(self, path: str) -> Entry:
         if self._kind != "fsspec+hf":
@@ -202,7 +199,7 @@ class Fsspec(Backend):
                 path = self.path_of(Url.parse(path))
             if path.strip("/") != top.strip("/"):
                 below = _below(top, path) if is_deep else posixpath.basename(path)
-                entries[path] = _entry_of(path, facts)._replace(below=below)
+                entries[path] = _entry_of(path, facts, below)
         return list(entries.values())
 
     def reader(self, path: str) -> Callable[[int, int], bytes]:
@@ -218,11 +215,11 @@ class Fsspec(Backend):
         return self._url._replace(scheme=scheme, path=rest).with_secrets
 
 
-def _entry_of(path: str, facts: dict[str, Any]) -> Entry:
-    kind = type_of(facts["type"] == "file", facts["type"] == "directory")
+def _entry_of(path: str, facts: dict[str, Any], below: str = "") -> Entry:
+    kind = _KINDS.get(facts["type"], "other")
     # The time may be a number or a datetime, and is part of the name of an index.
     modified = import_pyarrow().fs.FileInfo("", mtime=facts.get("mtime")).mtime_ns
-    return Entry(path, kind, facts.get("size"), modified, inode=facts.get("ino"))
+    return Entry(path, kind, facts.get("size"), modified, inode=facts.get("ino"), below=below)
 
 
 def _true_cause(error: FileNotFoundError) -> BaseException:

@@ -1,157 +1,180 @@
-"""Decides by their names which of the files that a path covers are data, and what the rest are."""
+"""Decides which of the files that paths cover are read, and says what is left out or repeated.
 
-import enum
+What a path names or a pattern matches is read, and so are a folder's files with the format's
+ending. Any other file is named: in an error if it looks like more of the same, else in a warning.
+"""
+
 import posixpath
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
-from evenfeed.errors import FileError
+from evenfeed.errors import FileError, warn
 from evenfeed.sources.files.backends import Entry
-from evenfeed.sources.files.patterns import Covered, is_hidden
-
-COMPRESSED_SUFFIXES = ("", ".gz", ".zst", ".zstd", ".bz2", ".xz")
+from evenfeed.sources.files.patterns import HIDDEN, Covered
+from evenfeed.sources.files.store import File
 
 # A format's files have one of these endings. If a folder has files of several, the first wins.
 Suffixes = tuple[tuple[str, ...], ...]
 
-# Hugging Face, Kaggle, Megatron and evenfeed's own cache write these among the data, some under the
-# data's own endings.
-_OF_TOOLS = re.compile(
-    r"/dataset[_-](infos?|dict|metadata)\.json$"
-    r"|(doc|document|sample|shuffle)_(idx|index)\.npy$"
-    r"|/(datasets|models)--[^/]+/(blobs|refs)/"
-    r"|/indexes/v\d+-[0-9a-f]{32}|/blocks/(v\d+-[0-9a-f]{32}|(evenfeed-)?usage$)"
+# These hold no samples, although those of Hugging Face and Megatron end as data does.
+_NOTES_AND_INDEXES = re.compile(
+    r"(readme|licen[cs]e)(\.txt)?|.*\.(md|py|sh|ya?ml|md5|sha256|idx)"
+    r"|dataset_(infos?|dict)\.json|.*(doc|document|sample|shuffle)_(idx|index)\.npy"
 )
-_NOTE_NAMES = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation|authors|changelog|version|makefile|dockerfile"
-    r"|manifest|success|requirements|(md5|sha\d+|check)sums?|thumbs)(\.[a-z]+)?|licen[cs]e-[a-z]+"
-)
-# These are the endings of notes, code, checksums and indexes, and of formats that have a source.
-_COMPANION_ENDINGS = re.compile(
-    r"\.(md|rst|html?|pdf|bib|cff|py|pyc|sh|ipynb|ya?ml|toml|cfg|ini|lock|dvc|md5|sha\d*|crc"
-    r"|idx|index|info|meta|metadata|pkl|model|vocab"
-    r"|parquet|parq|pq|json|jsonl|ndjson|jsonlines|tar|tgz|bin|npy)"
-)
-_ENDINGS_OF_OTHER_DATA = re.compile(
-    r"\.(txt|log|out|err|csv|tsv|xml|xlsx?|arrow|feather|avro|orc|h5|hdf5|db|sqlite|tfrecords?|mds"
-    r"|npz|pt|pth|pickle|safetensors|zip|7z|rar"
-    r"|jpe?g|png|gif|webp|bmp|tiff?|svg|wav|flac|mp3|ogg|opus|m4a|mp4|mkv|webm|avi|mov)"
-)
-# A .json file with such a name, beside JSON Lines, describes them.
-_DESCRIPTION = re.compile(
-    r"(.*[._-])?(infos?|meta|metadata|stats|statistics|config|manifest|index|schema|state|summary"
-    r"|tokenizer|vocab|labels|map|features|card)"
-)
-
-
-class _Role(enum.Enum):
-    COMPANION = "It belongs beside data, and nobody expects it to be read."
-    OTHER = "It holds something, but hardly samples of this format."
-    DOUBTFUL = "It may be samples of this format under another ending."
+_COMPRESSION = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|lz4|snappy)$")
+_NUMBERED = re.compile(r"([^.]*[-_])?\d+")
+_IN_SNAPSHOT = re.compile(r".*/snapshots/[^/]+/(.*)", re.DOTALL)
+_NAMES_SHOWN = 5
 
 
 class Choice(NamedTuple):
-    data: list[Entry]
-    others: list[Entry]
-    doubtful: list[Entry]
+    covered: Covered
+    endings: tuple[str, ...]  # A folder's files were taken for these.
+    files: list[File]
+    left_out: list[Entry]
 
 
 def choose(covered: Covered, suffixes: Suffixes) -> Choice:
-    """A pattern's own matches may have any ending. A folder's files need the format's."""
-    if covered.named is not None:
-        return Choice([covered.named], [], [])
-    hidden_by_choice = is_hidden(covered.last_part)
-    hidden = [entry for entry in covered.inside if is_hidden(_name(entry))]
-    if not hidden_by_choice:
-        hidden += [entry for entry in covered.matched if is_hidden(_name(entry))]
-    matched = _without(covered.matched, hidden)
-    inside = _without(covered.inside, hidden)
-    in_folders = _with_best_ending(inside, suffixes)
-    stems = {_stem(entry) for entry in matched + in_folders if _has_ending(entry, suffixes)}
+    others = [
+        each for each in covered.others if not _NOTES_AND_INDEXES.fullmatch(each.name.lower())
+    ]
+    names = [entry.name.lower() for entry in covered.matched + others if _is_shown(entry)]
+    found = (endings for endings in suffixes if any(name.endswith(endings) for name in names))
+    endings = next(found, suffixes[0])
 
-    # `*.parquet` says what is meant. `*` also matches a README, and folders that may not be meant.
-    if not re.search(r"\.[^*]+$", covered.last_part):
-        wanted = [each for each in matched if _role(each, suffixes, stems) is not _Role.COMPANION]
-        if wanted or in_folders:
-            matched = wanted
-        if matched and in_folders:
-            raise FileError(
-                f"{covered} matches files, such as {matched[0].below}, and also folders with data, "
-                f"such as {posixpath.dirname(in_folders[0].below)}. Pass a pattern with the files' "
-                "ending to read only those, or one with ** to read all."
-            )
-
-    data = sorted(matched + in_folders, key=lambda entry: entry.path)
-    if not data and covered.last_part and not covered.inside:
+    data = list(covered.matched)
+    left_out = []
+    for entry in others:
+        has_ending = entry.name.lower().endswith(endings)
+        if has_ending and _is_shown(entry):
+            data.append(entry)
+        elif has_ending or _is_shown(entry):
+            left_out.append(entry)
+    if not data and covered.path != covered.top and not left_out:
         raise FileError(f"There is no file at {covered}. Check the path.")
     if not data:
         raise FileError(
             f"{covered} has no file that ends in {' or '.join(suffixes[0][:2])}. "
             "Check the path, or pass a pattern that matches the files."
         )
-    choice = Choice(data, [entry for entry in hidden if _has_ending(entry, suffixes[:1])], [])
-    for entry in _without(inside, in_folders):
-        role = _role(entry, suffixes, stems)
-        if role is _Role.OTHER:
-            choice.others.append(entry)
-        elif role is _Role.DOUBTFUL:
-            choice.doubtful.append(entry)
-    return choice
+    data.sort(key=lambda entry: entry.path)
+    return Choice(covered, endings + suffixes[0], list(map(covered.store.file, data)), left_out)
 
 
-def without_compression(path: str) -> str:
-    stem, ending = posixpath.splitext(path)
-    if ending.lower() == ".tgz":
-        return f"{stem}.tar"
-    return stem if ending.lower() in COMPRESSED_SUFFIXES else path
+def _is_shown(entry: Entry) -> bool:
+    return not HIDDEN.fullmatch(entry.name)
 
 
-def _with_best_ending(entries: list[Entry], suffixes: Suffixes) -> list[Entry]:
-    for endings in suffixes:
-        found = [entry for entry in entries if _has_ending(entry, (endings,))]
-        if found := [entry for entry in found if not _is_of_a_tool(entry)]:
-            return found
-    return []
+def check_choices(choices: list[Choice], files: list[File]) -> None:
+    """Raise at what is likely to lose or repeat samples, and name the rest in one warning."""
+    remarks = [*_check_left_out(choices, files), *_check_repeats(files)]
+    if empty := [str(file) for file in files if not file.size]:
+        remarks.append(
+            f"{_some(empty)} are empty, and give no samples. If a copy failed, make it again. "
+            "Otherwise remove them."
+        )
+    if timeless := [file for file in files if not file.has_version]:
+        remarks.append(
+            f"The store of {timeless[0]} gives no time or checksum, so a change is noticed only "
+            "in a file's size, start, middle or end. Pass a new cache_dir after any other."
+        )
+    if remarks:
+        warn("\n".join(remarks))
 
 
-def _role(entry: Entry, suffixes: Suffixes, stems: set[str]) -> _Role:
-    """`stems` are the paths of the data without their endings, which a sidecar shares."""
-    name = without_compression(_name(entry)).lower()
-    stem, ending = posixpath.splitext(name)
-    is_sidecar = _stem(entry) in stems and ending[1:2].isalpha()
-    if _is_of_a_tool(entry):
-        return _Role.COMPANION
-    if name.endswith(suffixes[0]):
-        return _Role.DOUBTFUL
-    if _has_ending(entry, suffixes):
-        return _Role.OTHER if is_sidecar or _DESCRIPTION.fullmatch(stem) else _Role.DOUBTFUL
-    if _NOTE_NAMES.fullmatch(name) or _COMPANION_ENDINGS.fullmatch(ending):
-        return _Role.COMPANION
-    # This is a name such as a.jsonl.zip, a.parquet.snappy or a.tar.001.
-    if stem.endswith(suffixes[0]):
-        return _Role.DOUBTFUL
-    if _ENDINGS_OF_OTHER_DATA.fullmatch(ending):
-        return _Role.COMPANION if is_sidecar else _Role.OTHER
-    return _Role.OTHER if is_sidecar else _Role.DOUBTFUL
+def _check_left_out(choices: list[Choice], files: list[File]) -> Iterator[str]:
+    left_out = {
+        choice.covered.store.name_of(entry.path): (choice, entry)
+        for choice in choices
+        for entry in choice.left_out
+    }
+    if not left_out:
+        return
+    # Another path may name what a folder leaves out.
+    names = sorted(left_out.keys() - map(str, files))
+    if not names:
+        return
+    likely = [name for name in names if _is_more_of_the_same(*left_out[name])]
+    choice, _ = left_out[(likely or names)[0]]
+    remedy = (
+        "To read any of them, add it to paths, by name or by a pattern. To leave them out "
+        f"without this message, pass a pattern such as folder/**/*{_endings_in(choice)}."
+    )
+    if likely:
+        raise FileError(f"{_some(likely)} may be data too, but have other endings. {remedy}")
+    yield f"{_some(names)} are left out, for their endings or a leading _. {remedy}"
 
 
-def _without(entries: list[Entry], unwanted: Iterable[Entry]) -> list[Entry]:
-    paths = {entry.path for entry in unwanted}
-    return [entry for entry in entries if entry.path not in paths]
+def _is_more_of_the_same(choice: Choice, entry: Entry) -> bool:
+    """Such names are a.parquet.gzip, a.jsonl.1 and Hive's 000000_0."""
+    if entry.kind == "missing" and "." not in entry.name:
+        raise FileError(f"{entry.path} is a link that leads nowhere. Mend it, or remove it.")
+    stem = _COMPRESSION.sub("", entry.name.lower())
+    stem = re.sub(r"\.\d+$", "", stem)
+    is_alike = stem.endswith(choice.endings) or _NUMBERED.fullmatch(stem)
+    return bool(is_alike and _is_shown(entry) and choice.covered.store.file(entry).size)
 
 
-def _is_of_a_tool(entry: Entry) -> bool:
-    return bool(_OF_TOOLS.search(f"/{entry.path}"))
+def _endings_in(choice: Choice) -> str:
+    """As a pattern that matches all of its files."""
+    found = {
+        file.path[-len(ending) :]
+        for file in choice.files
+        for ending in choice.endings
+        if file.path.lower().endswith(ending)
+    }
+    listed = ",".join(sorted(found))
+    return f"{{{listed}}}" if len(found) > 1 else listed
 
 
-def _has_ending(entry: Entry, suffixes: Suffixes) -> bool:
-    return any(entry.path.lower().endswith(endings) for endings in suffixes)
+def _check_repeats(files: list[File]) -> Iterator[str]:
+    files = [file for file in files if file.size]
+    repeated = _sharing(files, lambda file: (file.store.selector, _COMPRESSION.sub("", str(file))))
+    on_disk = [file for file in files if file.store.backend.disk_root is not None]
+    # Following links is slow, so it is done only for files that are alike in all else.
+    for alike in _sharing(on_disk, lambda file: (file.size, file.modified, file.inode)):
+        repeated += _sharing(alike, _target_of)
+    if not repeated:
+        return
+
+    # Only a file that was named directly is below nothing.
+    unmeant = [group for group in repeated if any(file.below for file in group)]
+    count = len({group[0] for group in repeated})
+    first, *again = (unmeant or repeated)[0]
+    fact = (
+        f"{first} is listed {len(again) + 1} times, counting links and compressed copies: again as "
+        f"{again[0]}. {count:,} file(s) are listed more than once, and each epoch repeats their "
+        "samples."
+    )
+    if unmeant:
+        raise FileError(
+            f"{fact} Pass paths that cover each file once, or, if this is meant, a list that "
+            "names every file."
+        )
+    yield f"{fact} To weight some data more without this warning, use a Mix."
 
 
-def _name(entry: Entry) -> str:
-    return entry.path.rpartition("/")[2]
+def _sharing(files: list[File], key_of: Callable[[File], Hashable]) -> list[list[File]]:
+    """The groups of two or more that have one key."""
+    groups = defaultdict(list)
+    for file in files:
+        groups[key_of(file)].append(file)
+    return [group for group in groups.values() if len(group) > 1]
 
 
-def _stem(entry: Entry) -> str:
-    return posixpath.splitext(without_compression(entry.path))[0]
+def _target_of(file: File) -> tuple[str, str]:
+    """What symbolic links lead to. A hard link is how a copy is stored, so it counts apart."""
+    target = file.store.real_path(file.path)
+    # Hugging Face's cache links separate files to one blob, if their contents are equal.
+    folder, name = posixpath.split(file.path)
+    in_snapshot = _IN_SNAPSHOT.fullmatch(f"{file.store.real_path(folder)}/{name}")
+    if in_snapshot and "/blobs/" in target:
+        return target, in_snapshot[1]
+    return target, ""
+
+
+def _some(names: list[str]) -> str:
+    more = ", ..." if len(names) > _NAMES_SHOWN else ""
+    return f"{len(names):,} file(s) ({', '.join(names[:_NAMES_SHOWN])}{more})"

@@ -15,12 +15,20 @@ from evenfeed.sources.files.store import File
 def fingerprints_of(files: list[File], cache: Cache) -> list[str]:
     def find(number: int, report: Callable[[int], None]) -> str:
         file = files[number]
+        if file.fingerprint:
+            return file.fingerprint
         entry = cache.get(
             name_of("fingerprint", file.key),
             lambda sink: _write(sink, [file.read_fingerprint()]),
             is_quick=file.store.is_local,
         )
         return str(entry, "ascii")
+
+    # Nothing else shows whether a file of a store without times is still the same.
+    if timeless := [file for file in files if not file.has_version]:
+        found = for_each_file("Checking", timeless, lambda at, _: timeless[at].read_fingerprint())
+        for file, fingerprint in zip(timeless, found, strict=True):
+            file.fingerprint = fingerprint
 
     # One entry for all files spares a later start from opening one for each.
     name = name_of("fingerprints", [file.key for file in files])

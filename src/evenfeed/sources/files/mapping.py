@@ -36,7 +36,8 @@ def map_range(descriptor: int, start: int, stop: int) -> memoryview:
 class _Mapping:
     def __init__(self, descriptor: int, offset: int, length: int) -> None:
         libc = _libc()
-        self.address = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, offset)
+        # A FUSE mount with direct I/O, as of a bucket, refuses a shared mapping.
+        self.address = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_PRIVATE, descriptor, offset)
         if self.address == _MAP_FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         # Other threads may still be reading while Python exits.

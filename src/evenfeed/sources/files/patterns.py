@@ -6,7 +6,6 @@ import os
 import posixpath
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from evenfeed.errors import ConfigError
@@ -14,31 +13,28 @@ from evenfeed.sources.files.backends import Entry
 from evenfeed.sources.files.store import Store
 
 THREADS = 16
+# macOS, Spark and Hadoop keep their own files among the data, and so may a disk or evenfeed's
+# cache. But a name such as _day=3 is a partition.
+HIDDEN = re.compile(
+    r"\..*|_[^=]*|lost\+found|evenfeed-usage|v\d+-[0-9a-f]{32}(\.lock|\.\w+\.part)?", re.DOTALL
+)
 _WILDCARD = re.compile(r"[*?[]")
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _MOST_CHOICES = 1_000_000
 
 
-@dataclass
-class Covered:
+class Covered(NamedTuple):
     """What one path covers. Each entry's `below` counts from `top`."""
 
     store: Store
     path: str
     top: str  # This is the folder that was named, or the fixed start of the pattern.
-    last_part: str = ""  # Only a pattern has this.
-    named: Entry | None = None  # This is the file, if the path names one.
-    matched: list[Entry] = field(default_factory=list)
-    inside: list[Entry] = field(default_factory=list)  # These are in folders that are covered.
-    seen: list[Entry] = field(default_factory=list)  # This is all that was listed on the way.
+    matched: list[Entry]  # The path names these files, or the pattern matches them.
+    others: list[Entry]  # These are covered in another way, as by being in a folder that matches.
+    seen: list[Entry]  # This is all that was listed on the way.
 
     def __str__(self) -> str:
         return self.store.url.hide(self.store.name_of(self.path))
-
-
-def is_hidden(name: str) -> bool:
-    """macOS, Spark and Hadoop keep their own files among the data. But _day=3 is a partition."""
-    return (name.startswith((".", "_")) and "=" not in name) or name == "lost+found"
 
 
 def expand_braces(store: Store, path: str) -> list[str]:
@@ -64,19 +60,14 @@ def expand_braces(store: Store, path: str) -> list[str]:
 
 def find_covered(store: Store, path: str) -> Covered:
     path = path.rstrip("/") or path
-    wildcard = None if _is_literal(store, path) else _WILDCARD.search(path)
-    if wildcard is None:
-        entry = store.info(path, is_optional=False)
-        if not entry.is_folder:
-            return Covered(store, path, path, named=entry)
-        covered = Covered(store, path, path)
-        _walk(covered, _Pattern([]))
-        return covered
-
-    top = posixpath.dirname(path[: wildcard.start()])
-    parts = [part for part in path.removeprefix(top).split("/") if part]
-    covered = Covered(store, path, top, parts[-1])
-    _walk(covered, _Pattern(parts))
+    wildcard = _WILDCARD.search(path)
+    top = path
+    if wildcard and not _is_literal(store, path):
+        top = posixpath.dirname(path[: wildcard.start()])
+    elif (entry := store.info(path)).kind != "folder":
+        return Covered(store, path, top, [entry], [], [])
+    covered = Covered(store, path, top, [], [], [])
+    _walk(covered, [part for part in path.removeprefix(top).split("/") if part])
     return covered
 
 
@@ -91,78 +82,68 @@ class _Pattern:
     """
 
     def __init__(self, parts: list[str]) -> None:
-        self.parts = parts
-        self.matched = len(parts)
-        self.inside = len(parts) + 1
+        self.end = len(parts)
+        # The last two parts take all that is in a folder which matches.
+        self._parts = [*parts, "*", "**"]
+        self._skippable = [place for place, part in enumerate(parts) if part == "**"]
         self._of_folders = {"": self._with_skips({0})}
 
-    def places_of(self, below: str, *, is_folder: bool) -> set[int]:
+    def places_of(self, below: str, *, may_be_hidden: bool = False) -> set[int]:
         parent, _, name = below.rpartition("/")
         if parent not in self._of_folders:
-            self._of_folders[parent] = self.places_of(parent, is_folder=True)
-        # A file whose name begins with _ may be data, so it is covered and judged later.
-        is_shown = not is_hidden(name) or (not is_folder and name.startswith("_"))
+            self._of_folders[parent] = self.places_of(parent)
+        is_shown = may_be_hidden or not HIDDEN.fullmatch(name)
         places = set()
         for place in self._of_folders[parent]:
-            if place >= self.matched or self.parts[place] == "**":
-                if is_shown:
-                    places.add(self.inside if place >= self.matched else place)
-                continue
-            part = self.parts[place]
-            if (is_shown or part.startswith((".", "_"))) and fnmatch.fnmatchcase(name, part):
+            part = self._parts[place]
+            if part == "**" and is_shown:
+                places.add(place)
+            elif (is_shown or part.startswith((".", "_"))) and fnmatch.fnmatchcase(name, part):
                 places.add(place + 1)
         return self._with_skips(places)
 
     def _with_skips(self, places: set[int]) -> set[int]:
-        for place, part in enumerate(self.parts):
-            if part == "**" and place in places:
+        for place in self._skippable:
+            if place in places:
                 places.add(place + 1)
         return places
 
 
-class _Folder(NamedTuple):
-    path: str
-    below: str
-    real_paths: tuple[str, ...]  # These are of itself and of the folders that led to it.
-    is_deep: bool  # Whether one listing gives all that is below it.
-
-
-def _walk(covered: Covered, pattern: _Pattern) -> None:
+def _walk(covered: Covered, parts: list[str]) -> None:
     """Enter only the folders that the pattern can lead into, those of one level side by side."""
     store = covered.store
-    is_flat = store.backend.is_flat
-    is_one_level = len(pattern.parts) == 1 and pattern.parts != ["**"]
-    top = covered.top
-    level = [_Folder(top, "", (store.real_path(top),), is_flat and not is_one_level)]
-
-    def entries_of(folder: _Folder) -> list[Entry]:
-        return store.entries(folder.path, is_deep=folder.is_deep, may_be_missing=not folder.below)
+    pattern = _Pattern(parts)
+    # Each folder comes with the real paths of those that led to it.
+    level: list[tuple[Entry, tuple[str, ...]]] = [(Entry(covered.top, "folder"), ())]
+    is_deep = store.backend.is_flat and (len(parts) != 1 or parts == ["**"])
 
     with ThreadPoolExecutor(1 if store.is_local else THREADS) as threads:
         while level:
-            listings = threads.map(entries_of, level)
-            parents, level = level, []
-            for parent, entries in zip(parents, listings, strict=True):
-                for entry in entries:
-                    entry = entry._replace(below=posixpath.join(parent.below, entry.below))
-                    if not _note(covered, pattern, entry) or parent.is_deep:
-                        continue
-                    real_path = store.real_path(entry.path)
-                    # A link to a parent folder would be followed without end.
-                    if real_path not in parent.real_paths:
-                        real_paths = (*parent.real_paths, real_path)
-                        level.append(_Folder(entry.path, entry.below, real_paths, is_flat))
+            listings = [
+                (threads.submit(store.entries, folder, is_deep=is_deep), (*above, real_path))
+                for folder, above in level
+                # A link to a parent folder would be followed without end.
+                if (real_path := store.real_path(folder.path)) not in above
+            ]
+            level = []
+            for listing, above in listings:
+                covered.seen.extend(listing.result())
+                for entry in listing.result():
+                    if entry.kind != "folder":
+                        _note_file(covered, pattern, entry)
+                    elif not is_deep and pattern.places_of(entry.below):
+                        level.append((entry, above))
+            is_deep = store.backend.is_flat
 
 
-def _note(covered: Covered, pattern: _Pattern, entry: Entry) -> bool:
-    """Put an entry where it belongs, and say whether it is a folder to be entered."""
-    covered.seen.append(entry)
-    places = pattern.places_of(entry.below, is_folder=entry.is_folder)
-    if entry.is_folder:
-        return bool(places)
-    if pattern.matched in places:
+def _note_file(covered: Covered, pattern: _Pattern, entry: Entry) -> None:
+    places = pattern.places_of(entry.below)
+    if pattern.end in places:
         covered.matched.append(entry)
+        return
+    # A file whose name begins with _ may be data, so it is kept to be judged.
+    if not places and entry.name.startswith("_"):
+        places = pattern.places_of(entry.below, may_be_hidden=True)
     # A link that leads nowhere may have been a folder on the pattern's way.
-    elif pattern.inside in places or (places and not entry.exists):
-        covered.inside.append(entry)
-    return False
+    if places and (max(places) >= pattern.end or entry.kind == "missing"):
+        covered.others.append(entry)

@@ -7,6 +7,7 @@ import itertools
 import logging
 import os
 import platform
+import posixpath
 import re
 import time
 import weakref
@@ -71,8 +72,8 @@ class Store:
         root = self.backend.disk_root
         return path if root is None else os.path.realpath(root + path)
 
-    def info(self, path: str, *, is_optional: bool = True) -> Entry:
-        """A path that is optional does not exist if the store refuses to say.
+    def info(self, path: str, *, is_optional: bool = False) -> Entry:
+        """A path that is optional is missing if the store refuses to say.
 
         A bucket refuses whatever is missing to those who may not list it, and a signature opens
         only the file that it was made for.
@@ -84,44 +85,47 @@ class Store:
             except Exception as error:
                 is_missing = isinstance(error, FileNotFoundError | NotADirectoryError)
                 if is_missing or (is_optional and not self.is_local and _is_final(error)):
-                    return Entry(path, import_pyarrow().fs.FileType.NotFound)
+                    return Entry(path, "missing")
                 raise
 
         return self.retrying(look, path, SECONDS_TO_RETRY_LISTINGS)
 
-    def entries(self, folder: str, *, is_deep: bool, may_be_missing: bool) -> list[Entry]:
-        """With links followed. One that leads nowhere gives an entry that does not exist."""
+    def entries(self, folder: Entry, *, is_deep: bool) -> list[Entry]:
+        """With links followed. The `below` of each goes on from that of `folder`."""
 
         def look() -> list[Entry]:
             try:
-                return self.backend.entries(folder, is_deep)
+                return self.backend.entries(folder.path, is_deep)
             except (FileNotFoundError, NotADirectoryError):
-                if may_be_missing:
-                    return []
-                raise
+                # A subfolder has just been listed, so it must be there.
+                if folder.below:
+                    raise
+                return []
 
-        listed = self.retrying(look, folder, SECONDS_TO_RETRY_LISTINGS)
-        return [each if each.is_file or each.is_folder else self._whole(each) for each in listed]
+        entries = self.retrying(look, folder.path, SECONDS_TO_RETRY_LISTINGS)
+        prefix = posixpath.join(folder.below, "")
+        for entry in entries:
+            entry.below = prefix + entry.below
+            if entry.kind == "other":
+                # What a link's own entry says is not true of its target.
+                entry.kind, entry.size = self.info(entry.path).kind, None
+        return entries
 
     def file(self, entry: Entry) -> "File":
+        below = entry.below
         lacks_version = entry.modified is None and entry.version is None
-        if entry.exists and (entry.size is None or lacks_version):
-            entry = self._whole(entry)
+        if entry.kind != "missing" and (entry.size is None or lacks_version):
+            entry = self.info(entry.path)
+        if entry.kind == "file" and entry.size is not None:
+            facts = entry.size, entry.modified, entry.version, entry.inode
+            return File(self, entry.path, *facts, below)
         name = self.url.hide(self.name_of(entry.path))
-        if not entry.exists:
+        if entry.kind == "missing":
             raise FileError(f"There is no file at {name}. Check the path, and any link in it.")
-        if not entry.is_file or entry.size is None:
-            raise FileError(
-                f"{name} has no size, like a pipe or a page that is made on request, so it cannot "
-                "be read in ranges. Save it as a file, or read it in a Stream."
-            )
-        file = File(self, entry.path, entry.size, entry.modified, entry.version, entry.below)
-        file.inode = entry.inode
-        if entry.modified is None and entry.version is None:
-            # Nothing shows that it is the file of an earlier source, so it shares no cache entry.
-            file.version = os.urandom(16).hex()
-            file.has_version = False
-        return file
+        raise FileError(
+            f"{name} has no size, like a pipe or a page that is made on request, so it cannot be "
+            "read in ranges. Save it as a file, or read it in a Stream."
+        )
 
     def retrying(self, action: Callable[[], T], path: str, seconds: float) -> T:
         """Try again after ever longer pauses, for about that many seconds. A disk gets one try."""
@@ -153,9 +157,6 @@ class Store:
             time.sleep(share * min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE))
         raise AssertionError
 
-    def _whole(self, entry: Entry) -> Entry:
-        return self.info(entry.path, is_optional=False)._replace(below=entry.below)
-
 
 def _is_final(error: Exception) -> bool:
     return isinstance(error, _FINAL_ERRORS) or bool(_REFUSAL.search(str(error)))
@@ -176,10 +177,9 @@ class File:
     size: int
     modified: int | None  # This is in nanoseconds.
     version: object
+    inode: int | None
     # This is its path below the folder, or the fixed start of the pattern, that it was listed from.
-    below: str = ""
-    inode: int | None = None
-    has_version: bool = True  # If not, its store gives neither a time nor a checksum.
+    below: str
     fingerprint: str | None = None  # Its source sets this.
     sidecar: "File | None" = None  # This lies beside it, and describes it.
     _descriptor: _Descriptor | None = field(default=None, init=False, repr=False)
@@ -197,9 +197,15 @@ class File:
         return format(printable(str(self)).replace("\n", r"\n"), spec)
 
     @property
+    def has_version(self) -> bool:
+        """If not, its store gives neither a time nor a checksum, and its fingerprint stands in."""
+        return self.modified is not None or self.version is not None
+
+    @property
     def key(self) -> tuple[object, ...]:
         """What is cached under this key is of no other file, and of no other version."""
-        return self.store.root, str(self), self.size, self.modified, self.version
+        version = self.version if self.has_version else self.fingerprint
+        return self.store.root, str(self), self.size, self.modified, version
 
     @contextlib.contextmanager
     def open(self, *, buffered: bool = True, retries: bool = True) -> Iterator[Any]:

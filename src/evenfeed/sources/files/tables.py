@@ -2,83 +2,70 @@
 
 import contextlib
 import posixpath
+import re
 from collections.abc import Iterator
 
 from evenfeed.errors import FileError
-from evenfeed.sources.files.backends import Entry
-from evenfeed.sources.files.patterns import Covered
+from evenfeed.sources.files.choosing import Choice
 from evenfeed.sources.files.store import Store
 
-# A table's folder has one of these. Hudi also marks each of its partitions.
-_FOLDERS = {"_delta_log": "Delta", ".hoodie": "Hudi", "metadata": "Iceberg"}
-_MARKS = {**_FOLDERS, ".hoodie_partition_metadata": "Hudi"}
-_LIVE_FILES = {
-    "Delta": "DeltaTable(path).file_uris() gives them",
-    "Hudi": "HudiTable(path).get_file_slices() gives them",
-    "Iceberg": "table.scan().plan_files() gives them",
+# A table's folder has one of these marks. Hudi also has one in each partition.
+_KINDS = {
+    "_delta_log": "Delta",
+    ".hoodie": "Hudi",
+    ".hoodie_partition_metadata": "Hudi",
+    "metadata": "Iceberg",
 }
+_MARKED = re.compile(rf"(|.*?/)({'|'.join(map(re.escape, _KINDS))})(?:/|$)")
 
 
-def refuse_tables(listings: list[tuple[Covered, list[Entry]]]) -> None:
-    """Each path comes with the data that it gives. A file that is named directly is the user's."""
-    probed: set[tuple[Store, str]] = set()
-    for covered, data in listings:
-        if covered.named is not None:
-            continue
-        store = covered.store
-        marks = list(_marks_within(covered, data))
-        for folder in _folders_above(store, covered.top):
-            if (store, folder) not in probed:
-                probed.add((store, folder))
-                marks += _marks_in(store, folder)
-        for folder, name in marks:
-            if name != "metadata" or _is_of_iceberg(store, posixpath.join(folder, name)):
-                kind = _MARKS[name]
-                raise FileError(
-                    f"{covered} has files of the {kind} table at {store.name_of(folder)}, which "
-                    "keeps files whose rows were deleted or replaced. Export the table to plain "
-                    "Parquet. Or, if it marks no single rows as deleted, pass a list of its "
-                    f"current files: {_LIVE_FILES[kind]}."
-                )
+def refuse_tables(choices: list[Choice]) -> None:
+    """A file that is named directly is the user's own choice."""
+    # Each folder that may be a table's mark is looked at once, however many paths lead to it.
+    suspects = {
+        (choice.covered.store, path): choice.covered
+        for choice in choices
+        if choice.covered.seen
+        for path in (*_marks_within(choice), *_marks_above(choice))
+    }
+    for (store, path), covered in suspects.items():
+        if _is_mark(store, path):
+            folder, mark = posixpath.split(path)
+            raise FileError(
+                f"{covered} has files of the {_KINDS[mark]} table at {store.name_of(folder)}, "
+                "which keeps files whose rows were deleted or replaced. Export the table to plain "
+                "Parquet. Or, if it marks no single rows as deleted, pass a list of its current "
+                "files, as its own library gives them."
+            )
 
 
-def _marks_within(covered: Covered, data: list[Entry]) -> Iterator[tuple[str, str]]:
-    """The folders at or below the top that have both a mark and some of the data."""
-    marks = set()
-    for entry in covered.seen:
-        parts = entry.below.split("/")
-        for name in _MARKS.keys() & parts:
-            marks.add(("".join(f"{part}/" for part in parts[: parts.index(name)]), name))
-    for below, name in sorted(marks):
-        if any(entry.below.startswith(below) for entry in data):
-            yield posixpath.join(covered.top, below).rstrip("/"), name
+def _marks_within(choice: Choice) -> Iterator[str]:
+    """Those that were listed, in a folder that has some of the data."""
+    found = filter(None, (_MARKED.match(entry.below) for entry in choice.covered.seen))
+    for folder, mark in sorted({each.groups() for each in found}):
+        if any(file.below.startswith(folder) for file in choice.files):
+            yield posixpath.join(choice.covered.top, folder, mark)
 
 
-def _folders_above(store: Store, top: str) -> Iterator[str]:
-    """The parent, and further folders for as long as the names are those of a table's parts."""
-    if store.url.is_web:
-        return
-    folder = store.real_path(top) if store.is_local else top
+def _marks_above(choice: Choice) -> Iterator[str]:
+    """Those in the parent, and further up for as long as the names are those of a table's parts."""
+    store = choice.covered.store
+    folder = choice.covered.top
+    if store.is_local:
+        folder = store.real_path(folder)
     # What is above a bucket is other buckets.
-    while (folder := posixpath.dirname(folder)).strip("/"):
-        yield folder
+    while not store.url.is_web and (folder := posixpath.dirname(folder)).strip("/"):
+        yield from (posixpath.join(folder, mark) for mark in _KINDS)
         name = posixpath.basename(folder)
         if not ("=" in name or name == "data" or name.isdigit()):
             return
 
 
-def _marks_in(store: Store, folder: str) -> Iterator[tuple[str, str]]:
-    for name in _FOLDERS:
-        path = posixpath.join(folder, name)
-        # The user did not name this folder, and may have no right to look into it.
-        with contextlib.suppress(Exception):
-            if store.backend.info(path).is_folder:
-                yield folder, name
-
-
-def _is_of_iceberg(store: Store, metadata: str) -> bool:
-    # This too may be a folder that is not the user's, or a file.
+def _is_mark(store: Store, path: str) -> bool:
+    # The user may not have named this folder, and may have no right to look into it.
     with contextlib.suppress(Exception):
-        entries = store.backend.entries(metadata, is_deep=False)
-        return any(".metadata.json" in entry.below for entry in entries)
+        if posixpath.basename(path) != "metadata":
+            return bool(store.backend.info(path))
+        entries = store.backend.entries(path, is_deep=False)
+        return any(".metadata.json" in entry.name for entry in entries)
     return False

@@ -79,7 +79,7 @@ def _read_profile() -> dict[str, str]:
     ]
     parser = configparser.RawConfigParser(strict=False)
     try:
-        parser.read(map(os.path.expanduser, files))
+        parser.read(map(os.path.expanduser, files), encoding="latin-1")
     except configparser.Error:
         # Its message would quote the line at fault, which may hold a key.
         return {}
