@@ -26,7 +26,7 @@ from tests.support import flat, take
 @pytest.fixture
 def counted(tmp_path):
     """A function for `tokens`, and one that tells how often it was called since the last time."""
-    calls = os.open(tmp_path / "calls", os.O_RDWR | os.O_CREAT | os.O_APPEND)
+    calls = os.open(tmp_path / ".calls", os.O_RDWR | os.O_CREAT | os.O_APPEND)
 
     def tokens(sample):
         os.write(calls, b".")

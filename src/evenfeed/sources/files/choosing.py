@@ -31,7 +31,7 @@ _NAMES_SHOWN = 5
 
 class Choice(NamedTuple):
     covered: Covered
-    endings: tuple[str, ...]  # A folder's files were taken for these.
+    endings: tuple[str, ...]  # These are all of the format's.
     files: list[File]
     left_out: list[Entry]
 
@@ -60,7 +60,7 @@ def choose(covered: Covered, suffixes: Suffixes) -> Choice:
             "Check the path, or pass a pattern that matches the files."
         )
     data.sort(key=lambda entry: entry.path)
-    return Choice(covered, endings + suffixes[0], list(map(covered.store.file, data)), left_out)
+    return Choice(covered, sum(suffixes, ()), list(map(covered.store.file, data)), left_out)
 
 
 def _is_shown(entry: Entry) -> bool:
@@ -111,9 +111,9 @@ def _is_more_of_the_same(choice: Choice, entry: Entry) -> bool:
     """Such names are a.parquet.gzip, a.jsonl.1 and Hive's 000000_0."""
     if entry.kind == "missing" and "." not in entry.name:
         raise FileError(f"{entry.path} is a link that leads nowhere. Mend it, or remove it.")
-    stem = _COMPRESSION.sub("", entry.name.lower())
-    stem = re.sub(r"\.\d+$", "", stem)
-    is_alike = stem.endswith(choice.endings) or _NUMBERED.fullmatch(stem)
+    name = entry.name.lower()
+    stem = re.sub(r"\.\d+$", "", _COMPRESSION.sub("", name))
+    is_alike = (stem != name and stem.endswith(choice.endings)) or _NUMBERED.fullmatch(stem)
     return bool(is_alike and _is_shown(entry) and choice.covered.store.file(entry).size)
 
 

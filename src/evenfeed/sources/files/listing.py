@@ -21,7 +21,12 @@ COMPRESSED_SUFFIXES = ("", ".gz", ".zst", ".zstd", ".bz2", ".xz")
 
 
 def list_files(
-    paths: Any, filesystem: Any, suffixes: Suffixes, *, warns: bool = True, sidecar: tuple[str, str] | None = None,
+    paths: Any,
+    filesystem: Any,
+    suffixes: Suffixes,
+    *,
+    warns: bool = True,
+    sidecar: tuple[str, str] | None = None,
 ) -> list[File]:
     """In the order of `paths`, and sorted by name within a folder or pattern.
 
