@@ -66,6 +66,12 @@ def test_zeros_in_place_of_members_are_damage(tmp_path, blocking, start, stop):
         saved(tmp_path, data)
 
 
+def test_zeros_that_begin_within_a_member_are_not_the_padding_of_a_large_record(tmp_path):
+    data = archive(range(3), 128, size=15_000)
+    with pytest.raises(DamagedError, match="has zeros from byte"):
+        saved(tmp_path, data[:20_000].ljust(len(data), b"\0"))
+
+
 def test_a_long_name_that_zeros_follow_is_damage(tmp_path):
     write_tar(tmp_path / "a.tar", [("a.txt", b"a"), ("b" * 200 + ".txt", b"b")])
     with pytest.raises(DamagedError, match="header at byte 1,024"):

@@ -49,6 +49,7 @@ class Scanner:
         """Each member, after the byte at which its headers begin."""
         self._require_tar(self._stream.peek(HEAD_BYTES))
         offset = start = zeros = 0
+        last_block = _ZEROS
         while self._has_more(offset):
             member = self._member_at(offset)
             if member is None:
@@ -63,14 +64,15 @@ class Scanner:
                 start = offset
                 zeros = 0
             yield offset, member
-            if member.stop > member.start and not self._read(member.stop - 1, 1):
+            last_block = self._read(member.stop - BLOCK, BLOCK) if member.size else _ZEROS
+            if len(last_block) < BLOCK:
                 raise self._cut_short(
                     f"within {member.name}, which begins at byte {member.start:,}"
                 )
             offset = member.stop
         if offset and not zeros:
             raise self._cut_short(f"at byte {offset:,}, without the zeros that end a tar file")
-        if not _ends_last_archive((offset - start) // BLOCK, zeros):
+        if not _ends_last_archive((offset - start) // BLOCK, zeros, last_block):
             raise self._has_hole(offset, zeros)
 
     def _require_tar(self, head: bytes) -> None:
@@ -137,12 +139,15 @@ def _ends_joined_archive(blocks: int, zeros: int) -> bool:
     return padding == 0 or (0 < padding < _USUAL_RECORD and blocks % _USUAL_RECORD == 0)
 
 
-def _ends_last_archive(blocks: int, zeros: int) -> bool:
-    """Some record explains any zeros, so beyond the usual one, only powers of two are believed."""
+def _ends_last_archive(blocks: int, zeros: int, last_block: bytes) -> bool:
+    """Some record explains any zeros, so beyond the usual one, only powers of two are believed.
+
+    Not even those are if the zeros begin within the last member, which ends with `last_block`.
+    """
     padding = zeros - _END_BLOCKS
     # This is the largest power of two that divides it.
     record = blocks & -blocks
-    return padding < _USUAL_RECORD or (padding < record and zeros < blocks)
+    return padding < _USUAL_RECORD or (padding < record and last_block != _ZEROS)
 
 
 def read_member(
