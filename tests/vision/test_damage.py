@@ -8,6 +8,7 @@ from functools import cache
 import datasets
 import numpy as np
 import pytest
+import simplejpeg
 import timm.data
 import torch
 import torchvision
@@ -63,7 +64,8 @@ ODDITIES = {
     "an incomplete scan header": without_coefficients,
     "zeros before the end": lambda data: before(b"\xff\xd9", data, bytes(3000)),
     "text before the end": lambda data: before(b"\xff\xd9", data, b"Written by a camera. " * 3),
-    "a few bytes before the end": lambda data: before(b"\xff\xd9", data, bytes(range(200, 215))),
+    "a few bytes before the end": lambda data: before(b"\xff\xd9", data, bytes(range(15))),
+    "a pattern before the end": lambda data: before(b"\xff\xd9", data, b"\xaa\x55" * 9),
     "zeros before the last tables": lambda data: before(b"\xff\xc4", data, bytes(40)),
     "aligned intervals": lambda data: data.replace(b"\xff\xd3", bytes(9) + b"\xff\xd3"),
     "a second image after the end": lambda data: data + sound() + b"\r\n",
@@ -87,22 +89,51 @@ def whole(data):
     return Picture(data).resized(Span(0, 240), Span(0, 320), (240, 320), "bilinear", 1)
 
 
+def oddities(kind):
+    """A check of a file that only Pillow decodes starts a process, so those get few."""
+    names = ["none", "JFIF 2", "zeros before the end"] if "subsampled" in kind else ODDITIES
+    return [(name, ODDITIES[name]) for name in names]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_oddity_changes_no_pixel(kind):
     expected = whole(sound(kind))
     assert distance(expected, Image.open(io.BytesIO(sound(kind))).convert("RGB")) <= 1
-    for name, change in ODDITIES.items():
-        assert np.array_equal(whole(change(sound(kind))), expected), name
+    for name, change in oddities(kind):
+        # Pillow decodes a file with an odd header, and rounds CMYK differently.
+        most = 1 if kind == "CMYK" else 0
+        assert np.abs(whole(change(sound(kind))) - expected.astype(int)).max() <= most, name
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_missing_data_is_found_below_the_crop_and_behind_any_oddity(kind):
     top(sound(kind))
-    for name, change in ODDITIES.items():
-        # The decoder takes enough padding for the data that is missing, and has no complaint.
-        if not name.startswith(("zeros", "aligned")):
+    for name, change in oddities(kind):
+        # libjpeg complains of the first interval that is aligned, and so of nothing after it.
+        if name != "aligned intervals":
             with pytest.raises(ValueError, match="truncated or damaged"):
                 top(change(cut(sound(kind))))
+
+
+@pytest.mark.parametrize("kind", ["baseline", "grey", "CMYK", "progressive"])
+def test_every_flipped_bit_that_libjpeg_reports_is_found(kind):
+    reported = 0
+    for place in range(1000, len(sound(kind)) - 100, 97):
+        damaged = bytearray(sound(kind))
+        damaged[place] ^= 0x10
+        try:
+            simplejpeg.decode_jpeg(damaged)
+        except ValueError:
+            reported += 1
+            with pytest.raises(ValueError, match="truncated or damaged"):
+                top(damaged)
+    assert reported > 10
+
+
+@pytest.mark.parametrize("kind", list(KINDS)[5:])
+def test_repeated_data_is_found_in_a_file_that_only_pillow_decodes(kind):
+    with pytest.raises(ValueError, match="truncated or damaged"):
+        top(sound(kind)[:4500] + sound(kind)[3000:])
 
 
 @pytest.mark.parametrize("side", [40, 20, 10, 5])
@@ -148,6 +179,19 @@ def test_every_loader_finds_damage_in_every_form(training, tmp_path):
         ):
             with pytest.raises(SampleError, match="truncated or damaged"):
                 loader.peek()
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_real_rows_come_first_unless_timms_scripts_match_them_with_files(training):
+    dataset = [(b"", 0), *cats(2)]
+    options = {"batch_size": 3, "shuffle": False, "training": training, "on_error": "skip"}
+    timms = {"is_training": True, "no_aug": True, "num_workers": 0, "use_prefetcher": False}
+    for loader in (
+        image_loader(dataset, **options),
+        naflex_loader(dataset, seq_lens=[4], **options),
+        vision.create_loader(dataset, 16, 3, **timms),
+    ):
+        assert [step.mask.tolist() for _, step in loader.steps()] == [[True, True, False]]
 
 
 def test_a_missing_file_is_skipped_and_a_failing_disk_is_not(tmp_path):

@@ -29,12 +29,10 @@ def test_names_need_not_be_utf8(tmp_path):
     assert "\x1b" not in str(caught.value).encode().decode()
 
 
-def test_images_without_a_class_are_left_out_only_when_told(tmp_path):
-    make(tmp_path, "cats/a.jpg", "b.jpg")
-    with pytest.raises(ConfigError, match=r"b\.jpg, lie directly in.*pass classes"):
-        ImageFolder(tmp_path)
+def test_a_stray_image_or_note_is_no_error(tmp_path):
+    make(tmp_path, "cats/a.jpg", "cats/README.md", "README", "b.jpg")
     with pytest.warns(EvenfeedWarning, match=r"b\.jpg, lie directly in"):
-        assert listed(ImageFolder(tmp_path, ["cats"])) == [("cats/a.jpg", 0)]
+        assert listed(ImageFolder(tmp_path)) == [("cats/a.jpg", 0)]
 
 
 def test_other_endings_are_named_and_can_be_read(tmp_path):
@@ -56,7 +54,7 @@ def test_links_give_an_image_once_for_each_class(tmp_path):
     (root / "cats/latest").symlink_to("2024")
     (root / "cats/z.jpg").symlink_to("more/b.jpg")
     (root / "pets/a.jpg").symlink_to("../cats/2024/a.jpg")
-    with pytest.warns(EvenfeedWarning, match=r"3 second name.*latest/a\.jpg for cats/2024/a\.jpg"):
+    with pytest.warns(EvenfeedWarning, match=r"3 second name.*cats/latest/a\.jpg"):
         folder = ImageFolder(root)
     expected = [
         ("cats/2024/a.jpg", 0),
@@ -65,6 +63,13 @@ def test_links_give_an_image_once_for_each_class(tmp_path):
         ("pets/c.jpg", 1),
     ]
     assert listed(folder) == expected
+
+
+def test_equal_images_that_share_a_blob_are_separate_samples(tmp_path):
+    make(tmp_path, "blobs/5f3a", "snapshot/cats/c.jpg")
+    for name in ("a.jpg", "b.jpg"):
+        (tmp_path / "snapshot/cats" / name).symlink_to("../../blobs/5f3a")
+    assert len(ImageFolder(tmp_path / "snapshot")) == 3
 
 
 @pytest.mark.parametrize(

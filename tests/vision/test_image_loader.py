@@ -169,6 +169,7 @@ def test_bytes_are_a_number_only_under_a_key_for_numbers():
         assert targets("txt", captions, transform=lambda row, _: tuple(row.values())) == captions
     for key in ("cls", "label", "fine.cls", "class"):
         assert targets(key, [b"007\n", b"-1"]) == [7, -1]
+        assert targets(key, [b"12", b"3"], transform=lambda row, _: tuple(row.values())) == [12, 3]
     with pytest.raises(SampleError, match=r"sample 1 .*not a class number"):
         targets("cls", [b"3", b""])
 

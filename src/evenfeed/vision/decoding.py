@@ -15,7 +15,7 @@ from evenfeed.errors import FileError
 from evenfeed.vision import limits
 from evenfeed.vision.boxes import Size, Span
 from evenfeed.vision.jpeg import Jpeg
-from evenfeed.vision.jpeg_segments import START_OF_IMAGE
+from evenfeed.vision.jpeg_damage import START_OF_IMAGE
 from evenfeed.vision.pixels import Columns, from_array
 from evenfeed.vision.resizing import Filter, Pixels, pixels_read, resize, resize_in_bands, transpose
 
@@ -146,7 +146,8 @@ class Picture:
             ) from error
         except (OSError, SyntaxError, ValueError) as error:
             raise ValueError(
-                f"{self._name} is truncated or damaged ({error}). Replace or remove it."
+                f"{self._name} is truncated or damaged ({error}). Replace or remove it, or save it "
+                "again if it looks right."
             ) from error
 
 

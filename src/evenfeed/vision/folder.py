@@ -2,7 +2,7 @@
 
 import array
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, MutableSequence
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +16,7 @@ SUFFIXES = (
     *(".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
 )
 # These are images too, but most need a plugin for Pillow, or a transform that reads them.
-_OTHER_IMAGES = (
-    *(".apng", ".arw", ".cr2", ".cr3", ".dcm", ".dng", ".exr", ".heic", ".heif", ".j2k", ".jp2"),
-    *(".jxl", ".mpo", ".nef", ".pbm", ".pcx", ".pnm", ".qoi", ".tga"),
-)
+_OTHER_IMAGES = (".dcm", ".exr", ".heic", ".heif", ".j2k", ".jp2", ".jxl", ".mpo", ".pnm", ".tga")
 # Annotations and the like often lie beside images, and nobody takes them for samples.
 _NOTES = (".csv", ".db", ".ini", ".json", ".jsonl", ".md", ".txt", ".xml", ".xmp", ".yaml")
 # macOS, Jupyter and Synology create these. They hold copies of images, or files named like images.
@@ -60,30 +57,23 @@ class ImageFolder:
         folders = [entry.name for entry in entries if _is_folder(entry)]
         self.classes = _class_names(self.root, folders, classes)
         self.class_to_idx = {name: number for number, name in enumerate(self.classes)}
-        listing = _Listing(self.root, endings)
-        names = SharedList(listing.images_in(self.classes))
+        if isinstance(endings, str):
+            endings = [endings]
+        wanted = SUFFIXES if endings is None else tuple(each.lower() for each in endings)
+        listed = array.array("q")
+        names = SharedList(self._list_images(wanted, listed, is_told=endings is not None))
         if not names:
             raise ConfigError(
                 f"{self.root} has no image in a subfolder. Lay it out as CLASS/NAME.jpg, or pass "
-                f"endings if they are not among {', '.join(listing.endings)}."
+                f"endings if they are not among {', '.join(wanted)}."
             )
-        if endings is None:
-            _name_other_files(self.root, listing.others)
-        if loose := [entry.name for entry in entries if listing.is_image(entry)]:
-            fact = f"{len(loose):,} image(s), such as {loose[0]}, lie directly in {self.root}"
-            if classes is None:
-                raise ConfigError(
-                    f"{fact}, and have no class. Move them into a subfolder or elsewhere, or pass "
-                    "classes to read only the subfolders."
-                )
-            warn(f"{fact}. They have no class and are left out.")
-
-        targets = np.array(listing.targets, np.int64)
-        repeats = _second_names(self.root, names, targets, np.array(listing.inodes, np.uint64))
-        if repeats:
-            names = SharedList(name for id, name in enumerate(names) if id not in repeats)
-        self._names = names
-        self.targets = np.delete(targets, list(repeats))
+        files = [entry.name for entry in entries if not entry.is_dir()]
+        if loose := [name for name in files if name.lower().endswith(wanted)]:
+            warn(
+                f"{len(loose):,} image(s), such as {loose[0]}, lie directly in {self.root}. They "
+                "have no class and are left out. Move them into a subfolder, or elsewhere."
+            )
+        self._names, self.targets = _once_a_class(names, np.array(listed).reshape(-1, 2))
 
     def __len__(self) -> int:
         return len(self._names)
@@ -94,35 +84,22 @@ class ImageFolder:
     def __repr__(self) -> str:
         return f"<ImageFolder of {len(self):,} images in {len(self.classes):,} classes>"
 
-
-class _Listing:
-    """Walks the class folders, and notes each image's class and inode, and the other files."""
-
-    def __init__(self, root: Path, endings: Iterable[str] | None) -> None:
-        self._root = root
-        if isinstance(endings, str):
-            endings = [endings]
-        self.endings = SUFFIXES if endings is None else tuple(each.lower() for each in endings)
-        self.targets = array.array("q")
-        self.inodes = array.array("Q")
-        self.others: list[str] = []
-
-    def is_image(self, entry: os.DirEntry[str]) -> bool:
-        return entry.name.lower().endswith(self.endings) and not entry.is_dir()
-
-    def images_in(self, classes: list[str]) -> Iterator[str]:
-        """Their paths below the root."""
-        prefix = os.path.join(self._root, "")
-        for number, name in enumerate(classes):
+    def _list_images(
+        self, endings: tuple[str, ...], listed: MutableSequence[int], is_told: bool
+    ) -> Iterator[str]:
+        """Their paths below the root. `listed` gets each one's class and its real path's hash."""
+        prefix = os.path.join(self.root, "")
+        others = []
+        for number, name in enumerate(self.classes):
             if not os.path.isdir(prefix + name):
                 continue
-            for entry in _walk(prefix + name, {os.path.realpath(self._root)}):
-                if self.is_image(entry):
-                    self.targets.append(number)
-                    self.inodes.append(_inode(entry))
-                    yield entry.path.removeprefix(prefix)
-                elif not entry.name.lower().endswith(_NOTES):
-                    self.others.append(entry.path.removeprefix(prefix))
+            for path, real in _walk(prefix + name, {os.path.realpath(self.root)}):
+                if path.lower().endswith(endings):
+                    listed.extend((number, hash(real)))
+                    yield path.removeprefix(prefix)
+                elif not is_told and not path.lower().endswith(_NOTES):
+                    others.append(path)
+        _name_other_files(others)
 
 
 def _class_names(root: Path, folders: list[str], given: Iterable[str] | None) -> list[str]:
@@ -143,54 +120,44 @@ def _class_names(root: Path, folders: list[str], given: Iterable[str] | None) ->
     return classes
 
 
-def _name_other_files(root: Path, others: list[str]) -> None:
+def _name_other_files(paths: list[str]) -> None:
     remedy = "Pass endings=[...] with all the endings to read"
-    if images := [name for name in others if name.lower().endswith(_OTHER_IMAGES)]:
+    if images := [path for path in paths if path.lower().endswith(_OTHER_IMAGES)]:
         raise ConfigError(
-            f"{len(images):,} image(s) in {root}, such as {images[0]}, have an ending that is not "
-            f"read by default. {remedy}, with or without theirs."
+            f"{len(images):,} image(s), such as {images[0]}, have an ending that is not read by "
+            f"default. {remedy}, with or without theirs."
         )
-    if others:
-        warn(
-            f"{len(others):,} file(s) in {root}, such as {others[0]}, do not end like images and "
-            f"are left out. {remedy}."
-        )
+    if paths:
+        warn(f"{len(paths):,} file(s), such as {paths[0]}, do not end like images. {remedy}.")
 
 
-def _second_names(root: Path, names: SharedList[str], targets: Ids, inodes: Array) -> set[int]:
-    """The ids that symbolic links add for a file that their class has already."""
-    # Resolving a path is slow, and only files that share an inode can be the same.
-    _, groups, counts = np.unique(inodes, return_inverse=True, return_counts=True)
-    first_ids: dict[str, int] = {}
-    samples = set()
-    pairs = []
-    repeats = set()
-    for id in np.flatnonzero(counts[groups] > 1).tolist():
-        real = os.path.realpath(root / names[id])
-        if first_ids.setdefault(real, id) != id:
-            pairs.append((first_ids[real], id))
-        if (real, targets[id]) in samples:
-            repeats.add(id)
-        samples.add((real, targets[id]))
-    if pairs:
-        first, second = pairs[0]
-        warn(
-            f"Links give {len(pairs):,} second name(s) to images in {root}, such as "
-            f"{names[second]} for {names[first]}. An image is read once for each class that it is "
-            "in. To repeat images, use evenfeed.Weighted."
-        )
-    return repeats
+def _once_a_class(names: SharedList[str], listed: Array) -> tuple[SharedList[str], Ids]:
+    targets, files = listed.T
+    _, first_ids = np.unique(files, return_index=True)
+    if len(first_ids) == len(files):
+        return names, targets.copy()
+    second_ids = np.delete(np.arange(len(files)), first_ids).tolist()
+    warn(
+        f"Links give {len(second_ids):,} second name(s) to images, such as {names[second_ids[0]]}. "
+        "An image is read once for each class that it is in. To repeat some, use evenfeed.Weighted."
+    )
+    kept = np.sort(np.unique(listed, axis=0, return_index=True)[1])
+    return SharedList(names[id] for id in kept.tolist()), targets[kept]
 
 
-def _walk(folder: str, ancestors: set[str]) -> Iterator[os.DirEntry[str]]:
+def _walk(folder: str, ancestors: set[str]) -> Iterator[tuple[str, str]]:
+    """Each file's path, and its path without links."""
     real = os.path.realpath(folder)
     if real in ancestors:  # A link to a parent folder would cause endless recursion.
         return
     for entry in _entries(folder):
         if _is_folder(entry):
             yield from _walk(entry.path, ancestors | {real})
+        # Hugging Face's cache and DVC link separate but equal images to one file with no ending.
+        elif entry.is_symlink() and os.path.splitext(file := os.path.realpath(entry))[1]:
+            yield entry.path, file
         else:
-            yield entry
+            yield entry.path, f"{real}/{entry.name}"
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
@@ -204,13 +171,6 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
                 f"{error.strerror}. Mend or remove it."
             ) from error
     return entry.is_dir()
-
-
-def _inode(entry: os.DirEntry[str]) -> int:
-    """That of the file that a link leads to. The listing has fetched it already."""
-    if entry.is_symlink() and entry.is_file():
-        return entry.stat().st_ino
-    return entry.inode()
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:

@@ -3,28 +3,20 @@
 Damage may show only at the last row, so a file is decoded whole until it is known to be sound.
 """
 
+import contextlib
 import io
-from functools import partial
 
 import numpy as np
 import simplejpeg
 from PIL.JpegImagePlugin import JpegImageFile
 
 from evenfeed.vision import jpeg_damage, sound_jpegs
-from evenfeed.vision.jpeg_segments import (
-    PROGRESSIVE_FRAMES,
-    SEQUENTIAL_FRAMES,
-    START_OF_SCAN,
-    segments,
-    tidied,
-)
+from evenfeed.vision.jpeg_damage import PROGRESSIVE_FRAMES, SEQUENTIAL_FRAMES, START_OF_SCAN
 from evenfeed.vision.resizing import Pixels
 
 _SCALE_FACTORS = (8, 4, 2)  # libjpeg-turbo has fast paths for these.
 # Colour may be stored at half resolution, so a row also depends on this many below it.
 _ROWS_OF_CONTEXT = 2
-# These complaints are of valid files, which Pillow decodes and simplejpeg does not.
-_UNSUPPORTED = ("determine subsampling", "color conversion")
 
 
 class Jpeg:
@@ -36,13 +28,13 @@ class Jpeg:
         self._has_scales = False  # A lossless JPEG has none.
         # The header gives the height here, if the pixels come in one scan from top to bottom.
         self._place_of_height = None
-        for segment in segments(data):
-            if segment.marker in SEQUENTIAL_FRAMES + PROGRESSIVE_FRAMES:
+        for marker, start, _ in jpeg_damage.segments(data):
+            if marker in SEQUENTIAL_FRAMES + PROGRESSIVE_FRAMES:
                 self._has_scales = True
-            if segment.marker in SEQUENTIAL_FRAMES:
-                self._place_of_height = segment.start + 5
-            if segment.marker == START_OF_SCAN:
-                if data[segment.start + 4] != header.layers:
+            if marker in SEQUENTIAL_FRAMES:
+                self._place_of_height = start + 5
+            if marker == START_OF_SCAN:
+                if data[start + 4] != header.layers:
                     self._place_of_height = None
                 break
         self._may_stop_early = may_stop_early
@@ -66,36 +58,33 @@ class Jpeg:
 
         They are the same whether or not more are decoded. Damage raises ValueError or OSError.
         """
-        entry = None
-        if self._may_stop_early and self._place_of_height is not None:
-            entry = sound_jpegs.Entry(self._data)
-            if entry.exists():
-                return self._decode_top(self._place_of_height, channels, factor, rows)
+        height = self._header.height
+        entry = sound_jpegs.Entry(self._data) if self._may_stop_early else None
+        if entry is not None and entry.exists():
+            height = min((rows + _ROWS_OF_CONTEXT) * factor, height)
+            return self._decode_sound(channels, factor, height)
         try:
-            pixels = self._decode(self._data, channels, factor, self._header.height, strict=True)
+            pixels = self._decode(self._data, channels, factor, height, strict=True)
         except ValueError:
-            return self._decode_unusual(channels, factor)
+            jpeg_damage.require_sound(self._data)
+            pixels = self._decode_sound(channels, factor, height)
         if entry is not None:
             entry.add()
         return pixels
 
-    def _decode_top(self, place_of_height: int, channels: int, factor: int, rows: int) -> Pixels:
-        """No decoder has an option to stop early, but each stops at the header's height."""
-        height = min((rows + _ROWS_OF_CONTEXT) * factor, self._header.height)
-        shortened = bytearray(self._data)
-        shortened[place_of_height : place_of_height + 2] = height.to_bytes(2)
-        # A strict decode would complain of the rest of the data.
-        return self._decode(shortened, channels, factor, height, strict=False)
-
-    def _decode_unusual(self, channels: int, factor: int) -> Pixels:
-        data = tidied(self._data)
-        try:
-            jpeg_damage.require_sound(data)
-            return self._decode(data, channels, factor, self._header.height, strict=False)
-        except ValueError as error:
-            if not any(complaint in str(error) for complaint in _UNSUPPORTED):
-                raise
-        return jpeg_damage.decode_unheard(data, partial(_decode_with_pillow, channels, factor))
+    def _decode_sound(self, channels: int, factor: int, height: int) -> Pixels:
+        data = bytearray(self._data)
+        if self._place_of_height is None:
+            height = self._header.height
+        else:
+            # No decoder has an option to stop early, but each stops at the header's height.
+            data[self._place_of_height : self._place_of_height + 2] = height.to_bytes(2)
+        with contextlib.suppress(ValueError):
+            return self._decode(data, channels, factor, height, strict=False)
+        # simplejpeg refuses odd headers and unusual subsampling.
+        image = JpegImageFile(io.BytesIO(self._data))
+        image.draft(None, (image.width // factor, image.height // factor))
+        return np.atleast_3d(np.asarray(image.convert("RGB" if channels == 3 else "L")))
 
     def _decode(
         self, data: bytes | bytearray, channels: int, factor: int, height: int, *, strict: bool
@@ -108,10 +97,3 @@ class Jpeg:
             strict=strict,
         )
         return pixels
-
-
-def _decode_with_pillow(channels: int, factor: int, data: bytes) -> Pixels:
-    image = JpegImageFile(io.BytesIO(data))
-    if factor > 1:
-        image.draft(None, (image.width // factor, image.height // factor))
-    return np.atleast_3d(np.asarray(image.convert("RGB" if channels == 3 else "L")))

@@ -1,29 +1,47 @@
-"""Tells damage to a JPEG's coded data from padding. libjpeg complains of both, and decodes on."""
+"""Tells a damaged JPEG from an odd one. libjpeg complains of both, and decodes on."""
 
 import itertools
+import os
 import re
-from collections.abc import Callable
+import subprocess
+import sys
+from collections.abc import Iterator
 
-import numpy as np
 import simplejpeg
 
-from evenfeed.vision.jpeg_segments import END_OF_IMAGE, RESTART, START_OF_SCAN, segments, tidied
-from evenfeed.vision.resizing import Pixels
+START_OF_IMAGE = b"\xff\xd8"
+START_OF_SCAN = b"\xff\xda"
+SEQUENTIAL_FRAMES = (b"\xff\xc0", b"\xff\xc1", b"\xff\xc9")
+PROGRESSIVE_FRAMES = (b"\xff\xc2", b"\xff\xca")
+_END_OF_IMAGE = b"\xff\xd9"
+_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")
+_METADATA = re.compile(rb"\xff[\xe0-\xef\xfe]")
+# These divide a scan's data into intervals, and count from 0 to 7 again and again.
+_RESTART = re.compile(rb"\xff[\xd0-\xd7]")
+_ALL_COEFFICIENTS = bytes((0, 63, 0))
 
 _LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker 0x(..)")
-# Cameras align their data with a few bytes of any value.
 _MOST_ALIGNMENT_BYTES = 16
-# Each one that is removed costs another decode.
-_MOST_PADDINGS = 16
-_PADDING = b"\x5a\xa5" * 32
+_MOST_PADDINGS = 16  # Each one that is removed costs another decode.
+_MOST_READ_AHEAD = 32  # libjpeg leaves a few bytes out of its count, and coded data may look plain.
+
+_DECODE_WITH_OPENCV = """import sys, cv2, numpy
+cv2.imdecode(numpy.frombuffer(sys.stdin.buffer.read(), "uint8"), cv2.IMREAD_REDUCED_COLOR_8)"""
+
+
+def segments(data: bytes) -> Iterator[tuple[bytes, int, int]]:
+    """The marker, start and stop of each part of the first image. Coded data lies between them."""
+    place = len(START_OF_IMAGE)
+    while found := _MARKER.search(data, place):
+        place = found.end() + int.from_bytes(data[found.end() : found.end() + 2])
+        yield found[0], found.start(), place
+        if found[0] == _END_OF_IMAGE:
+            return
 
 
 def require_sound(data: bytes) -> None:
-    """Raise ValueError with libjpeg's complaint, unless that is only of padding.
-
-    `data` must be tidied. Bytes are left over where the writer has padded its data, but also where
-    damage has made the decoder finish too soon. In that case they are coded data.
-    """
+    """Raise ValueError with libjpeg's complaint of the coded data, unless that is of padding."""
+    data = _essentials(data)
     for _ in range(_MOST_PADDINGS):
         complaint = _first_complaint(data)
         if complaint is None:
@@ -33,43 +51,37 @@ def require_sound(data: bytes) -> None:
             break
         count = int(left_over[1])
         marker = bytes.fromhex(f"ff{left_over[2]}")
-        if RESTART.match(marker) and count <= _MOST_ALIGNMENT_BYTES:
-            # Webcams align each of hundreds of intervals, which are too many to remove.
-            _require_restarts_in_order(data)
+        stops = [stop for stop in _ends_of_data(data, marker) if _is_padding(data, stop, count)]
+        # Webcams align every interval. Their count is a sum over several, so it locates nothing.
+        if _RESTART.match(marker) and (stops or count <= _MOST_ALIGNMENT_BYTES):
             return
-        stop = _end_of_padding(data, marker, count)
-        if stop is None:
+        if not stops:
             break
-        if marker == END_OF_IMAGE:
-            return
+        # A few coded bytes may look plain by chance, but padding is mostly zeros.
+        _, stop = min((max(data[stop - count : stop]), stop) for stop in stops)
         data = data[: stop - count] + data[stop:]
     raise ValueError(complaint)
 
 
-def decode_unheard(data: bytes, decode: Callable[[bytes], Pixels]) -> Pixels:
-    """Use a decoder that hides libjpeg's complaints, and raise ValueError if data is missing.
-
-    Only a decoder that runs out of data reads the padding after it, and then gives other pixels.
-    """
-    _require_restarts_in_order(data)
-    pixels = decode(data)
-    if not np.array_equal(pixels, decode(tidied(data, _padded))):
-        raise ValueError("its data ends before its last row")
-    return pixels
-
-
-def _padded(coded: bytes) -> bytes:
-    """Padding follows each interval, and fills one more."""
-    padded, count = RESTART.subn(lambda restart: _PADDING + restart[0], coded)
-    return padded + _PADDING + bytes((0xFF, 0xD0 + count % 8)) + _PADDING
-
-
-def _require_restarts_in_order(data: bytes) -> None:
-    scans = [each for each in itertools.pairwise(segments(data)) if each[0].marker == START_OF_SCAN]
-    for scan, following in scans:
-        for number, marker in enumerate(RESTART.findall(data, scan.stop, following.start)):
-            if marker[1] % 8 != number % 8:
+def _essentials(data: bytes) -> bytes:
+    """libjpeg tells only of its first complaint, so one of the header would hide any damage."""
+    found = list(segments(data))
+    markers = {marker for marker, _, _ in found}
+    if _END_OF_IMAGE not in markers:
+        raise ValueError("it has no end marker")
+    parts = [START_OF_IMAGE]
+    for (marker, start, stop), (_, following, _) in itertools.pairwise(found):
+        if not _METADATA.match(marker):
+            parts.append(data[start:stop])
+        if marker != START_OF_SCAN:
+            continue
+        if markers.intersection(SEQUENTIAL_FRAMES):  # Some phones leave zeros in this field.
+            parts[-1] = parts[-1][:-3] + _ALL_COEFFICIENTS
+        parts.append(data[stop:following])
+        for number, restart in enumerate(_RESTART.findall(parts[-1])):
+            if restart[1] % 8 != number % 8:
                 raise ValueError(f"restart marker {number} is missing")
+    return b"".join([*parts, _END_OF_IMAGE])
 
 
 def _first_complaint(data: bytes) -> str | None:
@@ -77,19 +89,41 @@ def _first_complaint(data: bytes) -> str | None:
         # The smallest scale is the quickest, and reads the same data.
         simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1)
     except ValueError as error:
+        if "determine subsampling" in str(error) or "color conversion" in str(error):
+            return _complaint_in_opencv(data)
         return str(error)
     return None
 
 
-def _end_of_padding(data: bytes, marker: bytes, count: int) -> int | None:
-    """The place of the marker whose `count` bytes before it look least like coded data."""
-    first_scan = next(each for each in segments(data) if each.marker == START_OF_SCAN)
-    places = [found.start() for found in re.compile(marker).finditer(data, first_scan.stop + count)]
-    padded = [place for place in places if _is_padding(data[place - count : place])]
-    return min(padded, key=lambda place: len(set(data[place - count : place])), default=None)
+def _complaint_in_opencv(data: bytes) -> str | None:
+    """Pillow hides libjpeg's complaints. OpenCV only prints them, so it runs in its own process."""
+    command = [sys.executable, "-P", "-c", _DECODE_WITH_OPENCV]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    done = subprocess.run(command, input=data, env=environment, capture_output=True, check=True)
+    found = re.search(r"(Corrupt JPEG|Inconsistent progr).*", done.stderr.decode(errors="replace"))
+    return found[0] if found else None
 
 
-def _is_padding(left_over: bytes) -> bool:
-    """Coded data has bytes of all values, so more than a few are neither text nor all alike."""
-    is_short = len(left_over) <= _MOST_ALIGNMENT_BYTES
-    return is_short or left_over.isascii() or len(set(left_over)) <= 2
+def _ends_of_data(data: bytes, marker: bytes) -> Iterator[int]:
+    """The places where `marker` follows coded data."""
+    for (_, _, start), (_, stop, _) in itertools.pairwise(segments(data)):
+        if start < stop:
+            yield from (
+                found.start() for found in re.compile(marker).finditer(data, start, stop + 2)
+            )
+
+
+def _is_padding(data: bytes, stop: int, count: int) -> bool:
+    """Bytes are also left over where damage has made the decoder finish too soon.
+
+    If those before them are plain too, it has decoded padding in place of missing data.
+    """
+    wider = data[max(stop - count - _MOST_READ_AHEAD, 0) : stop]
+    # Too few bytes are counted at times to show that they repeat.
+    ends_plainly = _is_plain(wider[-count:]) or _is_plain(wider[-count - 3 :])
+    return ends_plainly and not _is_plain(wider)
+
+
+def _is_plain(data: bytes) -> bool:
+    """Zeros, text and one or two bytes that repeat. Coded data has bytes of all values."""
+    return data.isascii() or len(set(data)) <= min(2, len(data) // 2)

@@ -22,7 +22,7 @@ from evenfeed.vision.erasing import Erasing, Mode
 from evenfeed.vision.mixing import Mixing, check_target
 from evenfeed.vision.normalizing import Normalizer
 from evenfeed.vision.resizing import to_planes
-from evenfeed.vision.samples import leave_encoded
+from evenfeed.vision.samples import leave_encoded, transformed
 
 
 def image_loader(
@@ -56,7 +56,7 @@ def image_loader(
     re_count: int = 1,
     image_key: str | None = None,
     target_key: str | None = None,
-    partial_decode: bool = True,
+    partial_decode: bool | None = None,
     **loader_options: Any,
 ) -> "ImageLoader":
     """Normalised `(images, targets)` of one size. `ResizedCrop` explains the crop's arguments.
@@ -64,8 +64,7 @@ def image_loader(
     Args:
         dataset: Its samples are pairs `(image, target)` or dicts. An image is encoded bytes, a
             path, a PIL image or an array.
-        training: False gives central crops in order, and ignores all augmentation. An image that
-            is skipped then leaves the others in their rows.
+        training: False gives central crops in order, and ignores all augmentation.
         mean: For each channel, on a scale from 0 to 1. With one channel, they are averaged.
         std: The standard deviation, in the same form.
         img_dtype: The dtype of the images.
@@ -82,6 +81,7 @@ def image_loader(
         re_prob: The probability of erasing from 1 to `re_count` rectangles, which cover 2% to 33%
             of an image.
         re_mode: Fill them with zeros (`"const"`), a random colour (`"rand"`) or noise (`"pixel"`).
+        partial_decode: None means True.
         loader_options: Those of `evenfeed.torch.DataLoader`. `shuffle` defaults to `training`.
     """
     arguments.refuse_foreign("image_loader", loader_options, dtype="Pass img_dtype")
@@ -99,7 +99,7 @@ def image_loader(
         augment=augment,
         image_key=image_key,
         target_key=target_key,
-        partial_decode=partial_decode,
+        partial_decode=True if partial_decode is None else partial_decode,
     )
     mixing = Mixing(
         num_classes=num_classes,
@@ -129,20 +129,19 @@ def image_loader(
         checks.flag("channels_last", channels_last),
     )
     dataset = leave_encoded(dataset) if first is None else dataset
-    settings = {"finish": finish, "repeats": repeats, "keeps_rows": not training}
-    return ImageLoader(dataset, settings, **loader_options)
+    return ImageLoader(dataset, finish, repeats, **loader_options)
 
 
 class ImageLoader(DataLoader[Any]):
     """The `DataLoader` that `image_loader` returns. It normalises each batch on its device."""
 
-    def __init__(self, dataset: Any, settings: dict[str, Any], **rest: Any) -> None:
-        """`settings` are fields of `Config` for which a `DataLoader` has no arguments."""
-        self._image_settings = settings
+    def __init__(self, dataset: Any, finish: "FinishImages", repeats: int, **rest: Any) -> None:
+        self._finish = finish
+        self._repeats = repeats
         super().__init__(dataset, **rest)
 
     def _set_up(self, dataset: Any, config: Config, data: Any) -> None:
-        super()._set_up(dataset, replace(config, **self._image_settings), data)
+        super()._set_up(dataset, replace(config, finish=self._finish, repeats=self._repeats), data)
 
     @property
     def mixup_enabled(self) -> bool:
@@ -170,7 +169,7 @@ class MakeImage:
 
     def __call__(self, sample: Any, context: Context) -> tuple[Any, Any]:
         if self.first is not None:
-            sample = self.first(sample, context)
+            sample = transformed(self.first, sample, context)
         pixels, target = self.crop(sample, context)
         if self.mixing is not None:
             check_target(target, self.mixing.num_classes)

@@ -4,10 +4,11 @@ import copy
 import operator
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from evenfeed.errors import ConfigError
+from evenfeed.fetch.context import Context
 from evenfeed.vision.folder import SUFFIXES
 
 # The keys of a tar's samples are the endings of their files.
@@ -34,6 +35,17 @@ def image_and_target(sample: Any, image_key: str | None, target_key: str | None)
     return image, target
 
 
+def transformed(transform: Callable[[Any, Context], Any], sample: Any, context: Context) -> Any:
+    """If the transform makes a pair with one of the sample's values, that keeps its key's sense."""
+    result = transform(sample, context)
+    if isinstance(sample, Mapping) and isinstance(result, tuple | list) and len(result) == 2:
+        image, target = result
+        for key, value in sample.items():
+            if value is target:
+                return image, _parsed(target, str(key))
+    return result
+
+
 def _parsed(target: Any, key: str) -> Any:
     """Bytes are a number only under a key that says so. A caption may be "2019"."""
     if not isinstance(target, bytes):
@@ -45,7 +57,7 @@ def _parsed(target: Any, key: str) -> Any:
     if endings[-1] == "cls":
         raise ValueError(
             f"The sample's {key} is {target!r:.60}, not a class number. Correct it, or pass a "
-            "transform that returns (image, target)."
+            "transform that parses it."
         )
     return target
 

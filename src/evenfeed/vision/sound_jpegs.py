@@ -1,4 +1,4 @@
-"""Remembers which JPEGs have been decoded whole with no complaint, by their contents.
+"""Remembers which JPEGs have been decoded whole and found sound, by their contents.
 
 The record is one file of a bounded size, which all of a user's processes on a machine share. It is
 a hash table whose buckets keep their newest entries. It needs no lock: an entry that is lost, like
@@ -16,6 +16,7 @@ from functools import cache
 _ENTRY = struct.Struct("<II")  # It holds a file's CRC-32 and its length.
 _BUCKET_BYTES = 16 * _ENTRY.size
 _BUCKETS = 1 << 18  # These hold 4 million entries in 32 MiB.
+_NO_FILE = -1  # Reading or writing it raises OSError.
 
 
 class Entry:
@@ -28,33 +29,28 @@ class Entry:
         self._file = open_record(os.getpid())
 
     def exists(self) -> bool:
-        return self._bytes in self._read_bucket()
+        with contextlib.suppress(OSError):
+            return self._bytes in os.pread(self._file, _BUCKET_BYTES, self._offset)
+        return False
 
     def add(self) -> None:
-        bucket = self._bytes + self._read_bucket()
-        if self._file is not None:
-            with contextlib.suppress(OSError):
-                os.pwrite(self._file, bucket[:_BUCKET_BYTES], self._offset)
-
-    def _read_bucket(self) -> bytes:
-        if self._file is not None:
-            with contextlib.suppress(OSError):
-                return os.pread(self._file, _BUCKET_BYTES, self._offset)
-        return b""
+        with contextlib.suppress(OSError):
+            older = os.pread(self._file, _BUCKET_BYTES - _ENTRY.size, self._offset)
+            os.pwrite(self._file, self._bytes + older, self._offset)
 
 
 @cache
-def open_record(process: int) -> int | None:
+def open_record(process: int) -> int:
     """Each process opens the file itself, because a fork may close what it has inherited."""
     try:
         path = os.path.join(tempfile.gettempdir(), f"evenfeed-jpegs-{os.getuid()}")
         file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     except OSError:
-        return None
+        return _NO_FILE
     status = os.fstat(file)
     # Another user could put false entries into a file that is open to them.
     is_private = status.st_uid == os.getuid() and not status.st_mode & 0o077
     if is_private and stat.S_ISREG(status.st_mode) and status.st_nlink == 1:
         return file
     os.close(file)
-    return None
+    return _NO_FILE

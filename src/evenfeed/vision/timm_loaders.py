@@ -17,6 +17,7 @@ from torchvision.datasets import ImageFolder
 from evenfeed.distributed.ranks import process_ranks
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.context import batch_context
+from evenfeed.handle import Handle
 from evenfeed.step import record_of
 from evenfeed.torch.arguments import is_iterable
 from evenfeed.vision import arguments
@@ -93,6 +94,8 @@ def create_loader(*positional: Any, **named: Any) -> ImageLoader:
     elif not is_iterable(dataset):
         options["shuffle"] = given.is_training
     loader = image_loader(dataset, **options | passed_on)
+    # timm's scripts for validation and inference match rows with file names by position.
+    Handle(loader).configure(keeps_rows=not given.is_training)
     if isinstance(given.collate_fn, timm.data.FastCollateMixup):
         loader.collate_fn = MixRealRows(given.collate_fn)
     elif given.collate_fn is not None:
@@ -134,6 +137,7 @@ def create_naflex_loader(*positional: Any, **named: Any) -> NaFlexLoader:
     else:
         options["distributed"] = bool(given.distributed)
     loader = naflex_loader(dataset, **options | passed_on)
+    Handle(loader).configure(keeps_rows=not given.is_training)
     if given.epoch:
         loader.set_epoch(given.epoch)
     return loader

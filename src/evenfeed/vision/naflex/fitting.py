@@ -13,6 +13,7 @@ from evenfeed.vision.erasing import Erasing, Hole
 from evenfeed.vision.mixing import check_target
 from evenfeed.vision.naflex.budget import Shape
 from evenfeed.vision.resizing import Pixels
+from evenfeed.vision.samples import transformed
 
 
 class Fitted(NamedTuple):
@@ -33,7 +34,7 @@ class Fit:
 
     def __call__(self, sample: Any, context: Context) -> Fitted:
         if self.first is not None:
-            sample = self.first(sample, context)
+            sample = transformed(self.first, sample, context)
         cropper = self.cropper
         picture, target = cropper.open(sample)
         whole = Box(0, 0, picture.height, picture.width)

@@ -38,18 +38,14 @@ _SIZE_REMEDIES = dict.fromkeys(
 class NaFlexLoader(DataLoader[Any]):
     """The `DataLoader` that `naflex_loader` returns. It normalises each batch on its device."""
 
-    def __init__(
-        self, dataset: Any, budget: Budget, finish: FinishPatches, training: bool, **rest: Any
-    ) -> None:
+    def __init__(self, dataset: Any, budget: Budget, finish: FinishPatches, **rest: Any) -> None:
         self._fewest = min(budget.rows.values())
         super().__init__(dataset, batching=budget, **rest)
         handle = Handle(self)
         own = handle.config.batch_transform
         wrapped = None if own is None else partial(transform_batch, own)
         # `finish` adds the mask to the inputs, so the workers must not.
-        handle.configure(
-            finish=finish, mask_key=None, batch_transform=wrapped, keeps_rows=not training
-        )
+        handle.configure(finish=finish, mask_key=None, batch_transform=wrapped)
 
     def loss_factor(self, step: Step, mode: Literal["linear", "sqrt", "none"] = "linear") -> float:
         """What to multiply the step's mean loss by, so that larger steps count for more.
@@ -109,7 +105,7 @@ def naflex_loader(
     re_count: int = 1,
     image_key: str | None = None,
     target_key: str | None = None,
-    partial_decode: bool = True,
+    partial_decode: bool | None = None,
     **loader_options: Any,
 ) -> NaFlexLoader:
     """Normalised `(inputs, targets)` for timm's `NaFlexVit`. `image_loader` explains the rest.
@@ -148,7 +144,7 @@ def naflex_loader(
         augment=augment,
         image_key=image_key,
         target_key=target_key,
-        partial_decode=partial_decode,
+        partial_decode=True if partial_decode is None else partial_decode,
     )
     mixing = Mixing(
         num_classes=num_classes,
@@ -192,7 +188,7 @@ def naflex_loader(
     mask_key = _check_mask_key(loader_options.get("mask_key"))
     finish = FinishPatches(normalizer, channels_last, erasing, mask_key)
     dataset = leave_encoded(dataset) if first is None else dataset
-    return NaFlexLoader(dataset, budget, finish, training, **loader_options)
+    return NaFlexLoader(dataset, budget, finish, **loader_options)
 
 
 def _count_batches_of_step(options: dict[str, Any]) -> int:
