@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from evenfeed import SampleError
-from evenfeed.vision import image_loader, resizing
+from evenfeed.vision import image_loader, pixels
 from tests.support import run_script
 from tests.vision.images import cat, cats, encoded, shown
 
@@ -57,7 +57,7 @@ def test_the_setting_that_a_refusal_names_is_enough(format, options, monkeypatch
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 30_000 if format == "JPEG" else 65_000)
     with pytest.raises(SampleError, match="400 by 300 pixels") as caught:
         shown(data)
-    Image.MAX_IMAGE_PIXELS = int(re.search(r"to ([\d_]+) or more", str(caught.value))[1])
+    Image.MAX_IMAGE_PIXELS = int(re.search(r"of ([\d_]+) or more", str(caught.value))[1])
     assert np.array_equal(shown(data), expected)
 
 
@@ -65,7 +65,7 @@ def test_the_setting_that_a_refusal_names_is_enough(format, options, monkeypatch
 def test_bands_give_the_pixels_of_the_whole(mode, monkeypatch):
     image = cat(300, 200).convert(mode)
     expected = shown(image)
-    monkeypatch.setattr(resizing, "_PIXELS_OF_A_BAND", 7 * 200)
+    monkeypatch.setattr(pixels, "_PIXELS_OF_A_BAND", 7 * 200)
     assert np.array_equal(shown(image), expected)
 
 

@@ -16,8 +16,8 @@ from evenfeed.vision import limits
 from evenfeed.vision.boxes import Size, Span
 from evenfeed.vision.jpeg import Jpeg
 from evenfeed.vision.jpeg_damage import START_OF_IMAGE
-from evenfeed.vision.pixels import Columns, from_array
-from evenfeed.vision.resizing import Filter, Pixels, pixels_read, resize, resize_in_bands, transpose
+from evenfeed.vision.pixels import from_array, from_pillow, with_channels
+from evenfeed.vision.resizing import Filter, Pixels, pixels_read, resize, transpose
 
 # Each EXIF orientation says whether to swap the axes, and then to reverse the rows and the columns.
 _ORIENTATIONS = {
@@ -42,7 +42,7 @@ class Picture:
         self._partial_decode = partial_decode
         self._name = "The image"
         self._orientation = _UPRIGHT
-        self._source: Jpeg | Columns | Pixels
+        self._source: Jpeg | Pixels
         if isinstance(image, str | os.PathLike):
             self._name = os.fsdecode(image)
             image = _read_file(self._name)
@@ -90,8 +90,6 @@ class Picture:
         self, rows: Span, columns: Span, size: Size, filter: Filter, margin: float
     ) -> Pixels:
         source = self._source
-        if isinstance(source, Columns):
-            return resize_in_bands(source, self._stored_size, rows, columns, size, filter)
         if isinstance(source, Jpeg):
             shrink = min(rows.length / size[0], columns.length / size[1])
             factor = source.scale_factor(shrink / margin)
@@ -100,7 +98,7 @@ class Picture:
             needed = pixels_read(rows, size[0], filter).stop
             with self._naming_faults():
                 source = source.decode(self._channels, factor, needed)
-        return resize(source, rows, columns, size, filter)
+        return with_channels(resize(source, rows, columns, size, filter), self._channels)
 
     def _open(self, data: bytes) -> Size:
         header = _jpeg_header(data)
@@ -119,10 +117,10 @@ class Picture:
 
     def _load(self, image: Image.Image) -> Size:
         with self._naming_faults():
-            if _is_unread(image):
+            if isinstance(image, ImageFile.ImageFile) and image.fp is not None:
                 limits.require_room(image)
             image.load()
-        self._source = Columns(image, self._channels)
+        self._source = from_pillow(image, self._channels)
         # The tag is read after loading, because Pillow rotates a TIFF itself and removes it.
         self._orientation = _orientation_of(image)
         return image.height, image.width
@@ -131,10 +129,11 @@ class Picture:
     def _naming_faults(self, data: bytes = b"") -> Iterator[None]:
         try:
             yield
-        except limits.TooLarge as error:
-            raise ValueError(f"{self._name} is too large. {error}") from error
         except Image.DecompressionBombError as error:
-            raise ValueError(f"{self._name} is too large. {error} {limits.REMEDY}.") from error
+            raise ValueError(
+                f"{self._name} is too large. {error} Shrink it, or raise "
+                "PIL.Image.MAX_IMAGE_PIXELS at the top of your script."
+            ) from error
         except UnidentifiedImageError as error:
             raise ValueError(
                 f"{self._name} is in no format that Pillow reads, or is truncated: its "
@@ -167,10 +166,6 @@ def _jpeg_header(data: bytes) -> JpegImageFile | None:
         with contextlib.suppress(SyntaxError, struct.error, OSError):
             return JpegImageFile(io.BytesIO(data))
     return None
-
-
-def _is_unread(image: Image.Image) -> bool:
-    return isinstance(image, ImageFile.ImageFile) and image.fp is not None
 
 
 def _bytes_of_unread_jpeg(image: Image.Image) -> bytes | None:

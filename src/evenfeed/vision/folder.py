@@ -108,10 +108,8 @@ def _class_names(root: Path, folders: list[str], given: Iterable[str] | None) ->
         raise ConfigError(f"{root} has folders that classes lacks: {unknown[:8]}. Add them.")
     seen = {os.path.realpath(root): str(root)}
     for name in classes:
-        if not (root / name).is_dir():
-            continue
         real = os.path.realpath(root / name)
-        if real in seen:
+        if real in seen and name in folders:
             raise ConfigError(
                 f"The class {name} is the same folder as {seen[real]}, so its images would come "
                 f"twice. Remove the link from {root}, or the second name from classes."

@@ -7,17 +7,11 @@ from PIL import Image
 # The limit follows Pillow's, which programs with very large images have raised already. By
 # default it comes to 0.9 GB.
 _BYTES_FOR_EACH_OF_PILLOWS_PIXELS = 10
-# Pillow keeps up to four bytes a pixel. These formats' decoders have buffers of their own too.
+# Pillow keeps up to four bytes a pixel, and our copy three. These decoders have buffers too.
 _BYTES_A_PIXEL = {"AVIF": 13, "JPEG2000": 24, "TIFF": 8, "WEBP": 16}
-_USUAL_BYTES_A_PIXEL = 6
+_USUAL_BYTES_A_PIXEL = 7
 # Resizing can make a thin image this thick.
 _SHORTEST_SIDE = 256
-
-REMEDY = "Shrink it, or raise PIL.Image.MAX_IMAGE_PIXELS at the top of your script"
-
-
-class TooLarge(Exception):
-    """Its text says by how much, and what to do."""
 
 
 def require_room(image: Image.Image, bytes_a_pixel: float | None = None) -> None:
@@ -26,7 +20,7 @@ def require_room(image: Image.Image, bytes_a_pixel: float | None = None) -> None
     needed = math.prod(max(side, _SHORTEST_SIDE) for side in image.size) * bytes_a_pixel
     setting = math.ceil(needed / _BYTES_FOR_EACH_OF_PILLOWS_PIXELS)
     if Image.MAX_IMAGE_PIXELS is not None and setting > Image.MAX_IMAGE_PIXELS:
-        raise TooLarge(
+        raise Image.DecompressionBombError(
             f"Its {image.width:,} by {image.height:,} pixels could take {needed / 1e9:.2g} GB to "
-            f"decode. {REMEDY}, to {setting:_} or more."
+            f"decode, which needs a limit of {setting:_} or more."
         )

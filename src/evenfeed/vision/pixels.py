@@ -9,40 +9,31 @@ from PIL import Image
 
 from evenfeed.vision.resizing import Pixels
 
-
-class Columns:
-    """Converts a loaded PIL image a band at a time, so that a large one is never copied whole."""
-
-    def __init__(self, image: Image.Image, channels: int) -> None:
-        self._image = image
-        self._channels = channels
-        self._dtype: type[np.generic] | None = None
-        if image.mode.startswith("I;16"):
-            self._dtype = np.uint16
-        elif image.mode in ("I", "F"):
-            self._dtype = _dtype_of_values(image)
-
-    def __call__(self, columns: range) -> Pixels:
-        band = self._image.crop((columns.start, 0, columns.stop, self._image.height))
-        if self._dtype is not None:  # convert() would clip these to white.
-            values = np.asarray(band).astype(self._dtype)
-        else:
-            mode = "RGBA" if band.has_transparency_data else "RGB"
-            values = np.asarray(band if band.mode == mode else band.convert(mode))
-        return _with_channels(_over_white(_to_bytes(np.atleast_3d(values))), self._channels)
+_PIXELS_OF_A_BAND = 1 << 20
 
 
-def _dtype_of_values(image: Image.Image) -> type[np.generic]:
+def from_pillow(image: Image.Image, channels: int) -> Pixels:
+    """Convert a band at a time, since that makes several copies. A grey image stays grey."""
+    if Image.getmodebase(image.mode) == "L":
+        channels = 1
+    pixels = np.empty((image.height, image.width, channels), np.uint8)
+    is_16_bit = _is_16_bit(image)
+    rows = _PIXELS_OF_A_BAND // (image.width or 1) + 1
+    for top in range(0, image.height, rows):
+        band = image.crop((0, top, image.width, min(top + rows, image.height)))
+        if not band.mode.startswith(("I", "F")):  # convert() would clip these to white.
+            band = band.convert("RGBA" if band.has_transparency_data else "RGB")
+        values = np.atleast_3d(np.asarray(band, np.uint16 if is_16_bit else None))
+        pixels[top : top + rows] = with_channels(_over_white(_to_bytes(values)), channels)
+    return pixels
+
+
+def _is_16_bit(image: Image.Image) -> bool:
     """Pillow opens some 16-bit files in mode I, and keeps 8-bit values in it too."""
-    extremes = np.array(image.getextrema())
-    dtype: type[np.generic] = np.float32
-    if image.mode == "I":
-        is_16_bit = image.format in ("PNG", "PPM") or extremes.max() > 255
-        fits = is_16_bit and extremes.min() >= 0 and extremes.max() <= 65535
-        dtype = np.uint16 if fits else np.int32
-    # Values out of range are an error wherever the crop falls.
-    _to_bytes(extremes.astype(dtype))
-    return dtype
+    if image.mode != "I":
+        return False
+    low, high = np.array(image.getextrema())
+    return bool(low >= 0 and high <= 65535 and (image.format in ("PNG", "PPM") or high > 255))
 
 
 def from_array(array: NDArray[Any], channels: int) -> Pixels:
@@ -55,10 +46,10 @@ def from_array(array: NDArray[Any], channels: int) -> Pixels:
             f"An array of shape {array.shape} is not an image. Give it the shape (height, width) "
             "or (height, width, channels), with at most 4 channels."
         )
-    return _with_channels(_over_white(_to_bytes(array)), channels)
+    return with_channels(_over_white(_to_bytes(array)), channels)
 
 
-def _with_channels(pixels: Pixels, channels: int) -> Pixels:
+def with_channels(pixels: Pixels, channels: int) -> Pixels:
     if pixels.shape[2] == channels or not pixels.size:
         return pixels
     conversion = cv2.COLOR_GRAY2RGB if channels == 3 else cv2.COLOR_RGB2GRAY

@@ -5,7 +5,6 @@ vector. So the image is transposed, and both axes are resampled down the rows.
 """
 
 import math
-from collections.abc import Callable
 from typing import Literal
 
 import cv2
@@ -20,7 +19,6 @@ Pixels = NDArray[np.uint8]  # The axes are height, width and channel.
 Filter = Literal["bicubic", "bilinear"]
 
 _RADIUS = {"bilinear": 1, "bicubic": 2}
-_PIXELS_OF_A_BAND = 1 << 20
 _ROWS_OF_BYTES = numba.types.Array(numba.uint8, 2, "C", readonly=True)
 
 
@@ -39,32 +37,8 @@ def pixels_read(span: Span, count: int, filter: Filter) -> range:
 def resize(pixels: Pixels, rows: Span, columns: Span, size: Size, filter: Filter) -> Pixels:
     used = pixels_read(columns, size[1], filter)
     narrow = _resize_rows(pixels, rows, size[0], filter, used)
-    return _resize_columns(narrow, used.start, columns, size[1], filter)
-
-
-def resize_in_bands(
-    read: Callable[[range], Pixels],
-    whole: Size,
-    rows: Span,
-    columns: Span,
-    size: Size,
-    filter: Filter,
-) -> Pixels:
-    """The same as `resize`, for an image of which `read` gives a few columns at a time."""
-    used = pixels_read(columns, size[1], filter)
-    stop = min(used.stop, whole[1])
-    width = max(_PIXELS_OF_A_BAND // whole[0], 1)
-    bands = []
-    for start in range(used.start, stop, width):
-        band = read(range(start, min(start + width, stop)))
-        bands.append(_resize_rows(band, rows, size[0], filter, range(width)))
-    return _resize_columns(np.hstack(bands), used.start, columns, size[1], filter)
-
-
-def _resize_columns(pixels: Pixels, left: int, span: Span, count: int, filter: Filter) -> Pixels:
-    """`pixels` begin at the column `left` of the image."""
-    span = span._replace(start=span.start - left)
-    return transpose(_resize_rows(transpose(pixels), span, count, filter, range(len(pixels))))
+    columns = columns._replace(start=columns.start - used.start)
+    return transpose(_resize_rows(transpose(narrow), columns, size[1], filter, range(size[0])))
 
 
 def transpose(pixels: Pixels) -> Pixels:

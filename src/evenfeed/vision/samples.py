@@ -38,11 +38,10 @@ def image_and_target(sample: Any, image_key: str | None, target_key: str | None)
 def transformed(transform: Callable[[Any, Context], Any], sample: Any, context: Context) -> Any:
     """If the transform makes a pair with one of the sample's values, that keeps its key's sense."""
     result = transform(sample, context)
-    if isinstance(sample, Mapping) and isinstance(result, tuple | list) and len(result) == 2:
-        image, target = result
-        for key, value in sample.items():
-            if value is target:
-                return image, _parsed(target, str(key))
+    match sample, result:
+        case Mapping(), (image, bytes() as target):
+            key = next((key for key, value in sample.items() if value is target), "")
+            return image, _parsed(target, str(key))
     return result
 
 
