@@ -342,6 +342,16 @@ def test_overflow_says_what_becomes_of_a_long_document(overflow, kept, tmp_path)
         assert packed.tokens_of(np.arange(len(packed))).sum() == len(flat(kept))
 
 
+def test_a_state_of_weighted_rows_is_refused_if_as_many_rows_are_others():
+    first, other = (
+        Loader(Weighted(Packed(documents(lengths * 4), 8), np.ones(4), 8), 1, shuffle=True, seed=0)
+        for lengths in ([3, 5], [4, 4])
+    )
+    take(first, 1)
+    with pytest.raises(StateError, match="other contents"):
+        other.load_state_dict(first.state_dict())
+
+
 def test_a_state_belongs_to_its_overflow():
     data = documents([16, 8, 8, 8])
     state = Loader(Packed(data, 8), 1).state_dict()

@@ -140,7 +140,9 @@ class Packed(BlockDataset):
                 f'overflow="drop" leaves nothing, as no document fits in {self.row_length:,} '
                 "tokens. Raise row_length."
             )
-        self.blocks = Blocks(name + stored.name, rows, stored.lanes, contents=stored.contents)
+        # The state of a `Weighted` has no name for its data, and tells other rows by this alone.
+        contents = f"{derive_key(name, stored.contents):016x}"
+        self.blocks = Blocks(name + stored.name, rows, stored.lanes, contents=contents)
         if documents.files is not None:
             self.reads_ahead = documents.files.reads_ahead
             documents.files.expect_blocks_per_lane(ceil_div(len(stored.sizes), len(rows)))
