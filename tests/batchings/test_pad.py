@@ -76,13 +76,14 @@ def test_only_what_follows_the_tokens_is_padded_to_the_spec():
     assert [value.shape for value in batch.values()] == [(2, 4), (2, 7), (2, 3, 2), (2, 4)]
 
 
-FEATURES = np.ones((80, 30), np.float32)
+FEATURES = np.ones((80, 3000), np.float32)
 
 
 @pytest.mark.parametrize(
     ("inputs", "pad"),
     [
         ({"input_features": FEATURES}, Pad()),
+        ({"input_features": FEATURES}, Pad(to=128)),
         ({"input_features": FEATURES}, Pad(values={"input_features": None}, to=8)),
         ({"x": FEATURES, "decoder_input_ids": [1]}, Pad(values={"x": None})),
         ({"image": np.ones((3, 4, 4))}, Pad()),
@@ -96,11 +97,46 @@ def test_labels_spectrograms_and_images_give_no_mask(inputs, pad):
     assert all(batch[key].shape[1:] == np.shape(value) for key, value in inputs.items())
 
 
-@pytest.mark.parametrize("item", [(), (2,)])
-def test_audio_and_frames_that_are_padded_get_a_mask(item):
-    batch = Pad()([{"x": np.ones((n, *item))} for n in (1, 2)])
-    assert batch["attention_mask"].tolist() == [[1, 0], [1, 1]]
-    assert Pad(to=2)([{"x": np.ones((1, *item))}])["attention_mask"].tolist() == [[1, 0]]
+def test_whispers_features_need_no_tokens_beside_them():
+    batch = Pad()([{"input_features": FEATURES, "label": 1}])
+    assert [value.shape for value in batch.values()] == [(1, 80, 3000), (1,)]
+
+
+def test_text_in_a_tuple_is_listed():
+    assert DataLoader([([1], "a"), ([1, 2], "b")], 2, collate_fn=Pad()).peek()[1] == ["a", "b"]
+
+
+@pytest.mark.parametrize("item", [(), (2,), (3, 2, 2)])
+def test_audio_frames_and_videos_get_a_mask_whatever_their_lengths(item):
+    def mask(lengths, **options):
+        return Pad(**options)([{"x": np.ones((n, *item))} for n in lengths])["attention_mask"]
+
+    assert mask([1, 2]).tolist() == [[1, 0], [1, 1]]
+    assert mask([2, 2]).tolist() == [[1, 1], [1, 1]]
+    assert mask([1], to=2).tolist() == [[1, 0]]
+
+
+@pytest.mark.parametrize("shapes", [[(2, 3), (2, 4)], [(1, 2, 2), (3, 2, 2)]])
+def test_a_mask_whose_axis_is_unclear_is_refused_and_can_be_declined(shapes):
+    rows = [{"x": np.ones(shape)} for shape in shapes]
+    with pytest.raises(SampleError, match="cannot tell which axis of 'x'"):
+        Pad()(rows)
+    assert list(Pad(values={"attention_mask": None})(rows)) == ["x"]
+
+
+@pytest.mark.parametrize("lengths", [(5, 6), (6, 6), (6,)])
+def test_a_patch_for_each_token_is_padded_to_one_shape_in_every_batch(lengths):
+    rows = [{"input_ids": [1] * n, "patches": np.ones((n, 2, 2))} for n in lengths]
+    assert Pad(to=8)(rows)["patches"].shape[1:] == (8, 2, 2)
+
+
+def test_on_the_left_an_image_and_its_pixel_mask_stay_together():
+    rows = [
+        {"input_ids": [1], "pixel_values": np.ones((3, *size)), "pixel_mask": np.ones(size)}
+        for size in ((2, 3), (3, 2))
+    ]
+    batch = Pad(side="left")(rows)
+    assert np.array_equal(batch["pixel_values"][:, 0], batch["pixel_mask"])
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
@@ -127,7 +163,8 @@ def test_a_spectrogram_is_not_padded_to_a_length_along_its_channels():
     rows = [{"x": np.ones((2, n))} for n in (3, 4)]
     with pytest.raises(SampleError, match=r'other axes differ.*to="longest"'):
         Loader(rows, batching=budget(3, 4), collate_fn=Pad()).peek()
-    batch = Loader(rows, batching=budget(3, 4), collate_fn=Pad(to="longest")).peek()
+    pad = Pad(to="longest", values={"attention_mask": None})
+    batch = Loader(rows, batching=budget(3, 4), collate_fn=pad).peek()
     assert {key: value.shape for key, value in batch.items()} == {"x": (2, 2, 4)}
 
 

@@ -37,7 +37,7 @@ def assert_same(ours, theirs):
 
 def everything(i):
     return OrderedDict(
-        python=(i, i / 3, i > 2, f"s{i}", b"b", [i, i + 1], i if i != 1 else 0.5),
+        python=(i, i / 3, i > 2, f"s{i}", b"b", [i, i + 1], i if i != 1 else 0.1),
         numpy=[np.float32(i), np.uint8(i), np.array(i), np.full((2, 3), i, np.int32)],
         large=Point(np.full((130, 130), i, np.float32), {"t": torch.full((130, 130), i / 2)}),
         staged=(

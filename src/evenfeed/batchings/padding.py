@@ -1,8 +1,6 @@
 """A collate function that pads sequences to their step's length."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from enum import IntEnum
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -10,9 +8,9 @@ import numpy as np
 from evenfeed import checks, tree
 from evenfeed.arrays import Array
 from evenfeed.errors import ConfigError, EvenfeedError, SampleError, of_its_causes_type
-from evenfeed.fetch.collate import FIRST_ROUNDED, exactly, integer_type
+from evenfeed.fetch.collate import as_exact_array
 from evenfeed.fetch.context import batch_context
-from evenfeed.fetch.fields import explain, has_one_type, holds_numbers, require_alike, split, within
+from evenfeed.fetch.fields import explain, has_one_type, holds_numbers, map_fields, require_alike
 
 # PyTorch's cross-entropy leaves out the tokens that have this label.
 IGNORED_LABEL = -100
@@ -22,15 +20,9 @@ _MASK = "attention_mask"
 # Losses and models ignore these values.
 _VALUES = {"labels": IGNORED_LABEL, _MASK: 0}
 _NO_TOKENS = "Pad found no sequence of numbers in the samples. Tokenise them first"
-
-
-class _Role(IntEnum):
-    """A sample's tokens are its first sequence of the lowest role."""
-
-    TOKENS = 0
-    INPUT = 1
-    TARGET = 2
-    OTHER = 3
+# Whisper's features have their channels first, and are padded already.
+_WHISPERS_SHAPES = ((80, 3000), (128, 3000))
+_MOST_CHANNELS = 4
 
 
 class _Tokens(NamedTuple):
@@ -39,7 +31,6 @@ class _Tokens(NamedTuple):
     key: Any
     lengths: list[int]
     length: int
-    is_input: bool  # Only then would a model's attention_mask be about it.
 
 
 class Pad:
@@ -48,12 +39,12 @@ class Pad:
     A sample is a sequence of numbers, or a dict or tuple that holds some. Its tokens are its
     `input_ids`, or else its first sequence. Sequences with an item for each token are padded
     alike, and any other axis that differs to its longest. A dict with tokens gains an
-    `attention_mask` if it has none. Labels, images and spectrograms do not give it one.
+    `attention_mask` if it has none. Labels, images and Whisper's features do not give it one.
 
     Args:
         value: Pads the tokens.
         values: Pads other sequences, by key or place, if not with 0, or -100 for `labels`.
-            None stacks one as it is.
+            None stacks one as it is, and for `attention_mask` adds none.
         side: Where the padding goes.
         to: A length of its own, or `"longest"`, in place of the spec.
     """
@@ -92,39 +83,39 @@ class Pad:
         if not (is_tuple or isinstance(first, Mapping)):
             rows = _as_arrays(samples)
             return self._pad(_TOKENS, rows, self._find_tokens({_TOKENS: rows}))
-
         if not has_one_type(samples):
             require_alike(samples)
-        columns = split(samples)
-        sequences = {}
-        for key, column in columns.items():
-            with _blaming(first, key, column):
-                if _is_to_be_padded(key, column):
-                    sequences[key] = _as_arrays(column)
+        sequences = map_fields(samples, _sequences_in)
         tokens = self._find_tokens(sequences)
-
         _, backend, allocate, _ = batch_context.get()
-        batch = {}
-        for key, column in columns.items():
-            with _blaming(first, key, column):
-                if key in sequences:
-                    batch[key] = self._pad(key, sequences[key], tokens)
-                elif any(isinstance(value, list) for value in column):
-                    batch[key] = list(column)  # These are words, for example.
-                else:
-                    batch[key] = backend.collate(column, allocate)
+
+        def collate_field(key: Any, column: Sequence[Any]) -> Any:
+            if self._pads(key, sequences[key]):
+                return self._pad(key, sequences[key], tokens)
+            if not sequences[key] and any(isinstance(value, list) for value in column):
+                return list(column)  # These are words, for example.
+            return backend.collate(sequences[key] or list(column), allocate)
+
+        batch = map_fields(samples, collate_field)
         if is_tuple:
             return tree.like(first, list(batch.values()))
-        if tokens.is_input and _MASK not in batch:
-            ones = [np.ones(length, np.int64) for length in tokens.lengths]
-            batch[_MASK] = self._pad(_MASK, ones, tokens)
+        if _MASK not in batch and self._needs_mask(tokens.key, sequences.get(tokens.key, [])):
+            places = np.arange(tokens.length)[:: -1 if self._left else 1]
+            mask = places < np.array(tokens.lengths)[:, None]
+            batch[_MASK] = backend.adopt(mask.astype(np.int64))
         return batch
 
+    def _pads(self, key: Any, rows: list[Array]) -> bool:
+        is_fixed = all(row.shape in _WHISPERS_SHAPES for row in rows)
+        return not is_fixed and self._values.get(key, 0) is not None
+
     def _find_tokens(self, sequences: dict[Any, list[Array]]) -> _Tokens:
-        keys = [key for key in sequences if self._values.get(key, 0) is not None]
-        if not keys:
+        if not any(sequences.values()):
             raise ValueError(_NO_TOKENS)
-        key = min(keys, key=_role)
+        keys = [key for key, rows in sequences.items() if self._pads(key, rows)]
+        if not keys:
+            return _Tokens(None, [], 0)
+        key = min(keys, key=lambda key: (key != _TOKENS, _is_not_tokens(key), _is_target(key)))
         rows = sequences[key]
         if key == _TOKENS and all(map(_is_batch_of_one, rows)):
             raise ValueError(
@@ -132,20 +123,26 @@ class Pad:
             )
 
         lengths = list(map(len, rows))
+        longest = max(lengths)
         length = self._given_length()
-        item_shapes = {row.shape[1:] for row in rows if row.ndim > 1}
-        if len(item_shapes) > 1 and length is not None:
+        if length is None:
+            return _Tokens(key, lengths, longest)
+        if _later_axes_differ(rows):
             raise ValueError(
                 f"Pad would pad the first axis of {key!r} to {length}, but its other axes differ "
-                'too. Put the axis of its length first, or pass Pad(to="longest")'
+                'too. Put the axis of its length first, or pass Pad(to="longest", '
+                f"values={{{_MASK!r}: None}})"
             )
-        # The first axis of an image or spectrogram may be its channels, which have no mask.
-        is_series = len(item_shapes) == 1 and (length is not None or len(set(lengths)) > 1)
-        is_input = key == _TOKENS or (_role(key) == _Role.INPUT and (is_series or not item_shapes))
-        if length is None:
-            return _Tokens(key, lengths, max(lengths), is_input)
-        _require_fit(key, lengths, length)
-        return _Tokens(key, lengths, length, is_input)
+        if longest > length:
+            id = _ids_of(lengths)[lengths.index(longest)]
+            raise SampleError(
+                f"Sample {id} has {longest} tokens, too many to pad to {length}. Cut it, or give "
+                "TokenBudget the lengths that samples have after the transform. If the spec is no "
+                f'length, pass Pad(to="longest"). If {key!r} holds no tokens, pass '
+                f"Pad(values={{{key!r}: None}}).",
+                (id,),
+            )
+        return _Tokens(key, lengths, length)
 
     def _given_length(self) -> int | None:
         length: Any = self._to
@@ -155,25 +152,39 @@ class Pad:
         is_integer = isinstance(length, int | np.integer) and not isinstance(length, bool)
         return int(length) if is_integer else None
 
+    def _needs_mask(self, key: Any, rows: list[Array]) -> bool:
+        """The answer must not depend on the rows' lengths, or batches would differ in keys."""
+        if not rows or self._values[_MASK] is None or _is_target(key) or _is_not_tokens(key):
+            return False
+        is_image = max(row.ndim for row in rows) == 3 and self._given_length() is None
+        is_unclear = _later_axes_differ(rows)
+        if is_image:
+            # Images differ in any axis, but if only the first does, it may be a length.
+            is_unclear = len(set(map(len, rows))) > 1 and not is_unclear
+        if is_unclear:
+            raise ValueError(
+                f"Pad cannot tell which axis of {key!r} an {_MASK} would be for. Give each sample "
+                f"its own, or pass Pad(values={{{_MASK!r}: None}}) to have none"
+            )
+        return not is_image
+
     def _pad(self, key: Any, rows: list[Array], tokens: _Tokens) -> Any:
         _, backend, allocate, _ = batch_context.get()
         value = self._values.get(key, self._value if key == tokens.key else 0)
-        if value is None:
-            return backend.collate(rows, allocate)
         axes = max(row.ndim for row in rows)
-        shapes = [row.shape for row in rows]
-        if len(set(map(len, shapes))) > 1:
-            # An empty list cannot show how many axes it has.
-            shapes = [(0,) * axes if shape == (0,) else shape for shape in shapes]
+        # An empty list cannot show how many axes it has.
+        shapes = [(0,) * axes if row.shape == (0,) else row.shape for row in rows]
 
+        is_image = axes > 2 or str(key).startswith("pixel_")
         widths = []
         from_left = []
         for axis, sizes in enumerate(map(list, zip(*shapes, strict=True))):
+            may_be_channels = axes == 3 and max(sizes) <= _MOST_CHANNELS and key != tokens.key
+            is_length = axis == 0 and not may_be_channels
             # If all rows have one length, an axis such as an image's may have it by chance.
-            is_length = axis == 0 and (axes < 3 or key == tokens.key)
             follows_tokens = sizes == tokens.lengths and (is_length or len(set(sizes)) > 1)
             widths.append(tokens.length if follows_tokens else max(sizes))
-            from_left.append(self._left and (is_length or follows_tokens or key == tokens.key))
+            from_left.append(self._left and (follows_tokens or not is_image))
 
         dtype = _common_type(rows, value)
         shape = (len(rows), *widths)
@@ -185,51 +196,48 @@ class Pad:
         return backend.adopt(padded)
 
 
-@contextlib.contextmanager
-def _blaming(sample: Any, key: Any, column: Sequence[Any]) -> Iterator[None]:
-    try:
-        yield
-    except EvenfeedError:
-        raise
-    except Exception as error:
-        raise within(sample, key, column, error) from None
+# These two go by the names that transformers uses.
 
 
-def _role(key: Any) -> _Role:
-    """What a field is by the names that transformers uses."""
-    name = str(key)
-    if name == _TOKENS:
-        return _Role.TOKENS
-    if name == "labels" or name.startswith("decoder_"):
-        return _Role.TARGET
-    if name == _MASK or name.startswith("pixel_"):
-        return _Role.OTHER
-    return _Role.INPUT
+def _is_target(key: Any) -> bool:
+    return key == "labels" or str(key).startswith("decoder_")
+
+
+def _is_not_tokens(key: Any) -> bool:
+    return key == _MASK or str(key).startswith("pixel_")
 
 
 def _is_batch_of_one(row: Array) -> bool:
     return row.ndim == 2 and len(row) == 1 and row.dtype.kind == "i"
 
 
-def _is_to_be_padded(key: Any, column: Sequence[Any]) -> bool:
-    """One faulty row must not turn a field of numbers into a list that is left as it is."""
-    numeric = [value for value in column if holds_numbers(value)]
-    if len(numeric) == len(column):
-        return True
-    has_other_lists = any(isinstance(value, list) and not holds_numbers(value) for value in column)
-    return any(map(len, numeric)) and (key == _TOKENS or not has_other_lists)
+def _later_axes_differ(rows: list[Array]) -> bool:
+    return len({row.shape[1:] for row in rows if row.ndim > 1}) > 1
+
+
+def _sequences_in(key: Any, column: Sequence[Any]) -> list[Array]:
+    """The rows of a field of sequences of numbers, or none for any other field."""
+    numeric = list(filter(holds_numbers, column))
+    if len(numeric) < len(column):
+        # One faulty row must not turn a field of numbers into a list that is left as it is.
+        has_other_lists = any(isinstance(row, list) and not holds_numbers(row) for row in column)
+        if not any(map(len, numeric)) or (has_other_lists and key != _TOKENS):
+            return []
+    return _as_arrays(column)
 
 
 def _as_arrays(column: Sequence[Any]) -> list[Array]:
     rows = []
     for value in column:
-        row = np.asarray(value)
+        if not isinstance(value, list | tuple):
+            row = np.asarray(value)
+        elif value:
+            row = as_exact_array(value)
+        else:
+            row = np.empty(0, np.int64)
         is_huge = row.dtype.hasobject and all(isinstance(item, int) for item in row.flat)
         if not row.ndim or not (row.dtype.kind in "biufc" or is_huge):
             raise ValueError(_NO_TOKENS)
-        if isinstance(value, list | tuple):
-            # An empty list has no dtype of its own.
-            row = exactly(row, value) if row.size else row.astype(np.int64)
         rows.append(row)
     return rows
 
@@ -240,40 +248,16 @@ def _place(size: int, width: int, from_left: bool) -> slice:
 
 def _common_type(rows: list[Array], value: Any) -> np.dtype[Any]:
     """One that holds the rows and the padding."""
-    filled = [row for row in rows if row.size] or rows
-    dtype: np.dtype[Any] = np.result_type(*{row.dtype for row in filled})
-    padding = np.array(value)
+    filled = [row for row in rows if row.size]
+    types = {row.dtype for row in filled or rows}
+    dtype: np.dtype[Any] = np.result_type(*types)
     with np.errstate(invalid="ignore"):
-        if dtype.kind in "biu" and padding.astype(dtype) != value:
-            # The padding does not fit the type, as -100 does not fit uint16.
-            dtype = np.result_type(dtype, padding.dtype)
-    if dtype.kind not in "fc":
+        # The padding may not fit the type, as -100 does not fit uint16.
+        holds_padding = dtype.kind not in "biu" or np.array(value).astype(dtype) == value
+    if holds_padding and (len(types) == 1 or not filled):
         return dtype
-    integers = [row for row in filled if row.dtype.kind in "biu" and row.size]
-    if not integers:
-        return dtype
-
-    least = min(int(row.min()) for row in integers)
-    greatest = max(int(row.max()) for row in integers)
-    if len(integers) == len(filled) and float(value).is_integer():
-        # Beside other integers, NumPy promotes uint64 to floats.
-        return integer_type(min(least, int(value)), max(greatest, int(value)))
-    if max(-least, greatest) > FIRST_ROUNDED:
-        raise ValueError("some integers are too large to stand beside floats")
-    return dtype
-
-
-def _require_fit(key: Any, lengths: list[int], length: int) -> None:
-    longest = max(lengths)
-    if longest > length:
-        id = _ids_of(lengths)[lengths.index(longest)]
-        raise SampleError(
-            f"Sample {id} has {longest} tokens, too many to pad to {length}. Cut it, or give "
-            "TokenBudget the lengths that samples have after the transform. If the spec is no "
-            f'length, pass Pad(to="longest"). If {key!r} holds no tokens, pass '
-            f"Pad(values={{{key!r}: None}}).",
-            (id,),
-        )
+    extremes = [extreme for row in filled for extreme in (row.min(), row.max())]
+    return as_exact_array(extremes if holds_padding else [*extremes, value]).dtype
 
 
 def _ids_of(rows: Sequence[Any]) -> list[int]:

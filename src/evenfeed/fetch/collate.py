@@ -9,24 +9,16 @@ import numpy as np
 from evenfeed import tree
 from evenfeed.arrays import Allocate, Array
 from evenfeed.errors import WorkerError
+from evenfeed.fetch import fields
 from evenfeed.fetch.copying import stack_past_cache
-from evenfeed.fetch.fields import (
-    WHOLE,
-    FieldError,
-    has_one_type,
-    is_array,
-    is_record,
-    map_fields,
-    require_alike,
-    require_equal_lengths,
-)
+from evenfeed.fetch.fields import WHOLE, FieldError, is_array, is_record, map_fields
 
 # For arrays below this many bytes, staging costs more than it saves.
 LARGE = 64 << 10
 # A longer list holds numbers, not images.
 _LONGEST_LIST_STAGED = 16
 # From here on, float64 does not hold every integer.
-FIRST_ROUNDED = 2**53
+_FIRST_ROUNDED = np.float64(2**53)
 
 
 def collate(samples: Sequence[Any], allocate: Allocate) -> Any:
@@ -34,10 +26,10 @@ def collate(samples: Sequence[Any], allocate: Allocate) -> Any:
     first = samples[0]
     if type(first) is Staged:
         return collate_staged(samples, lambda column: collate(column, allocate))
-    if not has_one_type(samples):
+    if not fields.has_one_type(samples):
         if set(map(type, samples)) <= {bool, int, float}:
-            return exactly(np.array(samples), samples)
-        require_alike(samples)
+            return as_exact_array(samples)
+        fields.require_alike(samples)
         if any(map(is_array, samples)):
             return stack_mixed(samples)
 
@@ -45,14 +37,13 @@ def collate(samples: Sequence[Any], allocate: Allocate) -> Any:
         return _stack(samples, allocate)
     if type(first) is int:
         return stack_integers(samples)
-    if type(first) is dict or isinstance(first, Mapping):
-        return map_fields(samples, lambda column: collate(column, allocate))
     if isinstance(first, WHOLE):
         return list(samples)
+    if isinstance(first, dict | tuple | list | Mapping) or is_record(first):
+        parts = map_fields(samples, lambda _, column: collate(column, allocate))
+        return parts if isinstance(first, dict | Mapping) else tree.rebuild(first, parts)
     if isinstance(first, int | float | complex | np.generic):
         return np.array(samples)
-    if isinstance(first, tuple | list) or is_record(first):
-        return tree.rebuild(first, map_fields(samples, lambda column: collate(column, allocate)))
     if is_array(first):
         return _stack([np.asarray(sample) for sample in samples], allocate)
     return list(samples)
@@ -62,7 +53,7 @@ def stack_integers(values: Sequence[int]) -> Array:
     try:
         return np.fromiter(values, np.int64, len(values))
     except OverflowError:
-        return np.array(values, integer_type(min(values), max(values)))
+        return as_exact_array(values)
 
 
 def stack_alike(arrays: Sequence[Array], allocate: Allocate) -> Array | None:
@@ -71,7 +62,7 @@ def stack_alike(arrays: Sequence[Array], allocate: Allocate) -> Array | None:
     if first.ndim == 0 or first.dtype.hasobject:
         return None
     # Joining is much faster than np.stack on small arrays, but does not check the first axis.
-    require_equal_lengths(arrays)
+    fields.require_equal_lengths(arrays)
     out = allocate((len(arrays), *first.shape), first.dtype)
     if stack_past_cache(arrays, out):
         return out
@@ -88,13 +79,13 @@ def _stack(arrays: Sequence[Array], allocate: Allocate) -> Array:
     if stacked is not None:
         return stacked
     if len({array.dtype.kind for array in arrays}) > 1:
-        require_alike(arrays)
+        fields.require_alike(arrays)
     return stack_mixed(arrays)
 
 
 def stack_mixed(values: Sequence[Any]) -> Array:
     """Stack numbers, lists and arrays of one shape, in a dtype that holds them all."""
-    stacked = exactly(np.stack([np.asarray(value) for value in values]), values)
+    stacked = as_exact_array(values)
     if any(map(_is_masked, values)):
         return np.ma.array(stacked, mask=np.ma.stack(values).mask)
     return stacked
@@ -106,36 +97,24 @@ def _is_masked(value: Any) -> bool:
     return is_subclass and np.ma.isMaskedArray(value)
 
 
-def exactly(array: Array, items: Sequence[Any]) -> Array:
-    """`array`, which was made of `items`, or an exact one if NumPy has made floats of integers.
+def as_exact_array(items: Sequence[Any]) -> Array:
+    """As `np.array`, which would make floats of integers on both sides of 2**63, such as hashes.
 
-    It does that to integers on both sides of 2**63, such as hashes, and loses their low bits.
-    Beside real floats no dtype holds such an integer, and that is an error.
+    Beside real floats no dtype holds a large integer, and that is an error.
     """
+    array = np.array(items)
     if array.dtype.kind not in "fc" or not array.size:
         return array
     if all(map(_is_integral, items)):
-        exact = np.vectorize(int, [object])(_as_objects(items))
-        return np.asarray(exact.astype(integer_type(exact.min(), exact.max())))
-    is_large = np.abs(array) >= np.float64(FIRST_ROUNDED)
-    if is_large.any():
-        given = _as_objects(items)[is_large]
-        for value, stored in zip(given, array[is_large].tolist(), strict=True):
-            if _is_integral(value) and int(value) != stored:
-                raise ValueError(f"the integer {value} is too large to stand beside floats")
+        exact: Array = np.vectorize(int, [object])(np.array(items, object))
+        for limits in map(np.iinfo, (np.int64, np.uint64)):
+            if limits.min <= exact.min() and exact.max() <= limits.max:
+                return exact.astype(limits.dtype)
+        return exact
+    is_large = np.abs(array) >= _FIRST_ROUNDED
+    if is_large.any() and any(map(_is_integral, np.array(items, object)[is_large])):
+        raise ValueError("some integers are too large to stand beside floats")
     return array
-
-
-def _as_objects(items: Sequence[Any]) -> Array:
-    return np.stack([np.asarray(item, object) for item in items])
-
-
-def integer_type(least: int, greatest: int) -> np.dtype[Any]:
-    """One that holds these two, which is `object` if none of NumPy's does."""
-    for limits in map(np.iinfo, (np.int64, np.uint64)):
-        if limits.min <= least and greatest <= limits.max:
-            return np.dtype(limits.dtype)
-    return np.dtype(object)
 
 
 def _is_integral(item: Any) -> bool:
@@ -159,7 +138,7 @@ class Staged:
 
 def collate_staged(column: Sequence[Any], collate: Callable[[list[Any]], Any]) -> Any:
     """Collate a column whose first row is staged. No later row is staged unless that one is."""
-    if has_one_type(column):
+    if fields.has_one_type(column):
         return column[0].batch
     values = [item.batch[item.row] if type(item) is Staged else item for item in column]
     try:

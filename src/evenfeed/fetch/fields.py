@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from evenfeed import tree
-from evenfeed.errors import SampleError, WorkerError
+from evenfeed.errors import EvenfeedError, SampleError
 
 
 class Unstacked(list[Any]):
@@ -28,39 +28,35 @@ class UnlikeError(ValueError, TypeError, RuntimeError):
     """Values differ in form. NumPy and PyTorch raise any of these types for that."""
 
 
+@dataclasses.dataclass(eq=False)
 class FieldError(Exception):
     """Collating the `column` at `path` in the samples raised `cause`."""
 
-    def __init__(self, path: tuple[str, ...], column: Sequence[Any], cause: Exception) -> None:
-        super().__init__(f"sample{''.join(path)}: {cause}")
-        self.path = path
-        self.column = column
-        self.cause = cause
+    path: tuple[str, ...]
+    column: Sequence[Any] = dataclasses.field(repr=False)
+    cause: Exception
+
+    @classmethod
+    def of(cls, error: Exception, column: Sequence[Any]) -> "FieldError":
+        return error if isinstance(error, cls) else cls((), column, error)
 
 
-def map_fields(rows: Sequence[Any], function: Callable[[Any], Any]) -> dict[Any, Any]:
-    """Call `function` on each of the columns of `rows`. An error says where it arose."""
+def map_fields(rows: Sequence[Any], function: Callable[[Any, Any], Any]) -> dict[Any, Any]:
+    """Call `function` with the key and the column of each field. An error says where it arose."""
     results = {}
-    for key, column in split(rows).items():
+    for key, column in _split(rows).items():
         try:
-            results[key] = function(column)
-        except WorkerError:
-            # There is no memory, which is not the field's fault.
+            results[key] = function(key, column)
+        except EvenfeedError:
             raise
         except Exception as error:
-            raise within(rows[0], key, column, error) from None
+            inner = FieldError.of(error, column)
+            access = f".{key}" if is_record(rows[0]) else f"[{key!r}]"
+            raise FieldError((access, *inner.path), inner.column, inner.cause) from None
     return results
 
 
-def within(container: Any, key: Any, column: Sequence[Any], error: Exception) -> FieldError:
-    """The error of a column, as that of the containers that it was taken from."""
-    access = f"[{key!r}]" if isinstance(container, Mapping | Sequence) else f".{key}"
-    if isinstance(error, FieldError):
-        return FieldError((access, *error.path), error.column, error.cause)
-    return FieldError((access,), column, error)
-
-
-def split(rows: Sequence[Any]) -> dict[Any, Sequence[Any]]:
+def _split(rows: Sequence[Any]) -> dict[Any, Sequence[Any]]:
     """The columns of mappings, sequences or dataclasses that are all of one kind."""
     first = rows[0]
     if type(first) is dict or isinstance(first, Mapping):
@@ -170,8 +166,7 @@ def explain(
     error: Exception, samples: Sequence[Any], ids: Sequence[int], *, padded: bool = False
 ) -> SampleError:
     """The error for users, when collating or padding `samples` has raised `error`."""
-    if not isinstance(error, FieldError):
-        error = FieldError((), samples, error)
+    error = FieldError.of(error, samples)
     field = f"sample{''.join(error.path)}"
     column = error.column
     forms = _forms(column)

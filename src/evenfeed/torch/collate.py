@@ -17,6 +17,7 @@ from torch.utils.data._utils import collate as torch_collate
 
 from evenfeed import tree
 from evenfeed.arrays import SMALL, Allocate, Array
+from evenfeed.fetch import fields
 from evenfeed.fetch.backend import PLAIN_ARRAYS
 from evenfeed.fetch.collate import (
     LARGE,
@@ -27,14 +28,7 @@ from evenfeed.fetch.collate import (
     stack_mixed,
 )
 from evenfeed.fetch.copying import stack_past_cache
-from evenfeed.fetch.fields import (
-    Unstacked,
-    has_one_type,
-    is_array,
-    is_record,
-    map_fields,
-    require_alike,
-)
+from evenfeed.fetch.fields import Unstacked, is_array, is_record, map_fields
 from evenfeed.torch.device import is_plain
 
 RULES: dict[Any, Callable[..., Any]] = torch_collate.default_collate_fn_map
@@ -44,31 +38,27 @@ _SMALLEST_FOR_THREADS = 256 << 10
 
 
 def collate(samples: Sequence[Any], allocate: Allocate) -> Any:
-    def again(column: Sequence[Any], **_: Any) -> Any:
-        return collate(column, allocate)
-
     first = samples[0]
     if type(first) is Staged:
-        return torch.as_tensor(collate_staged(samples, again))
+        return torch.as_tensor(collate_staged(samples, lambda column: collate(column, allocate)))
     # The rules are read each time, since callers may register their own.
     rule = _rule_for(first)
     if rule is not None and rule not in _STACKING:
         # A rule may walk on through PyTorch's `collate`, and then meets staged arrays.
-        return rule(samples, collate_fn_map={Staged: again, **RULES})
-    if not has_one_type(samples):
-        require_alike(samples)
+        rules = {Staged: lambda column, **_: collate(column, allocate), **RULES}
+        return rule(samples, collate_fn_map=rules)
+    if not fields.has_one_type(samples):
+        fields.require_alike(samples)
         if any(map(is_array, samples)):
             return _stack_mixed(samples, rule)
     if rule is not None:
         return _STACKING[rule](samples, allocate)
 
-    if type(first) is dict:
-        return map_fields(samples, again)
     if first is None or isinstance(first, Unstacked):
         # PyTorch lists None after text, and a field must not fail for the order of its rows.
         return list(samples)
-    if isinstance(first, Mapping | Sequence) or is_record(first):
-        return _rebuild(first, map_fields(samples, again))
+    if isinstance(first, dict | tuple | Mapping | Sequence) or is_record(first):
+        return _rebuild(first, map_fields(samples, lambda _, column: collate(column, allocate)))
     raise TypeError(torch_collate.default_collate_err_msg_format.format(type(first)))
 
 
@@ -81,6 +71,8 @@ def _rule_for(value: Any) -> Callable[..., Any] | None:
 
 def _rebuild(model: Any, parts: dict[Any, Any]) -> Any:
     """A container for `parts`, of the type that PyTorch gives for samples like `model`."""
+    if type(model) is dict:
+        return parts
     if tree.is_named_tuple(model) or not isinstance(model, Mapping | Sequence):
         return tree.rebuild(model, parts)
     plain = parts if isinstance(model, Mapping) else list(parts.values())
@@ -98,7 +90,7 @@ def _rebuild(model: Any, parts: dict[Any, Any]) -> Any:
 
 
 def _stack_mixed(values: Sequence[Any], rule: Callable[..., Any] | None) -> torch.Tensor:
-    """Values of several types or dtypes, in PyTorch's dtype if that holds them, or a wider one."""
+    """Values of several types or dtypes, in PyTorch's dtype unless they are too large for it."""
     exact = stack_mixed(list(map(_as_numpy, values)))
     if type(exact) is not np.ndarray and np.ma.is_masked(exact):
         raise TypeError("a tensor cannot hold the mask of a masked array. Call its filled()")
@@ -106,9 +98,15 @@ def _stack_mixed(values: Sequence[Any], rule: Callable[..., Any] | None) -> torc
         stacked: torch.Tensor = rule(values)
     else:
         stacked = torch.stack([torch.as_tensor(value) for value in values])
-    if np.array_equal(_as_numpy(stacked), exact, equal_nan=True):
+    # To round 0.1 is no fault, but to round an id or a timestamp is.
+    is_changed = _as_numpy(stacked) != exact
+    if not (abs(exact[is_changed]) >= _first_rounded(stacked.dtype)).any():
         return stacked
     return torch.from_numpy(np.asarray(exact))
+
+
+def _first_rounded(dtype: torch.dtype) -> float:
+    return 1 / torch.finfo(dtype).eps if dtype.is_floating_point or dtype.is_complex else 0
 
 
 def _as_numpy(value: Any) -> Any:
