@@ -214,6 +214,24 @@ def test_a_function_that_needs_a_full_batch_does_not_lose_it(source):
         list(source(list(range(8)), 4, collate_fn=collate_fn, **SKIP))
 
 
+@every_source
+def test_a_sample_that_fails_only_without_company_is_not_skipped(source):
+    def collate_fn(samples):
+        boxes = np.concatenate([[[1 // (id - 1)]] for id in samples if id % 2])
+        return {"id": np.array(samples), "boxes": boxes}
+
+    loader = source(list(range(6)), 6, collate_fn=collate_fn, **SKIP)
+    assert real_values(loader) == [0, 2, 3, 4, 5]
+
+
+@every_source
+@pytest.mark.parametrize("lengths", [(3, 2), (3, 3, 3, 3, 3, 1, 2, 2)])
+def test_data_of_several_forms_is_an_error_and_not_thinned_out(source, lengths):
+    samples = [{"x": np.ones(length)} for length in lengths]
+    with pytest.raises(SampleError, match="cannot be stacked"):
+        list(source(samples, len(samples), **SKIP))
+
+
 def test_a_sample_that_is_longer_than_its_listed_length_is_skipped():
     lengths = [8] * 16 + [16] * 16
     clips = [{"id": id, "x": np.zeros(length + (id == 3))} for id, length in enumerate(lengths)]
