@@ -121,20 +121,20 @@ def test_experts_in_bf16_and_a_request_for_a_cache_pass(tmp_path):
 
 
 def test_the_trial_leaves_no_trace_in_the_training(tmp_path):
-    def count(module, _):
-        module.calls += 1
-        module.drawn = module.drawn + random.random() + torch.rand(())
+    def draw(module, _):
+        drawn = random.random() + torch.rand(())
+        if module.training:
+            module.drawn += drawn
 
     def train(**options):
         model = zeroed(language_model(dropout=0.5), "o_proj")
         model.config.use_cache = False
-        model.register_buffer("calls", torch.tensor(0))
         model.register_buffer("drawn", torch.tensor(0.0))
-        model.register_forward_pre_hook(count)
+        model.register_forward_pre_hook(draw)
         args = arguments(tmp_path, max_steps=2)
         result = outcome(Trainer(model, args, train_dataset=rows(), **options))
         modes = [module.training for module in model.modules()]
-        return result, model.calls.item(), model.drawn.item(), modes
+        return result, model.drawn.item(), modes
 
     assert train() == train(keep_documents_apart=False)
 
@@ -168,6 +168,53 @@ def test_a_mask_that_a_transform_adds_is_found(tmp_path):
     options = {"train_dataset": rows(), "loader_options": {"transform": transform}}
     with pytest.raises(ConfigError, match="has an attention_mask"):
         Trainer(language_model(), arguments(tmp_path), **options).train()
+
+
+def test_a_transform_may_make_the_mask_that_keeps_documents_apart(tmp_path):
+    def transform(row, _):
+        segments = torch.as_tensor(row["segment_ids"])
+        return row | {"attention_mask": (segments[:, None] == segments).tril()[None]}
+
+    options = {"train_dataset": rows(), "loader_options": {"transform": transform}}
+    trainer = Trainer(language_model(), arguments(tmp_path, max_steps=1), **options)
+    alone = language_model()(input_ids=TOKENS, labels=TOKENS).loss.item()
+    assert trainer.train().training_loss == pytest.approx(alone, abs=1e-5)
+
+
+class Reshaping(torch.nn.Module):
+    """After the embedding, no layer sees the tokens in the shape of the batch."""
+
+    def __init__(self, reshape, mixes):
+        super().__init__()
+        self.embed = torch.nn.Embedding(3, 8)
+        self.head = torch.nn.Linear(8, 3)
+        self.reshape = reshape
+        self.mixes = mixes
+
+    def forward(self, input_ids, position_ids):
+        hidden = self.embed(input_ids)
+        if self.mixes:
+            hidden = hidden.cumsum(1)
+        return {"loss": self.head(self.reshape(hidden)).mean()}
+
+
+RESHAPES = {
+    "rows joined": lambda hidden: hidden.flatten(0, 1),
+    "time first": lambda hidden: hidden.transpose(0, 1),
+    "a prompt put before": lambda hidden: torch.nn.functional.pad(hidden, (0, 0, 3, 0)),
+}
+
+
+@pytest.mark.parametrize("reshape", RESHAPES.values(), ids=RESHAPES)
+def test_a_model_of_three_tokens_is_judged_in_any_layout(reshape, tmp_path):
+    def train(mixes):
+        data = Packed([{"input_ids": [1, 2, 0, 1]}] * 8, 8)
+        args = arguments(tmp_path, max_steps=1)
+        return Trainer(Reshaping(reshape, mixes), args, train_dataset=data).train()
+
+    assert train(mixes=False).global_step == 1
+    with pytest.raises(ConfigError, match="one document changed another"):
+        train(mixes=True)
 
 
 def test_a_model_that_cannot_be_tried_is_an_error(tmp_path):

@@ -5,6 +5,7 @@ with no cache. Its flash attention also needs the batch to be one row. Whether a
 a model is found by trying it.
 """
 
+import contextlib
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -15,12 +16,13 @@ import transformers
 
 from evenfeed.batchings.padding import Pad
 from evenfeed.errors import ConfigError
+from evenfeed.fetch.context import Context
 from evenfeed.fetch.wrappers import parts_of
 from evenfeed.handle import Handle
 from evenfeed.loader import Loader
 from evenfeed.sources.base import unwrap
 from evenfeed.sources.packed import Packed
-from evenfeed.transformers.trial import Outcome, try_model
+from evenfeed.transformers.trial import try_model
 
 Collator = Callable[[Any], Any]
 
@@ -113,9 +115,7 @@ class Separation:
 
     def __init__(self, trainer: Any, loader: Loader) -> None:
         self._trainer = trainer
-        self._collate: Collator = (
-            Handle(loader).config.collate_fn or transformers.default_data_collator
-        )
+        self._config = Handle(loader).config
         self._arrange: Callable[[Any], Any] | None = None
 
     def __call__(self, model: Any, batch: Any) -> Any:
@@ -128,35 +128,35 @@ class Separation:
             if getattr(config, "use_cache", False):
                 config.use_cache = False
 
-        plain, error = self._try(model, batch, _as_it_is)
-        if self._holds_on_all_ranks(plain.fault is None):
-            return _as_it_is
-        if self._holds_on_all_ranks(error is None and "position_ids" in batch):
-            other, _ = self._try(model, batch, _with_four_axes)
-            # A model that only broadcasts these positions gives tensors that cannot be watched.
-            is_understood = other.values_seen >= plain.values_seen
-            if self._holds_on_all_ranks(other.fault is None and is_understood):
-                return _with_four_axes
-
         name = type(self._trainer.model).__name__
-        if error is not None:
+        trial = partial(try_model, self._trainer, model, self._collate, batch)
+        try:
+            fault, compared = trial(_as_it_is)
+        except Exception as error:
             raise ConfigError(
                 f"{name} could not be tried on a tiny packed row, so its documents might see each "
-                f"other: {plain.fault}. Make it take such a row, use documents that are not "
-                f"packed, {_ACCEPT}."
+                f"other: it raised {type(error).__name__}: {error}. Make it take such a row, use "
+                f"documents that are not packed, {_ACCEPT}."
             ) from error
+        if self._holds_on_all_ranks(fault is None):
+            return _as_it_is
+
+        with contextlib.suppress(Exception):
+            other_fault, count = trial(_with_four_axes)
+            # A model that only broadcasts these positions gives tensors that cannot be watched.
+            if self._holds_on_all_ranks(other_fault is None and count >= compared):
+                return _with_four_axes
         raise ConfigError(
             f"The documents of a packed row would see each other in {name}. In a trial, "
-            f"{plain.fault or 'that was so on another rank'}. {_advice(model, batch)}, {_ACCEPT}."
+            f"{fault or 'that was so on another rank'}. {_advice(model, batch)}, {_ACCEPT}."
         )
 
-    def _try(
-        self, model: Any, batch: Any, arrange: Callable[[Any], Any]
-    ) -> tuple[Outcome, Exception | None]:
-        try:
-            return try_model(self._trainer, model, self._collate, batch, arrange), None
-        except Exception as error:
-            return Outcome(f"it raised {type(error).__name__}: {error}"), error
+    def _collate(self, rows: list[Any]) -> Any:
+        if self._config.transform is not None:
+            # It may make the mask. If it needs a real row, what it adds is taken from the batch.
+            with contextlib.suppress(Exception):
+                rows = [self._config.transform(row, Context(0, 0, None, 0)) for row in rows]
+        return (self._config.collate_fn or transformers.default_data_collator)(rows)
 
     def _holds_on_all_ranks(self, holds: bool) -> bool:
         own = torch.tensor([int(holds)], device=self._trainer.args.device)
