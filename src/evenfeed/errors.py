@@ -60,11 +60,15 @@ class FileError(ConfigError):
     """A file is missing, out of reach, changed, damaged or of another format."""
 
 
-class DamagedError(FileError):
-    """The store gave a file's bytes, and they are wrong, so that trying again cannot help.
+class UnreadableError(FileError):
+    """The store gave a file's bytes, and they cannot be decoded, so trying again cannot help.
 
     This is the only `FileError` that `on_error="skip"` skips.
     """
+
+
+class DamagedError(UnreadableError):
+    """The bytes are wrong, and not merely beyond a limit or beyond their library."""
 
 
 def of_its_causes_type(error: EvenfeedError) -> EvenfeedError:

@@ -363,12 +363,20 @@ class PlanFetcher(Fetcher):
         if is_bucketed:
             yield from ((id, id) for id in self.plan.step_ids(epoch, step).tolist())
         whole = self.plan.from_start()
-        # The batches before this one have just been read, so they are likely to work.
-        for back in range(whole.batches):
+
+        def of_earlier_batch(back: int) -> list[tuple[int, int]]:
             record = whole.record(epoch, (index - back) % whole.batches)
-            if not is_bucketed or record.spec == spec:
-                ids, draws = record.ids_and_draws()
-                yield from zip(ids.tolist(), draws.tolist(), strict=True)
+            if is_bucketed and record.spec != spec:
+                return []
+            ids, draws = record.ids_and_draws()
+            return list(zip(ids.tolist(), draws.tolist(), strict=True))
+
+        # The batches before this one have just been read, so they are likely to work. A damaged
+        # block may span many of them, so one sample is first tried ever further back.
+        for power in range(whole.batches.bit_length()):
+            yield from of_earlier_batch(2**power)[:1]
+        for back in range(whole.batches):
+            yield from of_earlier_batch(back)
 
 
 def _name_if_started_pool(name: str, value: Any) -> str | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from evenfeed.arrays import Allocate, Array, Ids
 from evenfeed.engine.progress import Progress, Stage
-from evenfeed.errors import ConfigError, DamagedError, FileError, SampleError, WorkerError
+from evenfeed.errors import ConfigError, FileError, SampleError, UnreadableError, WorkerError
 from evenfeed.fetch.backend import Backend, cell
 from evenfeed.fetch.collate import Staging
 from evenfeed.fetch.seeding import Reseed
@@ -24,7 +24,7 @@ class Refusal(ConfigError):
 def is_samples_fault(error: BaseException) -> bool:
     """It is not if staging finds no memory, or if a whole file is out of reach or has changed."""
     is_elsewhere = isinstance(error, WorkerError | FileError | Refusal)
-    return isinstance(error, DamagedError) or not is_elsewhere
+    return isinstance(error, UnreadableError) or not is_elsewhere
 
 
 class BatchDataset(ABC):

@@ -11,14 +11,13 @@ import numpy as np
 
 from evenfeed import checks
 from evenfeed.arrays import Array, Ids, ceil_div, segment_of, starts_of
-from evenfeed.errors import ConfigError, DamagedError
+from evenfeed.errors import ConfigError, UnreadableError
 from evenfeed.plan.blocks import Blocks
 from evenfeed.plan.seeds import derive_key, digest
 from evenfeed.sources.blocked import BlockDataset
 from evenfeed.sources.files.background import in_background
 from evenfeed.sources.files.cache import Maker, caches_in, name_of, read_table, write_table
 from evenfeed.sources.files.identity import entry_key, fingerprints_of
-from evenfeed.sources.files.limits import UnreadableError
 from evenfeed.sources.files.listing import Suffixes, list_files, relative_names
 from evenfeed.sources.files.parallel import for_each_file
 from evenfeed.sources.files.store import File
@@ -64,10 +63,6 @@ class OpenBlock(ABC):
         """`row` counts from the start of the block."""
 
 
-class BlockError(DamagedError):
-    """A sample's block is damaged or beyond a limit. Its base class lets a loader skip it."""
-
-
 class _FailedBlock(OpenBlock):
     """Each sample fails by itself, so that it can be skipped, with no second try at the block."""
 
@@ -79,7 +74,7 @@ class _FailedBlock(OpenBlock):
         )
 
     def sample(self, row: int) -> Any:
-        raise BlockError(self._message)
+        raise UnreadableError(self._message)
 
 
 class FileDataset(BlockDataset):
@@ -317,7 +312,7 @@ class FileDataset(BlockDataset):
             return opened
         try:
             cached = self._block_cache.get(*self._entry_of(number, block, retries=True))
-        except (DamagedError, UnreadableError) as error:
+        except UnreadableError as error:
             return _FailedBlock(error, block.rows)
         self._latest_block_bytes = len(cached)
         self._note_opened(block)

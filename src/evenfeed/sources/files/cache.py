@@ -323,8 +323,11 @@ class _Sink(io.RawIOBase):
         return True
 
     def write(self, data: Any) -> int:
-        with _as_cannot_write():
+        # pyarrow writes many small pieces, for which `_as_cannot_write` would be slow.
+        try:
             count = self._file.write(data)
+        except OSError as error:
+            raise _CannotWrite(error) from error
         self._crc = zlib.crc32(data, self._crc)
         self.length += count
         return count

@@ -13,8 +13,8 @@ import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from evenfeed.errors import ConfigError, DamagedError
-from evenfeed.sources.files.limits import DECOMPRESSED, UnreadableError
+from evenfeed.errors import ConfigError, DamagedError, UnreadableError
+from evenfeed.sources.files.limits import DECOMPRESSED
 from evenfeed.sources.files.store import File
 
 # Each stream that ends copies what is left of its input, and a file may have one for each line.

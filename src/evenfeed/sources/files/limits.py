@@ -2,11 +2,7 @@
 
 from typing import NamedTuple
 
-from evenfeed.errors import FileError
-
-
-class UnreadableError(FileError):
-    """A file's bytes may be sound, but they are beyond a limit, or beyond their library."""
+from evenfeed.errors import UnreadableError
 
 
 class Limit(NamedTuple):

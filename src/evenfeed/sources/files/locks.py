@@ -3,6 +3,7 @@
 They only save work, so a process does not wait for a holder that has stopped.
 """
 
+import _thread
 import contextlib
 import logging
 import os
@@ -37,7 +38,7 @@ def locked(path: str, *, waits: bool = True) -> Iterator[bool]:
         yield is_free
         return
     try:
-        with _touching(descriptor):
+        with _touching(path):
             yield True
     finally:
         # Closing would not free a lock that a fork has inherited, but its name can go.
@@ -106,21 +107,17 @@ def _last_touch(path: str) -> int | None:
 
 
 @contextlib.contextmanager
-def _touching(descriptor: int) -> Iterator[None]:
-    is_done = threading.Event()
+def _touching(path: str) -> Iterator[None]:
+    is_held = threading.Lock()
 
     def touch() -> None:
         with contextlib.suppress(OSError):
-            while not is_done.wait(_SECONDS_BETWEEN_TOUCHES):
-                os.utime(descriptor)
+            while not is_held.acquire(timeout=_SECONDS_BETWEEN_TOUCHES):
+                os.utime(path)
 
-    thread = threading.Thread(target=touch, name="evenfeed-lock", daemon=True)
-    # Python starts no thread once it has begun to exit, when blocks may still be fetched ahead.
-    with contextlib.suppress(RuntimeError):
-        thread.start()
-    try:
+    with is_held:
+        # Python starts no thread once it has begun to exit, when blocks may still be fetched ahead.
+        with contextlib.suppress(RuntimeError):
+            # A `Thread` waits until it runs, which takes longer than making a small entry.
+            _thread.start_new_thread(touch, ())
         yield
-    finally:
-        is_done.set()
-        if thread.is_alive():
-            thread.join()
