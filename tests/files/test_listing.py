@@ -12,6 +12,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from pyarrow import fs
 
 from evenfeed import ConfigError, EvenfeedWarning, FileError, JsonLines, Parquet, Tar, Tokens
+from evenfeed.sources.files import store
 from tests.files.writing import counting_filesystem, write_parquet, write_tar
 
 
@@ -144,6 +145,12 @@ class TestPatterns:
             source = JsonLines("data/*")
         assert names_in(source) == ["data/a.jsonl", "data/b.txt", "data/more/c.jsonl"]
 
+    def test_notes_that_match_beside_data_are_not_read_as_tokens(self):
+        save("data/a.bin", "data/README.md")
+        with pytest.raises(FileError, match=r"notes or indexes as well as data: .*README\.md"):
+            Tokens("data/*", 4, dtype="uint8")
+        assert len(Tokens("data/*.md", 4, dtype="uint8").files) == 1
+
     def test_a_range_that_is_far_too_long_is_refused_at_once(self):
         with pytest.raises(ConfigError, match="more than 1,000,000 paths"):
             JsonLines("data/{0..99999}/{0..99999}.jsonl")
@@ -227,6 +234,22 @@ class TestWhatCannotBeListed:
         assert len(JsonLines("data/e*/*.jsonl", filesystem=Flaky())) == 1
         with pytest.raises(FileError, match="data/de could not be read: PermissionError"):
             JsonLines("data/*/*.jsonl", filesystem=Flaky())
+
+    def test_an_outage_is_reported_without_waiting_for_each_subfolder(self, monkeypatch):
+        asked = set()
+
+        class Down(LocalFileSystem):
+            def ls(self, path, *arguments, **options):
+                if path.endswith("data"):
+                    return super().ls(path, *arguments, **options)
+                asked.add(path)
+                raise ConnectionResetError
+
+        monkeypatch.setattr(store, "SECONDS_TO_RETRY_LISTINGS", 0.05)
+        save(*(f"data/{number}/a.jsonl" for number in range(200)))
+        with pytest.raises(FileError, match="could not be read"):
+            JsonLines("data", filesystem=Down())
+        assert len(asked) < 200
 
     @pytest.mark.parametrize("path", ["data", "data/*/*.jsonl"])
     def test_a_link_to_a_disk_that_is_not_mounted_is_reported(self, path):

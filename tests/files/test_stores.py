@@ -27,7 +27,7 @@ from evenfeed import (
     Tokens,
 )
 from evenfeed.errors import DamagedError
-from evenfeed.sources.files import clients, store, web_identity
+from evenfeed.sources.files import clients, store
 from evenfeed.sources.files.listing import list_files
 from evenfeed.sources.files.urls import Url
 from tests.files.serving import serving
@@ -335,7 +335,7 @@ class TestWorkers:
             monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(tmp_path / "token"))
             monkeypatch.setenv("AWS_ROLE_ARN", "arn:aws:iam::000000000000:role/dummy")
             monkeypatch.setenv("AWS_ENDPOINT_URL_STS", f"http://{server.host}")
-            assert not web_identity.is_needed()
+            assert not clients._needs_keys_from_sts()  # noqa: SLF001
             with Loader(source, 8, num_workers=1) as loader:
                 assert len(list(loader)) == 2
         assert grants == ["granted0", "granted1"]

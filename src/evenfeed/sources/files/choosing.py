@@ -2,6 +2,7 @@
 
 What a path names or a pattern matches is read, and so are a folder's files with the format's
 ending. Any other file is named: in an error if it looks like more of the same, else in a warning.
+Only hidden files, notes and indexes are passed over in silence.
 """
 
 import posixpath
@@ -37,20 +38,24 @@ class Choice(NamedTuple):
 
 
 def choose(covered: Covered, suffixes: Suffixes) -> Choice:
-    others = [
-        each for each in covered.others if not _NOTES_AND_INDEXES.fullmatch(each.name.lower())
-    ]
+    others = [entry for entry in covered.others if not _is_note(entry)]
     names = [entry.name.lower() for entry in covered.matched + others if _is_shown(entry)]
     found = (endings for endings in suffixes if any(name.endswith(endings) for name in names))
     endings = next(found, suffixes[0])
 
+    notes = [entry.path for entry in covered.matched if _is_note(entry)]
+    if notes and covered.seen and any(name.endswith(endings) for name in names):
+        raise FileError(
+            f"{covered} matches notes or indexes as well as data: {_some(sorted(notes))}. Pass "
+            "the folder instead, or a pattern that matches only the data."
+        )
     data = list(covered.matched)
     left_out = []
     for entry in others:
-        has_ending = entry.name.lower().endswith(endings)
-        if has_ending and _is_shown(entry):
+        name = entry.name.lower()
+        if name.endswith(endings) and _is_shown(entry):
             data.append(entry)
-        elif has_ending or _is_shown(entry):
+        elif name.endswith(endings + suffixes[0]) or _is_shown(entry):
             left_out.append(entry)
     if not data and covered.path != covered.top and not left_out:
         raise FileError(f"There is no file at {covered}. Check the path.")
@@ -61,6 +66,10 @@ def choose(covered: Covered, suffixes: Suffixes) -> Choice:
         )
     data.sort(key=lambda entry: entry.path)
     return Choice(covered, sum(suffixes, ()), list(map(covered.store.file, data)), left_out)
+
+
+def _is_note(entry: Entry) -> bool:
+    return bool(_NOTES_AND_INDEXES.fullmatch(entry.name.lower()))
 
 
 def _is_shown(entry: Entry) -> bool:
@@ -90,8 +99,6 @@ def _check_left_out(choices: list[Choice], files: list[File]) -> Iterator[str]:
         for choice in choices
         for entry in choice.left_out
     }
-    if not left_out:
-        return
     # Another path may name what a folder leaves out.
     names = sorted(left_out.keys() - map(str, files))
     if not names:

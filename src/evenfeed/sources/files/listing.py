@@ -75,14 +75,9 @@ def relative_names(files: list[File]) -> list[str]:
 def _as_texts(paths: Any) -> list[str]:
     is_one = isinstance(paths, str | os.PathLike) or not isinstance(paths, Iterable)
     listed = [paths] if is_one else list(paths)
-    wrong = [path for path in listed if not (isinstance(path, str | os.PathLike) and path)]
-    if wrong or not listed:
-        # A container of paths may hold a signed URL, so only its type is shown.
-        kinds = [type(path).__name__ for path in wrong if not isinstance(path, str)]
-        shown = kinds[0] if kinds else "empty"
-        raise ConfigError(
-            f"paths must be a file, folder, pattern or URL, or a list of them, not {shown}."
-        )
+    if not listed or not all(isinstance(path, str | os.PathLike) and path for path in listed):
+        # What was passed may hold a signed URL, so it is not shown.
+        raise ConfigError("paths must be a file, folder, pattern or URL, or a flat list of them.")
     texts = [os.fsdecode(path) for path in listed]
     # The order of a set differs between processes, and that of a folder's iterator between disks.
     return texts if is_one or hasattr(paths, "__getitem__") else sorted(texts)

@@ -6,6 +6,7 @@ import os
 import posixpath
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 from evenfeed.errors import ConfigError
@@ -113,26 +114,25 @@ def _walk(covered: Covered, parts: list[str]) -> None:
     """Enter only the folders that the pattern can lead into, those of one level side by side."""
     store = covered.store
     pattern = _Pattern(parts)
-    # Each folder comes with the real paths of those that led to it.
-    level: list[tuple[Entry, tuple[str, ...]]] = [(Entry(covered.top, "folder"), ())]
+    # Each folder comes with its real path, and those of the folders that led to it.
+    level = [(Entry(covered.top, "folder"), {store.real_path(covered.top)})]
     is_deep = store.backend.is_flat and (len(parts) != 1 or parts == ["**"])
 
     with ThreadPoolExecutor(1 if store.is_local else THREADS) as threads:
         while level:
-            listings = [
-                (threads.submit(store.entries, folder, is_deep=is_deep), (*above, real_path))
-                for folder, above in level
-                # A link to a parent folder would be followed without end.
-                if (real_path := store.real_path(folder.path)) not in above
-            ]
+            folders, routes = zip(*level, strict=True)
+            listings = threads.map(partial(store.entries, is_deep=is_deep), folders)
             level = []
-            for listing, above in listings:
-                covered.seen.extend(listing.result())
-                for entry in listing.result():
+            for entries, route in zip(listings, routes, strict=True):
+                covered.seen.extend(entries)
+                for entry in entries:
                     if entry.kind != "folder":
                         _note_file(covered, pattern, entry)
                     elif not is_deep and pattern.places_of(entry.below):
-                        level.append((entry, above))
+                        real_path = store.real_path(entry.path)
+                        # A link to a parent folder would be followed without end.
+                        if real_path not in route:
+                            level.append((entry, {*route, real_path}))
             is_deep = store.backend.is_flat
 
 
