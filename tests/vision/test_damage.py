@@ -2,6 +2,7 @@
 
 import errno
 import io
+import re
 import shutil
 from functools import cache
 
@@ -144,6 +145,19 @@ def test_lost_and_repeated_data_are_found_at_every_scale(kind, side):
         for damaged in (cut(data, place), data[: place + 1500] + data[place:], data[:place]):
             with pytest.raises(ValueError, match="truncated or damaged"):
                 top(damaged, side)
+
+
+def test_a_webcam_may_align_every_interval_but_bytes_after_one_are_damage():
+    data = encoded(cat(320, 240), restart_marker_blocks=5)
+    junk = np.random.default_rng(0)
+    aligned = re.sub(
+        rb"(?=\xff[\xd0-\xd7])", lambda _: bytes(junk.integers(128, 255, 3, "u1")), data
+    )
+    with pytest.raises(ValueError, match="extraneous bytes"):
+        simplejpeg.decode_jpeg(aligned)
+    assert np.array_equal(whole(aligned), whole(data))
+    with pytest.raises(ValueError, match="truncated or damaged"):
+        whole(before(b"\xff\xd3", data, bytes(range(200, 210))))
 
 
 def test_a_png_is_held_to_its_checksums():

@@ -21,7 +21,7 @@ _RESTART = re.compile(rb"\xff[\xd0-\xd7]")
 _ALL_COEFFICIENTS = bytes((0, 63, 0))
 
 _LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker 0x(..)")
-_MOST_ALIGNMENT_BYTES = 16
+_MOST_ALIGNMENT_BYTES = 32  # libjpeg adds up those of several intervals.
 _MOST_PADDINGS = 16  # Each one that is removed costs another decode.
 _MOST_READ_AHEAD = 32  # libjpeg leaves a few bytes out of its count, and coded data may look plain.
 
@@ -52,8 +52,7 @@ def require_sound(data: bytes) -> None:
         count = int(left_over[1])
         marker = bytes.fromhex(f"ff{left_over[2]}")
         stops = [stop for stop in _ends_of_data(data, marker) if _is_padding(data, stop, count)]
-        # Webcams align every interval. Their count is a sum over several, so it locates nothing.
-        if _RESTART.match(marker) and (stops or count <= _MOST_ALIGNMENT_BYTES):
+        if _RESTART.match(marker) and (stops or _aligns_other_intervals(data, marker, count)):
             return
         if not stops:
             break
@@ -111,6 +110,22 @@ def _ends_of_data(data: bytes, marker: bytes) -> Iterator[int]:
             yield from (
                 found.start() for found in re.compile(marker).finditer(data, start, stop + 2)
             )
+
+
+def _aligns_other_intervals(data: bytes, marker: bytes, count: int) -> bool:
+    """A webcam leaves a few bytes after many intervals of its one scan, and damage after one.
+
+    Intervals decode alone, so others can stand in for those that end at `marker`.
+    """
+    scans = [stop for each, _, stop in segments(data) if each == START_OF_SCAN]
+    if count > _MOST_ALIGNMENT_BYTES or len(scans) > 1:
+        return False
+    header, coded = data[: scans[0]], data[scans[0] :]
+    *intervals, last = _RESTART.split(coded)
+    restarts = _RESTART.findall(coded)
+    others = [each for each, restart in zip(intervals, restarts, strict=True) if restart != marker]
+    mended = b"".join(each + restart for each, restart in zip(itertools.cycle(others), restarts))
+    return _LEFT_OVER.search(_first_complaint(header + mended + last) or "") is not None
 
 
 def _is_padding(data: bytes, stop: int, count: int) -> bool:
