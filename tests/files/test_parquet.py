@@ -166,10 +166,10 @@ def test_a_small_file_with_a_huge_row_or_countless_rows_is_refused(tmp_path):
 def test_a_row_group_that_would_fill_the_cache_is_refused_and_can_be_skipped(tmp_path, monkeypatch):
     small = row_groups.PARQUET_DECODED._replace(allowed=1 << 20, per_byte=500)
     monkeypatch.setattr(row_groups, "PARQUET_DECODED", small)
-    table = pyarrow.table({"n": range(2500), "x": SHORT_THEN_LONG[:2500]})
+    table = pyarrow.table({"n": range(3500), "x": SHORT_THEN_LONG})
     parquet.write_table(table, tmp_path / "a.parquet", 2000, store_schema=False)
     first = Loader(Parquet(tmp_path), 100)
-    with pytest.raises(FileError, match=r'(?s)smaller row groups.*500 sample.*"skip"'):
+    with pytest.raises(FileError, match=r'(?s)smaller row groups.*1,500 sample.*"skip"'):
         list(first)
     second = Loader(Parquet(tmp_path), 100, on_error="skip", max_skipped=1.0)
     second.load_state_dict(first.state_dict())
