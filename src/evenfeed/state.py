@@ -85,8 +85,8 @@ def read_state(
     saved_contents = read_notes(state).get("contents", "")
     if position.offset and contents_differ(saved_contents, plan.layout.contents):
         raise StateError(
-            "The files have other contents than when this state was saved, so the rest of the "
-            "epoch would repeat some samples and leave out others. Put the old files back, or "
+            "The data has other contents than when this state was saved, so the rest of the "
+            "epoch would repeat some samples and leave out others. Put the old data back, or "
             "leave this state out and begin an epoch with set_epoch."
         )
     return position, fields["seed"]
