@@ -200,7 +200,7 @@ def test_a_fault_of_the_machine_stops_the_measuring_and_keeps_its_work(
     inner, count = counted
     for number in range(4):
         write_file(tmp_path, number, 10)
-    calls, shortage = str(tmp_path / "calls"), str(tmp_path / "shortage")
+    calls, shortage = str(tmp_path / ".calls"), str(tmp_path / "shortage")
 
     def tokens(sample):
         if os.path.exists(shortage) and os.path.getsize(calls) > 25:

@@ -28,7 +28,8 @@ def write_documents(folder):
 
 
 def packed_mixture(documents, folder, world_size, resume=None):
-    rows = [Packed(kind(documents, cache_dir=folder), 16) for kind in (Parquet, JsonLines)]
+    kinds = {"a.parquet": Parquet, "b.jsonl.gz": JsonLines}
+    rows = [Packed(kind(documents / name, cache_dir=folder), 16) for name, kind in kinds.items()]
     options = {"save_strategy": "steps", "save_steps": 3, **sized(8, world_size)}
     trainer = Trainer(
         language_model(),
