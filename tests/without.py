@@ -1,4 +1,4 @@
-"""A plugin for `make test-compat`: skips the tests that need a library that was left out."""
+"""A plugin for `make test-compat`: skips the tests that need a library that is missing or too old."""
 
 import re
 
@@ -25,4 +25,8 @@ def skipped_if_left_out(report, node):
     if missing and missing[1] in node.config.getoption("--without").split():
         report.outcome = "skipped"
         report.longrepr = (str(node.path), 0, f"needs {missing[1]}")
+    # A stream's state of version 1 is an archive, which an older PyTorch must not be given.
+    elif report.failed and re.search(r"PyTorch 2\.5\.0\S* cannot load safely", report.longreprtext):
+        report.outcome = "skipped"
+        report.longrepr = (str(node.path), 0, "needs PyTorch 2.6")
     return report

@@ -27,7 +27,7 @@ def to_text(values: list[Any], owner: str) -> str:
     """JSON. `owner` names whose state this is, for the error."""
     try:
         return json.dumps(_encode(values), separators=(",", ":"))
-    except (pickle.PickleError, TypeError, ValueError, AttributeError) as error:
+    except (pickle.PickleError, TypeError, ValueError, AttributeError, StateError) as error:
         raise StateError(
             f"The {owner}'s own state_dict() holds objects that cannot be saved and loaded safely. "
             "Return only numbers, strings, containers, arrays and tensors."

@@ -8,6 +8,7 @@ from functools import cache
 
 import datasets
 import numpy as np
+import PIL
 import pytest
 import simplejpeg
 import timm.data
@@ -147,6 +148,7 @@ def test_lost_and_repeated_data_are_found_at_every_scale(kind, side):
                 top(damaged, side)
 
 
+@pytest.mark.skipif(PIL.__version__ == "10.1.0", reason="It cannot write restart markers.")
 def test_a_webcam_may_align_every_interval_but_bytes_after_one_are_damage():
     data = encoded(cat(320, 240), restart_marker_blocks=5)
     junk = np.random.default_rng(0)
