@@ -1,4 +1,4 @@
-"""A plugin for `make test-compat`: skips the tests that need a library that is missing or too old."""
+"""A plugin for `make test-compat`: skips the tests whose library is missing or too old."""
 
 import re
 
