@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import re
 import warnings
+from collections.abc import Sequence
 from functools import cache
 from types import FrameType
 from typing import Any
@@ -15,6 +16,11 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 def printable(text: str) -> str:
     """Spell out control characters and bytes that are not UTF-8, but keep lines and tabs."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0]).strip("'"), text)
+
+
+def shown_ids(ids: Sequence[int]) -> str:
+    """The first of a batch's ids, for a message."""
+    return ", ".join(map(str, ids[:16])) + (", ..." if len(ids) > 16 else "")
 
 
 class EvenfeedError(Exception):

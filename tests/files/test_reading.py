@@ -25,7 +25,7 @@ from evenfeed import (
     Tar,
     Tokens,
 )
-from evenfeed.sources.files import store
+from evenfeed.sources.files import clients, store
 from tests.files.conftest import wait_for_read_ahead
 from tests.files.writing import (
     FORMATS,
@@ -62,7 +62,7 @@ def remote(folder, suffix, cache, **options):
 
 
 def in_forks(work, count):
-    store.import_pyarrow()
+    clients.import_pyarrow()
     context = multiprocessing.get_context("fork")
     results = context.SimpleQueue()
     start = context.Barrier(count)

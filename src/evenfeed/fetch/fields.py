@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from evenfeed import tree
-from evenfeed.errors import EvenfeedError, SampleError
+from evenfeed.errors import EvenfeedError, SampleError, shown_ids
 
 
 class Unstacked(list[Any]):
@@ -180,7 +180,7 @@ def explain(
         forms = _forms_for_pad(column)
 
     if len(set(forms)) == 1:
-        shown = ", ".join(map(str, ids[:16])) + (", ..." if len(ids) > 16 else "")
+        shown = shown_ids(ids)
         explained = SampleError(
             f"Collating {field} of samples {shown} raised {type(error.cause).__name__}: "
             f"{error.cause}\nChange that value in the dataset or a transform, or pass a collate_fn "

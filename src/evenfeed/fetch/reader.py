@@ -10,7 +10,14 @@ import numpy as np
 
 from evenfeed.arrays import Allocate, Array, Ids
 from evenfeed.engine.progress import Progress, Stage
-from evenfeed.errors import ConfigError, FileError, SampleError, UnreadableError, WorkerError
+from evenfeed.errors import (
+    ConfigError,
+    FileError,
+    SampleError,
+    UnreadableError,
+    WorkerError,
+    shown_ids,
+)
 from evenfeed.fetch.backend import Backend, cell
 from evenfeed.fetch.collate import Staging
 from evenfeed.fetch.seeding import Reseed
@@ -215,7 +222,7 @@ def is_sample_list(samples: Any, rows: int) -> bool:
 def failure(
     action: str, ids: list[int], error: Exception, *, can_skip: bool = False
 ) -> SampleError:
-    shown = ", ".join(map(str, ids[:16])) + (", ..." if len(ids) > 16 else "")
+    shown = shown_ids(ids)
     subject = f"sample {shown}" if len(ids) == 1 else f"samples {shown}"
     message = (
         f"{action} {subject} raised {type(error).__name__}: {error}\n"

@@ -67,7 +67,6 @@ class Picture:
             )
         if not height or not width:
             raise ValueError(f"{self._name} is {width} by {height} pixels. Remove it.")
-        self._stored_size = (height, width)
         self.height, self.width = (width, height) if self._orientation[0] else (height, width)
 
     def resized(

@@ -17,8 +17,9 @@ from evenfeed.plan.seeds import derive_key, digest
 from evenfeed.sources.blocked import BlockDataset
 from evenfeed.sources.files.background import in_background
 from evenfeed.sources.files.cache import Maker, caches_in, name_of, read_table, write_table
-from evenfeed.sources.files.identity import entry_key, fingerprints_of
-from evenfeed.sources.files.listing import Suffixes, list_files, relative_names
+from evenfeed.sources.files.choosing import Suffixes
+from evenfeed.sources.files.identity import entry_key, take_fingerprints
+from evenfeed.sources.files.listing import list_files, relative_names
 from evenfeed.sources.files.parallel import for_each_file
 from evenfeed.sources.files.store import File
 
@@ -101,7 +102,7 @@ class FileDataset(BlockDataset):
         self._files = list_files(paths, filesystem, self.suffixes, sidecar=self.sidecar)
         self._options = (self.format, *options)
         self.index_cache, self._block_cache = caches_in(cache_dir, limit)
-        self._fingerprints = fingerprints_of(self._files, self.index_cache)
+        take_fingerprints(self._files, self.index_cache)
         self._surroundings = self._look_around()
         self._blocks_per_lane = 1
         self._indexes: dict[int, FileIndex] = {}
@@ -112,7 +113,7 @@ class FileDataset(BlockDataset):
         self._reads = self._rows = self._rows_in_all = self._opened = 0
         self._latest_block_bytes = 0
 
-        table_name = name_of(*map(self._name_of_file, range(len(self._files))))
+        table_name = name_of(*map(self._name_of_file, self._files))
         entry = self.index_cache.find(table_name)
         if entry is None:
             # No lock is held meanwhile, so that ranks which start together share the files.
@@ -126,7 +127,7 @@ class FileDataset(BlockDataset):
         names = zip(relative_names(self._files), (file.size for file in self._files), strict=True)
         key = derive_key(ascii(list(names)), digest(sizes))
         name = f"{len(self._files)} {self.describe_format()} ({key:016x})"
-        contents = f"{derive_key(*self._fingerprints):016x}"
+        contents = f"{derive_key(*(str(file.fingerprint) for file in self._files)):016x}"
         self.blocks = Blocks(name, sizes, lanes, contents=contents)
 
     # What a format provides
@@ -200,7 +201,7 @@ class FileDataset(BlockDataset):
     def samples_by_file(self) -> list[tuple[str, int]]:
         """For each file in order, a name that changes whenever its samples do, and their count."""
         rows = np.bincount(self._block_files, self.blocks.sizes, len(self._files)).astype(np.int64)
-        names = map(self._name_of_file, range(len(self._files)))
+        names = map(self._name_of_file, self._files)
         return list(zip(names, rows.tolist(), strict=True))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -215,7 +216,7 @@ class FileDataset(BlockDataset):
         self._block_bytes = min(max(total // _BLOCKS_WANTED, _LEAST_BLOCK_BYTES), _MOST_BLOCK_BYTES)
 
         def summarise(number: int, report: Callable[[int], None]) -> tuple[list[int], bool]:
-            index = self._load_index(number, report)
+            index = self._load_index(files[number], report)
             return self._block_sizes(files[number], index), self._uses_cache(files[number], index)
 
         found = for_each_file("Indexing", files, summarise)
@@ -224,19 +225,16 @@ class FileDataset(BlockDataset):
         facts = {"uses_cache": any(uses_cache for _, uses_cache in found)}
         return facts, np.array([numbers, sizes], np.int64)
 
-    def _name_of_file(self, number: int) -> str:
+    def _name_of_file(self, file: File) -> str:
         """All that is cached of a file is named after this."""
-        file = self._files[number]
-        contents = self._fingerprints[number], self._surroundings.get(file)
+        contents = file.fingerprint, self._surroundings.get(file)
         return name_of(self._options, entry_key(file), *contents)
 
-    def _load_index(self, number: int, report: Callable[[int], None] = lambda _: None) -> FileIndex:
-        file = self._files[number]
-
+    def _load_index(self, file: File, report: Callable[[int], None] = lambda _: None) -> FileIndex:
         def make(sink: Any) -> None:
             write_table(sink, *(self._released_index(file) or self._scan(file, report)))
 
-        return FileIndex(*read_table(self.index_cache.get(self._name_of_file(number), make)))
+        return FileIndex(*read_table(self.index_cache.get(self._name_of_file(file), make)))
 
     def _released_index(self, file: File) -> FileIndex | None:
         """Version 0.2.0 named an index without a fingerprint."""
@@ -252,7 +250,7 @@ class FileDataset(BlockDataset):
         if index is None:
             if len(self._indexes) >= _INDEXES_KEPT:
                 self._indexes = {}
-            index = self._indexes[file_number] = self._load_index(file_number)
+            index = self._indexes[file_number] = self._load_index(self._files[file_number])
         first = int(self._block_files.searchsorted(file_number))
         first_row = int(self._starts[number] - self._starts[first])
         rows = int(self.blocks.sizes[number])
@@ -311,7 +309,7 @@ class FileDataset(BlockDataset):
             opened.file = block.file
             return opened
         try:
-            cached = self._block_cache.get(*self._entry_of(number, block, retries=True))
+            cached = self._block_cache.get(*self._entry_of(block, retries=True))
         except UnreadableError as error:
             return _FailedBlock(error, block.rows)
         self._latest_block_bytes = len(cached)
@@ -329,11 +327,10 @@ class FileDataset(BlockDataset):
     def _fill_one(self, number: int) -> None:
         block = self._block(number)
         if self._uses_cache(block.file, block.file_index):
-            self._block_cache.fill(*self._entry_of(number, block, retries=False))
+            self._block_cache.fill(*self._entry_of(block, retries=False))
 
-    def _entry_of(self, number: int, block: Block, *, retries: bool) -> tuple[str, Maker]:
-        file_name = self._name_of_file(int(self._block_files[number]))
-        name = name_of(file_name, block.first_row, block.rows)
+    def _entry_of(self, block: Block, *, retries: bool) -> tuple[str, Maker]:
+        name = name_of(self._name_of_file(block.file), block.first_row, block.rows)
         return name, partial(self._write_block, block, retries=retries)
 
     def _note_read(self, rows: int) -> None:

@@ -27,7 +27,7 @@ import numpy as np
 
 from evenfeed.arrays import Array
 from evenfeed.sources.files.locks import locked
-from evenfeed.sources.files.store import map_file
+from evenfeed.sources.files.mapping import map_file
 
 # A maker writes an entry's bytes to the file object that it is given.
 Maker = Callable[[Any], object]

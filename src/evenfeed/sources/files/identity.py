@@ -12,7 +12,9 @@ from evenfeed.sources.files.parallel import for_each_file
 from evenfeed.sources.files.store import File
 
 
-def fingerprints_of(files: list[File], cache: Cache) -> list[str]:
+def take_fingerprints(files: list[File], cache: Cache) -> None:
+    """Give each file its fingerprint."""
+
     def find(number: int, report: Callable[[int], None]) -> str:
         file = files[number]
         if file.fingerprint:
@@ -37,11 +39,8 @@ def fingerprints_of(files: list[File], cache: Cache) -> list[str]:
         # No lock is held meanwhile, so that ranks which start together share the files.
         found = for_each_file("Checking", files, find)
         entry = cache.get(name, lambda sink: _write(sink, found))
-    fingerprints = str(entry, "ascii").split()
-    # By these, a file tells a chmod from a rewrite later in the run.
-    for file, fingerprint in zip(files, fingerprints, strict=True):
+    for file, fingerprint in zip(files, str(entry, "ascii").split(), strict=True):
         file.fingerprint = fingerprint
-    return fingerprints
 
 
 def entry_key(file: File) -> tuple[object, ...]:

@@ -9,13 +9,11 @@ from typing import Any
 from evenfeed.errors import ConfigError, FileError
 from evenfeed.sources.files.backends import Fsspec
 from evenfeed.sources.files.choosing import Choice, Suffixes, check_choices, choose
-from evenfeed.sources.files.clients import open_url
+from evenfeed.sources.files.clients import import_pyarrow, open_url
 from evenfeed.sources.files.patterns import THREADS, expand_braces, find_covered
-from evenfeed.sources.files.store import File, Store, import_pyarrow
+from evenfeed.sources.files.store import File, Store
 from evenfeed.sources.files.tables import refuse_tables
 from evenfeed.sources.files.urls import Url
-
-__all__ = ["COMPRESSED_SUFFIXES", "Suffixes", "list_files", "relative_names"]
 
 COMPRESSED_SUFFIXES = ("", ".gz", ".zst", ".zstd", ".bz2", ".xz")
 

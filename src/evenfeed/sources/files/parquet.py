@@ -11,11 +11,12 @@ import numpy as np
 
 from evenfeed.errors import ConfigError, DamagedError, FileError, UnreadableError
 from evenfeed.sources.files.base import Block, FileDataset, FileIndex, OpenBlock
+from evenfeed.sources.files.clients import import_pyarrow
 from evenfeed.sources.files.hive import Partition, partitions_of
 from evenfeed.sources.files.kinds import HEAD_BYTES, PARQUET, refuse_other_kinds
 from evenfeed.sources.files.limits import ROWS
 from evenfeed.sources.files.row_groups import decode, leaves_by_name, open_parquet
-from evenfeed.sources.files.store import File, import_pyarrow
+from evenfeed.sources.files.store import File
 
 _FOOTERS_KEPT = 64
 _SMALL_FOOTER_BYTES = 32 << 10

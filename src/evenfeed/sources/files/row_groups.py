@@ -7,8 +7,8 @@ few rows, and each later one is sized by the bytes that the one before really to
 from collections.abc import Iterator
 from typing import Any
 
+from evenfeed.sources.files.clients import import_pyarrow
 from evenfeed.sources.files.limits import DECOMPRESSED, PARQUET_DECODED, PARQUET_VALUES
-from evenfeed.sources.files.store import import_pyarrow
 
 _PART_BYTES = 16 << 20
 _FIRST_PART_VALUES = 16
