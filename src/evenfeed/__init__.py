@@ -29,12 +29,12 @@ from evenfeed.stats import Stats
 from evenfeed.step import Step
 
 if TYPE_CHECKING:
-    from evenfeed.auditing.audit import audit
     from evenfeed.sources.files.json_lines import JsonLines
     from evenfeed.sources.files.parquet import Parquet
     from evenfeed.sources.files.tar import Tar
     from evenfeed.sources.files.tokens import Tokens
     from evenfeed.sources.packed import Packed
+    from evenfeed.tools.auditing.audit import audit
 
 __version__ = "0.2.0"
 
@@ -76,7 +76,7 @@ _MODULES = {
     "Parquet": "sources.files.parquet",
     "Tar": "sources.files.tar",
     "Tokens": "sources.files.tokens",
-    "audit": "auditing.audit",
+    "audit": "tools.auditing.audit",
 }
 
 

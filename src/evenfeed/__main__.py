@@ -1,5 +1,5 @@
 import sys
 
-from evenfeed.cli import main
+from evenfeed.tools import main
 
 sys.exit(main())

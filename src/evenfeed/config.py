@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from evenfeed import checks
 from evenfeed.batchings.base import VariableBatching
 from evenfeed.distributed.ranks import ALONE, Ranks
 from evenfeed.engine.base import WorkerOptions, WorkerType
@@ -17,6 +16,7 @@ from evenfeed.plan.balance import Balance, Dealer
 from evenfeed.plan.batching import LastBatch
 from evenfeed.plan.sharding import Split
 from evenfeed.step import Step
+from evenfeed.util import checks
 
 _OWN_ACTOR_OPTIONS = {
     *("name", "get_if_exists", "lifetime", "max_restarts", "max_task_retries"),

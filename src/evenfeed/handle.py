@@ -6,15 +6,15 @@ from typing import Any
 
 from evenfeed.config import Config
 from evenfeed.distributed.ranks import Ranks
-from evenfeed.encoding import has_state
 from evenfeed.feeds.planned import PlannedFeed
 from evenfeed.feeds.sampled import SampledFeed
-from evenfeed.feeds.stream import StreamFeed
 from evenfeed.loader import Loader
 from evenfeed.plan.plan import Plan
 from evenfeed.plan.sharding import Split
 from evenfeed.position import Position
 from evenfeed.step import Step
+from evenfeed.streams.feed import StreamFeed
+from evenfeed.util.encoding import has_state
 
 
 class Handle:

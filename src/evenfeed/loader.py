@@ -4,8 +4,6 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self
 
-from evenfeed import checks
-from evenfeed.arrays import Ids
 from evenfeed.batchings.base import VariableBatching
 from evenfeed.config import Config
 from evenfeed.distributed.ranks import Ranks, process_ranks
@@ -14,7 +12,6 @@ from evenfeed.errors import ConfigError, EmptyError, EvenfeedError, of_its_cause
 from evenfeed.feeds.base import EpochEnded, Feed
 from evenfeed.feeds.planned import PlannedFeed
 from evenfeed.feeds.sampled import SampledFeed
-from evenfeed.feeds.stream import StreamFeed
 from evenfeed.fetch.context import Context
 from evenfeed.fetch.threads import note_builder
 from evenfeed.passes import Passes, PassIterator
@@ -25,6 +22,9 @@ from evenfeed.sources.stream import as_stream
 from evenfeed.state import SavedState
 from evenfeed.stats import Stats
 from evenfeed.step import Step, record_of
+from evenfeed.streams.feed import StreamFeed
+from evenfeed.util import checks
+from evenfeed.util.arrays import Ids
 
 
 class Loader:

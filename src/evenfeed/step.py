@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from evenfeed.arrays import Array
 from evenfeed.errors import ConfigError, warn
 from evenfeed.plan.plan import BatchRecord
+from evenfeed.util.arrays import Array
 
 
 @dataclass

@@ -9,7 +9,7 @@ import time
 import pytest
 
 import evenfeed
-from evenfeed.cli import main
+from evenfeed.tools import main
 from tests.support import ROOT, is_gone
 
 EXAMPLE = ROOT / "examples/audit_me.py"

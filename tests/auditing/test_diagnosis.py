@@ -6,9 +6,9 @@ import pytest
 from torch.utils import data
 
 from evenfeed import Loader, Presplit
-from evenfeed.auditing.diagnosis import diagnose
-from evenfeed.auditing.launch import RankLog
-from evenfeed.auditing.rank import Auditor
+from evenfeed.tools.auditing.diagnosis import diagnose
+from evenfeed.tools.auditing.launch import RankLog
+from evenfeed.tools.auditing.rank import Auditor
 from tests import streams
 
 

@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 from evenfeed import Buckets, ConfigError, Schedule, TokenBudget
-from evenfeed.cli import main
-from evenfeed.cli.lengths import read_lengths
+from evenfeed.tools import main
+from evenfeed.tools.lengths import read_lengths
 from tests.support import flat, on_ranks, with_masks
 
 LENGTHS = np.random.default_rng(0).integers(1, 4, 203) * 37

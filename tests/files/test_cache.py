@@ -31,10 +31,10 @@ from evenfeed import (
     Tokens,
     Weighted,
 )
-from evenfeed.cli import main
 from evenfeed.sources.files import locks
 from evenfeed.sources.files.cache import Cache, caches_in, name_of
 from evenfeed.state import read_notes
+from evenfeed.tools import main
 from tests.files.writing import counting_filesystem, write_corpus, write_json_lines, write_parquet
 from tests.support import take, through_json, wait_until
 

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from evenfeed import Loader
-from evenfeed.cli import main
+from evenfeed.tools import main
 from tests.files.test_reading import read_by_ranks
 from tests.files.writing import FORMATS, WINDOW, open_corpus
 

@@ -22,7 +22,7 @@ USES = {
     "lerobot": f"from evenfeed.lerobot import *; Loader(episodes('{ROBOTS}'), 2).peek()",
     "lightning": "from evenfeed.lightning import *",
     "naflex": "from evenfeed.vision import *",
-    "plot": "from evenfeed.cli import main; main('plan 9 --batch-size 2 --plot a.png'.split())",
+    "plot": "from evenfeed.tools import main; main('plan 9 --batch-size 2 --plot a.png'.split())",
     "ray": "import evenfeed.engine.ray.pool",
     "torch": "from evenfeed.torch import *; DataLoader(range(2), 2).peek()",
     "transformers": "from evenfeed.transformers import *",

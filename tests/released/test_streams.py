@@ -7,7 +7,7 @@ import json
 import numpy as np
 import pytest
 
-from evenfeed.encoding import from_text
+from evenfeed.util.encoding import from_text
 from tests.released import streams
 from tests.released.golden import FOLDER, recorded
 

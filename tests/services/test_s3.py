@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from evenfeed import FileError, JsonLines, Loader, Mix, Packed, Parquet
-from evenfeed.cli import main
 from evenfeed.sources.files import store
+from evenfeed.tools import main
 from evenfeed.torch import DataLoader
 from tests.files.writing import FORMATS, open_corpus, stored_ids, write_corpus, write_json_lines
 from tests.support import flat, take, through_json

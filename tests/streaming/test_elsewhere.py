@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evenfeed import Loader, StateError, Stream
-from evenfeed.feeds import stream_dealing
-from evenfeed.fetch.stream_parts import Claim, Origin, Part
-from evenfeed.fetch.stream_reader import Cursor
+from evenfeed.streams import dealing as stream_dealing
+from evenfeed.streams.parts import Claim, Origin, Part
+from evenfeed.streams.reader import ShardPlace
 from evenfeed.torch import DataLoader
 from tests import streams
 from tests.support import ROOT, flat, lists, take, through_json
@@ -92,7 +92,9 @@ def test_dealing_is_even_loses_nothing_and_does_not_grow(origins, rounds):
         held = ((p.origin, i) for p in parts for i in range(300) for c in p.claims if c.holds(i))
         return Counter(held)
 
-    parts = [Part(Origin(rank, origins, 0, 1, 1), Cursor(), (Claim(0),)) for rank in range(origins)]
+    parts = [
+        Part(Origin(rank, origins, 0, 1, 1), ShardPlace(), (Claim(0),)) for rank in range(origins)
+    ]
     for readers, pace in rounds:
         cursors = stream_dealing.deal(parts, readers)
         assert unread(flat(cursor.parts for cursor in cursors)) == unread(parts)

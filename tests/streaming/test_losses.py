@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from evenfeed import ConfigError, Loader, StateError, Stream
-from evenfeed.encoding import from_text, to_text
-from evenfeed.feeds import stream_state
 from evenfeed.fetch.fingerprints import add_to_checksum
 from evenfeed.state import read_notes
+from evenfeed.streams import saving as stream_state
+from evenfeed.util.encoding import from_text, to_text
 from tests import streams
 from tests.support import flat, lists, take
 from tests.torch.test_stream import THREADS, make

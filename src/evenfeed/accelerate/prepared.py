@@ -5,7 +5,6 @@ from typing import Any, Self
 
 from accelerate import Accelerator
 
-from evenfeed import checks
 from evenfeed.accelerate import private
 from evenfeed.accelerate.gathering import gather_for_metrics
 from evenfeed.errors import warn
@@ -13,6 +12,7 @@ from evenfeed.handle import Handle
 from evenfeed.loader import Loader
 from evenfeed.state import SavedState
 from evenfeed.step import Step
+from evenfeed.util import checks
 
 
 class Prepared:

@@ -9,9 +9,9 @@ from typing import Any
 from accelerate import Accelerator
 
 from evenfeed.accelerate import parallelism
+from evenfeed.accelerate.checkpoint import find_state, first_of, save_state
 from evenfeed.accelerate.prepared import Prepared
 from evenfeed.accelerate.schedules import ScheduleCheck
-from evenfeed.checkpoint import find_state, first_of, save_state
 from evenfeed.distributed.ranks import ALONE
 from evenfeed.errors import ConfigError, StateError
 from evenfeed.handle import Handle

@@ -8,8 +8,8 @@ from typing import Any
 from accelerate import Accelerator
 
 from evenfeed.handle import Handle
-from evenfeed.private import require
 from evenfeed.step import Step
+from evenfeed.util.private import require
 
 
 @dataclass(eq=False)

@@ -6,9 +6,9 @@ from typing import Any
 from accelerate import Accelerator
 
 from evenfeed.accelerate import private
-from evenfeed.arrays import ceil_div
 from evenfeed.errors import warn
 from evenfeed.handle import Handle
+from evenfeed.util.arrays import ceil_div
 
 _MOST_EPOCHS = 1000
 

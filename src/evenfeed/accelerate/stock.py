@@ -16,9 +16,9 @@ from accelerate.data_loader import DataLoaderShard
 from torch.utils.data import IterableDataset
 
 from evenfeed.accelerate import parallelism, private
+from evenfeed.accelerate.checkpoint import find_state, save_state
 from evenfeed.accelerate.prepared import Prepared
 from evenfeed.accelerate.preparing import adopt
-from evenfeed.checkpoint import find_state, save_state
 from evenfeed.distributed.exchange import Exchange
 from evenfeed.errors import ConfigError, StateError, warn
 from evenfeed.handle import Handle

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed import checks
-from evenfeed.arrays import Array, Ids, index_type, pieces, starts_of
 from evenfeed.errors import ConfigError
 from evenfeed.plan.batching import Bucket, BucketBatches, LastBatch
 from evenfeed.plan.order import Order
 from evenfeed.plan.seeds import derive_key, digest
 from evenfeed.plan.sharding import Split
+from evenfeed.util import checks
+from evenfeed.util.arrays import Array, Ids, index_type, pieces, starts_of
 
 
 class VariableBatching(ABC):

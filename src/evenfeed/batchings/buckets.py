@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed import checks
-from evenfeed.arrays import Array, pieces
 from evenfeed.batchings.base import Keyed, bucket_type, check_sizes
 from evenfeed.errors import ConfigError
+from evenfeed.util import checks
+from evenfeed.util.arrays import Array, pieces
 
 
 class Buckets(Keyed):

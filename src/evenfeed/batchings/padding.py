@@ -5,12 +5,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from evenfeed import checks, tree
-from evenfeed.arrays import Array
 from evenfeed.errors import ConfigError, EvenfeedError, SampleError, of_its_causes_type
 from evenfeed.fetch.collate import as_exact_array
 from evenfeed.fetch.context import batch_context
 from evenfeed.fetch.fields import explain, has_one_type, holds_numbers, map_fields, require_alike
+from evenfeed.util import checks, tree
+from evenfeed.util.arrays import Array
 
 # PyTorch's cross-entropy leaves out the tokens that have this label.
 IGNORED_LABEL = -100

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from evenfeed import checks
-from evenfeed.arrays import Array, Ids, ceil_div, pieces, starts_of
 from evenfeed.batchings.base import Keyed, bucket_type, histogram
 from evenfeed.errors import ConfigError
 from evenfeed.plan.sharding import Split
+from evenfeed.util import checks
+from evenfeed.util.arrays import Array, Ids, ceil_div, pieces, starts_of
 
 # A histogram of lengths is much quicker than a sort, as long as it stays small.
 _LONGEST_IN_HISTOGRAM = 1 << 22

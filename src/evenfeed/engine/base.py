@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, Protocol
 
-from evenfeed.arrays import Allocate, Array
 from evenfeed.engine.progress import Costs, Progress, Stage
 from evenfeed.errors import EvenfeedError
+from evenfeed.util.arrays import Allocate, Array
 
 # A job names one batch. It can be any small value that can be hashed and pickled, except None.
 Job = Any

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed.arrays import Array
 from evenfeed.engine.base import MemoryHook, WorkerOptions
 from evenfeed.engine.resources import require_memory
+from evenfeed.util.arrays import Array
 
 # malloc gives larger blocks back to the system, so each batch would fault in fresh pages.
 _SMALLEST = 256 << 10

@@ -8,8 +8,8 @@ from enum import IntEnum
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from evenfeed.arrays import Ids
 from evenfeed.errors import SampleError, WorkerError
+from evenfeed.util.arrays import Ids
 
 STATUS_WORDS = 4
 _STAGE, _ID, _JOB, _REPLAYED = range(STATUS_WORDS)

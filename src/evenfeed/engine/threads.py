@@ -7,11 +7,11 @@ import threading
 import time
 from typing import Any
 
-from evenfeed import tree
 from evenfeed.engine.base import Activity, Job, Made, Producer, Result, Task, WorkerOptions
 from evenfeed.engine.buffers import Buffers
 from evenfeed.engine.progress import Costs, Progress, Stage, read_status
 from evenfeed.engine.tasks import TaskRunner, worker_failure
+from evenfeed.util import tree
 
 _SECONDS_TO_EXIT = 1.0
 

@@ -5,11 +5,9 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import Any, Self
 
-from evenfeed.arrays import Ids, ceil_div
 from evenfeed.config import Config
 from evenfeed.distributed.consistency import ConsistencyCheck, PassFacts
 from evenfeed.distributed.ranks import ALONE, RankResolver, Ranks, group_ranks, process_ranks
-from evenfeed.encoding import from_text, to_text
 from evenfeed.errors import ConfigError
 from evenfeed.feeds.seeds import Seeds
 from evenfeed.fetch import wrappers
@@ -22,6 +20,8 @@ from evenfeed.position import Position
 from evenfeed.state import Notes, State
 from evenfeed.stats import Meter
 from evenfeed.step import LaterStep, MaskWatch, RecentSteps, Step
+from evenfeed.util.arrays import Ids, ceil_div
+from evenfeed.util.encoding import from_text, to_text
 
 
 class EpochEnded(Exception):

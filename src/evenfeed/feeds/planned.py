@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from evenfeed.arrays import Ids
 from evenfeed.config import Config
 from evenfeed.distributed.consistency import PassFacts, Place
 from evenfeed.errors import ConfigError, EmptyError, StateError
@@ -21,6 +20,7 @@ from evenfeed.plan.sharding import SamplerSharding, Sharding
 from evenfeed.sources.base import LayoutRequest, Source
 from evenfeed.state import State, identity, read_notes, read_state, require_whole, write_state
 from evenfeed.step import LaterStep, Step
+from evenfeed.util.arrays import Ids
 
 
 class PlannedFeed(IndexedFeed[PlanFetcher]):

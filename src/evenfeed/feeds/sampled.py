@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NoReturn, Self
 
-from evenfeed.arrays import Ids
 from evenfeed.config import Config
 from evenfeed.distributed.consistency import PassFacts, Place
 from evenfeed.distributed.exchange import Exchange
@@ -25,6 +24,7 @@ from evenfeed.plan.plan import BatchRecord, PlanPosition
 from evenfeed.sources.listing import Listing
 from evenfeed.sources.sampled import Sampled
 from evenfeed.state import POSITION_FIELDS, Notes, State, kept_or_dropped, read_notes, seal, unseal
+from evenfeed.util.arrays import Ids
 
 # A sampler that claims more is endless in effect.
 _MOST_ITEMS_AT_ONCE = 1 << 28

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed.arrays import Ids, ceil_div, clamp
 from evenfeed.config import Config
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.key_fetcher import KeyBatch, KeyJob
@@ -15,6 +14,7 @@ from evenfeed.plan.plan import BatchRecord, PlanPosition, constant
 from evenfeed.plan.sharding import Sharding, Split
 from evenfeed.sources.listing import Listing
 from evenfeed.sources.sampled import Sampled
+from evenfeed.util.arrays import Ids, ceil_div, clamp
 
 
 def check_options(sampled: Sampled, config: Config) -> None:

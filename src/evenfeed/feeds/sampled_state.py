@@ -8,11 +8,11 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from evenfeed.encoding import from_text, has_state, to_text
 from evenfeed.errors import StateError
 from evenfeed.sources.listing import Listing
 from evenfeed.sources.sampled import Sampled
 from evenfeed.state import Notes
+from evenfeed.util.encoding import from_text, has_state, to_text
 
 _LONGEST_HISTORY = 2000
 _ALL = -1

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed.arrays import Array
 from evenfeed.engine.progress import Costs, Stage
 from evenfeed.fetch.reader import Reader
 from evenfeed.plan.plan import Plan
 from evenfeed.step import Step
+from evenfeed.util.arrays import Array
 
 # A larger batch takes long enough to copy, and gains from the engine's reused memory.
 LARGEST_BATCH_BYTES = 2 << 20

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed import private
-from evenfeed.arrays import Allocate, Array, Ids
 from evenfeed.distributed.group import Group, TorchGroup
 from evenfeed.engine.base import MemoryHook
 from evenfeed.engine.transfer import Transfer
 from evenfeed.fetch.collate import LARGE, collate
+from evenfeed.util import private
+from evenfeed.util.arrays import Allocate, Array, Ids
 
 PLAIN_ARRAYS = (np.ndarray, np.memmap)
 # Up to here malloc reuses its memory, and checking the indices would cost more than a copy.

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, MutableMapping
 from typing import Any, NamedTuple
 
-from evenfeed.arrays import Allocate, Ids
 from evenfeed.config import Config
 from evenfeed.engine.base import Producer
 from evenfeed.engine.progress import Progress, Stage
@@ -20,6 +19,7 @@ from evenfeed.fetch.seeding import NoSeeding, Reseed, Seeding, seed_all
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.sharding import Split
 from evenfeed.step import Step
+from evenfeed.util.arrays import Allocate, Ids
 
 
 class Rows(NamedTuple):

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed import tree
-from evenfeed.arrays import Allocate, Array
 from evenfeed.errors import WorkerError
 from evenfeed.fetch import fields
 from evenfeed.fetch.copying import stack_past_cache
 from evenfeed.fetch.fields import WHOLE, FieldError, is_array, is_record, map_fields
+from evenfeed.util import tree
+from evenfeed.util.arrays import Allocate, Array
 
 # For arrays below this many bytes, staging costs more than it saves.
 LARGE = 64 << 10

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed.arrays import Allocate, Ids
 from evenfeed.fetch.backend import Backend
 from evenfeed.step import Step
+from evenfeed.util.arrays import Allocate, Ids
 
 
 class Context:

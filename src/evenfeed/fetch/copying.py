@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.util import find_spec
 
-from evenfeed.arrays import Array
+from evenfeed.util.arrays import Array
 
 # Smaller batches may still be in the cache when the trainer reads them.
 _SMALLEST_BATCH = 4 << 20

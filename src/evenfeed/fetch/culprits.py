@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed import tree
-from evenfeed.arrays import Ids
 from evenfeed.errors import SampleError
 from evenfeed.fetch.fields import is_record
+from evenfeed.util import tree
+from evenfeed.util.arrays import Ids
 
 # This many samples are tried at the full batch size, where each try costs a whole batch.
 _TRIED_AT_FULL_SIZE = 3

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed.arrays import Allocate, Ids
 from evenfeed.config import Config
 from evenfeed.engine.base import Job, Made
 from evenfeed.engine.progress import Progress, Stage
@@ -33,6 +32,7 @@ from evenfeed.plan.plan import BatchRecord, Plan, constant
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.sharding import Split
 from evenfeed.step import MaskWatch, Step
+from evenfeed.util.arrays import Allocate, Ids
 
 # After the first search for culprits, each further one can rule out another substitute.
 _MOST_SEARCHES = 16

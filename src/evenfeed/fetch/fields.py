@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed import tree
 from evenfeed.errors import EvenfeedError, SampleError, shown_ids
+from evenfeed.util import tree
 
 
 class Unstacked(list[Any]):

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed import tree
 from evenfeed.plan.seeds import derive_key, digest
+from evenfeed.util import tree
 
 _NUMBERS = {int, float, bool}
 # Of a longer text or list, only about this many items are looked at, so that it stays quick.

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed.arrays import Array, Ids
 from evenfeed.config import Config
 from evenfeed.fetch.epochs import DatasetEpochs
 from evenfeed.fetch.fetcher import Fetcher
 from evenfeed.fetch.reader import Reader
 from evenfeed.plan.plan import BatchRecord
 from evenfeed.plan.sharding import Split
+from evenfeed.util.arrays import Array, Ids
 
 
 @dataclass(frozen=True, eq=False)

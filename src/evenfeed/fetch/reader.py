@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed.arrays import Allocate, Array, Ids
 from evenfeed.engine.progress import Progress, Stage
 from evenfeed.errors import (
     ConfigError,
@@ -22,6 +21,7 @@ from evenfeed.fetch.backend import Backend, cell
 from evenfeed.fetch.collate import Staging
 from evenfeed.fetch.seeding import Reseed
 from evenfeed.fetch.wrappers import builds_batches
+from evenfeed.util.arrays import Allocate, Array, Ids
 
 
 class Refusal(ConfigError):

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from evenfeed.arrays import Ids
 from evenfeed.fetch import threads
 from evenfeed.fetch.generators import (
     RandomGenerator,
@@ -19,6 +18,7 @@ from evenfeed.fetch.generators import (
 )
 from evenfeed.fetch.threads import IN_BACKGROUND, DrawCheck
 from evenfeed.plan.seeds import derive_key, hash_counters
+from evenfeed.util.arrays import Ids
 
 T = TypeVar("T")
 # This seeds the generators for the row that it is given.

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed.arrays import Ids
 from evenfeed.errors import SampleError
+from evenfeed.util.arrays import Ids
 
 MOST_SUBSTITUTES_TRIED = 1000
 _SHORTEST_WINDOW = 1000

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from evenfeed import tree
-from evenfeed.arrays import Array
 from evenfeed.engine.buffers import is_lent
 from evenfeed.engine.transfer import Transfer
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.backend import Backend
 from evenfeed.jax.rows import Rows, of_rows
+from evenfeed.util import tree
+from evenfeed.util.arrays import Array
 
 _MISSING = object()
 

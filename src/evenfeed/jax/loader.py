@@ -8,7 +8,6 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, get_mesh
 
-from evenfeed import checks, tree
 from evenfeed.config import Config
 from evenfeed.distributed.ranks import ALONE, environment_ranks, scheduler_ranks
 from evenfeed.errors import ConfigError
@@ -21,6 +20,7 @@ from evenfeed.plan.batching import LastBatch
 from evenfeed.plan.seeds import derive_key
 from evenfeed.sources.base import as_source
 from evenfeed.sources.stream import as_stream
+from evenfeed.util import checks, tree
 
 
 class DataLoader(Loader):

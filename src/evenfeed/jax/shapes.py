@@ -4,13 +4,13 @@ from typing import Any
 
 import jax
 
-from evenfeed import tree
 from evenfeed.batchings.base import stable_repr
 from evenfeed.distributed.consistency import ConsistencyCheck
 from evenfeed.distributed.ranks import ALONE
 from evenfeed.errors import ConfigError
 from evenfeed.jax.hosts import JaxGroup
 from evenfeed.step import Step, record_of
+from evenfeed.util import tree
 
 
 class ShapeCheck:

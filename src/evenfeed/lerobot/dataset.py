@@ -8,8 +8,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from evenfeed import checks
-from evenfeed.arrays import Array, Ids, segment_of, starts_of
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.backend import Backend
 from evenfeed.fetch.reader import BatchDataset, Reader
@@ -33,6 +31,8 @@ from evenfeed.plan.plan import Layout
 from evenfeed.sources.base import LayoutRequest, Source
 from evenfeed.sources.files.cache import caches_in
 from evenfeed.sources.partitioned import Partitioned
+from evenfeed.util import checks
+from evenfeed.util.arrays import Array, Ids, segment_of, starts_of
 
 Root = str | os.PathLike[str]
 

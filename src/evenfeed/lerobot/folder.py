@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from evenfeed.arrays import Array, Ids, starts_of
 from evenfeed.errors import ConfigError, EvenfeedError
+from evenfeed.util.arrays import Array, Ids, starts_of
 
 Feature = dict[str, Any]
 Stats = dict[str, dict[str, Array]]

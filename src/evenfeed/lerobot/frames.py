@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed.arrays import Allocate, Array, Ids, segment_of, starts_of
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.fields import Unstacked
 from evenfeed.fetch.reader import BatchDataset
@@ -18,6 +17,7 @@ from evenfeed.lerobot.scratch import ScratchFile
 from evenfeed.lerobot.selection import CAMERA_DTYPES, Selection
 from evenfeed.lerobot.tables import load_columns
 from evenfeed.lerobot.video import Decoders
+from evenfeed.util.arrays import Allocate, Array, Ids, segment_of, starts_of
 
 
 class Frames(BatchDataset):

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from evenfeed.arrays import Array, Ids, starts_of
 from evenfeed.errors import ConfigError
 from evenfeed.lerobot import pictures
 from evenfeed.lerobot.folder import Feature, Folder, Stats, reading
+from evenfeed.util.arrays import Array, Ids, starts_of
 
 
 class Metadata:

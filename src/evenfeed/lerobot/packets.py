@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed.arrays import Array, Ids
 from evenfeed.errors import ConfigError
 from evenfeed.sources.files.cache import name_of, read_table, write_table
+from evenfeed.util.arrays import Array, Ids
 
 # Some containers give the position of a header, which is shorter than this, before the packet.
 _LONGEST_HEADER = 64

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from evenfeed.arrays import Allocate, Array
 from evenfeed.lerobot.folder import Feature, inside
+from evenfeed.util.arrays import Allocate, Array
 
 MILLIMETRES = {"mm": 1, "m": 1000}  # Each unit of depth has this many.
 DEPTH_FORMAT = "gray12le"

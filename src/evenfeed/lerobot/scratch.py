@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed.arrays import Array, Ids, starts_of
 from evenfeed.engine.base import MachineBound
 from evenfeed.errors import ConfigError
+from evenfeed.util.arrays import Array, Ids, starts_of
 
 _ALIGNMENT = 64
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed import checks
-from evenfeed.arrays import Array, Ids
 from evenfeed.errors import ConfigError, warn
 from evenfeed.lerobot import pictures
 from evenfeed.lerobot.folder import INDEX_FEATURES, Feature, Folder
 from evenfeed.lerobot.metadata import Metadata
 from evenfeed.lerobot.tables import NUMBER_DTYPES
+from evenfeed.util import checks
+from evenfeed.util.arrays import Array, Ids
 
 CAMERA_DTYPES = ("image", "video")
 TEXT_DTYPES = ("string", "language")

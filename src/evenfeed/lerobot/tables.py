@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from evenfeed.arrays import Array, Ids, starts_of
 from evenfeed.errors import ConfigError
 from evenfeed.lerobot.folder import INDEX_FEATURES, Folder, reading
 from evenfeed.lerobot.scratch import ScratchColumns, ScratchFile
+from evenfeed.util.arrays import Array, Ids, starts_of
 
 _ROWS_PER_READ = 4096
 _ROWS_PER_READ_WITH_IMAGES = 16

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from evenfeed.arrays import Array
 from evenfeed.lerobot.packets import PacketIndex, entry_name, require_pyav, write_index
 from evenfeed.lerobot.pictures import DEPTH_FORMAT
 from evenfeed.sources.files.cache import Cache
+from evenfeed.util.arrays import Array
 
 T = TypeVar("T")
 

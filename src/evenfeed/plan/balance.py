@@ -10,12 +10,12 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from evenfeed.arrays import Array, Ids
 from evenfeed.errors import ConfigError
 from evenfeed.plan.batching import Span
 from evenfeed.plan.order import Order
 from evenfeed.plan.seeds import digest
 from evenfeed.plan.sharding import RankRows, Sharding, Split
+from evenfeed.util.arrays import Array, Ids
 
 # Swapping stops this close to the mean, or once it has looked at this many rows in all.
 _GOOD_ENOUGH = 1.001

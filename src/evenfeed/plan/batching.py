@@ -6,10 +6,10 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from evenfeed.arrays import Array, Ids, ceil_div, pieces, segment_of, starts_of
 from evenfeed.plan.order import Order
 from evenfeed.plan.permutation import permute
 from evenfeed.plan.seeds import Label, derive_key
+from evenfeed.util.arrays import Array, Ids, ceil_div, pieces, segment_of, starts_of
 
 LastBatch = Literal["short", "pad", "drop"]
 FIXED = "fixed"

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed.arrays import Array, Ids, segment_of, starts_of
 from evenfeed.errors import ConfigError
 from evenfeed.plan.batching import Span
 from evenfeed.plan.order import BucketOrder, Order
 from evenfeed.plan.permutation import permute, permute_ragged
 from evenfeed.plan.seeds import Label, derive_key, hash_counters
 from evenfeed.plan.sharding import Sharding, Split
+from evenfeed.util.arrays import Array, Ids, segment_of, starts_of
 
 
 class Blocks(NamedTuple):

@@ -12,13 +12,13 @@ from functools import cached_property
 
 import numpy as np
 
-from evenfeed.arrays import Array, Ids, SegmentMap, ceil_div, clamp, segment_of, starts_of
 from evenfeed.plan.batching import Span
 from evenfeed.plan.order import Order, WeightedOrder
 from evenfeed.plan.permutation import permute, permute_each
 from evenfeed.plan.seeds import Label, derive_key, digest, hash_counters
 from evenfeed.plan.sharding import RankRows, Sharding, Split
 from evenfeed.plan.weights import CumulativeShares
+from evenfeed.util.arrays import Array, Ids, SegmentMap, ceil_div, clamp, segment_of, starts_of
 
 
 class Lanes(Sharding):

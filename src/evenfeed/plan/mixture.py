@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed.arrays import Array, Ids, segment_of
 from evenfeed.errors import StateError
 from evenfeed.plan.mixture_state import Name, Record, Saved, Stages, inner_as_released, read_saved
 from evenfeed.plan.order import Order, contents_differ
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.turns import Stage, Weights
+from evenfeed.util.arrays import Array, Ids, segment_of
 
 # Draws are integers of 63 bits, which wrap around.
 _DRAW_MASK = (1 << 63) - 1

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from evenfeed.arrays import Array, Ids
 from evenfeed.errors import ConfigError
 from evenfeed.plan.permutation import permute, permute_within
 from evenfeed.plan.seeds import Label, derive_key, digest, hash_counters, to_uniform
 from evenfeed.plan.weights import CumulativeShares, rank_by_weight
+from evenfeed.util.arrays import Array, Ids
 
 
 @dataclass(frozen=True, eq=False)

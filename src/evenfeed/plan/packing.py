@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evenfeed.arrays import Array, Ids, index_type, segment_of, starts_of
 from evenfeed.plan.permutation import permute_ragged
 from evenfeed.plan.seeds import hash_counters
+from evenfeed.util.arrays import Array, Ids, index_type, segment_of, starts_of
 
 
 class Piece(NamedTuple):

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from evenfeed.arrays import Ids, segment_of, starts_of
 from evenfeed.plan.seeds import Words, derive_key, hash_counters, mix
+from evenfeed.util.arrays import Ids, segment_of, starts_of
 
 # A Feistel network on halves of a few bits is far from uniform. Sorting by hash is exactly so.
 _LARGEST_SORTED = 4096

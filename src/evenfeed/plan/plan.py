@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed.arrays import Array, Ids, clamp
 from evenfeed.errors import ConfigError
 from evenfeed.plan.balance import BalancedSharding
 from evenfeed.plan.batching import FIXED, Batching, FixedBatches, Span
 from evenfeed.plan.order import Order
 from evenfeed.plan.seeds import Label, derive_key, hash_counters, to_uniform
 from evenfeed.plan.sharding import SamplerSharding, Sharding, Split
+from evenfeed.util.arrays import Array, Ids, clamp
 
 # Ids are computed for a chunk of steps at once, which spreads NumPy's cost per call.
 _CHUNK_ROWS = 16384

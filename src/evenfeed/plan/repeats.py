@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evenfeed.arrays import Array, Ids, ceil_div
 from evenfeed.plan.batching import Span
 from evenfeed.plan.blocks import LaneSharding
 from evenfeed.plan.order import Order
+from evenfeed.util.arrays import Array, Ids, ceil_div
 
 
 @dataclass(frozen=True, eq=False)

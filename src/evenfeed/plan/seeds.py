@@ -8,7 +8,7 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
-from evenfeed.arrays import Array, Ids
+from evenfeed.util.arrays import Array, Ids
 
 Words = NDArray[np.uint64]
 

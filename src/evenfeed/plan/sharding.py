@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evenfeed.arrays import Ids, ceil_div, clamp
 from evenfeed.errors import ConfigError
 from evenfeed.plan.batching import Span
+from evenfeed.util.arrays import Ids, ceil_div, clamp
 
 
 class Split(NamedTuple):

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evenfeed.arrays import Ids, starts_of
 from evenfeed.errors import ConfigError
 from evenfeed.plan.batching import Span
 from evenfeed.plan.order import Order
 from evenfeed.plan.permutation import permute_within
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.sharding import RankRows, Sharding, Split
+from evenfeed.util.arrays import Ids, starts_of
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed.arrays import Ids, ceil_div
 from evenfeed.plan.batching import Bucket, BucketBatches
 from evenfeed.plan.plan import Plan
+from evenfeed.util.arrays import Ids, ceil_div
 
 
 class SpecSummary(NamedTuple):

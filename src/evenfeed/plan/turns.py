@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evenfeed.arrays import Array, Ids
+from evenfeed.util.arrays import Array, Ids
 
 Weights = tuple[float, ...]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from evenfeed.arrays import Array, Ids, ceil_div, index_type, pieces
+from evenfeed.util.arrays import Array, Ids, ceil_div, index_type, pieces
 
 # One running sum is kept for this many weights, and a search adds those up again.
 _STRIDE = 16

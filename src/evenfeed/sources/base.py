@@ -4,7 +4,6 @@ import copy
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
-from evenfeed.arrays import Ids
 from evenfeed.distributed.ranks import Ranks
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.backend import Backend
@@ -13,6 +12,7 @@ from evenfeed.fetch.wrappers import Selection, builds_batches, selects
 from evenfeed.plan.order import IndexOrder, Order, WeightedOrder
 from evenfeed.plan.plan import Layout
 from evenfeed.plan.sharding import Sharding, Split
+from evenfeed.util.arrays import Ids
 
 
 class LayoutRequest(NamedTuple):

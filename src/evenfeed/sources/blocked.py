@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed.arrays import Allocate, Array, Ids, SegmentMap, index_type, segment_of, starts_of
 from evenfeed.engine.progress import Progress
 from evenfeed.fetch.backend import Backend
 from evenfeed.fetch.collate import Staging
@@ -22,6 +21,7 @@ from evenfeed.plan.seeds import digest
 from evenfeed.plan.sharding import Sharding
 from evenfeed.sources.base import HasSource, Indexed, LayoutRequest, Source
 from evenfeed.sources.ranges import Ranges
+from evenfeed.util.arrays import Allocate, Array, Ids, SegmentMap, index_type, segment_of, starts_of
 
 
 class BlockDataset(HasSource):

@@ -12,7 +12,6 @@ from uuid import UUID
 
 import numpy as np
 
-from evenfeed.arrays import Array, Ids
 from evenfeed.batchings.padding import IGNORED_LABEL
 from evenfeed.engine.progress import Costs, Progress
 from evenfeed.errors import ConfigError, SampleError
@@ -26,6 +25,7 @@ from evenfeed.sources.blocked import Blocked
 from evenfeed.sources.files.base import FileDataset
 from evenfeed.sources.files.cache import Cache, name_of
 from evenfeed.sources.ranges import Ranges
+from evenfeed.util.arrays import Array, Ids
 
 _LOSS_MASKS = ("completion_mask", "assistant_masks")
 _PACKED_KEYS = ("input_ids", "labels", "attention_mask", *_LOSS_MASKS)

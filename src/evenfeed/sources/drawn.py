@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed.arrays import Ids
 from evenfeed.fetch.backend import Backend
 from evenfeed.fetch.reader import Reader
 from evenfeed.plan.order import Order
@@ -15,6 +14,7 @@ from evenfeed.plan.plan import Layout
 from evenfeed.plan.seeds import Label, derive_key, digest, hash_counters
 from evenfeed.plan.sharding import Sharding
 from evenfeed.sources.base import LayoutRequest, Source, Wrapper, as_source
+from evenfeed.util.arrays import Ids
 
 
 @dataclass(frozen=True, eq=False)

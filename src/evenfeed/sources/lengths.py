@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed.arrays import Array, pieces
 from evenfeed.engine.base import MachineBound
 from evenfeed.errors import ConfigError, printable
 from evenfeed.plan.seeds import digest
@@ -30,6 +29,7 @@ from evenfeed.sources.measuring import (
     measure_together,
 )
 from evenfeed.sources.recipes import Unknowable, additions_to, fingerprint
+from evenfeed.util.arrays import Array, pieces
 
 _DOCUMENTS_TRIED_FIRST = 16
 

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed.arrays import Array
-from evenfeed.encoding import has_state
 from evenfeed.errors import StateError
 from evenfeed.fetch.fingerprints import describe_value
 from evenfeed.fetch.seeding import PrivateGenerators
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.sources.sampled import Sampled
+from evenfeed.util.arrays import Array
+from evenfeed.util.encoding import has_state
 
 # This is True while a loader draws from a sampler.
 is_listing = ContextVar("is_listing", default=False)

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed.arrays import Allocate, Array, Ids, segment_of, starts_of
-from evenfeed.bar import Bar
 from evenfeed.engine import open_engine
 from evenfeed.engine.base import Job, Made, Producer, WorkerOptions
 from evenfeed.engine.progress import Costs, Progress
 from evenfeed.engine.resources import cores_of_rank
 from evenfeed.sources.documents import Document, Documents
 from evenfeed.sources.files.cache import read_table, write_table
+from evenfeed.util.arrays import Allocate, Array, Ids, segment_of, starts_of
+from evenfeed.util.bar import Bar
 
 LENGTH = np.dtype(np.uint32)
 # This is the length of a document that could not be read.

@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed import checks
-from evenfeed.arrays import Ids, segment_of, starts_of
 from evenfeed.engine.progress import Progress
 from evenfeed.errors import ConfigError, SampleError
 from evenfeed.fetch.backend import Backend
@@ -27,6 +25,8 @@ from evenfeed.plan.sharding import Split
 from evenfeed.plan.turns import Weights
 from evenfeed.sources.base import LayoutRequest, Source, as_source
 from evenfeed.sources.presplit import Presplit
+from evenfeed.util import checks
+from evenfeed.util.arrays import Ids, segment_of, starts_of
 
 # Weights are rounded to this many digits, so that 8 and 2 mix exactly as 0.8 and 0.2 do.
 _DIGITS = 12

@@ -6,8 +6,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from evenfeed import checks
-from evenfeed.arrays import Array, Ids, ceil_div, segment_of, starts_of
 from evenfeed.batchings.padding import IGNORED_LABEL
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.reader import Refusal
@@ -19,6 +17,8 @@ from evenfeed.sources.documents import Document, Documents
 from evenfeed.sources.files.cache import name_of, read_table, write_table
 from evenfeed.sources.lengths import Lengths
 from evenfeed.sources.measuring import FAILED, LENGTH
+from evenfeed.util import checks
+from evenfeed.util.arrays import Array, Ids, ceil_div, segment_of, starts_of
 
 # These decide the groups and so the rows, which saved states rely on. Never change them.
 _GROUPS_WANTED = 512

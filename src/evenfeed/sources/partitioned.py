@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed import checks
-from evenfeed.arrays import Ids, SegmentMap, segment_of, starts_of
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.backend import Backend
 from evenfeed.fetch.reader import Reader
@@ -15,6 +13,8 @@ from evenfeed.plan.lanes import LaneOrder, Lanes, WeightedLaneOrder
 from evenfeed.plan.order import WeightedOrder
 from evenfeed.plan.plan import Layout
 from evenfeed.sources.base import LayoutRequest, Source
+from evenfeed.util import checks
+from evenfeed.util.arrays import Ids, SegmentMap, segment_of, starts_of
 
 # This is some groups' dataset, and the maps that lead from an id to its index there.
 _Loaded = tuple[Any, tuple[SegmentMap, ...]]

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed import checks
 from evenfeed.distributed.ranks import Ranks
 from evenfeed.distributed.store import group_store
 from evenfeed.errors import ConfigError
@@ -18,6 +17,7 @@ from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.sharding import Split
 from evenfeed.plan.shares import NestedShareOrder, ShareOrder, ShareSharding
 from evenfeed.sources.base import Indexed, LayoutRequest, Source, Wrapper, as_source
+from evenfeed.util import checks
 
 _exchanges = itertools.count()
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed import checks
-from evenfeed.arrays import SegmentMap, starts_of
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.backend import Backend
 from evenfeed.fetch.reader import read_row
 from evenfeed.sources.base import Indexed, View, as_source
+from evenfeed.util import checks
+from evenfeed.util.arrays import SegmentMap, starts_of
 
 
 class Ranges(View):

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from evenfeed import checks
 from evenfeed.distributed.ranks import Ranks
-from evenfeed.encoding import has_state
 from evenfeed.errors import ConfigError
 from evenfeed.sources.base import Source, Wrapper
+from evenfeed.util import checks
+from evenfeed.util.encoding import has_state
 
 
 class Stream(Wrapper):

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenfeed import checks
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.backend import Backend
 from evenfeed.fetch.reader import Reader
 from evenfeed.plan.order import Order, WeightedOrder
 from evenfeed.plan.plan import Layout
 from evenfeed.sources.base import LayoutRequest, Source, Wrapper, as_source
+from evenfeed.util import checks
 
 
 class Weighted(Source, Wrapper):

@@ -11,7 +11,6 @@ import torch
 from torch.utils import data
 from torch.utils.data import graph_settings
 
-from evenfeed import checks
 from evenfeed.config import Config
 from evenfeed.distributed.ranks import Ranks, process_ranks
 from evenfeed.errors import ConfigError, warn
@@ -22,6 +21,7 @@ from evenfeed.torch import samplers
 from evenfeed.torch.backend import Torch
 from evenfeed.torch.samplers import Sampling
 from evenfeed.torch.views import BatchView, real_sampler
+from evenfeed.util import checks
 
 # A sampler without a length may follow the training, so it is not drawn far ahead.
 _PREFETCH_OF_PYTORCH = 2

@@ -10,7 +10,6 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 from torch.utils.data._utils import collate as torch_collate
 
-from evenfeed.arrays import Allocate, Array, Ids
 from evenfeed.distributed.group import Group
 from evenfeed.engine.base import MemoryHook
 from evenfeed.engine.transfer import Transfer
@@ -25,6 +24,7 @@ from evenfeed.torch.device import (
     is_plain,
     refuse_xla,
 )
+from evenfeed.util.arrays import Allocate, Array, Ids
 
 
 @dataclasses.dataclass(eq=False)

@@ -15,8 +15,6 @@ import torch
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils import collate as torch_collate
 
-from evenfeed import tree
-from evenfeed.arrays import SMALL, Allocate, Array
 from evenfeed.fetch import fields
 from evenfeed.fetch.backend import PLAIN_ARRAYS
 from evenfeed.fetch.collate import (
@@ -30,6 +28,8 @@ from evenfeed.fetch.collate import (
 from evenfeed.fetch.copying import stack_past_cache
 from evenfeed.fetch.fields import Unstacked, is_array, is_record, map_fields
 from evenfeed.torch.device import is_plain
+from evenfeed.util import tree
+from evenfeed.util.arrays import SMALL, Allocate, Array
 
 RULES: dict[Any, Callable[..., Any]] = torch_collate.default_collate_fn_map
 _BYTE = np.dtype(np.uint8)

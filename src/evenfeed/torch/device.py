@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from evenfeed import tree
-from evenfeed.arrays import Array
 from evenfeed.engine.transfer import Transfer
 from evenfeed.errors import ConfigError, warn
+from evenfeed.util import tree
+from evenfeed.util.arrays import Array
 
 _COPIES_IN_FLIGHT = 2
 _PORTABLE = 1  # This is cudaHostRegisterPortable, which locks pages for every device.

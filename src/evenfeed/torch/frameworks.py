@@ -10,11 +10,11 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from evenfeed import private
 from evenfeed.distributed.group import TorchGroup
 from evenfeed.distributed.ranks import LIGHTNING, Ranks, process_ranks
 from evenfeed.errors import outside_caller
 from evenfeed.handle import Handle
+from evenfeed.util import private
 
 
 def check_caller() -> None:

@@ -10,15 +10,12 @@ from typing import Any, Literal, Self, TypeVar
 import torch
 from torch.utils import data
 
-from evenfeed import checks
 from evenfeed.batchings.base import VariableBatching
 from evenfeed.config import Config
 from evenfeed.distributed.group import TorchGroup
 from evenfeed.distributed.ranks import Ranks
-from evenfeed.encoding import has_state
 from evenfeed.engine.base import WorkerType
 from evenfeed.errors import ConfigError
-from evenfeed.feeds.stream_state import is_of_split_stream
 from evenfeed.fetch.context import Context
 from evenfeed.fetch.wrappers import count_calls_by_script
 from evenfeed.handle import Handle
@@ -28,6 +25,7 @@ from evenfeed.sources.base import has_own_order, unwrap
 from evenfeed.sources.stream import Stream
 from evenfeed.state import SavedState
 from evenfeed.step import Step
+from evenfeed.streams.saving import is_of_split_stream
 from evenfeed.torch import arguments, frameworks, samplers
 from evenfeed.torch.arguments import WORKER_ATTRIBUTES, Indexing, is_iterable
 from evenfeed.torch.backend import Torch
@@ -35,6 +33,8 @@ from evenfeed.torch.device import check_device
 from evenfeed.torch.hooks import FrameworkHooks
 from evenfeed.torch.mesh import data_parallel_ranks
 from evenfeed.torch.views import BatchView, SamplerView, real_sampler
+from evenfeed.util import checks
+from evenfeed.util.encoding import has_state
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from evenfeed.arrays import Array
 from evenfeed.distributed.ranks import Ranks, group_ranks, process_ranks
 from evenfeed.errors import ConfigError, warn
 from evenfeed.fetch.generators import draw_from_each
@@ -17,6 +16,7 @@ from evenfeed.sources.drawn import Drawn
 from evenfeed.sources.sampled import Sampled, SamplerEpochs
 from evenfeed.sources.weighted import Weighted
 from evenfeed.torch.views import real_sampler
+from evenfeed.util.arrays import Array
 
 Kind = Literal["sequential", "random", "distributed", "weighted", "subset", "drawn"]
 

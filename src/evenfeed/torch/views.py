@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from evenfeed import checks
-from evenfeed.arrays import ceil_div
 from evenfeed.handle import Handle
 from evenfeed.sources.listing import is_listing
 from evenfeed.sources.sampled import EpochCalls
 from evenfeed.torch import frameworks
+from evenfeed.util import checks
+from evenfeed.util.arrays import ceil_div
 
 if TYPE_CHECKING:
     from evenfeed.torch.loader import DataLoader

@@ -8,7 +8,7 @@ import transformers
 import transformers.trainer
 
 from evenfeed.accelerate.prepared import Prepared
-from evenfeed.private import replaced
+from evenfeed.util.private import replaced
 
 _VERSION = tuple(map(int, transformers.__version__.split(".")[:2]))
 _HOOKS_SINCE = {"_init_training_state": (5, 3), "get_resumed_dataloader": (5, 25)}

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from evenfeed.checkpoint import find_state, first_of, read_json, save_state, write_json
+from evenfeed.accelerate.checkpoint import find_state, first_of, read_json, save_state, write_json
 from evenfeed.errors import StateError
 from evenfeed.handle import Handle
 from evenfeed.loader import Loader

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from transformers import trainer_pt_utils
 
-from evenfeed.arrays import Ids
 from evenfeed.plan.balance import Dealer
 from evenfeed.plan.seeds import digest
 from evenfeed.plan.sharding import Split
 from evenfeed.torch.samplers import kind_of
+from evenfeed.util.arrays import Ids
 
 # This is missing from older versions of transformers.
 _Rebalancing: Any = getattr(trainer_pt_utils, "BatchRebalanceSampler", None)

@@ -10,12 +10,12 @@ from typing import Any
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import has_length
 
-from evenfeed.checkpoint import read_json
+from evenfeed.accelerate.checkpoint import read_json
 from evenfeed.errors import StateError
 from evenfeed.handle import Handle
 from evenfeed.loader import Loader
-from evenfeed.sources import hugging_face
 from evenfeed.sources.stream import Stream
+from evenfeed.streams import hugging_face
 from evenfeed.transformers import loaders
 from evenfeed.transformers.stock_order import StockOrder, is_sentence_trainer, save_generators
 

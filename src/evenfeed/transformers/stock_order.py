@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
-from evenfeed.arrays import Ids, ceil_div
-from evenfeed.encoding import from_text, to_text
 from evenfeed.errors import StateError
 from evenfeed.fetch.generators import global_generators
 from evenfeed.plan.balance import Dealer
 from evenfeed.plan.sharding import Split
 from evenfeed.torch.samplers import kind_of
 from evenfeed.transformers.sampling import TorchShuffle
+from evenfeed.util.arrays import Ids, ceil_div
+from evenfeed.util.encoding import from_text, to_text
 
 
 class StockOrder(NamedTuple):

@@ -10,13 +10,11 @@ import transformers
 from torch.utils import data
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from evenfeed import private
 from evenfeed.accelerate.gathering import gather_for_metrics, may_be_uneven
 from evenfeed.accelerate.prepared import Prepared
 from evenfeed.errors import ConfigError, warn
 from evenfeed.handle import Handle
 from evenfeed.loader import Loader
-from evenfeed.private import replaced
 from evenfeed.sources.base import Wrapper, rewrap, unwrap
 from evenfeed.step import record_of
 from evenfeed.transformers import loaders, older
@@ -25,6 +23,8 @@ from evenfeed.transformers.packing import Separation, is_packed, refuse_context_
 from evenfeed.transformers.resuming import Checkpoint, Position
 from evenfeed.transformers.stock_order import StockOrder, is_sentence_trainer
 from evenfeed.transformers.updates import Update, gathering_real_rows
+from evenfeed.util import private
+from evenfeed.util.private import replaced
 
 if TYPE_CHECKING:
     _Base: Any = transformers.Trainer

@@ -17,9 +17,9 @@ import torch
 import transformers
 from torch import nn
 
-from evenfeed import tree
 from evenfeed.batchings.padding import IGNORED_LABEL
 from evenfeed.fetch.generators import keeping_global_generators
+from evenfeed.util import tree
 
 # Documents are written in two symbols, which stand for tokens that the model knows.
 _WATCHED = (0, 1, 1, 0, 1)

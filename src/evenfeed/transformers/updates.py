@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from evenfeed import tree
 from evenfeed.accelerate.gathering import gather_uneven, may_be_uneven
 from evenfeed.accelerate.prepared import Prepared
 from evenfeed.batchings.padding import IGNORED_LABEL
 from evenfeed.errors import warn
 from evenfeed.handle import Handle
-from evenfeed.private import replaced
 from evenfeed.step import Step, record_of
+from evenfeed.util import tree
+from evenfeed.util.private import replaced
 
 _LABELS = ("labels", "shift_labels")
 _REMEDY = "Set dataloader_drop_last=True, so that there is none."

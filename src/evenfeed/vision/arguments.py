@@ -5,8 +5,8 @@ import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from evenfeed import checks
 from evenfeed.errors import ConfigError
+from evenfeed.util import checks
 from evenfeed.vision.boxes import Range, Size
 
 MEAN = (0.485, 0.456, 0.406)

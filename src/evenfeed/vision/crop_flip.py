@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from evenfeed import checks
-from evenfeed.arrays import Array
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.context import batch_context
 from evenfeed.plan.seeds import Label
 from evenfeed.step import Step, record_of
-from evenfeed.tree import like
+from evenfeed.util import checks
+from evenfeed.util.arrays import Array
+from evenfeed.util.tree import like
 from evenfeed.vision.compiling import compiled
 
 Layout = Literal["NHWC", "NCHW"]

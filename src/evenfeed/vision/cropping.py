@@ -8,9 +8,9 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 
-from evenfeed import checks
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.context import Context
+from evenfeed.util import checks
 from evenfeed.vision import arguments, boxes
 from evenfeed.vision.boxes import Box, Range, Size, Span
 from evenfeed.vision.decoding import Picture

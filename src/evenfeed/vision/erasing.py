@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 
-from evenfeed import checks
+from evenfeed.util import checks
 from evenfeed.vision import arguments
 from evenfeed.vision.boxes import Box, Size, random_box, relative_ratio
 

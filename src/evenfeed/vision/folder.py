@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from evenfeed.arrays import Array, Ids
 from evenfeed.errors import ConfigError, warn
 from evenfeed.sources.shared_list import SharedList
+from evenfeed.util.arrays import Array, Ids
 
 SUFFIXES = (
     *(".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg"),

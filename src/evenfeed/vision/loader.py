@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from evenfeed import checks
 from evenfeed.config import Config
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.context import Context
@@ -16,6 +15,7 @@ from evenfeed.plan.seeds import Label
 from evenfeed.step import Step, record_of
 from evenfeed.torch import DataLoader
 from evenfeed.torch.arguments import is_iterable
+from evenfeed.util import checks
 from evenfeed.vision import arguments
 from evenfeed.vision.cropping import Augment, CropMode, Interpolation, ResizedCrop
 from evenfeed.vision.erasing import Erasing, Mode

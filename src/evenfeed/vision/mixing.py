@@ -8,9 +8,9 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from evenfeed import checks
-from evenfeed.arrays import Array
 from evenfeed.errors import ConfigError
+from evenfeed.util import checks
+from evenfeed.util.arrays import Array
 from evenfeed.vision import arguments
 
 

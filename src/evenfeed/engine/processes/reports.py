@@ -7,13 +7,13 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from evenfeed.arrays import Array
 from evenfeed.engine.base import Job, Made, Producer, Result, Task
 from evenfeed.engine.processes.serialize import Serialized, Serializer, deserialize
 from evenfeed.engine.processes.shared_memory import Slot
 from evenfeed.engine.progress import Progress, Stage
 from evenfeed.engine.tasks import TaskRunner
 from evenfeed.errors import WorkerError
+from evenfeed.util.arrays import Array
 
 
 class Report(NamedTuple):

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed.arrays import SMALL, Array
 from evenfeed.engine.processes.shared_memory import Slot
+from evenfeed.util.arrays import SMALL, Array
 
 # This takes the place of an array's bytes in the pickle. Loading puts the real ones there.
 _PLACEHOLDER = pickle.PickleBuffer(bytearray())

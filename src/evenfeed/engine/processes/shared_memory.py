@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed.arrays import SMALL, Array, ceil_div
 from evenfeed.engine.buffers import ALIGNMENT
 from evenfeed.engine.resources import require_memory
 from evenfeed.errors import WorkerError
+from evenfeed.util.arrays import SMALL, Array, ceil_div
 
 _REGION_BYTES = 1 << 40
 _REGIONS_IN_A_FILE = 1 << 12

@@ -7,12 +7,12 @@ import threading
 import weakref
 from collections import deque
 
-from evenfeed.arrays import Array
 from evenfeed.engine.base import WorkerOptions
 from evenfeed.engine.buffers import lend
 from evenfeed.engine.processes.protocol import FIRST_SLOT
 from evenfeed.engine.processes.shared_memory import Regions, Slot
 from evenfeed.engine.tasks import BYTES_IN_FLIGHT, RECENT_TASKS
+from evenfeed.util.arrays import Array
 
 # The caller may hold this many slots. Beyond that it gets copies, so workers never run out.
 MOST_LENT = 4

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from evenfeed.arrays import Array
 from evenfeed.engine.processes.serialize import Serializer, deserialize
 from evenfeed.engine.processes.shared_memory import Region, Slot
+from evenfeed.util.arrays import Array
 
 _Placed = dict[tuple[Any, ...], tuple[Array, int]]
 

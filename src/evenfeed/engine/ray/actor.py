@@ -8,7 +8,6 @@ import uuid
 from functools import partial
 from typing import Any, NamedTuple
 
-from evenfeed.arrays import Array
 from evenfeed.engine.base import Producer, Result, Task
 from evenfeed.engine.processes.reports import pickle_report, run_in_slot, start_producer
 from evenfeed.engine.processes.serialize import Serializer
@@ -19,6 +18,7 @@ from evenfeed.engine.ray.cluster import NodeFile, is_reference, place_of_actor
 from evenfeed.engine.ray.payload import OpenPayload, PayloadAddress
 from evenfeed.engine.tasks import TaskRunner, worker_failure
 from evenfeed.errors import EvenfeedError, WorkerError
+from evenfeed.util.arrays import Array
 
 # A status file holds a task's serial, and then the words of a `Progress`.
 STATUS = struct.Struct(f"{1 + STATUS_WORDS}q")

@@ -16,7 +16,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from evenfeed.arrays import SMALL
+from evenfeed.util.arrays import SMALL
 
 # These are the pickled values of globals, by module and name.
 Settings = dict[str, dict[str, bytes]]

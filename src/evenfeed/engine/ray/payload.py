@@ -16,7 +16,6 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from evenfeed.arrays import SMALL, Array
 from evenfeed.engine.base import MachineBound, Producer
 from evenfeed.engine.processes.serialize import deserialize
 from evenfeed.engine.processes.shared_memory import private_slot
@@ -25,6 +24,7 @@ from evenfeed.engine.ray import module_settings
 from evenfeed.engine.ray.cluster import Cluster, fetch, is_reference
 from evenfeed.engine.ray.environment import Environment
 from evenfeed.errors import WorkerError
+from evenfeed.util.arrays import SMALL, Array
 
 _CTYPES = (ctypes._SimpleCData, ctypes.Array)  # noqa: SLF001
 

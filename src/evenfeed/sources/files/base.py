@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed import checks
-from evenfeed.arrays import Array, Ids, ceil_div, segment_of, starts_of
 from evenfeed.errors import ConfigError, UnreadableError
 from evenfeed.plan.blocks import Blocks
 from evenfeed.plan.seeds import derive_key, digest
@@ -22,6 +20,8 @@ from evenfeed.sources.files.identity import entry_key, take_fingerprints
 from evenfeed.sources.files.listing import list_files, relative_names
 from evenfeed.sources.files.parallel import for_each_file
 from evenfeed.sources.files.store import File
+from evenfeed.util import checks
+from evenfeed.util.arrays import Array, Ids, ceil_div, segment_of, starts_of
 
 # These decide the blocks and so the order, which saved states rely on. Never change them.
 _BLOCKS_WANTED = 512

@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed import checks
-from evenfeed.arrays import Ids
 from evenfeed.errors import DamagedError, FileError, warn
 from evenfeed.sources.files.base import Block, FileIndex
 from evenfeed.sources.files.kinds import HEAD_BYTES, JSON, refuse_other_kinds
@@ -18,6 +16,8 @@ from evenfeed.sources.files.limits import ROWS
 from evenfeed.sources.files.listing import COMPRESSED_SUFFIXES
 from evenfeed.sources.files.records import CHUNK_BYTES, RecordFiles, decompressed
 from evenfeed.sources.files.store import File
+from evenfeed.util import checks
+from evenfeed.util.arrays import Ids
 
 _LF = ord("\n")
 _CR = ord("\r")

@@ -9,10 +9,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from evenfeed.bar import Bar
 from evenfeed.engine.resources import cores_of_rank
 from evenfeed.errors import DamagedError, FileError
 from evenfeed.sources.files.store import File
+from evenfeed.util.bar import Bar
 
 T = TypeVar("T")
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed.arrays import Array
 from evenfeed.sources.files.base import Block, FileDataset, FileIndex, OpenBlock
 from evenfeed.sources.files.compression import Decompressed, compression_of
 from evenfeed.sources.files.store import File
+from evenfeed.util.arrays import Array
 
 CHUNK_BYTES = 1 << 20
 _BUFFER_BYTES = 128 << 10

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed import checks
 from evenfeed.errors import FileError, printable
 from evenfeed.sources.files.base import Block, FileIndex
 from evenfeed.sources.files.listing import COMPRESSED_SUFFIXES
 from evenfeed.sources.files.records import CHUNK_BYTES, RecordFiles
 from evenfeed.sources.files.store import File
 from evenfeed.sources.files.tar_headers import BLOCK, SPARSE, Scanner, read_member
+from evenfeed.util import checks
 
 _FILES = b"0\x007"
 _LINKS = b"12"

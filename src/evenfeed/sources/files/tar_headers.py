@@ -7,11 +7,11 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from evenfeed.arrays import ceil_div
 from evenfeed.errors import DamagedError, FileError
 from evenfeed.sources.files.kinds import HEAD_BYTES, TAR, refuse_other_kinds
 from evenfeed.sources.files.records import CHUNK_BYTES
 from evenfeed.sources.files.store import File
+from evenfeed.util.arrays import ceil_div
 
 BLOCK = 512
 SPARSE = ord("S")

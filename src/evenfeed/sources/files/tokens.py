@@ -10,8 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed import checks
-from evenfeed.arrays import Allocate, Array, Ids
 from evenfeed.errors import ConfigError, DamagedError, FileError
 from evenfeed.sources.files.base import Block, FileDataset, FileIndex, OpenBlock
 from evenfeed.sources.files.identity import entry_key
@@ -20,6 +18,8 @@ from evenfeed.sources.files.listing import COMPRESSED_SUFFIXES
 from evenfeed.sources.files.megatron import read_index
 from evenfeed.sources.files.records import copy_range
 from evenfeed.sources.files.store import File
+from evenfeed.util import checks
+from evenfeed.util.arrays import Allocate, Array, Ids
 
 _INT64 = np.dtype(np.int64)
 # The files of llm.c begin with 256 integers: one of these, a version and the count of tokens.

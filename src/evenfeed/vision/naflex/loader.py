@@ -9,7 +9,6 @@ from typing import Any, Literal
 import torch
 from timm.data.naflex_mixup import NaFlexMixup
 
-from evenfeed import checks
 from evenfeed.config import Config
 from evenfeed.distributed.ranks import RankResolver
 from evenfeed.errors import ConfigError
@@ -17,6 +16,7 @@ from evenfeed.handle import Handle
 from evenfeed.step import Step
 from evenfeed.torch import DataLoader
 from evenfeed.torch.mesh import data_parallel_ranks
+from evenfeed.util import checks
 from evenfeed.vision import arguments
 from evenfeed.vision.cropping import Augment, Cropper, Interpolation
 from evenfeed.vision.erasing import Erasing, Mode

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from timm.data.naflex_mixup import NaFlexMixup
 
-from evenfeed.arrays import Ids
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.context import batch_context
 from evenfeed.step import Step, record_of
+from evenfeed.util.arrays import Ids
 from evenfeed.vision.boxes import Size
 from evenfeed.vision.erasing import Erasing, Hole
 from evenfeed.vision.naflex.fitting import Fitted

@@ -1,26 +1,25 @@
 """Finds a rank's place in a stream from the states that the old ranks saved."""
 
-from evenfeed.arrays import ceil_div
 from evenfeed.config import Config
 from evenfeed.distributed.ranks import Ranks, process_ranks
 from evenfeed.errors import StateError
-from evenfeed.feeds import stream_dealing, stream_state
-from evenfeed.feeds.stream_state import HARDWARE, SIZES, Saved, StreamPosition
-from evenfeed.fetch.stream_parts import Origin, Part
-from evenfeed.sources import hugging_face
-from evenfeed.sources.stream_opener import StreamOpener
 from evenfeed.state import Notes, State, read_notes
+from evenfeed.streams import dealing, hugging_face, saving
+from evenfeed.streams.opener import StreamOpener
+from evenfeed.streams.parts import Origin, Part
+from evenfeed.streams.saving import HARDWARE, SIZES, Saved, StreamPosition
+from evenfeed.util.arrays import ceil_div
 
 
 def load(
     state: object, owner: State, source: StreamOpener, config: Config, *, resize: bool
 ) -> Saved:
     """`state` is one rank's or a list of all. The result is as if `owner` had saved it."""
-    states = stream_state.states_in(state)
+    states = saving.states_in(state)
     free = set() if config.choose_seed is None else {"seed"}
     if source.is_bare:
         own = states[process_ranks().rank % len(states)]
-        saved = stream_state.read(own, owner, free, resize=resize)
+        saved = saving.read(own, owner, free, resize=resize)
         if saved.position.step:
             source.require_same_data(saved.notes)
         return saved
@@ -30,7 +29,7 @@ def load(
         # One process may have read the stream whole, and in the same way.
         free |= {"source"}
     # Model-parallel processes have saved the same state several times.
-    every = [stream_state.read(each, owner, free, resize=resize) for each in states]
+    every = [saving.read(each, owner, free, resize=resize) for each in states]
     by_rank = {saved.fields["rank"]: saved for saved in every}
     rank = int(owner["rank"])
     saved = by_rank.get(rank, every[0])
@@ -83,9 +82,9 @@ def _deal_anew(by_rank: dict[int, Saved], owner: State, *, stays_with_rank: bool
     has_all = len(by_rank) == old_size
     if has_all and not stays_with_rank:
         parts = [part for old in sorted(by_rank) for part in _parts_left(by_rank[old])]
-        cursors = stream_dealing.deal(parts, world_size * workers)[rank::world_size]
+        cursors = dealing.deal(parts, world_size * workers)[rank::world_size]
     elif old_size == world_size and rank in by_rank:
-        cursors = stream_dealing.deal(_parts_left(by_rank[rank]), workers)
+        cursors = dealing.deal(_parts_left(by_rank[rank]), workers)
     else:
         raise StateError(
             f"This is rank {rank} of {world_size}, and it was given the state of rank(s) "
@@ -104,5 +103,5 @@ def _parts_left(saved: Saved) -> list[Part]:
     for worker, cursor in enumerate(saved.position.cursors):
         place = fields["rank"], fields["world_size"], worker, fields["num_workers"]
         origin = Origin(*place, rows, "lone_worker" in saved.notes)
-        parts += stream_dealing.parts_left(origin, cursor, block_batches)
+        parts += dealing.parts_left(origin, cursor, block_batches)
     return parts

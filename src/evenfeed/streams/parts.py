@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed.arrays import Ids
 from evenfeed.distributed.ranks import Ranks
 from evenfeed.engine.progress import Progress
-from evenfeed.fetch.stream_reader import Cursor, Reading, Shard, ShardReader
+from evenfeed.streams.reader import Reading, Shard, ShardPlace, ShardReader
+from evenfeed.util.arrays import Ids
 
 # An open stream may hold a row group and a shuffle buffer, so this bounds a worker's memory.
 _MOST_OPEN = 8
@@ -51,7 +51,7 @@ class Claim(NamedTuple):
 
 class Part(NamedTuple):
     origin: Origin
-    cursor: Cursor  # This is the start of a block that no claim lies before.
+    cursor: ShardPlace  # This is the start of a block that no claim lies before.
     claims: tuple[Claim, ...]
     # The part has moved on by this many of the origin's samples since it was dealt.
     passed: int = 0
@@ -100,7 +100,11 @@ class PartsReader:
     """
 
     def __init__(
-        self, shard: Shard, epoch: int, cursor: Cursor, new_reader: Callable[[Shard], ShardReader]
+        self,
+        shard: Shard,
+        epoch: int,
+        cursor: ShardPlace,
+        new_reader: Callable[[Shard], ShardReader],
     ) -> None:
         self.epoch = epoch
         self.first_sample = 0
@@ -112,13 +116,13 @@ class PartsReader:
         self._open: list[_OpenPart] = []
         self._most_open = _MOST_OPEN if shard.source.opens_many_at_once else 1
 
-    def batch(self, number: int, progress: Progress) -> tuple[list[Any], Ids, Cursor]:
+    def batch(self, number: int, progress: Progress) -> tuple[list[Any], Ids, ShardPlace]:
         """The samples, their ids and the place after them. Past the end there are none."""
         taken: list[tuple[Any, int]] = []
         while self.end.block <= number:
             taken = self._take(progress)
             parts = (*(part.rest() for part in self._open), *self._waiting)
-            self.end = Cursor(self.end.block + 1, ended=not parts, parts=parts)
+            self.end = ShardPlace(self.end.block + 1, ended=not parts, parts=parts)
         ids = np.array([id for _, id in taken], np.int64)
         return [sample for sample, _ in taken], ids, self.end
 

@@ -11,12 +11,12 @@ from evenfeed.engine.base import Engine, Made
 from evenfeed.engine.progress import Costs
 from evenfeed.engine.transfer import DevicePrefetcher, Transfer
 from evenfeed.errors import EvenfeedError
-from evenfeed.feeds.stream_check import StreamCheck
-from evenfeed.feeds.stream_state import StreamPosition
-from evenfeed.fetch.stream_fetcher import ShardEnd, StreamFetcher
-from evenfeed.fetch.stream_reader import Cursor, Shard
 from evenfeed.plan.sharding import Split
-from evenfeed.sources.stream_opener import StreamOpener
+from evenfeed.streams.check import StreamCheck
+from evenfeed.streams.fetcher import ShardEnd, StreamFetcher
+from evenfeed.streams.opener import StreamOpener
+from evenfeed.streams.reader import Shard, ShardPlace
+from evenfeed.streams.saving import StreamPosition
 
 
 class ShardEngine(NamedTuple):
@@ -83,14 +83,14 @@ class RoundRobin:
             self._ahead.popleft()
         self.position = position
 
-    def final_cursors(self) -> tuple[Cursor, ...]:
+    def final_cursors(self) -> tuple[ShardPlace, ...]:
         """These have the states in which the shards' datasets ended, if any has one."""
         if all(state is None for state in self._final_states):
             return ()
-        return tuple(Cursor(state=state) for state in self._final_states)
+        return tuple(ShardPlace(state=state) for state in self._final_states)
 
-    def _cursors(self) -> list[Cursor]:
-        return list(self.position.cursors or [Cursor()] * len(self._shards))
+    def _cursors(self) -> list[ShardPlace]:
+        return list(self.position.cursors or [ShardPlace()] * len(self._shards))
 
     def _read_one(self) -> None:
         shard, job = self._turns.popleft()

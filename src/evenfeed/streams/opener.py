@@ -10,14 +10,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from evenfeed.distributed.ranks import ALONE, Ranks, process_ranks
-from evenfeed.encoding import has_state
 from evenfeed.errors import ConfigError, StateError
 from evenfeed.fetch.generators import keeping_global_generators
-from evenfeed.fetch.stream_reader import OpenStream
 from evenfeed.fetch.threads import is_background
 from evenfeed.plan.seeds import Label, derive_key
-from evenfeed.sources import hugging_face, web_dataset
 from evenfeed.sources.stream import BareStream, Stream, is_torch_iterable
+from evenfeed.streams import hugging_face, web_dataset
+from evenfeed.streams.reader import OpenStream
+from evenfeed.util.encoding import has_state
 
 
 class Alike(NamedTuple):

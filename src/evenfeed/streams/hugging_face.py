@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from evenfeed import private
 from evenfeed.distributed.ranks import ALONE, Ranks
 from evenfeed.fetch.fingerprints import add_to_checksum
-from evenfeed.fetch.stream_reader import Reading
 from evenfeed.plan.seeds import derive_key
+from evenfeed.streams.reader import Reading
+from evenfeed.util import private
 
 _MOST_SAMPLES_OF_A_CALL = 1 << 40
 

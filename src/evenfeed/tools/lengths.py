@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from evenfeed import checks
-from evenfeed.arrays import Ids
 from evenfeed.errors import ConfigError
+from evenfeed.util import checks
+from evenfeed.util.arrays import Ids
 
 _LENGTH_HEADER = re.compile(r"(.*[ _])?(len|lengths?|tokens)", re.IGNORECASE)
 # Invalid values such as NaN and #N/A match too, so that they are not mistaken for headings.

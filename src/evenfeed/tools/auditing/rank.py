@@ -18,9 +18,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from evenfeed.auditing.batches import Numbers, real_samples
 from evenfeed.errors import ConfigError, EvenfeedWarning
 from evenfeed.step import Step
+from evenfeed.tools.auditing.batches import Numbers, real_samples
 
 _MAX_ROWS_PER_SAMPLE = (
     20  # An epoch that is this many times longer than the dataset counts as endless.

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed.arrays import Array, Ids
 from evenfeed.errors import ConfigError
+from evenfeed.util.arrays import Array, Ids
 
 
 def integer(name: str, value: Any, least: int | None = None) -> int:

@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from evenfeed.auditing.audit import audit
-from evenfeed.cli import plan
 from evenfeed.errors import ConfigError
+from evenfeed.tools import plan
+from evenfeed.tools.auditing.audit import audit
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

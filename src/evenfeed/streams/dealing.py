@@ -16,11 +16,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 
-from evenfeed.fetch.stream_parts import Claim, Origin, Part
-from evenfeed.fetch.stream_reader import Cursor
+from evenfeed.streams.parts import Claim, Origin, Part
+from evenfeed.streams.reader import ShardPlace
 
 
-def parts_left(origin: Origin, cursor: Cursor, block_batches: int) -> tuple[Part, ...]:
+def parts_left(origin: Origin, cursor: ShardPlace, block_batches: int) -> tuple[Part, ...]:
     """What the reader at `origin` has not handed out. It may have been reading parts itself."""
     if cursor.ended:
         return ()
@@ -30,7 +30,7 @@ def parts_left(origin: Origin, cursor: Cursor, block_batches: int) -> tuple[Part
     return (Part(origin, cursor._replace(batches=0), (Claim(start),)),)
 
 
-def deal(parts: Iterable[Part], readers: int) -> list[Cursor]:
+def deal(parts: Iterable[Part], readers: int) -> list[ShardPlace]:
     """A cursor for each new reader.
 
     Nobody knows how long the origins are, so they count as equal. They are laid end to end, and
@@ -56,7 +56,7 @@ def deal(parts: Iterable[Part], readers: int) -> list[Cursor]:
                 dealt[reader].insert(0, piece)
         start += share
     # Batch 0 always begins an epoch afresh, so these are numbered from 1.
-    return [Cursor(block=1, ended=not own, parts=tuple(own)) for own in dealt]
+    return [ShardPlace(block=1, ended=not own, parts=tuple(own)) for own in dealt]
 
 
 def _merge(parts: list[Part]) -> Part:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed.arrays import Array
 from evenfeed.errors import ConfigError
 from evenfeed.step import Step
+from evenfeed.util.arrays import Array
 
 _MASK_KEYS = ("mask", "weight", "weights", "valid")
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed.arrays import Allocate, Ids
 from evenfeed.config import Config
 from evenfeed.distributed.ranks import ALONE
 from evenfeed.engine.base import Made
@@ -21,11 +20,12 @@ from evenfeed.fetch.culprits import find_culprits
 from evenfeed.fetch.generators import global_generators
 from evenfeed.fetch.seeding import CallersSeeds, NoSeeding, PrivateGenerators, Seeding, T
 from evenfeed.fetch.skipping import MOST_SUBSTITUTES_TRIED, first_line, none_to_fill_with
-from evenfeed.fetch.stream_parts import PartsReader
-from evenfeed.fetch.stream_reader import Cursor, Reading, Shard, ShardReader
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.sharding import Split
 from evenfeed.step import Step, record_of
+from evenfeed.streams.parts import PartsReader
+from evenfeed.streams.reader import Reading, Shard, ShardPlace, ShardReader
+from evenfeed.util.arrays import Allocate, Ids
 
 
 class Report(NamedTuple):
@@ -50,7 +50,7 @@ class ShardBatch(NamedTuple):
     real: int
     skipped: dict[int, str]
     shard: int = 0
-    after: Cursor = Cursor()
+    after: ShardPlace = ShardPlace()
     report: Report = Report()
 
 
@@ -68,14 +68,14 @@ class StreamFetcher(BaseFetcher):
         super().__init__(config, split)
         self.reuses_objects = config.collate_fn is not None
         self.shard = shard
-        self.resume_point = (0, Cursor())
+        self.resume_point = (0, ShardPlace())
         self._reader: ShardReader | PartsReader | None = None
         self._next_number = 0
         self._worker_epoch: int | None = None
         self._searched: NoSeeding | None = None
         self._callers_seeds: CallersSeeds | None = None
 
-    def job_at(self, epoch: int, cursor: Cursor) -> tuple[int, int]:
+    def job_at(self, epoch: int, cursor: ShardPlace) -> tuple[int, int]:
         if cursor.parts is not None:
             return epoch, cursor.block
         return epoch, cursor.block * self.shard.block_batches + cursor.batches
@@ -182,7 +182,7 @@ class StreamFetcher(BaseFetcher):
         resume_epoch, cursor = self.resume_point
         start = self.job_at(resume_epoch, cursor._replace(batches=0))
         if resume_epoch != epoch or start[1] > number:
-            cursor = Cursor()
+            cursor = ShardPlace()
         if cursor.parts is not None:
             self._reader = PartsReader(self.shard, epoch, cursor, partial(self._new_reader, epoch))
         else:

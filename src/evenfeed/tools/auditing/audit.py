@@ -10,11 +10,11 @@ from typing import Any
 
 import cloudpickle
 
-from evenfeed import checks
-from evenfeed.auditing.diagnosis import diagnose
-from evenfeed.auditing.launch import run_ranks
-from evenfeed.auditing.report import Report
 from evenfeed.errors import ConfigError
+from evenfeed.tools.auditing.diagnosis import diagnose
+from evenfeed.tools.auditing.launch import run_ranks
+from evenfeed.tools.auditing.report import Report
+from evenfeed.util import checks
 
 
 def audit(

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed.cli.plan_report import format_table
 from evenfeed.errors import ConfigError
 from evenfeed.plan.blocks import BlockOrder
 from evenfeed.plan.plan import Plan
@@ -17,6 +16,7 @@ from evenfeed.sources.files.listing import list_files
 from evenfeed.sources.files.parquet import Parquet
 from evenfeed.sources.files.tar import Tar
 from evenfeed.sources.files.tokens import Tokens
+from evenfeed.tools.plan_report import format_table
 
 _FORMATS: dict[str, Any] = {"parquet": Parquet, "jsonl": JsonLines, "tar": Tar, "tokens": Tokens}
 _PATTERN_OR_URL = re.compile(r"[*?[{]|://")

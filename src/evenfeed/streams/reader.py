@@ -14,8 +14,6 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from evenfeed.arrays import Ids, ceil_div
-from evenfeed.bar import show_progress
 from evenfeed.distributed.ranks import ALONE, Ranks
 from evenfeed.engine.progress import Progress
 from evenfeed.errors import SampleError
@@ -24,6 +22,8 @@ from evenfeed.fetch.fingerprints import add_to_checksum
 from evenfeed.fetch.seeding import NoSeeding
 from evenfeed.plan.permutation import permute
 from evenfeed.plan.seeds import Label, derive_key
+from evenfeed.util.arrays import Ids, ceil_div
+from evenfeed.util.bar import show_progress
 
 T = TypeVar("T")
 
@@ -73,7 +73,7 @@ class StreamSource(Protocol):
         """`seed` is None unless the loader shuffles, and `state` at the start of the stream."""
 
 
-class Cursor(NamedTuple):
+class ShardPlace(NamedTuple):
     """A place in a shard: a block, the batches taken from it, and the state at its start."""
 
     block: int = 0
@@ -156,13 +156,13 @@ class ShardReader:
         # The samples are handed out in this order.
         self.order: Ids = np.arange(0)
         # These are the places at the start of the current block, and after it.
-        self.start = Cursor(-1)
-        self.end = Cursor()
+        self.start = ShardPlace(-1)
+        self.end = ShardPlace()
         # This is the fingerprint of the epoch's first sample, or 0 if that was not read.
         self.first_sample = 0
         self.replay_differs = False
         self.shard = shard
-        self._saved = Cursor()
+        self._saved = ShardPlace()
         self._seeding = seeding
         self._run_unseeded = run_unseeded
         # Ranks that pick from the same samples must draw alike, and they share the order's seed.
@@ -170,7 +170,7 @@ class ShardReader:
         self._seed = shard.seed if self._draws_alike else augmentation_seed
         self._closing = contextlib.ExitStack()
 
-    def open(self, cursor: Cursor) -> None:
+    def open(self, cursor: ShardPlace) -> None:
         """Go to the start of the cursor's block, or of the epoch if the cursor has no state."""
         self._saved = cursor
         if cursor.state is not None:
@@ -197,7 +197,7 @@ class ShardReader:
             else:
                 self.order = self._shuffled_order()
 
-    def batch(self, number: int, progress: Progress) -> tuple[list[Any], Ids, Cursor]:
+    def batch(self, number: int, progress: Progress) -> tuple[list[Any], Ids, ShardPlace]:
         """The samples, their ids and the place after them. Past the end there are none."""
         block, within = divmod(number, self.shard.block_batches)
         self.read_to(block, progress)
@@ -230,14 +230,14 @@ class ShardReader:
         if state is not None:
             return stream
         if shard.source.is_bare:
-            self.end = Cursor(checksum=stream.order)
+            self.end = ShardPlace(checksum=stream.order)
             return stream
         # A generator may shuffle its files before its first sample. Seeded here, it does so
         # alike in all shards.
         first = list(itertools.islice(stream.samples, 1))
         self.first_sample = _fingerprint(first)
         if shard.source.is_compared:
-            self.end = Cursor(checksum=self.first_sample)
+            self.end = ShardPlace(checksum=self.first_sample)
         return stream._replace(samples=itertools.chain(first, stream.samples))
 
     def _open_next_epoch(self, stream: OpenStream) -> OpenStream:
@@ -246,10 +246,10 @@ class ShardReader:
         if first:
             return stream._replace(samples=itertools.chain(first, stream.samples))
         self._closing.close()
-        self.end = Cursor()
+        self.end = ShardPlace()
         return self._open()
 
-    def _read_block(self) -> Cursor:
+    def _read_block(self) -> ShardPlace:
         rows = self.shard.rows
         own, stride = self.shard.stride
         is_bare = self.shard.source.is_bare
@@ -267,8 +267,8 @@ class ShardReader:
             if len(batch) < rows:
                 # What a bare dataset carries into its next epoch is part of a state.
                 state = self._stream.dataset_state() if is_bare else None
-                return Cursor(state=state, ended=True, checksum=checksum)
-        return Cursor(self.start.block + 1, 0, self._stream.state(), checksum=checksum)
+                return ShardPlace(state=state, ended=True, checksum=checksum)
+        return ShardPlace(self.start.block + 1, 0, self._stream.state(), checksum=checksum)
 
     def _shuffled_order(self) -> Ids:
         order = np.arange(len(self.samples))

@@ -82,7 +82,7 @@ def _start_rank(
     (folder / f"{rank}.jsonl").touch()
     with open(folder / f"{rank}.out", "wb") as output:
         process = subprocess.Popen(
-            [sys.executable, "-m", "evenfeed.auditing.rank", folder],
+            [sys.executable, "-m", "evenfeed.tools.auditing.rank", folder],
             env=environment,
             stdin=subprocess.PIPE,
             stdout=output,

@@ -4,17 +4,17 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from evenfeed.arrays import Ids
 from evenfeed.batchings.base import VariableBatching
 from evenfeed.batchings.buckets import Buckets
 from evenfeed.batchings.schedule import Schedule
 from evenfeed.batchings.token_budget import TokenBudget
-from evenfeed.cli import plan_files
-from evenfeed.cli.lengths import read_lengths
-from evenfeed.cli.plan_report import describe_epoch, describe_update, draw
 from evenfeed.errors import ConfigError
 from evenfeed.handle import Handle
 from evenfeed.loader import Loader
+from evenfeed.tools import plan_files
+from evenfeed.tools.lengths import read_lengths
+from evenfeed.tools.plan_report import describe_epoch, describe_update, draw
+from evenfeed.util.arrays import Ids
 
 _BUDGET_OPTIONS = ("num_buckets", "rows_multiple_of", "length_multiple_of")
 

@@ -6,7 +6,6 @@ import os
 from time import perf_counter
 from typing import Any, NamedTuple, NoReturn
 
-from evenfeed.arrays import Ids, ceil_div
 from evenfeed.config import Config
 from evenfeed.distributed.checkpointing import JointSaves
 from evenfeed.distributed.consistency import PassFacts, Place
@@ -14,18 +13,19 @@ from evenfeed.distributed.ranks import ALONE, Ranks
 from evenfeed.engine.base import Made
 from evenfeed.engine.progress import Stage
 from evenfeed.errors import ConfigError, StateError, warn
-from evenfeed.feeds import stream_check, stream_loading, stream_state
 from evenfeed.feeds.base import EpochEnded, Feed
-from evenfeed.feeds.round_robin import RoundRobin, ShardEngines, open_engines
-from evenfeed.feeds.stream_check import StreamCheck
-from evenfeed.feeds.stream_state import StreamPosition
-from evenfeed.fetch.stream_fetcher import ShardBatch
-from evenfeed.fetch.stream_reader import Cursor
 from evenfeed.plan.plan import BatchRecord, constant
 from evenfeed.sources.stream import Stream
-from evenfeed.sources.stream_opener import opener_of
 from evenfeed.state import State
 from evenfeed.step import Step
+from evenfeed.streams import check, loading, saving
+from evenfeed.streams.check import StreamCheck
+from evenfeed.streams.fetcher import ShardBatch
+from evenfeed.streams.opener import opener_of
+from evenfeed.streams.reader import ShardPlace
+from evenfeed.streams.round_robin import RoundRobin, ShardEngines, open_engines
+from evenfeed.streams.saving import StreamPosition
+from evenfeed.util.arrays import Ids, ceil_div
 
 
 class Bookmark(NamedTuple):
@@ -48,7 +48,7 @@ class StreamFeed(Feed):
     can_seek = False
 
     def __init__(self, stream: Stream, config: Config) -> None:
-        stream_check.refuse_what_needs_a_plan(config)
+        check.refuse_what_needs_a_plan(config)
         self._source = opener_of(stream)
         self._source.recognise_workers(are_threads=config.uses_threads)
         self._source.check_workers(config.most_workers, are_threads=config.uses_threads)
@@ -64,7 +64,7 @@ class StreamFeed(Feed):
         self._check = StreamCheck(self._source.alike(self.ranks))
         self._joint_saves = JointSaves(config.description)
         # These are the states in which a bare dataset's copies ended their last epoch.
-        self._carried: tuple[Cursor, ...] = ()
+        self._carried: tuple[ShardPlace, ...] = ()
         self._running: ShardEngines | None = None
 
     def plan(self) -> NoReturn:
@@ -174,7 +174,7 @@ class StreamFeed(Feed):
                 # The old ranks had an update left between them, and some new one has no share.
                 self._end_epoch(turns)
                 raise EpochEnded
-            raise stream_state.ran_dry(position, drops)
+            raise saving.ran_dry(position, drops)
         after = turns.position_after(taken, ends_epoch=not enough(have_next))
         is_short = sum(sizes) < self.config.step_sizes(self.split)[0] and enough(have_next)
         if together and is_short and not self._source.is_bare:
@@ -211,7 +211,7 @@ class StreamFeed(Feed):
             self.close()
             running = self._ensure_running()
         if any(cursor.needs_replay for cursor in position.cursors) and not self._source.is_replayed:
-            warn(stream_state.describe_replay(position, self._source.dataset))
+            warn(saving.describe_replay(position, self._source.dataset))
         self._check.begin_reading()
         if position.step == 0:
             self._skip_limit.forget_ids()
@@ -230,7 +230,7 @@ class StreamFeed(Feed):
         self._carried = self._carried_by(turns)
         self._ensure_running().turns = None
 
-    def _carried_by(self, turns: RoundRobin) -> tuple[Cursor, ...]:
+    def _carried_by(self, turns: RoundRobin) -> tuple[ShardPlace, ...]:
         """Workers that are not persistent begin each epoch with a fresh copy."""
         is_kept = self.config.persistent_workers or not self.config.num_workers
         return turns.final_cursors() if is_kept else ()
@@ -311,29 +311,29 @@ class StreamFeed(Feed):
         if self._source.is_bare:
             position = self._bare_position(position)
         owner = {**self._identity(), "rank": self.ranks.rank}
-        notes = self._notes() | stream_loading.notes_of(self.config, self._source)
-        state = stream_state.write(owner, position, notes)
+        notes = self._notes() | loading.notes_of(self.config, self._source)
+        state = saving.write(owner, position, notes)
         states = self._joint_saves.gather(state, self.ranks)
-        return state if states is None else stream_state.write_for_all(owner, states)
+        return state if states is None else saving.write_for_all(owner, states)
 
     def _bare_position(self, position: StreamPosition) -> StreamPosition:
         """A bare stream has not looked whether its last batch ended the epoch, so this does."""
         if position.step == 0:
             # Workers begin with copies, whose states may differ from the trainer's.
             state = None if self.config.num_workers else self._source.unread_state()
-            unread = () if state is None else (Cursor(state=state),)
+            unread = () if state is None else (ShardPlace(state=state),)
             return position._replace(cursors=position.cursors or self._carried or unread)
         turns = self._running and self._running.turns
         if not turns or turns.position is not position or turns.look(0, 1)[1]:
             # A worker that has not had its turn yet is still where its last epoch left it.
             pairs = zip(position.cursors, self._carried or position.cursors, strict=True)
-            cursors = tuple(carried if own == Cursor() else own for own, carried in pairs)
+            cursors = tuple(carried if own == ShardPlace() else own for own, carried in pairs)
             return position._replace(cursors=cursors)
         return StreamPosition(position.epoch + 1, 0, position.update, 0, self._carried_by(turns))
 
     def load(self, state: object, *, resize: bool) -> tuple[int, int]:
         owner = {**self._identity(), "rank": self.ranks.rank}
-        saved = stream_loading.load(state, owner, self._source, self.config, resize=resize)
+        saved = loading.load(state, owner, self._source, self.config, resize=resize)
         fields, position, notes = saved
         self.seeds.check(notes)
         if not self._is_another_processes(notes):
@@ -345,7 +345,7 @@ class StreamFeed(Feed):
             )
         if len(position.cursors) not in (0, max(self.config.most_workers, 1)):
             position = position._replace(cursors=())
-        position = stream_state.without_faulty_states(position, self._source.dataset)
+        position = saving.without_faulty_states(position, self._source.dataset)
         old_ranks = Ranks(fields["rank"], fields["world_size"])
         self._source.go_on_as(notes, old_ranks, is_within_epoch=position.step > 0)
         self._source.check_workers(self.config.most_workers, are_threads=self.config.uses_threads)
@@ -359,7 +359,7 @@ class StreamFeed(Feed):
         """Within an epoch, this is for a stream that one worker of each rank reads in order."""
         self.close()
         step = index // self.config.micro_batches
-        self._known = [StreamPosition(epoch, step, step, 0, (Cursor(index),) if step else ())]
+        self._known = [StreamPosition(epoch, step, step, 0, (ShardPlace(index),) if step else ())]
         self.position.move(epoch, index, restored=True)
 
     def start_epoch(self, epoch: int) -> None:
@@ -377,7 +377,7 @@ class StreamFeed(Feed):
     def _identity(self) -> State:
         self.config.check_split(self.split, "Stream")
         buffer = self._source.shuffle_buffer
-        identity = stream_state.identity(self.config, self.split, self.seeds.order, buffer)
+        identity = saving.identity(self.config, self.split, self.seeds.order, buffer)
         return {**identity, "source": "stream, read whole"} if self._source.is_bare else identity
 
     def _announce(self) -> None:

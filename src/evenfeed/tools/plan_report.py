@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from evenfeed.arrays import Ids
 from evenfeed.errors import ConfigError
 from evenfeed.plan.plan import Plan
 from evenfeed.plan.summary import SpecSummary, count_tokens, summarise
+from evenfeed.util.arrays import Ids
 
 _STEPS_DRAWN = 300
 

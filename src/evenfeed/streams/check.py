@@ -7,10 +7,10 @@ from evenfeed.config import Config
 from evenfeed.distributed.group import Group
 from evenfeed.distributed.ranks import Ranks
 from evenfeed.errors import ConfigError, EvenfeedError, StateError, WarnOnce, WorkerError
-from evenfeed.fetch.stream_fetcher import Report
-from evenfeed.fetch.stream_reader import Reading
 from evenfeed.plan.seeds import derive_key
-from evenfeed.sources.stream_opener import Alike
+from evenfeed.streams.fetcher import Report
+from evenfeed.streams.opener import Alike
+from evenfeed.streams.reader import Reading
 
 _EFFECT = "Each keeps only a part of what it reads, so samples would be lost and repeated."
 _GO_ON = "To give up the rest of this epoch, call loader.set_epoch(loader.epoch + 1)."

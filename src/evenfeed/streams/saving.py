@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from evenfeed.config import Config
-from evenfeed.encoding import from_text, to_text
 from evenfeed.errors import ConfigError, EvenfeedError, StateError
-from evenfeed.fetch.stream_parts import Claim, Origin, Part
-from evenfeed.fetch.stream_reader import Cursor
 from evenfeed.plan.sharding import Split
-from evenfeed.sources import hugging_face
 from evenfeed.state import Notes, State, kept_or_dropped, read_notes, seal, unseal
+from evenfeed.streams import hugging_face
+from evenfeed.streams.parts import Claim, Origin, Part
+from evenfeed.streams.reader import ShardPlace
+from evenfeed.util.encoding import from_text, to_text
 
 _VERSION = 2
 _POSITION: dict[str, type] = {"epoch": int, "step": int, "update": int, "turn": int, "cursors": str}
@@ -28,7 +28,7 @@ class StreamPosition(NamedTuple):
     step: int
     update: int
     turn: int = 0  # This shard gives the next batch.
-    cursors: tuple[Cursor, ...] = ()
+    cursors: tuple[ShardPlace, ...] = ()
 
 
 class Saved(NamedTuple):
@@ -89,7 +89,7 @@ def read(state: object, owner: State, free: set[str], *, resize: bool) -> Saved:
     return Saved(fields, StreamPosition(epoch, step, update, turn, cursors), read_notes(state))
 
 
-def _as_list(cursor: Cursor) -> list[Any]:
+def _as_list(cursor: ShardPlace) -> list[Any]:
     if cursor.parts is None:
         return list(cursor[:-1])
     parts = [
@@ -99,8 +99,8 @@ def _as_list(cursor: Cursor) -> list[Any]:
     return [*cursor[:-1], parts]
 
 
-def _as_cursor(values: list[Any]) -> Cursor:
-    cursor = Cursor(*values)
+def _as_cursor(values: list[Any]) -> ShardPlace:
+    cursor = ShardPlace(*values)
     if cursor.parts is None:
         return cursor
     parts = (
@@ -117,7 +117,7 @@ def without_faulty_states(position: StreamPosition, dataset: Any) -> StreamPosit
     return position._replace(cursors=tuple(map(_without_state, position.cursors)))
 
 
-def _without_state(cursor: Cursor) -> Cursor:
+def _without_state(cursor: ShardPlace) -> ShardPlace:
     if cursor.parts is None:
         return cursor._replace(state=None)
     parts = (part._replace(cursor=_without_state(part.cursor)) for part in cursor.parts)

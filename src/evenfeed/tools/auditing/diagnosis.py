@@ -4,8 +4,8 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 
-from evenfeed.auditing.launch import RankLog
-from evenfeed.auditing.report import Fault, Report
+from evenfeed.tools.auditing.launch import RankLog
+from evenfeed.tools.auditing.report import Fault, Report
 
 _PHASES = ("starting", "building the loader", "epoch 0", "epoch 1", "resuming")
 _EVENFEED = "evenfeed.torch.DataLoader"

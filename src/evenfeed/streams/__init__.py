@@ -1,0 +1,1 @@
+"""All that is about data which can only be iterated: splitting, reading and resuming it."""
