@@ -139,6 +139,8 @@ def describe(name: str, target: griffe.Class | griffe.Function, members: str) ->
                 rows += [(item.name, item.description) for item in section.value]
             case "returns":
                 parts.append(f"**Returns:** {section.value[0].description}")
+            case "examples":
+                parts += [f"```pycon\n{text}\n```" for _, text in section.value]
             case other:
                 raise ValueError(f"The docstring of {name} has a section of kind {other!r}.")
 

@@ -24,7 +24,16 @@ def shown_ids(ids: Sequence[int]) -> str:
 
 
 class EvenfeedError(Exception):
-    """The base of all of evenfeed's errors."""
+    """The base of all of evenfeed's errors.
+
+    Examples:
+        >>> import evenfeed
+        >>> try:
+        ...     evenfeed.Loader(range(8), batch_size=0)
+        ... except evenfeed.EvenfeedError as error:
+        ...     print(type(error).__name__)
+        ConfigError
+    """
 
     def __init__(self, message: object = "") -> None:
         super().__init__(printable(str(message)))

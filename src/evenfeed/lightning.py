@@ -28,6 +28,11 @@ class LoaderCheckpoint(*_CALLBACKS):  # type: ignore[misc]
     Args:
         loader: The training loader, which is then split among the ranks even if it has only a
             `batch_size`. The callback finds the trainer's evenfeed loaders without it.
+
+    Examples:
+        >>> import lightning
+        >>> from evenfeed.lightning import LoaderCheckpoint
+        >>> trainer = lightning.Trainer(accelerator="cpu", callbacks=[LoaderCheckpoint()])
     """
 
     def __init__(self, loader: Loader | None = None) -> None:

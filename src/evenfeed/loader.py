@@ -63,6 +63,12 @@ class Loader:
         distributed: True to split among the ranks found, False to read everything here.
         rank: This process's place in the data-parallel group, if it is not to be detected.
         world_size: The size of that group.
+
+    Examples:
+        >>> import evenfeed
+        >>> loader = evenfeed.Loader(range(6), global_batch_size=4, rank=0, world_size=2)
+        >>> [batch.tolist() for batch in loader]
+        [[0, 1], [4]]
     """
 
     def __init__(

@@ -38,6 +38,13 @@ class Stats:
         workers: How many workers there are.
         replaced_workers: How many have died or hung, and were replaced.
         persistent_workers: Whether the workers are kept between epochs.
+
+    Examples:
+        >>> import evenfeed
+        >>> loader = evenfeed.Loader(range(8), batch_size=2)
+        >>> batches = list(loader)
+        >>> loader.stats().batches
+        4
     """
 
     batches: int

@@ -34,6 +34,12 @@ class Step:
     """A batch's place in training, and which of its rows count.
 
     Its arrays are of the loader's kind: NumPy's, tensors on its device, or sharded JAX arrays.
+
+    Examples:
+        >>> import evenfeed
+        >>> loader = evenfeed.Loader(range(3), batch_size=2, last_batch="pad")
+        >>> [(step.index, step.mask.tolist()) for batch, step in loader.steps()]
+        [(0, [True, True]), (1, [True, False])]
     """
 
     _record: BatchRecord

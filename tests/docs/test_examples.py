@@ -35,6 +35,8 @@ def copy_robots():
 
 # These pages expect readers to have files of their own.
 DATA = {"images.md": write_images, "robots.md": copy_robots}
+# The reference's examples are those of the docstrings, which have a test of their own.
+RUNNABLE = [page for page in PAGES if blocks_of(page) and page.name != "reference.md"]
 
 
 def case(page):
@@ -43,7 +45,7 @@ def case(page):
 
 
 @pytest.mark.filterwarnings("ignore:::lightning")
-@pytest.mark.parametrize("page", [case(page) for page in PAGES if blocks_of(page)])
+@pytest.mark.parametrize("page", [case(page) for page in RUNNABLE])
 def test_the_code_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

@@ -17,6 +17,13 @@ class Buckets(Keyed):
     Args:
         keys: Each sample's key: a number, a string or a tuple of them.
         global_batch_sizes: Rows per update over all ranks, by key, or one number for all keys.
+
+    Examples:
+        >>> import evenfeed
+        >>> batching = evenfeed.Buckets(["wide", "tall", "wide", "tall"], 2)
+        >>> loader = evenfeed.Loader(range(4), batching=batching)
+        >>> {step.spec: batch.tolist() for batch, step in loader.steps()}
+        {'wide': [0, 2], 'tall': [1, 3]}
     """
 
     _given = "keys"

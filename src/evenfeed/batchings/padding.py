@@ -47,6 +47,13 @@ class Pad:
             None stacks one as it is, and for `attention_mask` adds none.
         side: Where the padding goes.
         to: A length of its own, or `"longest"`, in place of the spec.
+
+    Examples:
+        >>> import evenfeed
+        >>> samples = [{"input_ids": [5, 6, 7]}, {"input_ids": [8]}]
+        >>> (batch,) = evenfeed.Loader(samples, batch_size=2, collate_fn=evenfeed.Pad())
+        >>> batch["input_ids"].tolist(), batch["attention_mask"].tolist()
+        ([[5, 6, 7], [8, 0, 0]], [[1, 1, 1], [1, 0, 0]])
     """
 
     def __init__(

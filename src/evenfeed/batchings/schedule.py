@@ -21,6 +21,12 @@ class Schedule(VariableBatching):
     Args:
         global_batch_sizes: Rows per update over all ranks, by spec.
         probs: Each spec's share of the steps, by spec or in the same order. Equal by default.
+
+    Examples:
+        >>> import evenfeed
+        >>> loader = evenfeed.Loader(range(12), batching=evenfeed.Schedule({128: 4, 256: 2}))
+        >>> sorted((step.spec, len(batch)) for batch, step in loader.steps())
+        [(128, 4), (128, 4), (256, 2), (256, 2)]
     """
 
     def __init__(

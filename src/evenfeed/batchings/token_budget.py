@@ -25,6 +25,13 @@ class TokenBudget(Keyed):
         rows_multiple_of: Divides the rows of each full step. Ranks times micro-batches should
             divide it.
         length_multiple_of: Divides each padded length.
+
+    Examples:
+        >>> import evenfeed
+        >>> batching = evenfeed.TokenBudget([8] * 16 + [16] * 8, global_max_tokens=128)
+        >>> loader = evenfeed.Loader(range(24), batching=batching)
+        >>> sorted((step.spec, len(batch)) for batch, step in loader.steps())
+        [(8, 16), (16, 8)]
     """
 
     _given = "lengths"

@@ -18,6 +18,13 @@ class Context:
         epoch: The loader's epoch.
         spec: What the batching chose for the step, or None.
         source: In a `Mix`, the name of the sample's source. Otherwise it is None.
+
+    Examples:
+        >>> import evenfeed
+        >>> def label(sample, context):
+        ...     return f"{sample} is sample {context.id}"
+        >>> list(evenfeed.Loader(["a", "b"], batch_size=2, transform=label))
+        [['a is sample 0', 'b is sample 1']]
     """
 
     __slots__ = ("_rng", "_seed", "epoch", "id", "source", "spec")

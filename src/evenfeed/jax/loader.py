@@ -36,6 +36,11 @@ class DataLoader(Loader):
         layout: `"jit"` for global arrays, or `"pmap"` for `[local devices, rows, ...]`.
         last_batch: `"pad"` by default, so that nothing is compiled again.
         seed: An integer or a JAX key, equal on all hosts.
+
+    Examples:
+        >>> from evenfeed.jax import DataLoader
+        >>> [batch.shape for batch in DataLoader(range(24), global_batch_size=8)]
+        [(8,), (8,), (8,)]
     """
 
     def __init__(

@@ -56,6 +56,12 @@ class Episodes(Partitioned):
             `shapes`, `robot_type`, the `camera_keys`, `video_keys`, `image_keys` and `depth_keys`,
             `has_language_columns`, the totals, the table `episodes`, and `tasks`, which needs
             pandas.
+
+    Examples:
+        >>> from evenfeed.lerobot import episodes
+        >>> dataset = episodes("robot-dataset", episodes=[0, 2])
+        >>> dataset.num_episodes
+        2
     """
 
     def __init__(

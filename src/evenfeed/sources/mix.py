@@ -44,6 +44,12 @@ class Mix(Source, Combination):
         weights: Each source's share of the samples, by name or in the same order. They need not
             sum to 1. Or a list of `(first_sample, weights)` stages, which begins at sample 0.
         num_samples: The samples in an epoch of the mixture, over all ranks.
+
+    Examples:
+        >>> import evenfeed
+        >>> mix = evenfeed.Mix({"web": ["w"] * 9, "code": ["c"] * 9}, [3, 1], num_samples=8)
+        >>> [sorted(batch) for batch in evenfeed.Loader(mix, batch_size=4)]
+        [['c', 'w', 'w', 'w'], ['c', 'w', 'w', 'w']]
     """
 
     wrapping_advice = "Put the Mix outermost, and wrap its sources instead."

@@ -50,6 +50,12 @@ class Packed(BlockDataset):
             None splits plain text, and refuses a document that has a loss mask.
         tokens_version: A name for what `tokens` gives. Lengths are then cached under this name,
             rather than under the function's code and all that it uses.
+
+    Examples:
+        >>> import evenfeed
+        >>> row = evenfeed.Packed([{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}], 5)[0]
+        >>> row["input_ids"], row["position_ids"]
+        (array([5, 6, 7, 8, 9]), array([0, 1, 2, 0, 1]))
     """
 
     counts_tokens = True

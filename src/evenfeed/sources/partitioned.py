@@ -93,6 +93,13 @@ class Partitioned(Grouped):
         open_groups: Given ascending group numbers, returns a dataset of those groups' samples,
             end to end. It is called once a rank, before any worker starts.
         group_sizes: How many samples each group has.
+
+    Examples:
+        >>> import evenfeed
+        >>> def open_groups(groups):
+        ...     return [f"{group}.{frame}" for group in groups for frame in range(2)]
+        >>> list(evenfeed.Loader(evenfeed.Partitioned(open_groups, [2, 2]), batch_size=4))
+        [['0.0', '0.1', '1.0', '1.1']]
     """
 
     def __init__(self, open_groups: Callable[[list[int]], Any], group_sizes: Sequence[int]) -> None:

@@ -33,6 +33,13 @@ class Presplit(Source, Wrapper):
         sizes: The length of every rank's share, which for a `Weighted` is its draws. If None, the
             ranks tell each other through the process group, and must all make their `Presplit`s
             in the same order.
+
+    Examples:
+        >>> import evenfeed
+        >>> share = evenfeed.Presplit([30, 40], sizes=[3, 2])
+        >>> loader = evenfeed.Loader(share, batch_size=1, rank=1, world_size=2)
+        >>> [step.mask.tolist() for batch, step in loader.steps()]
+        [[True], [True], [False]]
     """
 
     splits_ranks = True

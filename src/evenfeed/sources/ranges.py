@@ -22,6 +22,12 @@ class Ranges(View):
         dataset: What to select from.
         starts: The first id of each range.
         stops: The id after the last of each range.
+
+    Examples:
+        >>> import evenfeed
+        >>> chosen = evenfeed.Ranges(range(100), starts=[0, 50], stops=[2, 52])
+        >>> list(evenfeed.Loader(chosen, batch_size=4))
+        [array([ 0,  1, 50, 51])]
     """
 
     def __init__(self, dataset: Any, starts: Sequence[int], stops: Sequence[int]) -> None:

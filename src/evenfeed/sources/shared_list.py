@@ -19,6 +19,12 @@ class SharedList(Sequence[T]):
 
     Reading an item of a Python list writes to its reference count, so each worker comes to copy
     the whole list. This has no object for an item until it is read, and each read gives a new one.
+
+    Examples:
+        >>> import evenfeed
+        >>> paths = evenfeed.SharedList(f"{number}.jpg" for number in range(1000))
+        >>> paths[7]
+        '7.jpg'
     """
 
     def __init__(self, items: Iterable[T] = ()) -> None:

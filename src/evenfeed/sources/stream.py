@@ -25,6 +25,12 @@ class Stream(Wrapper):
         shuffle_buffer: With `shuffle=True`, how many samples each worker shuffles at a time.
         compare: Whether it is an error if readers that each keep a part of the stream see other
             samples. Turn it off for a dataset that augments with unseeded generators of its own.
+
+    Examples:
+        >>> import evenfeed
+        >>> loader = evenfeed.Loader(evenfeed.Stream(range(5)), batch_size=2)
+        >>> [batch.tolist() for batch in loader]
+        [[0, 1], [2, 3], [4]]
     """
 
     # Predictions are matched to samples by position, so evaluation must not split by files.

@@ -24,6 +24,12 @@ class Weighted(Source, Wrapper):
         weights: One number of at least 0 for each sample. They need not sum to 1.
         num_samples: Draws in an epoch, over all ranks.
         replacement: Whether a sample can be drawn more than once in an epoch.
+
+    Examples:
+        >>> import evenfeed
+        >>> draws = evenfeed.Weighted(["never", "always"], weights=[0, 1], num_samples=3)
+        >>> list(evenfeed.Loader(draws, batch_size=3))
+        [['always', 'always', 'always']]
     """
 
     wrapping_advice = "To select samples, put Ranges inside it, or give them a weight of 0."

@@ -68,6 +68,11 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
         device: Deliver batches and the step's tensors there, one batch ahead.
         mesh: A `DeviceMesh`. Data is split along its data-parallel axes, and the same along others.
         snapshot_every_n_steps: torchdata's. It is not needed, since every state is exact.
+
+    Examples:
+        >>> from evenfeed.torch import DataLoader
+        >>> list(DataLoader(range(5), batch_size=2))
+        [tensor([0, 1]), tensor([2, 3]), tensor([4])]
     """
 
     # PyTorch's constructor sets the attributes that programs read and assign. Each use of the

@@ -50,6 +50,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             `batching` and `balance` may be functions, which get the dataset as it is trained on.
         keep_documents_apart: Whether the documents of a `Packed` row must not see each other. The
             model is then tried on a tiny row, and one that mixes them is an error.
+
+    Examples:
+        >>> from transformers import Seq2SeqTrainer
+        >>> from evenfeed.transformers import TrainerMixin
+        >>> class Trainer(TrainerMixin, Seq2SeqTrainer):
+        ...     pass
     """
 
     train_dataset: Any
@@ -347,4 +353,13 @@ def _separating(
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
-    """`transformers.Trainer`, fed by evenfeed. See `TrainerMixin`."""
+    """`transformers.Trainer`, fed by evenfeed. See `TrainerMixin`.
+
+    Examples:
+        >>> import torch, transformers
+        >>> from evenfeed.transformers import Trainer
+        >>> args = transformers.TrainingArguments("out", use_cpu=True, report_to="none")
+        >>> trainer = Trainer(torch.nn.Linear(1, 1), args, train_dataset=[{"input": [1.0]}] * 20)
+        >>> len(trainer.get_train_dataloader())
+        3
+    """

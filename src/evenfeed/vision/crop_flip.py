@@ -32,6 +32,14 @@ class CropFlipNormalize:
         layout: The order of axes in the float32 result.
         input_layout: The order of axes in the batch. `[rows, height, width]` has one channel.
         key: Where a dict or tuple has the images, if it has several uint8 arrays.
+
+    Examples:
+        >>> import evenfeed.vision, numpy
+        >>> images = numpy.zeros((8, 32, 32, 3), "uint8")
+        >>> augment = evenfeed.vision.CropFlipNormalize(0.5, 0.25, layout="NCHW")
+        >>> (batch,) = evenfeed.Loader(images, batch_size=8, batch_transform=augment)
+        >>> batch.shape, batch.dtype
+        ((8, 3, 32, 32), dtype('float32'))
     """
 
     def __init__(

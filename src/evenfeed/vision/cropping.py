@@ -112,6 +112,13 @@ class ResizedCrop:
         target_key: The same for its target.
         partial_decode: Stop decoding below the crop in a JPEG that has been decoded whole before.
             The pixels and the errors are the same. False is slower, and keeps no record of files.
+
+    Examples:
+        >>> import evenfeed.vision, PIL.Image
+        >>> samples = [(PIL.Image.new("RGB", (640, 480)), 7)]
+        >>> loader = evenfeed.Loader(samples, 1, transform=evenfeed.vision.ResizedCrop(224))
+        >>> [(pixels.shape, targets) for pixels, targets in loader]
+        [((1, 224, 224, 3), array([7]))]
     """
 
     def __init__(

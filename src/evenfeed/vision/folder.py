@@ -41,6 +41,13 @@ class ImageFolder:
         classes: The class names, by number.
         class_to_idx: The class numbers, by name.
         targets: Each sample's class number.
+
+    Examples:
+        >>> import evenfeed.vision, os, PIL.Image
+        >>> os.makedirs("train/cat", exist_ok=True)
+        >>> PIL.Image.new("RGB", (64, 64)).save("train/cat/0.jpg")
+        >>> evenfeed.vision.ImageFolder("train").class_to_idx
+        {'cat': 0}
     """
 
     def __init__(

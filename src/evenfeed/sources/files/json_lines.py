@@ -44,6 +44,12 @@ class JsonLines(RecordFiles):
         cache_dir: Where indexes and fetched or decoded blocks are kept.
         cache_bytes: The most that the blocks may take there.
         filesystem: One of pyarrow's or fsspec's, which `paths` are in.
+
+    Examples:
+        >>> import evenfeed, pathlib
+        >>> _ = pathlib.Path("part-0.jsonl").write_text('{"text": "Hello"}')
+        >>> evenfeed.JsonLines("part-*.jsonl")[0]
+        {'text': 'Hello'}
     """
 
     format = "JSON Lines"

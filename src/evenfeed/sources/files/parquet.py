@@ -41,6 +41,13 @@ class Parquet(FileDataset):
         cache_dir: Where indexes and decoded row groups are kept.
         cache_bytes: The most that the row groups may take there.
         filesystem: One of pyarrow's or fsspec's, which `paths` are in.
+
+    Examples:
+        >>> import evenfeed, pyarrow.parquet
+        >>> table = pyarrow.table({"text": ["Hello"], "score": [3]})
+        >>> pyarrow.parquet.write_table(table, "part-0.parquet")
+        >>> evenfeed.Parquet("part-*.parquet", columns=["text"])[0]
+        {'text': 'Hello'}
     """
 
     format = "Parquet"

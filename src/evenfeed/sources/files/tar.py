@@ -39,6 +39,13 @@ class Tar(RecordFiles):
         cache_dir: Where indexes and fetched or decoded blocks are kept.
         cache_bytes: The most that the blocks may take there.
         filesystem: One of pyarrow's or fsspec's, which `paths` are in.
+
+    Examples:
+        >>> import evenfeed, tarfile
+        >>> with tarfile.open("shard-0.tar", "w") as shard:
+        ...     shard.addfile(tarfile.TarInfo("cat.txt"))
+        >>> evenfeed.Tar("shard-*.tar")[0]
+        {'__key__': 'cat', 'txt': b''}
     """
 
     format = "tar"

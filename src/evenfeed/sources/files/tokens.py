@@ -41,6 +41,12 @@ class Tokens(FileDataset):
         cache_dir: Where indexes and fetched blocks are kept.
         cache_bytes: The most that the blocks may take there.
         filesystem: One of pyarrow's or fsspec's, which `paths` are in.
+
+    Examples:
+        >>> import evenfeed, numpy
+        >>> numpy.arange(10, dtype="uint16").tofile("corpus.bin")
+        >>> evenfeed.Tokens("corpus.bin", 4, dtype="uint16")[1]
+        {'input_ids': array([4, 5, 6, 7])}
     """
 
     format = "token"
