@@ -3,11 +3,10 @@
 import os
 import threading
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +14,7 @@ from evenfeed.lerobot.packets import PacketIndex, entry_name, require_pyav, writ
 from evenfeed.lerobot.pictures import DEPTH_FORMAT
 from evenfeed.sources.files.cache import Cache
 from evenfeed.util.arrays import Array
-
-T = TypeVar("T")
+from evenfeed.util.recent import Recent
 
 # Each worker keeps at most this many. AV1 files that were encoded alike need only one decoder.
 _OPEN_DECODERS = 16
@@ -66,20 +64,13 @@ class _Decoder:
         return np.ndarray((plane.height, plane.width), "<u2", plane, 0, (plane.line_size, 2))
 
 
-class _Recent(NamedTuple):
-    """What one thread of one process has used last."""
-
-    pid: int
-    indexes: OrderedDict[str, PacketIndex]
-    decoders: OrderedDict[str, _Decoder]
-
-
-class Decoders:
+class Decoders(threading.local):
     """Reads frames of any file. Each thread of each process has decoders of its own."""
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        self._local = threading.local()
+        self._indexes: Recent[PacketIndex] = Recent(_MAPPED_INDEXES)
+        self._decoders: Recent[_Decoder] = Recent(_OPEN_DECODERS)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Decoders, (self._cache,)
@@ -91,11 +82,10 @@ class Decoders:
         try:
             with path.open("rb", buffering=0) as file:
                 name = entry_name(path, os.fstat(file.fileno()))
-                load = partial(self._load_index, path, name)
-                recent = self._recent()
-                index = _recall(recent.indexes, name, load, _MAPPED_INDEXES)
-                key = index.settings or name
-                decoder = _recall(recent.decoders, key, partial(_Decoder, path), _OPEN_DECODERS)
+                index = self._indexes.recall(name, partial(self._load_index, path, name))
+                # A forked worker must not use its parent's decoders.
+                key = os.getpid(), index.settings or name
+                decoder = self._decoders.recall(key, partial(_Decoder, path))
                 frames = index.frames_at(times, tolerance)
                 for places, frame in _decode_frames(decoder, file.fileno(), index, frames):
                     yield places, decoder.pixels(frame, pixel_format)
@@ -104,23 +94,6 @@ class Decoders:
 
     def _load_index(self, path: Path, name: str) -> PacketIndex:
         return PacketIndex(self._cache.get(name, partial(write_index, path)))
-
-    def _recent(self) -> _Recent:
-        # A forked worker must not use its parent's decoders.
-        if not hasattr(self._local, "recent") or self._local.recent.pid != os.getpid():
-            self._local.recent = _Recent(os.getpid(), OrderedDict(), OrderedDict())
-        recent: _Recent = self._local.recent
-        return recent
-
-
-def _recall(cache: OrderedDict[str, T], key: str, make: Callable[[], T], most: int) -> T:
-    """Look in an LRU cache of at most `most` entries, and make what it lacks."""
-    if key not in cache:
-        cache[key] = make()
-        if len(cache) > most:
-            cache.popitem(last=False)
-    cache.move_to_end(key)
-    return cache[key]
 
 
 def _decode_frames(

@@ -11,7 +11,7 @@ the order depends on neither the ranks nor the batch size.
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from evenfeed.plan.permutation import permute, permute_ragged
 from evenfeed.plan.seeds import Label, derive_key, hash_counters
 from evenfeed.plan.sharding import Sharding, Split
 from evenfeed.util.arrays import Array, Ids, segment_of, starts_of
+from evenfeed.util.recent import Recent
 
 
 class Blocks(NamedTuple):
@@ -40,13 +41,9 @@ class BlockOrder(Order):
     """Every id once."""
 
     blocks: Blocks
-    # For the latest epochs, these are the blocks in the line's order, and where each begins on it.
-    _lines: dict[int, tuple[Ids, Ids]] = field(default_factory=dict, init=False)
+    _lines: Recent[tuple[Ids, Ids]] = field(default_factory=lambda: Recent(2), init=False)
 
     names_its_data = True
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_lines": {}}
 
     @property
     def lanes(self) -> int | None:
@@ -107,14 +104,14 @@ class BlockOrder(Order):
         return starts_of(self.blocks.sizes)
 
     def _line(self, epoch: int) -> tuple[Ids, Ids]:
-        found = self._lines.get(epoch)
-        if found is None:
+        """Return the blocks in the order of the epoch's line, and where each begins on it."""
+
+        def lay_out() -> tuple[Ids, Ids]:
             count = len(self.blocks.sizes)
             line = permute(np.arange(count), count, derive_key(self.seed, epoch, Label.BLOCK_LINE))
-            found = line, starts_of(self.blocks.sizes[line])
-            # Threads share this cache. Replacing the dict needs no lock, unlike editing it.
-            vars(self)["_lines"] = dict([*self._lines.items(), (epoch, found)][-2:])
-        return found
+            return line, starts_of(self.blocks.sizes[line])
+
+        return self._lines.recall(epoch, lay_out)
 
 
 class LaneSharding(Sharding):

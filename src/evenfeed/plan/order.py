@@ -12,6 +12,7 @@ from evenfeed.plan.permutation import permute, permute_within
 from evenfeed.plan.seeds import Label, derive_key, digest, hash_counters, to_uniform
 from evenfeed.plan.weights import CumulativeShares, rank_by_weight
 from evenfeed.util.arrays import Array, Ids
+from evenfeed.util.recent import Recent
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,10 +135,7 @@ class WeightedOrder(Order):
     weights: Array
     count: int
     replacement: bool
-    _latest_ranking: dict[int, Ids] = field(default_factory=dict, init=False)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_latest_ranking": {}}
+    _latest_ranking: Recent[Ids] = field(default_factory=lambda: Recent(1), init=False)
 
     @cached_property
     def name(self) -> str:
@@ -151,11 +149,8 @@ class WeightedOrder(Order):
     def ids(self, epoch: int, positions: Ids) -> Ids:
         if self.replacement:
             return self._cumulative.search(self.uniform(epoch, positions), inclusive=True)
-        ranking = self._latest_ranking.get(epoch)
-        if ranking is None:
-            self._latest_ranking.clear()
-            ranking = rank_by_weight(self.weights, self.count, partial(self.uniform, epoch))
-            self._latest_ranking[epoch] = ranking
+        rank = partial(rank_by_weight, self.weights, self.count, partial(self.uniform, epoch))
+        ranking = self._latest_ranking.recall(epoch, rank)
         return ranking[positions].astype(np.int64)
 
     def draws(self, positions: Ids, ids: Ids) -> Ids:

@@ -14,7 +14,7 @@ from evenfeed.engine.resources import cores_of_rank
 from evenfeed.sources.documents import Document, Documents
 from evenfeed.sources.files.cache import read_table, write_table
 from evenfeed.util.arrays import Allocate, Array, Ids, segment_of, starts_of
-from evenfeed.util.bar import Bar
+from evenfeed.util.progress import QUIET_SECONDS, Bar
 
 LENGTH = np.dtype(np.uint32)
 # This is the length of a document that could not be read.
@@ -64,7 +64,7 @@ class _Measuring(Producer):
 
     def results(self) -> Iterator[tuple[Part, Array, str]]:
         count = sum(len(part.places) for part in self._parts)
-        bar = Bar(f"Measuring {count:,} documents", count)
+        bar = Bar(desc=f"Measuring {count:,} documents", total=count, delay=QUIET_SECONDS)
         done = 0
         began = time.monotonic()
         engine = None
@@ -77,8 +77,9 @@ class _Measuring(Producer):
                 # A copy frees the worker's memory.
                 yield part, np.array(measured), error
                 done += len(part.places)
-                bar.show(done)
+                bar.update(len(part.places))
         finally:
+            bar.close()
             if engine is not None:
                 engine.close()
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -19,6 +20,7 @@ from evenfeed.sources.lengths import Lengths
 from evenfeed.sources.measuring import FAILED, LENGTH
 from evenfeed.util import checks
 from evenfeed.util.arrays import Array, Ids, ceil_div, segment_of, starts_of
+from evenfeed.util.recent import Recent
 
 # These decide the groups and so the rows, which saved states rely on. Never change them.
 _GROUPS_WANTED = 512
@@ -29,6 +31,7 @@ _FEWEST_ROWS = 400
 # A document of many rows is kept for a while, so that it is not tokenized again for each.
 _LONG_ROWS = 4
 _LONG_TOKENS_KEPT = 1 << 22
+_ANNOUNCED_KEPT = 256
 _LONG_DOCUMENTS_TRIED = 8
 
 
@@ -95,9 +98,7 @@ class Packed(BlockDataset):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        # The one packing of a plain dataset is costly, and workers share it.
-        packings = self._packings if len(self._bounds) == 2 else {}
-        return {**self.__dict__, "_packings": packings, "_long": {}, "_announced": {}}
+        return {**self.__dict__, "_long": {}}
 
     def documents_in(self, id: int, epoch: int = 0) -> list[tuple[int, int, int]]:
         """For each segment of a row, its sample of `dataset` and the tokens `start:stop` of that.
@@ -134,8 +135,10 @@ class Packed(BlockDataset):
     def _plan_rows(self) -> None:
         documents = self._documents
         stored = documents.blocks
-        self._packings: dict[int, Packing] = {}
-        self._announced: dict[int, bool] = {}
+        # The one packing of a plain dataset is costly, so it is kept, and workers share it.
+        self._only_packing: Packing | None = None
+        self._packings: Recent[Packing] = Recent(3 * (stored.lanes or 1))
+        self._announced: Recent[None] = Recent(_ANNOUNCED_KEPT)
         choice = f", {self.overflow}" if self.overflow in ("truncate", "drop") else ""
         name = f"rows of {self.row_length} tokens ({self._lengths.digest}{choice}) from "
         self._bounds, rows = self._find_groups(name + stored.name)
@@ -169,7 +172,7 @@ class Packed(BlockDataset):
         """The places at which groups begin and end, and the rows of each."""
         documents = self._documents
         if documents.files is None or documents.blocks.lanes is None:
-            whole = self._packings[0] = self._pack(0, documents.count)
+            whole = self._only_packing = self._pack(0, documents.count)
             return np.array([0, documents.count]), np.array([whole.rows])
 
         def make(sink: Any) -> None:
@@ -201,13 +204,9 @@ class Packed(BlockDataset):
         return Packing(self._lengths_of(first, stop), self.row_length)
 
     def _packing(self, group: int) -> Packing:
-        packing = self._packings.get(group)
-        if packing is None:
-            packing = self._pack(*self._bounds[group : group + 2])
-            # Threads share this cache. Replacing the dict needs no lock, unlike editing it.
-            kept = 3 * (self._documents.blocks.lanes or 1)
-            self._packings = dict([*self._packings.items(), (group, packing)][-kept:])
-        return packing
+        if self._only_packing is not None:
+            return self._only_packing
+        return self._packings.recall(group, lambda: self._pack(*self._bounds[group : group + 2]))
 
     def _locate(self, id: int) -> tuple[int, int]:
         group = int(segment_of(self._first_rows, np.array(id)))
@@ -230,11 +229,13 @@ class Packed(BlockDataset):
         """A row's documents are anywhere in its group, so all of that group's blocks are begun."""
         if len(self._bounds) == 2:
             return
-        for group in set(segment_of(self._first_rows, ids).tolist()) - self._announced.keys():
-            self._announced = dict([*self._announced.items(), (group, True)][-256:])
-            starts = starts_of(self._documents.blocks.sizes)
-            first, stop = starts.searchsorted(self._bounds[group : group + 2])
-            self._documents.read_ahead(starts[first:stop])
+        for group in set(segment_of(self._first_rows, ids).tolist()):
+            self._announced.recall(group, partial(self._announce, group))
+
+    def _announce(self, group: int) -> None:
+        starts = starts_of(self._documents.blocks.sizes)
+        first, stop = starts.searchsorted(self._bounds[group : group + 2])
+        self._documents.read_ahead(starts[first:stop])
 
     def read(self, ids: Ids, epochs: Ids | int = 0) -> Iterator[Any]:
         rows = list(map(self._pieces, ids.tolist(), np.broadcast_to(epochs, len(ids)).tolist()))

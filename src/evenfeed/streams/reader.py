@@ -23,7 +23,6 @@ from evenfeed.fetch.seeding import NoSeeding
 from evenfeed.plan.permutation import permute
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.util.arrays import Ids, ceil_div
-from evenfeed.util.bar import show_progress
 
 T = TypeVar("T")
 
@@ -180,7 +179,12 @@ class ShardReader:
     def read_to(self, block: int, progress: Progress) -> None:
         """Make `block` the current one, unless the stream ends before it."""
         shard = self.shard
-        shows_replay = block > self.end.block == 0 and shard.number == 0
+        bar = None
+        if block > self.end.block == 0 and shard.number == 0:
+            # Importing tqdm would slow `import evenfeed` down.
+            from evenfeed.util.progress import Bar
+
+            bar = Bar(desc="Replaying the stream", total=block, unit="block")
         # Shards that pick from the same samples must draw alike, or they would see other orders.
         rank = Label.STREAM_READ_ALIKE if self._draws_alike else shard.ranks.rank
         worker = shard.workers.rank if shard.source.splits_workers else Label.STREAM_READ_ALIKE
@@ -192,10 +196,12 @@ class ShardReader:
             self.end = self._run(self._read_block, self._seed, stage)
             if self.start.block < block:
                 progress.note_replay()
-                if shows_replay:
-                    show_progress("Replaying the stream", self.start.block + 1, block)
+                if bar is not None:
+                    bar.update()
             else:
                 self.order = self._shuffled_order()
+        if bar is not None:
+            bar.close()
 
     def batch(self, number: int, progress: Progress) -> tuple[list[Any], Ids, ShardPlace]:
         """The samples, their ids and the place after them. Past the end there are none."""

@@ -1,9 +1,9 @@
 """Reads a file of lengths: a NumPy array, or text with one for each sample."""
 
-import codecs
 import contextlib
 import csv
 import io
+import json
 import re
 from pathlib import Path
 
@@ -44,8 +44,7 @@ def _from_array(path: Path) -> Ids:
 
 
 def _from_text(data: bytes, column: str | None) -> Ids:
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    text = data.decode(json.detect_encoding(data))
     if text.lstrip().startswith("[") and text.rstrip().endswith("]"):  # The text is a JSON list.
         text = text.strip()[1:-1].replace(",", " ").replace("\n", " ")
     rows = _split_rows(text)

@@ -22,6 +22,7 @@ from evenfeed.sources.files.parallel import for_each_file
 from evenfeed.sources.files.store import File
 from evenfeed.util import checks
 from evenfeed.util.arrays import Array, Ids, ceil_div, segment_of, starts_of
+from evenfeed.util.recent import Recent
 
 # These decide the blocks and so the order, which saved states rely on. Never change them.
 _BLOCKS_WANTED = 512
@@ -29,6 +30,7 @@ _LEAST_BLOCK_BYTES = 64 << 10
 _MOST_BLOCK_BYTES = 16 << 20
 
 _INDEXES_KEPT = 256
+_ANNOUNCED_KEPT = 1000
 # A block is closed once it has gone unused for this many reads, and this many rows for each lane.
 _IDLE_READS = 4
 _IDLE_ROWS = 8
@@ -105,11 +107,11 @@ class FileDataset(BlockDataset):
         take_fingerprints(self._files, self.index_cache)
         self._surroundings = self._look_around()
         self._blocks_per_lane = 1
-        self._indexes: dict[int, FileIndex] = {}
+        self._indexes: Recent[FileIndex] = Recent(_INDEXES_KEPT)
         # The open blocks are in two generations, of which the older is closed every now and then.
         self._recent: dict[int, OpenBlock] = {}
         self._older: dict[int, OpenBlock] = {}
-        self._announced: dict[int, bool] = {}
+        self._announced: Recent[None] = Recent(_ANNOUNCED_KEPT)
         self._reads = self._rows = self._rows_in_all = self._opened = 0
         self._latest_block_bytes = 0
 
@@ -205,7 +207,7 @@ class FileDataset(BlockDataset):
         return list(zip(names, rows.tolist(), strict=True))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_indexes": {}, "_recent": {}, "_older": {}, "_announced": {}}
+        return {**self.__dict__, "_recent": {}, "_older": {}}
 
     # The index
 
@@ -246,15 +248,12 @@ class FileDataset(BlockDataset):
 
     def _block(self, number: int) -> Block:
         file_number = int(self._block_files[number])
-        index = self._indexes.get(file_number)
-        if index is None:
-            if len(self._indexes) >= _INDEXES_KEPT:
-                self._indexes = {}
-            index = self._indexes[file_number] = self._load_index(self._files[file_number])
+        file = self._files[file_number]
+        index = self._indexes.recall(file_number, partial(self._load_index, file))
         first = int(self._block_files.searchsorted(file_number))
         first_row = int(self._starts[number] - self._starts[first])
         rows = int(self.blocks.sizes[number])
-        return Block(self._files[file_number], index, number - first, first_row, rows)
+        return Block(file, index, number - first, first_row, rows)
 
     def _find(self, id: int) -> tuple[Block, int]:
         if not 0 <= id < self._length:
@@ -317,12 +316,10 @@ class FileDataset(BlockDataset):
         return self._open_block(block, cached)
 
     def _fill(self, numbers: Iterable[int]) -> None:
-        if len(self._announced) > _BLOCKS_TO_JUDGE:
-            self._announced = {}
         for number in numbers:
-            if not (number in self._announced or number in self._recent or number in self._older):
-                self._announced[number] = True
-                in_background(partial(self._fill_one, number))
+            if number not in self._recent and number not in self._older:
+                fill = partial(self._fill_one, number)
+                self._announced.recall(number, partial(in_background, fill))
 
     def _fill_one(self, number: int) -> None:
         block = self._block(number)

@@ -12,7 +12,7 @@ import numpy as np
 from evenfeed.engine.resources import cores_of_rank
 from evenfeed.errors import DamagedError, FileError
 from evenfeed.sources.files.store import File
-from evenfeed.util.bar import Bar
+from evenfeed.util.progress import QUIET_SECONDS, Bar
 
 T = TypeVar("T")
 
@@ -25,7 +25,6 @@ def for_each_file(
 ) -> list[T]:
     """`work` gets a file's number, and a function that it may tell how many bytes it has read."""
     bytes_done = np.zeros(len(files), np.int64)
-    bar = Bar(f"{action} {len(files):,} file(s)", sum(file.size for file in files))
     has_stopped = threading.Event()
     results: dict[int, T] = {}
     faults: dict[int, str] = {}
@@ -49,14 +48,17 @@ def for_each_file(
 
     is_local = all(file.store.is_local for file in files)
     count = cores_of_rank() if is_local else _REMOTE_THREADS
-    with ThreadPoolExecutor(count) as threads:
+    title = f"{action} {len(files):,} file(s)"
+    total = sum(file.size for file in files)
+    bar = Bar(desc=title, total=total, unit="B", unit_scale=True, delay=QUIET_SECONDS)
+    with bar, ThreadPoolExecutor(count) as threads:
         try:
             running = {threads.submit(take_files) for _ in files[:count]}
             while running:
                 done, running = wait(running, timeout=0.2, return_when=FIRST_EXCEPTION)
                 for future in done:
                     future.result()
-                bar.show(int(bytes_done.sum()))
+                bar.update(int(bytes_done.sum()) - bar.n)
         finally:
             has_stopped.set()
     if faults:

@@ -17,6 +17,7 @@ from evenfeed.sources.files.kinds import HEAD_BYTES, PARQUET, refuse_other_kinds
 from evenfeed.sources.files.limits import ROWS
 from evenfeed.sources.files.row_groups import decode, leaves_by_name, open_parquet
 from evenfeed.sources.files.store import File
+from evenfeed.util.recent import Recent
 
 _FOOTERS_KEPT = 64
 _SMALL_FOOTER_BYTES = 32 << 10
@@ -64,15 +65,12 @@ class Parquet(FileDataset):
         filesystem: Any = None,
     ) -> None:
         self._columns = _check_columns(columns)
-        self._footers: dict[File, Any] = {}
+        self._footers: Recent[Any] = Recent(_FOOTERS_KEPT)
         super().__init__(paths, (self._columns,), lanes, cache_dir, cache_bytes, filesystem)
         # Files may have their columns in different orders, and samples should not.
         self._names = self._columns or []
         if self._length and not self._names:
             self._names = self._block(0).file_index.facts["names"]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_footers": {}}
 
     def _look_around(self) -> dict[File, Any]:
         found = {}
@@ -98,7 +96,7 @@ class Parquet(FileDataset):
             known = {*leaves_by_name(parquet), *self._surroundings.get(file, ())}
         # A large footer is kept only by a process that goes on to read its file.
         if footer.serialized_size <= _SMALL_FOOTER_BYTES:
-            self._keep_footer(file, footer)
+            self._footers.recall(file, lambda: footer)
         rows = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
         ROWS.require(file, sum(rows), file.size, "split it into several files")
         for wanted in (self._columns or names) if sum(rows) else ():
@@ -121,8 +119,7 @@ class Parquet(FileDataset):
         group = int(np.flatnonzero(block.file_index.table)[block.number])
         file = block.file
         with _reading(file, f"in row group {group}", retries=retries) as stream:
-            footer = self._footers.get(file) or open_parquet(stream).metadata
-            self._keep_footer(file, footer)
+            footer = self._footers.recall(file, lambda: open_parquet(stream).metadata)
             parts = decode(stream, footer, group, self._columns, f"Row group {group} of {file}")
             first = next(parts)
             written = 0
@@ -139,11 +136,6 @@ class Parquet(FileDataset):
         pyarrow = import_pyarrow()
         table = pyarrow.ipc.open_stream(pyarrow.py_buffer(cached)).read_all()
         return _RowGroup(table, self._surroundings.get(block.file, {}), self._names)
-
-    def _keep_footer(self, file: File, footer: Any) -> None:
-        if len(self._footers) >= _FOOTERS_KEPT:
-            self._footers = {}
-        self._footers[file] = footer
 
 
 @contextlib.contextmanager
