@@ -1,8 +1,10 @@
 """How the ranks of a loader reach each other."""
 
+import contextlib
 import sys
 import weakref
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, NamedTuple, Protocol
 
 from evenfeed.distributed.ranks import ALONE, Ranks, group_ranks, process_group
@@ -66,7 +68,16 @@ class TorchGroup:
         table = torch.zeros(ranks.world_size, len(counts), dtype=torch.int64, device="cpu")
         table[ranks.rank] = torch.tensor(counts, device="cpu")
         if dist.group.WORLD not in _cpu_groups:
-            _cpu_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+            timeout = _timeout_of(dist.group.WORLD)
+            _cpu_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timeout)
         # Model-parallel processes report the same row, so a sum would count it twice.
         dist.all_reduce(table, dist.ReduceOp.MAX, _cpu_groups[dist.group.WORLD])
         return list(table.tolist())
+
+
+def _timeout_of(group: Any) -> timedelta | None:
+    """A new group does not inherit it. Backends such as MPI do not tell it, and give None."""
+    with contextlib.suppress(AttributeError, IndexError, RuntimeError):
+        timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout  # noqa: SLF001
+        return timeout
+    return None

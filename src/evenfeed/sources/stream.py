@@ -2,10 +2,9 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from evenfeed.distributed.ranks import Ranks
 from evenfeed.errors import ConfigError
 from evenfeed.sources.base import Source, Wrapper
 from evenfeed.util import checks
@@ -23,12 +22,12 @@ class Stream(Wrapper):
         splits_workers: Whether it shares its samples out by `get_worker_info()`. If not, every
             worker reads all of them and keeps its part. Hugging Face's and WebDataset's are known.
         shuffle_buffer: With `shuffle=True`, how many samples each worker shuffles at a time.
-        compare: Whether it is an error if readers that each keep a part of the stream see other
-            samples. Turn it off for a dataset that augments with unseeded generators of its own.
+        compare: Whether it is an error if a resume, or another reader of the same samples, finds
+            other ones. Turn it off for a dataset that augments with unseeded generators of its own.
 
-    Examples:
+    Example:
         >>> import evenfeed
-        >>> loader = evenfeed.Loader(evenfeed.Stream(range(5)), batch_size=2)
+        >>> loader = evenfeed.Loader(evenfeed.Stream(range(5)), 2)
         >>> [batch.tolist() for batch in loader]
         [[0, 1], [2, 3], [4]]
     """
@@ -69,22 +68,29 @@ class Stream(Wrapper):
         self.shuffle_buffer = checks.integer("shuffle_buffer", shuffle_buffer, 1)
         self.compare = checks.flag("compare", compare)
 
+    @staticmethod
+    def unsplit(dataset: Iterable[Any], *, compare: bool = True) -> "Stream":
+        """An `IterableDataset` that is read as PyTorch reads it: whole, by each worker and rank."""
+        if not is_torch_iterable(dataset):
+            raise ConfigError(
+                f"Stream.unsplit needs a torch IterableDataset, not a {type(dataset).__name__}. "
+                "Use Stream(dataset)."
+            )
+        return BareStream(dataset, checks.flag("compare", compare))
+
     def __repr__(self) -> str:
         return f"Stream({self.dataset!r})"
 
 
 class BareStream(Stream):
-    """An `IterableDataset` that is read as PyTorch reads it: whole, by each worker of each rank.
+    """What `Stream.unsplit` gives."""
 
-    `prepare(dataset, workers, seed)` runs before each iteration.
-    """
-
-    def __init__(self, dataset: Iterable[Any], prepare: Callable[[Any, Ranks, int], None]) -> None:
+    def __init__(self, dataset: Iterable[Any], compare: bool) -> None:
         self.dataset = dataset
-        self.prepare = prepare
         self.presplit = False
         self.splits_workers = True
         self.shuffle_buffer = 1
+        self.compare = compare
 
 
 def as_stream(dataset: Any, *, wraps_iterables: bool = False) -> Stream | None:

@@ -10,7 +10,7 @@ from evenfeed.errors import ConfigError, EvenfeedError, StateError, WarnOnce, Wo
 from evenfeed.plan.seeds import derive_key
 from evenfeed.streams.fetcher import Report
 from evenfeed.streams.opener import Alike
-from evenfeed.streams.reader import Reading
+from evenfeed.streams.traces import Reading
 
 _EFFECT = "Each keeps only a part of what it reads, so samples would be lost and repeated."
 _GO_ON = "To give up the rest of this epoch, call loader.set_epoch(loader.epoch + 1)."
@@ -73,7 +73,8 @@ class StreamCheck:
                 "When the stream was read again up to its saved place, it gave other samples than "
                 "before, so the rest of this epoch would lose some and repeat others. Keep its "
                 "data as it is. If it shuffles itself, give it a seed and the same epoch as then. "
-                f"{_GO_ON} {_IF_ONLY_AUGMENTED}"
+                f"{_GO_ON} {_IF_ONLY_AUGMENTED} In place of an IterableDataset that is in no "
+                "Stream, pass evenfeed.Stream.unsplit(dataset, compare=False)."
             )
         if report.reading is not None:
             self._readings[worker] = report.reading

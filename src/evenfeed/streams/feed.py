@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 from evenfeed.config import Config
 from evenfeed.distributed.checkpointing import JointSaves
 from evenfeed.distributed.consistency import PassFacts, Place
-from evenfeed.distributed.ranks import ALONE, Ranks
+from evenfeed.distributed.ranks import ALONE
 from evenfeed.engine.base import Made
 from evenfeed.engine.progress import Stage
 from evenfeed.errors import ConfigError, StateError, warn
@@ -19,9 +19,9 @@ from evenfeed.sources.stream import Stream
 from evenfeed.state import State
 from evenfeed.step import Step
 from evenfeed.streams import check, loading, saving
+from evenfeed.streams.bare import opener_of
 from evenfeed.streams.check import StreamCheck
 from evenfeed.streams.fetcher import ShardBatch
-from evenfeed.streams.opener import opener_of
 from evenfeed.streams.reader import ShardPlace
 from evenfeed.streams.round_robin import RoundRobin, ShardEngines, open_engines
 from evenfeed.streams.saving import StreamPosition
@@ -346,8 +346,7 @@ class StreamFeed(Feed):
         if len(position.cursors) not in (0, max(self.config.most_workers, 1)):
             position = position._replace(cursors=())
         position = saving.without_faulty_states(position, self._source.dataset)
-        old_ranks = Ranks(fields["rank"], fields["world_size"])
-        self._source.go_on_as(notes, old_ranks, is_within_epoch=position.step > 0)
+        self._source.restore_split(notes, is_within_epoch=position.step > 0)
         self._source.check_workers(self.config.most_workers, are_threads=self.config.uses_threads)
         self._check.begin_epoch()
         self._carried = ()

@@ -1,7 +1,6 @@
 """Makes the batches of one shard of a stream, each with the place that follows it."""
 
 import copy
-import itertools
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from evenfeed.config import Config
-from evenfeed.distributed.ranks import ALONE
 from evenfeed.engine.base import Made
 from evenfeed.engine.progress import Costs, Progress, Stage
 from evenfeed.errors import ConfigError, SampleError
@@ -23,8 +21,11 @@ from evenfeed.fetch.skipping import MOST_SUBSTITUTES_TRIED, first_line, none_to_
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.sharding import Split
 from evenfeed.step import Step, record_of
+from evenfeed.streams.bare import reader_class_for
+from evenfeed.streams.opener import Opening
 from evenfeed.streams.parts import PartsReader
-from evenfeed.streams.reader import Reading, Shard, ShardPlace, ShardReader
+from evenfeed.streams.reader import Shard, ShardPlace, ShardReader
+from evenfeed.streams.traces import Reading
 from evenfeed.util.arrays import Allocate, Ids
 
 
@@ -88,7 +89,7 @@ class StreamFetcher(BaseFetcher):
 
     def start(self, worker: int, workers: int, first: Any, *, in_process: bool) -> None:
         epoch, _ = first
-        follows_caller = in_process and self.shard.source.is_bare
+        follows_caller = in_process and self.shard.source.seeds_itself
         if follows_caller and self._config.persistent_workers:
             # After a resume, the worker is set up as the one that it stands in for was.
             epoch = 0
@@ -150,7 +151,7 @@ class StreamFetcher(BaseFetcher):
         return self._seeding.run_seeded(work, self._seed, epoch, stage, owned=True)
 
     def _worker_seed(self, epoch: int) -> int:
-        if self.shard.source.is_bare:
+        if self.shard.source.seeds_itself:
             # Datasets find the seed that all workers share as `info.seed - info.id`.
             return (derive_key(self._seed, epoch, Label.WORKER) >> 2) + self.shard.workers.rank
         place = (self.shard.ranks.rank, self.shard.workers.rank)
@@ -162,7 +163,7 @@ class StreamFetcher(BaseFetcher):
         worker = Worker(*self.shard.workers_to_split, self._worker_seed(epoch))
         self._worker_epoch = epoch
         self._enter_process(worker, source.dataset)
-        if source.is_bare:
+        if source.seeds_itself:
             self._seeding = Seeding(self._seed, borrowed=True)
         if source.needs_worker_info:
             set_torch_worker_info(worker, source.dataset)
@@ -198,7 +199,7 @@ class StreamFetcher(BaseFetcher):
         seed = self._seed
         if self._callers_seeds is not None:
             seed = self._callers_seeds.mixed_into(seed)
-        return ShardReader(shard, epoch, self._seeding, seed, run)
+        return reader_class_for(shard.source)(shard, epoch, self._seeding, seed, run)
 
     def _count_rows(self, real: int) -> int:
         # Shards cannot know each other's sizes, so only a step's one and only batch can be short.
@@ -277,24 +278,22 @@ class StreamFetcher(BaseFetcher):
 
     def find_filler_sample(self) -> Any:
         """The stream's first usable sample, so that a resumed run has the same shapes."""
+        seed = self.shard.seed
+        return self._seeding.run_seeded(self._first_usable_sample, seed, 0, Label.STREAM_FILLER)
+
+    def _first_usable_sample(self) -> Any:
         errors: list[SampleError] = []
-
-        def find() -> list[Any]:
-            with self.shard.source.open(ALONE, ALONE, 0, None, None) as stream:
-                for sample in itertools.islice(stream.samples, MOST_SUBSTITUTES_TRIED):
-                    trial = [copy.deepcopy(sample)] if self._config.skips else []
-                    rows = self._filler_rows(0)
-                    good, failed = self._transform_each(trial, rows)
-                    if good:
-                        failed = self._find_culprits(good, rows)
-                    if not failed:
-                        return [sample]
-                    errors.append(failed[0])
-            return []
-
-        found = self._seeding.run_seeded(find, self.shard.seed, 0, Label.STREAM_FILLER)
-        if found:
-            return found[0]
+        stream = self.shard.source.open(Opening())
+        while len(errors) < MOST_SUBSTITUTES_TRIED and (samples := stream.take(1)):
+            trial = copy.deepcopy(samples) if self._config.skips else []
+            rows = self._filler_rows(0)
+            good, failed = self._transform_each(trial, rows)
+            if good:
+                failed = self._find_culprits(good, rows)
+            if not failed:
+                stream.put_back()
+                return samples[0]
+            errors.append(failed[0])
         if errors:
             raise none_to_fill_with(errors)
         raise ConfigError(

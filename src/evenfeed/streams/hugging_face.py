@@ -1,6 +1,5 @@
 """What a stream needs to know of a Hugging Face `IterableDataset`, private members included."""
 
-import contextlib
 import copy
 import dataclasses
 import itertools
@@ -11,9 +10,9 @@ from functools import partial
 from typing import Any
 
 from evenfeed.distributed.ranks import ALONE, Ranks
-from evenfeed.fetch.fingerprints import add_to_checksum
+from evenfeed.fetch.fingerprints import add_to_checksum, fingerprint
 from evenfeed.plan.seeds import derive_key
-from evenfeed.streams.reader import Reading
+from evenfeed.streams.traces import Reading
 from evenfeed.util import private
 
 _MOST_SAMPLES_OF_A_CALL = 1 << 40
@@ -87,7 +86,7 @@ def watch_generators(share: Any) -> Callable[[], Reading | None]:
         call = next(calls)
         checksum = 0
         for count, (key, sample) in enumerate(generate(**options)):
-            checksum = add_to_checksum(checksum, sample)
+            checksum = add_to_checksum(checksum, fingerprint(sample))
             latest[:] = [Reading(call * _MOST_SAMPLES_OF_A_CALL + count, checksum)]
             yield key, sample
 
@@ -177,23 +176,24 @@ def is_read_as_given(dataset: Any) -> bool:
     return is_plain and dataset._distributed is None and not dataset.epoch
 
 
-@contextlib.contextmanager
-def resuming(dataset: Any, workers: Ranks, *, has_state: bool) -> Iterator[None]:
-    """For one iteration of any dataset. Hugging Face's would start every later one there too."""
-    if not (has_state and is_hugging_face(dataset)):
-        yield
-        return
-    private.require(dataset, "_starting_state_dict", "datasets", "begin the next epoch")
-    share_of_worker(dataset, workers)
-    try:
-        yield
-    finally:
-        dataset._starting_state_dict = None
-        vars(dataset).pop("_prepare_ex_iterable_for_iteration", None)
+def copy_of(dataset: Any) -> Any:
+    """A new dataset that gives the same samples, with an epoch and a state of its own."""
+    # copy.copy would share the dict of attributes, which __setstate__ takes as it is.
+    twin = object.__new__(type(dataset))
+    vars(twin).update(vars(dataset))
+    twin._ex_iterable = _copy_of_stage(dataset._ex_iterable)
+    twin._epoch = dataset.epoch
+    return twin
+
+
+def return_to_epoch(dataset: Any, state: Any) -> None:
+    """For a dataset of the loader's own. It would ignore a state of another epoch than its own."""
+    if state is not None and is_hugging_face(dataset):
+        dataset._epoch = state[0]["epoch"]
 
 
 def share_of_worker(dataset: Any, workers: Ranks, *, as_worker: bool = False) -> Any:
-    """A dataset from `share_of`, limited to the files that it would read in that PyTorch worker.
+    """A dataset of the loader's own, limited to the files of that PyTorch worker.
 
     It does this by itself in PyTorch's worker processes, but not in threads or without PyTorch.
     Even a lone worker gives its generators other seeds, which `as_worker` repeats.
@@ -204,6 +204,7 @@ def share_of_worker(dataset: Any, workers: Ranks, *, as_worker: bool = False) ->
     splits_itself = data is not None and data.get_worker_info() is not None
     if not splits_itself and workers.rank >= dataset.num_shards:
         return ()
+    private.require(dataset, "_starting_state_dict", "datasets", "resume a worker's share")
     prepare = dataset._prepare_ex_iterable_for_iteration
 
     def prepare_whole() -> Any:

@@ -1,22 +1,18 @@
 """How a `Stream` is opened: split once, by whoever can best."""
 
-import contextlib
 import copy
 import importlib.util
-import itertools
 import os
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from evenfeed.distributed.ranks import ALONE, Ranks, process_ranks
+from evenfeed.distributed.ranks import ALONE, Ranks
 from evenfeed.errors import ConfigError, StateError
-from evenfeed.fetch.generators import keeping_global_generators
-from evenfeed.fetch.threads import is_background
 from evenfeed.plan.seeds import Label, derive_key
-from evenfeed.sources.stream import BareStream, Stream, is_torch_iterable
+from evenfeed.sources.stream import Stream, is_torch_iterable
 from evenfeed.streams import hugging_face, web_dataset
-from evenfeed.streams.reader import OpenStream
+from evenfeed.streams.open_stream import OpenStream, StreamState, load, note_start, start_of
 from evenfeed.util.encoding import has_state
 
 
@@ -29,17 +25,30 @@ class Alike(NamedTuple):
     workers: bool
 
 
-def opener_of(stream: Stream) -> "StreamOpener":
-    return BareOpener(stream) if isinstance(stream, BareStream) else StreamOpener(stream)
+class Opening(NamedTuple):
+    """For whom a stream is opened, and where. Without a state, that is at the epoch's start."""
+
+    ranks: Ranks = ALONE
+    workers: Ranks = ALONE
+    epoch: int = 0
+    seed: int = 0
+    shuffle: bool = False
+    state: StreamState | None = None
+    is_within_epoch: bool = False
 
 
 class StreamOpener:
     """One loader's access to a `Stream`. It remembers the dataset's state at the start."""
 
     is_bare = False
+    # What is left of an epoch can be dealt to other ranks and workers.
+    is_dealt_anew = True
+    # Otherwise the loader seeds the global generators, whatever a `worker_init_fn` has done.
+    seeds_itself = False
 
-    def __init__(self, stream: Stream) -> None:
-        dataset = self.dataset = stream.dataset
+    def __init__(self, stream: Stream, calls_set_epoch: bool | None) -> None:
+        dataset = stream.dataset
+        self.dataset: Any = dataset
         self.shuffle_buffer = stream.shuffle_buffer
         self._is_hugging_face = hugging_face.is_hugging_face(dataset)
         self.is_compared = stream.compare
@@ -54,13 +63,12 @@ class StreamOpener:
         # A WebDataset can split itself among workers, or be told that it is the only one.
         self._may_choose = web_dataset.splits_workers(dataset) and not self.splits_workers
         self._may_choose &= not stream.keeps_order
-        self._draws_by_rank = False
+        self._calls_set_epoch = calls_set_epoch
         self._as_worker = False
 
         # Not every dataset rewinds itself, and none does after a pass that was cut short.
-        rewinds = has_state(dataset) and not self._is_hugging_face
-        self._start = _state_before_opening(dataset) if rewinds else None
-        self._openings = 0
+        self._rewinds = has_state(dataset) and not self._is_hugging_face
+        self._start = start_of(dataset) if self._rewinds else None
         self._has_length = stream.uses_length and is_torch_iterable(dataset)
 
     @property
@@ -74,8 +82,12 @@ class StreamOpener:
 
     def length(self, ranks: Ranks) -> int | None:
         """The samples of all ranks, if an `IterableDataset` tells them."""
-        is_known = self._has_length and not (self.splits_ranks and ranks.world_size > 1)
-        return len(self.dataset) if is_known and isinstance(self.dataset, Sized) else None
+        if not self._has_length or (self.splits_ranks and ranks.world_size > 1):
+            return None
+        try:
+            return len(self.dataset)
+        except Exception:
+            return None
 
     def identity(self) -> dict[str, str]:
         """What the dataset itself must have alike on all ranks."""
@@ -94,7 +106,7 @@ class StreamOpener:
 
     def ranks_draw_alike(self, ranks: Ranks) -> bool:
         """Ranks that pick from the same samples must draw alike, or they would see other ones."""
-        return not self.splits_ranks or (self._skips_other_ranks(ranks) and not self._draws_by_rank)
+        return not self.splits_ranks or self._skips_other_ranks(ranks)
 
     def _skips_other_ranks(self, ranks: Ranks) -> bool:
         """Whether the dataset splits itself by reading all samples and skipping most."""
@@ -113,8 +125,7 @@ class StreamOpener:
         return f"{len(distinct)} ({derive_key(*distinct):016x})"
 
     def notes(self) -> dict[str, Any]:
-        notes = {"shards": self._shards, "splits": [self.splits_ranks, self.splits_workers]}
-        return notes | {"draws_by_rank": True} if self._draws_by_rank else notes
+        return {"shards": self._shards, "splits": [self.splits_ranks, self.splits_workers]}
 
     def require_same_data(self, notes: Mapping[str, Any]) -> None:
         """For a state from within an epoch. One of version 1 has no notes."""
@@ -134,12 +145,9 @@ class StreamOpener:
                 "give Stream the same presplit and splits_workers as then."
             )
 
-    def go_on_as(self, notes: Mapping[str, Any], ranks: Ranks, *, is_within_epoch: bool) -> None:
-        """A run from a state of version 1, which has no notes, keeps its order and its draws."""
+    def restore_split(self, notes: Mapping[str, Any], *, is_within_epoch: bool) -> None:
+        """Splits among workers as the saved run did. One of version 1 left that to the loader."""
         is_version_1 = "splits" not in notes
-        self._draws_by_rank = "draws_by_rank" in notes
-        if is_version_1:
-            self._draws_by_rank = self._skips_other_ranks(ranks)
         if self._may_choose and (is_within_epoch or is_version_1):
             self.splits_workers = not is_version_1 and notes["splits"][1]
 
@@ -149,7 +157,7 @@ class StreamOpener:
         """Whether no other rank could read this one's samples."""
         return self._is_split_by_hand or self._own_split not in (None, ranks)
 
-    def unread_state(self) -> Any:
+    def unread_state(self) -> StreamState | None:
         """The state of a dataset that is still unread. None if the loader rewinds it anyway."""
         return None
 
@@ -186,141 +194,64 @@ class StreamOpener:
             ) from error
 
     def for_part(self, ranks: Ranks, *, as_worker: bool) -> "StreamOpener":
+        """An opener with which a worker of `ranks` can read as another reader did."""
         if not self._is_hugging_face:
             return self
         opener = copy.copy(self)
-        vars(opener)["_as_worker"] = as_worker
+        opener._as_worker = as_worker  # noqa: SLF001
         if self._own_split == ranks and not self._is_split_by_hand:
             # The caller has split the dataset for today's ranks, and not for the part's.
             opener.dataset = hugging_face.without_split(self.dataset)
             opener.is_presplit = False
         return opener
 
-    @contextlib.contextmanager
-    def open(
-        self, ranks: Ranks, workers: Ranks, epoch: int, seed: int | None, state: Any
-    ) -> Iterator[OpenStream]:
-        self._openings += 1
-        opening = self._openings
-        try:
-            dataset = self._prepare(ranks, epoch, seed)
-            reading = None
-            if self.is_compared and self.splits_ranks and self.ranks_draw_alike(ranks):
-                reading = hugging_face.watch_generators(dataset)
-            if self._is_hugging_face:
-                dataset = hugging_face.share_of_worker(dataset, workers, as_worker=self._as_worker)
-            elif web_dataset.leaves_idle(dataset, workers.rank):
-                dataset = ()
-            stream = _open_at(dataset, state)._replace(reading=reading)
-            yield stream._replace(state=lambda: None) if self.is_replayed else stream
-        finally:
-            # The next loader over the dataset must find its start, unless a newer reader has it.
-            if opening == self._openings:
-                self._rewind()
+    def open(self, opening: Opening) -> OpenStream:
+        if self._is_hugging_face:
+            return self._open_hugging_face(opening)
+        is_idle = web_dataset.leaves_idle(self.dataset, opening.workers.rank)
+        epoch = self._epoch_to_tell(opening.epoch)
+        stream = OpenStream(() if is_idle else self.dataset, epoch)
+        if self._rewinds:
+            self._rewind(opening.state)
+        if epoch is not None:
+            self.dataset.set_epoch(epoch)
+        stream.begin(opening.state)
+        return stream
 
-    def _prepare(self, ranks: Ranks, epoch: int, seed: int | None) -> Any:
-        if not self._is_hugging_face:
-            self._rewind()
-            if callable(getattr(self.dataset, "set_epoch", None)):
-                self.dataset.set_epoch(epoch)
-            return self.dataset
+    def _rewind(self, state: StreamState | None) -> None:
+        start = self._start
+        if self._calls_set_epoch is False:
+            # The dataset's state may hold the epoch that the script has just set.
+            start = start_of(self.dataset)
+        note_start(self.dataset, start)
+        if state is None or state[0] is None:
+            load(self.dataset, start)
+
+    def _epoch_to_tell(self, epoch: int) -> int | None:
+        can_be_told = callable(getattr(self.dataset, "set_epoch", None))
+        return epoch if can_be_told and self._calls_set_epoch is not False else None
+
+    def _open_hugging_face(self, opening: Opening) -> OpenStream:
         splits = self.splits_ranks and not self.is_presplit
-        dataset = hugging_face.share_of(self.dataset, ranks if splits else ALONE)
-        if seed is not None:
-            # The dataset shuffles its files in any epoch but 0.
-            dataset.set_epoch(1 + derive_key(seed, epoch, Label.STREAM_FILES) % 2**31)
-        elif hugging_face.has_shuffle_buffer(self.dataset):
-            dataset.set_epoch(epoch)
-        return dataset
+        share = hugging_face.share_of(self.dataset, opening.ranks if splits else ALONE)
+        share.set_epoch(self._hugging_face_epoch(opening))
+        hugging_face.return_to_epoch(share, opening.state)
+        reading = None
+        if self.is_compared and self._skips_other_ranks(opening.ranks):
+            reading = hugging_face.watch_generators(share)
+        share = hugging_face.share_of_worker(share, opening.workers, as_worker=self._as_worker)
+        stream = OpenStream(share)
+        stream.reading = reading
+        stream.begin(opening.state)
+        return stream
 
-    def _rewind(self) -> None:
-        if self._start is not None:
-            _load(self.dataset, self._start[0])
-
-
-class BareOpener(StreamOpener):
-    """Neither rewinds the dataset nor tells it the epoch, since PyTorch does not."""
-
-    is_bare = True
-    needs_worker_info = True
-
-    def __init__(self, stream: BareStream) -> None:
-        self.dataset = stream.dataset
-        self.shuffle_buffer = 1
-        # Any split is the dataset's own affair, so the loader neither makes nor checks one.
-        self.is_presplit = False
-        self.splits_ranks = True
-        self.splits_workers = True
-        self.is_compared = False
-        self.is_replayed = False
-        self._is_split_by_hand = True
-        self._before_iterating = stream.prepare
-        self._has_length = True
-        self._openings = 0
-
-    def notes(self) -> dict[str, Any]:
-        """If they say how it was split, a `Stream` on any ranks can go on from the state."""
-        if process_ranks().world_size == 1 and hugging_face.is_read_as_given(self.dataset):
-            return {"shards": self._shards, "splits": [True, True]}
-        return {"shards": self._shards}
-
-    def go_on_as(self, notes: Mapping[str, Any], ranks: Ranks, *, is_within_epoch: bool) -> None:
-        pass
-
-    def recognise_workers(self, *, are_threads: bool) -> None:
-        pass
-
-    def unread_state(self) -> Any:
-        return None if self._openings else _state_before_opening(self.dataset)
-
-    def check_ranks(self, ranks: Ranks) -> None:
-        pass
-
-    @contextlib.contextmanager
-    def open(
-        self, ranks: Ranks, workers: Ranks, epoch: int, seed: int | None, state: Any
-    ) -> Iterator[OpenStream]:
-        dataset = self.dataset
-        self._openings += 1
-        self._before_iterating(dataset, workers, derive_key(seed or 0, epoch, Label.STREAM_OPEN))
-        with hugging_face.resuming(dataset, workers, has_state=state is not None):
-            yield _open_at(dataset, state)._replace(order=hugging_face.shuffled_order(dataset))
-
-
-def _open_at(dataset: Any, state: Any) -> OpenStream:
-    dataset_state, iterator_state = state or (None, None)
-    # A dataset that is its own iterator may rewind in __iter__, or only there make its cursor.
-    is_own_iterator = isinstance(dataset, Iterator)
-    if dataset_state is not None and not is_own_iterator:
-        _load(dataset, dataset_state)
-    iterator: Any = iter(dataset)
-    if dataset_state is not None and is_own_iterator:
-        _load(dataset, dataset_state)
-    if iterator_state is not None:
-        _load(iterator, iterator_state)
-    # Only __next__ may be called from here on, because __iter__ may rewind.
-    samples = map(next, itertools.repeat(iterator))
-    return OpenStream(samples, lambda: _state_of(dataset, iterator), lambda: _state_of(dataset))
-
-
-def _load(stateful: Any, state: Any) -> None:
-    # A state may hold the global generators, but the loader seeds those itself.
-    with contextlib.nullcontext() if is_background() else keeping_global_generators():
-        stateful.load_state_dict(copy.deepcopy(state))
-
-
-def _state_before_opening(dataset: Any) -> tuple[Any, Any] | None:
-    # Some datasets have a state only once they have been opened.
-    with contextlib.suppress(AttributeError):
-        return _state_of(dataset)
-    return None
-
-
-def _state_of(dataset: Any, iterator: Any = None) -> tuple[Any, Any] | None:
-    has_usable_state = has_state(dataset) and not hugging_face.state_fault(dataset)
-    dataset_state = dataset.state_dict() if has_usable_state else None
-    has_own_state = iterator is not dataset and has_state(iterator)
-    iterator_state = iterator.state_dict() if has_own_state else None
-    if dataset_state is None and iterator_state is None:
-        return None
-    return copy.deepcopy((dataset_state, iterator_state))
+    def _hugging_face_epoch(self, opening: Opening) -> int:
+        """Such a dataset shuffles its files in any epoch but 0."""
+        epoch = opening.epoch
+        if self._calls_set_epoch is False:
+            epoch = self.dataset.epoch
+        if opening.shuffle:
+            return 1 + derive_key(opening.seed, epoch, Label.STREAM_FILES) % 2**31
+        if self._calls_set_epoch is None and not hugging_face.has_shuffle_buffer(self.dataset):
+            return 0
+        return epoch

@@ -12,7 +12,8 @@ import numpy as np
 
 from evenfeed.distributed.ranks import Ranks
 from evenfeed.engine.progress import Progress
-from evenfeed.streams.reader import Reading, Shard, ShardPlace, ShardReader
+from evenfeed.streams.reader import Shard, ShardPlace, ShardReader
+from evenfeed.streams.traces import Reading
 from evenfeed.util.arrays import Ids
 
 # An open stream may hold a row group and a shuffle buffer, so this bounds a worker's memory.

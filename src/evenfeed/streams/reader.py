@@ -5,12 +5,10 @@ shuffled as a whole, so a place in a shard is the stream's own state at the star
 a count of batches. Without shuffling, a block is one batch.
 """
 
-import contextlib
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,54 +20,13 @@ from evenfeed.fetch.fingerprints import add_to_checksum
 from evenfeed.fetch.seeding import NoSeeding
 from evenfeed.plan.permutation import permute
 from evenfeed.plan.seeds import Label, derive_key
+from evenfeed.streams import traces
+from evenfeed.streams.open_stream import OpenStream
+from evenfeed.streams.opener import Opening, StreamOpener
+from evenfeed.streams.traces import Reading, Trace
 from evenfeed.util.arrays import Ids, ceil_div
 
 T = TypeVar("T")
-
-
-class Reading(NamedTuple):
-    """How far a reader is, and a checksum of what it has read. Equal streams have equal ones."""
-
-    place: int
-    checksum: int
-
-
-class OpenStream(NamedTuple):
-    samples: Iterator[Any]
-    # These return None if there is no state. The second leaves out the iterator's own.
-    state: Callable[[], Any]
-    dataset_state: Callable[[], Any]
-    # A dataset may itself read all ranks' samples and skip most. This tells what it has read.
-    reading: Callable[[], Reading | None] | None = None
-    # A bare dataset's samples are not compared. If its order is known, this stands in for them.
-    order: int | None = None
-
-
-class StreamSource(Protocol):
-    """What it does not split itself, every shard reads whole and keeps a part of."""
-
-    dataset: Any
-    splits_ranks: bool
-    splits_workers: bool
-    shuffle_buffer: int
-    is_bare: bool  # It is read as PyTorch reads it.
-    is_compared: bool
-
-    @property
-    def needs_worker_info(self) -> bool: ...
-
-    @property
-    def opens_many_at_once(self) -> bool: ...
-
-    def ranks_draw_alike(self, ranks: Ranks) -> bool: ...
-
-    def for_part(self, ranks: Ranks, *, as_worker: bool) -> "StreamSource":
-        """A source with which a worker of `ranks` can read as another reader did."""
-
-    def open(
-        self, ranks: Ranks, workers: Ranks, epoch: int, seed: int | None, state: Any
-    ) -> contextlib.AbstractContextManager[OpenStream]:
-        """`seed` is None unless the loader shuffles, and `state` at the start of the stream."""
 
 
 class ShardPlace(NamedTuple):
@@ -83,6 +40,9 @@ class ShardPlace(NamedTuple):
     # After a resume on other ranks or workers, these `Part`s are read in place of the shard. Each
     # has a cursor of its own, and a block of this one is then a single batch.
     parts: tuple[Any, ...] | None = None
+    # These are of what was read before the block, and of that and the block, if they are known.
+    trace: Trace | None = None
+    trace_with_block: Trace | None = None
 
     @property
     def needs_replay(self) -> bool:
@@ -95,7 +55,7 @@ class ShardPlace(NamedTuple):
 class Shard:
     """Which part of a stream one worker reads. `workers` is its place among the rank's."""
 
-    source: StreamSource
+    source: StreamOpener
     ranks: Ranks
     workers: Ranks
     rows: int
@@ -138,9 +98,11 @@ class Shard:
 class ShardReader:
     """An open stream and its current block.
 
-    The global generators are seeded for each block, so that a resume draws the same numbers. A
-    bare dataset may seed them itself, so for that one they simply go on until it has a state.
+    The global generators are seeded for each block, so that a resume draws the same numbers.
     """
+
+    # Otherwise a stream that is read again from its start must give equal samples.
+    forgives_augmentation = False
 
     def __init__(
         self,
@@ -167,14 +129,18 @@ class ShardReader:
         # Ranks that pick from the same samples must draw alike, and they share the order's seed.
         self._draws_alike = shard.source.ranks_draw_alike(shard.ranks)
         self._seed = shard.seed if self._draws_alike else augmentation_seed
-        self._closing = contextlib.ExitStack()
+        self._stream = OpenStream(())
 
     def open(self, cursor: ShardPlace) -> None:
         """Go to the start of the cursor's block, or of the epoch if the cursor has no state."""
         self._saved = cursor
+        self.start = ShardPlace(-1)
+        self.end = ShardPlace()
         if cursor.state is not None:
             self.end = cursor._replace(batches=0)
-        self._stream = self._run(self._open, self.shard.seed, Label.STREAM_OPEN)
+        if not self.shard.source.is_compared:
+            self.end = self.end._replace(checksum=None, trace=None)
+        self._run(self._begin, self.shard.seed, Label.STREAM_OPEN)
 
     def read_to(self, block: int, progress: Progress) -> None:
         """Make `block` the current one, unless the stream ends before it."""
@@ -189,11 +155,15 @@ class ShardReader:
         rank = Label.STREAM_READ_ALIKE if self._draws_alike else shard.ranks.rank
         worker = shard.workers.rank if shard.source.splits_workers else Label.STREAM_READ_ALIKE
         while self.start.block < block and not self.end.ended:
+            if not self._stream.is_open:
+                # Another reader has had the dataset since the last block.
+                self.open(self.end)
             self.start = self.end
-            if self.start.block == self._saved.block and self._saved.checksum is not None:
-                self.replay_differs = self.start.checksum not in (None, self._saved.checksum)
             stage = Label.STREAM_READ.format(block=self.start.block, rank=rank, shard=worker)
             self.end = self._run(self._read_block, self._seed, stage)
+            self.start = self.start._replace(trace_with_block=self.end.trace)
+            if self.start.block == self._saved.block:
+                self.replay_differs |= self._differs_from_saved()
             if self.start.block < block:
                 progress.note_replay()
                 if bar is not None:
@@ -218,63 +188,65 @@ class ShardReader:
         """None unless other readers should see the same stream."""
         if self._stream.reading is not None:
             return self._stream.reading()
-        if self.end.checksum is None or self.shard.stride[1] == 1:
+        end = self.end
+        if end.checksum is None or end.trace is None or self.shard.stride[1] == 1:
             return None
-        return Reading(-1 if self.end.ended else self.end.block, self.end.checksum)
+        return Reading(-1 if end.ended else end.block, derive_key(end.checksum, ascii(end.trace)))
 
     def close(self) -> None:
-        self._closing.close()
+        self._stream.close()
 
-    def _open(self) -> OpenStream:
-        shard = self.shard
-        seed = shard.seed if shard.shuffle or shard.source.is_bare else None
-        state = self.end.state
-        opening = shard.source.open(shard.ranks, shard.workers_to_split, self.epoch, seed, state)
-        stream = self._closing.enter_context(opening)
-        if state is not None and self.end.block == 0 and shard.source.is_bare:
-            return self._open_next_epoch(stream)
-        if state is not None:
-            return stream
-        if shard.source.is_bare:
-            self.end = ShardPlace(checksum=stream.order)
-            return stream
+    def _begin(self) -> None:
+        self._open_stream()
+        if self.end.state is not None:
+            return
         # A generator may shuffle its files before its first sample. Seeded here, it does so
         # alike in all shards.
-        first = list(itertools.islice(stream.samples, 1))
-        self.first_sample = _fingerprint(first)
-        if shard.source.is_compared:
-            self.end = ShardPlace(checksum=self.first_sample)
-        return stream._replace(samples=itertools.chain(first, stream.samples))
+        self.first_sample = 1 + add_to_checksum(0, self._stream.peek())
+        if self.shard.source.is_compared:
+            self.end = ShardPlace(checksum=self.first_sample, trace=())
 
-    def _open_next_epoch(self, stream: OpenStream) -> OpenStream:
-        """The state is from the end of the last epoch, and some datasets go back to that end."""
-        first = list(itertools.islice(stream.samples, 1))
-        if first:
-            return stream._replace(samples=itertools.chain(first, stream.samples))
-        self._closing.close()
-        self.end = ShardPlace()
-        return self._open()
+    def _open_stream(self) -> None:
+        shard = self.shard
+        place = shard.ranks, shard.workers_to_split, self.epoch
+        opening = Opening(*place, shard.seed, shard.shuffle, self.end.state, self.end.block > 0)
+        self._stream = shard.source.open(opening)
 
     def _read_block(self) -> ShardPlace:
         rows = self.shard.rows
         own, stride = self.shard.stride
-        is_bare = self.shard.source.is_bare
         checksum = self.start.checksum
+        trace = self.start.trace
         self.samples = []
         for number in range(self.shard.block_batches * stride):
-            batch = list(itertools.islice(self._stream.samples, rows))
-            if checksum is not None and not is_bare:
+            batch = self._stream.take(rows)
+            trace = traces.add_batch(trace, batch)
+            if checksum is not None:
                 # A lone reader compares only with its own replay, for which a few samples do.
                 checksum = reduce(add_to_checksum, batch if stride > 1 else batch[:1], checksum)
             if number % stride == own:
                 self.samples += batch
-            if is_bare and self.start.block == 0:
-                self.first_sample = _fingerprint(batch[:1])
             if len(batch) < rows:
-                # What a bare dataset carries into its next epoch is part of a state.
-                state = self._stream.dataset_state() if is_bare else None
-                return ShardPlace(state=state, ended=True, checksum=checksum)
-        return ShardPlace(self.start.block + 1, 0, self._stream.state(), checksum=checksum)
+                self._stream.put_back()
+                return ShardPlace(ended=True, checksum=checksum, trace=trace)
+        state = None if self.shard.source.is_replayed else self._stream.state()
+        return ShardPlace(self.start.block + 1, 0, state, checksum=checksum, trace=trace)
+
+    def _differs_from_saved(self) -> bool:
+        """Whether the saved place's block, and what came before it, were read otherwise then."""
+        now = self.start
+        saved = self._saved
+        if None not in (now.checksum, saved.checksum) and now.checksum != saved.checksum:
+            return True
+        trace, saved_trace = now.trace, saved.trace
+        if saved.trace_with_block is not None:
+            trace, saved_trace = now.trace_with_block, saved.trace_with_block
+        if trace is None or saved_trace is None:
+            return False
+        # A dataset's state need not hold the generators with which it augments.
+        if self.forgives_augmentation or saved.state is not None:
+            return traces.is_of_other_samples(trace, saved_trace)
+        return trace != saved_trace
 
     def _shuffled_order(self) -> Ids:
         order = np.arange(len(self.samples))
@@ -286,14 +258,7 @@ class ShardReader:
     def _run(self, work: Callable[[], T], seed: int, stage: str) -> T:
         shard = self.shard
         try:
-            if shard.source.is_bare and (self.end.block == 0 or self.end.state is None):
-                result: T = self._run_unseeded(work)
-                return result
-            if not shard.stands_in:
-                return self._seeding.run_seeded(work, seed, self.epoch, stage)
-            place = shard.workers if shard.source.needs_worker_info else None
-            with acting_as_worker(place, shard.source.dataset):
-                return self._seeding.run_seeded(work, seed, self.epoch, stage)
+            return self._run_seeded(work, seed, stage)
         except Exception as error:
             read = self.end.block * shard.block_rows
             raise SampleError(
@@ -304,6 +269,10 @@ class ShardReader:
                 "done in the loader's transform."
             ) from error
 
-
-def _fingerprint(samples: list[Any]) -> int:
-    return 1 + add_to_checksum(0, samples)
+    def _run_seeded(self, work: Callable[[], T], seed: int, stage: str) -> T:
+        shard = self.shard
+        if not shard.stands_in:
+            return self._seeding.run_seeded(work, seed, self.epoch, stage)
+        place = shard.workers if shard.source.needs_worker_info else None
+        with acting_as_worker(place, shard.source.dataset):
+            return self._seeding.run_seeded(work, seed, self.epoch, stage)

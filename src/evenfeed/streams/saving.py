@@ -91,12 +91,12 @@ def read(state: object, owner: State, free: set[str], *, resize: bool) -> Saved:
 
 def _as_list(cursor: ShardPlace) -> list[Any]:
     if cursor.parts is None:
-        return list(cursor[:-1])
+        return list(cursor)
     parts = [
         [list(part.origin), _as_list(part.cursor), list(map(list, part.claims)), part.passed]
         for part in cursor.parts
     ]
-    return [*cursor[:-1], parts]
+    return list(cursor._replace(parts=tuple(parts)))
 
 
 def _as_cursor(values: list[Any]) -> ShardPlace:

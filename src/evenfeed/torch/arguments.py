@@ -9,14 +9,12 @@ from typing import Any
 
 import torch
 from torch.utils import data
-from torch.utils.data import graph_settings
 
 from evenfeed.config import Config
-from evenfeed.distributed.ranks import Ranks, process_ranks
 from evenfeed.errors import ConfigError, warn
 from evenfeed.fetch.reader import Reader
 from evenfeed.sources.base import as_source, has_own_order
-from evenfeed.sources.stream import BareStream, Stream
+from evenfeed.sources.stream import Stream
 from evenfeed.torch import samplers
 from evenfeed.torch.backend import Torch
 from evenfeed.torch.samplers import Sampling
@@ -70,7 +68,7 @@ def read_sampling(indexing: Indexing, *, shuffle: bool, is_split: bool, has_seed
     """`shuffle` is for the datasets that take no sampler."""
     dataset = indexing.dataset
     if is_iterable(dataset):
-        stream = Stream(dataset) if is_split else BareStream(dataset, _prepare_data_pipe)
+        stream = Stream(dataset) if is_split else Stream.unsplit(dataset)
         return Sampling(stream, {"shuffle": shuffle and is_split})
     if isinstance(dataset, Stream):
         return Sampling(dataset, {"shuffle": shuffle})
@@ -181,13 +179,3 @@ def _choose_seed(
             "must share a seed and their global generators may differ. Pass seed= to choose it."
         )
     return 0
-
-
-def _prepare_data_pipe(dataset: Any, workers: Ranks, seed: int) -> None:
-    """A DataPipe relies on the loader to say which share it has, and to seed its shuffles."""
-    if not isinstance(dataset, data.IterDataPipe):
-        return
-    rank, world_size = process_ranks()
-    shares = workers.world_size * world_size
-    graph_settings.apply_sharding(dataset, shares, workers.rank * world_size + rank)
-    graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(seed >> 1))

@@ -1,0 +1,164 @@
+"""One iteration of a dataset, which other loaders and passes may be reading too.
+
+Whoever opens a dataset puts it where it needs it. An opening closes the streams that it would
+disturb, and their readers open it again at their own places. What this takes to know is kept here,
+by the dataset's `id`, so that nothing is stored on the caller's object.
+"""
+
+import contextlib
+import copy
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from evenfeed.fetch.fingerprints import describe_value
+from evenfeed.fetch.generators import keeping_global_generators
+from evenfeed.fetch.seeding import seed_all
+from evenfeed.fetch.threads import is_background
+from evenfeed.streams import hugging_face
+from evenfeed.streams.traces import Reading
+from evenfeed.util.encoding import has_state
+
+# These are the states of a dataset and of its iterator. Either may be None.
+StreamState = tuple[Any, Any]
+
+
+@dataclass
+class _Moved:
+    """Where loaders have taken a dataset from, and where to."""
+
+    start: Any
+    # This is None while the dataset is being read, and after it has raised.
+    left_at: Any = None
+    # A dataset that takes no weak references is kept, so that no other gets its id.
+    kept: Any = None
+
+
+_moved: dict[int, _Moved] = {}
+_open: "weakref.WeakValueDictionary[int, weakref.WeakSet[OpenStream]]"
+_open = weakref.WeakValueDictionary()
+# A forked worker has datasets of its own, and must not end the trainer's iterators.
+os.register_at_fork(after_in_child=_open.clear)
+
+
+class OpenStream:
+    """`epoch` is the one that the dataset is going to be told, if any."""
+
+    def __init__(self, dataset: Any, epoch: int | None = None) -> None:
+        self.is_open = True
+        # A dataset may itself read all ranks' samples and skip most. This tells what it has read.
+        self.reading: Callable[[], Reading | None] | None = None
+        self.dataset = dataset
+        self.epoch = epoch
+        self._iterator: Any = None
+        self._ahead: list[Any] = []
+
+        keeps_place = has_state(dataset) or isinstance(dataset, Iterator)
+        self._streams = _open.setdefault(id(dataset), weakref.WeakSet())
+        for other in list(self._streams):
+            if keeps_place or epoch not in (None, other.epoch):
+                other.close()
+        self._streams.add(self)
+
+    def begin(self, state: StreamState | None) -> None:
+        dataset_state, iterator_state = state or (None, None)
+        # A dataset that is its own iterator may rewind in __iter__, or only there make its cursor.
+        is_own_iterator = isinstance(self.dataset, Iterator)
+        if not is_own_iterator:
+            load(self.dataset, dataset_state)
+        self._iterator = iter(self.dataset)
+        if is_own_iterator:
+            load(self.dataset, dataset_state)
+        load(self._iterator, iterator_state)
+
+    def take(self, count: int) -> list[Any]:
+        """The next samples, of which there are fewer only at the end."""
+        self._note_place(None)
+        samples = self._ahead
+        self._ahead = []
+        # Only __next__ may be called on the iterator, because its __iter__ may rewind.
+        samples += map(next, itertools.repeat(self._iterator, count - len(samples)))
+        return samples
+
+    def peek(self) -> list[Any]:
+        """The next sample, or none at the end."""
+        self._ahead = self.take(1)
+        return list(self._ahead)
+
+    def state(self, *, with_iterator: bool = True) -> StreamState | None:
+        dataset_state = state_of(self.dataset)
+        self._note_place(dataset_state)
+        iterator_state = None
+        if with_iterator and self._iterator is not self.dataset:
+            iterator_state = state_of(self._iterator)
+        if dataset_state is None and iterator_state is None:
+            return None
+        return dataset_state, iterator_state
+
+    def put_back(self) -> None:
+        """Leaves the dataset at its start, for a caller who goes on to use it."""
+        self.close()
+        if id(self.dataset) in _moved:
+            start = _moved[id(self.dataset)].start
+            load(self.dataset, start)
+            self._note_place(start)
+
+    def close(self) -> None:
+        """Lets go of the iterator. A finaliser may call this, so it leaves the dataset alone."""
+        self.is_open = False
+        self._iterator = None
+
+    def _note_place(self, state: Any) -> None:
+        if id(self.dataset) in _moved:
+            _moved[id(self.dataset)].left_at = state
+
+
+def note_start(dataset: Any, start: Any) -> None:
+    """A loader is about to move the dataset from this state."""
+    key = id(dataset)
+    if key not in _moved:
+        _moved[key] = _Moved(start)
+        try:
+            weakref.finalize(dataset, _moved.pop, key)
+        except TypeError:
+            _moved[key].kept = dataset
+    _moved[key].start = start
+
+
+def start_of(dataset: Any) -> Any:
+    """The state in which the caller last left the dataset, whatever loaders have read since."""
+    state = unopened_state_of(dataset)
+    moved = _moved.get(id(dataset))
+    if moved is None:
+        return state
+    if moved.left_at is None or describe_value(state) == describe_value(moved.left_at):
+        return moved.start
+    # A state that holds a global generator or the time changes although nobody moves the dataset.
+    with keeping_global_generators():
+        seed_all(describe_value(state))
+        changes_by_itself = describe_value(unopened_state_of(dataset)) != describe_value(state)
+    return moved.start if changes_by_itself else state
+
+
+def unopened_state_of(dataset: Any) -> Any:
+    # Some datasets have a state only once they have been opened.
+    with contextlib.suppress(AttributeError):
+        return state_of(dataset)
+    return None
+
+
+def state_of(value: Any) -> Any:
+    if not has_state(value) or hugging_face.state_fault(value):
+        return None
+    return copy.deepcopy(value.state_dict())
+
+
+def load(stateful: Any, state: Any) -> None:
+    if state is None:
+        return
+    # A state may hold the global generators, but the loader seeds those itself.
+    with contextlib.nullcontext() if is_background() else keeping_global_generators():
+        stateful.load_state_dict(copy.deepcopy(state))
