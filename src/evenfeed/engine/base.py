@@ -155,6 +155,7 @@ class Pool(Protocol):
     """Workers that take tasks in any order. The `Prefetcher` puts the results back in order."""
 
     seconds_to_start: float  # A timeout leaves out this much of a worker's start.
+    has_forked: bool
 
     def has_room(self) -> bool: ...
 
@@ -168,6 +169,9 @@ class Pool(Protocol):
     def take(self, task: Task) -> Result: ...
 
     def activities(self) -> list[Activity]: ...
+
+    def stack_of(self, worker: int) -> str:
+        """Return the worker's Python frames, newest last."""
 
     def replace_hung(self, worker: int) -> bool:
         """Returns whether the worker could be replaced."""

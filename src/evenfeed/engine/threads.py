@@ -3,11 +3,21 @@
 import contextlib
 import operator
 import queue
+import sys
 import threading
 import time
+import traceback
 from typing import Any
 
-from evenfeed.engine.base import Activity, Job, Made, Producer, Result, Task, WorkerOptions
+from evenfeed.engine.base import (
+    Activity,
+    Job,
+    Made,
+    Producer,
+    Result,
+    Task,
+    WorkerOptions,
+)
 from evenfeed.engine.buffers import Buffers
 from evenfeed.engine.progress import Costs, Progress, Stage, read_status
 from evenfeed.engine.tasks import TaskRunner, worker_failure
@@ -18,6 +28,7 @@ _SECONDS_TO_EXIT = 1.0
 
 class ThreadPool:
     seconds_to_start = 10.0
+    has_forked = False
 
     def __init__(self, producer: Producer, options: WorkerOptions) -> None:
         self._producer = producer
@@ -69,6 +80,11 @@ class ThreadPool:
             Activity(worker, task.serial, *read_status(progress.status, task.jobs))
             for worker, (task, progress) in sorted(self._doing.items())
         ]
+
+    def stack_of(self, worker: int) -> str:
+        thread = self._threads[self._options.ids.index(worker)]
+        frames = sys._current_frames()  # noqa: SLF001
+        return "".join(traceback.format_stack(frames[thread.ident or 0]))
 
     def replace_hung(self, worker: int) -> bool:
         """A thread cannot be killed."""

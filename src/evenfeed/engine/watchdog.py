@@ -10,8 +10,22 @@ from evenfeed.errors import WorkerError, printable
 
 STALL_SECONDS = 30.0
 _SECONDS_BETWEEN_CHECKS = 0.5
+_FORK_REMEDY = (
+    "\nWorkers are forked. If one waits for a lock or a library's threads, as in PyAV once the "
+    "trainer has decoded a frame, the fork is the likely cause. Spawn them: pass "
+    'multiprocessing_context="spawn" to evenfeed.torch.DataLoader, or for any loader call '
+    'multiprocessing.set_start_method("spawn", force=True) under `if __name__ == "__main__":`.'
+)
 
 _log = logging.getLogger("evenfeed")
+
+
+def describe_stacks(pool: Pool, workers: list[int]) -> str:
+    """Return the lines that end the report of a stall."""
+    text = "".join(f"\nWorker {id}'s stack:\n{pool.stack_of(id).rstrip()}" for id in workers)
+    if pool.has_forked:
+        text += _FORK_REMEDY
+    return text
 
 
 class Watchdog:
@@ -50,13 +64,15 @@ class Watchdog:
         if self._timeout == math.inf and now < self._next_log:
             return
         everyone = pool.activities()
+        busy = [a.worker for a in everyone if a.stage != Stage.IDLE]
         was_replaced = self._costs.replaced != self._replaced
         self._replaced = self._costs.replaced
         known = {} if was_replaced else self._since
         since = self._since = {activity: known.get(activity, now) for activity in everyone}
         if now >= self._next_log:
             self._next_log *= 2
-            _log.warning(printable(self._describe(f"{now:.0f} seconds so far", everyone)))
+            message = self._describe(f"{now:.0f} seconds so far", everyone)
+            _log.warning(printable(message + describe_stacks(pool, busy)))
 
         # If no worker has the task, all are held up by other tasks.
         holders = [a for a in everyone if task and a.serial == task.serial]
@@ -84,6 +100,7 @@ class Watchdog:
             return
         message = self._describe(f"timeout={self._timeout} seconds", everyone)
         message += " Raise the timeout, or fix what is slow. The loader stays at this batch."
+        message += describe_stacks(pool, busy)
         if hung and hung[0].id is not None:
             raise FatalSampleError(message, (hung[0].id,))
         raise WorkerError(message)

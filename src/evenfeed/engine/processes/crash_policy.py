@@ -28,7 +28,9 @@ class CrashPolicy:
         self._deaths_by_serial: defaultdict[int, list[Activity]] = defaultdict(list)
         self._fatal: dict[int, str] = {}
 
-    def after_death(self, last: Activity, how: str, *, hung: bool) -> RetryHints | WorkerError:
+    def after_death(
+        self, last: Activity, how: str, *, hung: bool, stack: str = ""
+    ) -> RetryHints | WorkerError:
         """What the replacement must know to redo the task, or the error that ends the task."""
         what = f"{self._name(last)} {how} while {last.describe(self._producer)}"
         was_known = last.id in self._fatal
@@ -39,7 +41,7 @@ class CrashPolicy:
         if last.id is not None and is_repeated:
             self._fatal[last.id] = (
                 f"{what}, {here} times in a row.\nFix or remove the sample, or pass "
-                f'on_error="skip". {_REMEDY}'
+                f'on_error="skip". {_REMEDY}{stack}'
             )
 
         unexplained = [death for death in deaths if death.id not in self._fatal]
@@ -53,10 +55,10 @@ class CrashPolicy:
         ):
             return WorkerError(
                 f"{what}, and {len(deaths) - 1} before it failed at the same task. Check that the "
-                f"data can be reached, or try num_workers=0. {_REMEDY}"
+                f"data can be reached, or try num_workers=0. {_REMEDY}{stack}"
             )
         if len(deaths) == 1 and not was_known:
-            warn(f"{what}. It is replaced and its work redone.")
+            warn(f"{what}. It is replaced and its work redone.{stack}")
         one_by_one = any(death.stage == Stage.READING and death.id is None for death in deaths)
         return RetryHints(dict(self._fatal), one_by_one)
 

@@ -11,7 +11,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from evenfeed.engine.base import Activity, Producer, Result, Task, WorkerOptions
-from evenfeed.engine.processes import signals, startup
+from evenfeed.engine.processes import signals, stacks, startup
 from evenfeed.engine.processes.crash_policy import CrashPolicy
 from evenfeed.engine.processes.protocol import (
     FIRST_SLOT,
@@ -29,6 +29,7 @@ from evenfeed.engine.processes.shared_memory import Descriptor, Regions
 from evenfeed.engine.processes.slots import MOST_LENT, Slots
 from evenfeed.engine.processes.worker import work
 from evenfeed.engine.progress import Costs, RetryHints, Stage, read_status
+from evenfeed.engine.watchdog import describe_stacks
 from evenfeed.errors import WorkerError
 
 _SECONDS_TO_EXIT = 1.0
@@ -65,6 +66,7 @@ class ProcessPool:
         self._stuck_in_a_row: Counter[int] = Counter()
         self._payload: Any = None
         self._imports_main = False
+        self.has_forked = False
         self._crash_policy = CrashPolicy(producer)
         # These three are by serial. A report is its slot, and its start and end there.
         self._running: dict[int, tuple[Task, int]] = {}
@@ -118,6 +120,9 @@ class ProcessPool:
 
     def activities(self) -> list[Activity]:
         return [self._activity(id) for id in sorted(self._processes)]
+
+    def stack_of(self, worker: int) -> str:
+        return stacks.ask_for_stack(self._processes[worker], self._stacks.fd)
 
     def discard(self) -> None:
         self._table.discard(self._latest)
@@ -193,12 +198,14 @@ class ProcessPool:
 
     def _open_channels(self, most_tasks: int) -> None:
         opened = self._descriptors
-        for _ in range(2):
+        for _ in range(3):
             opened.extend(map(Descriptor, os.pipe()))
-        their_requests, self._requests, self._replies, their_replies = opened
+        their_requests, self._requests, self._replies, their_replies = opened[:4]
+        self._stacks, their_stacks = opened[4:]
         os.set_blocking(self._replies.fd, False)
+        os.set_blocking(their_stacks.fd, False)
         regions = Regions(FIRST_SLOT + most_tasks + MOST_LENT, opened)
-        self._channels = WorkerChannels(their_requests, their_replies, regions)
+        self._channels = WorkerChannels(their_requests, their_replies, their_stacks, regions)
         self._slots = Slots(regions, self._options, most_tasks)
         self._table = StatusTable(regions, self._options.ids)
         self._poll = select.poll()
@@ -236,6 +243,7 @@ class ProcessPool:
             self._processes[id] = process
         self._poll.register(process.sentinel, select.POLLIN)
         if parent.forks:
+            self.has_forked = True
             self._forked_at[id] = time.monotonic()
 
     def _end(self, id: int, patience: float) -> int:
@@ -254,6 +262,7 @@ class ProcessPool:
 
     def _replace(self, id: int, *, hung: bool, cause: str | None = None) -> None:
         """Start a new worker in the place of one that has died or hangs, with that one's task."""
+        stack = describe_stacks(self, [id]) if hung else ""
         self._poll.unregister(self._processes[id].sentinel)
         code = self._end(id, 0 if hung else _SECONDS_TO_EXIT)
         # The worker may have finished its task before it ended.
@@ -272,7 +281,7 @@ class ProcessPool:
             )
 
         if request.serial in self._running:
-            hints = self._crash_policy.after_death(last, how, hung=hung)
+            hints = self._crash_policy.after_death(last, how, hung=hung, stack=stack)
         else:
             hints = self._crash_policy.after_idle_death(last, how)
             request = NO_TASK

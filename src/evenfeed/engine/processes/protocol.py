@@ -39,6 +39,7 @@ STOP = Request(-1)
 class WorkerChannels(NamedTuple):
     requests: Descriptor
     replies: Descriptor
+    stacks: Descriptor
     regions: Regions
 
 

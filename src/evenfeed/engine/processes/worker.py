@@ -5,7 +5,7 @@ import pickle
 from typing import Any
 
 from evenfeed.engine.base import Job, Producer, Result, Task
-from evenfeed.engine.processes import protocol
+from evenfeed.engine.processes import protocol, stacks
 from evenfeed.engine.processes.protocol import Request, StatusTable, WorkerChannels
 from evenfeed.engine.processes.reports import Report, pickle_report, run_in_slot, start_producer
 from evenfeed.engine.processes.shared_memory import Slot, disown_all_but
@@ -30,7 +30,9 @@ def work(
     """
     set_up_process(parent)
     if parent.forks:
-        disown_all_but({channels.requests, channels.replies, *channels.regions.files})
+        pipes = channels.requests, channels.replies, channels.stacks
+        disown_all_but({*pipes, *channels.regions.files})
+    stacks.write_stack_when_asked(channels.stacks.fd)
     slots: dict[int, Slot] = {}
     table = StatusTable(channels.regions, ids)
     table.note_running(id)

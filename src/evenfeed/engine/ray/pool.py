@@ -53,6 +53,7 @@ class RayPool:
 
     # A new actor may have to fetch the dataset, and imports its libraries anew.
     seconds_to_start = 120.0
+    has_forked = False
 
     def __init__(self, producer: Producer, options: WorkerOptions, costs: Costs) -> None:
         self._producer = producer
@@ -119,6 +120,9 @@ class RayPool:
         actors = self._actors.values()
         statuses = self._cluster.read(actor.status for actor in actors if actor.status)
         return [self._activity(actor, statuses) for actor in actors]
+
+    def stack_of(self, worker: int) -> str:
+        return "  Ray's dashboard shows it."
 
     def _deal(self) -> None:
         actors = self._actors.values()
