@@ -21,7 +21,16 @@ from evenfeed.plan.seeds import digest
 from evenfeed.plan.sharding import Sharding
 from evenfeed.sources.base import HasSource, Indexed, LayoutRequest, Source
 from evenfeed.sources.ranges import Ranges
-from evenfeed.util.arrays import Allocate, Array, Ids, SegmentMap, index_type, segment_of, starts_of
+from evenfeed.util.arrays import (
+    Allocate,
+    Array,
+    Ids,
+    SegmentMap,
+    cut_ranges,
+    index_type,
+    segment_of,
+    starts_of,
+)
 
 
 class BlockDataset(HasSource):
@@ -84,11 +93,15 @@ class Blocked(Indexed):
         return selected
 
     @property
+    def only_selects(self) -> bool:
+        """Whether no view is of a subclass, which may change the samples."""
+        subset = getattr(sys.modules.get("torch.utils.data"), "Subset", None)
+        return all(type(view) in (Ranges, subset) for view in self._views)
+
+    @property
     def is_as_stored(self) -> bool:
         """Whether no subclass has a `__getitem__` of its own, which may change the samples."""
-        subset = getattr(sys.modules.get("torch.utils.data"), "Subset", None)
-        are_stock = all(type(view) in (Ranges, subset) for view in self._views)
-        return are_stock and type(self.stored).__getitem__ is BlockDataset.__getitem__
+        return self.only_selects and type(self.stored).__getitem__ is BlockDataset.__getitem__
 
     def layout(self, request: LayoutRequest) -> Layout:
         blocks = self.selection.blocks
@@ -131,19 +144,10 @@ class Selected(NamedTuple):
         blocks = self.blocks
         if blocks.to_ids is not None:
             return self.by_indices(segments(np.arange(length)))
-        starts = starts_of(blocks.sizes)
         range_sizes = np.diff(segments.starts, append=length)
-        first = np.searchsorted(starts, segments.targets)
-        inside = np.searchsorted(starts, segments.targets + range_sizes) - first
-        ranges = np.repeat(np.arange(len(first)), inside)
-        begun = first[ranges] + np.arange(len(ranges)) - starts_of(inside)[ranges]
-        block_cuts = starts[begun] + (segments.starts - segments.targets)[ranges]
-        cuts = np.union1d(block_cuts, segments.starts[range_sizes > 0])
-        # Neighbouring pieces of one block stay together, so that one lane reads it.
-        cuts = cuts[np.diff(segment_of(starts, segments(cuts)), prepend=-1) != 0]
+        _, sizes = cut_ranges(segments.targets, segments.targets + range_sizes, blocks.sizes)
         name = f"ranges ({digest(np.stack([segments.targets, range_sizes]))}) of {blocks.name}"
-        sizes = np.diff(cuts, append=length)
-        return Selected(blocks._replace(name=name, sizes=sizes), (segments, *self.maps))
+        return Selected(blocks._replace(name=name, sizes=sizes[sizes > 0]), (segments, *self.maps))
 
     def by_indices(self, indices: Ids) -> "Selected":
         """The indices may be in any order, as after `random_split`, so they are sorted by block."""

@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Mapping
 from datetime import date, time, timedelta
 from numbers import Number
@@ -17,14 +16,12 @@ from evenfeed.engine.progress import Costs, Progress
 from evenfeed.errors import ConfigError, SampleError
 from evenfeed.fetch.backend import Backend
 from evenfeed.fetch.reader import Refusal, is_sample_list, is_samples_fault
-from evenfeed.fetch.wrappers import selects
 from evenfeed.plan.blocks import Blocks
 from evenfeed.plan.order import IndexOrder
 from evenfeed.sources.base import Indexed, as_source
 from evenfeed.sources.blocked import Blocked
 from evenfeed.sources.files.base import FileDataset
 from evenfeed.sources.files.cache import Cache, name_of
-from evenfeed.sources.ranges import Ranges
 from evenfeed.util.arrays import Array, Ids
 
 _LOSS_MASKS = ("completion_mask", "assistant_masks")
@@ -67,7 +64,7 @@ class Documents:
             self.blocks = source.selection.blocks
             if isinstance(source.stored, FileDataset):
                 self.files = source.stored
-                if dataset is not self.files and _only_selects(dataset):
+                if dataset is not self.files and source.only_selects:
                     self._selected_from = Documents(self.files, tokens)
 
     def ids(self, places: Ids) -> Ids:
@@ -156,14 +153,6 @@ class Documents:
                 f"The sample ({form}) has no {self.tokens!r}. Pass tokens=, as the key of its "
                 "token ids or as a function that gives them."
             ) from None
-
-
-def _only_selects(dataset: Any) -> bool:
-    """Whether no view is of a subclass, which may change the samples."""
-    subset = getattr(sys.modules.get("torch.utils.data"), "Subset", None)
-    while type(dataset) in (Ranges, subset):
-        dataset = dataset.dataset
-    return not selects(dataset)
 
 
 def _as_columns(sample: Any) -> Mapping[Any, Any]:

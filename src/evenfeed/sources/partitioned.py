@@ -14,7 +14,7 @@ from evenfeed.plan.order import WeightedOrder
 from evenfeed.plan.plan import Layout
 from evenfeed.sources.base import LayoutRequest, Source
 from evenfeed.util import checks
-from evenfeed.util.arrays import Ids, SegmentMap, segment_of, starts_of
+from evenfeed.util.arrays import Ids, SegmentMap, cut_ranges, starts_of
 
 # This is some groups' dataset, and the maps that lead from an id to its index there.
 _Loaded = tuple[Any, tuple[SegmentMap, ...]]
@@ -24,7 +24,6 @@ class Grouped(Source):
     """Data in groups, read by lanes. Ids number the groups end to end."""
 
     splits_ranks = True
-    takes_sampler = True
     wrapping_advice = "It splits itself among the ranks, so give it to the loader as it is."
 
     group_sizes: Ids
@@ -139,20 +138,7 @@ class _Selection(Grouped):
     def __init__(self, whole: Grouped, starts: Ids, stops: Ids) -> None:
         self._whole = whole
         self._to_whole = SegmentMap(starts_of(stops - starts), starts)
-
-        # Every range is cut into pieces, one for each group that it touches.
-        group_starts = starts_of(whole.group_sizes)
-        first = segment_of(group_starts, starts)
-        pieces = np.where(stops > starts, segment_of(group_starts, stops - 1) - first + 1, 0)
-        ranges = np.repeat(np.arange(len(starts)), pieces)
-        groups = first[ranges] + np.arange(len(ranges)) - starts_of(pieces)[ranges]
-        piece_starts = np.maximum(starts[ranges], group_starts[groups])
-        piece_stops = np.minimum(stops[ranges], group_starts[groups] + whole.group_sizes[groups])
-
-        # Neighbouring pieces of one group stay together, so that one rank opens it.
-        firsts = np.flatnonzero(np.diff(groups, prepend=-1))
-        self._whole_groups = groups[firsts]
-        self.group_sizes = np.add.reduceat(piece_stops - piece_starts, firsts)
+        self._whole_groups, self.group_sizes = cut_ranges(starts, stops, whole.group_sizes)
 
     def _load(self, groups: list[int]) -> _Loaded:
         dataset, maps = self._whole.load(np.unique(self._whole_groups[groups]).tolist())

@@ -45,6 +45,23 @@ def segment_of(starts: Ids, indices: Ids) -> Ids:
     return np.searchsorted(starts, indices, side="right") - 1
 
 
+def cut_ranges(starts: Ids, stops: Ids, sizes: Ids) -> tuple[Ids, Ids]:
+    """Cut ranges where segments of these sizes end. Return each piece's segment and its length.
+
+    Neighbouring pieces of one segment stay together, so that one reader opens it.
+    """
+    segment_starts = starts_of(sizes)
+    first = segment_of(segment_starts, starts)
+    last = segment_of(segment_starts, stops - 1)
+    counts = np.where(stops > starts, last - first + 1, 0)
+    ranges = np.repeat(np.arange(len(starts)), counts)
+    segments = first[ranges] + np.arange(len(ranges)) - starts_of(counts)[ranges]
+    piece_starts = np.maximum(starts[ranges], segment_starts[segments])
+    piece_stops = np.minimum(stops[ranges], segment_starts[segments] + sizes[segments])
+    firsts = np.flatnonzero(np.diff(segments, prepend=-1))
+    return segments[firsts], np.add.reduceat(piece_stops - piece_starts, firsts)
+
+
 @dataclass(frozen=True, eq=False)
 class SegmentMap:
     """Renumbers indices: the segment that begins at `starts[i]` moves to `targets[i]`."""

@@ -23,6 +23,7 @@ from evenfeed.engine.buffers import ALIGNMENT
 from evenfeed.engine.resources import require_memory
 from evenfeed.errors import WorkerError
 from evenfeed.util.arrays import SMALL, Array, ceil_div
+from evenfeed.util.mapping import map_pages
 
 _REGION_BYTES = 1 << 40
 _REGIONS_IN_A_FILE = 1 << 12
@@ -33,9 +34,8 @@ _MFD_CLOEXEC = 1
 _PUNCH_HOLE_AND_KEEP_SIZE = 3
 _MADV_POPULATE_WRITE = 23
 
-# conda's Python lacks os.memfd_create, and each of Python's own mappings holds a descriptor.
+# conda's Python lacks os.memfd_create.
 libc = ctypes.CDLL(None, use_errno=True)
-libc.mmap.restype = ctypes.c_ssize_t
 
 _descriptors: "weakref.WeakSet[Descriptor]" = weakref.WeakSet()
 _slots: "weakref.WeakSet[Slot]" = weakref.WeakSet()
@@ -68,8 +68,12 @@ class Region(NamedTuple):
     capacity: int
 
     def map(self, size: int, flags: int = mmap.MAP_SHARED) -> Array:
-        """The first `size` bytes. The mapping is never closed: it goes with its last view."""
-        return np.asarray(_Mapping(self, size, flags))
+        """Map the first `size` bytes."""
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        try:
+            return map_pages(self.file.fd, self.start, self.start + size, access, flags)
+        except OSError as error:
+            raise _no_memory(size, str(error.strerror)) from None
 
     def read(self, size: int) -> bytes:
         return os.pread(self.file.fd, size, self.start)
@@ -82,18 +86,6 @@ class Region(NamedTuple):
         if sys.platform == "linux":
             bounds = map(ctypes.c_int64, (self.start, self.capacity))
             libc.fallocate(self.file.fd, _PUNCH_HOLE_AND_KEEP_SIZE, *bounds)
-
-
-class _Mapping:
-    def __init__(self, region: Region, size: int, flags: int) -> None:
-        length = ctypes.c_size_t(size)
-        access = mmap.PROT_READ | mmap.PROT_WRITE
-        start = ctypes.c_int64(region.start)
-        address = libc.mmap(None, length, access, flags, region.file.fd, start)
-        if address == -1:
-            raise _no_memory(size, os.strerror(ctypes.get_errno()))
-        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1"}
-        weakref.finalize(self, libc.munmap, ctypes.c_void_p(address), length).atexit = False
 
 
 class Regions:

@@ -26,8 +26,8 @@ from typing import Any
 import numpy as np
 
 from evenfeed.sources.files.locks import locked
-from evenfeed.sources.files.mapping import map_file
 from evenfeed.util.arrays import Array
+from evenfeed.util.mapping import map_file
 
 # A maker writes an entry's bytes to the file object that it is given.
 Maker = Callable[[Any], object]

@@ -18,9 +18,9 @@ from typing import Any, TypeVar
 
 from evenfeed.errors import DamagedError, EvenfeedError, FileError, printable
 from evenfeed.sources.files.backends import Disk, Entry, backend_of
-from evenfeed.sources.files.mapping import map_range
 from evenfeed.sources.files.streams import LocalStream, RemoteStream
 from evenfeed.sources.files.urls import Url
+from evenfeed.util.mapping import map_range
 
 T = TypeVar("T")
 

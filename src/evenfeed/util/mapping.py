@@ -10,7 +10,9 @@ import os
 import weakref
 from functools import cache
 
-from evenfeed.sources.files.clients import import_pyarrow
+import numpy as np
+
+from evenfeed.util.arrays import Array
 
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
@@ -28,20 +30,25 @@ def map_range(descriptor: int, start: int, stop: int) -> memoryview:
     if os.fstat(descriptor).st_size < stop:
         raise OSError(f"the file ends before byte {stop:,}")
     skipped = start % mmap.ALLOCATIONGRANULARITY
-    mapping = _Mapping(descriptor, start - skipped, skipped + stop - start)
-    buffer = import_pyarrow().foreign_buffer(mapping.address + skipped, stop - start, mapping)
-    return memoryview(buffer).cast("B").toreadonly()
+    # A FUSE mount with direct I/O, as of a bucket, refuses a shared mapping.
+    memory = map_pages(descriptor, start - skipped, stop, mmap.PROT_READ, mmap.MAP_PRIVATE)
+    return memory[skipped:].data
+
+
+def map_pages(descriptor: int, start: int, stop: int, access: int, flags: int) -> Array:
+    """`start` is that of a page. The mapping is never closed: it goes with its last view."""
+    address = _libc().mmap(None, stop - start, access, flags, descriptor, start)
+    if address == _MAP_FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return np.asarray(_Mapping(address, stop - start, is_read_only=access == mmap.PROT_READ))
 
 
 class _Mapping:
-    def __init__(self, descriptor: int, offset: int, length: int) -> None:
-        libc = _libc()
-        # A FUSE mount with direct I/O, as of a bucket, refuses a shared mapping.
-        self.address = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_PRIVATE, descriptor, offset)
-        if self.address == _MAP_FAILED:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    def __init__(self, address: int, size: int, *, is_read_only: bool) -> None:
+        data = address, is_read_only
+        self.__array_interface__ = {"data": data, "shape": (size,), "typestr": "|u1"}
         # Other threads may still be reading while Python exits.
-        weakref.finalize(self, libc.munmap, self.address, length).atexit = False
+        weakref.finalize(self, _libc().munmap, address, size).atexit = False
 
 
 @cache
