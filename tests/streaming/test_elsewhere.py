@@ -209,3 +209,13 @@ def test_streamed_parquet_is_killed_and_resumed_on_two_three_and_one_ranks(tmp_p
     assert exit_codes == [[-9, -9], [-9, -9], [-9, -9, -9], [0]]
     assert all(trained)
     assert sorted(flat(trained)) == list(range(600))
+
+
+@pytest.mark.slow
+def test_a_rank_waits_for_the_others_as_long_as_the_programs_group_does(tmp_path):
+    command = [sys.executable, "-m", "tests.streaming.impatient", tmp_path]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert run.returncode == 0, run.stderr[-6000:]
+    message, seconds = json.loads(run.stdout)
+    assert "lost the other ranks" in message
+    assert 2.5 < seconds < 30

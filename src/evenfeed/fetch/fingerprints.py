@@ -5,7 +5,7 @@ import marshal
 import os
 import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,46 +17,49 @@ _NUMBERS = {int, float, bool}
 # Of a longer text or list, only about this many items are looked at, so that it stays quick.
 _MOST_CHARACTERS = 256
 _MOST_ITEMS = 16
-# A larger mapping is a table that samples refer to, and no part of one.
 _MOST_KEYS = 1024
 # Later versions of marshal's format depend on which objects are shared.
 _MARSHAL_VERSION = 2
 
 
-def fingerprint(value: Any) -> int:
+def fingerprint(value: Any, object_depth: int = 2) -> int:
     """A checksum that also looks into images, and into objects and those that they hold."""
-    return add_to_checksum(0, value, object_depth=2)
+
+    def describe(other: Any) -> list[Any]:
+        # Whatever an object raises here, its type will do.
+        with contextlib.suppress(Exception):
+            if object_depth and other is not None:
+                return [fingerprint(_contents(other), object_depth - 1)]
+        return _type_name(other)
+
+    return add_to_checksum(0, value, describe=describe)
 
 
-def add_to_checksum(checksum: int, value: Any, depth: int = 8, object_depth: int = 0) -> int:
+def _type_name(value: Any) -> list[Any]:
+    return [type(value).__name__]
+
+
+def add_to_checksum(
+    checksum: int, value: Any, depth: int = 8, describe: Callable[[Any], list[Any]] = _type_name
+) -> int:
     """A running CRC-32 of some of each part. It is quick enough for every sample of a stream.
 
-    States hold it, so it cannot change. Beyond `object_depth`, an object counts only by its type.
+    States hold it, so it cannot change. `describe` gives what stands for any other kind of object.
     """
     plain = _plain(value)
     if plain is not None:
         return zlib.crc32(marshal.dumps(plain, _MARSHAL_VERSION), checksum)
-    parts = _parts(value) if depth else None
-    if parts is None:
-        parts = [type(value).__name__]
-        if depth and object_depth:
-            # Whatever an object raises here, its type will do.
-            with contextlib.suppress(Exception):
-                parts += _contents(value)
-            object_depth -= 1
+    if depth and isinstance(value, Mapping):
+        parts = [value[key] for key in sorted(value, key=str)]
+    elif depth and isinstance(value, list | tuple):
+        parts = list(_some_of(value, _MOST_ITEMS))
+    elif depth and (children := tree.children(value)) is not None:
+        parts = list(children.values())
+    else:
+        parts = describe(value)
     for part in parts:
-        checksum = add_to_checksum(checksum, part, max(depth - 1, 0), object_depth)
+        checksum = add_to_checksum(checksum, part, max(depth - 1, 0), describe)
     return checksum
-
-
-def _parts(value: Any) -> list[Any] | None:
-    if isinstance(value, Mapping):
-        keys = sorted(value, key=str) if len(value) <= _MOST_KEYS else []
-        return [value[key] for key in keys]
-    if isinstance(value, list | tuple):
-        return list(_some_of(value, _MOST_ITEMS))
-    children = tree.children(value)
-    return None if children is None else list(children.values())
 
 
 def _contents(value: Any) -> list[Any]:
@@ -67,8 +70,16 @@ def _contents(value: Any) -> list[Any]:
         return [sorted(value)]
     if isinstance(value, os.PathLike):
         return [os.fspath(value)]
-    # These are the arguments and the attributes from which a pickle would rebuild the object.
-    return list(value.__reduce_ex__(2)[1:3])
+    # A pickle would rebuild the object from these.
+    _, arguments, attributes, *_ = (*value.__reduce_ex__(2), None)
+    if isinstance(attributes, dict):
+        attributes = {name: each for name, each in attributes.items() if not _is_table(each)}
+    return [arguments, attributes]
+
+
+def _is_table(value: Any) -> bool:
+    """Whether it is a mapping that samples refer to, such as a vocabulary, and no part of one."""
+    return isinstance(value, Mapping) and len(value) > _MOST_KEYS
 
 
 def _some_of_image(image: Any) -> Any:

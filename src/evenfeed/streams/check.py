@@ -74,7 +74,7 @@ class StreamCheck:
                 "before, so the rest of this epoch would lose some and repeat others. Keep its "
                 "data as it is. If it shuffles itself, give it a seed and the same epoch as then. "
                 f"{_GO_ON} {_IF_ONLY_AUGMENTED} In place of an IterableDataset that is in no "
-                "Stream, pass evenfeed.Stream.unsplit(dataset, compare=False)."
+                "Stream, pass evenfeed.Stream.unsplit(dataset, compare=False) with distributed=False."
             )
         if report.reading is not None:
             self._readings[worker] = report.reading
