@@ -108,6 +108,11 @@ def test_a_fingerprint_leaves_an_image_undecoded():
     assert image.getpixel((0, 0)) == 5
 
 
+def test_an_epoch_that_replays_nothing_shows_no_bar(capsys):
+    list(Loader(Stream(range(50), shuffle_buffer=20), 4, shuffle=True))
+    assert not capsys.readouterr().err
+
+
 def test_workers_compare_images():
     with pytest.raises(ConfigError, match="workers read different samples"):
         list(Loader(Stream(Samples(picture, shuffles=True)), 10, **THREADS))

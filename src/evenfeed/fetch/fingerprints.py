@@ -6,6 +6,7 @@ import os
 import sys
 import zlib
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,17 +23,18 @@ _MOST_KEYS = 1024
 _MARSHAL_VERSION = 2
 
 
-def fingerprint(value: Any, object_depth: int = 2) -> int:
+def fingerprint(value: Any) -> int:
     """A checksum that also looks into images, and into objects and those that they hold."""
+    return add_to_checksum(0, value, describe=_look_into)
 
-    def describe(other: Any) -> list[Any]:
+
+def _look_into(value: Any, levels: int = 2) -> list[Any]:
+    if levels and value is not None:
         # Whatever an object raises here, its type will do.
         with contextlib.suppress(Exception):
-            if object_depth and other is not None:
-                return [fingerprint(_contents(other), object_depth - 1)]
-        return _type_name(other)
-
-    return add_to_checksum(0, value, describe=describe)
+            inner = partial(_look_into, levels=levels - 1)
+            return [add_to_checksum(0, _contents(value), describe=inner)]
+    return _type_name(value)
 
 
 def _type_name(value: Any) -> list[Any]:

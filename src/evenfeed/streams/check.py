@@ -73,8 +73,8 @@ class StreamCheck:
                 "When the stream was read again up to its saved place, it gave other samples than "
                 "before, so the rest of this epoch would lose some and repeat others. Keep its "
                 "data as it is. If it shuffles itself, give it a seed and the same epoch as then. "
-                f"{_GO_ON} {_IF_ONLY_AUGMENTED} In place of an IterableDataset that is in no "
-                "Stream, pass evenfeed.Stream.unsplit(dataset, compare=False) with distributed=False."
+                f"{_GO_ON} {_IF_ONLY_AUGMENTED} For an IterableDataset that is in no Stream, pass "
+                "evenfeed.Stream.unsplit(dataset, compare=False) and distributed=False."
             )
         if report.reading is not None:
             self._readings[worker] = report.reading

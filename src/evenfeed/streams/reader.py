@@ -146,7 +146,8 @@ class ShardReader:
         """Make `block` the current one, unless the stream ends before it."""
         shard = self.shard
         bar = None
-        if block > self.end.block == 0 and shard.number == 0:
+        is_at_epochs_start = self.end.block == 0 and not self.end.ended
+        if block > 0 and is_at_epochs_start and shard.number == 0:
             # Importing tqdm would slow `import evenfeed` down.
             from evenfeed.util.progress import Bar
 
@@ -203,7 +204,11 @@ class ShardReader:
         # A generator may shuffle its files before its first sample. Seeded here, it does so
         # alike in all shards.
         self.first_sample = 1 + add_to_checksum(0, self._stream.peek())
-        if self.shard.source.is_compared:
+        if not self.shard.source.is_compared:
+            return
+        self.end = ShardPlace(trace=())
+        # A lone reader needs only its trace, unless the saved place has a checksum.
+        if self.shard.stride[1] > 1 or self._saved.checksum is not None:
             self.end = ShardPlace(checksum=self.first_sample, trace=())
 
     def _open_stream(self) -> None:
@@ -222,7 +227,6 @@ class ShardReader:
             batch = self._stream.take(rows)
             trace = traces.add_batch(trace, batch)
             if checksum is not None:
-                # A lone reader compares only with its own replay, for which a few samples do.
                 checksum = reduce(add_to_checksum, batch if stride > 1 else batch[:1], checksum)
             if number % stride == own:
                 self.samples += batch

@@ -1,13 +1,14 @@
 """What a reader remembers of its samples, to find out whether another reading gives the same.
 
-A **trace** follows the first and the last sample of each batch, with a checksum for each of their
-fields. So it can tell other samples from the same ones with another augmentation.
+A **trace** follows a stream's first sample and the last of each batch, with a checksum for each
+field. So it can tell other samples from the same ones with another augmentation.
 """
 
+import zlib
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from evenfeed.fetch.fingerprints import add_to_checksum, fingerprint
+from evenfeed.fetch.fingerprints import fingerprint
 from evenfeed.util import tree
 
 # For each field: its checksum, the fingerprint of its latest value, and how often it has changed
@@ -30,8 +31,10 @@ def add_batch(trace: Trace | None, batch: list[Any]) -> Trace | None:
     """A trace that is not known stays so."""
     if trace is None:
         return None
-    for sample in batch[:1] + batch[1:][-1:]:
-        trace = _add_sample(trace, sample)
+    if not trace and len(batch) > 1:
+        trace = _add_sample(trace, batch[0])
+    if batch:
+        trace = _add_sample(trace, batch[-1])
     return trace
 
 
@@ -57,7 +60,7 @@ def _add_sample(trace: Trace, sample: Any) -> Trace:
             repeats += 1
         else:
             changes += 1
-        fields.append((add_to_checksum(checksum, value), value, changes, repeats))
+        fields.append((zlib.crc32(value.to_bytes(4, "little"), checksum), value, changes, repeats))
     return tuple(fields)
 
 

@@ -1,5 +1,6 @@
 """Builds evenfeed's loader in place of each that a trainer would build for PyTorch."""
 
+import copy
 import sys
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass, field
@@ -234,6 +235,8 @@ def _build(
         )
     stream = as_stream(request.dataset, wraps_iterables=True)
     if stream is not None:
+        # It may be the caller's own Stream, which another loader is to read as before.
+        stream = copy.copy(stream)
         stream.uses_length = False
         stream.keeps_order |= generates(args) or not is_training
         stream.is_replayed = generates(args)
