@@ -32,7 +32,7 @@ SECTIONS = {
         "JsonLines": "files locate",
         "Tar": "files locate",
         "Tokens": "files locate",
-        "Stream": "",
+        "Stream": "unsplit",
         "Partitioned": "groups",
         "Presplit": "",
         "Ranges": "",

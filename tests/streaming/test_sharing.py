@@ -125,6 +125,16 @@ def test_loaders_that_read_an_unsplit_dataset_in_turn_each_get_all_of_it(kind):
     assert [flat(lists(each)) for each in zip(*pairs, strict=True)] == [list(range(11))] * 2
 
 
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_from_within_a_pass_knows_where_the_next_epoch_starts(duplicate):
+    loader = make(streams.Stateful(11))
+    batches = iter(loader)
+    take(batches, 2)
+    twin = duplicate(loader)
+    assert flat(lists(twin)) == flat(lists(batches)) == list(range(4, 11))
+    assert flat(lists(twin)) == list(range(11))
+
+
 def test_a_loader_begins_where_the_caller_has_put_the_dataset_since_another_read_it():
     dataset = streams.Stateful(11)
     take(make(dataset), 2)

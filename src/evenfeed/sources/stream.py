@@ -24,6 +24,12 @@ class Stream(Wrapper):
         shuffle_buffer: With `shuffle=True`, how many samples each worker shuffles at a time.
         compare: Whether it is an error if a resume, or another reader of the same samples, finds
             other ones. Turn it off for a dataset that augments with unseeded generators of its own.
+
+    Examples:
+        >>> import evenfeed
+        >>> loader = evenfeed.Loader(evenfeed.Stream(range(5)), batch_size=2)
+        >>> [batch.tolist() for batch in loader]
+        [[0, 1], [2, 3], [4]]
     """
 
     # Predictions are matched to samples by position, so evaluation must not split by files.
