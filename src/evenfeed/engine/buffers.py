@@ -66,6 +66,9 @@ class Buffers:
         self._allocations = 0
         self._kept_bytes = 0
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Buffers, (self._on_memory, self._limit)
+
     @classmethod
     def of(cls, options: WorkerOptions) -> "Buffers":
         return cls(options.on_memory, (options.prefetch_bytes or math.inf) / options.pools)

@@ -64,7 +64,7 @@ class _Measuring(Producer):
 
     def results(self) -> Iterator[tuple[Part, Array, str]]:
         count = sum(len(part.places) for part in self._parts)
-        bar = Bar(desc=f"Measuring {count:,} documents", total=count, delay=QUIET_SECONDS)
+        bar = Bar(f"Measuring {count:,} documents", count, delay=QUIET_SECONDS)
         done = 0
         began = time.monotonic()
         engine = None

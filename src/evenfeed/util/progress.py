@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tqdm import tqdm
 
@@ -18,3 +18,7 @@ class Bar(tqdm):  # type: ignore[misc]
     # tqdm's own lock fixes multiprocessing's start method, and a killed worker could leave it held.
     _lock = threading.RLock()
     _instances: ClassVar[weakref.WeakSet[tqdm]] = weakref.WeakSet()
+
+    def __init__(self, desc: str, total: int, **options: Any) -> None:
+        # Drawing once for each percent keeps a job's log short.
+        super().__init__(desc=desc, total=total, miniters=total // 100, **options)

@@ -9,9 +9,11 @@ import torch
 
 from evenfeed.engine.buffers import Buffers
 from evenfeed.errors import ConfigError
+from evenfeed.util.recent import Recent
 from evenfeed.vision import arguments
 
 _CACHE_FLOATS = 1 << 17  # This many floats per thread stay in the CPU cache between two operations.
+_CONSTANTS_KEPT = 64
 
 
 class Normalizer:
@@ -32,14 +34,8 @@ class Normalizer:
         self.channels = channels
         self._dtype = dtype
         self._scale_shift = np.stack([1 / (255 * stds), -means / stds]).astype(np.float32)
-        self._constants: dict[tuple[object, ...], torch.Tensor] = {}
+        self._constants: Recent[torch.Tensor] = Recent(_CONSTANTS_KEPT)
         self._buffers = Buffers(None)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_constants": {}, "_buffers": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _buffers=Buffers(None))
 
     def planar(self, pixels: torch.Tensor) -> torch.Tensor:
         """For the shape `[rows, channels, pixels]`."""
@@ -51,11 +47,11 @@ class Normalizer:
         return self._apply(pixels, pixels.shape[1:])
 
     def _apply(self, pixels: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-        key = (pixels.device, shape)
-        if key not in self._constants:
+        def tile() -> torch.Tensor:
             tiled = np.tile(self._scale_shift, math.prod(shape) // self.channels)
-            self._constants[key] = torch.from_numpy(tiled).view(2, *shape).to(pixels.device)
-        scale, shift = self._constants[key]
+            return torch.from_numpy(tiled).view(2, *shape).to(pixels.device)
+
+        scale, shift = self._constants.recall((pixels.device, shape), tile)
         if not pixels.is_cpu:
             return torch.addcmul(shift, pixels, scale).to(self._dtype)
         # Buffers are reused, because page faults would cost more than the arithmetic.

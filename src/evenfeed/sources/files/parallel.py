@@ -50,7 +50,7 @@ def for_each_file(
     count = cores_of_rank() if is_local else _REMOTE_THREADS
     title = f"{action} {len(files):,} file(s)"
     total = sum(file.size for file in files)
-    bar = Bar(desc=title, total=total, unit="B", unit_scale=True, delay=QUIET_SECONDS)
+    bar = Bar(title, total, unit="B", unit_scale=True, delay=QUIET_SECONDS)
     with bar, ThreadPoolExecutor(count) as threads:
         try:
             running = {threads.submit(take_files) for _ in files[:count]}
