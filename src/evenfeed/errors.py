@@ -1,13 +1,13 @@
 """What evenfeed raises and warns. Every message names a cause and a remedy."""
 
 import contextlib
-import inspect
 import re
 import warnings
 from collections.abc import Sequence
 from functools import cache
-from types import FrameType
 from typing import Any
+
+from evenfeed.callers import outside_caller
 
 # A terminal obeys these or cannot encode them. File names and samples may hold any of them.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -125,16 +125,6 @@ def _subclass_of_both(own: type, cause: type) -> Any:
         "__reduce__": lambda error: (_rebuild, (own, cause, error.args, vars(error))),
     }
     return type(own.__name__, (cause,) if issubclass(cause, own) else (own, cause), members)
-
-
-def outside_caller() -> tuple[FrameType | None, int]:
-    """The nearest frame outside this package, and how far it is from this function's caller."""
-    frame = inspect.currentframe()
-    distance = -1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "evenfeed":
-        frame = frame.f_back
-        distance += 1
-    return frame, distance
 
 
 def warn(message: str) -> None:

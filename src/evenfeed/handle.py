@@ -1,5 +1,8 @@
 """What an adapter may know of a loader and change in it, beyond the loader's public members."""
 
+# Accelerate's adapter is below `Loader`, which calls it, so this file cannot name that class.
+# mypy: warn-return-any=False
+
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -8,7 +11,6 @@ from evenfeed.config import Config
 from evenfeed.distributed.ranks import Ranks
 from evenfeed.feeds.planned import PlannedFeed
 from evenfeed.feeds.sampled import SampledFeed
-from evenfeed.loader import Loader
 from evenfeed.plan.plan import Plan
 from evenfeed.plan.sharding import Split
 from evenfeed.position import Position
@@ -17,20 +19,27 @@ from evenfeed.streams.feed import StreamFeed
 from evenfeed.util.encoding import has_state
 
 
+def is_loader(value: object) -> bool:
+    return hasattr(type(value), "_attached")
+
+
+def attached_to(value: Any) -> Any:
+    """The `Prepared` of a loader that has been through `accelerator.prepare`, or else None."""
+    return value._attached if is_loader(value) else None
+
+
 class Handle:
     """An adapter's view of a loader. It keeps nothing itself, so one can be made anywhere.
 
     For the facts about one batch, adapters use `evenfeed.step.record_of`.
     """
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Any) -> None:
         self._loader = loader
 
     def detached(self) -> "Handle":
         """A handle on the same position, which does not keep the loader itself alive."""
-        stand_in = Loader.__new__(Loader)
-        stand_in._passes = self._loader._passes
-        return Handle(stand_in)
+        return Handle(self._loader._detached())
 
     @property
     def config(self) -> Config:
@@ -94,17 +103,18 @@ class Handle:
 
     def steps(self, epochs: int | None, *, is_plain: bool = False) -> Iterator[tuple[Any, Step]]:
         """`loader.steps`, without any adapter. `is_plain` means that it serves `iter(loader)`."""
-        return Loader._iterate(self._loader, epochs, with_steps=True, is_plain=is_plain)
+        return self._loader._open_pass(epochs, with_steps=True, is_plain=is_plain)
 
     def state(self, after: Step | None = None) -> dict[str, Any]:
         """`loader.state_dict`, which a subclass may have given another meaning."""
-        return Loader.state_dict(self._loader, after)
+        return self._loader._state_dict(after)
 
     def load(self, state: Any, *, resize: bool = False) -> None:
-        Loader.load_state_dict(self._loader, state, resize)
+        self._loader._load_state_dict(state, resize)
 
     def set_epoch(self, epoch: int) -> None:
-        Loader.set_epoch(self._loader, epoch)
+        self._loader._follow_caller()
+        self._loader._set_epoch(epoch)
 
     def start_epoch(self, epoch: int) -> None:
         """Unlike `set_epoch`, this also moves within an epoch, and never warns."""

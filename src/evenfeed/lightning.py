@@ -1,7 +1,6 @@
 """evenfeed under Lightning, as either the `lightning` or the `pytorch_lightning` package."""
 
-import importlib
-import importlib.util
+from importlib.util import find_spec
 from typing import Any
 
 import torch.distributed
@@ -15,9 +14,15 @@ from evenfeed.loader import Loader
 __all__ = ["LoaderCheckpoint"]
 
 # Each package's Trainer accepts only callbacks that derive from its own class.
-_PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
-_INSTALLED = [module for name, module in _PACKAGES.items() if importlib.util.find_spec(name)]
-_CALLBACKS = [importlib.import_module(name).Callback for name in _INSTALLED or ["lightning"]]
+_CALLBACKS: list[type] = []
+if find_spec("lightning") or not find_spec("pytorch_lightning"):
+    import lightning.pytorch
+
+    _CALLBACKS.append(lightning.pytorch.Callback)
+if find_spec("pytorch_lightning"):
+    import pytorch_lightning
+
+    _CALLBACKS.append(pytorch_lightning.Callback)
 
 
 class LoaderCheckpoint(*_CALLBACKS):  # type: ignore[misc]

@@ -16,6 +16,7 @@ from evenfeed.fetch.context import Context
 from evenfeed.fetch.threads import note_builder
 from evenfeed.passes import Passes, PassIterator
 from evenfeed.plan.batching import LastBatch
+from evenfeed.preparable import Preparable
 from evenfeed.sources.base import as_source
 from evenfeed.sources.sampled import Sampled
 from evenfeed.sources.stream import as_stream
@@ -27,7 +28,7 @@ from evenfeed.util import checks
 from evenfeed.util.arrays import Ids
 
 
-class Loader:
+class Loader(Preparable):
     """Batches of a dataset for this rank.
 
     What a step holds depends on the arguments, the epoch and the step alone: not on the number
@@ -247,7 +248,7 @@ class Loader:
     def __copy__(self) -> Self:
         """The copy shares the dataset, and has a position and workers of its own."""
         loader = object.__new__(type(self))
-        vars(loader).update(vars(self), _passes=copy.copy(self._passes))
+        vars(loader).update(vars(self), _passes=copy.copy(self._passes), _attached=None)
         return loader
 
     def __enter__(self) -> Self:
@@ -269,6 +270,14 @@ class Loader:
         )
 
     # A subclass may give the public names other meanings, so the loader itself uses these.
+
+    _state_dict = state_dict
+    _load_state_dict = load_state_dict
+
+    def _detached(self) -> "Loader":
+        stand_in = Loader.__new__(Loader)
+        vars(stand_in)["_passes"] = self._passes
+        return stand_in
 
     def _follow_caller(self) -> None:
         """Take up what the caller has changed behind the loader's back, such as a sampler."""
@@ -293,6 +302,10 @@ class Loader:
         self._passes.resolve_abandoned()
 
     def _iterate(self, epochs: int | None, *, with_steps: bool, is_plain: bool) -> Iterator[Any]:
+        iterate = self._open_pass if self._attached is None else self._attached.iterate
+        return iterate(epochs, with_steps=with_steps, is_plain=is_plain)
+
+    def _open_pass(self, epochs: int | None, *, with_steps: bool, is_plain: bool) -> Iterator[Any]:
         return PassIterator(
             self._passes,
             self._prepare_pass,

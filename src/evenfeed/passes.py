@@ -8,6 +8,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Self
 
+from evenfeed.callers import outside_caller
 from evenfeed.distributed.ranks import process_ranks
 from evenfeed.errors import (
     EmptyError,
@@ -15,7 +16,6 @@ from evenfeed.errors import (
     SampleError,
     WarnOnce,
     of_its_causes_type,
-    outside_caller,
     warn,
 )
 from evenfeed.feeds.base import EpochEnded, Feed

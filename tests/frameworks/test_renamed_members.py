@@ -1,62 +1,44 @@
-"""A private member that another library has renamed is an error, never a silent difference."""
+"""A private member that another library renames fails a test, or is an error when it is used."""
+
+import inspect
 
 import datasets
 import pytest
 import transformers
 from accelerate import Accelerator, data_loader
-from lightning import Fabric
 from lightning.fabric import wrappers
 from lightning.fabric.utilities import data as lightning_data
 from torch.utils.data._utils import worker
 
 from evenfeed import ConfigError, EvenfeedError, Loader, Stream
-from evenfeed.torch import DataLoader, frameworks
+from evenfeed.torch import DataLoader
 from evenfeed.transformers import Trainer
 from evenfeed.transformers.older import hooks_of_this_version
 from tests import streams
 
 
-@pytest.fixture(autouse=True)
-def check_anew():
-    for name in ("_check_accelerate", "_check_lightning"):
-        getattr(frameworks, name).cache_clear()
-
-
-def rename_in(monkeypatch, function, name):
-    """The library's own code then uses another name, as after an upgrade."""
-    code = function.__code__
-
-    def renamed(names):
-        assert name in code.co_names + code.co_consts
-        return tuple("_renamed" if each == name else each for each in names)
-
-    new = code.replace(co_names=renamed(code.co_names), co_consts=renamed(code.co_consts))
-    monkeypatch.setattr(function, "__code__", new)
-
-
 @pytest.mark.parametrize(
     ("function", "name"),
     [
+        (Accelerator.prepare, "isinstance(obj, torch.nn.Module)"),
         (Accelerator.prepare_data_loader, "_is_accelerate_prepared"),
+        (data_loader.prepare_data_loader, "dataloader.sampler"),
         (data_loader.skip_first_batches, "SkipBatchSampler"),
+        (data_loader.SkipBatchSampler.__iter__, "self.skip_batches"),
+        (wrappers._FabricDataLoader.__iter__, "self._device"),  # noqa: SLF001
+        (lightning_data, "__pl_saved_kwargs"),
+        (lightning_data, "__pl_attrs_record"),
     ],
 )
-def test_accelerate(monkeypatch, function, name):
-    rename_in(monkeypatch, function, name)
-    with pytest.raises(ConfigError, match=f"Accelerate has no {name}"):
-        Accelerator(cpu=True).prepare(DataLoader(range(8), 2))
+def test_the_frameworks_use_the_names_that_a_loader_answers_to(function, name):
+    assert name in inspect.getsource(function)
 
 
-@pytest.mark.parametrize("name", ["_FabricDataLoader", "__pl_saved_kwargs", "__pl_attrs_record"])
-def test_lightning(monkeypatch, name):
-    if hasattr(wrappers, name):
-        monkeypatch.delattr(wrappers, name)
-    for function in vars(lightning_data).values():
-        code = getattr(function, "__code__", None)
-        if code and name in code.co_names + code.co_consts:
-            rename_in(monkeypatch, function, name)
-    with pytest.raises(ConfigError, match=f"Lightning has no {name}"):
-        len(Fabric(accelerator="cpu").setup_dataloaders(DataLoader(range(8), 2)))
+def test_accelerate_cannot_split_a_loader_that_is_split():
+    """This would also happen if `accelerator.prepare` no longer knew a prepared loader."""
+    loader = DataLoader(range(8), global_batch_size=4, rank=0, world_size=2)
+    with pytest.raises(ConfigError, match="a second time"):
+        data_loader.prepare_data_loader(loader, num_processes=2, process_index=0)
 
 
 @pytest.mark.parametrize("name", ["_get_dataloader", "_save_checkpoint", *hooks_of_this_version()])

@@ -20,6 +20,8 @@ PROTOCOLS = {
 }
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")
 REQUIRED = "required"
+# The mixin once passed these on unchanged. A trainer still has them, from transformers.
+INHERITED = {"get_batch_samples", "training_step"}
 
 
 def exported(package):
@@ -149,6 +151,8 @@ def changes(name, released, instances):
     if "bases" in released:
         found += [f"It is no {base}." for base in released["bases"] if base not in _bases(value)]
     for member, old in released.get("members", {}).items():
+        if name.startswith("evenfeed.transformers.") and member in INHERITED:
+            continue
         # Python looks for special methods on the class, and a property may raise when it is read.
         holders = [s if inspect.isclass(s) else type(s) for s in subjects]
         holders = holders if member in PROTOCOLS else holders + subjects

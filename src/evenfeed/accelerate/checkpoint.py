@@ -6,20 +6,17 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from evenfeed.distributed.ranks import process_ranks
 from evenfeed.errors import StateError
 from evenfeed.handle import Handle
-from evenfeed.loader import Loader
 
 
-def save_state(
-    loader: Loader, state: dict[str, Any], folder: str, name: str, *, leads_node: bool
-) -> None:
-    """One process of each node writes it, unless it differs by rank. Nothing waits."""
-    if leads_node or Handle(loader).has_state_per_rank:
-        write_json(_path(loader, folder, name), state)
+def save_state(loader: Any, state: dict[str, Any], folder: str, name: str) -> None:
+    """Ranks that have the same state write the same file. Nothing waits."""
+    write_json(_path(loader, folder, name), state)
 
 
-def find_state(loader: Loader, folder: str, name: str) -> Any:
+def find_state(loader: Any, folder: str, name: str) -> Any:
     """The saved state, or None if the checkpoint has none.
 
     For a stream that was saved on another world size, it is a list of the old ranks' states.
@@ -35,7 +32,14 @@ def find_state(loader: Loader, folder: str, name: str) -> Any:
         of_ranks = [Path(folder, f"{name}.rank{rank}.json") for rank in range(world_size)]
         return [read_json(path) for path in of_ranks if path.exists()]
     own = _path(loader, folder, name)
-    return read_json(own) if own.exists() else first
+    if own.exists():
+        return read_json(own)
+    if world_size is not None and Handle(loader).has_state_per_rank and world_size > 1:
+        raise StateError(
+            f"{own} is missing, so this rank has no saved position. Save on every rank, and give "
+            "each node the files of all."
+        )
+    return first
 
 
 def first_of(state: Any) -> dict[str, Any]:
@@ -59,8 +63,13 @@ def read_json(path: Path) -> Any:
         raise StateError(f"{path} is damaged: {error}. Use an earlier checkpoint.") from error
 
 
-def _path(loader: Loader, folder: str, name: str) -> Path:
+def _path(loader: Any, folder: str, name: str) -> Path:
     handle = Handle(loader)
+    process = process_ranks()
+    reads_alone = handle.split.world_size == 1 and not handle.config.peers_share_batches
+    if reads_alone and process.world_size > 1:
+        # Processes that each read alone may have data of their own.
+        return Path(folder, f"{name}.rank{process.rank}.json")
     if handle.has_state_per_rank:
         return Path(folder, f"{name}.rank{handle.split.rank}.json")
     return Path(folder, f"{name}.json")

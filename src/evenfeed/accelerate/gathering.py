@@ -12,6 +12,7 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object, recursively_apply
 
 from evenfeed.accelerate.private import active_progress
+from evenfeed.accelerate.shard import FilledBatches
 from evenfeed.config import Config
 from evenfeed.errors import warn
 from evenfeed.plan.balance import Balance
@@ -34,6 +35,8 @@ def gather_for_metrics(
         progress.handle.note_filler_handled()
         record = record_of(progress.step)
         full_rows = record.full_rows or progress.handle.rows()
+        if (batches := progress.filled_batches) is not None:
+            record = _with_rows_of(batches, record)
         gatherer = _Gatherer(accelerator, progress.handle.config, record, full_rows)
         if use_gather_object or not _is_all_tensors(input_data):
             return gatherer.objects(input_data)
@@ -41,6 +44,13 @@ def gather_for_metrics(
             gather = partial(gatherer.tensor, scalars_of_peers=scalars_of_peers)
             return recursively_apply(gather, input_data)
     return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
+
+
+def _with_rows_of(batches: FilledBatches, record: BatchRecord) -> BatchRecord:
+    """To the loader, each of these batches is one sample, whose id is the batch's number."""
+    [number], _ = record.ids_and_draws()
+    real = record.real * batches.real_rows(int(number))
+    return record._replace(rows=batches.batch_size, real=real)
 
 
 def may_be_uneven(config: Config, record: BatchRecord) -> bool:
@@ -92,7 +102,9 @@ class _Gatherer:
     def all_rows_count(self) -> bool:
         """The same answer on every rank, since it decides which collectives follow."""
         has_peers = self.record.split.world_size != self.accelerator.num_processes
-        return not (may_be_uneven(self.config, self.record) or has_peers or self.config.balance)
+        # A sample that is a batch by itself may have any number of rows.
+        is_irregular = self.config.balance or self.config.unbatched
+        return not (may_be_uneven(self.config, self.record) or has_peers or is_irregular)
 
     def objects(self, data: Any) -> Any:
         if isinstance(data, Mapping):

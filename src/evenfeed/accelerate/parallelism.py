@@ -2,14 +2,30 @@
 
 from typing import Any
 
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedType
 
 from evenfeed.distributed.ranks import Ranks
 from evenfeed.errors import ConfigError
 
-# Peers along these mesh axes work on the same batch. Those along DeepSpeed's "sp" do not.
+# Peers along these mesh axes work on the same batch.
 _MODEL_AXES = ("tp", "cp")
 _MICRO_BATCH = "train_micro_batch_size_per_gpu"
+
+
+def refuse_regrouping(accelerator: Accelerator) -> None:
+    """These make other batches than the loader's, which its steps and state would not describe."""
+    if accelerator.distributed_type == DistributedType.MEGATRON_LM:
+        raise ConfigError(
+            "Under Megatron-LM, Accelerate builds a loader of its own, with another batch size and "
+            "split, which evenfeed cannot follow. Give it a torch.utils.data.DataLoader."
+        )
+    # The configuration may be None, and older versions lack this setting.
+    if getattr(accelerator.parallelism_config, "sp_size", 1) > 1:
+        raise ConfigError(
+            "DeepSpeed's sequence parallelism regroups batches in a way that evenfeed cannot "
+            "follow. Use context parallelism, or torch.utils.data.DataLoader and "
+            "transformers.Trainer."
+        )
 
 
 def data_parallel_ranks(accelerator: Accelerator, tensor_parallel: int = 1) -> Ranks:

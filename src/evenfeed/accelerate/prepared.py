@@ -7,27 +7,39 @@ from accelerate import Accelerator
 
 from evenfeed.accelerate import private
 from evenfeed.accelerate.gathering import gather_for_metrics
+from evenfeed.accelerate.shard import AsShard
+from evenfeed.accelerate.skipping import NextPass
 from evenfeed.errors import warn
 from evenfeed.handle import Handle
-from evenfeed.loader import Loader
 from evenfeed.state import SavedState
-from evenfeed.step import Step
+from evenfeed.step import Step, record_of
 from evenfeed.util import checks
 
 
 class Prepared:
-    """Has all of the loader's members. It reads nothing ahead, so the position stays true."""
+    """Has all of the loader's members. It reads nothing ahead, so the position stays true.
 
-    def __init__(self, accelerator: Accelerator, loader: Loader) -> None:
+    evenfeed's `prepare` returns one. After `accelerator.prepare`, the loader holds one instead.
+    """
+
+    def __init__(self, accelerator: Accelerator, loader: Any) -> None:
         self.loader = loader
+        self.accelerator = accelerator
         # This counts the real samples of all ranks.
         self.samples_in_pass = 0
-        self.accelerator = accelerator
+        # Whether the loader means what Accelerate's own would.
+        self.is_drop_in = False
+        # Whether `accelerator.prepare` may keep its position in checkpoints.
+        self.is_saved_unasked = True
+        # With even_batches=False, a rank that has run out of samples takes no more batches.
+        self.leaves_out_filler = False
+        self.after_batch: Callable[[], None] | None = None
         self._handle = Handle(loader)
-        self._progress = private.Progress(self._handle)
+        self.progress = private.Progress(self._handle)
+        self.next_pass = NextPass(loader)
+        self.as_shard = AsShard(accelerator, loader, self.progress)
         self._was_synced = False
         self._warned = False
-        self.after_batch: Callable[[], None] | None = None
         private.replace_gather_for_metrics(accelerator, gather_for_metrics)
 
     def __iter__(self) -> Iterator[Any]:
@@ -41,19 +53,25 @@ class Prepared:
         return self.iterate(None, with_steps=False, is_plain=False)
 
     def iterate(self, epochs: int | None, *, with_steps: bool, is_plain: bool) -> Iterator[Any]:
+        self.next_pass.begin()
         steps = self._handle.steps(epochs, is_plain=is_plain)
-        return _Iterator(steps, self._next, self._leave, with_steps=with_steps)
+        return _Iterator(self, steps, with_steps=with_steps)
+
+    def lend_epoch(self, skipped: int) -> None:
+        self.next_pass.lend_epoch(skipped)
 
     # Checkpoint libraries look for these on the class, where `__getattr__` does not help.
 
     def state_dict(self, after: Step | None = None) -> dict[str, Any]:
-        return self.loader.state_dict(after)
+        state: dict[str, Any] = self.loader.state_dict(after)
+        return state
 
     def load_state_dict(self, state: SavedState, resize: bool = False) -> None:
         self.loader.load_state_dict(state, resize)
 
     def __len__(self) -> int:
-        return self._handle.count_batches()
+        lacks_last = self.leaves_out_filler and self._handle.ends_with_filler_alone()
+        return self._handle.count_batches() - lacks_last
 
     def __bool__(self) -> bool:
         return True
@@ -81,9 +99,17 @@ class Prepared:
 
     def attend_to(self, step: Step) -> None:
         """Have `accumulate` and `gather_for_metrics` apply to this step's batch."""
-        self._progress.step = step
-        self._progress.end_of_dataloader = step.is_last
-        private.activate(self.accelerator, self._progress)
+        self.progress.step = step
+        self.progress.end_of_dataloader = step.is_last
+        private.activate(self.accelerator, self.progress)
+
+    def take(self, steps: Iterator[tuple[Any, Step]], last: Step | None) -> tuple[Any, Step]:
+        """The next batch of a pass whose latest step was `last`."""
+        batch, step = self._next(steps, last)
+        while self.leaves_out_filler and record_of(step).real == 0:
+            self._handle.note_filler_handled()
+            batch, step = self._next(steps, step)
+        return batch, step
 
     def _next(self, steps: Iterator[tuple[Any, Step]], last: Step | None) -> tuple[Any, Step]:
         accelerator = self.accelerator
@@ -93,11 +119,10 @@ class Prepared:
             self._check_window()
             if self.after_batch is not None:
                 self.after_batch()
-        restored = last is None and self._handle.position.restored
         try:
             batch, step = next(steps)
         except BaseException:
-            self._leave(last)
+            self.leave(last)
             raise
         self.attend_to(step)
         self._was_synced = accelerator.sync_gradients
@@ -105,8 +130,9 @@ class Prepared:
             self.samples_in_pass += step.global_size
 
         # The counter is saved per rank, so after a resume new ranks would disagree with old ones.
-        resumes = restored and step.index > 0 and accelerator.gradient_state.sync_with_dataloader
-        if resumes or self._handle.config.micro_batches > 1:
+        resumes = last is None and step.index > 0
+        is_aligned = accelerator.gradient_state.sync_with_dataloader
+        if (resumes and is_aligned) or self._handle.config.micro_batches > 1:
             window = accelerator.gradient_accumulation_steps
             private.set_batches_accumulated(accelerator, step.index % window)
         return batch, step
@@ -124,27 +150,19 @@ class Prepared:
                 f"more samples than its global batch. Give the loader micro_batches={steps}."
             )
 
-    def _leave(self, last: Step | None) -> None:
+    def leave(self, last: Step | None) -> None:
         """An iterator has ended after `last`. A newer one may be in charge by now."""
-        if last is not None and last is self._progress.step:
-            self._progress.step = None
-            private.deactivate(self.accelerator, self._progress)
+        if last is not None and last is self.progress.step:
+            self.progress.step = None
+            private.deactivate(self.accelerator, self.progress)
 
 
 class _Iterator:
     """The loader's iterator, with the calls that keep the accelerator informed."""
 
-    def __init__(
-        self,
-        steps: Any,
-        take_next: Callable[[Any, Step | None], tuple[Any, Step]],
-        leave: Callable[[Step | None], None],
-        *,
-        with_steps: bool,
-    ) -> None:
+    def __init__(self, prepared: Prepared, steps: Any, *, with_steps: bool) -> None:
+        self._prepared = prepared
         self._steps = steps
-        self._take_next = take_next
-        self._leave = leave
         self._with_steps = with_steps
         self._step: Step | None = None
 
@@ -152,7 +170,7 @@ class _Iterator:
         return self
 
     def __next__(self) -> Any:
-        batch, self._step = self._take_next(self._steps, self._step)
+        batch, self._step = self._prepared.take(self._steps, self._step)
         return (batch, self._step) if self._with_steps else batch
 
     def __len__(self) -> int:
@@ -162,4 +180,4 @@ class _Iterator:
         return True
 
     def __del__(self) -> None:
-        self._leave(self._step)
+        self._prepared.leave(self._step)

@@ -1,30 +1,34 @@
-"""`prepare`: gives a loader the accelerator's ranks, device and checkpoints."""
+"""Both `prepare`s. They give a loader the accelerator's ranks, device and checkpoints."""
 
-import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Sized
 from functools import partial
 from typing import Any
 
-from accelerate import Accelerator
+from accelerate import Accelerator, skip_first_batches
+from torch.utils.data import BatchSampler
 
-from evenfeed.accelerate import parallelism
-from evenfeed.accelerate.checkpoint import find_state, first_of, save_state
+from evenfeed.accelerate import parallelism, positions
 from evenfeed.accelerate.prepared import Prepared
 from evenfeed.accelerate.schedules import ScheduleCheck
+from evenfeed.accelerate.shard import FilledBatches
+from evenfeed.accelerate.skipping import Skipping
+from evenfeed.distributed.exchange import Exchange
 from evenfeed.distributed.ranks import ALONE
-from evenfeed.errors import ConfigError, StateError
-from evenfeed.handle import Handle
-from evenfeed.loader import Loader
+from evenfeed.errors import ConfigError
+from evenfeed.handle import Handle, attached_to, is_loader
 
-_numbers: weakref.WeakKeyDictionary[Accelerator, Iterator[int]] = weakref.WeakKeyDictionary()
+_SECONDS_TO_WAIT = 1800
+
+_all_prepared: weakref.WeakSet[Prepared] = weakref.WeakSet()
 
 
-def prepare(accelerator: Accelerator, loader: Loader | Prepared, *, checkpoint: bool = True) -> Any:
+def prepare(accelerator: Accelerator, loader: Any, *, checkpoint: bool = True) -> Any:
     """Make an evenfeed loader work with `accelerator`. Use the result in place of the loader.
 
     The data is split once, among the data-parallel ranks. Batches arrive on the accelerator's
     device, `accumulate` syncs at the end of an epoch, and `gather_for_metrics` drops filler.
+    `accelerator.prepare` does that too, but does not insist on a position in each checkpoint.
 
     Args:
         accelerator: The run's `Accelerator`.
@@ -34,25 +38,57 @@ def prepare(accelerator: Accelerator, loader: Loader | Prepared, *, checkpoint: 
     """
     if isinstance(loader, Prepared):
         return loader
-    if not isinstance(loader, Loader):
+    if not is_loader(loader):
         raise ConfigError(
             f"prepare takes an evenfeed loader, not a {type(loader).__name__}. Build it with "
             "evenfeed.torch.DataLoader, which takes the arguments of PyTorch's."
         )
-    handle = Handle(loader)
-    adopt(accelerator, handle, accelerator.device_placement)
+    prepared = _prepare_once(accelerator, loader, None, is_drop_in=False)
+    prepared.is_drop_in = False
+    prepared.is_saved_unasked = False
     if checkpoint:
-        _keep_position(accelerator, loader)
-    prepared = Prepared(accelerator, loader)
-    prepared.after_batch = ScheduleCheck(accelerator, handle)
+        positions.keep_as_asked(prepared)
     return prepared
 
 
-def adopt(accelerator: Accelerator, handle: Handle, places_on_device: bool) -> None:
+def prepare_in_place(
+    loader: Any, accelerator: Accelerator, on_device: bool | None, *, is_drop_in: bool
+) -> Prepared:
+    """What `accelerator.prepare` does. The loader has the result make its passes."""
+    prepared = _prepare_once(accelerator, loader, on_device, is_drop_in=is_drop_in)
+    positions.keep_unasked(prepared)
+    accelerator.skip_first_batches = _skip_first_batches
+    return prepared
+
+
+def _prepare_once(
+    accelerator: Accelerator, loader: Any, on_device: bool | None, *, is_drop_in: bool
+) -> Prepared:
+    """A program may give one loader to both `prepare`s."""
+    for prepared in _all_prepared:
+        if prepared.loader is loader and prepared.accelerator is accelerator:
+            return prepared
+
+    parallelism.refuse_regrouping(accelerator)
+    prepared = Prepared(accelerator, loader)
+    if is_drop_in:
+        _act_as_accelerates_loader(prepared)
+    else:
+        prepared.after_batch = ScheduleCheck(accelerator, Handle(loader))
+    if on_device is None:
+        on_device = accelerator.device_placement
+    if on_device:
+        prepared.as_shard.device = accelerator.device
+    _adopt(accelerator, Handle(loader), on_device)
+    _all_prepared.add(prepared)
+    return prepared
+
+
+def _adopt(accelerator: Accelerator, handle: Handle, on_device: bool) -> None:
     """Give a loader the accelerator's device and ranks, and its meaning of a batch size."""
     config = handle.config
     backend = config.backend
-    if places_on_device and accelerator.device.type != "cpu":
+    if on_device and accelerator.device.type != "cpu":
         backend = backend.on_device(accelerator.device)
     sizes: dict[str, Any] = {}
     if accelerator.split_batches and config.batch_size is not None and not config.unbatched:
@@ -70,30 +106,54 @@ def adopt(accelerator: Accelerator, handle: Handle, places_on_device: bool) -> N
     parallelism.tell_deepspeed(accelerator, handle.rows())
 
 
-def _keep_position(accelerator: Accelerator, loader: Loader) -> None:
-    # register_for_checkpointing would keep only rank 0's state, and a stream's differs by rank.
-    name = f"evenfeed_{next(_numbers.setdefault(accelerator, itertools.count()))}"
-    leads_node = accelerator.is_local_main_process
-    # Unlike closures, these can be pickled with the accelerator.
-    accelerator.register_save_state_pre_hook(partial(_save, loader, name, leads_node))
-    accelerator.register_load_state_pre_hook(partial(_load, loader, name))
+def _act_as_accelerates_loader(prepared: Prepared) -> None:
+    """A loader that has only PyTorch's arguments gets Accelerate's last batch and its seed."""
+    accelerator = prepared.accelerator
+    handle = Handle(prepared.loader)
+    config = handle.config
+    prepared.is_drop_in = True
+    is_split = parallelism.data_parallel_ranks(accelerator).world_size > 1
+    if is_split and config.last_batch == "short":
+        prepared.leaves_out_filler = not accelerator.even_batches
+        handle.configure(last_batch="pad", trims_filler=prepared.leaves_out_filler)
+    if is_split and config.unbatched and accelerator.even_batches:
+        _fill_last_list_of_keys(prepared)
+    if config.choose_seed is not None and (seed := _shared_seed(accelerator, handle)) is not None:
+        handle.configure(choose_seed=partial(_constant, seed))
 
 
-def _save(
-    loader: Loader, name: str, leads_node: bool, models: object, weights: object, folder: str
-) -> None:
-    save_state(loader, loader.state_dict(), folder, name, leads_node=leads_node)
+def _fill_last_list_of_keys(prepared: Prepared) -> None:
+    batches = prepared.loader.sampler
+    if type(batches) is not BatchSampler or not isinstance(batches.sampler, Sized):
+        return
+    # A sampler that is one rank's share already has batches as long as the others'.
+    if not hasattr(batches.sampler, "num_replicas"):
+        filled = FilledBatches(batches.sampler, batches.batch_size, batches.drop_last)
+        prepared.progress.filled_batches = filled
+        # PyTorch refuses a plain assignment.
+        vars(prepared.loader)["sampler"] = filled
 
 
-def _load(loader: Loader, name: str, models: object, folder: str) -> None:
-    state = find_state(loader, folder, name)
-    if state is None:
-        raise StateError(
-            f"{folder} has no {name}.json, so it holds no position for {loader!r}. Prepare the "
-            "loaders that were saved, in the same order, and any other with checkpoint=False. "
-            "For a checkpoint made without evenfeed, do that and call set_epoch or seek."
-        )
-    # Between its passes, an evaluation loader has nothing that another size would disturb.
-    first = first_of(state)
-    idle = first.get("offset", first.get("step")) == 0
-    loader.load_state_dict(state, resize=idle and not first.get("shuffle"))
+def _shared_seed(accelerator: Accelerator, handle: Handle) -> int | None:
+    """Accelerate shuffles with its `data_seed`, or with the first process's generator."""
+    options = accelerator.dataloader_config
+    if options.use_seedable_sampler and options.data_seed is not None:
+        return int(options.data_seed)
+    config = handle.config
+    if accelerator.num_processes == 1 or not config.shuffle:
+        return None
+    seeds = Exchange("order", config.description)
+    seeds.offer("seed", config.drawn_seed)
+    first = seeds.take("seed", [0], _SECONDS_TO_WAIT)
+    return None if first is None else int(first[0])
+
+
+def _constant(seed: int, is_shared: bool) -> int:
+    return seed
+
+
+def _skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:
+    prepared = attached_to(dataloader)
+    if prepared is None:
+        return skip_first_batches(dataloader, num_batches)
+    return Skipping(dataloader, prepared.next_pass, num_batches)

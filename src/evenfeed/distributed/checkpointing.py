@@ -3,15 +3,13 @@
 That library keeps one rank's copy of each key, so every rank must give it the states of all.
 """
 
-import inspect
-import sys
 from typing import Any
 
+from evenfeed import callers
 from evenfeed.distributed.exchange import Exchange
 from evenfeed.distributed.ranks import Ranks, group_ranks
-from evenfeed.errors import warn
+from evenfeed.errors import StateError
 
-_SAVER = "torch.distributed.checkpoint.state_dict_saver"
 _SECONDS_TO_WAIT = 300
 
 
@@ -30,19 +28,13 @@ class JointSaves:
         self._exchange.offer(str(self._count), state, ranks.rank)
         states = self._exchange.take(str(self._count), range(ranks.world_size), _SECONDS_TO_WAIT)
         if states is None:
-            warn(
+            raise StateError(
                 "Not every rank gave this stream's loader to torch.distributed.checkpoint, so the "
-                "checkpoint cannot resume its epoch. Save the loader on all ranks."
+                "checkpoint could not resume its epoch. Save the loader on all ranks, or on none."
             )
         return states
 
 
 def _is_in_joint_save() -> bool:
     everyone = group_ranks()
-    frame = inspect.currentframe() if _SAVER in sys.modules else None
-    while frame is not None and everyone is not None:
-        if frame.f_globals.get("__name__") == _SAVER and "process_group" in frame.f_locals:
-            size = sys.modules["torch.distributed"].get_world_size(frame.f_locals["process_group"])
-            return size == everyone.world_size and not frame.f_locals.get("no_dist")
-        frame = frame.f_back
-    return False
+    return everyone is not None and callers.processes_in_joint_save() == everyone.world_size

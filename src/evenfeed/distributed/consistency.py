@@ -9,9 +9,10 @@ from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import Any, NamedTuple
 
+from evenfeed.callers import outside_caller
 from evenfeed.distributed.group import Group, Peers
 from evenfeed.distributed.ranks import Ranks
-from evenfeed.errors import ConfigError, outside_caller, warn
+from evenfeed.errors import ConfigError, warn
 
 _loaders_built: Counter[str] = Counter()
 # A loader and its copies share a key, so these counts are not the loader's own.

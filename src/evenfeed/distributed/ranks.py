@@ -4,6 +4,7 @@ import os
 import sys
 from typing import Any, NamedTuple
 
+from evenfeed.callers import LIGHTNING
 from evenfeed.errors import ConfigError
 
 
@@ -13,7 +14,6 @@ class Ranks(NamedTuple):
 
 
 ALONE = Ranks(0, 1)
-LIGHTNING = frozenset({"lightning", "lightning_fabric", "pytorch_lightning"})
 # mpirun may itself run under Slurm, so Slurm comes last. A batch script has SLURM_NTASKS but is
 # one process, so the count is that of an srun step.
 _SCHEDULERS = (

@@ -31,6 +31,8 @@ from evenfeed.util.arrays import Allocate, Array, Ids
 class Torch(Backend):
     worker_init_fn: Callable[[int], object] | None = None
     device: torch.device | None = None
+    # This is set where a framework, and not the loader, takes the batches to a device.
+    step_device: torch.device | None = None
     pin_memory: bool = False
     group: Group = Backend.group
     # A worker that does not run the script would lack the rules that the script has registered.
@@ -101,12 +103,12 @@ class Torch(Backend):
         # With less than float32, weights would not sum to 1.
         if tensor.is_floating_point() and torch.get_default_dtype() is not torch.float64:
             tensor = tensor.float()
-        if self.device is None:
+        device = self.step_device or self._gpu() or self.device
+        if device is None:
             return tensor
         # A blocking copy would wait for the model's queued work. From pageable memory, CUDA has
         # read the source by the time it returns.
-        gpu = self._gpu()
-        return tensor.to(gpu or self.device, non_blocking=gpu is not None)
+        return tensor.to(device, non_blocking=device.type == "cuda")
 
     def open_transfer(self) -> Transfer | None:
         if gpu := self._gpu():

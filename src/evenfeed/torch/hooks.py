@@ -1,14 +1,13 @@
 """The members through which Accelerate, Lightning and Ray Train deal with a `DataLoader`."""
 
-import importlib
 import inspect
-import sys
 from collections.abc import Iterator
 from typing import Any, Self
 
 from torch.utils.data import DistributedSampler
 
-from evenfeed.errors import StateError
+from evenfeed import callers
+from evenfeed.errors import ConfigError, StateError
 from evenfeed.handle import Handle
 from evenfeed.loader import Loader
 from evenfeed.state import SavedState
@@ -21,8 +20,7 @@ class FrameworkHooks(Loader):
     """Accelerate would rebuild a loader as one of its own, and Lightning as one of its class."""
 
     _has_own_split: bool
-    # After `accelerator.prepare`, this keeps the accelerator informed of each pass.
-    _attached: Any = None
+    _is_split: bool
     # This is the position, while Ray Train's wrapper holds a batch that the script has not had.
     _ahead_at: tuple[int, int] | None = None
     dataset: Any
@@ -32,63 +30,45 @@ class FrameworkHooks(Loader):
         vars(loader)["_arguments"] = (arguments, options)
         return loader
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        # The default would ask `__class__`.
-        return object.__new__, (type(self),), self.__getstate__()
+    def _attach(self, call: callers.PrepareCall) -> None:
+        super()._attach(call)
+        # Accelerate's function `skip_first_batches` takes the batches from these views.
+        self._show_views()
 
-    # Accelerate
+    def _show_views(self) -> None:
+        raise NotImplementedError
 
-    @property
-    def _is_accelerate_prepared(self) -> bool:
-        """Accelerate takes a loader as it is if this is True, so it is prepared here, in place."""
-        accelerator = frameworks.calling_accelerator()
-        if accelerator is None:
-            return self._attached is not None
-        is_new = self._attached is None or self._attached.accelerator is not accelerator
-        if is_new and not self._has_own_split and not Handle(self).splits_itself:
-            attach = importlib.import_module("evenfeed.accelerate.stock").attach
-            attach(accelerator, self, frameworks.calling_device_placement())
-        return True
-
-    @_is_accelerate_prepared.setter
-    def _is_accelerate_prepared(self, value: bool) -> None:
-        pass
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """Accelerate's own functions treat only its own class as prepared."""
-        if self._attached is None or not frameworks.is_called_by_accelerate():
-            return type(self)
-        self._attached.check_can_be_rebuilt()
-        kind: type = self._attached.stands_in_for
-        return kind
+    def _is_drop_in(self) -> bool:
+        return not self._has_own_split and not Handle(self).splits_itself
 
     def __getattr__(self, name: str) -> Any:
-        if self._attached is not None and name in self._attached.ATTRIBUTES:
-            return getattr(self._attached, name)
-        # A framework that has renamed one of the members above asks for its new name here.
-        frameworks.check_caller()
+        if self._attached is not None and name in self._attached.as_shard.ATTRIBUTES:
+            return getattr(self._attached.as_shard, name)
         # This raises the usual error, or that of a property which has failed.
         return object.__getattribute__(self, name)
 
     def _iterate(self, epochs: int | None, *, with_steps: bool, is_plain: bool) -> Iterator[Any]:
-        iterate = super()._iterate if self._attached is None else self._attached.iterate
-        iterator: Iterator[Any] = iterate(epochs, with_steps=with_steps, is_plain=is_plain)
+        frameworks.follow_lightnings_device(Handle(self))
+        iterator = super()._iterate(epochs, with_steps=with_steps, is_plain=is_plain)
         self._ahead_at = None
-        is_wrapped = frameworks.is_called_by_ray_trains_wrapper()
-        return self._read_ahead(iterator) if is_wrapped else iterator
+        if callers.is_called_by_ray_trains_wrapper():
+            return self._read_ahead(iterator)
+        return iterator
 
     def __len__(self) -> int:
         frameworks.follow_lightning(Handle(self))
         return super().__len__() if self._attached is None else len(self._attached)
 
-    # Ray Train
-
     @property
     def sampler(self) -> Any:
-        """`prepare_data_loader` builds a plain loader unless it finds a DistributedSampler here."""
+        """Ray Train builds a plain loader unless it finds a DistributedSampler here."""
         sampler = vars(self).get("sampler")
-        if not frameworks.is_adding_ray_trains_sampler(sys._getframe(1)):  # noqa: SLF001
+        if callers.is_accelerate_splitting() and (self._is_split or self._attached is not None):
+            raise ConfigError(
+                "Accelerate's function prepare_data_loader would split this loader a second time. "
+                "Use evenfeed.accelerate.prepare(accelerator, loader)."
+            )
+        if not callers.is_adding_ray_trains_sampler():
             return sampler
         # Ray Train takes either of these to split itself.
         if not (isinstance(sampler, DistributedSampler) or is_iterable(self.dataset)):
@@ -108,7 +88,7 @@ class FrameworkHooks(Loader):
     # Lightning's Trainer saves and loads the state of any loader that has one, unasked.
 
     def state_dict(self, after: Step | None = None) -> dict[str, Any]:
-        if frameworks.is_called_by_lightnings_trainer() and not Handle(self).has_shared_state:
+        if callers.is_called_by_lightnings_trainer() and not Handle(self).has_shared_state:
             # It would save rank 0's state for all ranks, or one that it has read ahead of.
             return {}
         if after is None and self._ahead_at and self._ahead_at == (self.epoch, self.index):
@@ -121,8 +101,10 @@ class FrameworkHooks(Loader):
     def load_state_dict(self, state: SavedState, resize: bool = False) -> None:
         """An empty state changes nothing, as in torchdata."""
         if state != {}:
-            is_resized = frameworks.is_called_by_lightning() and not self._has_own_split
+            is_resized = callers.is_called_by_lightning() and not self._has_own_split
             super().load_state_dict(state, resize or is_resized)
+            if self._attached is not None:
+                self._attached.next_pass.note_loaded(starts_epoch_again=False)
 
 
 def _arguments_by_name(loader: Any) -> dict[str, Any]:

@@ -385,7 +385,7 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
         loader = super().__copy__()
         if self._attached is not None:
             # The accelerator knows only this loader, and makes the passes of both.
-            vars(loader)["_passes"] = self._passes
+            vars(loader).update(_passes=self._passes, _attached=self._attached)
         elif self._sampling.kind is not None:
             epochs = copy.copy(self._sampling.epochs)
             vars(loader)["_sampling"] = replace(self._sampling, epochs=epochs)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils import data
 
-from evenfeed.accelerate.parallelism import data_parallel_ranks
+from evenfeed.accelerate.parallelism import data_parallel_ranks, refuse_regrouping
 from evenfeed.accelerate.prepared import Prepared
 from evenfeed.distributed.ranks import Ranks
 from evenfeed.errors import ConfigError
@@ -228,11 +228,7 @@ def _build(
 ) -> Prepared:
     args = trainer.args
     accelerator = trainer.accelerator
-    if hasattr(trainer, "get_sp_size") and trainer.get_sp_size() > 1:
-        raise ConfigError(
-            "DeepSpeed's sequence parallelism regroups batches in a way that evenfeed's Trainer "
-            "cannot follow. Use context parallelism, or transformers.Trainer."
-        )
+    refuse_regrouping(accelerator)
     stream = as_stream(request.dataset, wraps_iterables=True)
     if stream is not None:
         # It may be the caller's own Stream, which another loader is to read as before.

@@ -104,7 +104,8 @@ class Position:
         # A just-in-time save comes when the next update has been fetched but not applied.
         last = self._last_steps.get(trainer.state.global_step)
         state = self._first_state if last is None else self._loader.state_dict(after=last)
-        save_state(self._loader, state, folder, STATE_NAME, leads_node=args.should_save)
+        if args.should_save or Handle(self._loader).has_state_per_rank:
+            save_state(self._loader, state, folder, STATE_NAME)
 
         settings: dict[str, Any] = {"stock_order": self._order._asdict()} if self._order else {}
         if state["source"].startswith("batch sampler"):

@@ -283,14 +283,6 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     # Filler
 
-    # These two are public members of the mixin. `train` wraps whichever override is outermost.
-
-    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
-        return super().get_batch_samples(epoch_iterator, num_batches, device)
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        return super().training_step(*args, **kwargs)
-
     def _fetch_update(self, get_samples: Any, batches: Any, count: int, device: Any) -> Any:
         if self._train_loader is None or self._position is None:
             return get_samples(batches, count, device)

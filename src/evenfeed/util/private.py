@@ -1,7 +1,6 @@
 """Checks the private names of other libraries whose renaming would otherwise go unnoticed."""
 
 import contextlib
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,21 +10,10 @@ from evenfeed.errors import ConfigError
 def require(owner: Any, name: str, library: str, purpose: str) -> None:
     """Call this before assigning to, overriding or searching for a member of `owner`."""
     if not hasattr(owner, name):
-        raise _missing(name, library, purpose)
-
-
-def require_use(function: Any, name: str, library: str, purpose: str) -> None:
-    """Call this where a library's `function` has to read or call something of evenfeed's."""
-    code = inspect.unwrap(function).__code__
-    if name not in code.co_names + code.co_consts:
-        raise _missing(name, library, purpose)
-
-
-def _missing(name: str, library: str, purpose: str) -> ConfigError:
-    return ConfigError(
-        f"This version of {library} has no {name}, which evenfeed needs to {purpose}. Upgrade "
-        f"evenfeed, or install an earlier version of {library}."
-    )
+        raise ConfigError(
+            f"This version of {library} has no {name}, which evenfeed needs to {purpose}. Upgrade "
+            f"evenfeed, or install an earlier version of {library}."
+        )
 
 
 @contextlib.contextmanager

@@ -1,0 +1,86 @@
+"""What a program expects of Accelerate's own `DataLoaderShard`, beyond its batches."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from accelerate import Accelerator
+from accelerate.data_loader import DataLoaderShard
+from torch.utils.data import BatchSampler, IterableDataset
+
+from evenfeed.errors import ConfigError
+from evenfeed.handle import Handle
+
+
+class AsShard:
+    """A PyTorch loader that was prepared in place passes these attributes on."""
+
+    ATTRIBUTES = (
+        *("device", "rng_types", "synchronized_generator", "torch_device_mesh", "skip_batches"),
+        *("_drop_last", "_non_blocking", "gradient_state", "iteration", "end_of_dataloader"),
+        *("total_batch_size", "total_dataset_length", "base_dataloader", "get_sampler"),
+    )
+    rng_types = synchronized_generator = torch_device_mesh = None
+    skip_batches = 0
+    _drop_last = _non_blocking = False
+
+    def __init__(self, accelerator: Accelerator, loader: Any, progress: Any) -> None:
+        self.base_dataloader = loader
+        self.gradient_state = accelerator.gradient_state
+        self.device = None
+        self._handle = Handle(loader)
+        self._progress = progress
+
+    @property
+    def iteration(self) -> int:
+        return self._handle.position.epoch
+
+    @property
+    def end_of_dataloader(self) -> bool:
+        return bool(self._progress.end_of_dataloader)
+
+    @property
+    def total_batch_size(self) -> int:
+        return self._handle.rows() * self._handle.split.world_size
+
+    @property
+    def total_dataset_length(self) -> int:
+        return len(self.base_dataloader.dataset)
+
+    def get_sampler(self) -> Any:
+        return self.base_dataloader.sampler
+
+    def class_to_rebuild(self) -> type:
+        """The function `skip_first_batches` builds a loader of this class from the attributes."""
+        config = self._handle.config
+        has_no_batch_sampler = config.unbatched or isinstance(
+            self.base_dataloader.dataset, IterableDataset
+        )
+        if has_no_batch_sampler and self._handle.split.world_size > 1:
+            harm = "read this dataset whole on every rank"
+        elif config.transform or config.batch_transform or config.finish or config.mask_key:
+            harm = "leave out this loader's transforms and mask"
+        else:
+            kind: type = DataLoaderShard
+            return kind
+        raise ConfigError(
+            f"The function skip_first_batches would {harm}. Call the method instead: "
+            "accelerator.skip_first_batches(loader, batches)."
+        )
+
+
+class FilledBatches(BatchSampler):
+    """Fills a short last batch up from the first, as Accelerate does.
+
+    It is for `sampler=BatchSampler(...)` with `batch_size=None`, where the loader sees a list of
+    keys as one sample, and so cannot add filler to it.
+    """
+
+    def __iter__(self) -> Iterator[list[int]]:
+        first: list[int] = []
+        for keys in super().__iter__():
+            first = first or keys * self.batch_size
+            yield keys + first[: self.batch_size - len(keys)]
+
+    def real_rows(self, number: int) -> int:
+        """How many rows of that batch are not filler."""
+        return min(len(self.sampler) - number * self.batch_size, self.batch_size)  # type: ignore[arg-type]

@@ -1,0 +1,79 @@
+"""Where a pass begins after `load_state`, and after either kind of `skip_first_batches`."""
+
+import itertools
+import operator
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from evenfeed.handle import Handle
+
+
+class NextPass:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._handle = Handle(loader)
+        self._is_loaded = False
+        self._starts_epoch_again = False
+        self._lent_epoch: int | None = None
+
+    def note_loaded(self, *, starts_epoch_again: bool) -> None:
+        """Accelerate goes on in mid-epoch only if it is configured to, or is told what to skip."""
+        self._is_loaded = True
+        self._starts_epoch_again = starts_epoch_again
+        self._lent_epoch = None
+
+    def begin(self) -> None:
+        self.end_lent_epoch()
+        if self._starts_epoch_again and self._handle.position.index:
+            self._handle.start_epoch(self._handle.position.epoch)
+        self._is_loaded = self._starts_epoch_again = False
+
+    def without_first(self, batches: int) -> Iterator[Any]:
+        self._starts_epoch_again = False
+        if self._length() > batches:
+            left_to_skip = 0 if self._handle.skip(batches) else batches
+            return itertools.islice(self._loader, left_to_skip, None)
+        # Nothing of this epoch is left.
+        self.lend_epoch(batches)
+        self.end_lent_epoch()
+        return iter(())
+
+    def lend_epoch(self, skipped: int) -> None:
+        """Accelerate's function `skip_first_batches` makes this pass, with a loader of its own."""
+        self.end_lent_epoch()
+        position = self._handle.position
+        # A state from an epoch's last batch is at the start of the next one already.
+        has_ended = self._is_loaded and position.index == 0 and self._length() <= skipped
+        if not has_ended:
+            self._lent_epoch = position.epoch
+
+    def end_lent_epoch(self) -> None:
+        if self._lent_epoch is not None and self._lent_epoch == self._handle.position.epoch:
+            self._handle.start_epoch(self._lent_epoch + 1)
+            self._is_loaded = False
+        self._lent_epoch = None
+
+    def _length(self) -> int:
+        return operator.length_hint(self._loader, sys.maxsize)
+
+
+class Skipping:
+    """The result of `accelerator.skip_first_batches`: the loader, whose passes begin later."""
+
+    def __init__(self, loader: Any, next_pass: NextPass, batches: int) -> None:
+        self._loader = loader
+        self._next_pass = next_pass
+        self._batches = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._next_pass.without_first(self._batches)
+
+    def __len__(self) -> int:
+        return max(len(self._loader) - self._batches, 0)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_loader":
+            # Unpickling asks for attributes before there is a loader.
+            raise AttributeError(name)
+        return getattr(self._loader, name)
