@@ -227,6 +227,17 @@ def test_the_epoch_is_the_loaders_or_the_scripts_as_said(wrap, calls_set_epoch, 
         assert read(opener, epoch) == [100 * expected]
 
 
+@pytest.mark.parametrize("duplicate", [lambda opener: opener, copy.deepcopy], ids=["own", "copy"])
+def test_the_scripts_epoch_begins_at_its_start_after_a_pass_that_was_cut_short(duplicate):
+    opener = opener_of(Stream(KeepsTheEpochInItsState(3)), calls_set_epoch=False)
+    stream = opener.open(Opening())
+    stream.take(2)
+    stream.state()
+    opener = duplicate(opener)
+    opener.dataset.set_epoch(1)
+    assert read(opener, 5) == read(opener, 6) == [100, 101, 102]
+
+
 @pytest.mark.parametrize("wrap", [Stream, Stream.unsplit])
 @pytest.mark.parametrize(("calls_set_epoch", "epoch"), [(True, 1), (False, 7)])
 def test_so_is_that_of_a_hugging_face_dataset(wrap, calls_set_epoch, epoch):

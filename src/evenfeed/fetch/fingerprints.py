@@ -73,7 +73,8 @@ def _contents(value: Any) -> list[Any]:
     if isinstance(value, os.PathLike):
         return [os.fspath(value)]
     # A pickle would rebuild the object from these.
-    _, arguments, attributes, *_ = (*value.__reduce_ex__(2), None)
+    recipe = [*value.__reduce_ex__(2), None]
+    arguments, attributes = recipe[1:3]
     if isinstance(attributes, dict):
         attributes = {name: each for name, each in attributes.items() if not _is_table(each)}
     return [arguments, attributes]

@@ -27,17 +27,17 @@ StreamState = tuple[Any, Any]
 
 
 @dataclass
-class _Moved:
-    """Where loaders have taken a dataset from, and where to."""
+class Moves:
+    """The state from which loaders have last taken a dataset, and that in which they left it."""
 
     start: Any
     # This is None while the dataset is being read, and after it has raised.
-    left_at: Any = None
+    left_at: Any
     # A dataset that takes no weak references is kept, so that no other gets its id.
     kept: Any = None
 
 
-_moved: dict[int, _Moved] = {}
+_moves: dict[int, Moves] = {}
 _open: "weakref.WeakValueDictionary[int, weakref.WeakSet[OpenStream]]"
 _open = weakref.WeakValueDictionary()
 # A forked worker has datasets of its own, and must not end the trainer's iterators.
@@ -101,8 +101,8 @@ class OpenStream:
     def put_back(self) -> None:
         """Leaves the dataset at its start, for a caller who goes on to use it."""
         self.close()
-        if id(self.dataset) in _moved:
-            start = _moved[id(self.dataset)].start
+        if id(self.dataset) in _moves:
+            start = _moves[id(self.dataset)].start
             load(self.dataset, start)
             self._note_place(start)
 
@@ -112,35 +112,48 @@ class OpenStream:
         self._iterator = None
 
     def _note_place(self, state: Any) -> None:
-        if id(self.dataset) in _moved:
-            _moved[id(self.dataset)].left_at = state
+        if id(self.dataset) in _moves:
+            _moves[id(self.dataset)].left_at = state
 
 
-def note_start(dataset: Any, start: Any) -> None:
-    """A loader is about to move the dataset from this state."""
+def moves_of(dataset: Any, copied: Moves | None = None) -> Moves:
+    """`copied` has come with a copy of the dataset, as to a worker or to a copy of a loader."""
     key = id(dataset)
-    if key not in _moved:
-        _moved[key] = _Moved(start)
+    if key not in _moves:
+        state = unopened_state_of(dataset)
+        _moves[key] = copied or Moves(state, state)
         try:
-            weakref.finalize(dataset, _moved.pop, key)
+            weakref.finalize(dataset, _moves.pop, key)
         except TypeError:
-            _moved[key].kept = dataset
-    _moved[key].start = start
+            _moves[key].kept = dataset
+    return _moves[key]
 
 
-def start_of(dataset: Any) -> Any:
+def start_of(dataset: Any, moves: Moves) -> Any:
     """The state in which the caller last left the dataset, whatever loaders have read since."""
+    if moves.left_at is None:
+        return moves.start
     state = unopened_state_of(dataset)
-    moved = _moved.get(id(dataset))
-    if moved is None:
-        return state
-    if moved.left_at is None or describe_value(state) == describe_value(moved.left_at):
-        return moved.start
+    if describe_value(state) == describe_value(moves.left_at):
+        return moves.start
+    # Reading has changed these entries. A script's set_epoch may have changed only others.
+    read = _changed_entries(moves.start, moves.left_at)
+    if read and isinstance(moves.start, dict) and not read & _changed_entries(moves.left_at, state):
+        unread = {key: value for key, value in state.items() if key not in read}
+        return moves.start | unread
     # A state that holds a global generator or the time changes although nobody moves the dataset.
     with keeping_global_generators():
         seed_all(describe_value(state))
         changes_by_itself = describe_value(unopened_state_of(dataset)) != describe_value(state)
-    return moved.start if changes_by_itself else state
+    return moves.start if changes_by_itself and read else state
+
+
+def _changed_entries(old: Any, new: Any) -> set[Any]:
+    """A state that is not a dict is one entry."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return _changed_entries({None: old}, {None: new})
+    keys = old.keys() | new.keys()
+    return {key for key in keys if describe_value(old.get(key)) != describe_value(new.get(key))}
 
 
 def unopened_state_of(dataset: Any) -> Any:

@@ -12,7 +12,7 @@ from evenfeed.errors import ConfigError, StateError
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.sources.stream import Stream, is_torch_iterable
 from evenfeed.streams import hugging_face, web_dataset
-from evenfeed.streams.open_stream import OpenStream, StreamState, load, note_start, start_of
+from evenfeed.streams.open_stream import OpenStream, StreamState, load, moves_of, start_of
 from evenfeed.util.encoding import has_state
 
 
@@ -67,8 +67,10 @@ class StreamOpener:
         self._as_worker = False
 
         # Not every dataset rewinds itself, and none does after a pass that was cut short.
-        self._rewinds = has_state(dataset) and not self._is_hugging_face
-        self._start = start_of(dataset) if self._rewinds else None
+        self._moves = None
+        if has_state(dataset) and not self._is_hugging_face:
+            self._moves = moves_of(dataset)
+            self._start = start_of(dataset, self._moves)
         self._has_length = stream.uses_length and is_torch_iterable(dataset)
 
     @property
@@ -211,21 +213,22 @@ class StreamOpener:
         is_idle = web_dataset.leaves_idle(self.dataset, opening.workers.rank)
         epoch = self._epoch_to_tell(opening.epoch)
         stream = OpenStream(() if is_idle else self.dataset, epoch)
-        if self._rewinds:
-            self._rewind(opening.state)
+        self._rewind(opening.state)
         if epoch is not None:
             self.dataset.set_epoch(epoch)
         stream.begin(opening.state)
         return stream
 
     def _rewind(self, state: StreamState | None) -> None:
-        start = self._start
-        if self._calls_set_epoch is False:
+        if self._moves is None:
+            return
+        moves = moves_of(self.dataset, self._moves)
+        if self._calls_set_epoch is False and hasattr(self.dataset, "set_epoch"):
             # The dataset's state may hold the epoch that the script has just set.
-            start = start_of(self.dataset)
-        note_start(self.dataset, start)
+            self._start = start_of(self.dataset, moves)
+        moves.start = self._start
         if state is None or state[0] is None:
-            load(self.dataset, start)
+            load(self.dataset, self._start)
 
     def _epoch_to_tell(self, epoch: int) -> int | None:
         can_be_told = callable(getattr(self.dataset, "set_epoch", None))
