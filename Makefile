@@ -6,6 +6,7 @@ OLDEST := .venv-oldest
 OLDEST_FRAMEWORKS := .venv-oldest-frameworks
 NEWEST := .venv-newest
 SERVICES := .venv-services
+DEEPSPEED := .venv/deepspeed
 TEST_TOOLS := hypothesis pandas psutil pytest pytest-timeout pytest-xdist rich scipy
 ISOLATED := $(BIN)/python tests/services/isolated.py $(BIN)/pytest
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
@@ -14,7 +15,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 INSTALL := -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-fast test-install test-services test-gpu test-compat lint bench test-lerobot bench-lerobot
+.PHONY: demo docs test test-fast test-install test-services test-deepspeed test-gpu test-compat lint bench test-lerobot bench-lerobot
 
 # make demo ARGS="--images FOLDER"
 demo: .venv/has-examples
@@ -41,6 +42,14 @@ test-services: .venv/has-dev $(SERVICES)/bin/weed
 # This makes an environment for each extra, which takes too long for `test`.
 test-install: .venv/has-dev
 	$(BIN)/pytest tests/install $(ARGS)
+
+# DeepSpeed is kept off the path of the other tests, since Accelerate imports it wherever it can.
+test-deepspeed: export PYTHONPATH = $(CURDIR)/$(DEEPSPEED)
+test-deepspeed: export TRITON_CACHE_DIR = $(CURDIR)/$(DEEPSPEED)/cache
+test-deepspeed: export DS_ACCELERATOR = cpu
+test-deepspeed: export TORCHDYNAMO_DISABLE = 1
+test-deepspeed: $(DEEPSPEED)/ready
+	$(BIN)/pytest tests/deepspeed $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -117,6 +126,11 @@ $(OLDEST_FRAMEWORKS)/ready: pyproject.toml
 $(NEWEST)/ready: pyproject.toml
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(NEWEST) --channel conda-forge python pip
 	$(NEWEST)/bin/python $(INSTALL) $(TEST_TOOLS) --editable .
+	touch $@
+
+# Its other requirements are in .venv already.
+$(DEEPSPEED)/ready: .venv/has-dev
+	$(BIN)/python $(INSTALL) --no-deps --upgrade --target $(DEEPSPEED) deepspeed einops hjson ninja py-cpuinfo
 	touch $@
 
 $(SERVICES)/bin/weed:

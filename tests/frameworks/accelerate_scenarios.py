@@ -12,7 +12,7 @@ from accelerate.state import AcceleratorState, GradientState
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DistributedSampler, TensorDataset
 
-from evenfeed import EvenfeedWarning, Presplit, Stream
+from evenfeed import EvenfeedWarning, Loader, Presplit, Stream, TokenBudget
 from evenfeed.accelerate import prepare
 from evenfeed.torch import DataLoader
 from examples import robot_policy
@@ -36,6 +36,59 @@ def passes_through_prepare():
     loaders = [DataLoader(range(64), 4, sampler=DistributedSampler(range(64))) for _ in range(2)]
     loaders[1] = prepare(accelerator, loaders[1])
     return [lists(accelerator.prepare(loader)) for loader in loaders]
+
+
+def takes_any_loader():
+    """What `accelerator.prepare` and evenfeed's own make of loaders that have a split."""
+    rank = fresh().process_index
+    options = {"micro_batches": 2, "shuffle": True, "seed": 0}
+    loaders = {
+        "global": lambda: DataLoader(range(21), global_batch_size=8, **options),
+        "distributed": lambda: DataLoader(range(21), 2, distributed=True, **options),
+        "rank": lambda: DataLoader(range(21), 2, rank=rank, world_size=2, **options),
+        "batching": lambda: DataLoader(range(21), batching=TokenBudget([4] * 21, 32), **options),
+        "NumPy": lambda: Loader(range(21), global_batch_size=8, **options),
+        "NumPy, batch_size": lambda: Loader(range(21), 2, **options),
+    }
+
+    def run(way, make, folder):
+        accelerator, log = fresh(gradient_accumulation_steps=2), []
+        loader = way(accelerator, make())
+        for batch, step in loader.steps():
+            with accelerator.accumulate():
+                ids = list(map(int, accelerator.gather_for_metrics(batch)))
+            log.append([ids, step.loss_scale, accelerator.sync_gradients])
+            if step.index == 1:
+                accelerator.save_state(folder)
+        accelerator = fresh(gradient_accumulation_steps=2)
+        loader = way(accelerator, make())
+        accelerator.load_state(folder)
+        return {"log": log, "resumed at": loader.index}
+
+    def both(accelerator, loader):
+        return prepare(accelerator, accelerator.prepare(loader))
+
+    def both_reversed(accelerator, loader):
+        prepare(accelerator, loader)
+        return accelerator.prepare(loader)
+
+    ways = [Accelerator.prepare, prepare, both, both_reversed]
+    return {
+        name: [run(way, make, shared_folder() / f"{name} {n}") for n, way in enumerate(ways)]
+        for name, make in loaders.items()
+    }
+
+
+def keeps_loaders_that_read_alone_apart():
+    accelerator = fresh()
+    length = 8 + 4 * accelerator.process_index
+    loader = accelerator.prepare(DataLoader(range(length), 2, distributed=False))
+    loader.seek(1 + accelerator.process_index)
+    accelerator.save_state(shared_folder() / "alone")
+    accelerator.wait_for_everyone()
+    loader.seek(0)
+    accelerator.load_state(shared_folder() / "alone")
+    return flat(lists(loader))
 
 
 def gathers_exactly():

@@ -41,6 +41,8 @@ def scenarios(world_size):
 
     return [
         accelerate.passes_through_prepare,
+        accelerate.takes_any_loader,
+        accelerate.keeps_loaders_that_read_alone_apart,
         accelerate.gathers_exactly,
         accelerate.finds_ranks_with_other_costs,
         accelerate.syncs_at_the_end,
@@ -54,6 +56,9 @@ def scenarios(world_size):
         stock.own_prepare_splits_batches,
         stock.shares_the_first_ranks_seeds,
         stock.resumes_as_a_stateful_loader,
+        stock.saves_to_a_folder_for_each_rank,
+        stock.loses_one_ranks_position,
+        stock.samples_lists_of_keys,
         sampler.real_samplers,
         sampler.resumes_one_iterator_for_all_epochs,
         sampler.evens_unequal_shares,

@@ -137,6 +137,37 @@ def own_prepare_splits_batches():
     return lists(evenfeed.accelerate.prepare(accelerator, DataLoader(range(16), 8)))
 
 
+def saves_to_a_folder_for_each_rank():
+    accelerator = fresh(dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True))
+    folder = shared_folder() / f"of rank {accelerator.process_index}"
+    loader = accelerator.prepare(DataLoader(range(64), 4))
+    for index, _ in enumerate(loader):
+        if index == 2:
+            accelerator.save_state(folder)
+    accelerator.load_state(folder)
+    return len(lists(loader))
+
+
+def loses_one_ranks_position():
+    accelerator, folder = fresh(), shared_folder() / "lost"
+    accelerator.prepare(DataLoader(ByWorker(), 2))
+    accelerator.save_state(folder)
+    if accelerator.process_index == 1:
+        (folder / "evenfeed_prepared_0.rank1.json").unlink()
+    accelerator.wait_for_everyone()
+    return error_of(lambda: accelerator.load_state(folder))
+
+
+def samples_lists_of_keys():
+    results = {}
+    for length in (22, 18, 3):
+        accelerator, rows = fresh(), torch.arange(length)
+        sampler = data.BatchSampler(data.SequentialSampler(rows), 4, drop_last=False)
+        loader = accelerator.prepare(DataLoader(rows, sampler=sampler, batch_size=None))
+        results[length] = {"all": gathered(accelerator, loader), "sizes": list(map(len, loader))}
+    return results
+
+
 def resumes_as_a_stateful_loader():
     def prepared():
         options = DataLoaderConfiguration(use_stateful_dataloader=True)

@@ -1,6 +1,12 @@
 import pytest
 import torch
-from accelerate import Accelerator, DeepSpeedPlugin, skip_first_batches
+from accelerate import (
+    Accelerator,
+    DeepSpeedPlugin,
+    DistributedType,
+    ParallelismConfig,
+    skip_first_batches,
+)
 from accelerate.state import AcceleratorState
 
 from evenfeed import ConfigError, EvenfeedWarning, Loader, StateError
@@ -14,6 +20,36 @@ def test_a_loader_that_splits_stays_whole_through_accelerator_prepare(two):
     for of_ranks in zip(*two["passes_through_prepare"], strict=True):
         assert [len(batches) for batches in of_ranks] == [8, 8]
         assert sorted(flat(flat(of_ranks))) == list(range(64))
+
+
+def test_either_prepare_or_both_do_the_same_for_any_loader(two):
+    for results in two["takes_any_loader"]:
+        for name, (first, *others) in results.items():
+            ids, scales, syncs = zip(*first["log"], strict=True)
+            assert sorted(flat(ids)) == list(range(21)), name
+            assert set(scales) == {4}, name
+            assert syncs == (False, True) * (len(syncs) // 2), name
+            assert first["resumed at"] == 2, name
+            assert others == [first] * 3, name
+
+
+def test_processes_that_read_alone_each_resume_their_own_data(two):
+    assert two["keeps_loaders_that_read_alone_apart"] == [[*range(2, 8)], [*range(4, 12)]]
+
+
+@pytest.mark.parametrize("way", [Accelerator.prepare, prepare])
+def test_megatron_and_sequence_parallelism_are_refused(way, monkeypatch):
+    accelerator = Accelerator(cpu=True)
+    # Both need a GPU, and these settings are all that shows them before a model is prepared.
+    with monkeypatch.context() as patch:
+        patch.setattr(Accelerator, "distributed_type", DistributedType.MEGATRON_LM)
+        with pytest.raises(ConfigError, match="Megatron-LM"):
+            way(accelerator, DataLoader(range(4), 2))
+    config = ParallelismConfig()
+    config.sp_size = 2
+    monkeypatch.setattr(Accelerator, "parallelism_config", config)
+    with pytest.raises(ConfigError, match="sequence parallelism"):
+        way(accelerator, DataLoader(range(4), 2))
 
 
 @pytest.mark.parametrize("launch", ["two", "three"])
@@ -98,10 +134,20 @@ def test_accumulation_that_contradicts_the_loader_is_reported():
         next(batches)
 
 
-def test_batches_arrive_on_the_accelerators_device(monkeypatch):
+@pytest.mark.parametrize("way", [Accelerator.prepare, prepare])
+def test_batches_arrive_on_the_accelerators_device(way, monkeypatch):
     monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "meta")
-    batch, step = next(prepare(Accelerator(), DataLoader(range(4), 2)).steps())
+    batch, step = next(way(Accelerator(), DataLoader(range(4), global_batch_size=2)).steps())
     assert (batch.device.type, step.weights.device.type) == ("meta", "meta")
+
+
+def test_a_loader_that_is_kept_off_the_device_keeps_its_steps_there_too(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "meta")
+    loaders = [DataLoader(range(4), global_batch_size=2) for _ in range(2)]
+    loaders = Accelerator().prepare(*loaders, device_placement=[False, True])
+    firsts = [next(loader.steps()) for loader in loaders]
+    devices = [(batch.device.type, step.mask.device.type) for batch, step in firsts]
+    assert devices == [("cpu", "cpu"), ("meta", "meta")]
 
 
 def test_a_checkpoint_without_a_position_gets_a_choice(tmp_path):

@@ -4,6 +4,7 @@ import lightning
 import pytest
 import pytorch_lightning
 import torch
+from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from evenfeed import ConfigError, Loader, StateError
 from evenfeed.lightning import LoaderCheckpoint
@@ -128,6 +129,46 @@ def test_fabric_saves_and_resumes_a_loader(make, tmp_path):
     fabric.load(tmp_path / "last.ckpt", {"loader": resumed})
     resumed = fabric.setup_dataloaders(resumed)
     assert lists(resumed) + lists(resumed) == lists(batches) + lists(wrapped)
+
+
+class OnMeta(SingleDeviceStrategy):
+    """The meta device stands in for a GPU. Its tensors have no values to reduce or to copy back."""
+
+    root_device = property(lambda _: torch.device("meta"), lambda *_: None)
+
+    def reduce(self, *arguments, **options):
+        return torch.tensor(1)
+
+    def teardown(self):
+        pass
+
+
+def test_steps_follow_their_batches_to_the_trainers_device_and_back():
+    seen = []
+
+    class Module(lightning.LightningModule):
+        def on_before_batch_transfer(self, batch, _):
+            seen.append(batch.device.type)
+            return batch
+
+        def validation_step(self, batch):
+            seen.extend([batch.device.type, loader.step.weights.device.type])
+
+    loader = DataLoader(range(4), global_batch_size=4)
+    trainer = lightning.Trainer(accelerator="cpu", strategy=OnMeta("cpu"), barebones=True)
+    trainer.accelerator.setup_device = lambda device: None
+    trainer.validate(Module(), loader)
+    assert seen == ["cpu", "meta", "meta"]
+    batch, step = next(loader.steps())
+    assert (batch.device.type, step.weights.device.type) == ("cpu", "cpu")
+
+
+@pytest.mark.parametrize(("moves", "device"), [(True, "meta"), (False, "cpu")])
+def test_steps_are_where_fabric_puts_their_batches(moves, device, monkeypatch):
+    monkeypatch.setattr(lightning.Fabric, "device", torch.device("meta"))
+    loader = DataLoader(range(4), global_batch_size=4)
+    [batch] = lightning.Fabric(accelerator="cpu").setup_dataloaders(loader, move_to_device=moves)
+    assert (batch.device.type, loader.step.weights.device.type) == (device, device)
 
 
 def test_overfitting_repeats_the_same_batches():

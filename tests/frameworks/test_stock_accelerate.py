@@ -4,12 +4,13 @@ import pickle
 
 import pytest
 import torch
-from accelerate import Accelerator, skip_first_batches
+from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 
 import evenfeed.accelerate
+from evenfeed import ConfigError, EvenfeedWarning, StateError
 from evenfeed.torch import DataLoader
 from tests.frameworks import stock_scenarios as scenarios
-from tests.support import flat, lists
+from tests.support import flat, lists, take
 
 
 @pytest.fixture(params=[1, 2], ids=["one rank", "two ranks"])
@@ -80,6 +81,80 @@ def test_use_stateful_dataloader_resumes_without_skipping(two):
     for rest, resumed in two["resumes_as_a_stateful_loader"]:
         assert len(rest) == 4
         assert resumed == rest
+
+
+def test_ranks_that_save_to_folders_of_their_own_go_on_at_one_batch(two):
+    assert two["saves_to_a_folder_for_each_rank"] == [5, 5]
+
+
+def test_a_rank_without_its_saved_position_is_an_error(two):
+    first, second = two["loses_one_ranks_position"]
+    assert first is None
+    assert "this rank has no saved position" in second
+
+
+def test_a_batch_sampler_given_as_the_sampler_fills_its_last_batch_and_gathers_exactly(two):
+    for results in two["samples_lists_of_keys"]:
+        for length, result in results.items():
+            assert set(result["sizes"]) == {4}
+            assert result["all"] == list(range(int(length)))
+
+
+def test_a_checkpoint_without_a_position_loads_unless_the_program_relies_on_one(tmp_path):
+    Accelerator(cpu=True).save_state(tmp_path)
+    accelerator = Accelerator(cpu=True)
+    loader = accelerator.prepare(DataLoader(range(4), 2))
+    accelerator.load_state(tmp_path)
+    assert lists(accelerator.skip_first_batches(loader, 1)) == [[2, 3]]
+
+    options = DataLoaderConfiguration(use_stateful_dataloader=True)
+    accelerator = Accelerator(cpu=True, dataloader_config=options)
+    loader = accelerator.prepare(DataLoader(range(4), 2))
+    with pytest.raises(StateError, match="checkpoint=False"):
+        accelerator.load_state(tmp_path)
+    evenfeed.accelerate.prepare(accelerator, loader, checkpoint=False)
+    accelerator.load_state(tmp_path)
+    assert lists(accelerator.skip_first_batches(loader, 1)) == [[2, 3]]
+
+
+def test_other_data_is_refused_within_an_epoch_and_starts_afresh_between_epochs(tmp_path):
+    first, second = Accelerator(cpu=True), Accelerator(cpu=True)
+    batches = iter(first.prepare(DataLoader(range(8), 2)))
+    take(batches, 2)
+    first.save_state(tmp_path / "within")
+    list(batches)
+    first.save_state(tmp_path / "between")
+
+    loader = second.prepare(DataLoader(range(4), batch_sampler=[[0, 1], [2, 3]]))
+    with pytest.raises(StateError, match="after load_state"):
+        second.load_state(tmp_path / "within")
+    with pytest.warns(EvenfeedWarning, match="starts afresh"):
+        second.load_state(tmp_path / "between")
+    assert lists(loader) == [[0, 1], [2, 3]]
+
+
+def test_a_position_that_could_not_be_saved_is_an_error_at_the_resume(tmp_path):
+    class Unsavable(list):
+        def state_dict(self):
+            return {"function": lambda: None}
+
+        def load_state_dict(self, state):
+            pass
+
+    accelerator = Accelerator(cpu=True)
+    accelerator.prepare(DataLoader(Unsavable(range(4)), 2))
+    with pytest.warns(EvenfeedWarning, match="leaves out a loader's position"):
+        accelerator.save_state(tmp_path)
+    with pytest.raises(StateError, match="holds no position"):
+        accelerator.load_state(tmp_path)
+
+
+def test_the_function_that_skips_refuses_to_lose_a_transform():
+    accelerator = Accelerator(cpu=True)
+    loader = accelerator.prepare(DataLoader(range(4), 2, transform=lambda x, _: -x))
+    with pytest.raises(ConfigError, match=r"accelerator\.skip_first_batches"):
+        skip_first_batches(loader, 1)
+    assert lists(accelerator.skip_first_batches(loader, 1)) == [[-2, -3]]
 
 
 def test_without_skipping_a_loaded_epoch_starts_again(tmp_path):
