@@ -16,6 +16,8 @@ from evenfeed import EvenfeedWarning
 from evenfeed.torch import DataLoader
 from evenfeed.transformers import Trainer
 from tests.distributed.launch import run_scenarios, shared_folder
+from tests.docs.blocks import blocks_of
+from tests.support import ROOT
 
 UPDATE = 8
 MICRO_BATCHES = 2
@@ -84,12 +86,10 @@ def full_config_of(stage):
 
 
 def plain_loop(stage, length):
+    [recipe] = [block for block in blocks_of(ROOT / "docs/hugging-face.md") if block.excuse]
     model = Regression()
-    config = full_config_of(stage)
-    engine, *_ = deepspeed.initialize(model=model, optimizer=sgd(model), config=config)
-    for batch, step in loader_of(length).steps(EPOCHS):
-        engine.backward(loss_of(engine, batch, step), scale_wrt_gas=False)
-        engine.step()
+    names = {"model": model, "optimizer": sgd(model), "config": full_config_of(stage)}
+    exec(recipe.code, names | {"DataLoader": DataLoader, "data": rows(length), "epochs": EPOCHS})
     return weight_of(model)
 
 

@@ -46,7 +46,7 @@ def takes_any_loader():
         "global": lambda: DataLoader(range(21), global_batch_size=8, **options),
         "distributed": lambda: DataLoader(range(21), 2, distributed=True, **options),
         "rank": lambda: DataLoader(range(21), 2, rank=rank, world_size=2, **options),
-        "batching": lambda: DataLoader(range(21), batching=TokenBudget([4] * 21, 32), **options),
+        "batching": lambda: DataLoader(range(21), batching=TokenBudget([8] * 21, 64), **options),
         "NumPy": lambda: Loader(range(21), global_batch_size=8, **options),
         "NumPy, batch_size": lambda: Loader(range(21), 2, **options),
     }
