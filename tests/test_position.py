@@ -87,21 +87,57 @@ def test_an_iterator_does_nothing_until_its_first_batch():
 
 
 @pytest.mark.parametrize(
-    "disturb",
+    ("move", "number", "first"),
     [
-        lambda loader: next(iter(loader)),
-        lambda loader: loader.set_epoch(3),
-        lambda loader: loader.seek(1),
-        lambda loader: loader.load_state_dict(loader.state_dict()),
+        (lambda loader: next(iter(loader)), 0, 2),
+        (lambda loader: list(loader), 0, 2),
+        (lambda loader: loader.set_epoch(3), 3, 0),
+        (lambda loader: loader.seek(1), 0, 1),
+        (lambda loader: loader.seek(13), 2, 3),
+        (lambda loader: loader.load_state_dict(restored(6).state_dict()), 1, 1),
     ],
 )
-def test_an_iterator_that_lost_its_place_raises(disturb):
+def test_a_loop_follows_a_move_and_outlasts_other_passes(move, number, first):
     loader = make()
-    old = iter(loader)
-    take(old, 2)
-    disturb(loader)
-    with pytest.raises(StateError, match=r"iter\(loader\) again"):
-        next(old)
+    loop = iter(loader)
+    take(loop, 2)
+    move(loader)
+    assert lists(loop) == epoch(number)[first:]
+    assert (loader.epoch, loader.index) == (number + 1, 0)
+
+
+def test_a_loop_can_go_back_at_its_last_batch():
+    loader = make()
+    updates = []
+    for _, step in loader.steps(epochs=2):
+        updates.append(step.update)
+        if len(updates) == 10:
+            loader.seek(3)
+    assert updates == [*range(10), *range(3, 10)]
+
+
+@pytest.mark.parametrize("taken", [1, 2])
+def test_the_spelling_of_a_loop_does_not_change_the_state(taken):
+    def under_for(loader):
+        for number, _ in enumerate(loader, 1):
+            if number == taken:
+                list(loader)
+                return loader.state_dict()
+        return None
+
+    def under_next(loader):
+        batches = iter(loader)
+        take(batches, taken)
+        list(loader)
+        return loader.state_dict()
+
+    assert under_for(make()) == under_next(make()) == restored({1: 5, 2: 2}[taken]).state_dict()
+
+
+def test_two_iterators_side_by_side_have_two_orders():
+    loader = make()
+    first, second = zip(*zip(loader, loader, strict=True), strict=True)
+    assert [lists(first), lists(second)] == [epoch(0), epoch(1)]
 
 
 @pytest.mark.parametrize("length", [4, 20])
@@ -174,7 +210,7 @@ def test_a_short_look_between_set_epochs_takes_nothing_from_them():
 
 def test_drawing_batches_from_ever_new_iterators_warns():
     loader = make()
-    for _ in range(10):
+    for _ in range(4):
         next(iter(loader))
     with pytest.warns(EvenfeedWarning, match="forever"):
         next(iter(loader))

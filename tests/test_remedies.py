@@ -148,16 +148,6 @@ def test_a_dataset_that_changed_in_mid_epoch_goes_on_with_set_epoch():
     assert real_rows(loader) == list(range(10))
 
 
-def test_an_iterator_that_lost_its_place_is_made_again():
-    loader = Loader(range(8), 2)
-    batches = iter(loader)
-    take(batches, 1)
-    loader.seek(3)
-    with pytest.raises(StateError, match=r"Call iter\(loader\) again"):
-        next(batches)
-    assert lists(iter(loader)) == [[6, 7]]
-
-
 def test_repeated_looks_become_one_iterator():
     loader = Loader(range(80), 2, shuffle=True)
     with pytest.warns(EvenfeedWarning, match=r"loader\.forever\(\)"):

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from evenfeed.batchings.base import VariableBatching
 from evenfeed.distributed.ranks import ALONE, Ranks
@@ -24,9 +24,14 @@ _OWN_ACTOR_OPTIONS = {
 }
 
 
+class SamplerRules(NamedTuple):
+    strided: bool  # `SamplerSharding` explains this.
+    equal_shares: bool  # Each epoch leaves out `length % world_size` samples.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """Each loader class builds one, and the loader's feed is its only holder."""
+    """Each loader class builds one. It is never edited: another `Config` gives another feed."""
 
     # These are the arguments of `Loader`, which documents them.
     batch_size: int | None = None
@@ -47,6 +52,7 @@ class Config:
     worker_type: WorkerType = "process"
     worker_options: Mapping[str, Any] | None = None
     persistent_workers: bool = True
+    calls_set_epoch: bool | None = None
     on_error: Literal["raise", "skip"] = "raise"
     max_skipped: float = 0.5
     prefetch_bytes: int | None = None
@@ -59,27 +65,24 @@ class Config:
     backend: Backend = field(default_factory=Backend)
     prefetch_factor: int | None = None
     multiprocessing_context: Any = None
-    # If no seed was given, this chooses one, and a state may replace it. It is told whether other
-    # processes must have the same.
-    choose_seed: Callable[[bool], int] | None = None
+    # A state may replace a seed that is not the caller's. That of a "process" may differ from the
+    # other processes', so they cannot split the data by it.
+    seed_from: Literal["caller", "run", "process"] = "caller"
     # This process's draw from the run's generator. It seeds augmentation if the seed is not it.
     drawn_seed: int | None = None
+    # These are a loaded state's seeds, of the order and of augmentation. They override all others.
+    saved_seeds: tuple[int, int] | None = None
     # The state of this object, the caller's dataset, is saved with the loader's.
     stateful: Any = None
-    # A state of version 1 goes on as it began: a `__getitems__` that draws gets one id at a time.
-    seeds_batches_by_row: bool = False
-    # Passes behave as PyTorch's do: they can nest, and they move on after repeated peeks or errors.
-    pytorch_passes: bool = False
     # These two accept what PyTorch does: `batch_size` alone on several ranks, and no batches.
     may_read_all: bool = False
     may_be_empty: bool = False
     # A batch is one sample, which `collate_fn` is given by itself.
     unbatched: bool = False
-    # A DistributedSampler asks for these. `SamplerSharding` explains the first two, and with the
-    # last, each epoch leaves out `length % world_size` samples.
-    pads_ranks: bool = False
-    strided: bool = False
-    equal_shares: bool = False
+    # A DistributedSampler asks for its own way of dealing rows to the ranks.
+    sampler_rules: SamplerRules | None = None
+    # Ranks whose own samplers give fewer batches than the others' get filler.
+    evens_ranks: bool = False
     # `Split` explains these four.
     trims_filler: bool = False
     slices: int = 1
@@ -112,6 +115,7 @@ class Config:
             collate_fn=checks.function("collate_fn", self.collate_fn),
             batch_transform=checks.function("batch_transform", self.batch_transform),
             mask_key=_check_mask_key(self.mask_key),
+            calls_set_epoch=_check_calls_set_epoch(self.calls_set_epoch),
             on_error=checks.one_of("on_error", self.on_error, ("raise", "skip")),
             max_skipped=_check_max_skipped(self.max_skipped),
         )
@@ -125,6 +129,11 @@ class Config:
     def may_split(self) -> bool:
         """`batch_size` alone does not say whether the dataset is to be split among the ranks."""
         return self.world_size is not None or bool(self.distributed) or self.batch_size is None
+
+    @property
+    def reads_all(self) -> bool:
+        """Whether no split was asked for, and this process reads everything as PyTorch would."""
+        return self.may_read_all and not self.may_split
 
     @property
     def description(self) -> tuple[object, ...]:
@@ -163,6 +172,11 @@ class Config:
         if ranks is None:
             return replace(self, distributed=True)
         return replace(self, rank=ranks.rank, world_size=ranks.world_size)
+
+    @property
+    def unstrided_rules(self) -> SamplerRules | None:
+        """For frameworks that put the ranks' rows end to end when they gather them."""
+        return self.sampler_rules and self.sampler_rules._replace(strided=False)
 
     def split(self, ranks: Ranks) -> Split:
         return Split(
@@ -317,6 +331,10 @@ def _check_worker_options(options: Any, kind: WorkerType) -> dict[str, Any] | No
 
 def _check_augmentation_seed(seed: Any) -> int | None:
     return None if seed is None else checks.integer("augmentation_seed", seed)
+
+
+def _check_calls_set_epoch(choice: Any) -> bool | None:
+    return None if choice is None else checks.flag("calls_set_epoch", choice)
 
 
 def _check_balance(costs: Any) -> Dealer | None:

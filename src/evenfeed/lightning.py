@@ -87,7 +87,7 @@ class LoaderCheckpoint(*_CALLBACKS):  # type: ignore[misc]
         self._loaders = self._find(trainer)
         for before, loader in zip(old, self._loaders, strict=False):
             if loader is not before:
-                Handle(loader).set_epoch(Handle(before).position.epoch)
+                Handle(loader).set_epoch(Handle(before).current.cursor.epoch)
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
@@ -102,20 +102,20 @@ class LoaderCheckpoint(*_CALLBACKS):  # type: ignore[misc]
         # Under limit_train_batches the epoch ends early, and a checkpoint may be saved next.
         if batch_idx + 1 >= trainer.num_training_batches:
             for handle in map(Handle, self._loaders):
-                _, last = handle.last_steps
+                _, last = handle.position.steps
                 if last is not None:
                     handle.set_epoch(last.epoch + 1)
 
     def _state_of(self, handle: Handle) -> dict[str, Any]:
-        state = {"state": handle.state(), "index": handle.position.index}
+        state = {"state": handle.state(), "index": handle.current.cursor.index}
         # Lightning reads one batch ahead of a loader that has no length.
-        trained, last = handle.last_steps
+        trained, last = handle.position.steps
         if trained is not None and last is not None and trained.index == self._batch_index:
             is_ahead = (last.epoch, last.index) == (trained.epoch, trained.index + 1)
-            if is_ahead and not handle.has_shared_state:
+            if is_ahead and not handle.current.feed.has_shared_state:
                 state = {"state": handle.state(after=trained), "index": last.index}
         ranks = group_ranks()
-        if ranks is None or ranks.world_size == 1 or not handle.has_state_per_rank:
+        if ranks is None or ranks.world_size == 1 or not handle.current.feed.has_state_per_rank:
             return state
         # Every rank builds the checkpoint, but only the first one's is written.
         states: list[Any] = [None] * ranks.world_size
@@ -142,6 +142,6 @@ def _load(handle: Handle, saved: dict[str, Any]) -> None:
     else:
         handle.load(saved["state"])
     # A state points to the start of an update, but Lightning goes on from within one.
-    position = handle.position
+    position = handle.current.cursor
     if 0 < saved["index"] - position.index < handle.config.micro_batches:
-        position.move(position.epoch, saved["index"])
+        handle.move_to(position.epoch, saved["index"])

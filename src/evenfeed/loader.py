@@ -1,29 +1,25 @@
 """The loader: a feed of batches, and a position in it."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self
 
+from evenfeed import iterator
 from evenfeed.batchings.base import VariableBatching
 from evenfeed.config import Config
-from evenfeed.distributed.ranks import Ranks, process_ranks
+from evenfeed.cursor import Cursor
+from evenfeed.distributed.ranks import Ranks
 from evenfeed.engine.base import WorkerType
-from evenfeed.errors import ConfigError, EmptyError, EvenfeedError, of_its_causes_type
-from evenfeed.feeds.base import EpochEnded, Feed
-from evenfeed.feeds.planned import PlannedFeed
-from evenfeed.feeds.sampled import SampledFeed
 from evenfeed.fetch.context import Context
 from evenfeed.fetch.threads import note_builder
-from evenfeed.passes import Passes, PassIterator
+from evenfeed.handle import Handle
+from evenfeed.iterator import PassIterator, Request
 from evenfeed.plan.batching import LastBatch
-from evenfeed.preparable import Preparable
-from evenfeed.sources.base import as_source
-from evenfeed.sources.sampled import Sampled
-from evenfeed.sources.stream import as_stream
+from evenfeed.position import Pass, Place, Position
+from evenfeed.preparable import Preparable, follow_lightning
 from evenfeed.state import SavedState
 from evenfeed.stats import Stats
-from evenfeed.step import Step, record_of
-from evenfeed.streams.feed import StreamFeed
+from evenfeed.step import Step, place_after
+from evenfeed.supply import Supply
 from evenfeed.util import checks
 from evenfeed.util.arrays import Ids
 
@@ -57,6 +53,9 @@ class Loader(Preparable):
         worker_type: `"process"`, `"thread"`, or `"ray"` for actors on a Ray cluster.
         worker_options: The options of each Ray actor, such as its resources.
         persistent_workers: Keep the workers, and their copy of the dataset, between epochs.
+        calls_set_epoch: Whether the loader calls the `set_epoch` of the dataset and the sampler.
+            With False, that is left to the script. None means True, except in a pass of one epoch
+            over the PyTorch loader, where the script calls the dataset's.
         on_error: What a failing sample does: `"raise"`, or `"skip"`, which makes it filler.
         max_skipped: The share of recent samples, or the count of samples, that may be skipped.
         prefetch_bytes: The most shared and page-locked memory for batches that are made ahead.
@@ -94,6 +93,7 @@ class Loader(Preparable):
         worker_type: WorkerType = "process",
         worker_options: Mapping[str, Any] | None = None,
         persistent_workers: bool = True,
+        calls_set_epoch: bool | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         max_skipped: float = 0.5,
         prefetch_bytes: int | None = None,
@@ -121,6 +121,7 @@ class Loader(Preparable):
             worker_type=worker_type,
             worker_options=worker_options,
             persistent_workers=persistent_workers,
+            calls_set_epoch=calls_set_epoch,
             on_error=on_error,
             max_skipped=max_skipped,
             prefetch_bytes=prefetch_bytes,
@@ -135,17 +136,14 @@ class Loader(Preparable):
         """Every loader class's constructor ends here. `data` is what is read for `dataset`."""
         note_builder()
         self._dataset = dataset
-        self._passes = Passes(open_feed(data, config))
-
-    @property
-    def _feed(self) -> Feed:
-        return self._passes.feed
+        supply = Supply(dataset, data, config)
+        self._position = Position(supply, Place(supply.feed, Cursor()))
 
     # Batches
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of the current epoch."""
-        return self._iterate(1, with_steps=False, is_plain=True)
+        return self._iterate(Request())
 
     def steps(self, epochs: int | None = 1) -> Iterator[tuple[Any, Step]]:
         """`(batch, step)` until this many epochs have ended, counting the current one.
@@ -153,28 +151,21 @@ class Loader(Preparable):
         With None, it never ends.
         """
         count = None if epochs is None else checks.integer("epochs", epochs, 0)
-        return self._iterate(count, with_steps=True, is_plain=False)
+        return self._iterate(Request(count, with_steps=True))
 
     def forever(self) -> Iterator[Any]:
         """Batches across epochs, without end."""
-        return self._iterate(None, with_steps=False, is_plain=False)
+        return self._iterate(Request(None))
 
     def peek(self) -> Any:
         """The next batch. The position stays where it is."""
-        try:
-            return self._current_feed().peek()
-        except EpochEnded:
-            raise EmptyError("There is no batch to look at. Check the data.") from None
-        except EvenfeedError as error:
-            raise of_its_causes_type(error) from error.__cause__
-        finally:
-            if not self._feed.position.is_in_pass:
-                self._feed.end_pass()
+        self._follow_caller()
+        return iterator.peek(self._position, self._as_asked(Request()))
 
     @property
     def step(self) -> Step | None:
         """The step of the batch last handed out. A wrapper that reads ahead makes this wrong."""
-        return self._feed.recent_steps.get()[-1]
+        return self._position.steps[-1]
 
     # Position
 
@@ -182,46 +173,48 @@ class Loader(Preparable):
     def epoch(self) -> int:
         """The epoch of the next batch."""
         self._follow_caller()
-        return self._feed.position.epoch
+        return self._position.current.cursor.epoch
 
     @property
     def index(self) -> int:
         """The next batch's index within its epoch."""
         self._follow_caller()
-        return self._feed.position.index
+        return self._position.current.cursor.index
 
     def set_epoch(self, epoch: int) -> None:
         """Move to the start of `epoch`, unless the loader is in it already."""
         epoch = checks.integer("epoch", epoch, 0)
         self._follow_caller()
-        self._set_epoch(epoch)
+        self._position.set_epoch(epoch)
 
     def seek(self, update: int) -> None:
-        """Move to the start of an update."""
-        feed = self._current_feed()
-        feed.position.move(*feed.find(checks.integer("update", update, 0)))
+        """Move to the start of an update. A loop over the loader goes on from there."""
+        update = checks.integer("update", update, 0)
+        own = self._current()
+        self._position.move(Place(own.feed, own.feed.find(update, own.cursor)))
 
     def state_dict(self, after: Step | None = None) -> dict[str, Any]:
         """The position after the last whole update handed out, or after the batch of `after`."""
-        if after is not None and not isinstance(after, Step):
-            raise ConfigError(f"after must be a Step from loader.steps(), not {after!r}.")
-        return self._current_feed().state(None if after is None else record_of(after))
+        return iterator.save(self._current(), None if after is None else place_after(after))
 
-    def load_state_dict(self, state: SavedState, resize: bool = False) -> None:
+    def load_state_dict(
+        self, state: SavedState, resize: bool = False, *, compare: bool = True
+    ) -> None:
         """Go on from a saved position, or from a list of those that all ranks saved.
 
-        A stream needs that list on another world size. `resize=True` accepts another global batch.
+        A stream needs that list on another world size. `resize=True` accepts another global batch,
+        and `compare=False` a sampler that gives other keys than it would have given.
         """
         self._prepare_for(state)
-        feed = self._current_feed()
-        if isinstance(state, list | tuple) and state and not isinstance(feed, StreamFeed):
-            is_by_process = len(state) == process_ranks().world_size
-            state = state[(process_ranks() if is_by_process else feed.ranks).rank % len(state)]
-        feed.position.move(*feed.load(state, resize=resize), restored=True)
+        self._follow_caller()
+        self._position.load(state, resize=resize, compare=compare)
 
     def ids_at(self, update: int) -> Ids:
         """The real ids of all ranks in an update, in row order. No data is read."""
-        return self._current_feed().ids_at(checks.integer("update", update, 0))
+        update = checks.integer("update", update, 0)
+        own = self._current()
+        own.cursor = own.feed.enter(own.cursor)
+        return own.feed.ids_at(update, own.cursor)
 
     # Shape and life
 
@@ -232,23 +225,25 @@ class Loader(Preparable):
 
     def __len__(self) -> int:
         """Batches in a whole epoch, on every rank."""
-        return self._current_feed().count_batches()
+        self._follow_caller()
+        return iterator.count_batches(self._position)
 
     def __bool__(self) -> bool:
         return True
 
     def stats(self) -> Stats:
         """Where the time went since the loader was built, and which samples were skipped."""
-        return self._feed.meter.stats(persistent_workers=self._feed.config.persistent_workers)
+        supply = self._position.supply
+        return supply.ledger.meter.stats(persistent_workers=supply.config.persistent_workers)
 
     def close(self) -> None:
         """Stop the workers and free their memory. The position stays, and use starts them anew."""
-        self._feed.close()
+        self._position.supply.close()
 
     def __copy__(self) -> Self:
         """The copy shares the dataset, and has a position and workers of its own."""
         loader = object.__new__(type(self))
-        vars(loader).update(vars(self), _passes=copy.copy(self._passes), _attached=None)
+        vars(loader).update(vars(self), _position=self._position.for_copy(), _attached=None)
         return loader
 
     def __enter__(self) -> Self:
@@ -258,26 +253,19 @@ class Loader(Preparable):
         self.close()
 
     def __repr__(self) -> str:
-        feed = self._feed
+        feed = self._position.supply.feed
+        cursor = self._position.current.cursor
         config = feed.config
         order = "shuffled" if config.shuffle else "in order"
         most = "up to " if config.num_workers == "auto" else ""
         return (
-            f"<{type(self).__name__} of {feed.describe()}, {order}, seed {feed.seeds.order}, "
+            f"<{type(self).__name__} of {feed.describe()}, {order}, seed {feed.seed}, "
             f"rank {feed.ranks.rank} of {feed.ranks.world_size}, "
             f"{most}{config.most_workers} workers, "
-            f"at epoch {feed.position.epoch}, batch {feed.position.index}>"
+            f"at epoch {cursor.epoch}, batch {cursor.index}>"
         )
 
     # A subclass may give the public names other meanings, so the loader itself uses these.
-
-    _state_dict = state_dict
-    _load_state_dict = load_state_dict
-
-    def _detached(self) -> "Loader":
-        stand_in = Loader.__new__(Loader)
-        vars(stand_in)["_passes"] = self._passes
-        return stand_in
 
     def _follow_caller(self) -> None:
         """Take up what the caller has changed behind the loader's back, such as a sampler."""
@@ -285,39 +273,23 @@ class Loader(Preparable):
     def _prepare_for(self, state: SavedState) -> None:
         """Take up a way of reading the dataset that this state needs."""
 
-    def _current_feed(self) -> Feed:
-        self._follow_caller()
-        self._feed.refresh()
-        return self._feed
+    def _as_asked(self, request: Request) -> Request:
+        """Return the request with this class's own defaults."""
+        return request
 
-    def _set_epoch(self, epoch: int) -> None:
-        if self._feed.position.set_epoch(epoch):
-            self._feed.start_epoch(epoch)
+    def _current(self) -> Pass:
+        self._follow_caller()
+        return self._position.refresh()
 
     def _split_among(self, ranks: Ranks | None) -> None:
-        self._feed.reconfigure(self._feed.config.split_among(ranks))
+        self._position.split_among(ranks)
 
     def _prepare_pass(self) -> None:
-        self._current_feed()
-        self._passes.resolve_abandoned()
+        follow_lightning(Handle(self))
+        self._follow_caller()
 
-    def _iterate(self, epochs: int | None, *, with_steps: bool, is_plain: bool) -> Iterator[Any]:
-        iterate = self._open_pass if self._attached is None else self._attached.iterate
-        return iterate(epochs, with_steps=with_steps, is_plain=is_plain)
-
-    def _open_pass(self, epochs: int | None, *, with_steps: bool, is_plain: bool) -> Iterator[Any]:
-        return PassIterator(
-            self._passes,
-            self._prepare_pass,
-            self.__len__,
-            epochs,
-            with_steps=with_steps,
-            is_plain=is_plain,
-        )
-
-
-def open_feed(data: Any, config: Config) -> Feed:
-    if isinstance(data, Sampled):
-        return SampledFeed(data, config)
-    stream = as_stream(data)
-    return PlannedFeed(as_source(data), config) if stream is None else StreamFeed(stream, config)
+    def _iterate(self, request: Request) -> Iterator[Any]:
+        if self._attached is not None:
+            batches: Iterator[Any] = self._attached.iterate(request)
+            return batches
+        return PassIterator(self._position, self._as_asked(request), self._prepare_pass)

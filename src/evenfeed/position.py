@@ -1,161 +1,312 @@
-"""Where the loader is, and every rule by which that changes."""
+"""Where a loader is, and every rule by which that changes."""
 
 import copy
-from dataclasses import dataclass
+import math
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
-from evenfeed.errors import StateError, warn
+from evenfeed.cursor import Cursor
+from evenfeed.distributed.ranks import Ranks
+from evenfeed.errors import warn
+from evenfeed.feed import Feed
+from evenfeed.indexed.samplers import SamplerEpochs
+from evenfeed.state import SavedState
+from evenfeed.step import Step
+from evenfeed.supply import Supply
+
+# A look at the next batch, or a batch that fails, is repeated this often in a row.
+MOST_REPEATS = 3
+
+
+class Place(NamedTuple):
+    feed: Feed
+    cursor: Cursor
+    # It was loaded from a state, and nothing has been handed out since.
+    is_restored: bool = False
+
+
+def _no_iterator() -> None:
+    """Stands in for a weak reference to an iterator that is gone."""
 
 
 @dataclass(eq=False)
 class Pass:
-    """One iterator's use of the loader. The first three fields say where it began."""
+    """One iterator's way through the loader. The loader can still read it once that is gone."""
 
-    epoch: int
-    index: int
-    restored: bool
-    handed_out: int = 0
-    # Its epoch was set again, so abandoning it does not end that epoch.
+    start: Place
+    feed: Feed = field(init=False)
+    cursor: Cursor = field(init=False)
+    iterator: Callable[[], Any] = _no_iterator
+    # The pass is finished once it has come to this epoch.
+    stop: float = math.inf
+    crosses_epochs: bool = False
+    # These have been handed out since `start`.
+    batches: int = 0
+    # It is between two batches, where the caller may leave it. An end or an error closes it.
+    is_open: bool = False
+    # Its epoch was set again, so leaving it does not end that epoch.
     repeats: bool = False
-    # It is between two batches, where the caller may abandon it.
-    open: bool = False
+
+    # It began inside this pass.
+    outer: "Pass | None" = None
+    # So many have begun inside this one, and so many have gone by since its last batch.
+    inner_passes: int = 0
+    passes_sat_out: int = 0
+
+    def __post_init__(self) -> None:
+        self.feed, self.cursor, _ = self.start
+
+    def end(self) -> None:
+        """Its iterator has said that there are no more batches, so no move brings it back."""
+        self.is_open = False
+        self.iterator = _no_iterator
+
+    @property
+    def place(self) -> Place:
+        return Place(self.feed, self.cursor, self.start.is_restored and not self.batches)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.cursor.epoch >= self.stop
+
+    @property
+    def is_look(self) -> bool:
+        """Whether it is no more than `next(iter(loader))` so far."""
+        return self.is_open and self.batches == 1
+
+    @property
+    def can_go_on(self) -> bool:
+        return self.iterator() is not None and not self.is_finished
+
+    @property
+    def is_running(self) -> bool:
+        return self.is_open and self.batches > 1 and self.can_go_on
 
 
 class Position:
-    """The next batch to hand out. It knows nothing of what has been prefetched.
+    """A loader is where the pass is that last gave a batch.
 
-    A pass that the caller abandons is dealt with when the next one begins. After one batch it was
-    a peek, and is undone. After more, the rest of its epoch is given up, as in PyTorch.
+    Nothing happens when the caller leaves a pass. That is dealt with when the next one begins.
     """
 
-    def __init__(self) -> None:
-        self.epoch = 0
-        self.index = 0
-        self.current: Pass | None = None
-        self.peeks_in_a_row = 0
-        self._failures = 0
-        # The last request for this batch failed or was interrupted.
-        self.is_retry = False
-        # It was loaded from a state, and nothing has been handed out since.
-        self.restored = False
-        # An adapter that moves the position itself turns `loader.sampler.set_epoch` off.
+    def __init__(self, supply: Supply, place: Place, sampler: SamplerEpochs | None = None) -> None:
+        self.supply = supply
+        self.sampler = sampler or SamplerEpochs([])
+        # An adapter that moves the position itself turns this off.
         self.follows_sampler = True
+        self._sampler_changes = 0
+        self._latest = Pass(place)
+        self._looks_in_a_row = 0
+        self._failures_in_a_row = 0
+        # These are the steps of the last two batches, newest last.
+        self.steps: tuple[Step | None, Step | None] = (None, None)
 
     @property
-    def is_in_pass(self) -> bool:
-        return self.current is not None and self.current.open
+    def current(self) -> Pass:
+        """The latest pass. When a nested one is over, that is the pass around it again."""
+        own = self._latest
+        while own.outer is not None and not own.can_go_on:
+            outer = own.outer
+            own.outer = None
+            outer.passes_sat_out += not own.is_look
+            # An iterator that is only kept, while the caller makes pass after pass, has been left.
+            if outer.can_go_on and outer.passes_sat_out < 2:
+                own = self._latest = outer
+        return own
 
-    def copy(self) -> "Position":
-        position = copy.copy(self)
-        position.current = copy.copy(self.current)
-        return position
+    def refresh(self, own: Pass | None = None) -> Pass:
+        """Bring a pass, by default the current one, to the newest feed that it can go on in."""
+        own = own or self.current
+        own.feed, own.cursor, _ = self._carried(own.place)
+        return own
 
-    @property
-    def is_in_peek(self) -> bool:
-        return self._peek() is not None
+    def _carried(self, place: Place) -> Place:
+        old, cursor, is_restored = place
+        feed = self.supply.current()
+        if feed is old:
+            return place
+        if cursor.index and (feed.data is not old.data or old.is_outdated()):
+            # An epoch is finished on the data that it began with.
+            return place
+        if feed.data is not old.data:
+            return Place(feed, feed.start_of(cursor.epoch, Cursor()), is_restored)
+        return Place(feed, feed.carry(old, cursor), is_restored)
 
-    def resolve_abandoned(self, most_peeks: float) -> bool:
-        """Deal with an abandoned pass. Returns whether the rest of its epoch was given up."""
-        peek = self._peek()
-        self.peeks_in_a_row = 0 if peek is None else self.peeks_in_a_row + 1
-        if peek is not None and self.peeks_in_a_row <= most_peeks:
-            self._undo(peek)
-            return False
+    # Passes
+
+    def begin(self, iterator: object, epochs: int | None, made_during: Pass) -> Pass:
+        """Begin the pass of an iterator that was made while that other pass was the current one."""
         last = self.current
-        self.current = None
-        if last is None or not last.open or self.index == 0:
-            return False
-        if last.repeats:
-            self.index = last.index if last.epoch == self.epoch else 0
-            return False
-        self._next_epoch()
-        return True
-
-    def begin(self) -> Pass:
-        self.current = Pass(self.epoch, self.index, self.restored)
-        return self.current
-
-    def require_current(self, own: Pass) -> None:
-        if own is not self.current:
-            raise StateError(
-                "This iterator has lost its place: since its last batch, the loader was moved, "
-                "loaded a state, or began a newer iterator. Call iter(loader) again."
-            )
-
-    def advance(self, own: Pass, *, ends_epoch: bool, failed: bool = False) -> None:
-        # The epoch ends with its last batch, because trainers count batches and then stop asking.
-        if ends_epoch:
-            self._next_epoch()
+        # In `zip(loader, loader)`, both iterators are there before the first takes a batch.
+        is_beside = last is not made_during and last.is_open and last.can_go_on
+        if last.is_running or is_beside:
+            last.inner_passes += 1
+            epoch = last.cursor.epoch + (0 if last.repeats else last.inner_passes)
+            own = Pass(self._carried(_start_of(epoch, last)), outer=last)
         else:
-            self.index += 1
-        own.handed_out += 1
-        own.open = True
+            own = Pass(self._carried(self._after(last)), outer=last.outer)
+        own.iterator = weakref.ref(iterator)
+        own.stop = math.inf if epochs is None else own.cursor.epoch + epochs
+        own.crosses_epochs = epochs != 1
+        self._latest = own
+        return own
+
+    def _after(self, last: Pass) -> Place:
+        """Return where a pass begins that follows `last`."""
+        warn_once = self.supply.ledger.warn_once
+        self._looks_in_a_row = self._looks_in_a_row + 1 if last.is_look else 0
+        if self._looks_in_a_row > MOST_REPEATS:
+            warn_once(
+                "next(iter(loader)) has given the same batch several times, so from now on each "
+                "such pass starts a new epoch. Keeping one iterator is much faster, and gives "
+                "every sample once: it = loader.forever()."
+            )
+        elif last.is_look:
+            self.sampler.tell(last.start.cursor.epoch)
+            return last.start
+
+        place = self._after_leaving(last)
+        if place.cursor.epoch > last.cursor.epoch:
+            self.sampler.tell(place.cursor.epoch, unless_edited=True)
+            if last.feed.ranks.world_size > 1 and last.feed.config.shuffle and not last.is_look:
+                warn_once(
+                    "The last pass was left unfinished, so this one starts the next epoch. All "
+                    "ranks must do the same, or their samples will overlap. To be explicit, call "
+                    "set_epoch on every rank; to go on with the old pass, keep its iterator."
+                )
+        return place
+
+    def _after_leaving(self, last: Pass) -> Place:
+        epoch = last.cursor.epoch
+        if not last.is_open or last.cursor.index == 0:
+            return last.place
+        # A script that sets the sampler's epochs may have set this one again, without a trace.
+        is_up_to_script = self.sampler.is_set_by_script and self.follows_sampler
+        if not (last.repeats or is_up_to_script):
+            return _start_of(epoch + 1, last)
+        if last.start.cursor.epoch == epoch:
+            return last.start._replace(is_restored=False)
+        return _start_of(epoch, last)
+
+    def advance(self, own: Pass, after: Cursor, step: Step | None) -> None:
+        """The pass goes past a batch. Without a `step`, that batch has failed."""
+        if step is not None:
+            self._failures_in_a_row = 0
+            self.steps = (self.steps[1], step)
+        own.batches += 1
+        own.is_open = True
         own.repeats = False
-        self.restored = self.is_retry = False
-        if not failed:
-            self._failures = 0
+        own.passes_sat_out = 0
+        self.go_to(own, after)
 
-    def end_epoch(self, own: Pass) -> None:
-        """The data has run out, which was not known at its last batch."""
-        self._next_epoch()
-        self.restored = self.is_retry = False
-        self.keep(own)
-
-    def fail(self, own: Pass) -> None:
-        """The batch was not handed out, so this pass or the next tries it again."""
-        self.keep(own)
-        self.is_retry |= own is self.current
+    def go_to(self, own: Pass, cursor: Cursor) -> None:
+        is_new_epoch = cursor.epoch != own.cursor.epoch
+        own.cursor = cursor
+        self._latest = own
+        if not is_new_epoch or own.outer is not None:
+            return
+        # The sampler is told now, so that a later call by the script wins.
+        if not own.is_finished:
+            self._take_sampler_change()
+        if self.sampler.count_changes() == self._sampler_changes:
+            self.sampler.tell(cursor.epoch)
 
     def count_failure(self) -> int:
-        """How many failures there have been since the last batch that was handed out."""
-        self._failures += 1
-        return self._failures
+        self._failures_in_a_row += 1
+        return self._failures_in_a_row
 
-    def keep(self, own: Pass) -> None:
-        """The pass ended or failed rather than being abandoned, so the next goes on from here."""
-        own.open = False
+    # Moves
 
-    def set_epoch(self, epoch: int) -> bool:
-        """Returns whether this is a move to the start of another epoch."""
-        peek = self._peek()
-        if peek is not None and peek.epoch == epoch:
-            # A peek at this epoch stays a peek, however often the caller asks for that.
-            self.peeks_in_a_row = 0
-            if self.epoch != epoch:
-                self._undo(peek)
-            return False
-        if epoch == self.epoch:
-            if peek is not None:
-                # That one batch ended the last epoch, and the caller has moved on.
-                self.keep(peek)
-            elif self.current is not None:
-                self.current.repeats = True
-            return False
-        if self.restored or (peek is not None and peek.restored):
-            warn(
-                f"set_epoch({epoch}) throws away the position restored from a state, in epoch "
-                f"{self.epoch}. To resume, loop over range(loader.epoch, epochs)."
-            )
-        self.move(epoch, 0)
-        return True
+    def move(self, place: Place, *, revives: bool = True) -> None:
+        """The current pass goes on from there. If it `revives`, it may have had its last batch."""
+        own = self.current
+        epoch = place.cursor.epoch
+        if own.is_finished and not (revives and epoch < own.stop):
+            own.stop = 0
+        elif own.crosses_epochs:
+            own.stop = max(own.stop, epoch + 1)
+        else:
+            own.stop = epoch + 1
+        own.start = place
+        own.feed, own.cursor, _ = place
+        own.batches = 0
+        own.is_open = own.repeats = False
+        self._failures_in_a_row = 0
+        self._take_sampler_change()
+        self.sampler.tell(epoch, unless_edited=True)
 
-    def move(self, epoch: int, index: int, *, restored: bool = False) -> None:
-        self.epoch = epoch
-        self.index = index
-        self.current = None
-        self.restored = restored
-        self.is_retry = False
-        self._failures = 0
+    def load(self, state: SavedState, *, resize: bool, compare: bool) -> None:
+        feed, cursor = self.supply.current().load(state, resize=resize, compare=compare)
+        self.supply.adopt(feed)
+        self.move(Place(feed, cursor, is_restored=True))
 
-    def _next_epoch(self) -> None:
-        self.epoch += 1
-        self.index = 0
+    def split_among(self, ranks: Ranks | None) -> None:
+        config = self.supply.config
+        if config.reads_all:
+            # A loader that was used before an adapter split it begins that pass again.
+            self.current.repeats = True
+        self.supply.configure(replace(config.split_among(ranks), evens_ranks=True))
 
-    def _peek(self) -> Pass | None:
-        """The current pass, if it is no more than `next(iter(loader))` so far."""
-        current = self.current
-        if current is not None and current.open and current.handed_out == 1:
-            return current
-        return None
+    def start_epoch(self, epoch: int) -> None:
+        self.move(_start_of(epoch, self.current), revives=False)
 
-    def _undo(self, peek: Pass) -> None:
-        self.move(peek.epoch, peek.index, restored=peek.restored)
+    def set_epoch(self, epoch: int) -> None:
+        own = self.current
+        if own.is_look and own.start.cursor.epoch == epoch:
+            # A look at this epoch stays a look, however often the caller asks for that.
+            self._looks_in_a_row = 0
+            if own.cursor.epoch != epoch:
+                self.move(own.start, revives=False)
+        elif epoch == own.cursor.epoch and own.is_look:
+            # That one batch ended the last epoch, and the caller has moved on.
+            own.is_open = False
+        elif epoch == own.cursor.epoch:
+            own.repeats = True
+        else:
+            if own.place.is_restored or (own.is_look and own.start.is_restored):
+                warn(
+                    f"set_epoch({epoch}) throws away the position restored from a state, in epoch "
+                    f"{own.cursor.epoch}. To resume, loop over range(loader.epoch, epochs)."
+                )
+            self.start_epoch(epoch)
+
+    # The sampler
+
+    def use_sampler(self, sampler: SamplerEpochs) -> None:
+        self.sampler = sampler
+        self._sampler_changes = 0
+
+    def follow_sampler(self) -> None:
+        """Move to an epoch that the script has given the sampler."""
+        if self._take_sampler_change() and self.follows_sampler and self.sampler.moves_loader:
+            self.set_epoch(self.sampler.scripts_epoch)
+
+    def _take_sampler_change(self) -> bool:
+        before = self._sampler_changes
+        self._sampler_changes = self.sampler.count_changes()
+        return self._sampler_changes != before
+
+    # Copies
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no iterator. It goes on with a running pass, or begins the next."""
+        last = self.current
+        if last.is_running:
+            place = last.place
+        elif last.is_look and self._looks_in_a_row < MOST_REPEATS:
+            place = last.start
+        else:
+            place = self._after_leaving(last)
+        return {**self.__dict__, "_latest": Pass(place), "steps": (None, None)}
+
+    def for_copy(self) -> Self:
+        """Return the position of a shallow copy of the loader, which has workers of its own."""
+        position = copy.copy(self)
+        position.supply = self.supply.for_copy()
+        return position
+
+
+def _start_of(epoch: int, own: Pass) -> Place:
+    return Place(own.feed, own.feed.start_of(epoch, own.cursor))

@@ -1,8 +1,13 @@
-"""How any loader notices `accelerator.prepare`, which has no hook for other libraries' objects."""
+"""How any loader notices Accelerate and Lightning, which have no hook for other libraries."""
 
+import copy
+import math
 from typing import Any
 
 from evenfeed import callers
+from evenfeed.distributed.group import TorchGroup
+from evenfeed.distributed.ranks import Ranks, process_ranks
+from evenfeed.handle import Handle
 
 
 class Preparable:
@@ -43,3 +48,46 @@ class Preparable:
     def _is_drop_in(self) -> bool:
         """Whether it was built as PyTorch's would be, and so must mean what Accelerate's own do."""
         return False
+
+
+def follow_lightning(handle: Handle) -> None:
+    """Take up the data-parallel ranks and the accumulation of a calling Trainer or Fabric."""
+    if not callers.is_called_by_lightning():
+        return
+    runner = callers.running_in_lightning("Trainer", "Fabric")
+    if runner is None:
+        return
+    config = handle.config
+    given = getattr(runner.strategy, "distributed_sampler_kwargs", None) or {}
+    everyone = process_ranks()
+    ranks = Ranks(given.get("rank", everyone.rank), given.get("num_replicas", everyone.world_size))
+    if ranks != everyone and config.may_split and config.ranks is None:
+        backend = copy.copy(config.backend)
+        backend.group = TorchGroup(compares_all_processes=True)
+        handle.configure(backend=backend, peers_share_batches=True)
+        handle.split_among(ranks)
+
+    # The steps of training end in a collective, which every rank must join.
+    if getattr(runner, "training", True) and not config.evens_ranks:
+        handle.configure(evens_ranks=True)
+
+    divisor = _loss_divisor(runner, config.micro_batches)
+    if divisor not in (None, config.loss_divisor):
+        handle.configure(loss_divisor=divisor)
+
+
+def _loss_divisor(runner: Any, micro_batches: int) -> int | None:
+    """What a loss is divided by too often. The weights of micro-batches have divided it already."""
+    is_fabric = not hasattr(runner, "accumulate_grad_batches")
+    if is_fabric:
+        # Fabric leaves accumulation to the script, or to DeepSpeed's configuration.
+        deepspeed = getattr(runner.strategy, "config", None) or {}
+        return math.gcd(deepspeed.get("gradient_accumulation_steps", 1), micro_batches)
+    if runner.evaluating or runner.sanity_checking:
+        return None
+    accumulated: int = runner.accumulate_grad_batches
+    divisor = math.gcd(accumulated, micro_batches)
+    if runner.strategy.handles_gradient_accumulation:
+        # The Trainer divides by its count of batches, and then DeepSpeed does so again.
+        divisor *= accumulated
+    return divisor

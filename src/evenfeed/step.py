@@ -46,6 +46,8 @@ class Step:
     _convert: Callable[[Array], Any]
     _loss_scale: int
     _watch: MaskWatch
+    # These are the feed and the cursor after the batch. A worker's steps have none.
+    _after: tuple[Any, Any] | None = None
 
     @property
     def epoch(self) -> int:
@@ -98,8 +100,8 @@ class Step:
     def loss_scale(self) -> int:
         """The factor that undoes the framework's own averaging of gradients.
 
-        It is the world size, times the accumulation count under Accelerate and Lightning. Under
-        JAX it is 1.
+        It is the world size, times whatever Accelerate, Lightning or the DeepSpeed under them
+        divides an accumulated loss by. Under JAX it is 1.
         """
         return self._loss_scale
 
@@ -131,33 +133,25 @@ class Step:
             f"global_size={self.global_size})"
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy does not bring the dataset along."""
+        return {**self.__dict__, "_after": None}
+
     def _read_mask(self) -> Array:
         self._watch.seen = True
         return self._record.mask()
 
 
-# This is a function that makes a step, and the batch's index to call it with.
-LaterStep = tuple[Callable[[int], Step], int]
-
-
-class RecentSteps:
-    """The steps of the two batches that were last handed out. The latest is last.
-
-    Few callers ask for them, so those of cheap batches are made only then.
-    """
-
-    def __init__(self) -> None:
-        self._noted: tuple[Any, Any] = (None, None)
-
-    def note(self, step: Step | LaterStep) -> None:
-        self._noted = (self._noted[1], step)
-
-    def get(self) -> tuple[Step | None, Step | None]:
-        before, last = (each[0](each[1]) if type(each) is tuple else each for each in self._noted)
-        self._noted = (before, last)
-        return before, last
-
-
 def record_of(step: Step) -> BatchRecord:
     """For evenfeed's own code. Reading the record does not count as having masked the filler."""
     return step._record  # noqa: SLF001
+
+
+def place_after(step: Step) -> tuple[Any, Any]:
+    """Return the feed and the cursor that follow the step's batch."""
+    place = step._after if isinstance(step, Step) else None  # noqa: SLF001
+    if place is None:
+        raise ConfigError(
+            f"after must be a Step from loader.steps(), and not a copy of one. It is {step!r}."
+        )
+    return place

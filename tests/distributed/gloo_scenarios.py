@@ -15,6 +15,7 @@ from torch.utils.data import DistributedSampler, TensorDataset
 from tqdm import tqdm
 
 from evenfeed import EvenfeedWarning, Loader
+from evenfeed.distributed import consistency
 from evenfeed.torch import DataLoader
 from tests.distributed.launch import error_of, run_scenarios
 from tests.support import flat, lists, updates
@@ -94,28 +95,51 @@ def only_one_rank_moves():
     return error_of(lambda: list(loader))
 
 
-def warnings_of(program):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        program()
-    return [str(each.message) for each in caught]
+def errors_of(run_epoch):
+    """Each epoch's error, if any. The ranks meet after each, whether or not it has failed."""
+    errors = []
+    for epoch in range(3):
+        errors.append(error_of(partial(run_epoch, epoch)))
+        dist.barrier()
+    return [error for error in errors if error]
 
 
 def rank_0_makes_extra_passes():
     def train(*, shuffle=True, sets_epoch=False):
         loader = DataLoader(range(60), global_batch_size=6, shuffle=shuffle, seed=0)
-        for epoch in range(3):
+
+        def run_epoch(epoch):
             if sets_epoch:
                 loader.set_epoch(epoch)
             list(loader)
             if dist.get_rank() == 0 and epoch > 0:
                 list(loader)
-            dist.barrier()
 
-    return {
-        "plain": warnings_of(train),
-        "set_epoch": warnings_of(lambda: train(sets_epoch=True)),
-        "in order": warnings_of(lambda: train(shuffle=False)),
-    }
+        return errors_of(run_epoch)
+
+    return {"plain": train(), "set_epoch": train(sets_epoch=True), "in order": train(shuffle=False)}
+
+
+def other_lines_build_the_loaders():
+    if dist.get_rank() == 0:
+        loader = Loader(range(16), global_batch_size=6, shuffle=True, seed=0)
+    else:
+        loader = Loader(range(16), global_batch_size=6, shuffle=True, seed=1)
+    error = error_of(lambda: list(loader))
+    dist.barrier()
+    return error
+
+
+def one_rank_seeks_within_a_loop():
+    loader = DataLoader(range(600), global_batch_size=6)
+    batches = iter(loader)
+
+    def step(number):
+        if number == 1 and dist.get_rank() == 0:
+            loader.seek(20)
+        next(batches)
+
+    return errors_of(step)
 
 
 def only_one_rank_grows():
@@ -132,27 +156,26 @@ def only_one_rank_grows():
 def only_one_rank_has_a_progress_bar():
     def train(bar):
         loader = DataLoader(range(60), global_batch_size=6, shuffle=True, seed=0)
-        for epoch in range(3):
-            loader.set_epoch(epoch + dist.get_rank() * (epoch > 0))
-            for _ in bar(loader) if dist.get_rank() == 0 else loader:
-                pass
-            dist.barrier()
 
-    bars = partial(tqdm, file=io.StringIO()), partial(track, disable=True)
-    return [warnings_of(partial(train, bar)) for bar in bars]
+        def run_epoch(epoch):
+            loader.set_epoch(epoch + dist.get_rank() * (epoch > 0))
+            list(bar(loader) if dist.get_rank() == 0 else loader)
+
+        return errors_of(run_epoch)
+
+    return [train(partial(tqdm, file=io.StringIO())), train(partial(track, disable=True))]
 
 
 def all_passes_run_in_a_thread():
-    def train():
-        loader = DataLoader(range(60), global_batch_size=6, shuffle=True, seed=0)
-        with ThreadPoolExecutor(1) as thread:
-            for epoch in range(3):
-                loader.set_epoch(epoch)
-                for _ in range(2 if dist.get_rank() == 0 else 1):
-                    thread.submit(list, loader).result()
-                dist.barrier()
+    loader = DataLoader(range(60), global_batch_size=6, shuffle=True, seed=0)
 
-    return warnings_of(train)
+    def run_epoch(epoch):
+        loader.set_epoch(epoch)
+        for _ in range(2 if dist.get_rank() == 0 else 1):
+            thread.submit(list, loader).result()
+
+    with ThreadPoolExecutor(1) as thread:
+        return errors_of(run_epoch)
 
 
 def one_rank_works_alone():
@@ -212,6 +235,8 @@ def scenarios(world_size):
         loaders_disagree,
         only_one_rank_moves,
         rank_0_makes_extra_passes,
+        other_lines_build_the_loaders,
+        one_rank_seeks_within_a_loop,
         only_one_rank_grows,
         only_one_rank_has_a_progress_bar,
         all_passes_run_in_a_thread,
@@ -223,6 +248,7 @@ def scenarios(world_size):
 
 def main():
     warnings.simplefilter("error", EvenfeedWarning)
+    consistency.SECONDS_OF_GRACE = 0.5
     run_scenarios(scenarios(int(os.environ["WORLD_SIZE"])))
     dist.destroy_process_group()
 

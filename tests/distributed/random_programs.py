@@ -4,7 +4,6 @@ import copy
 import os
 import pickle
 import random
-import types
 import warnings
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from evenfeed import EvenfeedError, Loader
+from evenfeed.distributed import consistency
 from evenfeed.torch import DataLoader
 from tests.distributed.launch import run_scenarios
 from tests.support import workers
@@ -77,8 +77,7 @@ class Run:
         return self.take(number)
 
     def inner(self, number):
-        # Only PyTorch's loader lets the outer pass go on afterwards.
-        return self.whole_pass(number) if self.steps and self.kind else None
+        return self.whole_pass(number) if self.steps else None
 
     def copy(self, number):
         copier = [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))][number]
@@ -142,13 +141,29 @@ class Run:
 
     def _read(self, count):
         self.steps = self.steps or self.loader.steps()
-        batches = []
-        for batch, step in self.steps:
-            batches.append(batch[step.mask].tolist())
-            if len(batches) == count and not step.is_last:
-                return batches
-        self.steps = None
+        batches, failure, goes_on = [], None, True
+        # As in training, each step ends in a collective. A rank that is done joins it too.
+        while any_rank(goes_on):
+            if not goes_on:
+                continue
+            try:
+                batch, step = next(self.steps)
+            except StopIteration:
+                self.steps, goes_on = None, False
+            except EvenfeedError as error:
+                failure, goes_on = error, False
+            else:
+                batches.append(batch[step.mask].tolist())
+                goes_on = len(batches) < count or step.is_last
+        if failure is not None:
+            raise failure
         return batches
+
+
+def any_rank(flag):
+    flags = torch.tensor(int(flag))
+    dist.all_reduce(flags)
+    return bool(flags)
 
 
 def perform(seed):
@@ -170,14 +185,10 @@ def perform(seed):
     return {"results": results, "messages": errors + [str(each.message) for each in caught]}
 
 
-def as_own_program(seed):
-    """Loaders are paired by the code that builds them, so a failed run must not share any."""
-    code = perform.__code__.replace(co_qualname=f"program {seed}")
-    return types.FunctionType(code, globals())(seed)
-
-
 def random_programs():
-    return [as_own_program(seed) for seed in SEEDS]
+    # Each rank is quick, so one that disagrees need not be waited for.
+    consistency.SECONDS_OF_GRACE = 0.2
+    return [perform(seed) for seed in SEEDS]
 
 
 def scenarios(world_size):

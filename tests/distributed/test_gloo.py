@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.distributed.launch import launch, launch_forked
@@ -44,14 +46,22 @@ def test_every_rank_is_told_which_field_differs(ranks):
 
 
 def test_ranks_at_different_positions_are_told(ranks):
-    assert any("Load the state" in (warning or "") for warning in ranks["only_one_rank_moves"])
+    errors = [*ranks["only_one_rank_moves"]], flat(ranks["one_rank_seeks_within_a_loop"])
+    for told in errors:
+        assert any(re.match("ConfigError: .*Load the state", error or "") for error in told)
+
+
+def test_ranks_are_compared_whatever_lines_built_their_loaders(ranks):
+    assert any("disagree on seed" in (e or "") for e in ranks["other_lines_build_the_loaders"])
 
 
 def test_an_extra_pass_on_one_rank_is_told_unless_it_does_no_harm(ranks):
     results = ranks["rank_0_makes_extra_passes"]
     told = flat(result["plain"] for result in results)
     assert told
-    assert all("epoch 3" in text and "call loader.set_epoch(epoch) on all" in text for text in told)
+    assert all(
+        "is at batch 0" in text and "call loader.set_epoch(epoch) on all" in text for text in told
+    )
     assert flat(result["set_epoch"] + result["in order"] for result in results) == []
 
 

@@ -9,12 +9,11 @@ from tests.distributed.launch import launch_forked
 from tests.distributed.random_programs import SEEDS, SIZES, program
 from tests.support import flat
 
-HARMLESS = ("It is replaced", "is taken for a look", "was left unfinished")
+HARMLESS = ("It is replaced", "was left unfinished")
 OF_DRIFT = (
     "Load the state on all ranks",
     "The ranks' loaders disagree",
     "The ranks' samplers give different keys",
-    "This iterator has lost its place",
     "length changed from",
     "This state belongs to another loader",
     "throws away the position restored",

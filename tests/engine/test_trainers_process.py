@@ -150,7 +150,7 @@ def interrupt_at(line, action):
 
     def trace(frame, event, _):
         nonlocal count
-        if not frame.f_globals["__name__"].startswith(("evenfeed.passes", "evenfeed.position")):
+        if not frame.f_globals["__name__"].startswith(("evenfeed.iterator", "evenfeed.position")):
             return None
         count += event == "line"
         if count == line and event == "line":

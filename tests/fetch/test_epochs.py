@@ -102,13 +102,13 @@ def resumed_from(loader, state):
     return loader
 
 
-def test_an_epoch_that_cannot_be_repeated_warns_and_both_remedies_work():
+def test_an_epoch_that_cannot_be_repeated_is_an_error_and_both_remedies_work():
     class FromOriginal(Reshuffled):
         def set_epoch(self, epoch):
             self.items.sort()
             random.shuffle(self.items)
 
-    with pytest.warns(EvenfeedWarning, match=r"set_epoch\(1\) has put `items` in another order"):
+    with pytest.raises(StateError, match=r"set_epoch\(1\) has put `items` in another order"):
         roll_back(Loader(Reshuffled(60), 10))
     for loader in (Loader(FromOriginal(60), 10), Loader(Reshuffled(60), 10, num_workers=2)):
         with loader:
@@ -170,7 +170,7 @@ class Forwards(Calls):
 def test_validation_in_mid_epoch_does_not_move_the_trainings_epoch(kind, wrap, options):
     data = Curriculum()
     train = kind(Ranges(wrap(data), [0], [80]), 10, **options)
-    validation = kind(Ranges(wrap(data), [80], [100]), 10, **options)
+    validation = kind(Ranges(wrap(data), [80], [100]), 10, calls_set_epoch=True, **options)
     with train, validation:
         for batch, step in train.steps(epochs=3):
             assert set(batch.tolist()) == {step.epoch}

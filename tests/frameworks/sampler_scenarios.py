@@ -105,10 +105,20 @@ def resumes_one_iterator_for_all_epochs():
 
 def evens_unequal_shares():
     rank = dist.get_rank()
-    sampler = samplers.OfRank(9, rank, 2)
-    loader = DataLoader(range(9), 2, sampler=sampler)
+    as_it_is, asked = (
+        DataLoader(range(9), 2, sampler=samplers.OfRank(9, rank, 2), distributed=choice)
+        for choice in (None, True)
+    )
+    with warnings.catch_warnings(action="ignore"):
+        counts = [[len(each), len(list(each))] for each in (as_it_is, asked)]
+    loader = DataLoader(range(9), 2, sampler=samplers.OfRank(9, rank, 2))
     steps = [(batch[step.mask].tolist(), step.global_size) for batch, step in loader.steps()]
-    return {"length": len(loader), "steps": steps, "own": list(sampler)}
+    return {
+        "length": len(loader),
+        "steps": steps,
+        "own": list(samplers.OfRank(9, rank, 2)),
+        "counts": counts,
+    }
 
 
 class Repeats:
@@ -141,7 +151,9 @@ def evens_batches_without_a_length():
 
 
 def leaves_an_empty_rank_alone():
-    loader = DataLoader(range(1), 2, sampler=samplers.OfRank(1, dist.get_rank(), 2))
+    loader = DataLoader(
+        range(1), 2, sampler=samplers.OfRank(1, dist.get_rank(), 2), distributed=True
+    )
     with warnings.catch_warnings(record=True, action="always") as caught:
         return len(loader), lists(loader), ["is empty" in str(each.message) for each in caught]
 

@@ -41,6 +41,11 @@ def test_shares_of_unequal_length_are_evened_with_filler(two):
         assert flat(rows) == result["own"]
 
 
+def test_a_plain_loop_gets_filler_only_if_the_split_is_asked_for(two):
+    counts = [result["counts"] for result in two["evens_unequal_shares"]]
+    assert counts == [[[3, 3], [3, 3]], [[2, 2], [3, 3]]]
+
+
 def test_an_endless_wrapper_follows_the_scripts_epochs(two):
     for theirs, ours in two["repeats_a_share_for_ever"]:
         assert ours == theirs

@@ -23,11 +23,6 @@ class Draws:
         self.drawn_for_epoch = drawing.draw()
 
 
-class DrawsByBatch(Draws):
-    def __getitems__(self, indices):
-        return [self[index] for index in indices]
-
-
 class TellsWorker:
     def __len__(self):
         return 2
@@ -43,15 +38,6 @@ def two_epochs(loader):
 
 def every_stage(dataset, kind=Loader, **options):
     return two_epochs(kind(dataset, 2, **SHUFFLED, **drawing.EVERY_STAGE, **options))
-
-
-def by_batch():
-    """The release seeded such a dataset row by row, and a state of the release still does."""
-    loader = Loader(DrawsByBatch(), 2, **SHUFFLED, **drawing.EVERY_STAGE)
-    start = Loader(Draws(), 2, **SHUFFLED).state_dict()
-    assert start["version"] == 1
-    loader.load_state_dict(start)
-    return two_epochs(loader)
 
 
 def one_stage(dataset, name):
@@ -87,7 +73,6 @@ DRAWS = {
     "every stage": lambda: every_stage(Draws()),
     "every stage, under torch in a worker": lambda: every_stage(Draws(), DataLoader, num_workers=1),
     "every stage, on rank 1 with filler": lambda: every_stage(Draws(), rank=1, world_size=2),
-    "every stage, reading by batch": by_batch,
     "repeated draws of Weighted": lambda: every_stage(Weighted(Draws(), [0, 5, 0, 1, 0], 4)),
     "a share of Presplit": lambda: every_stage(Presplit(Draws(), [3, 5]), rank=1, world_size=2),
     "collate_fn alone": partial(one_stage, ROWS, "collate_fn"),

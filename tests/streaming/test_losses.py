@@ -13,6 +13,7 @@ import torch
 
 from evenfeed import ConfigError, Loader, StateError, Stream
 from evenfeed.fetch.fingerprints import add_to_checksum
+from evenfeed.handle import Handle
 from evenfeed.state import read_notes
 from evenfeed.streams import saving as stream_state
 from evenfeed.util.encoding import from_text, to_text
@@ -127,7 +128,8 @@ def test_a_web_dataset_keeps_the_order_of_a_state_that_has_no_notes(tar_files):
     take(loader, 5)
     state = loader.state_dict()
     assert "splits" in read_notes(state)
-    fields = stream_state.identity(loader._feed.config, loader._feed.split, 0, 0) | {"rank": 0}  # noqa: SLF001
+    feed = Handle(loader).current.feed
+    fields = stream_state.identity(feed.config, feed.split, 0, 0) | {"rank": 0}
     position = stream_state.read(state, fields, set(), resize=False).position
     resumed = Loader(web_dataset(tar_files), 4, num_workers=2)
     resumed.load_state_dict(stream_state.write(fields, position, {}))

@@ -247,3 +247,11 @@ def test_so_is_that_of_a_hugging_face_dataset(wrap, calls_set_epoch, epoch):
     dataset.set_epoch(7)
     assert read(opener_of(wrap(dataset), calls_set_epoch), 1) == expected
     assert dataset.epoch == 7
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_nested_pass_is_whole_and_the_outer_one_goes_on(kind):
+    loader = Loader(Stream(KINDS[kind]()), 2)
+    outer = iter(loader)
+    seen = take(outer, 2)
+    assert sorted(flat(lists(loader))) == flat(lists([*seen, *outer])) == list(range(11))

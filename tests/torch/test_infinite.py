@@ -39,3 +39,18 @@ def test_an_infinite_loader_that_shuffles_resumes_and_leaves_no_workers():
     del loader, resumed
     gc.collect()
     wait_until(lambda: set(workers()) <= others)
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_state_from_after_a_reset_resumes(num_workers):
+    def build():
+        return infinite_on(DataLoader)(range(12), 3, shuffle=True, num_workers=num_workers)
+
+    loader, resumed = build(), build()
+    list(loader)
+    loader.reset()
+    begun = lists(take(loader, 2))
+    resumed.load_state_dict(loader.state_dict())
+    rest = lists(take(loader, 2))
+    assert lists(take(resumed, 2)) == rest
+    assert sorted(flat(begun + rest)) == list(range(12))

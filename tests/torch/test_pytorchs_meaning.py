@@ -226,7 +226,7 @@ def epochs_seen(loader):
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 class TestDatasetEpoch:
     def test_the_loaders_reaches_through_wrappers(self, wrapper, workers):
-        with DataLoader(WRAPPERS[wrapper](Staged()), 2, **workers) as loader:
+        with DataLoader(WRAPPERS[wrapper](Staged()), 2, calls_set_epoch=True, **workers) as loader:
             assert [epochs_seen(loader) for _ in range(3)] == [{0}, {1}, {2}]
 
     def test_the_scripts_own_holds(self, wrapper, workers):

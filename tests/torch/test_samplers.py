@@ -116,7 +116,7 @@ def test_a_sampler_is_listed_once_an_epoch_and_gets_the_loaders_epoch():
     loader = DataLoader(ALL, 4, sampler=sampler, num_workers=2)
     first, second = lists(loader), lists(loader)
     assert first != second
-    assert (sampler.iterations, sampler.epoch) == (2, 1)
+    assert (sampler.iterations, sampler.epoch) == (2, 2)
     assert loader.sampler is sampler
 
 
@@ -126,7 +126,8 @@ def test_an_assignment_to_its_epoch_acts_as_a_call(known):
     loader = DataLoader(ALL, 4, sampler=sampler)
     for epoch in (5, 6, 2):
         sampler.epoch = epoch
-        assert {step.epoch for _, step in loader.steps()} == {epoch} == {sampler.epoch}
+        assert {step.epoch for _, step in loader.steps()} == {epoch}
+        assert sampler.epoch == loader.epoch == epoch + 1
 
 
 def test_a_sampler_that_counts_its_own_epochs_does_not_move_the_loader():

@@ -28,13 +28,13 @@ def find_state(loader: Any, folder: str, name: str) -> Any:
     # An earlier save by more ranks may have left its files, but rank 0's comes first and is new.
     first = read_json(paths[0])
     world_size = first.get("world_size") if isinstance(first, dict) else None
-    if isinstance(world_size, int) and world_size != Handle(loader).split.world_size:
+    if isinstance(world_size, int) and world_size != Handle(loader).current.feed.split.world_size:
         of_ranks = [Path(folder, f"{name}.rank{rank}.json") for rank in range(world_size)]
         return [read_json(path) for path in of_ranks if path.exists()]
     own = _path(loader, folder, name)
     if own.exists():
         return read_json(own)
-    if world_size is not None and Handle(loader).has_state_per_rank and world_size > 1:
+    if world_size is not None and Handle(loader).current.feed.has_state_per_rank and world_size > 1:
         raise StateError(
             f"{own} is missing, so this rank has no saved position. Save on every rank, and give "
             "each node the files of all."
@@ -66,10 +66,12 @@ def read_json(path: Path) -> Any:
 def _path(loader: Any, folder: str, name: str) -> Path:
     handle = Handle(loader)
     process = process_ranks()
-    reads_alone = handle.split.world_size == 1 and not handle.config.peers_share_batches
+    reads_alone = (
+        handle.current.feed.split.world_size == 1 and not handle.config.peers_share_batches
+    )
     if reads_alone and process.world_size > 1:
         # Processes that each read alone may have data of their own.
         return Path(folder, f"{name}.rank{process.rank}.json")
-    if handle.has_state_per_rank:
-        return Path(folder, f"{name}.rank{handle.split.rank}.json")
+    if handle.current.feed.has_state_per_rank:
+        return Path(folder, f"{name}.rank{handle.current.feed.split.rank}.json")
     return Path(folder, f"{name}.json")

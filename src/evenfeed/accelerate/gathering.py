@@ -34,7 +34,7 @@ def gather_for_metrics(
     if progress is not None and progress.step is not None:
         progress.handle.note_filler_handled()
         record = record_of(progress.step)
-        full_rows = record.full_rows or progress.handle.rows()
+        full_rows = record.full_rows or progress.handle.current.feed.rows()
         if (batches := progress.filled_batches) is not None:
             record = _with_rows_of(batches, record)
         gatherer = _Gatherer(accelerator, progress.handle.config, record, full_rows)

@@ -11,6 +11,7 @@ from evenfeed.accelerate.shard import AsShard
 from evenfeed.accelerate.skipping import NextPass
 from evenfeed.errors import warn
 from evenfeed.handle import Handle
+from evenfeed.iterator import Request
 from evenfeed.state import SavedState
 from evenfeed.step import Step, record_of
 from evenfeed.util import checks
@@ -43,19 +44,18 @@ class Prepared:
         private.replace_gather_for_metrics(accelerator, gather_for_metrics)
 
     def __iter__(self) -> Iterator[Any]:
-        return self.iterate(1, with_steps=False, is_plain=True)
+        return self.iterate(Request())
 
     def steps(self, epochs: int | None = 1) -> Iterator[tuple[Any, Step]]:
         count = None if epochs is None else checks.integer("epochs", epochs, 0)
-        return self.iterate(count, with_steps=True, is_plain=False)
+        return self.iterate(Request(count, with_steps=True))
 
     def forever(self) -> Iterator[Any]:
-        return self.iterate(None, with_steps=False, is_plain=False)
+        return self.iterate(Request(None))
 
-    def iterate(self, epochs: int | None, *, with_steps: bool, is_plain: bool) -> Iterator[Any]:
+    def iterate(self, request: Request) -> Iterator[Any]:
         self.next_pass.begin()
-        steps = self._handle.steps(epochs, is_plain=is_plain)
-        return _Iterator(self, steps, with_steps=with_steps)
+        return _Iterator(self, self._handle.steps(request), with_steps=request.with_steps)
 
     def lend_epoch(self, skipped: int) -> None:
         self.next_pass.lend_epoch(skipped)
@@ -66,11 +66,11 @@ class Prepared:
         state: dict[str, Any] = self.loader.state_dict(after)
         return state
 
-    def load_state_dict(self, state: SavedState, resize: bool = False) -> None:
-        self.loader.load_state_dict(state, resize)
+    def load_state_dict(self, state: SavedState, resize: bool = False, **options: bool) -> None:
+        self.loader.load_state_dict(state, resize, **options)
 
     def __len__(self) -> int:
-        lacks_last = self.leaves_out_filler and self._handle.ends_with_filler_alone()
+        lacks_last = self.leaves_out_filler and self._handle.current.feed.ends_with_filler_alone()
         return self._handle.count_batches() - lacks_last
 
     def __bool__(self) -> bool:

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Sized
-from functools import partial
 from typing import Any
 
 from accelerate import Accelerator, skip_first_batches
@@ -13,7 +12,6 @@ from evenfeed.accelerate.prepared import Prepared
 from evenfeed.accelerate.schedules import ScheduleCheck
 from evenfeed.accelerate.shard import FilledBatches
 from evenfeed.accelerate.skipping import Skipping
-from evenfeed.distributed.exchange import Exchange
 from evenfeed.distributed.ranks import ALONE
 from evenfeed.errors import ConfigError
 from evenfeed.handle import Handle, attached_to, is_loader
@@ -99,11 +97,11 @@ def _adopt(accelerator: Accelerator, handle: Handle, on_device: bool) -> None:
         peers_share_batches=config.ranks != ALONE,
         loss_divisor=parallelism.accumulation_steps(accelerator, config.micro_batches),
         # `gather_for_metrics` puts the ranks' rows end to end.
-        strided=False,
+        sampler_rules=config.unstrided_rules,
         **sizes,
     )
     handle.split_among(parallelism.data_parallel_ranks(accelerator))
-    parallelism.tell_deepspeed(accelerator, handle.rows())
+    parallelism.tell_deepspeed(accelerator, handle.current.feed.rows())
 
 
 def _act_as_accelerates_loader(prepared: Prepared) -> None:
@@ -118,8 +116,8 @@ def _act_as_accelerates_loader(prepared: Prepared) -> None:
         handle.configure(last_batch="pad", trims_filler=prepared.leaves_out_filler)
     if is_split and config.unbatched and accelerator.even_batches:
         _fill_last_list_of_keys(prepared)
-    if config.choose_seed is not None and (seed := _shared_seed(accelerator, handle)) is not None:
-        handle.configure(choose_seed=partial(_constant, seed))
+    if config.seed_from != "caller" and (seed := _shared_seed(accelerator, handle)) is not None:
+        handle.configure(seed=seed, seed_from="run")
 
 
 def _fill_last_list_of_keys(prepared: Prepared) -> None:
@@ -142,14 +140,8 @@ def _shared_seed(accelerator: Accelerator, handle: Handle) -> int | None:
     config = handle.config
     if accelerator.num_processes == 1 or not config.shuffle:
         return None
-    seeds = Exchange("order", config.description)
-    seeds.offer("seed", config.drawn_seed)
-    first = seeds.take("seed", [0], _SECONDS_TO_WAIT)
-    return None if first is None else int(first[0])
-
-
-def _constant(seed: int, is_shared: bool) -> int:
-    return seed
+    peers = handle.position.supply.ledger.peers
+    return int(peers.agree("order", config.drawn_seed, _SECONDS_TO_WAIT))
 
 
 def _skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:

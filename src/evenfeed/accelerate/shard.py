@@ -32,7 +32,7 @@ class AsShard:
 
     @property
     def iteration(self) -> int:
-        return self._handle.position.epoch
+        return self._handle.current.cursor.epoch
 
     @property
     def end_of_dataloader(self) -> bool:
@@ -40,7 +40,7 @@ class AsShard:
 
     @property
     def total_batch_size(self) -> int:
-        return self._handle.rows() * self._handle.split.world_size
+        return self._handle.current.feed.rows() * self._handle.current.feed.split.world_size
 
     @property
     def total_dataset_length(self) -> int:
@@ -55,7 +55,7 @@ class AsShard:
         has_no_batch_sampler = config.unbatched or isinstance(
             self.base_dataloader.dataset, IterableDataset
         )
-        if has_no_batch_sampler and self._handle.split.world_size > 1:
+        if has_no_batch_sampler and self._handle.current.feed.split.world_size > 1:
             harm = "read this dataset whole on every rank"
         elif config.transform or config.batch_transform or config.finish or config.mask_key:
             harm = "leave out this loader's transforms and mask"

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from evenfeed.handle import Handle
+from evenfeed.streams.feed import StreamFeed
 
 
 class NextPass:
@@ -25,15 +26,14 @@ class NextPass:
 
     def begin(self) -> None:
         self.end_lent_epoch()
-        if self._starts_epoch_again and self._handle.position.index:
-            self._handle.start_epoch(self._handle.position.epoch)
+        if self._starts_epoch_again and self._handle.current.cursor.index:
+            self._handle.move_to(self._handle.current.cursor.epoch)
         self._is_loaded = self._starts_epoch_again = False
 
     def without_first(self, batches: int) -> Iterator[Any]:
         self._starts_epoch_again = False
         if self._length() > batches:
-            left_to_skip = 0 if self._handle.skip(batches) else batches
-            return itertools.islice(self._loader, left_to_skip, None)
+            return itertools.islice(self._loader, self._skip(batches), None)
         # Nothing of this epoch is left.
         self.lend_epoch(batches)
         self.end_lent_epoch()
@@ -42,17 +42,26 @@ class NextPass:
     def lend_epoch(self, skipped: int) -> None:
         """Accelerate's function `skip_first_batches` makes this pass, with a loader of its own."""
         self.end_lent_epoch()
-        position = self._handle.position
+        position = self._handle.current.cursor
         # A state from an epoch's last batch is at the start of the next one already.
         has_ended = self._is_loaded and position.index == 0 and self._length() <= skipped
         if not has_ended:
             self._lent_epoch = position.epoch
 
     def end_lent_epoch(self) -> None:
-        if self._lent_epoch is not None and self._lent_epoch == self._handle.position.epoch:
-            self._handle.start_epoch(self._lent_epoch + 1)
+        if self._lent_epoch is not None and self._lent_epoch == self._handle.current.cursor.epoch:
+            self._handle.move_to(self._lent_epoch + 1)
             self._is_loaded = False
         self._lent_epoch = None
+
+    def _skip(self, batches: int) -> int:
+        """Move to that batch of the epoch. Return how many are still to be read and dropped."""
+        own = self._handle.current
+        if own.cursor.index == batches:
+            return 0
+        left = batches if isinstance(own.feed, StreamFeed) else 0
+        self._handle.move_to(own.cursor.epoch, batches - left)
+        return left
 
     def _length(self) -> int:
         return operator.length_hint(self._loader, sys.maxsize)

@@ -1,184 +1,230 @@
-"""Finds ranks whose loaders differ."""
+"""Finds ranks that read other data than their neighbours, or are at another place in it.
+
+Each rank keeps a **record** in the group's store: the loaders that it has built, and the batches
+that it has taken since the group's last collective. One rank may do more than the others, such as
+a pass of its own. So two ranks disagree only if each has done something that the other has not.
+Nothing here depends on the order in which loaders are built, or on the lines that use them.
+"""
 
 import contextlib
 import hashlib
-import inspect
 import json
+import time
+import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from types import CodeType
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from evenfeed.callers import outside_caller
-from evenfeed.distributed.group import Group, Peers
+from evenfeed.distributed.group import Board, Group, KeyValues
 from evenfeed.distributed.ranks import Ranks
-from evenfeed.errors import ConfigError, warn
+from evenfeed.errors import ConfigError
 
-_loaders_built: Counter[str] = Counter()
-# A loader and its copies share a key, so these counts are not the loader's own.
-_epochs_begun: Counter[str] = Counter()
+# This gives a batch's facts: what decides the loader's steps, and the batch's place in them.
+Facts = Callable[[], tuple[Mapping[str, Any], Mapping[str, int]]]
 
-
-class Place(NamedTuple):
-    """Where a pass starts, or enters an epoch. After a resize, `index` does not tell `offset`."""
-
-    epoch: int
-    batch: int
-    offset: int = 0
-
-    def __str__(self) -> str:
-        after = f", after {self.offset} samples" if self.offset else ""
-        return f"batch {self.batch} of epoch {self.epoch}{after}"
+# A neighbour that seems to disagree has this long to finish what it does alone.
+SECONDS_OF_GRACE = 5.0
+# Ranks compare the first steps of a pass, and then one step in this many collectives.
+_FIRST_STEPS = 8
+_COLLECTIVES_BETWEEN_CHECKS = 4096
+_LONGEST_LIST = 256
+_MOST_KINDS = 8
 
 
-class PassFacts(NamedTuple):
-    # This is all that decides the steps.
+class _Entry(NamedTuple):
+    """A loader as it was built, or one of its batches."""
+
+    loader: int  # This numbers the loaders of one rank.
+    kind: str  # This is equal for loaders that were built alike.
+    clock: int
     identity: Mapping[str, Any]
-    place: Place
-    # If all epochs have the same order, an extra pass on one rank does no harm.
-    epochs_differ: bool = True
-
-
-class ConsistencyCheck:
-    """Compares one loader with those that the same calls built on the other ranks.
-
-    It uses the group's key-value store and never waits, so one rank may build or use a loader
-    alone. The rank that comes later sees a difference, and leaves a report for the others.
-    """
-
-    def __init__(self, group: Group) -> None:
-        self._group = group
-        # A plain count of loaders would pair the wrong ones once a rank had built an extra one.
-        self._site = _call_site()
-        self._key: str | None = None
-        # Passes are compared under the loader's first key, even if its feed is replaced.
-        self.first_key: str | None = None
-        self._has_warned = False
-        self._store_has_ended = False
+    place: Mapping[str, int]
 
     @property
-    def has_peers(self) -> bool:
-        return self._key is not None
+    def name(self) -> str:
+        return _digest(self.identity, self.place)
 
-    def take_over(self, old: "ConsistencyCheck") -> None:
-        self.first_key = old.first_key or self.first_key
 
-    def announce(self, ranks: Ranks, identity: Mapping[str, Any]) -> None:
-        """Publish what decides this loader's steps, and any difference from the first rank's."""
-        peers = self._group.peers(ranks) if self._key is None else None
-        if peers is None:
+class _Record:
+    """What one rank has done. Its neighbours read it as JSON."""
+
+    def __init__(self) -> None:
+        self.built: Counter[str] = Counter()
+        self.newest_loader: _Entry | None = None
+        # This has the newest batch that was compared, for each kind of loader.
+        self.newest_batches: dict[str, _Entry] = {}
+        self.clock = 0
+        self.batches: list[str] = []
+        # Most batches are never compared, so their facts are worked out only when needed.
+        self.unnamed: list[Facts] = []
+
+    def add(self, facts: Facts, clock: int) -> None:
+        if clock != self.clock:
+            self.clock = clock
+            self.batches = []
+            self.unnamed = []
+            self.newest_batches = {}
+        self.unnamed.append(facts)
+
+    def publish(self, board: Board) -> None:
+        self.batches += [_digest(*facts()) for facts in self.unnamed]
+        self.unnamed = []
+        record = {
+            "built": dict(list(self.built.items())[-_LONGEST_LIST:]),
+            "newest_loader": self.newest_loader,
+            "newest_batches": list(self.newest_batches.values())[-_MOST_KINDS:],
+            "batches": self.batches[-_LONGEST_LIST:],
+            "forgotten": max(len(self.batches) - _LONGEST_LIST, 0),
+        }
+        board.store.set(f"record/{board.ranks.rank}", json.dumps(record))
+
+    def differs_from(self, other: dict[str, Any], own: _Entry, theirs: _Entry) -> bool:
+        """Whether each rank has built more loaders of its entry's kind than the other has."""
+        built = Counter(other["built"])
+        has_more = self.built[own.kind] > built[own.kind]
+        return has_more and built[theirs.kind] > self.built[theirs.kind]
+
+
+_records: "weakref.WeakKeyDictionary[KeyValues, _Record]" = weakref.WeakKeyDictionary()
+
+
+class Consistency:
+    """Compares one loader with those of the two neighbouring ranks.
+
+    The rank that comes later sees a difference, and leaves a report for the other.
+    """
+
+    def __init__(self) -> None:
+        self.has_peers = False
+        self._clock = 0
+        self._steps_to_compare = 0
+
+    def announce(self, group: Group, ranks: Ranks, identity: Mapping[str, Any]) -> None:
+        """Tell the other ranks of the loader, which spans their group. Only the first call does."""
+        self._group = group
+        self._ranks = ranks
+        if self.has_peers:
             return
-        _loaders_built[self._site] += 1
-        self._key = f"{self._site}/{_loaders_built[self._site]}"
-        self.first_key = self.first_key or self._key
-        with self._using_store():
-            own = json.dumps([peers.ranks.rank, identity])
-            first_rank, first = json.loads(peers.store.setdefault(self._key, own))
-            self._report_conflict(peers, identity, first_rank, first)
-
-    def check(self, ranks: Ranks) -> None:
-        """Raise or warn if any rank has reported a difference so far."""
-        peers = self._peers(ranks)
-        report = None
-        with self._using_store():
-            report = peers and peers.store.get(f"{self.first_key}/report")
-        is_error, message = json.loads(report) if report else (False, None)
-        if is_error:
-            raise ConfigError(message)
-        if message and not self._has_warned:
-            self._has_warned = True
-            warn(message)
-
-    def compare_pass(self, ranks: Ranks, facts: PassFacts, *, in_background: bool) -> None:
-        """Compare with where the other ranks were when the calling loop began as many epochs."""
-        identity, place, epochs_differ = facts
-        peers = self._peers(ranks)
-        if peers is None:
-            return
-        loop = f"{self.first_key}/{_call_site()}"
-        _epochs_begun[loop] += 1
-        count = _epochs_begun[loop]
-        # All loops that use one prefetching thread look alike, so only their plans are compared.
-        key = f"{loop}/{place if in_background and count > 1 else count}"
-        rank = peers.ranks.rank
-        first_rank, first, first_place = rank, identity, place
-        with self._using_store():
-            own = json.dumps([rank, identity, place])
-            first_rank, first, fields = json.loads(peers.store.setdefault(key, own))
-            first_place = Place(*fields)
-        if self._report_conflict(peers, identity, first_rank, first):
-            self.check(ranks)
-        if place[1:] == first_place[1:] and count > 1 and not epochs_differ:
-            return
-        if place != first_place:
-            self._report_drift(
-                peers,
-                f"Rank {rank} is at {place}, where rank {first_rank} was at {first_place}, so "
-                "samples can be lost and repeated, or the ranks fall out of step. Load the state "
-                "on all ranks, and call loader.set_epoch(epoch) on all before each pass. For a "
-                "pass on one rank alone, build another loader with distributed=False.",
-            )
-
-    def first_value(self, ranks: Ranks, name: str, own: str) -> str:
-        """The value that the earliest rank gave under this name."""
-        peers = self._peers(ranks)
-        with self._using_store():
-            return own if peers is None else peers.store.setdefault(f"{self._key}/{name}", own)
-        return own
-
-    def _report_conflict(
-        self, peers: Peers, own: Mapping[str, Any], first_rank: int, first: Mapping[str, Any]
-    ) -> bool:
-        rank = peers.ranks.rank
-        conflicts = " and ".join(
-            f"{name} ({first.get(name)!r} on rank {first_rank}, {value!r} on rank {rank})"
-            for name, value in own.items()
-            if first.get(name) != value
-        )
-        if conflicts:
-            message = (
-                f"The ranks' loaders disagree on {conflicts}, so samples would be lost and "
-                "repeated. Give every rank the same dataset, arguments and state: the loader "
-                "splits the data and varies the augmentation itself, so do not add the rank to "
-                "the seed."
-            )
+        self.has_peers = True
+        for board, record in self._open():
+            kind = _digest(identity)
+            self._built = _Entry(record.built.total(), kind, group.clock(), identity, {})
+            record.built[kind] += 1
+            record.newest_loader = self._built
             with self._using_store():
-                peers.store.set(f"{self.first_key}/report", json.dumps([True, message]))
-        return bool(conflicts)
+                record.publish(board)
 
-    def _report_drift(self, peers: Peers, message: str) -> None:
-        # Scripts often silence all ranks but one, so the others repeat the warning.
-        with self._using_store():
-            peers.store.setdefault(f"{self.first_key}/report", json.dumps([False, message]))
-        self._has_warned = True
-        warn(message)
+    def check(self) -> None:
+        """Raise if a difference is known before the loader's first batch of a pass."""
+        for board, record in self._open():
+            with self._using_store():
+                if report := board.store.get(f"report/{board.ranks.rank}/{self._built.loader}"):
+                    raise ConfigError(report)
+                self._report(board, self._built, self._built_otherwise(board, record))
 
-    def _peers(self, ranks: Ranks) -> Peers | None:
-        return self._group.peers(ranks) if self._key and not self._store_has_ended else None
+    def note(self, facts: Facts, *, is_start: bool, is_in_step: bool) -> None:
+        """The caller has had a batch. Unless `is_in_step`, another thread runs collectives."""
+        clock = self._group.clock()
+        before = self._clock
+        self._clock = clock
+        if not is_start and (clock == before or not is_in_step):
+            return
+        self._steps_to_compare = _FIRST_STEPS if is_start else self._steps_to_compare - 1
+        is_due = clock // _COLLECTIVES_BETWEEN_CHECKS != before // _COLLECTIVES_BETWEEN_CHECKS
+        for board, record in self._open():
+            record.add(facts, clock)
+            if is_due or self._steps_to_compare > 0:
+                own = _Entry(*self._built[:2], clock, *facts())
+                record.newest_batches.pop(own.kind, None)
+                record.newest_batches[own.kind] = own
+                with self._using_store():
+                    self._compare(board, record, own)
 
-    @contextlib.contextmanager
-    def _using_store(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError:
-            self._store_has_ended = True
+    def _compare(self, board: Board, record: _Record, own: _Entry) -> None:
+        record.publish(board)
+        deadline = time.monotonic() + SECONDS_OF_GRACE
+        while (found := self._read_otherwise(board, record, own)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        self._report(board, own, found)
+
+    def _built_otherwise(self, board: Board, record: _Record) -> dict[int, _Entry]:
+        """Loaders from before the last collective have had the time to appear on every rank."""
+        own = self._built
+        now = self._group.clock()
+        found: dict[int, _Entry] = {}
+        if own.clock == now or record.newest_loader is not own:
+            return found
+        for rank, other in _neighbours(board):
+            theirs = _Entry(*other["newest_loader"])
+            if theirs.clock < now and record.differs_from(other, own, theirs):
+                found[rank] = theirs
+        return found
+
+    def _read_otherwise(self, board: Board, record: _Record, own: _Entry) -> dict[int, _Entry]:
+        found = {}
+        for rank, other in _neighbours(board):
+            if other["forgotten"] >= len(record.batches) or own.name in other["batches"]:
+                continue
+            entries = [_Entry(*each) for each in other["newest_batches"]]
+            twins = [each for each in entries if each.kind == own.kind]
+            twins = twins or [each for each in entries if record.differs_from(other, own, each)]
+            for theirs in twins:
+                if theirs.clock == own.clock and theirs.name not in record.batches:
+                    found[rank] = theirs
+        return found
+
+    def _report(self, board: Board, own: _Entry, others: dict[int, _Entry]) -> None:
+        message = None
+        for rank, theirs in others.items():
+            message = _explain(board.ranks.rank, own, rank, theirs)
+            board.store.set(f"report/{rank}/{theirs.loader}", message)
+        if message is not None:
+            board.store.set(f"report/{board.ranks.rank}/{own.loader}", message)
+            raise ConfigError(message)
+
+    def _open(self) -> Iterator[tuple[Board, _Record]]:
+        """Yield the board and this rank's record, unless the group has ended."""
+        board = self._group.board(self._ranks) if self.has_peers else None
+        if board is not None:
+            yield board, _records.setdefault(board.store, _Record())
+
+    def _using_store(self) -> contextlib.suppress:
+        """The store raises this once its host has finished."""
+        return contextlib.suppress(RuntimeError)
 
 
-def _call_site() -> str:
-    """Identifies the program's lines that have led here."""
-    lines = []
-    frame, _ = outside_caller()
-    while frame is not None:
-        code = frame.f_code
-        # A wrapper such as a progress bar is often around one rank's loader alone.
-        if not _only_passes_batches_on(code):
-            lines.append(f"{code.co_qualname}:{frame.f_lineno}")
-        frame = frame.f_back
-    return hashlib.blake2b(ascii(lines).encode(), digest_size=8).hexdigest()
+def _neighbours(board: Board) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield their records. If any two ranks differ, then so do two that are next to each other."""
+    rank, world_size = board.ranks
+    for neighbour in sorted({(rank - 1) % world_size, (rank + 1) % world_size}):
+        record = json.loads(board.store.get(f"record/{neighbour}") or "{}")
+        if record.get("newest_loader"):
+            yield neighbour, record
 
 
-def _only_passes_batches_on(code: CodeType) -> bool:
-    is_installed = "-packages" in code.co_filename
-    if code.co_flags & inspect.CO_GENERATOR:
-        return is_installed or code.co_name == "__iter__"
-    return is_installed and code.co_name == "__next__"
+def _explain(rank: int, own: _Entry, neighbour: int, theirs: _Entry) -> str:
+    alone = "A loader that one rank runs alone needs distributed=False."
+    conflicts = " and ".join(
+        f"{name} ({theirs.identity.get(name)!r} on rank {neighbour}, {value!r} on rank {rank})"
+        for name, value in own.identity.items()
+        if _digest(theirs.identity.get(name)) != _digest(value)
+    )
+    if conflicts:
+        return (
+            f"The ranks' loaders disagree on {conflicts}, so samples would be lost and repeated. "
+            "Give every rank the same dataset, arguments and state: the loader splits the data and "
+            f"varies the augmentation itself, so do not add the rank to the seed. {alone}"
+        )
+    return (
+        f"Rank {rank} is at {_describe(own.place)}, while rank {neighbour} is at "
+        f"{_describe(theirs.place)}, so samples would be lost and repeated. Load the state on all "
+        f"ranks, and call loader.set_epoch(epoch) on all before each pass. {alone}"
+    )
+
+
+def _describe(place: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in place.items())
+
+
+def _digest(*values: Any) -> str:
+    return hashlib.blake2b(json.dumps(values, sort_keys=True).encode(), digest_size=8).hexdigest()

@@ -22,19 +22,20 @@ class KeyValues(Protocol):
 
     def set(self, key: str, value: str) -> None: ...
 
-    def setdefault(self, key: str, value: str) -> str: ...
 
-
-class Peers(NamedTuple):
-    """Processes whose loaders must agree, and a store that they share."""
+class Board(NamedTuple):
+    """A store that all processes share, and this one's place among them."""
 
     store: KeyValues
     ranks: Ranks
 
 
 class Group(Protocol):
-    def peers(self, ranks: Ranks) -> Peers | None:
-        """Those to compare loaders with, if there are any. Nothing here waits for them."""
+    def board(self, ranks: Ranks) -> Board | None:
+        """Return where to compare a loader on these `ranks`, if it spans the group."""
+
+    def clock(self) -> int:
+        """Return how many collectives have begun. Ranks that are in step have the same count."""
 
     def can_gather(self) -> bool: ...
 
@@ -49,7 +50,7 @@ class TorchGroup:
     # Model-parallel processes share a rank's batches, so their loaders must agree too.
     compares_all_processes: bool = False
 
-    def peers(self, ranks: Ranks) -> Peers | None:
+    def board(self, ranks: Ranks) -> Board | None:
         everyone = group_ranks() or ALONE
         if self.compares_all_processes:
             ranks = everyone
@@ -57,7 +58,14 @@ class TorchGroup:
         if ranks.world_size == 1 or ranks.world_size != everyone.world_size:
             return None
         store = group_store()
-        return None if store is None else Peers(store, ranks)
+        return None if store is None else Board(store, everyone)
+
+    def clock(self) -> int:
+        dist = process_group()
+        # Some backends do not count, and then time stands still.
+        with contextlib.suppress(AttributeError, RuntimeError):
+            return int(dist.group.WORLD._get_sequence_number_for_group())  # noqa: SLF001
+        return 0
 
     def can_gather(self) -> bool:
         return process_group() is not None

@@ -1,10 +1,79 @@
-"""Gives every copy of a dataset the same sequence of `set_epoch` calls.
+"""Decides who calls a dataset's `set_epoch`, and gives all its copies the same sequence of calls.
 
 A `set_epoch` may build on the calls before it, as one that shuffles a list in place does. Copies
 that had different calls would then disagree on which sample an id names.
 """
 
-from evenfeed.fetch.followers import Followers
+import copy
+from typing import Any
+
+from evenfeed.errors import warn
+from evenfeed.fetch.followers import Followers, with_inner
+from evenfeed.fetch.snapshots import Snapshot, epoch_attribute, snapshot
+
+
+class EpochSetter:
+    """Says for each pass whether the loader calls `set_epoch` on these datasets, or the script."""
+
+    def __init__(self, datasets: list[Any], calls_set_epoch: bool | None) -> None:
+        self._datasets = datasets
+        self._choice = calls_set_epoch
+        self._was_loader = True
+        # These are the notes of a state that was loaded since the last pass.
+        self._loaded: dict[str, Any] | None = None
+        # The loader made the calls in the run that was resumed, and so goes on making them.
+        self._goes_on = False
+        # These tell, until that is known, whether the script calls it.
+        self._first_epoch: int | None = None
+        self._as_given = self._snapshots() if calls_set_epoch is None else []
+
+    def is_loader(self, epoch: int, *, by_default: bool) -> bool:
+        if self._choice is not None:
+            return self._choice
+        if self._loaded is not None:
+            self._goes_on = bool(self._datasets) and not self._is_set_by_script(self._loaded)
+            self._loaded = None
+        self._was_loader = by_default or self._goes_on
+        if not self._was_loader:
+            self._warn_if_nobody_calls(epoch)
+        return self._was_loader
+
+    def notes(self) -> dict[str, Any]:
+        is_scripts = self._datasets and not self._was_loader
+        return {"script_sets_epoch": True} if is_scripts else {}
+
+    def restore(self, notes: dict[str, Any]) -> None:
+        """`steps(epochs - loader.epoch)` may now be a pass of one epoch, which must not matter."""
+        self._loaded = notes
+        self._was_loader = "script_sets_epoch" not in notes
+        if "dataset" in notes and self._choice is None:
+            self._as_given = self._snapshots()
+
+    def _is_set_by_script(self, notes: dict[str, Any]) -> bool:
+        if "script_sets_epoch" in notes:
+            return True
+        if not Followers(self._datasets).are_new:
+            return False
+        # A state from before any pass, or of version 0.2.0, may not say so.
+        shows_epoch = "dataset" not in notes and any(map(epoch_attribute, self._datasets))
+        return shows_epoch or self._snapshots() != self._as_given
+
+    def _warn_if_nobody_calls(self, epoch: int) -> None:
+        if self._first_epoch is None:
+            self._first_epoch = epoch
+        if not self._as_given or epoch == self._first_epoch:
+            return
+        is_untouched = self._snapshots() == self._as_given
+        self._as_given = []
+        if is_untouched:
+            warn(
+                f"The {type(self._datasets[0]).__name__} has a set_epoch, which nobody seems to "
+                "have called for this second epoch. Call it before each pass, or pass "
+                "calls_set_epoch=True to have the loader do so. False silences this."
+            )
+
+    def _snapshots(self) -> list[Snapshot]:
+        return [snapshot(member) for dataset in self._datasets for member in with_inner(dataset)]
 
 
 class DatasetEpochs:
@@ -19,6 +88,8 @@ class DatasetEpochs:
         # This process's dataset has had that many of the calls.
         self._made = 0
         self._changes_seen = 0
+        # What is known of the datasets lasts only while some loader holds them.
+        self._followers = Followers([])
 
     @property
     def are_told(self) -> bool:
@@ -26,9 +97,7 @@ class DatasetEpochs:
         return bool(self._calls)
 
     def copy(self) -> "DatasetEpochs":
-        epochs = DatasetEpochs()
-        vars(epochs).update(vars(self), _calls=list(self._calls))
-        return epochs
+        return copy.copy(self)
 
     def enter(self, epoch: int, *, copies_last: bool) -> bool:
         """Returns whether running workers can come here by themselves, by counting on.
@@ -58,15 +127,16 @@ class DatasetEpochs:
 
     def take_due(self, followers: Followers, epoch: int) -> list[int]:
         """The calls that bring this process's datasets to `epoch`. The caller must `tell` each."""
-        self._calls.extend(range(self._calls[-1] + 1, epoch + 1))
+        self._calls = [*self._calls, *range(self._calls[-1] + 1, epoch + 1)]
         if followers.are_new:
             self._made = 0
         elif self._made == len(self._calls) and self.were_moved(followers):
             self._made -= 1
         return self._calls[self._made :]
 
-    def tell(self, followers: Followers, epoch: int, seed: int) -> None:
-        followers.set_epoch(epoch, seed)
+    def tell(self, followers: Followers, epoch: int, seed: int, *, must_repeat: bool) -> None:
+        self._followers = followers
+        followers.set_epoch(epoch, seed, must_repeat=must_repeat)
         self._made += 1
         self._changes_seen = followers.count_changes()
 

@@ -4,7 +4,7 @@ The same code runs in the trainer, in a thread and in a worker process.
 """
 
 import contextlib
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -27,8 +27,7 @@ from evenfeed.fetch.generators import RandomGenerator
 from evenfeed.fetch.reader import Reader, is_sample_list, is_samples_fault
 from evenfeed.fetch.search import search
 from evenfeed.fetch.skipping import Skipped, try_each
-from evenfeed.plan.order import BucketOrder
-from evenfeed.plan.plan import BatchRecord, Plan, constant
+from evenfeed.plan.plan import BatchRecord
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.sharding import Split
 from evenfeed.step import MaskWatch, Step
@@ -45,42 +44,71 @@ class BatchNotes(NamedTuple):
     mask_seen: bool = False
 
 
-class Fetcher(BaseFetcher):
-    """The producer for a dataset that is read by id. A job begins with its epoch and index.
+class Steps(ABC):
+    """Says which rows each batch has: a plan, or one iteration of a sampler.
 
-    A subclass says which rows a job has, and which job follows it.
+    A job begins with its batch's epoch and index. It brings along whatever a worker process cannot
+    work out from its copy of this object.
     """
 
-    def __init__(self, config: Config, split: Split, reader: Reader, epochs: DatasetEpochs) -> None:
+    @abstractmethod
+    def after(self, job: Job) -> Job | None:
+        """Return the job that follows, or None if that is not known ahead."""
+
+    @abstractmethod
+    def record(self, job: Job) -> BatchRecord: ...
+
+    @abstractmethod
+    def rows(self, job: Job, reader: Reader) -> tuple[Reader, Ids, Ids]:
+        """Return a reader that knows the batch's ids, and those ids and their draws."""
+
+    @abstractmethod
+    def substitutes(self, job: Job, reader: Reader) -> Iterator[tuple[int, int]]:
+        """Yield ids and draws to make filler from, if all of the batch's own samples fail."""
+
+    def for_process(self, job: Job) -> Job:
+        return job
+
+    def upcoming_ids(self, job: Job) -> Ids | None:
+        """Return ids that will be read soon, if the reader gains from knowing them."""
+        return None
+
+
+class Fetcher(BaseFetcher):
+    """The producer for a dataset that is read by id."""
+
+    def __init__(
+        self, config: Config, split: Split, steps: Steps, reader: Reader, epochs: DatasetEpochs
+    ) -> None:
+        """`config.calls_set_epoch` says whether to tell the dataset its epoch."""
         super().__init__(config, split)
+        # The trainer keeps these two up to date. No later epoch's batches are made ahead.
+        self.steps = steps
+        self.last_epoch = 0
+        self._has_made_a_batch = False
         self._reader = reader.sample_by_sample() if config.unbatched else reader
         self._watch = MaskWatch()
-        self._epoch_followers = wrappers.epoch_followers(reader.dataset)
-        self._calls_by_script = self._count_calls_by_script()
-        # The loader tells these their epoch. The script tells any others.
-        self.followers = Followers(
-            [dataset for dataset in self._epoch_followers if not wrappers.calls_by_script(dataset)]
-        )
+        with_epochs = wrappers.epoch_followers(reader.dataset)
+        self.has_epochs = bool(with_epochs)
+        self.followers = Followers(with_epochs if config.calls_set_epoch else [])
         self._epochs = epochs
         self._dataset_epoch: int | None = None
         # In a worker process, these are the owned generators as the last `set_epoch` left them.
         self._owned_states: list[tuple[RandomGenerator, Any]] | None = None
         # Threads share one dataset, which can be in only one epoch at a time.
-        self.prepares_shared_state = bool(self._epoch_followers) and config.uses_threads
+        self.prepares_shared_state = self.has_epochs and config.uses_threads
         self._may_gather = not (config.transform or config.collate_fn)
         self._needs_step = self.reuses_objects or bool(config.transform or config.mask_key)
         self._stages = config.collate_fn is None
 
-    @abstractmethod
-    def _record(self, job: Job) -> BatchRecord: ...
+    def after(self, job: Job) -> Job | None:
+        following = self.steps.after(job)
+        if following is not None and following[0] > max(self.last_epoch, job[0]):
+            return None
+        return following
 
-    @abstractmethod
-    def _rows(self, job: Job) -> tuple[Reader, Ids, Ids]:
-        """The batch's ids and draws, and a reader that knows those ids."""
-
-    @abstractmethod
-    def _substitutes(self, job: Job) -> Iterator[tuple[int, int]]:
-        """Ids and draws to make filler from, if all of the batch's own samples fail."""
+    def for_process(self, job: Job) -> Job:
+        return self.steps.for_process(job)
 
     def start(self, worker: int, workers: int, first: Job, *, in_process: bool) -> None:
         host = self._split.host
@@ -108,7 +136,8 @@ class Fetcher(BaseFetcher):
     def describe(self, job: Job, *, with_ids: bool = False) -> str:
         text = f"batch {job[1]} of epoch {job[0]}"
         if with_ids:
-            text += f", whose ids start with {self._rows(job)[1][:16].tolist()}"
+            _, ids, _ = self.steps.rows(job, self._reader)
+            text += f", whose ids start with {ids[:16].tolist()}"
         return text
 
     # Epochs
@@ -122,23 +151,24 @@ class Fetcher(BaseFetcher):
             # Each worker has seeded these for other samples, and `set_epoch` may draw from them.
             for generator, state in self._owned_states or ():
                 generator.set_state(state)
-            self._bring_dataset_to(epoch, progress)
+            self._bring_dataset_to(job, progress)
         owned = self._seeding.find_owned(self._owners())
         if self._owned_states is not None:
             self._owned_states = [(generator, generator.get_state()) for generator in owned]
-        if self._config.seeds_batches_by_row:
-            self._seeding.never_watch(Label.READ)
         self._dataset_epoch = epoch
 
-    def _bring_dataset_to(self, current: int, progress: Progress | None) -> None:
+    def _bring_dataset_to(self, job: Job, progress: Progress | None) -> None:
+        current, index = job[:2]
+        is_whole = index == 0 and self._split.world_size == 1
         for epoch in self._epochs.take_due(self.followers, current):
             before = self._reader.length()
-            self._epochs.tell(self.followers, epoch, self._config.seed)
+            must_repeat = epoch == current and not is_whole
+            self._epochs.tell(self.followers, epoch, self._config.seed, must_repeat=must_repeat)
             if self._reader.length() != before:
                 raise ConfigError(
                     f"The dataset's set_epoch({epoch}) changed its length from {before} to "
                     f"{self._reader.length()}, after the epoch was planned. Call it yourself "
-                    "before each epoch starts, with persistent_workers=False."
+                    "before each epoch starts, and pass calls_set_epoch=False."
                 )
             if progress is not None:
                 progress.note_replay()
@@ -147,21 +177,19 @@ class Fetcher(BaseFetcher):
         """The dataset is looked at again before the next batch."""
         self._dataset_epoch = None
 
-    def script_has_set_epoch(self) -> bool:
-        """The workers' copies would not have that call."""
-        return self._calls_by_script != self._count_calls_by_script()
-
-    def _count_calls_by_script(self) -> int:
-        return sum(map(wrappers.calls_by_script, self._epoch_followers))
-
     # Batches
 
     def make(self, job: Job, allocate: Allocate, progress: Progress) -> Made:
+        # Nothing competes with the first batch, for which the trainer is waiting.
+        if self._has_made_a_batch and (upcoming := self.steps.upcoming_ids(job)) is not None:
+            self._reader.read_ahead(upcoming)
+        self._has_made_a_batch = True
+
         progress.enter(Stage.READING)
         if job[0] != self._dataset_epoch:
             self.prepare(job, progress)
         step = self._step(job) if self._needs_step else None
-        reader, ids, draws = self._rows(job)
+        reader, ids, draws = self.steps.rows(job, self._reader)
         rows = Rows(job[0], ids, draws, allocate, progress, step)
         if progress.hints.one_by_one:
             with contextlib.suppress(SampleError):
@@ -182,7 +210,7 @@ class Fetcher(BaseFetcher):
         return self._seeding.run(lambda: self._make_skipping(job, reader, rows))
 
     def _step(self, job: Job, skipped: Skipped | None = None) -> Step:
-        record = self._record(job)
+        record = self.steps.record(job)
         if skipped is not None:
             record = record.with_rows(skipped.ids, skipped.draws, skipped.real, skipped.gaps)
         loss_scale = self._config.loss_scale(self._split)
@@ -220,7 +248,7 @@ class Fetcher(BaseFetcher):
         reader = reader.for_rows(rows.epoch, rows.draws)
         reseed = self._seeding.begin(Label.READ, rows.epoch, rows.draws)
         # One sample is read in the usual way, which notes its id in case it kills the worker.
-        if reader.builds_batches and len(rows.ids) > 1 and not config.seeds_batches_by_row:
+        if reader.builds_batches and len(rows.ids) > 1:
             samples = reader.read_whole(rows.ids, reseed)
         else:
             samples = reader.read(rows.ids, rows.progress, reseed, None if transforms else staging)
@@ -281,9 +309,9 @@ class Fetcher(BaseFetcher):
         rows = rows._replace(ids=skipped.ids, draws=skipped.draws, step=step)
         # A dataset that builds whole batches is asked again, for the rows that are left.
         samples = None
-        is_whole = reader.builds_batches and not self._config.seeds_batches_by_row
         gathers = reader.gathers and self._may_gather
-        if not (is_whole or gathers) and all(is_sample_list(result, 1) for result in results):
+        is_read_again = reader.builds_batches or gathers
+        if not is_read_again and all(is_sample_list(result, 1) for result in results):
             samples = with_filler(self._spares([result[0] for result in results]), count)
             samples = [samples[place] for place in places]
         return self._make_batch(reader, rows, samples), skipped, step
@@ -304,79 +332,9 @@ class Fetcher(BaseFetcher):
             rows.progress.refuse_fatal(id)
             return self._read_and_transform(reader, rows._replace(ids=id, draws=draw))
 
-        real = self._record(job).real
+        real = self.steps.record(job).real
         pairs = zip(rows.ids[:real].tolist(), rows.draws[:real].tolist(), strict=True)
-        return try_each(pairs, self._substitutes(job), read)
-
-
-class PlanFetcher(Fetcher):
-    """A job is a batch's `(epoch, index)`, from which each worker computes the ids itself.
-
-    If the order is too costly for that, the ids and draws go to a worker process as a third item.
-    """
-
-    def __init__(self, config: Config, plan: Plan, reader: Reader, epochs: DatasetEpochs) -> None:
-        super().__init__(config, plan.split, reader, epochs)
-        self.plan = plan
-        # The feed sets this to the last epoch of which batches may be made ahead.
-        self.last_epoch = 0
-        # A `set_epoch` cannot be undone, so no worker may call it before the loader is there.
-        has_one_epoch = bool(self._epoch_followers) or plan.order.is_costly
-        self._crosses_epochs = config.persistent_workers and not has_one_epoch
-        self._has_made_a_batch = False
-        # If a batch is nothing but a gather from arrays, this is their reader.
-        is_plain = self._reader.gathers and not (self._needs_step or self._epoch_followers)
-        self.plain_reader = self._reader if is_plain and self._reader.has_columns else None
-
-    def make(self, job: Job, allocate: Allocate, progress: Progress) -> Made:
-        # Nothing competes with the first batch, for which the trainer is waiting.
-        if self.plan.layout.lookahead and self._has_made_a_batch and len(job) == 2:
-            upcoming = self.plan.upcoming_ids(*job)
-            if upcoming is not None:
-                self._reader.read_ahead(upcoming)
-        self._has_made_a_batch = True
-        return super().make(job, allocate, progress)
-
-    def after(self, job: tuple[int, int]) -> tuple[int, int] | None:
-        epoch, index = job
-        if index + 1 < self.plan.batches:
-            return epoch, index + 1
-        return (epoch + 1, 0) if self._crosses_epochs and epoch < self.last_epoch else None
-
-    def for_process(self, job: tuple[int, int]) -> Job:
-        return (*job, self.plan.ids_and_draws(*job)) if self.plan.order.is_costly else job
-
-    def _record(self, job: Job) -> BatchRecord:
-        record = self.plan.record(job[0], job[1], self._seed)
-        return record._replace(ids_and_draws=constant(*job[2])) if len(job) > 2 else record
-
-    def _rows(self, job: Job) -> tuple[Reader, Ids, Ids]:
-        ids, draws = job[2] if len(job) > 2 else self.plan.ids_and_draws(*job)
-        return self._reader, ids, draws
-
-    def _substitutes(self, job: Job) -> Iterator[tuple[int, int]]:
-        """These can be read by this rank, and are of the batch's bucket."""
-        epoch, index = job[:2]
-        step = index // self._split.micro_batches
-        spec = self.plan.span(epoch, step).spec
-        is_bucketed = isinstance(self.plan.order, BucketOrder)
-        if is_bucketed:
-            yield from ((id, id) for id in self.plan.step_ids(epoch, step).tolist())
-        whole = self.plan.from_start()
-
-        def of_earlier_batch(back: int) -> list[tuple[int, int]]:
-            record = whole.record(epoch, (index - back) % whole.batches)
-            if is_bucketed and record.spec != spec:
-                return []
-            ids, draws = record.ids_and_draws()
-            return list(zip(ids.tolist(), draws.tolist(), strict=True))
-
-        # The batches before this one have just been read, so they are likely to work. A damaged
-        # block may span many of them, so one sample is first tried ever further back.
-        for power in range(whole.batches.bit_length()):
-            yield from of_earlier_batch(2**power)[:1]
-        for back in range(whole.batches):
-            yield from of_earlier_batch(back)
+        return try_each(pairs, self.steps.substitutes(job, self._reader), read)
 
 
 def _name_if_started_pool(name: str, value: Any) -> str | None:

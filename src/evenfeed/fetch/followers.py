@@ -1,31 +1,41 @@
-"""The datasets that a loader tells their epoch, and what they remember of that."""
+"""The datasets that a loader tells their epoch, and what is known of the calls they have had."""
 
-import reprlib
-import sys
+import weakref
 from typing import Any
 
-import numpy as np
-
-from evenfeed.errors import warn
+from evenfeed.errors import StateError
 from evenfeed.fetch import wrappers
 from evenfeed.fetch.seeding import run_with_seeds
-from evenfeed.plan.seeds import Label, derive_key
+from evenfeed.fetch.snapshots import Snapshot, orders
+from evenfeed.plan.seeds import Label
 
-# A dataset keeps these among its attributes, so that all its loaders and copies have them.
-_EPOCH = "_evenfeed_epoch"
-_CHANGES = "_evenfeed_epoch_changes"
-_ORDERS = "_evenfeed_epoch_orders"
-# Datasets that take no new attributes share this record, which tells only that one has changed.
-_shared_record: dict[str, Any] = {}
 
-_ITEMS_TO_COMPARE = 16
+class Calls:
+    """What the loaders of this process have told one dataset. The dataset holds none of it."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.epoch: int | None = None
+        self.count = 0
+        # These are the lists that `set_epoch` rearranged, as it left them in each epoch.
+        self.orders: dict[int, Snapshot] = {}
+        _known[id(dataset)] = self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy of the dataset has had the same calls."""
+        self.__dict__.update(state)
+        _known[id(self.dataset)] = self
+
+
+# An entry keeps its dataset alive, so no other object can take over that id.
+_known: weakref.WeakValueDictionary[int, Calls] = weakref.WeakValueDictionary()
 
 
 class Followers:
     """Several loaders may share these datasets, or datasets inside them."""
 
     def __init__(self, datasets: list[Any]) -> None:
-        self._families = [_with_inner(dataset) for dataset in datasets]
+        self._families = [list(map(_calls_to, with_inner(dataset))) for dataset in datasets]
         self._members = [member for family in self._families for member in family]
 
     def __bool__(self) -> bool:
@@ -34,38 +44,46 @@ class Followers:
     @property
     def are_new(self) -> bool:
         """Whether one has had no call from any loader, as when it has been opened again."""
-        return not all(_CHANGES in _record(family[0]) for family in self._families)
+        return not all(family[0].count for family in self._families)
 
     def count_changes(self) -> int:
-        return sum(_record(member).get(_CHANGES, 0) for member in self._members)
+        return sum(member.count for member in self._members)
 
-    def set_epoch(self, epoch: int, seed: int) -> None:
+    def set_epoch(self, epoch: int, seed: int, *, must_repeat: bool) -> None:
+        """If `must_repeat`, some of this epoch has been read already, or other ranks read it."""
         # Another loader may have brought a dataset here, and a second call could change it.
         families = [
-            family
-            for family in self._families
-            if any(_record(member).get(_EPOCH) != epoch for member in family)
+            family for family in self._families if any(each.epoch != epoch for each in family)
         ]
-        outermost = [family[0] for family in families]
         members = [member for family in families for member in family]
-        orders = [_orders(member) for member in members]
-        is_first = self.are_new
+        before = [orders(member.dataset) for member in members]
+
+        def call() -> None:
+            for outermost, *_ in families:
+                outermost.dataset.set_epoch(epoch)
+
         # A dataset that rearranges itself must do so alike in every worker and rank.
-        purpose = seed, epoch, Label.SET_EPOCH
-        run_with_seeds(lambda: wrappers.set_epoch(outermost, epoch), *purpose, is_first=is_first)
-        for member, before in zip(members, orders, strict=True):
-            _note_change(member, epoch)
-            _check_order(member, epoch, before)
+        run_with_seeds(call, seed, epoch, Label.SET_EPOCH, is_first=self.are_new)
+        for member, old in zip(members, before, strict=True):
+            member.count += 1
+            member.epoch = epoch
+            changed = {n: new for n, new in orders(member.dataset).items() if new != old.get(n)}
+            first = member.orders.setdefault(epoch, changed) if changed else {}
+            others = [name for name in changed if first.get(name, changed[name]) != changed[name]]
+            if others and must_repeat:
+                member.epoch = None
+                raise _rearranged(member.dataset, epoch, others[0])
 
     def forget_epoch(self) -> None:
-        """The datasets have loaded a state, which may have put them in any epoch."""
+        """The datasets may be in any epoch, since a state or the script has moved them."""
         for member in self._members:
-            _note_change(member, None)
-            _record(member).pop(_ORDERS, None)
+            member.count += bool(member.count)
+            member.epoch = None
+            member.orders = {}
 
 
-def _with_inner(dataset: Any) -> list[Any]:
-    """The dataset, and those among its attributes to which it may pass `set_epoch` on."""
+def with_inner(dataset: Any) -> list[Any]:
+    """Return the dataset, and those among its attributes to which it may pass `set_epoch` on."""
     family = [dataset]
     for member in family:
         values = [*getattr(member, "__dict__", {}).values()]
@@ -76,42 +94,14 @@ def _with_inner(dataset: Any) -> list[Any]:
     return family
 
 
-def _record(dataset: Any) -> dict[str, Any]:
-    return getattr(dataset, "__dict__", _shared_record)
+def _calls_to(dataset: Any) -> Calls:
+    return _known.get(id(dataset)) or Calls(dataset)
 
 
-def _note_change(dataset: Any, epoch: int | None) -> None:
-    record = _record(dataset)
-    record[_CHANGES] = record.get(_CHANGES, 0) + 1
-    if record is not _shared_record:
-        record[_EPOCH] = epoch
-
-
-def _orders(dataset: Any) -> dict[tuple[str, int], int]:
-    """A hash of how each of the dataset's lists and arrays begins, by its name and length."""
-    arrays = (np.ndarray, getattr(sys.modules.get("torch"), "Tensor", np.ndarray))
-    return {
-        (name, len(value)): derive_key(*map(reprlib.repr, value[:_ITEMS_TO_COMPARE]))
-        for name, value in _record(dataset).items()
-        if isinstance(value, list) or (isinstance(value, arrays) and value.ndim == 1)
-        if not name.startswith("_evenfeed")
-    }
-
-
-def _check_order(dataset: Any, epoch: int, before: dict[tuple[str, int], int]) -> None:
-    """Warn if the dataset has been in this epoch before, and in another order."""
-    changed = dict(_orders(dataset).items() - before.items())
-    if not changed:
-        return
-    record = _record(dataset)
-    # A shallow copy of the dataset shares the dict, so that is replaced rather than edited.
-    record[_ORDERS] = {epoch: changed} | record.get(_ORDERS, {})
-    first = record[_ORDERS][epoch]
-    for (name, length), order in changed.items():
-        if first.get((name, length), order) != order:
-            warn(
-                f"{type(dataset).__name__}.set_epoch({epoch}) has put `{name}` in another order "
-                "than the first time, so samples are lost and repeated if that epoch was under "
-                "way or other ranks read it. Have set_epoch start from the original order, or "
-                "read the dataset only through worker processes, which get fresh copies."
-            )
+def _rearranged(dataset: Any, epoch: int, name: str) -> StateError:
+    return StateError(
+        f"{type(dataset).__name__}.set_epoch({epoch}) has put `{name}` in another order than the "
+        "first time, so samples of that epoch would be lost and repeated. Have set_epoch start "
+        "from the original order, or read the dataset only through worker processes, which get "
+        "fresh copies. To call it yourself, pass calls_set_epoch=False."
+    )

@@ -1,9 +1,8 @@
 """Reads samples from a dataset by id, and names the one that fails."""
 
 import copy
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -82,7 +81,7 @@ class Reader:
 
     def length(self) -> int | None:
         """A dataset that a sampler indexes need not have one."""
-        return len(self) if isinstance(self.dataset, Sized) else None
+        return len(self) if self.has_columns else length_of(self.dataset)
 
     @property
     def runs_callers_code(self) -> bool:
@@ -91,14 +90,6 @@ class Reader:
         kinds: set[type] = set()
         _map_columns(lambda column: kinds.add(type(column)), columns)
         return any(kind.__module__ not in ("builtins", "numpy", "torch") for kind in kinds)
-
-    def row_bytes(self) -> float:
-        """The size of a sample in the columns. It is infinite unless all are arrays or tensors."""
-        sizes: list[float] = []
-        _map_columns(
-            lambda column: sizes.append(_row_bytes(column)), self._backend.columns(self.dataset)
-        )
-        return sum(sizes)
 
     def through(self, renumber: Callable[[Ids], Array]) -> "Reader":
         """A reader for other ids, which `renumber` turns into the keys of this one."""
@@ -214,6 +205,14 @@ class Reader:
             raise failure("Reading", ids.tolist(), error, can_skip=True) from error
 
 
+def length_of(sized: Any) -> int | None:
+    """Samplers and datasets say that they have no length by raising all kinds of errors."""
+    try:
+        return len(sized)
+    except Exception:
+        return None
+
+
 def is_sample_list(samples: Any, rows: int) -> bool:
     """Whether `__getitems__` returned one sample per id rather than a finished batch."""
     return isinstance(samples, list | tuple) and len(samples) == rows
@@ -270,11 +269,6 @@ def _map_columns(function: Callable[[Any], Any], columns: Any) -> Any:
             for key, item in columns.items()
         }
     return function(columns)
-
-
-def _row_bytes(column: Any) -> float:
-    is_array = type(column).__module__ in ("numpy", "torch") and column.dtype != object
-    return math.prod(column.shape[1:]) * column.itemsize if is_array else math.inf
 
 
 def _count_rows(columns: Any) -> int:

@@ -27,7 +27,7 @@ Reseed = Callable[[int], None]
 _ROWS_TO_WATCH = 64
 # Beside a sample that takes this long, seeding every generator costs next to nothing.
 _SLOW_ROW_SECONDS = 0.003
-# A stream or a sampler is called about this often for its first batch, while the trainer waits.
+# A stream is called about this often for its first batch, while the trainer waits.
 _CALLS_FOR_FIRST_BATCH = 3
 
 
@@ -42,9 +42,6 @@ class NoSeeding:
 
     def find_owned(self, owners: dict[str, Any]) -> tuple[RandomGenerator, ...]:
         return ()
-
-    def never_watch(self, stage: str) -> None:
-        pass
 
     def begin(self, stage: str, epoch: int, draws: Ids) -> Reseed | None:
         """Start a stage. Returns what to call before each row, if anything."""
@@ -107,10 +104,6 @@ class Seeding(NoSeeding):
         self._saved.clear()
         self._latest.clear()
         return found
-
-    def never_watch(self, stage: str) -> None:
-        """Seed nothing for this stage until it has drawn."""
-        self._stages[stage].rows_to_watch = 0
 
     def run(self, make: Callable[[], T]) -> T:
         """Call `make`, at most twice."""
@@ -245,13 +238,18 @@ class PrivateGenerators:
     Its draws then do not depend on how many items are taken at a time, or on the trainer's draws.
     """
 
-    def __init__(self, seeds: Mapping[str, int], *purpose: int | str) -> None:
-        """`seeds` has one for each global generator, by name."""
+    def __init__(
+        self,
+        seeds: Mapping[str, int],
+        *purpose: int | str,
+        first_calls: int = _CALLS_FOR_FIRST_BATCH,
+    ) -> None:
+        """`seeds` has one for each global generator. The trainer waits for the `first_calls`."""
         self._seeds = seeds
         self._purpose = purpose
         self._states: dict[str, Any] = {}
         self.have_moved = False
-        self._draw_check = DrawCheck(IN_BACKGROUND, _CALLS_FOR_FIRST_BATCH)
+        self._draw_check = DrawCheck(IN_BACKGROUND, first_calls)
 
     def run(self, work: Callable[[], T]) -> T:
         if threads.is_background():

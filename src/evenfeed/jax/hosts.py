@@ -3,12 +3,13 @@
 import contextlib
 import itertools
 import json
+from functools import cache
 from typing import Any
 
 import jax
 from jax._src import distributed
 
-from evenfeed.distributed.group import Peers
+from evenfeed.distributed.group import Board
 from evenfeed.distributed.ranks import Ranks
 
 _GATHER_TIMEOUT_MS = 30 * 60 * 1000
@@ -20,11 +21,15 @@ _gathers = itertools.count()
 class JaxGroup:
     """All hosts. Counting through the store, unlike a collective, never waits for a device."""
 
-    def peers(self, ranks: Ranks) -> Peers | None:
+    def board(self, ranks: Ranks) -> Board | None:
         client = distributed.global_state.client
         if client is None:
             return None
-        return Peers(_Store(client), Ranks(jax.process_index(), jax.process_count()))
+        return Board(_store_of(client), Ranks(jax.process_index(), jax.process_count()))
+
+    def clock(self) -> int:
+        """JAX's collectives are compiled into its programs, where nothing counts them."""
+        return 0
 
     def can_gather(self) -> bool:
         return distributed.global_state.client is not None
@@ -45,6 +50,17 @@ class JaxGroup:
         return [by_rank[rank] for rank in range(ranks.world_size)]
 
 
+def earliest_value(key: str, value: str) -> str:
+    """Return the value of the host that came first to this key."""
+    client = distributed.global_state.client
+    if client is None:
+        return value
+    # This fails if another host was first.
+    with contextlib.suppress(RuntimeError):
+        client.key_value_set(f"evenfeed/{key}", value)
+    return _store_of(client).get(key) or value
+
+
 class _Store:
     """`KeyValues` in the store of `jax.distributed`, which ends with the job."""
 
@@ -60,8 +76,7 @@ class _Store:
         except RuntimeError:
             return None
 
-    def setdefault(self, key: str, value: str) -> str:
-        # This fails if another host was first.
-        with contextlib.suppress(RuntimeError):
-            self._client.key_value_set(f"evenfeed/{key}", value)
-        return self.get(key) or value
+
+@cache
+def _store_of(client: Any) -> _Store:
+    return _Store(client)

@@ -1,16 +1,18 @@
 """Catches hosts whose parts of a global array do not fit together, which JAX does not check."""
 
+import itertools
 from typing import Any
 
 import jax
 
 from evenfeed.batchings.base import stable_repr
-from evenfeed.distributed.consistency import ConsistencyCheck
-from evenfeed.distributed.ranks import ALONE
 from evenfeed.errors import ConfigError
-from evenfeed.jax.hosts import JaxGroup
+from evenfeed.jax.hosts import earliest_value
 from evenfeed.step import Step, record_of
 from evenfeed.util import tree
+
+# All hosts build the loaders that span them in one order.
+_checks_made = itertools.count()
 
 
 class ShapeCheck:
@@ -18,8 +20,7 @@ class ShapeCheck:
 
     def __init__(self, *, pmap: bool) -> None:
         self._row_axes = 2 if pmap else 1
-        self._consistency = ConsistencyCheck(JaxGroup())
-        self._consistency.announce(ALONE, {})
+        self._number = next(_checks_made)
         self._epoch = -1
         self._shapes_by_spec: dict[str, str] = {}
 
@@ -43,8 +44,8 @@ class ShapeCheck:
         spec = stable_repr(step.spec)
         own = ", ".join(f"{array.dtype}{list(array.shape[self._row_axes :])}" for array in arrays)
         if spec not in self._shapes_by_spec:
-            name = f"{step.epoch}/{spec}"
-            self._shapes_by_spec[spec] = self._consistency.first_value(ALONE, name, own)
+            name = f"shapes/{self._number}/{step.epoch}/{spec}"
+            self._shapes_by_spec[spec] = earliest_value(name, own)
         if own != self._shapes_by_spec[spec]:
             raise ConfigError(
                 f"Rows here are {own}, but were {self._shapes_by_spec[spec]} on another host or in "

@@ -192,15 +192,6 @@ class Plan:
         batch = slice(part * rows, part * rows + kept)
         return ids[batch], draws[batch]
 
-    def regular_ids(self, epoch: int, index: int) -> Ids:
-        """A row of ids for each of some batches from `index` on. All are full, and none is last."""
-        step, part = divmod(index, self.split.micro_batches)
-        if step >= self._regular_steps:
-            return np.empty((0, self.full_rows), np.int64)
-        chunk, within = self._chunk_with(epoch, step)
-        steps = np.asarray(chunk.ids[within : within + self._regular_steps - step])
-        return steps.reshape(-1, self.full_rows)[part:]
-
     def upcoming_ids(self, epoch: int, index: int) -> Ids | None:
         """Those of the batch that is the layout's `lookahead` later, if the epoch has one."""
         steps = self.layout.lookahead // self.batching.global_size

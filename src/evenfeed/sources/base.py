@@ -8,7 +8,7 @@ from evenfeed.distributed.ranks import Ranks
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.backend import Backend
 from evenfeed.fetch.reader import Reader
-from evenfeed.fetch.wrappers import Selection, builds_batches, selects
+from evenfeed.fetch.wrappers import Selection, selects
 from evenfeed.plan.order import IndexOrder, Order, WeightedOrder
 from evenfeed.plan.plan import Layout
 from evenfeed.plan.sharding import Sharding, Split
@@ -51,11 +51,6 @@ class Source(ABC):
     def open(self, order: Any, backend: Backend) -> Reader:
         """This rank's data, for the order that `layout` gave. It runs before workers start."""
 
-    @property
-    def builds_batches(self) -> bool:
-        """Whether the caller's `__getitems__` may be given whole batches."""
-        return isinstance(self, Wrapper) and as_source(self.dataset).builds_batches
-
     def data_length(self) -> int:
         """If this changes between epochs, the loader asks for a new layout."""
         return len(self)
@@ -89,10 +84,6 @@ class Indexed(Source):
 
     def __len__(self) -> int:
         return len(self._reader)
-
-    @property
-    def builds_batches(self) -> bool:
-        return builds_batches(self.dataset)
 
     def layout(self, request: LayoutRequest) -> Layout:
         length = len(self)

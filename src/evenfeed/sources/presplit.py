@@ -1,14 +1,13 @@
 """A dataset that the caller has split already."""
 
-import contextlib
 import itertools
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from evenfeed.distributed.ranks import Ranks
-from evenfeed.distributed.store import group_store
+from evenfeed.distributed.peers import Peers
+from evenfeed.distributed.ranks import Ranks, group_ranks
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.backend import Backend
 from evenfeed.fetch.reader import Reader
@@ -123,34 +122,28 @@ class Presplit(Source, Wrapper):
         return as_source(self.dataset).layout(alone).contents
 
     def _offer_share(self, ranks: Ranks) -> None:
-        store = group_store() if self.sizes is None and ranks.world_size > 1 else None
-        if store is not None:
-            store.offer(self._key(*ranks), f"{len(self)} {self._contents()}")
+        if self.sizes is None and ranks.world_size > 1:
+            self._peers(ranks).offer("share", [len(self), self._contents()], ranks.rank)
 
     def _exchange_shares(self, ranks: Ranks) -> tuple[tuple[int, ...], str]:
         """The length of each rank's share, and the contents of all, so that states are alike."""
         if ranks.world_size == 1:
             return (len(self),), self._contents()
-        store = group_store()
-        if store is None:
+        if group_ranks() is None:
             raise ConfigError(
                 "Presplit needs the length of every rank's share. Pass sizes=[...], or call "
                 "torch.distributed.init_process_group before using the loader."
             )
         self._offer_share(ranks)
-        keys = [self._key(rank, ranks.world_size) for rank in range(ranks.world_size)]
-        offers = None
-        # The store raises if its host has finished.
-        with contextlib.suppress(RuntimeError):
-            offers = store.take(keys)
+        offers = self._peers(ranks).gather("share", ranks.world_size, seconds=None)
         if offers is None:
             raise ConfigError(
                 "Not every rank told the length of its share before the process group's timeout. "
                 "Build each Presplit and its loader on all ranks, in one order, or pass "
                 "sizes=[...]."
             )
-        sizes, contents = zip(*(offer.split(" ") for offer in offers), strict=True)
-        return tuple(map(int, sizes)), f"{derive_key(*contents):016x}" if any(contents) else ""
+        sizes, contents = zip(*offers, strict=True)
+        return sizes, f"{derive_key(*contents):016x}" if any(contents) else ""
 
-    def _key(self, rank: int, world_size: int) -> str:
-        return f"presplit/{self._exchange}/{world_size}/{rank}"
+    def _peers(self, ranks: Ranks) -> Peers:
+        return Peers("presplit", ranks.world_size, number=self._exchange)

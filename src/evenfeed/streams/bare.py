@@ -29,6 +29,7 @@ def reader_class_for(source: StreamOpener) -> type[ShardReader]:
 
 
 class BareOpener(StreamOpener):
+    name = "stream, read whole"
     is_bare = True
     is_dealt_anew = False
     seeds_itself = True
@@ -46,6 +47,7 @@ class BareOpener(StreamOpener):
         self._is_split_by_hand = True
         self._may_choose = False
         self._has_length = True
+        self._is_hugging_face = False
         self._calls_set_epoch = calls_set_epoch
         self._was_opened = False
 

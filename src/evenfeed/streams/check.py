@@ -42,18 +42,14 @@ class _Summary(NamedTuple):
 
 
 class StreamCheck:
-    """Knows what each of a rank's workers has read in the current epoch."""
+    """Knows what each of a rank's workers has read in one epoch."""
 
-    def __init__(self, alike: Alike) -> None:
+    def __init__(self, alike: Alike, warn_once: WarnOnce) -> None:
         self.alike = alike
         self._first_samples: dict[int, int] = {}
         self._readings: dict[int, Reading] = {}
         self._short_updates = 0
-        self._warn_once = WarnOnce()
-
-    def begin_epoch(self) -> None:
-        self._first_samples = {}
-        self._short_updates = 0
+        self._warn_once = warn_once
 
     def begin_reading(self) -> None:
         self._readings = {}

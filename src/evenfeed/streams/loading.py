@@ -16,7 +16,7 @@ def load(
 ) -> Saved:
     """`state` is one rank's or a list of all. The result is as if `owner` had saved it."""
     states = saving.states_in(state)
-    free = set() if config.choose_seed is None else {"seed"}
+    free = set() if config.seed_from == "caller" else {"seed"}
     if not source.is_dealt_anew:
         own = states[process_ranks().rank % len(states)]
         saved = saving.read(own, owner, free, resize=resize)

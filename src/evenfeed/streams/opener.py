@@ -40,6 +40,7 @@ class Opening(NamedTuple):
 class StreamOpener:
     """One loader's access to a `Stream`. It remembers the dataset's state at the start."""
 
+    name = "stream"
     is_bare = False
     # What is left of an epoch can be dealt to other ranks and workers.
     is_dealt_anew = True
@@ -176,6 +177,16 @@ class StreamOpener:
         if self._may_choose:
             self.splits_workers = not are_threads
 
+    @property
+    def takes_epoch(self) -> bool:
+        """The workers' copies of a Hugging Face dataset share its epoch."""
+        has_method = callable(getattr(self.dataset, "set_epoch", None))
+        return has_method and not hugging_face.is_hugging_face(self.dataset)
+
+    def let_loader_set_epoch(self, is_loaders: bool) -> None:
+        if not self._is_hugging_face:
+            self._calls_set_epoch = is_loaders
+
     def check_workers(self, count: int, *, are_threads: bool) -> None:
         if not self.needs_worker_info or not count:
             return
@@ -251,10 +262,10 @@ class StreamOpener:
     def _hugging_face_epoch(self, opening: Opening) -> int:
         """Such a dataset shuffles its files in any epoch but 0."""
         epoch = opening.epoch
-        if self._calls_set_epoch is False:
+        if self._calls_set_epoch is False or (self._calls_set_epoch is None and self.dataset.epoch):
             epoch = self.dataset.epoch
         if opening.shuffle:
             return 1 + derive_key(opening.seed, epoch, Label.STREAM_FILES) % 2**31
         if self._calls_set_epoch is None and not hugging_face.has_shuffle_buffer(self.dataset):
-            return 0
+            return int(self.dataset.epoch)
         return epoch

@@ -1,5 +1,6 @@
 """Takes batches from the shards of a rank's stream in turn. Each shard has its own engine."""
 
+import os
 from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -38,7 +39,7 @@ class RoundRobin:
         self._shards = shards
         self._ahead: deque[Made] = deque()
         self._error: EvenfeedError | None = None
-        self._check = check
+        self.check = check
         # These shards had nothing after their last batch, or no batch at all.
         self._ended: set[int] = set()
         # These are the shards that have not ended, each with its next job, in the order of turns.
@@ -54,6 +55,10 @@ class RoundRobin:
                 engine.start(job)
                 self._turns.append((shard, job))
 
+    def is_at(self, position: StreamPosition) -> bool:
+        """Places hold the dataset's own states, which cannot be compared by value."""
+        return position[:-1] == self.position[:-1] and position.cursors is self.position.cursors
+
     def look(self, wanted: int, ahead: int) -> tuple[list[Made], int]:
         """Up to `wanted` batches, and how many of the next `ahead` there are."""
         while len(self._ahead) < ahead and self._turns and self._error is None:
@@ -64,10 +69,8 @@ class RoundRobin:
             raise self._take_error()
         return list(self._ahead)[:wanted], ahead
 
-    def position_after(self, taken: list[Made], *, ends_epoch: bool) -> StreamPosition:
+    def position_after(self, taken: list[Made]) -> StreamPosition:
         epoch, step, update, turn, _ = self.position
-        if ends_epoch:
-            return StreamPosition(epoch + 1, 0, update + 1)
         cursors = self._cursors()
         for _, info in taken:
             cursors[info.shard] = info.after
@@ -100,7 +103,7 @@ class RoundRobin:
         except EvenfeedError as error:
             self._error = error
             return
-        self._error = self._check.note(shard, made.info.report)
+        self._error = self.check.note(shard, made.info.report)
         if self._error is not None:
             return
         if isinstance(made.info, ShardEnd):
@@ -126,7 +129,7 @@ class RoundRobin:
 class ShardEngines:
     """What a stream makes for its first batch, and keeps until it is closed."""
 
-    key: object  # They serve one set of ranks, one seed and one process.
+    pid: int  # They serve one process.
     shards: list[ShardEngine]
     own: StreamFetcher  # The trainer makes filler and runs `batch_transform` with this.
     transfer: Transfer | None
@@ -141,7 +144,7 @@ class ShardEngines:
 
 
 def open_engines(
-    key: object, source: StreamOpener, config: Config, split: Split, rows: int, costs: Costs
+    source: StreamOpener, config: Config, split: Split, rows: int, costs: Costs
 ) -> ShardEngines:
     """One engine for each of this rank's shards, whose batches have `rows` rows."""
     ranks = Ranks(split.rank, split.world_size)
@@ -165,4 +168,4 @@ def open_engines(
         shards.append(ShardEngine(fetcher, engine))
     own = fetcher_of(source, 0)
     own.run_in_trainer()
-    return ShardEngines(key, shards, own, transfer, costs.replaced)
+    return ShardEngines(os.getpid(), shards, own, transfer, costs.replaced)

@@ -1,17 +1,16 @@
 """Turns the attributes that PyTorch's loader keeps into what evenfeed reads, and a `Config`."""
 
 import multiprocessing
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from multiprocessing.context import BaseContext
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
 from torch.utils import data
 
 from evenfeed.config import Config
-from evenfeed.errors import ConfigError, warn
+from evenfeed.errors import ConfigError
 from evenfeed.fetch.reader import Reader
 from evenfeed.sources.base import as_source, has_own_order
 from evenfeed.sources.stream import Stream
@@ -64,8 +63,10 @@ class Indexing:
         return same_objects and same_sizes
 
 
-def read_sampling(indexing: Indexing, *, shuffle: bool, is_split: bool, has_seed: bool) -> Sampling:
-    """`shuffle` is for the datasets that take no sampler."""
+def read_sampling(
+    indexing: Indexing, *, shuffle: bool, is_split: bool, has_seed: bool, may_call: bool
+) -> Sampling:
+    """`shuffle` is for the datasets that take no sampler, and `may_call` for `set_epoch`."""
     dataset = indexing.dataset
     if is_iterable(dataset):
         stream = Stream(dataset) if is_split else Stream.unsplit(dataset)
@@ -83,9 +84,13 @@ def read_sampling(indexing: Indexing, *, shuffle: bool, is_split: bool, has_seed
         )
     if kind is not None:
         assert length is not None
-        return samplers.read_known(indexing.sampler, kind, dataset, length)
+        return samplers.read_known(indexing.sampler, kind, dataset, length, may_call=may_call)
     sampling = samplers.read_unknown(
-        indexing.sampler, dataset, yields_batches=indexing.yields_batches, has_seed=has_seed
+        indexing.sampler,
+        dataset,
+        yields_batches=indexing.yields_batches,
+        has_seed=has_seed,
+        may_call=may_call,
     )
     if sampling.data.length() is None:
         sampling.config["prefetch_factor"] = _PREFETCH_OF_PYTORCH
@@ -100,8 +105,6 @@ def length_of(dataset: Any) -> int | None:
     """A dataset that a sampler indexes need not have one."""
     try:
         return Reader(dataset, Torch(), needs_length=False).length()
-    except (TypeError, NotImplementedError):
-        return None
     except ConfigError:
         # A dict that has no columns may hold samples, whose names a sampler gives.
         if not isinstance(dataset, dict):
@@ -137,7 +140,15 @@ def worker_config(config: Config, changed: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_context(context: Any) -> BaseContext | None:
-    if context is None or isinstance(context, BaseContext):
+    if context is None:
+        return None
+    if isinstance(context, BaseContext):
+        process: Any = context.Process  # type: ignore[attr-defined]
+        if not (isinstance(process, type) and issubclass(process, BaseProcess)):
+            raise ConfigError(
+                f"The workers of {type(context).__name__} are not processes. For threads, leave "
+                'multiprocessing_context out, and pass worker_type="thread".'
+            )
         return context
     methods = multiprocessing.get_all_start_methods()
     method: str = checks.one_of("multiprocessing_context", context, methods)
@@ -159,23 +170,3 @@ def draw_seed(generator: Any) -> int:
     device = "cpu" if generator is None else generator.device
     # 53 bits survive JSON readers that keep numbers as doubles.
     return int(torch.randint(2**53, (), generator=generator, device=device))
-
-
-def seed_chooser(
-    drawn: int, *, is_from_generator: bool, shuffles: bool, has_mesh: bool
-) -> Callable[[bool], int]:
-    """For a loader that was given no seed."""
-    return partial(_choose_seed, drawn, is_from_generator, shuffles, has_mesh)
-
-
-def _choose_seed(
-    drawn: int, is_from_generator: bool, shuffles: bool, has_mesh: bool, is_shared: bool
-) -> int:
-    if is_from_generator or not (is_shared or has_mesh):
-        return drawn
-    if shuffles:
-        warn(
-            "This loader shuffles with seed 0, whatever torch.manual_seed says, since the ranks "
-            "must share a seed and their global generators may differ. Pass seed= to choose it."
-        )
-    return 0

@@ -9,7 +9,9 @@ from torch.utils.data import DistributedSampler
 from evenfeed import callers
 from evenfeed.errors import ConfigError, StateError
 from evenfeed.handle import Handle
+from evenfeed.iterator import Request
 from evenfeed.loader import Loader
+from evenfeed.preparable import follow_lightning
 from evenfeed.state import SavedState
 from evenfeed.step import Step
 from evenfeed.torch import frameworks
@@ -39,7 +41,10 @@ class FrameworkHooks(Loader):
         raise NotImplementedError
 
     def _is_drop_in(self) -> bool:
-        return not self._has_own_split and not Handle(self).splits_itself
+        config = Handle(self).config
+        # Some kinds of data ask for the split themselves, as a Presplit does.
+        splits_itself = config.may_split and not config.may_read_all
+        return not self._has_own_split and not splits_itself
 
     def __getattr__(self, name: str) -> Any:
         if self._attached is not None and name in self._attached.as_shard.ATTRIBUTES:
@@ -47,16 +52,16 @@ class FrameworkHooks(Loader):
         # This raises the usual error, or that of a property which has failed.
         return object.__getattribute__(self, name)
 
-    def _iterate(self, epochs: int | None, *, with_steps: bool, is_plain: bool) -> Iterator[Any]:
+    def _iterate(self, request: Request) -> Iterator[Any]:
         frameworks.follow_lightnings_device(Handle(self))
-        iterator = super()._iterate(epochs, with_steps=with_steps, is_plain=is_plain)
+        iterator = super()._iterate(request)
         self._ahead_at = None
         if callers.is_called_by_ray_trains_wrapper():
             return self._read_ahead(iterator)
         return iterator
 
     def __len__(self) -> int:
-        frameworks.follow_lightning(Handle(self))
+        follow_lightning(Handle(self))
         return super().__len__() if self._attached is None else len(self._attached)
 
     @property
@@ -88,7 +93,7 @@ class FrameworkHooks(Loader):
     # Lightning's Trainer saves and loads the state of any loader that has one, unasked.
 
     def state_dict(self, after: Step | None = None) -> dict[str, Any]:
-        if callers.is_called_by_lightnings_trainer() and not Handle(self).has_shared_state:
+        if callers.is_called_by_lightnings_trainer() and not self._current().feed.has_shared_state:
             # It would save rank 0's state for all ranks, or one that it has read ahead of.
             return {}
         if after is None and self._ahead_at and self._ahead_at == (self.epoch, self.index):
@@ -98,11 +103,13 @@ class FrameworkHooks(Loader):
             )
         return super().state_dict(after)
 
-    def load_state_dict(self, state: SavedState, resize: bool = False) -> None:
+    def load_state_dict(
+        self, state: SavedState, resize: bool = False, *, compare: bool = True
+    ) -> None:
         """An empty state changes nothing, as in torchdata."""
         if state != {}:
             is_resized = callers.is_called_by_lightning() and not self._has_own_split
-            super().load_state_dict(state, resize or is_resized)
+            super().load_state_dict(state, resize or is_resized, compare=compare)
             if self._attached is not None:
                 self._attached.next_pass.note_loaded(starts_epoch_again=False)
 

@@ -1,8 +1,7 @@
 """`Loader` as a subclass of PyTorch's `DataLoader`, with its arguments and attributes."""
 
-import copy
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from multiprocessing.context import BaseContext
 from typing import Any, Literal, Self, TypeVar
@@ -17,16 +16,17 @@ from evenfeed.distributed.ranks import Ranks
 from evenfeed.engine.base import WorkerType
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.context import Context
-from evenfeed.fetch.wrappers import count_calls_by_script
 from evenfeed.handle import Handle
-from evenfeed.loader import Loader, open_feed
+from evenfeed.indexed.samplers import Sampled
+from evenfeed.iterator import Request
+from evenfeed.loader import Loader
 from evenfeed.plan.batching import LastBatch
-from evenfeed.sources.base import has_own_order, unwrap
+from evenfeed.sources.base import has_own_order
 from evenfeed.sources.stream import Stream
 from evenfeed.state import SavedState
 from evenfeed.step import Step
 from evenfeed.streams.saving import is_of_split_stream
-from evenfeed.torch import arguments, frameworks, samplers
+from evenfeed.torch import arguments, frameworks, reseeding, samplers
 from evenfeed.torch.arguments import WORKER_ATTRIBUTES, Indexing, is_iterable
 from evenfeed.torch.backend import Torch
 from evenfeed.torch.device import check_device
@@ -53,7 +53,7 @@ class Assignable:
         return self._computed.__get__(instance, owner)
 
 
-class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
+class DataLoader(FrameworkHooks, data.DataLoader[T_co]):
     """A subclass of PyTorch's `DataLoader` that has all members of `evenfeed.Loader`.
 
     It takes the arguments of both classes. These are new, or differ from `evenfeed.Loader`'s.
@@ -84,6 +84,8 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
     step: Any = Assignable(Loader.step)
     # These are attributes, unless evenfeed's own arguments make them vary.
     dataset: Any = None
+    # This is the kind of pass that `_get_iterator` makes.
+    _request = Request()
     batch_size: Any = Assignable(property(lambda loader: loader._varying_batch_size()))  # noqa: SLF001
     num_workers: Any = Assignable(property(lambda loader: Loader.stats(loader).workers))
 
@@ -123,6 +125,7 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
         mask_key: str | None = None,
         worker_type: WorkerType = "process",
         worker_options: Mapping[str, Any] | None = None,
+        calls_set_epoch: bool | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         max_skipped: float = 0.5,
         prefetch_bytes: int | None = None,
@@ -134,7 +137,7 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
         splitting = (distributed, rank, world_size, mesh)
         self._has_own_split = sized_otherwise or any(each is not None for each in splitting)
         self._has_seed = seed is not None
-        self._next_epoch: int | None = None
+        self._may_call_sampler = calls_set_epoch is None or bool(calls_set_epoch)
         if (original := frameworks.loader_being_copied(batch_sampler)) is not None:
             sampler, batch_sampler, batch_size, shuffle, drop_last = original._given_indexing  # noqa: SLF001
         self._given_indexing = (sampler, batch_sampler, batch_size, shuffle, drop_last)
@@ -198,6 +201,7 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
             mask_key=mask_key,
             worker_type=worker_type,
             worker_options=worker_options,
+            calls_set_epoch=calls_set_epoch,
             on_error=on_error,
             max_skipped=max_skipped,
             prefetch_bytes=prefetch_bytes,
@@ -207,7 +211,7 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
                 group=TorchGroup(compares_all_processes=mesh is not None),
             ),
             stateful=dataset if has_state(dataset) and not is_iterable(dataset) else None,
-            pytorch_passes=True,
+            evens_ranks=self._is_split or mask_key is not None or last_batch == "pad",
             may_read_all=not has_own_order(dataset),
             may_be_empty=not (self._has_own_split or has_own_order(dataset)),
             peers_share_batches=mesh is not None,
@@ -220,10 +224,10 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
         asked["seed"] = 0 if is_for_order else asked["seed"]
         config = replace(config, **asked).checked()
         if seed is None:
-            config = self._with_drawn_seed(config, is_for_order, mesh is not None)
+            config = self._with_drawn_seed(config, is_for_order)
 
-        count_calls_by_script(unwrap(dataset))
         self._set_up(dataset, config, sampling.data)
+        self._position.use_sampler(sampling.epochs)
         self._show_as_pytorch(sized_otherwise=sized_otherwise)
 
     def _init_as_pytorch(self, dataset: Any, **options: Any) -> None:
@@ -237,22 +241,19 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
         if stand_in is not dataset or is_iterable(dataset):
             vars(self)["dataset"] = dataset
 
-    def _with_drawn_seed(self, config: Config, is_for_order: bool, has_mesh: bool) -> Config:
+    def _with_drawn_seed(self, config: Config, is_for_order: bool) -> Config:
         generator = self._sampling.generator or self.generator
         drawn = arguments.draw_seed(generator)
+        if generator is None:
+            reseeding.note_new_loader()
         if not is_for_order:
             return replace(config, drawn_seed=drawn)
-        choose = arguments.seed_chooser(
-            drawn,
-            is_from_generator=generator is not None,
-            shuffles=config.shuffle,
-            has_mesh=has_mesh,
-        )
-        return replace(config, drawn_seed=drawn, choose_seed=choose)
+        seed_from: Any = "process" if generator is None else "run"
+        return replace(config, seed=drawn, drawn_seed=drawn, seed_from=seed_from)
 
     def _show_as_pytorch(self, *, sized_otherwise: bool) -> None:
         attributes = vars(self)
-        config = self._feed.config
+        config = Handle(self).config
         if config.num_workers and config.num_workers != "auto":
             attributes["prefetch_factor"] = config.prefetch_factor or 2
         if config.num_workers == "auto":
@@ -289,59 +290,100 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
 
     def _varying_batch_size(self) -> int | None:
         """Rows in each full batch of this rank; None if that varies."""
-        return None if self._feed.config.batching is not None else Handle(self).rows()
+        handle = Handle(self)
+        return None if handle.config.batching is not None else handle.current.feed.rows()
+
+    # Passes
+
+    def __iter__(self) -> Any:
+        return self._get_iterator()
+
+    def _get_iterator(self) -> Any:
+        """PyTorch's subclasses override this, or call it to begin again."""
+        request = self._request
+        config = Handle(self).config
+        has_drawn_order = config.shuffle and config.reads_all and config.drawn_seed == config.seed
+        if has_drawn_order and self._sampling.generator is None and self.generator is None:
+            request = request._replace(around_pass=reseeding.watch)
+        return super()._iterate(request)
+
+    def _iterate(self, request: Request) -> Iterator[Any]:
+        """A subclass's `_get_iterator` finishes the batches of `steps` and `forever` too."""
+        # The masks of steps can tell filler from samples.
+        sampled = self._sampling.data
+        may_even = isinstance(sampled, Sampled) and not sampled.is_uneven_on_purpose
+        handle = Handle(self)
+        if request.with_steps and may_even and sampled.own_ranks and not handle.config.evens_ranks:
+            handle.configure(evens_ranks=True)
+        if type(self)._get_iterator is DataLoader._get_iterator:  # noqa: SLF001
+            return super()._iterate(request)
+
+        self._request = request._replace(with_steps=False)
+        try:
+            batches: Iterator[Any] = self._get_iterator()
+        finally:
+            del self._request
+        if request.with_steps:
+            return ((batch, self._position.steps[-1]) for batch in batches)
+        return batches
+
+    def _as_asked(self, request: Request) -> Request:
+        """As in PyTorch, a pass of one epoch leaves the dataset and the next epoch alone."""
+        if request.epochs != 1:
+            return request
+        return request._replace(sets_epoch=False, reads_next_epoch=request.with_steps)
+
+    def _prepare_pass(self) -> None:
+        super()._prepare_pass()
+        position = self._position
+        own = position.current
+        # Only the script's calls move a DistributedSampler then, so its epoch may come again.
+        is_up_to_sampler = self._sampling.kind == "distributed" and not self._may_call_sampler
+        if is_up_to_sampler and not (own.is_running or own.place.is_restored):
+            position.set_epoch(position.sampler.scripts_epoch)
 
     # What the caller has changed
 
     def _follow_caller(self) -> None:
-        feed = self._feed
+        position = self._position
+        supply = position.supply
         workers = self._worker_attributes()
         if changed := {n: v for n, v in workers.items() if v is not self._workers_seen[n]}:
-            fields = arguments.worker_config(feed.config, changed)
-            feed.reconfigure(replace(feed.config, **fields).checked())
+            fields = arguments.worker_config(supply.config, changed)
+            supply.configure(replace(supply.config, **fields).checked())
             self._workers_seen = workers
         # As in PyTorch, a sampler's changes are for the next pass, not for one that is running.
-        running = self._passes.unfinished()
-        if running is not None and not running.is_peek:
-            return
-        epoch = self._sampling.epochs.take()
-        epoch = self._next_epoch if epoch is None else epoch
-        self._next_epoch = None
-        if epoch is not None and feed.position.follows_sampler:
-            self._set_epoch(epoch)
-        if feed.position.index == 0:
+        if not position.current.is_running:
+            position.follow_sampler()
             self._follow_indexing()
-
-    def _prepare_pass(self) -> None:
-        frameworks.follow_lightning(Handle(self))
-        count_calls_by_script(unwrap(self.dataset))
-        super()._prepare_pass()
-        # An abandoned pass has only now been dealt with.
-        self._current_feed()
 
     def _follow_indexing(self, *, anyway: bool = False) -> None:
         indexing = Indexing.of(vars(self), self._indexing)
         is_same = indexing.is_same_as(self._indexing)
         if is_same and not anyway and not samplers.has_changed(indexing.sampler, self._sampling):
             return
-        old = self._feed
-        before = self._sampling.config | self._size_config(old.config)
+        position = self._position
+        config = position.supply.config
+        before = self._sampling.config | self._size_config(config)
         self._indexing = indexing
         self._sampling = self._read_sampling()
-        now = self._sampling.config | self._size_config(old.config)
+        now = self._sampling.config | self._size_config(config)
         # What has not changed may have been set otherwise by an adapter.
         gone = {name: getattr(Config, name) for name in before.keys() - now.keys()}
         changes = gone | {name: value for name, value in now.items() if value != before.get(name)}
         if "seed" in changes:
-            changes["choose_seed"] = None
-        self._passes.feed = open_feed(self._sampling.data, replace(old.config, **changes).checked())
-        self._feed.take_over(old)
-        if (epoch := self._sampling.epochs.take()) is not None:
-            self._set_epoch(epoch)
+            changes |= {"seed_from": "caller", "saved_seeds": None}
+        position.supply.replace_data(self._sampling.data, replace(config, **changes).checked())
+        position.use_sampler(self._sampling.epochs)
+        position.follow_sampler()
 
     def _read_sampling(self) -> samplers.Sampling:
         return arguments.read_sampling(
-            self._indexing, shuffle=self._shuffle, is_split=self._is_split, has_seed=self._has_seed
+            self._indexing,
+            shuffle=self._shuffle,
+            is_split=self._is_split,
+            has_seed=self._has_seed,
+            may_call=self._may_call_sampler,
         )
 
     def _size_config(self, config: Config) -> dict[str, Any]:
@@ -373,22 +415,19 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):  # type: ignore[misc]
     def _prepare_for(self, state: SavedState) -> None:
         """On one rank an iterable dataset is read whole, but several have made it a stream."""
         is_read_whole = is_iterable(self.dataset) and not self._is_split
-        if is_read_whole and self._feed.config.may_split and is_of_split_stream(state):
+        if is_read_whole and Handle(self).config.may_split and is_of_split_stream(state):
             self._is_split = True
             self._follow_indexing(anyway=True)
 
     def __bool__(self) -> bool:
         """As in PyTorch, an empty loader is false."""
-        return not self._feed.config.may_be_empty or operator.length_hint(self, 1) > 0
+        return not Handle(self).config.may_be_empty or operator.length_hint(self, 1) > 0
 
     def __copy__(self) -> Self:
         loader = super().__copy__()
         if self._attached is not None:
             # The accelerator knows only this loader, and makes the passes of both.
-            vars(loader).update(_passes=self._passes, _attached=self._attached)
-        elif self._sampling.kind is not None:
-            epochs = copy.copy(self._sampling.epochs)
-            vars(loader)["_sampling"] = replace(self._sampling, epochs=epochs)
+            vars(loader).update(_position=self._position, _attached=self._attached)
         return loader
 
     def __setstate__(self, state: dict[str, Any]) -> None:

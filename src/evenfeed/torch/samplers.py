@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from evenfeed.config import SamplerRules
 from evenfeed.distributed.ranks import Ranks, group_ranks, process_ranks
 from evenfeed.errors import ConfigError, warn
 from evenfeed.fetch.generators import draw_from_each
+from evenfeed.indexed.samplers import Sampled, SamplerEpochs
 from evenfeed.sources.drawn import Drawn
-from evenfeed.sources.sampled import Sampled, SamplerEpochs
 from evenfeed.sources.weighted import Weighted
 from evenfeed.torch.views import real_sampler
 from evenfeed.util.arrays import Array
@@ -40,7 +41,8 @@ def kind_of(sampler: Any, length: int | None) -> Kind | None:
     """None for a sampler that has to be iterated. `length` is the dataset's."""
     if _acts_as(sampler, "DistributedSampler", "StatefulDistributedSampler"):
         share = len(sampler.dataset) / sampler.num_replicas
-        is_as_built = abs(sampler.num_samples - share) < 1
+        is_padded = sampler.total_size == sampler.num_samples * sampler.num_replicas
+        is_as_built = is_padded and abs(sampler.num_samples - share) < 1
         return "distributed" if is_as_built and len(sampler.dataset) == length else None
     if _acts_as(sampler, "SequentialSampler"):
         return "sequential" if len(sampler.data_source) == length else None
@@ -60,7 +62,7 @@ def is_plain_batch_sampler(batch_sampler: Any) -> bool:
     return _acts_as(batch_sampler, "BatchSampler")
 
 
-def read_known(sampler: Any, kind: Kind, dataset: Any, length: int) -> Sampling:
+def read_known(sampler: Any, kind: Kind, dataset: Any, length: int, *, may_call: bool) -> Sampling:
     settings = _settings_of(sampler, kind)
     config: dict[str, Any]
     if kind == "distributed":
@@ -69,11 +71,10 @@ def read_known(sampler: Any, kind: Kind, dataset: Any, length: int) -> Sampling:
             "seed": sampler.seed,
             "rank": sampler.rank,
             "world_size": sampler.num_replicas,
-            "pads_ranks": True,
-            "strided": not sampler.shuffle,
-            "equal_shares": bool(sampler.drop_last),
+            "sampler_rules": SamplerRules(not sampler.shuffle, bool(sampler.drop_last)),
         }
-        return Sampling(dataset, config, kind, SamplerEpochs([sampler]), settings=settings)
+        epochs = SamplerEpochs([sampler], may_call=may_call)
+        return Sampling(dataset, config, kind, epochs, settings=settings)
     if kind == "weighted":
         count = sampler.num_samples
         dataset = Weighted(dataset, sampler.weights, count, replacement=sampler.replacement)
@@ -87,7 +88,9 @@ def read_known(sampler: Any, kind: Kind, dataset: Any, length: int) -> Sampling:
     return Sampling(dataset, config, kind, generator=generator, settings=settings)
 
 
-def read_unknown(sampler: Any, dataset: Any, *, yields_batches: bool, has_seed: bool) -> Sampling:
+def read_unknown(
+    sampler: Any, dataset: Any, *, yields_batches: bool, has_seed: bool, may_call: bool
+) -> Sampling:
     if not hasattr(sampler, "__iter__") and not hasattr(sampler, "__getitem__"):
         raise ConfigError(f"A sampler must be iterable, and {sampler!r:.100} is not.")
     nested = _nested(sampler)
@@ -101,20 +104,19 @@ def read_unknown(sampler: Any, dataset: Any, *, yields_batches: bool, has_seed: 
         # It splits a list that every rank must draw alike.
         has_seed = True
         config["seed"] = sampler.seed
-    is_uneven_on_purpose = any(_is_lightnings(each, "Unrepeated") for each in nested)
     sampled = Sampled(
         dataset,
         sampler,
         yields_batches,
-        SamplerEpochs(nested),
+        SamplerEpochs(nested, may_call=may_call),
         spans_epochs,
         own_ranks=named[0] if named else None,
-        evens_ranks=bool(named) and not is_uneven_on_purpose,
+        is_uneven_on_purpose=isinstance(nested[0], data.DistributedSampler),
         # Ranks whose generators are seeded alike then list alike, and others differently.
         seeds=None if has_seed else draw_from_each(),
         inner_share=shares[0] if shares and spans_epochs else None,
     )
-    epochs = SamplerEpochs([]) if spans_epochs else sampled.epochs
+    epochs = SamplerEpochs([], moves_loader=False) if spans_epochs else sampled.epochs
     return Sampling(sampled, config, epochs=epochs)
 
 
@@ -209,9 +211,6 @@ def _ranks_of(sampler: Any) -> Ranks | None:
     return Ranks(rank, count) if 0 <= rank < count else None
 
 
-def _is_lightnings(sampler: Any, prefix: str) -> bool:
-    return "lightning" in type(sampler).__module__ and type(sampler).__name__.startswith(prefix)
-
-
 def _is_lightnings_wrapper(sampler: Any) -> bool:
-    return _is_lightnings(sampler, "DistributedSamplerWrapper")
+    kind = type(sampler)
+    return "lightning" in kind.__module__ and kind.__name__.startswith("DistributedSamplerWrapper")

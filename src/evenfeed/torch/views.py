@@ -3,19 +3,19 @@
 import weakref
 from collections.abc import Iterator
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from evenfeed.handle import Handle
-from evenfeed.sources.listing import is_listing
-from evenfeed.sources.sampled import EpochCalls
-from evenfeed.torch import frameworks
+from evenfeed import callers
+from evenfeed.handle import Handle, attached_to
+from evenfeed.indexed.listing import is_listing
+from evenfeed.indexed.planned import PlannedFeed
+from evenfeed.indexed.sampled import SampledFeed
+from evenfeed.loader import Loader
+from evenfeed.preparable import follow_lightning
 from evenfeed.util import checks
 from evenfeed.util.arrays import ceil_div
-
-if TYPE_CHECKING:
-    from evenfeed.torch.loader import DataLoader
 
 
 class SamplerView:
@@ -29,12 +29,14 @@ class SamplerView:
     def __init__(self, sampler: Any) -> None:
         vars(self).update(_sampler=sampler, _loader=None, _shown_epoch=None, _is_changed=False)
 
-    def bind(self, loader: "DataLoader[Any]") -> None:
+    def bind(self, loader: Loader) -> None:
         # A strong reference would keep the loader's workers until the next garbage collection.
-        vars(self).update(_loader=weakref.ref(loader), _detached=Handle(loader).detached())
+        stand_in = Loader.__new__(Loader)
+        vars(stand_in)["_position"] = Handle(loader).position
+        vars(self).update(_loader=weakref.ref(loader), _detached=Handle(stand_in))
 
     @property
-    def loader(self) -> "DataLoader[Any] | None":
+    def loader(self) -> Any:
         return None if self._loader is None else self._loader()
 
     @property
@@ -46,9 +48,13 @@ class SamplerView:
     def __class__(self) -> Any:
         """Lightning splits the data itself unless it finds a DistributedSampler here."""
         kind: Any = type(self._sampler)
-        if self.loader is None or self.handle.reads_all or not frameworks.is_called_by_lightning():
+        if (
+            self.loader is None
+            or self.handle.config.reads_all
+            or not callers.is_called_by_lightning()
+        ):
             return kind
-        frameworks.follow_lightning(self.handle)
+        follow_lightning(self.handle)
         return _distributed(kind)
 
     def __getattr__(self, name: str) -> Any:
@@ -65,20 +71,20 @@ class SamplerView:
 
     @property
     def epoch(self) -> int:
-        return self.handle.position.epoch if self._shows_plan() else self._sampler.epoch
+        return self.handle.current.cursor.epoch if self._shows_plan() else self._sampler.epoch
 
     def set_epoch(self, epoch: int) -> None:
         # A count that starts at 0 in each run would undo a loaded state.
-        if frameworks.is_called_by_counting_loader() and epoch < self.handle.position.epoch:
+        if callers.is_called_by_counting_loader() and epoch < self.handle.current.cursor.epoch:
             return
         if callable(getattr(self._sampler, "set_epoch", None)):
             self._sampler.set_epoch(epoch)
-        elif self.loader is not None:
-            vars(self.loader)["_next_epoch"] = checks.integer("epoch", epoch, 0)
+        if self.loader is not None and not is_listing.get():
+            self.handle.position.sampler.note_change(checks.integer("epoch", epoch, 0))
 
     def __len__(self) -> int:
         """A rank's share of an epoch, as PyTorch's samplers count it."""
-        if not self._shows_plan() or self.handle.reads_all:
+        if not self._shows_plan() or self.handle.config.reads_all:
             return len(self._sampler)
         plan = self.handle.plan()
         return ceil_div(plan.layout.samples, plan.split.world_size)
@@ -87,10 +93,10 @@ class SamplerView:
         if not self._shows_plan():
             return iter(self._sampler)
         handle = self.handle
-        if handle.reads_all:
+        if handle.config.reads_all:
             # Another loader that is built on this sampler needs a new order for each pass.
-            is_shown = self._shown_epoch == handle.position.epoch
-            vars(self)["_shown_epoch"] = handle.position.epoch
+            is_shown = self._shown_epoch == handle.current.cursor.epoch
+            vars(self)["_shown_epoch"] = handle.current.cursor.epoch
             if is_shown or self._is_changed or not handle.config.shuffle:
                 return iter(self._sampler)
         batches = _batches(handle, self._epoch_to_show(), keeps_last=True)
@@ -98,17 +104,17 @@ class SamplerView:
 
     def _epoch_to_show(self) -> int:
         """After a pass, a script that sets the epochs expects the keys of that pass."""
-        position = self.handle.position
-        calls = getattr(self._sampler, "set_epoch", None)
-        was_set = isinstance(calls, EpochCalls) and calls.count > 0
-        if was_set and position.index == 0 and position.epoch == self._sampler.epoch + 1:
-            return position.epoch - 1
-        return position.epoch
+        cursor = self.handle.current.cursor
+        epochs = self.handle.position.sampler
+        was_set = hasattr(self._sampler, "set_epoch") and epochs.count_changes() > 0
+        if was_set and cursor[:2] == (epochs.scripts_epoch + 1, 0):
+            return epochs.scripts_epoch
+        return cursor.epoch
 
     def _shows_plan(self) -> bool:
         if self._loader is None or is_listing.get():
             return False
-        return self.handle.has_plan and self.handle.count_batches() > 0
+        return isinstance(self.handle.current.feed, PlannedFeed) and self.handle.count_batches() > 0
 
 
 class BatchView(BatchSampler):
@@ -123,12 +129,12 @@ class BatchView(BatchSampler):
 
     @property
     def batch_size(self) -> int:  # type: ignore[override]
-        return self.sampler.handle.rows()
+        return self.sampler.handle.current.feed.rows()
 
     @property
     def num_processes(self) -> int:
         """Accelerate needs this to know how many rows of a last step are real."""
-        return self.sampler.handle.split.world_size
+        return self.sampler.handle.current.feed.split.world_size
 
     @property
     def drop_last(self) -> bool:  # type: ignore[override]
@@ -142,15 +148,19 @@ class BatchView(BatchSampler):
 
     def __iter__(self) -> Iterator[list[Any]]:
         handle = self.sampler.handle
-        skipped = frameworks.batches_skipped_by_caller()
-        attached = getattr(self.sampler.loader, "_attached", None)
+        skipped = callers.batches_skipped_by_caller()
+        attached = attached_to(self.sampler.loader)
         if skipped is not None and attached is not None:
             attached.lend_epoch(skipped)
-        epoch = handle.position.epoch
-        yield from _batches(handle, epoch) if handle.has_plan else handle.sampler_batches()
+        epoch = handle.current.cursor.epoch
+        own = handle.current
+        if isinstance(own.feed, SampledFeed):
+            yield from own.feed.batches_of_keys(own.cursor)
+        elif isinstance(own.feed, PlannedFeed):
+            yield from _batches(handle, epoch)
         if skipped is not None and attached is None:
             # The loader that was built on this has made the epoch's pass.
-            handle.start_epoch(epoch + 1)
+            handle.move_to(epoch + 1)
 
 
 def real_sampler(sampler: Any) -> Any:

@@ -252,7 +252,8 @@ def _build(
         last_batch=last_batch or handle.config.last_batch,
         trims_filler=not generates(args),
         peers_share_batches=True,
-        strided=False,
+        sampler_rules=handle.config.unstrided_rules,
+        evens_ranks=True,
         may_be_empty=False,
     )
     handle.note_filler_handled()

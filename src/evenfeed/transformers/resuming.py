@@ -59,10 +59,10 @@ class Checkpoint:
                 "make up for the number of ranks."
             )
         epoch, update = self._settings["position"]
-        Handle(loader).replay_to(epoch, update * trainer.args.gradient_accumulation_steps)
+        stock.replay_to(Handle(loader), epoch, update * trainer.args.gradient_accumulation_steps)
 
     def _require_same_size(self, handle: Handle, state: dict[str, Any], args: Any) -> None:
-        split = handle.split
+        split = handle.current.feed.split
         if "batches" in self._settings:
             saved = self._settings["batches"]
             if saved != split.batches:
@@ -104,12 +104,12 @@ class Position:
         # A just-in-time save comes when the next update has been fetched but not applied.
         last = self._last_steps.get(trainer.state.global_step)
         state = self._first_state if last is None else self._loader.state_dict(after=last)
-        if args.should_save or Handle(self._loader).has_state_per_rank:
+        if args.should_save or Handle(self._loader).current.feed.has_state_per_rank:
             save_state(self._loader, state, folder, STATE_NAME)
 
         settings: dict[str, Any] = {"stock_order": self._order._asdict()} if self._order else {}
         if state["source"].startswith("batch sampler"):
-            settings["batches"] = Handle(self._loader).split.batches
+            settings["batches"] = Handle(self._loader).current.feed.split.batches
         if loaders.generates(args):
             epoch, index = self._first_place
             if last is not None:

@@ -13,6 +13,9 @@ from transformers.trainer_utils import has_length
 from evenfeed.accelerate.checkpoint import read_json
 from evenfeed.errors import StateError
 from evenfeed.handle import Handle
+from evenfeed.indexed.listing import Listing
+from evenfeed.indexed.planned import PlannedFeed
+from evenfeed.indexed.sampled import SampledFeed
 from evenfeed.loader import Loader
 from evenfeed.sources.stream import Stream
 from evenfeed.streams import hugging_face
@@ -46,18 +49,38 @@ def resume(trainer: Any, loader: Loader, folder: str) -> None:
         if update and (reason := _why_not_replayed(trainer, loader, folder, epoch)):
             raise _cannot_resume(folder, reason)
         if loaders.generates(trainer.args) or not update:
-            handle.replay_to(epoch, update * accumulated)
+            handle.move_to(epoch, update * accumulated)
         else:
             _replay_stream(loader, folder, counts["train_batch_size"], epoch, update)
         return
 
-    if fraction and handle.has_plan:
+    if fraction and isinstance(handle.current.feed, PlannedFeed):
         raise _cannot_resume(folder, "this dataset or loader_options ask for another order")
     if has_length(loader):
         update = _update_in_epoch(folder, counts, math.ceil(len(loader) / accumulated))
-    handle.replay_to(epoch, update * accumulated)
-    if update and handle.sampler_draws() and (epoch or trainer.args.eval_on_start):
+    draws = replay_to(handle, epoch, update * accumulated)
+    if update and draws and (epoch or trainer.args.eval_on_start):
         raise _cannot_resume(folder, f"it did not save the order of epoch {epoch}")
+
+
+def replay_to(handle: Handle, epoch: int, index: int) -> bool:
+    """Move to where an unbroken run would be. Return whether a sampler draws from the globals."""
+    is_sampled = isinstance(handle.current.feed, SampledFeed)
+    # A sampler may carry a generator from each epoch into the next.
+    for earlier in range(epoch if is_sampled else 0):
+        handle.move_to(earlier)
+        _list_whole(handle)
+    handle.move_to(epoch, index)
+    return is_sampled and _list_whole(handle).has_drawn
+
+
+def _list_whole(handle: Handle) -> Listing:
+    own = handle.current
+    own.cursor = own.feed.enter(own.cursor)
+    listing: Listing = own.cursor.extra
+    if not listing.is_stateful:
+        listing.reach((listing.claimed_length or 0) + 1)
+    return listing
 
 
 def _update_in_epoch(folder: str, counts: dict[str, Any], per_epoch: int) -> int:
@@ -92,7 +115,7 @@ def _replay_stream(loader: Loader, folder: str, rows: int, epoch: int, update: i
     handle = Handle(loader)
     config = handle.config
     stream = loader.dataset
-    [size] = config.step_sizes(handle.split)
+    [size] = config.step_sizes(handle.current.feed.split)
     if size % rows:
         raise _cannot_resume(folder, _OTHER_SIZE)
     with Loader(

@@ -317,7 +317,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
         # Each batch's loss is then its own mean, as in one process, and is weighed by real rows.
-        data_parallel = Handle(dataloader.loader).split.world_size == self.args.world_size
+        data_parallel = (
+            Handle(dataloader.loader).current.feed.split.world_size == self.args.world_size
+        )
         across = self.args.average_tokens_across_devices and not data_parallel
         predict = partial(self._predict_on, Handle(dataloader.loader), self.prediction_step)
         if separation := self._separation_for(dataloader):
@@ -330,7 +332,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return output._replace(num_samples=dataloader.samples_in_pass)
 
     def _predict_on(self, handle: Handle, prediction_step: Any, *args: Any, **kwargs: Any) -> Any:
-        _, step = handle.last_steps
+        _, step = handle.position.steps
         config = handle.config
         if step is None or not (config.trims_filler and may_be_uneven(config, record_of(step))):
             return prediction_step(*args, **kwargs)

@@ -88,7 +88,7 @@ class Update:
 
     def _with_steps(self, batches: Iterator[Any]) -> Iterator[MicroBatch]:
         for batch in batches:
-            _, self.last_step = Handle(self._loader.loader).last_steps
+            _, self.last_step = Handle(self._loader.loader).position.steps
             assert self.last_step is not None
             yield MicroBatch(batch, self.last_step, record_of(self.last_step).real)
 

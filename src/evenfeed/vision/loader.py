@@ -148,7 +148,7 @@ class ImageLoader(DataLoader[Any]):
         """As on timm's loaders, setting this switches a `collate_fn` that mixes."""
         own = Handle(self).config.batch_transform
         if isinstance(own, MixBatch):
-            return own.mixing.is_on(Handle(self).position.epoch)
+            return own.mixing.is_on(Handle(self).current.cursor.epoch)
         return bool(getattr(self.collate_fn, "mixup_enabled", False))
 
     @mixup_enabled.setter

@@ -1,20 +1,70 @@
 """Cuts one listing of a sampler into steps, and the steps into this rank's batches."""
 
-from collections.abc import Sized
+import math
+from collections.abc import Callable, Iterator, Sized
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from evenfeed.config import Config
-from evenfeed.errors import ConfigError
-from evenfeed.fetch.key_fetcher import KeyBatch, KeyJob
+from evenfeed.cursor import Cursor, EpochEnded
+from evenfeed.engine.base import Job
+from evenfeed.errors import ConfigError, WarnOnce
+from evenfeed.feed import Wants
+from evenfeed.fetch.fetcher import Steps
+from evenfeed.fetch.reader import Reader
+from evenfeed.indexed.listing import Listing
+from evenfeed.indexed.run import EpochSteps
+from evenfeed.indexed.samplers import Sampled
 from evenfeed.plan.balance import real_rows
 from evenfeed.plan.batching import Span
 from evenfeed.plan.plan import BatchRecord, PlanPosition, constant
 from evenfeed.plan.sharding import Sharding, Split
-from evenfeed.sources.listing import Listing
-from evenfeed.sources.sampled import Sampled
-from evenfeed.util.arrays import Ids, ceil_div, clamp
+from evenfeed.util.arrays import Array, Ids, ceil_div, clamp
+
+
+@dataclass(frozen=True, eq=False)
+class KeyBatch:
+    """`keys` are the ids themselves if they are integers, and else objects, one for each id."""
+
+    record: BatchRecord
+    keys: Array
+
+
+KeyJob = tuple[int, int, KeyBatch]
+
+
+class KeySteps(Steps):
+    """A job is a batch's epoch, index and keys, so only the trainer ever runs the sampler."""
+
+    def after(self, job: KeyJob) -> KeyJob | None:
+        return None
+
+    def record(self, job: KeyJob) -> BatchRecord:
+        return job[2].record
+
+    def rows(self, job: KeyJob, reader: Reader) -> tuple[Reader, Ids, Ids]:
+        keys = job[2].keys
+        ids, draws = job[2].record.ids_and_draws()
+        if not len(keys):
+            return reader.sample_by_sample(), ids, draws
+        if keys.dtype.hasobject:
+            by_id = dict(zip(ids.tolist(), keys, strict=True))
+            reader = reader.through(lambda some: _look_up(by_id, some))
+            # A dict of arrays takes rows by any index, but a dict of samples takes its own keys.
+            if isinstance(keys[0], str) or not isinstance(reader.dataset, dict):
+                return reader.without_columns(), ids, draws
+            return reader.sample_by_sample(), ids, draws
+        # A gather neither checks an index nor counts one from the end.
+        if reader.gathers and not 0 <= keys.min() <= keys.max() < len(reader):
+            reader = reader.sample_by_sample()
+        return reader, ids, draws
+
+    def substitutes(self, job: KeyJob, reader: Reader) -> Iterator[tuple[int, int]]:
+        """A worker knows no keys but its batch's, so it tries the dataset's first samples."""
+        if not job[2].keys.dtype.hasobject:
+            yield from ((id, id) for id in range(reader.length() or 0))
 
 
 def check_options(sampled: Sampled, config: Config) -> None:
@@ -54,23 +104,20 @@ class Cutting(NamedTuple):
         return items // self.items_per_step if self.drops else ceil_div(items, self.items_per_step)
 
 
-class SampledEpoch:
+class ListedSteps(KeySteps, EpochSteps):
     """Steps are counted from `origin`: the epoch's start, or where a state was loaded."""
 
     def __init__(
-        self,
-        sampled: Sampled,
-        listing: Listing,
-        config: Config,
-        split: Split,
-        origin: PlanPosition,
+        self, sampled: Sampled, listing: Listing, config: Config, split: Split, origin: PlanPosition
     ) -> None:
         self.listing = listing
         self.origin = origin
         self.cutting = Cutting.of(sampled, config, split)
         self.first_step = ceil_div(origin.offset, self.cutting.items_per_step)
-        # These are the items of each rank, once ranks with samplers of their own have told them.
-        self.lengths: list[int] | None = None
+        self.batches = listing.claimed_length or math.inf
+        # Ranks with samplers of their own are evened if the feed says how to learn their lengths.
+        self.gather_lengths: Callable[[], list[int]] | None = None
+        self.warn_once = WarnOnce()
         self._sampled = sampled
         self._config = config
         self._split = split
@@ -78,8 +125,70 @@ class SampledEpoch:
         self._dealt: tuple[int, list[Ids]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of a Step must not bring the sampler and the dataset along.
-        return type(None), ()
+        """Neither a worker nor a copy of a step needs the sampler."""
+        return KeySteps, ()
+
+    @property
+    def lengths(self) -> list[int] | None:
+        """The items of each rank, once they have told them."""
+        return self.listing.lengths if self._config.evens_ranks else None
+
+    def open(self) -> Reader:
+        return Reader(self._sampled.dataset, self._config.backend.on_host(), needs_length=False)
+
+    def can_replace(self, other: Steps) -> bool:
+        return True
+
+    def job(self, at: Cursor, wants: Wants) -> tuple[Job, BatchRecord, Cursor]:
+        listing = self.listing
+        step = at.index // self._split.micro_batches
+        self._forget_before(at.index)
+        self.warn_if_steered(step)
+        # The first batch waits for no other rank, so that one rank can take a look alone.
+        may_wait = self.gather_lengths is not None and listing.lengths is None
+        if may_wait and (at.index or not self.has_step(step + 1)):
+            assert self.gather_lengths is not None
+            listing.lengths = self.gather_lengths()
+
+        job = self.job_at(at.index)
+        if job is None and listing.error is not None:
+            error = listing.error
+            listing.error = None
+            raise error
+        if job is None:
+            raise EpochEnded(self.end(step))
+        is_at_length = self.offset(step + 1) >= self.batches
+        is_last = self.is_last(at.index, looks_ahead=wants.is_last or is_at_length)
+        is_last = is_last and listing.error is None
+        record = job[2].record._replace(
+            is_last=is_last, global_size=self.global_size(step), bookmark=self
+        )
+        self.warn_if_steered(step + 1)
+        return job, record, self.end(step + 1) if is_last else at._replace(index=at.index + 1)
+
+    def note_handed_out(self) -> None:
+        self.listing.was_read = True
+
+    def after(self, job: KeyJob) -> KeyJob | None:
+        # Without workers, a transfer to a device must not draw from the sampler early.
+        return self.job_at(job[1] + 1) if self._config.num_workers else None
+
+    def end(self, steps: int) -> Cursor:
+        """Return the start of the next epoch, if this one ends after that many steps."""
+        epoch = self.listing.epoch + 1
+        return Cursor(epoch, 0, PlanPosition(epoch, 0, self.update(steps)), self.listing)
+
+    def warn_if_steered(self, step: int) -> None:
+        """Without workers, PyTorch draws a batch's keys only when that batch is asked for."""
+        listing = self.listing
+        if self._config.num_workers or listing.is_made or listing.count <= self.offset(step):
+            return
+        if listing.was_edited():
+            self.warn_once(
+                "The script has changed the sampler within an epoch, and the loader cannot follow "
+                "that at once, because it has drawn keys ahead. It draws a step ahead for steps() "
+                "and state_dict(), and the whole epoch to keep several ranks together."
+            )
 
     def offset(self, step: int) -> int:
         return self.origin.offset + (step - self.first_step) * self.cutting.items_per_step
@@ -102,14 +211,14 @@ class SampledEpoch:
         step, part = divmod(index + 1, self._split.micro_batches)
         return part == 0 and (looks_ahead or self.listing.ended) and not self.has_step(step)
 
-    def job(self, index: int) -> KeyJob | None:
+    def job_at(self, index: int) -> KeyJob | None:
         """The same object each time, since jobs are compared by identity. None is past the end."""
         job = self._jobs.get(index)
         if job is None and self.has_step(index // self._split.micro_batches):
             job = self._jobs[index] = (self.listing.epoch, index, self._cut(index))
         return job
 
-    def forget_before(self, index: int) -> None:
+    def _forget_before(self, index: int) -> None:
         for old in [old for old in self._jobs if old < index]:
             del self._jobs[old]
         # The step before stays, for a state that is asked for late and for filler.
@@ -222,6 +331,10 @@ class SampledEpoch:
             places = self._config.balance.deal(keys.astype(np.int64), real, per_batch, self._split)
             self._dealt = step, places
         return self._dealt[1]
+
+
+def _look_up(keys: dict[int, Any], ids: Ids) -> Array:
+    return np.fromiter((keys[id] for id in ids.tolist()), object, len(ids))
 
 
 def _ids_of(keys: Ids, otherwise: Ids) -> Ids:

@@ -1,0 +1,149 @@
+"""Builds the plan for a source and a `Config`, and makes jobs of its batches."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from evenfeed.config import Config
+from evenfeed.cursor import Cursor
+from evenfeed.engine.base import Job
+from evenfeed.errors import EmptyError
+from evenfeed.feed import Wants
+from evenfeed.fetch.backend import Backend
+from evenfeed.fetch.fetcher import Steps
+from evenfeed.fetch.reader import Reader
+from evenfeed.indexed.run import EpochSteps
+from evenfeed.plan.balance import BalancedSharding
+from evenfeed.plan.batching import Batching, FixedBatches
+from evenfeed.plan.order import BucketOrder
+from evenfeed.plan.plan import BatchRecord, Layout, Plan, constant
+from evenfeed.plan.repeats import RepeatedOrder, RepeatedSharding
+from evenfeed.plan.sharding import SamplerSharding, Sharding, Split
+from evenfeed.sources.base import LayoutRequest, Source
+from evenfeed.util.arrays import Ids
+
+
+def build_plan(source: Source, config: Config, split: Split, seed: int, history: Any) -> Plan:
+    """`history` is what the order has taken from a loaded state, such as a mixture's counts."""
+    sizes = config.step_sizes(split)
+    drops = config.last_batch == "drop"
+    layout = source.layout(LayoutRequest(seed, config.shuffle, split, sizes, drops, history))
+    if layout.samples == 0:
+        raise EmptyError("The dataset is empty. Check its path, split or filter.")
+    rules = config.sampler_rules
+    if rules is not None and rules.equal_shares:
+        layout = layout._replace(samples=layout.samples - layout.samples % split.world_size)
+    if config.repeats > 1:
+        layout = _with_repeats(layout, config)
+    # A source with a sharding of its own can read only the samples that this gives it.
+    if rules is not None and config.batching is None and type(layout.sharding) is Sharding:
+        sharding = SamplerSharding(layout.samples, split.world_size, strided=rules.strided)
+        layout = layout._replace(sharding=sharding)
+
+    config.check_split(split)
+    positions = layout.sharding.positions_to_cut(layout.samples, drops=drops)
+    order = layout.order
+    batching: Batching = FixedBatches(positions, max(sizes), config.last_batch)
+    if config.batching is not None and positions:
+        order, batching = config.batching.lay_out(order, positions, config.last_batch)
+    if not batching.steps_after(0):
+        raise EmptyError(
+            f"Dropping the last batch leaves nothing: there are {source.data_length()} sample(s) "
+            f"here and a step takes {batching.global_size}. Keep the last batch, or use a smaller "
+            "one."
+        )
+    if config.balance is not None:
+        config.balance.require_length(source.count_ids())
+        layout = layout._replace(sharding=BalancedSharding(layout.sharding, order, config.balance))
+    return Plan(layout._replace(order=order), batching, split)
+
+
+def _with_repeats(layout: Layout, config: Config) -> Layout:
+    if not layout.order.shuffle:
+        config.refuse_repeats("without shuffle the others would never come")
+    if layout.order.settings:
+        config.refuse_repeats("a Mix counts the samples of its sources")
+    order = RepeatedOrder(
+        layout.order.length, layout.order.seed, True, layout.order, config.repeats
+    )
+    return layout._replace(order=order, sharding=RepeatedSharding(order))
+
+
+class PlanSteps(EpochSteps):
+    """A job is a batch's `(epoch, index)`, from which each worker computes the ids itself.
+
+    If the order is too costly for that, the ids and draws go to a worker process as a third item.
+    """
+
+    def __init__(self, plan: Plan, source: Source, config: Config) -> None:
+        assert config.augmentation_seed is not None
+        self.plan = plan
+        self.batches = plan.batches
+        self.crosses_epochs = config.persistent_workers and not plan.order.is_costly
+        self._seed = config.augmentation_seed
+        self._opening: tuple[Source, Backend] = (source, config.backend.on_host())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker has the open reader, and needs no source."""
+        return {**self.__dict__, "_opening": None}
+
+    def open(self) -> Reader:
+        source, backend = self._opening
+        return source.open(self.plan.order.as_laid_out, backend)
+
+    def can_replace(self, other: Steps) -> bool:
+        return isinstance(other, PlanSteps) and other.plan is self.plan
+
+    def job(self, at: Cursor, wants: Wants) -> tuple[Job, BatchRecord, Cursor]:
+        job = at[:2]
+        record = self.plan.record(at.epoch, at.index, self._seed)
+        return job, record, Cursor(*self.after(job), at.origin, at.extra)
+
+    def after(self, job: Job) -> tuple[int, int]:
+        epoch, index = job
+        if index + 1 < self.batches:
+            return epoch, index + 1
+        return epoch + 1, 0
+
+    def for_process(self, job: Job) -> Job:
+        if self.plan.order.is_costly:
+            return (*job, self.plan.ids_and_draws(*job))
+        return job
+
+    def upcoming_ids(self, job: Job) -> Ids | None:
+        if self.plan.layout.lookahead and len(job) == 2:
+            return self.plan.upcoming_ids(*job)
+        return None
+
+    def record(self, job: Job) -> BatchRecord:
+        record = self.plan.record(job[0], job[1], self._seed)
+        if len(job) > 2:
+            return record._replace(ids_and_draws=constant(*job[2]))
+        return record
+
+    def rows(self, job: Job, reader: Reader) -> tuple[Reader, Ids, Ids]:
+        ids, draws = job[2] if len(job) > 2 else self.plan.ids_and_draws(*job)
+        return reader, ids, draws
+
+    def substitutes(self, job: Job, reader: Reader) -> Iterator[tuple[int, int]]:
+        """These can be read by this rank, and are of the batch's bucket."""
+        epoch, index = job[:2]
+        step = index // self.plan.split.micro_batches
+        spec = self.plan.span(epoch, step).spec
+        is_bucketed = isinstance(self.plan.order, BucketOrder)
+        if is_bucketed:
+            yield from ((id, id) for id in self.plan.step_ids(epoch, step).tolist())
+        whole = self.plan.from_start()
+
+        def of_earlier_batch(back: int) -> list[tuple[int, int]]:
+            record = whole.record(epoch, (index - back) % whole.batches)
+            if is_bucketed and record.spec != spec:
+                return []
+            ids, draws = record.ids_and_draws()
+            return list(zip(ids.tolist(), draws.tolist(), strict=True))
+
+        # The batches before this one have just been read, so they are likely to work. A damaged
+        # block may span many of them, so one sample is first tried ever further back.
+        for power in range(whole.batches.bit_length()):
+            yield from of_earlier_batch(2**power)[:1]
+        for back in range(whole.batches):
+            yield from of_earlier_batch(back)

@@ -1,0 +1,207 @@
+"""The feed for data whose order is a plan. A cursor's `extra` is its order's history, if any."""
+
+from functools import cached_property
+from typing import Any, Self
+
+from evenfeed.config import Config
+from evenfeed.cursor import Cursor, EpochEnded
+from evenfeed.distributed.ranks import Ranks
+from evenfeed.errors import ConfigError, EmptyError, StateError
+from evenfeed.feed import Ledger
+from evenfeed.indexed.plan_steps import PlanSteps, build_plan
+from evenfeed.indexed.run import IndexedFeed
+from evenfeed.plan.batching import FIXED
+from evenfeed.plan.plan import Plan, PlanPosition
+from evenfeed.sources.base import Source, as_source
+from evenfeed.state import (
+    SavedState,
+    State,
+    identity,
+    read_notes,
+    read_state,
+    require_whole,
+    write_state,
+)
+from evenfeed.util.arrays import Ids
+
+
+class PlannedFeed(IndexedFeed):
+    data: Source
+
+    def __init__(self, data: Source, config: Config, ranks: Ranks, ledger: Ledger) -> None:
+        super().__init__(data, config, ranks, ledger)
+        self._length = data.data_length()
+        # This is a cache of the plan for the latest origin and history.
+        self._resumed: tuple[PlanPosition, Any, Plan] | None = None
+
+    @classmethod
+    def adapt(cls, data: Any, config: Config) -> tuple[Source, Config]:
+        source = as_source(data)
+        if not source.splits_ranks:
+            return source, config
+        config.refuse_balance("each rank can read only its own share of this dataset")
+        config.refuse_repeats("each rank can read only its own share of this dataset")
+        return source, config.split_among(None)
+
+    # The plan
+
+    def check(self) -> bool:
+        can_plan = self.data.announce(self.ranks, are_given=self.config.ranks is not None)
+        return can_plan and self._plan is not None
+
+    def is_outdated(self) -> bool:
+        return self.data.data_length() != self._length
+
+    @cached_property
+    def _plan(self) -> Plan | None:
+        """The plan from the start of training. It is None if an epoch may be empty, and is."""
+        try:
+            return build_plan(self.data, self.config, self.split, self.seed, None)
+        except EmptyError:
+            if self.config.may_be_empty:
+                return None
+            raise
+
+    def plan(self, at: Cursor) -> Plan:
+        if self._resumed is not None and self._resumed[:2] == (at.origin, at.extra):
+            return self._resumed[2]
+        plan = self._plan
+        if plan is None or at.extra is not None:
+            plan = build_plan(self.data, self.config, self.split, self.seed, at.extra)
+        plan = plan.resume(at.origin)
+        self._resumed = (at.origin, at.extra, plan)
+        return plan
+
+    def steps_at(self, at: Cursor) -> PlanSteps:
+        if self._plan is None:
+            raise EpochEnded(Cursor(at.epoch + 1))
+        return PlanSteps(self.plan(at), self.data, self.seeded_config)
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        if self._plan is None:
+            return {"length": 0}
+        return identity(self._plan) | self._plan.order.settings | self.config.dealing
+
+    def count_batches(self, at: Cursor) -> int:
+        return 0 if self._plan is None else self._plan.batches
+
+    def ends_with_filler_alone(self) -> bool:
+        plan = self._plan
+        return plan is not None and plan.record(0, plan.batches - 1).real == 0
+
+    def rows(self) -> int:
+        if self.config.batching is not None:
+            return self.plan(Cursor()).full_rows
+        self.config.check_split(self.split)
+        return super().rows()
+
+    def describe(self) -> str:
+        # Planning may wait for other ranks, so this does not begin it.
+        plan: Plan | None = self.__dict__.get("_plan")
+        if plan is None:
+            return f"{'a share of ' * self.data.splits_ranks}{len(self.data):,} samples"
+        most = "" if plan.batching.name == FIXED else "up to "
+        return (
+            f"{plan.order.length:,} samples in {plan.batches:,} batches, "
+            f"global batch {most}{plan.batching.global_size}"
+        )
+
+    # Cursors
+
+    def enter(self, at: Cursor) -> Cursor:
+        if self.is_outdated():
+            raise StateError(
+                f"The dataset's length changed from {self._length} to {self.data.data_length()} in "
+                "the middle of an epoch. Change it only between epochs, or move on with set_epoch."
+            )
+        return at
+
+    def start_of(self, epoch: int, at: Cursor) -> Cursor:
+        # The epoch must be whole, even if a resize or new weights came within or after it.
+        if at.extra is not None and not self.plan(at).order.knows(epoch, 0):
+            return Cursor(epoch)
+        if (epoch, 0) < (at.origin.epoch, at.origin.offset):
+            return Cursor(epoch, extra=at.extra)
+        return at._replace(epoch=epoch, index=0)
+
+    def find(self, update: int, at: Cursor) -> Cursor:
+        plan = self.plan(at)
+        found = _cursor_at(plan, update, at.extra)
+        samples = plan.samples_before(plan.position_of(found.epoch, found.index))
+        if not plan.order.knows(found.epoch, samples):
+            raise ConfigError(
+                f"Update {update} lies before the mixture's weights last changed, or before a "
+                "resume from version 0.2.0, and a state keeps no earlier order. Load a state from "
+                "before then, into a loader that has the sources and weights of that time."
+            )
+        return found
+
+    def ids_at(self, update: int, at: Cursor) -> Ids:
+        found = self.find(update, at)
+        return self.plan(at).step_ids(found.epoch, found.index // self.split.micro_batches)
+
+    def carry(self, old: Self, at: Cursor) -> Cursor:
+        if old._length != self._length:
+            # The updates are counted on, although the epochs now have another number of them.
+            was_planned = old.__dict__.get("_plan") is not None
+            update = old.plan(at).update(at.epoch, 0) if was_planned else 0
+            return at._replace(origin=PlanPosition(at.epoch, 0, update))
+        if _sizes_of(old) != _sizes_of(self):
+            return Cursor(at.epoch, extra=at.extra)
+        return at
+
+    def place(self, at: Cursor) -> dict[str, int]:
+        if self._plan is None:
+            return {}
+        order = self._plan.order
+        offset = self.plan(at).position_of(at.epoch, at.index).offset
+        place = {"batch": at.index, "offset": offset}
+        # If all epochs are alike, an extra pass on one rank does no harm.
+        if order.shuffle or order.settings or self.ledger.dataset_epochs.are_told:
+            place["epoch"] = at.epoch
+        return place
+
+    # States
+
+    def save(self, at: Cursor) -> State:
+        if self._plan is None:
+            return {}
+        plan = self.plan(at)
+        notes = self._notes_in(at.epoch)
+        position = plan.position_of(at.epoch, at.index)
+        if saved := plan.order.save(at.epoch, plan.samples_before(position)):
+            notes["order"] = saved
+        return write_state(plan, position, notes)
+
+    def load(self, state: SavedState, *, resize: bool, compare: bool) -> tuple[Self, Cursor]:
+        state = self._own_state(state)
+        notes = read_notes(state)
+        feed = self
+        if "dataset" in notes:
+            # The dataset's state may decide its length, so it comes before the comparison.
+            require_whole(state, self.plan(Cursor()))
+            self._restore_dataset(notes)
+            feed = type(self)(self.data, self.config, self.ranks, self.ledger)
+        any_seed = self.config.seed_from != "caller"
+        position, seed = read_state(state, feed.plan(Cursor()), resize=resize, any_seed=any_seed)
+
+        feed = feed.with_seeds(seed, notes)
+        history = None
+        if "order" in notes:
+            plan = feed.plan(Cursor())
+            samples = plan.samples_before(position)
+            history = plan.order.restore(notes["order"], position.epoch, samples)
+        plan = feed.plan(Cursor(extra=history)).resume(position)
+        self._restore_epochs(notes, position.epoch)
+        return feed, _cursor_at(plan, position.update, history)
+
+
+def _cursor_at(plan: Plan, update: int, history: Any) -> Cursor:
+    epoch, step = plan.find(update)
+    return Cursor(epoch, step * plan.split.micro_batches, plan.origin, history)
+
+
+def _sizes_of(feed: PlannedFeed) -> tuple[object, ...]:
+    config = feed.config
+    return config.step_sizes(feed.split), config.last_batch == "drop", config.micro_batches
