@@ -9,6 +9,7 @@ Nothing here depends on the order in which loaders are built, or on the lines th
 import contextlib
 import hashlib
 import json
+import math
 import time
 import weakref
 from collections import Counter
@@ -150,7 +151,7 @@ class Consistency:
     def _built_otherwise(self, board: Board, record: _Record) -> dict[int, _Entry]:
         """Loaders from before the last collective have had the time to appear on every rank."""
         own = self._built
-        now = self._group.clock()
+        now = math.inf if self._group.builds_alike else self._group.clock()
         found: dict[int, _Entry] = {}
         if own.clock == now or record.newest_loader is not own:
             return found

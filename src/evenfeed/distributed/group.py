@@ -31,6 +31,10 @@ class Board(NamedTuple):
 
 
 class Group(Protocol):
+    @property
+    def builds_alike(self) -> bool:
+        """Whether no process can have a loader of its own that spans the group."""
+
     def board(self, ranks: Ranks) -> Board | None:
         """Return where to compare a loader on these `ranks`, if it spans the group."""
 
@@ -49,6 +53,7 @@ class TorchGroup:
 
     # Model-parallel processes share a rank's batches, so their loaders must agree too.
     compares_all_processes: bool = False
+    builds_alike: bool = False
 
     def board(self, ranks: Ranks) -> Board | None:
         everyone = group_ranks() or ALONE

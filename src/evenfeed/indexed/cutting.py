@@ -12,8 +12,8 @@ from evenfeed.cursor import Cursor, EpochEnded
 from evenfeed.engine.base import Job
 from evenfeed.errors import ConfigError, WarnOnce
 from evenfeed.feed import Wants
-from evenfeed.fetch.fetcher import Steps
 from evenfeed.fetch.reader import Reader
+from evenfeed.indexed.fetcher import Steps
 from evenfeed.indexed.listing import Listing
 from evenfeed.indexed.run import EpochSteps
 from evenfeed.indexed.samplers import Sampled

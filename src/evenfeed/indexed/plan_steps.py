@@ -9,8 +9,8 @@ from evenfeed.engine.base import Job
 from evenfeed.errors import EmptyError
 from evenfeed.feed import Wants
 from evenfeed.fetch.backend import Backend
-from evenfeed.fetch.fetcher import Steps
 from evenfeed.fetch.reader import Reader
+from evenfeed.indexed.fetcher import Steps
 from evenfeed.indexed.run import EpochSteps
 from evenfeed.plan.balance import BalancedSharding
 from evenfeed.plan.batching import Batching, FixedBatches

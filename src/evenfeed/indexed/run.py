@@ -13,10 +13,10 @@ from evenfeed.engine.autotune import AutoEngine
 from evenfeed.engine.base import Engine, Job
 from evenfeed.engine.transfer import DevicePrefetcher
 from evenfeed.feed import Feed, Run, Wants
-from evenfeed.fetch.fetcher import Fetcher, Steps
 from evenfeed.fetch.followers import Followers
 from evenfeed.fetch.reader import Reader
 from evenfeed.fetch.wrappers import epoch_followers
+from evenfeed.indexed.fetcher import Fetcher, Steps
 from evenfeed.plan.plan import BatchRecord
 from evenfeed.state import Notes, SavedState
 from evenfeed.step import Step

@@ -21,6 +21,9 @@ _gathers = itertools.count()
 class JaxGroup:
     """All hosts. Counting through the store, unlike a collective, never waits for a device."""
 
+    # A batch is one array over all hosts, so each of them must build every loader.
+    builds_alike = True
+
     def board(self, ranks: Ranks) -> Board | None:
         client = distributed.global_state.client
         if client is None:

@@ -13,11 +13,11 @@ from evenfeed.engine.base import Made
 from evenfeed.engine.progress import Costs, Progress, Stage
 from evenfeed.errors import ConfigError, SampleError
 from evenfeed.fetch.backend import Worker, set_torch_worker_info
-from evenfeed.fetch.base_fetcher import BaseFetcher, Rows, with_filler
 from evenfeed.fetch.culprits import find_culprits
 from evenfeed.fetch.generators import global_generators
 from evenfeed.fetch.seeding import CallersSeeds, NoSeeding, PrivateGenerators, Seeding, T
 from evenfeed.fetch.skipping import MOST_SUBSTITUTES_TRIED, first_line, none_to_fill_with
+from evenfeed.fetcher import BaseFetcher, Rows, with_filler
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.sharding import Split
 from evenfeed.step import Step, record_of

@@ -318,7 +318,12 @@ class File:
             return io.BufferedReader(
                 self.store.retrying(lambda: LocalStream(self.path), self.path, 0)
             )
-        stream = RemoteStream(self, seconds)
+        stream = RemoteStream(
+            str(self),
+            self.size,
+            connect=lambda: self.store.backend.reader(self.path),
+            retrying=lambda request: self.store.retrying(request, self.path, seconds),
+        )
         return io.BufferedReader(stream, _REMOTE_READ_BYTES) if buffered else stream
 
     def _open_descriptor(self) -> _Descriptor:

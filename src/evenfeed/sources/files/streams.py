@@ -3,12 +3,12 @@
 import io
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from evenfeed.errors import FileError
 
-if TYPE_CHECKING:
-    from evenfeed.sources.files.store import File
+# This takes a first byte and a count, and returns those bytes.
+ReadRange = Callable[[int, int], bytes]
 
 
 class LocalStream(io.FileIO):
@@ -31,11 +31,19 @@ class LocalStream(io.FileIO):
 class RemoteStream(io.RawIOBase):
     """Each read is one request for a range of bytes, which is tried again if it fails."""
 
-    def __init__(self, file: "File", seconds: float) -> None:
-        self._file = file
-        self._seconds = seconds
+    def __init__(
+        self,
+        name: str,
+        size: int,
+        connect: Callable[[], ReadRange],
+        retrying: Callable[[Callable[[], bytes]], bytes],
+    ) -> None:
+        self._name = name
+        self._size = size
+        self._connect = connect
+        self._retrying = retrying
         self._position = 0
-        self._reader: Callable[[int, int], bytes] | None = None
+        self._reader: ReadRange | None = None
 
     def readable(self) -> bool:
         return True
@@ -44,20 +52,18 @@ class RemoteStream(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
+        self._position = offset + (0, self._position, self._size)[whence]
         return self._position
 
     def read(self, size: int = -1) -> bytes:
-        left = max(self._file.size - self._position, 0)
+        left = max(self._size - self._position, 0)
         count = left if size < 0 else min(size, left)
         if not count:
             return b""
-        data = self._file.store.retrying(
-            lambda: self._request(count), self._file.path, self._seconds
-        )
+        data = self._retrying(lambda: self._request(count))
         if len(data) != count:
             raise FileError(
-                f"{self._file} gave {len(data):,} bytes where {count:,} were asked for, at byte "
+                f"{self._name} gave {len(data):,} bytes where {count:,} were asked for, at byte "
                 f"{self._position:,}. Check that its server can send ranges of a file."
             )
         self._position += count
@@ -69,7 +75,7 @@ class RemoteStream(io.RawIOBase):
         return len(data)
 
     def _request(self, count: int) -> bytes:
-        reader = self._reader or self._file.store.backend.reader(self._file.path)
+        reader = self._reader or self._connect()
         # A handle that has failed is not used again.
         self._reader = None
         data = reader(self._position, count)

@@ -18,7 +18,6 @@ from evenfeed.engine.progress import Progress, Stage
 from evenfeed.errors import ConfigError, SampleError
 from evenfeed.fetch import wrappers
 from evenfeed.fetch.backend import Worker
-from evenfeed.fetch.base_fetcher import BaseFetcher, Rows, with_filler
 from evenfeed.fetch.collate import Staging
 from evenfeed.fetch.culprits import find_culprits
 from evenfeed.fetch.epochs import DatasetEpochs
@@ -27,6 +26,7 @@ from evenfeed.fetch.generators import RandomGenerator
 from evenfeed.fetch.reader import Reader, is_sample_list, is_samples_fault
 from evenfeed.fetch.search import search
 from evenfeed.fetch.skipping import Skipped, try_each
+from evenfeed.fetcher import BaseFetcher, Rows, with_filler
 from evenfeed.plan.plan import BatchRecord
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.sharding import Split
