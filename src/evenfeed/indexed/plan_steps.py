@@ -1,4 +1,4 @@
-"""Builds the plan for a source and a `Config`, and makes jobs of its batches."""
+"""Makes jobs of a plan's batches."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,66 +6,15 @@ from typing import Any
 from evenfeed.config import Config
 from evenfeed.cursor import Cursor
 from evenfeed.engine.base import Job
-from evenfeed.errors import EmptyError
 from evenfeed.feed import Wants
 from evenfeed.fetch.backend import Backend
 from evenfeed.fetch.reader import Reader
 from evenfeed.indexed.fetcher import Steps
 from evenfeed.indexed.run import EpochSteps
-from evenfeed.plan.balance import BalancedSharding
-from evenfeed.plan.batching import Batching, FixedBatches
 from evenfeed.plan.order import BucketOrder
-from evenfeed.plan.plan import BatchRecord, Layout, Plan, constant
-from evenfeed.plan.repeats import RepeatedOrder, RepeatedSharding
-from evenfeed.plan.sharding import SamplerSharding, Sharding, Split
-from evenfeed.sources.base import LayoutRequest, Source
+from evenfeed.plan.plan import BatchRecord, Plan, constant
+from evenfeed.sources.base import Source
 from evenfeed.util.arrays import Ids
-
-
-def build_plan(source: Source, config: Config, split: Split, seed: int, history: Any) -> Plan:
-    """`history` is what the order has taken from a loaded state, such as a mixture's counts."""
-    sizes = config.step_sizes(split)
-    drops = config.last_batch == "drop"
-    layout = source.layout(LayoutRequest(seed, config.shuffle, split, sizes, drops, history))
-    if layout.samples == 0:
-        raise EmptyError("The dataset is empty. Check its path, split or filter.")
-    rules = config.sampler_rules
-    if rules is not None and rules.equal_shares:
-        layout = layout._replace(samples=layout.samples - layout.samples % split.world_size)
-    if config.repeats > 1:
-        layout = _with_repeats(layout, config)
-    # A source with a sharding of its own can read only the samples that this gives it.
-    if rules is not None and config.batching is None and type(layout.sharding) is Sharding:
-        sharding = SamplerSharding(layout.samples, split.world_size, strided=rules.strided)
-        layout = layout._replace(sharding=sharding)
-
-    config.check_split(split)
-    positions = layout.sharding.positions_to_cut(layout.samples, drops=drops)
-    order = layout.order
-    batching: Batching = FixedBatches(positions, max(sizes), config.last_batch)
-    if config.batching is not None and positions:
-        order, batching = config.batching.lay_out(order, positions, config.last_batch)
-    if not batching.steps_after(0):
-        raise EmptyError(
-            f"Dropping the last batch leaves nothing: there are {source.data_length()} sample(s) "
-            f"here and a step takes {batching.global_size}. Keep the last batch, or use a smaller "
-            "one."
-        )
-    if config.balance is not None:
-        config.balance.require_length(source.count_ids())
-        layout = layout._replace(sharding=BalancedSharding(layout.sharding, order, config.balance))
-    return Plan(layout._replace(order=order), batching, split)
-
-
-def _with_repeats(layout: Layout, config: Config) -> Layout:
-    if not layout.order.shuffle:
-        config.refuse_repeats("without shuffle the others would never come")
-    if layout.order.settings:
-        config.refuse_repeats("a Mix counts the samples of its sources")
-    order = RepeatedOrder(
-        layout.order.length, layout.order.seed, True, layout.order, config.repeats
-    )
-    return layout._replace(order=order, sharding=RepeatedSharding(order))
 
 
 class PlanSteps(EpochSteps):

@@ -8,11 +8,12 @@ from evenfeed.cursor import Cursor, EpochEnded
 from evenfeed.distributed.ranks import Ranks
 from evenfeed.errors import ConfigError, EmptyError, StateError
 from evenfeed.feed import Ledger
-from evenfeed.indexed.plan_steps import PlanSteps, build_plan
+from evenfeed.indexed.plan_steps import PlanSteps
+from evenfeed.indexed.planning import build_plan
 from evenfeed.indexed.run import IndexedFeed
 from evenfeed.plan.batching import FIXED
 from evenfeed.plan.plan import Plan, PlanPosition
-from evenfeed.sources.base import Source, as_source
+from evenfeed.sources.base import LayoutRequest, Source, as_source
 from evenfeed.state import (
     SavedState,
     State,
@@ -56,18 +57,25 @@ class PlannedFeed(IndexedFeed):
     def _plan(self) -> Plan | None:
         """The plan from the start of training. It is None if an epoch may be empty, and is."""
         try:
-            return build_plan(self.data, self.config, self.split, self.seed, None)
+            return self._build_plan(None)
         except EmptyError:
             if self.config.may_be_empty:
                 return None
             raise
+
+    def _build_plan(self, history: Any) -> Plan:
+        config = self.config
+        sizes = config.step_sizes(self.split)
+        drops = config.last_batch == "drop"
+        request = LayoutRequest(self.seed, config.shuffle, self.split, sizes, drops, history)
+        return build_plan(self.data, config, request)
 
     def plan(self, at: Cursor) -> Plan:
         if self._resumed is not None and self._resumed[:2] == (at.origin, at.extra):
             return self._resumed[2]
         plan = self._plan
         if plan is None or at.extra is not None:
-            plan = build_plan(self.data, self.config, self.split, self.seed, at.extra)
+            plan = self._build_plan(at.extra)
         plan = plan.resume(at.origin)
         self._resumed = (at.origin, at.extra, plan)
         return plan

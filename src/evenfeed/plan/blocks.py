@@ -34,6 +34,8 @@ class Blocks(NamedTuple):
     # If the ids are not in the order of the blocks, this gives the id at each place of that order.
     to_ids: Callable[[Ids], Array] | None = None
     contents: str = ""  # This tells apart data of one name, where that can be known.
+    # Under lanes="auto", a large batch raises `lanes` up to this.
+    most_lanes: int = 0
 
 
 @dataclass(frozen=True, eq=False)

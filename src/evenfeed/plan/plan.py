@@ -46,6 +46,8 @@ class Layout(NamedTuple):
     lookahead: int = 0
     # This tells apart data of one name and length, where that can be known.
     contents: str = ""
+    # If the source knows them, this gives how many labels of these ids count in a loss.
+    labels_of: Callable[[Ids], Ids] | None = None
 
 
 class PlanPosition(NamedTuple):
@@ -75,6 +77,7 @@ class BatchRecord(NamedTuple):
     count_tokens: Callable[[], int] | None
     bookmark: Any  # The feed finds the state after this batch from it.
     gaps: tuple[int, ...] = ()  # These rows, of skipped samples, are filler among the real ones.
+    count_labels: Callable[[], int] | None = None
 
     def with_rows(self, ids: Ids, draws: Ids, real: int, gaps: tuple[int, ...]) -> "BatchRecord":
         rows = constant(ids, draws)
@@ -175,8 +178,10 @@ class Plan:
             seed,
             split,
             partial(self.ids_and_draws, epoch, index),
-            partial(self._count_tokens, epoch, step) if self._tokens_of else None,
+            self._tokens_of and partial(self._count, self._tokens_of, epoch, step),
             self,
+            (),
+            self.layout.labels_of and partial(self._count, self.layout.labels_of, epoch, step),
         )
 
     def ids_and_draws(self, epoch: int, index: int) -> tuple[Ids, Ids]:
@@ -206,9 +211,8 @@ class Plan:
         """The real ids of all ranks."""
         return self.order.ids(epoch, self.sharding.step_positions(self.span(epoch, step)))
 
-    def _count_tokens(self, epoch: int, step: int) -> int:
-        assert self._tokens_of is not None
-        return int(self._tokens_of(self.step_ids(epoch, step)).sum())
+    def _count(self, count_each: Callable[[Ids], Ids], epoch: int, step: int) -> int:
+        return int(count_each(self.step_ids(epoch, step)).sum())
 
     def _chunk_with(self, epoch: int, step: int) -> tuple[_Chunk, int]:
         """The chunk that has this step, and the step's place in it."""

@@ -3,8 +3,8 @@
 import operator
 import sys
 from abc import abstractmethod
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +43,8 @@ class BlockDataset(HasSource):
     # With this, `gather` reads a whole batch at once, and `tokens_of` counts each sample's tokens.
     gathers = False
     counts_tokens = False
+    # With this, `labels_of` counts the labels of each sample that count in a loss.
+    counts_labels = False
 
     def __len__(self) -> int:
         return self._length
@@ -59,6 +61,12 @@ class BlockDataset(HasSource):
 
     def tokens_of(self, ids: Ids) -> Ids:
         raise NotImplementedError
+
+    def labels_of(self, ids: Ids) -> Ids:
+        raise NotImplementedError
+
+    def expect_lanes(self, count: int) -> None:
+        """A loader will read this many blocks side by side, whatever `blocks.lanes` says."""
 
     def __getitem__(self, index: int) -> Any:
         length = self._length
@@ -114,12 +122,17 @@ class Blocked(Indexed):
         return self._layout(draws, Sharding(), draws.count, 1)
 
     def _layout(self, order: Order, sharding: Sharding, samples: int, lookahead: int) -> Layout:
-        tokens_of = self._tokens_of if self.stored.counts_tokens and self.is_as_stored else None
-        lookahead *= self.stored.reads_ahead
-        return Layout(order, sharding, samples, tokens_of, lookahead, self.stored.blocks.contents)
+        stored = self.stored
+        layout = Layout(order, sharding, samples)
+        if stored.counts_tokens and self.is_as_stored:
+            layout = layout._replace(tokens_of=partial(self._count, stored.tokens_of))
+        if stored.counts_labels and self.is_as_stored:
+            layout = layout._replace(labels_of=partial(self._count, stored.labels_of))
+        lookahead *= stored.reads_ahead
+        return layout._replace(lookahead=lookahead, contents=stored.blocks.contents)
 
-    def _tokens_of(self, ids: Ids) -> Ids:
-        return self.stored.tokens_of(self.selection.to_stored(ids))
+    def _count(self, count_each: Callable[[Ids], Ids], ids: Ids) -> Ids:
+        return count_each(self.selection.to_stored(ids))
 
     def open(self, order: Order, backend: Backend) -> Reader:
         # Packed rows trade documents between epochs. Under a selection, that would bring in those

@@ -16,7 +16,7 @@ import numpy as np
 from evenfeed.engine.base import MachineBound
 from evenfeed.errors import ConfigError, printable
 from evenfeed.plan.seeds import digest
-from evenfeed.sources.documents import Document, Documents
+from evenfeed.sources.documents import Documents
 from evenfeed.sources.files.base import FileDataset
 from evenfeed.sources.files.cache import name_of, read_table, write_table
 from evenfeed.sources.measuring import (
@@ -29,6 +29,7 @@ from evenfeed.sources.measuring import (
     measure_together,
 )
 from evenfeed.sources.recipes import Unknowable, additions_to, fingerprint
+from evenfeed.sources.tokenizing import Document
 from evenfeed.util.arrays import Array, pieces
 
 _DOCUMENTS_TRIED_FIRST = 16
@@ -112,7 +113,7 @@ def _find_recipe(documents: Documents, version: str | None) -> str | None:
     dataset = documents.whole.dataset
     try:
         additions = additions_to(dataset) if isinstance(dataset, FileDataset) else dataset
-        return fingerprint([documents.tokens, additions])
+        return fingerprint([documents.tokenizing, additions])
     except Unknowable as reason:
         _say_once(
             "Packed cannot tell whether the code that gives the tokens has changed, because it "

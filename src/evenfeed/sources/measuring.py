@@ -11,8 +11,9 @@ from evenfeed.engine import open_engine
 from evenfeed.engine.base import Job, Made, Producer, WorkerOptions
 from evenfeed.engine.progress import Costs, Progress
 from evenfeed.engine.resources import cores_of_rank
-from evenfeed.sources.documents import Document, Documents
+from evenfeed.sources.documents import Documents
 from evenfeed.sources.files.cache import read_table, write_table
+from evenfeed.sources.tokenizing import Document
 from evenfeed.util.arrays import Allocate, Array, Ids, segment_of, starts_of
 from evenfeed.util.progress import QUIET_SECONDS, Bar
 

@@ -113,10 +113,11 @@ class Mix(Source, Combination):
             self._is_listed,
         )
 
-        counters = [layout.tokens_of for layout in layouts]
-        tokens_of = partial(_count_tokens, parts, counters) if all(counters) else None
+        tokens_of = _counter(parts, [layout.tokens_of for layout in layouts])
+        labels_of = _counter(parts, [layout.labels_of for layout in layouts])
         lookahead = min((layout.lookahead for layout in layouts if layout.lookahead), default=0)
-        return Layout(order, sharding_for(order), len(self), tokens_of, lookahead)
+        sharding = sharding_for(order)
+        return Layout(order, sharding, len(self), tokens_of, lookahead, labels_of=labels_of)
 
     def open(self, order: MixOrder, backend: Backend) -> Reader:
         readers = [
@@ -204,7 +205,12 @@ def _rows_by_part(parts: tuple[Part, ...], ids: Ids) -> Iterator[tuple[int, Ids]
         yield number, np.flatnonzero(numbers == number)
 
 
-def _count_tokens(parts: tuple[Part, ...], counters: list[Any], ids: Ids) -> Ids:
+def _counter(parts: tuple[Part, ...], counters: list[Any]) -> Any:
+    """A mixture can count something only if each of its sources can."""
+    return partial(_count, parts, counters) if all(counters) else None
+
+
+def _count(parts: tuple[Part, ...], counters: list[Any], ids: Ids) -> Ids:
     tokens = np.empty_like(ids)
     for number, rows in _rows_by_part(parts, ids):
         tokens[rows] = counters[number](ids[rows] - parts[number].first_id)

@@ -3,21 +3,22 @@
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from evenfeed.batchings.padding import IGNORED_LABEL
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.reader import Refusal
 from evenfeed.plan.blocks import Blocks
 from evenfeed.plan.packing import Packing, Piece
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.sources.blocked import BlockDataset
-from evenfeed.sources.documents import Document, Documents
+from evenfeed.sources.documents import Documents
 from evenfeed.sources.files.cache import name_of, read_table, write_table
 from evenfeed.sources.lengths import Lengths
 from evenfeed.sources.measuring import FAILED, LENGTH
+from evenfeed.sources.rows import Overflow, RowForm, Strategy
+from evenfeed.sources.tokenizing import Document, Tokenizing
 from evenfeed.util import checks
 from evenfeed.util.arrays import Array, Ids, ceil_div, segment_of, starts_of
 from evenfeed.util.recent import Recent
@@ -71,7 +72,10 @@ class Packed(BlockDataset):
         tokens: str | Callable[[Any], Any] = "input_ids",
         lengths: Any = None,
         pad_id: int = 0,
-        overflow: Literal["split", "truncate", "drop"] | None = None,
+        strategy: Strategy = "best_fit",
+        eos_id: int | None = None,
+        overflow: Overflow = None,
+        batched: bool = False,
         tokens_version: str | None = None,
     ) -> None:
         self.dataset = dataset
@@ -80,7 +84,11 @@ class Packed(BlockDataset):
         self.overflow = checks.one_of("overflow", overflow, (None, "split", "truncate", "drop"))
         if not isinstance(tokens_version, str | None):
             raise ConfigError(f"tokens_version must be a string or None, not {tokens_version!r}.")
-        self._documents = documents = Documents(dataset, tokens)
+        strategy = checks.one_of("strategy", strategy, ("best_fit", "concat"))
+        self._form = RowForm(self.row_length, self.pad_id, strategy, self.overflow)
+        eos_id = None if eos_id is None else checks.integer("eos_id", eos_id, 0)
+        tokenizing = Tokenizing(tokens, checks.flag("batched", batched), eos_id)
+        self._documents = documents = Documents(dataset, tokenizing)
         if not documents.count:
             raise ConfigError("There are no documents to pack. Check the path, split or filter.")
         given = None if lengths is None else self._by_place(lengths)
@@ -114,13 +122,9 @@ class Packed(BlockDataset):
 
     def _refuse_cut(self, length: int, place: int) -> None:
         """For a document with a loss mask."""
-        if self.overflow is None and length > self.row_length:
+        if length:
             [id] = self._documents.ids(np.array([place]))
-            raise Refusal(
-                f"Document {id} has a loss mask and {length:,} tokens, and a row has "
-                f"{self.row_length:,}. Cut into pieces, its answer would be trained without its "
-                'prompt. Raise row_length, or pass overflow="truncate", "drop" or "split".'
-            )
+            self._form.refuse_cut(id, length)
 
     def _try_long_documents(self) -> None:
         """Given lengths say nothing of masks. The other long documents are checked when read."""
@@ -245,29 +249,8 @@ class Packed(BlockDataset):
 
     def _build_row(self, id: int, pieces: list[Piece]) -> dict[str, Array]:
         self._check_empty_documents(id)
-        tokens = np.full(self.row_length, self.pad_id, np.int64)
-        labels = np.full(self.row_length, IGNORED_LABEL, np.int64)
-        # The padding counts its positions too, which makes it one more sequence to attention.
-        positions = np.arange(self.row_length, dtype=np.int64)
-        segments = np.zeros(self.row_length, np.int64)
-        start = 0
-        documents = self._read_documents(pieces)
-        for segment, (piece, document) in enumerate(zip(pieces, documents, strict=True), 1):
-            own = document.tokens[piece.start : piece.stop]
-            stop = start + len(own)
-            tokens[start:stop] = own
-            # Models shift the labels, so a first label would be predicted from another document.
-            labels[start + 1 : stop] = document.labels[piece.start + 1 : piece.stop]
-            positions[start:stop] -= start
-            segments[start:stop] = segment
-            start = stop
-        positions[start:] -= start
-        return {
-            "input_ids": tokens,
-            "labels": labels,
-            "position_ids": positions,
-            "segment_ids": segments,
-        }
+        pairs = zip(pieces, self._read_documents(pieces), strict=True)
+        return self._form.build(document.part(piece.start, piece.stop) for piece, document in pairs)
 
     def _read_documents(self, pieces: list[Piece]) -> list[Document]:
         long = self._long

@@ -1,0 +1,60 @@
+"""What a packed row holds, and the arguments of `Packed` that decide it."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from evenfeed.batchings.padding import IGNORED_LABEL
+from evenfeed.fetch.reader import Refusal
+from evenfeed.sources.tokenizing import Document
+from evenfeed.util.arrays import Array
+
+Strategy = Literal["best_fit", "concat"]
+Overflow = Literal["split", "truncate", "drop"] | None
+
+
+class RowForm(NamedTuple):
+    length: int
+    pad_id: int = 0
+    strategy: Strategy = "best_fit"
+    overflow: Overflow = None
+
+    def build(self, segments: Iterable[Document]) -> dict[str, Array]:
+        """Return a row of these documents, or parts of documents, and padding after them."""
+        tokens = np.full(self.length, self.pad_id, np.int64)
+        labels = np.full(self.length, IGNORED_LABEL, np.int64)
+        # The padding counts its positions too, which makes it one more sequence to attention.
+        positions = np.arange(self.length, dtype=np.int64)
+        numbers = np.zeros(self.length, np.int64)
+        start = 0
+        for number, segment in enumerate(segments, 1):
+            stop = start + len(segment.tokens)
+            tokens[start:stop] = segment.tokens
+            # Models shift the labels, so a first label would be predicted from another document.
+            labels[start + 1 : stop] = segment.labels[1:]
+            positions[start:stop] -= start
+            numbers[start:stop] = number
+            start = stop
+        positions[start:] -= start
+        return {
+            "input_ids": tokens,
+            "labels": labels,
+            "position_ids": positions,
+            "segment_ids": numbers,
+        }
+
+    def refuse_cut(self, name: object, length: int) -> None:
+        """Raise if a document that has a loss mask and `length` tokens may be cut unasked."""
+        if self.strategy == "concat" and self.overflow != "split":
+            raise Refusal(
+                f'Document {name} has a loss mask, and strategy="concat" cuts documents where rows '
+                "end, so its answer could be trained without its prompt. Use "
+                'strategy="best_fit", or pass overflow="split".'
+            )
+        if self.overflow is None and length > self.length:
+            raise Refusal(
+                f"Document {name} has a loss mask and {length:,} tokens, and a row has "
+                f"{self.length:,}. Cut into pieces, its answer would be trained without its "
+                'prompt. Raise row_length, or pass overflow="truncate", "drop" or "split".'
+            )
