@@ -30,6 +30,7 @@ from evenfeed.step import Step
 
 if TYPE_CHECKING:
     from evenfeed.sources.files.json_lines import JsonLines
+    from evenfeed.sources.files.megatron import Megatron
     from evenfeed.sources.files.parquet import Parquet
     from evenfeed.sources.files.tar import Tar
     from evenfeed.sources.files.tokens import Tokens
@@ -47,6 +48,7 @@ __all__ = [
     "FileError",
     "JsonLines",
     "Loader",
+    "Megatron",
     "Mix",
     "Packed",
     "Pad",
@@ -72,6 +74,7 @@ __all__ = [
 # These are imported on first use, to keep `import evenfeed` quick.
 _MODULES = {
     "JsonLines": "sources.files.json_lines",
+    "Megatron": "sources.files.megatron",
     "Packed": "sources.packed",
     "Parquet": "sources.files.parquet",
     "Tar": "sources.files.tar",

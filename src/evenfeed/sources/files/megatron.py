@@ -1,53 +1,141 @@
-"""The `.idx` file that Megatron-LM, GPT-NeoX and fairseq write beside a `.bin` file of tokens."""
+"""The documents in Megatron-LM's pairs of `.bin` and `.idx` files."""
 
-import struct
+import contextlib
+import os
+import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from evenfeed.errors import DamagedError, FileError
+from evenfeed.sources.files import megatron_index
+from evenfeed.sources.files.base import Block, FileDataset, FileIndex, OpenBlock, _FailedBlock
+from evenfeed.sources.files.identity import entry_key
+from evenfeed.sources.files.listing import _as_texts, list_files
+from evenfeed.sources.files.megatron_index import Header
+from evenfeed.sources.files.records import copy_range
 from evenfeed.sources.files.store import File
-
-_MAGIC = b"MMIDIDX\0\0"
-_OLDER_MAGIC = b"TNTIDX\0\0"
-# It holds the magic, the version, the code of the type, and the counts of sequences and documents.
-_HEADER = struct.Struct("<9sQBQQ")
-# The codes 6 and 7 are floats. Only fairseq and some forks of Megatron have 9 and 10.
-_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+from evenfeed.sources.files.tokens import count_tokens
+from evenfeed.util.arrays import Ids
 
 
-def read_index(index: File, stream: Any) -> tuple[np.dtype[Any], int] | None:
-    """The type and the count of the tokens, or None if this is some other program's index."""
-    head = stream.read(_HEADER.size)
-    if head.startswith(_OLDER_MAGIC):
+class Megatron(FileDataset):
+    """A sample is `{"input_ids": int64[n]}`: a document, with all of its sequences joined.
+
+    `column("length")` gives each document's count of tokens, from the `.idx` files alone.
+
+    Args:
+        paths: A pair's prefix, either of its files, a folder, pattern or URL, or a list of them.
+        lanes: How many blocks a shuffle reads side by side. None shuffles uniformly.
+        cache_dir: Where indexes and fetched blocks are kept.
+        cache_bytes: The most that the blocks may take there.
+        filesystem: One of pyarrow's or fsspec's, which `paths` are in.
+
+    Examples:
+        Megatron-LM's `preprocess_data.py` writes such pairs. This one has two documents.
+
+        >>> import evenfeed, numpy, pathlib, struct
+        >>> numpy.arange(5, dtype="uint16").tofile("web.bin")
+        >>> header = struct.pack("<9sQBQQ", b"MMIDIDX", 1, 8, 2, 3)
+        >>> tables = struct.pack("<2i2q3q", 2, 3, 0, 4, 0, 1, 2)
+        >>> _ = pathlib.Path("web.idx").write_bytes(header + tables)
+        >>> evenfeed.Megatron("web")[1]
+        {'input_ids': array([2, 3, 4])}
+    """
+
+    format = "Megatron"
+    suffixes = ((".bin",),)
+    sidecar = (".bin", ".idx")
+    lengths_column = "length"
+
+    def __init__(
+        self,
+        paths: Any,
+        *,
+        lanes: int | None = 32,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_bytes: int | None = None,
+        filesystem: Any = None,
+    ) -> None:
+        texts = _as_texts(paths)
+        named = set(texts)
+        # A list of a folder's files names each pair twice.
+        texts = [t for t in texts if not (t.endswith(".idx") and t[:-4] + ".bin" in named)]
+        texts = [_name_tokens(text, filesystem) for text in texts]
+        super().__init__(texts, (), lanes, cache_dir, cache_bytes, filesystem)
+
+    def _look_around(self) -> dict[File, Any]:
+        return {file: entry_key(_index_of(file)) for file in self._files}
+
+    def _scan(self, file: File, report: Callable[[int], None]) -> FileIndex:
+        # The tables stay in the .idx file, and each block reads its own part of them.
+        index = _index_of(file)
+        with index.open(buffered=False) as stream:
+            header = megatron_index.read_header(index, stream)
+            if header is None:
+                raise FileError(f"{index} is not Megatron's index. For flat tokens, use Tokens.")
+            megatron_index.require_plain_documents(index, stream, header)
+        count_tokens(file, 0, np.dtype(header.dtype), header.tokens)
+        return FileIndex(header._asdict(), np.zeros(0))
+
+    def _block_sizes(self, file: File, index: FileIndex) -> list[int]:
+        return self._equal_blocks(file, Header(**index.facts).documents)
+
+    def _uses_cache(self, file: File, index: FileIndex) -> bool:
+        return not file.store.is_local
+
+    def _write_block(self, block: Block, sink: Any, *, retries: bool) -> None:
+        bounds = _bounds_of(block, retries=retries)
+        # The entry holds the bounds, counted from its own start, and then the tokens.
+        sink.write((bounds - bounds[0] + bounds.nbytes).tobytes())
+        copy_range(block.file, int(bounds[0]), int(bounds[-1]), sink, retries=retries)
+
+    def _open_block(self, block: Block, cached: memoryview | None) -> OpenBlock:
+        dtype = block.file_index.facts["dtype"]
+        if cached is not None:
+            bounds = np.frombuffer(cached, np.int64, block.rows + 1)
+            return _Documents(bounds, dtype, lambda start, stop: cached[start:stop])
+        try:
+            return _Documents(_bounds_of(block), dtype, block.file.read)
+        except DamagedError as error:
+            return _FailedBlock(error, block.rows)
+
+
+class _Documents(OpenBlock):
+    def __init__(self, bounds: Ids, dtype: str, read: Callable[[int, int], Any]) -> None:
+        self._bounds = bounds
+        self._dtype = np.dtype(dtype)
+        self._read = read
+
+    def sample(self, row: int) -> Any:
+        data = self._read(*self._bounds[row : row + 2].tolist())
+        return {"input_ids": np.frombuffer(data, self._dtype).astype(np.int64)}
+
+
+def _bounds_of(block: Block, *, retries: bool = True) -> Ids:
+    index = _index_of(block.file)
+    header = Header(**block.file_index.facts)
+    stop = block.first_row + block.rows
+    with index.open(buffered=False, retries=retries) as stream:
+        return megatron_index.read_bounds(index, stream, header, block.first_row, stop)
+
+
+def _index_of(file: File) -> File:
+    if file.sidecar is None:
         raise FileError(
-            f'{index} is of the "lazy" or "cached" kind, whose tokens may be stored with 1 added. '
-            "Write the data with --dataset-impl mmap, or move that file away and pass dtype."
+            f"{file} has no .idx file beside it to say where its documents are. Megatron reads "
+            "pairs such as a.bin and a.idx. Copy the index too, or read flat tokens with Tokens."
         )
-    magic, version, code, sequences, documents = _HEADER.unpack(head.ljust(_HEADER.size, b"\0"))
-    if any(head) and not _MAGIC.startswith(head[: len(_MAGIC)]):
-        return None
-    damage = DamagedError(f"{index} is cut short or damaged. Copy it again.")
-    # fairseq has no documents, nor their count.
-    start = _HEADER.size - 8
-    if magic != _MAGIC or index.size < start:
-        raise damage
-    if version != 1 or code not in _TYPES:
-        raise FileError(
-            f"{index} has version {version} and the type code {code}, and only version 1 with "
-            "integers is known. If it describes tokens, move it away and pass their dtype."
-        )
-    if index.size != start + 12 * sequences:
-        start = _HEADER.size
-        if index.size < start + 12 * sequences + 8 * documents:
-            raise damage
+    return file.sidecar
 
-    dtype = np.dtype(_TYPES[code])
-    if not sequences:
-        return dtype, 0
-    # From `start`, it has each sequence's length as int32, and then each one's offset as int64.
-    stream.seek(start + 4 * (sequences - 1))
-    last_length = int.from_bytes(stream.read(4), "little")
-    stream.seek(start + 4 * sequences + 8 * (sequences - 1))
-    last_offset = int.from_bytes(stream.read(8), "little")
-    return dtype, last_offset // dtype.itemsize + last_length
+
+def _name_tokens(path: str, filesystem: Any) -> str:
+    """Turn a pair's index or prefix into its `.bin` file, and leave any other path as it is."""
+    if path.endswith((".bin", ".idx")):
+        return path[:-4] + ".bin"
+    if not re.search(r"[*?[]", path):
+        with contextlib.suppress(FileError):
+            list_files(path + ".bin", filesystem, Megatron.suffixes, warns=False)
+            return path + ".bin"
+    return path

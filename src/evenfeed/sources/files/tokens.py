@@ -15,7 +15,7 @@ from evenfeed.sources.files.base import Block, FileDataset, FileIndex, OpenBlock
 from evenfeed.sources.files.identity import entry_key
 from evenfeed.sources.files.kinds import HEAD_BYTES, JSON, NUMPY, WEB_PAGE, refuse_other_kinds
 from evenfeed.sources.files.listing import COMPRESSED_SUFFIXES
-from evenfeed.sources.files.megatron import read_index
+from evenfeed.sources.files.megatron_index import read_header
 from evenfeed.sources.files.records import copy_range
 from evenfeed.sources.files.store import File
 from evenfeed.util import checks
@@ -105,31 +105,15 @@ class Tokens(FileDataset):
         start, dtype, promised = self._read_header(file, head)
         if self._dtype is not None and dtype != self._dtype:
             raise FileError(f"{file} holds {dtype}, and dtype is {self._dtype}. Leave dtype out.")
-        count, extra = divmod(file.size - start, dtype.itemsize)
-        header = file.sidecar or "its header"
-        if promised is not None and count < promised:
-            raise DamagedError(
-                f"{file} is cut short: it ends at byte {file.size:,}, which does not make "
-                f"{promised:,} tokens of {dtype}, as {header} says. Copy it again."
-            )
-        if promised is not None and (count > promised or extra):
-            raise FileError(
-                f"{file} goes on after the {promised:,} tokens that {header} gives. If files or "
-                "arrays were joined, save each in a file of its own. Otherwise copy it again."
-            )
-        if extra:
-            raise FileError(
-                f"{file} ends at byte {file.size:,}, which does not make whole tokens of {dtype}. "
-                "It may be cut short. Copy it again, or check dtype."
-            )
+        count = count_tokens(file, start, dtype, promised)
         return FileIndex({"start": start, "dtype": dtype.str, "tokens": count}, np.zeros(0))
 
     def _read_header(self, file: File, head: bytes) -> tuple[int, np.dtype[Any], int | None]:
         """Where the tokens begin, their type, and their count if the file says it."""
         if file.sidecar:
             with file.sidecar.open(buffered=False) as stream:
-                if described := read_index(file.sidecar, stream):
-                    return 0, *described
+                if header := read_header(file.sidecar, stream):
+                    return 0, np.dtype(header.dtype), header.tokens
         if re.match(NUMPY.signature, head):
             return self._read_npy_header(file, head)
         magic, version, count = struct.unpack("<3I", head[:12].ljust(12, b"\0"))
@@ -196,6 +180,28 @@ class _Windows(OpenBlock):
 
     def sample(self, row: int) -> Any:
         return {"input_ids": self.windows[row].astype(_INT64)}
+
+
+def count_tokens(file: File, start: int, dtype: np.dtype[Any], promised: int | None) -> int:
+    """Count those from the byte `start`, and raise if they are not whole or not as promised."""
+    count, extra = divmod(file.size - start, dtype.itemsize)
+    header = file.sidecar or "its header"
+    if promised is not None and count < promised:
+        raise DamagedError(
+            f"{file} is cut short: it ends at byte {file.size:,}, which does not make "
+            f"{promised:,} tokens of {dtype}, as {header} says. Copy it again."
+        )
+    if promised is not None and (count > promised or extra):
+        raise FileError(
+            f"{file} goes on after the {promised:,} tokens that {header} gives. If files or "
+            "arrays were joined, save each in a file of its own. Otherwise copy it again."
+        )
+    if extra:
+        raise FileError(
+            f"{file} ends at byte {file.size:,}, which does not make whole tokens of {dtype}. "
+            "It may be cut short. Copy it again, or check dtype."
+        )
+    return count
 
 
 def _check_dtype(given: Any) -> np.dtype[Any] | None:
