@@ -65,10 +65,10 @@ class Handle:
     def state(self, after: Step | None = None) -> dict[str, Any]:
         return iterator.save(self.current, None if after is None else place_after(after))
 
-    def load(self, state: Any, *, resize: bool = False) -> None:
+    def load(self, state: Any, *, resize: bool = False, compare: bool = True) -> None:
         self._loader._prepare_for(state)
         self._loader._follow_caller()
-        self.position.load(state, resize=resize, compare=True)
+        self.position.load(state, resize=resize, compare=compare)
 
     def set_epoch(self, epoch: int) -> None:
         self._loader._follow_caller()

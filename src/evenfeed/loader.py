@@ -14,11 +14,11 @@ from evenfeed.fetch.threads import note_builder
 from evenfeed.handle import Handle
 from evenfeed.iterator import PassIterator, Request
 from evenfeed.plan.batching import LastBatch
-from evenfeed.position import Pass, Place, Position
+from evenfeed.position import Place, Position
 from evenfeed.preparable import Preparable, follow_lightning
 from evenfeed.state import SavedState
 from evenfeed.stats import Stats
-from evenfeed.step import Step, place_after
+from evenfeed.step import Step
 from evenfeed.supply import Supply
 from evenfeed.util import checks
 from evenfeed.util.arrays import Ids
@@ -183,19 +183,17 @@ class Loader(Preparable):
 
     def set_epoch(self, epoch: int) -> None:
         """Move to the start of `epoch`, unless the loader is in it already."""
-        epoch = checks.integer("epoch", epoch, 0)
-        self._follow_caller()
-        self._position.set_epoch(epoch)
+        Handle(self).set_epoch(checks.integer("epoch", epoch, 0))
 
     def seek(self, update: int) -> None:
         """Move to the start of an update. A loop over the loader goes on from there."""
         update = checks.integer("update", update, 0)
-        own = self._current()
+        own = Handle(self).current
         self._position.move(Place(own.feed, own.feed.find(update, own.cursor)))
 
     def state_dict(self, after: Step | None = None) -> dict[str, Any]:
         """The position after the last whole update handed out, or after the batch of `after`."""
-        return iterator.save(self._current(), None if after is None else place_after(after))
+        return Handle(self).state(after)
 
     def load_state_dict(
         self, state: SavedState, resize: bool = False, *, compare: bool = True
@@ -205,14 +203,12 @@ class Loader(Preparable):
         A stream needs that list on another world size. `resize=True` accepts another global batch,
         and `compare=False` a sampler that gives other keys than it would have given.
         """
-        self._prepare_for(state)
-        self._follow_caller()
-        self._position.load(state, resize=resize, compare=compare)
+        Handle(self).load(state, resize=resize, compare=compare)
 
     def ids_at(self, update: int) -> Ids:
         """The real ids of all ranks in an update, in row order. No data is read."""
         update = checks.integer("update", update, 0)
-        own = self._current()
+        own = Handle(self).current
         own.cursor = own.feed.enter(own.cursor)
         return own.feed.ids_at(update, own.cursor)
 
@@ -225,8 +221,7 @@ class Loader(Preparable):
 
     def __len__(self) -> int:
         """Batches in a whole epoch, on every rank."""
-        self._follow_caller()
-        return iterator.count_batches(self._position)
+        return Handle(self).count_batches()
 
     def __bool__(self) -> bool:
         return True
@@ -276,10 +271,6 @@ class Loader(Preparable):
     def _as_asked(self, request: Request) -> Request:
         """Return the request with this class's own defaults."""
         return request
-
-    def _current(self) -> Pass:
-        self._follow_caller()
-        return self._position.refresh()
 
     def _split_among(self, ranks: Ranks | None) -> None:
         self._position.split_among(ranks)

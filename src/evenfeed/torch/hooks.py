@@ -93,7 +93,8 @@ class FrameworkHooks(Loader):
     # Lightning's Trainer saves and loads the state of any loader that has one, unasked.
 
     def state_dict(self, after: Step | None = None) -> dict[str, Any]:
-        if callers.is_called_by_lightnings_trainer() and not self._current().feed.has_shared_state:
+        is_for_lightning = callers.is_called_by_lightnings_trainer()
+        if is_for_lightning and not Handle(self).current.feed.has_shared_state:
             # It would save rank 0's state for all ranks, or one that it has read ahead of.
             return {}
         if after is None and self._ahead_at and self._ahead_at == (self.epoch, self.index):
