@@ -64,7 +64,7 @@ class PassIterator:
             # The batch was not handed out, so this pass or the next tries it again.
             own.is_open = False
             raise
-        own.end()
+        self._position.end(own)
         self._is_exhausted = True
         self.run = None
         self._tell_watcher(own)
@@ -74,7 +74,8 @@ class PassIterator:
         """The batches in as many whole epochs, for progress bars."""
         if self._request.epochs is None:
             raise TypeError("an endless iterator has no length")
-        self._follow_caller()
+        if self._pass is None:
+            self._follow_caller()
         return self._request.epochs * count_batches(self._position)
 
     def __bool__(self) -> bool:

@@ -58,11 +58,6 @@ class Pass:
     def __post_init__(self) -> None:
         self.feed, self.cursor, _ = self.start
 
-    def end(self) -> None:
-        """Its iterator has said that there are no more batches, so no move brings it back."""
-        self.is_open = False
-        self.iterator = _no_iterator
-
     @property
     def place(self) -> Place:
         return Place(self.feed, self.cursor, self.start.is_restored and not self.batches)
@@ -81,8 +76,12 @@ class Pass:
         return self.iterator() is not None and not self.is_finished
 
     @property
+    def is_under_way(self) -> bool:
+        return self.is_open and self.can_go_on
+
+    @property
     def is_running(self) -> bool:
-        return self.is_open and self.batches > 1 and self.can_go_on
+        return self.is_under_way and not self.is_look
 
 
 class Position:
@@ -91,9 +90,9 @@ class Position:
     Nothing happens when the caller leaves a pass. That is dealt with when the next one begins.
     """
 
-    def __init__(self, supply: Supply, place: Place, sampler: SamplerEpochs | None = None) -> None:
+    def __init__(self, supply: Supply, place: Place) -> None:
         self.supply = supply
-        self.sampler = sampler or SamplerEpochs([])
+        self.sampler = SamplerEpochs([])
         # An adapter that moves the position itself turns this off.
         self.follows_sampler = True
         self._sampler_changes = 0
@@ -140,10 +139,12 @@ class Position:
         """Begin the pass of an iterator that was made while that other pass was the current one."""
         last = self.current
         # In `zip(loader, loader)`, both iterators are there before the first takes a batch.
-        is_beside = last is not made_during and last.is_open and last.can_go_on
+        is_beside = last is not made_during and last.is_under_way
         if last.is_running or is_beside:
             last.inner_passes += 1
             epoch = last.cursor.epoch + (0 if last.repeats else last.inner_passes)
+            if self._take_sampler_change():
+                epoch = self.sampler.scripts_epoch
             own = Pass(self._carried(_start_of(epoch, last)), outer=last)
         else:
             own = Pass(self._carried(self._after(last)), outer=last.outer)
@@ -164,7 +165,6 @@ class Position:
                 "every sample once: it = loader.forever()."
             )
         elif last.is_look:
-            self.sampler.tell(last.start.cursor.epoch)
             return last.start
 
         place = self._after_leaving(last)
@@ -205,13 +205,25 @@ class Position:
         is_new_epoch = cursor.epoch != own.cursor.epoch
         own.cursor = cursor
         self._latest = own
-        if not is_new_epoch or own.outer is not None:
+        # A look may be taken back, so it has not ended its epoch until its iterator says so.
+        if is_new_epoch and not (own.is_look and own.is_finished):
+            self._tell_sampler(own)
+
+    def end(self, own: Pass) -> None:
+        """Its iterator has said that there are no more batches, so no move brings it back."""
+        if own.is_look and own is self._latest:
+            self._tell_sampler(own)
+        own.is_open = False
+        own.iterator = _no_iterator
+
+    def _tell_sampler(self, own: Pass) -> None:
+        """It is told as an epoch ends, so that a later call by the script wins."""
+        if own.outer is not None:
             return
-        # The sampler is told now, so that a later call by the script wins.
         if not own.is_finished:
             self._take_sampler_change()
         if self.sampler.count_changes() == self._sampler_changes:
-            self.sampler.tell(cursor.epoch)
+            self.sampler.tell(own.cursor.epoch, unless_edited=own.is_look)
 
     def count_failure(self) -> int:
         self._failures_in_a_row += 1
@@ -239,7 +251,8 @@ class Position:
 
     def load(self, state: SavedState, *, resize: bool, compare: bool) -> None:
         feed, cursor = self.supply.current().load(state, resize=resize, compare=compare)
-        self.supply.adopt(feed)
+        self.supply.configure(feed.config)
+        self.supply.feed = feed
         self.move(Place(feed, cursor, is_restored=True))
 
     def split_among(self, ranks: Ranks | None) -> None:
@@ -248,9 +261,6 @@ class Position:
             # A loader that was used before an adapter split it begins that pass again.
             self.current.repeats = True
         self.supply.configure(replace(config.split_among(ranks), evens_ranks=True))
-
-    def start_epoch(self, epoch: int) -> None:
-        self.move(_start_of(epoch, self.current), revives=False)
 
     def set_epoch(self, epoch: int) -> None:
         own = self.current
@@ -270,7 +280,7 @@ class Position:
                     f"set_epoch({epoch}) throws away the position restored from a state, in epoch "
                     f"{own.cursor.epoch}. To resume, loop over range(loader.epoch, epochs)."
                 )
-            self.start_epoch(epoch)
+            self.move(_start_of(epoch, own), revives=False)
 
     # The sampler
 
@@ -278,15 +288,18 @@ class Position:
         self.sampler = sampler
         self._sampler_changes = 0
 
-    def follow_sampler(self) -> None:
-        """Move to an epoch that the script has given the sampler."""
-        if self._take_sampler_change() and self.follows_sampler and self.sampler.moves_loader:
+    def follow_sampler(self, *, ends_look: bool = False) -> None:
+        """Move to an epoch that the script has given the sampler, which moves no running loop."""
+        is_held = self.current.is_running if ends_look else self.current.is_under_way
+        if not is_held and self._take_sampler_change():
             self.set_epoch(self.sampler.scripts_epoch)
 
     def _take_sampler_change(self) -> bool:
+        """Return whether the script has set an epoch since the last call, for the loader too."""
         before = self._sampler_changes
         self._sampler_changes = self.sampler.count_changes()
-        return self._sampler_changes != before
+        is_followed = self.follows_sampler and self.sampler.moves_loader
+        return is_followed and self._sampler_changes != before
 
     # Copies
 

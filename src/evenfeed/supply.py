@@ -52,11 +52,6 @@ class Supply:
         self.close()
         self.config = config
 
-    def adopt(self, feed: Feed) -> None:
-        """Go on with a feed that a state has given."""
-        self.configure(feed.config)
-        self.feed = feed
-
     def current(self) -> Feed:
         old = self.feed
         ranks = self._find_ranks()

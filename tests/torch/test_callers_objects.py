@@ -148,6 +148,12 @@ class Private:
         return iter(range(self.offset, self.offset + 6))
 
 
+class Shown(Private):
+    @property
+    def epoch(self):
+        return self.offset // 100
+
+
 class TestSamplersEpoch:
     def first_keys(self, loader, count):
         return lists(take(loader, count))[0][0]
@@ -178,6 +184,62 @@ class TestSamplersEpoch:
         assert (lists(loader), sampler.epoch) == (first, 0)
         sampler.set_epoch(1)
         assert lists(loader) != first
+
+    def test_told_to_leave_it_alone_a_pass_that_was_left_still_ends_its_epoch(self):
+        loader = DataLoader(range(10_000), 2, sampler=Private(), calls_set_epoch=False)
+        assert [take(loader.steps(), 2)[0][1].epoch for _ in range(3)] == [0, 1, 2]
+
+    def test_a_call_after_a_peek_wins(self):
+        loader = DataLoader(range(10_000), 2, sampler=Private())
+        loader.peek()
+        loader.sampler.set_epoch(5)
+        assert self.first_keys(loader, 3) == 500
+
+    @pytest.mark.parametrize("kind", [Private, Shown])
+    @pytest.mark.parametrize("count", [1, 2])
+    def test_a_call_wins_while_the_last_iterator_is_kept(self, kind, count):
+        sampler = kind()
+        loader = DataLoader(range(10_000), 2, sampler=sampler)
+        kept = []
+        for epoch in (3, 40, 7):
+            sampler.set_epoch(epoch)
+            kept.append(iter(loader))
+            assert self.first_keys(kept[-1], count) == 100 * epoch
+
+    def test_new_weights_hold_while_the_last_iterator_is_kept(self):
+        sampler = data.WeightedRandomSampler([1, 0], 6)
+        loader = DataLoader(range(2), 2, sampler=sampler)
+        kept = iter(loader)
+        take(kept, 2)
+        sampler.weights = sampler.weights.flip(0)
+        assert lists(loader) == [[1, 1]] * 3
+        assert lists(kept) == [[0, 0]]
+
+    def test_a_call_inside_a_loop_is_for_the_next_pass(self):
+        sampler = Shown()
+        loader = DataLoader(range(10_000), 2, sampler=sampler)
+        batches = iter(loader)
+        first = next(batches)
+        sampler.set_epoch(5)
+        assert (len(loader), loader.epoch) == (3, 0)
+        assert flat(lists([first, *batches])) == list(range(6))
+        assert self.first_keys(loader, 3) == 500
+
+    @pytest.mark.parametrize("kind", [Private, Shown])
+    def test_a_call_wins_after_a_look_at_an_epoch_of_one_batch(self, kind):
+        sampler = kind()
+        loader = DataLoader(range(10_000), 6, sampler=sampler)
+        for epoch in range(3):
+            sampler.set_epoch(epoch)
+            assert self.first_keys(loader, 1) == 100 * epoch
+
+    @pytest.mark.parametrize("kind", [Private, Shown])
+    def test_an_epoch_of_one_batch_is_followed_by_the_next_unless_the_script_calls(self, kind):
+        sampler = kind()
+        loader = DataLoader(range(10_000), 6, sampler=sampler)
+        assert [lists(loader)[0][0] for _ in range(2)] == [0, 100]
+        sampler.set_epoch(1)
+        assert lists(loader)[0][0] == 100
 
 
 class Counting:

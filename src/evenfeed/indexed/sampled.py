@@ -253,7 +253,8 @@ class SampledFeed(IndexedFeed):
     def enter(self, at: Cursor) -> Cursor:
         sampled = self.data
         offset = self._offset(at)
-        if _is_listed(at) and at.extra.has_kept(offset) and (at.index or not at.extra.was_read):
+        is_kept = _is_listed(at) and at.extra.has_kept(offset)
+        if is_kept and (at.index or not (at.extra.was_read or sampled.epochs.was_edited())):
             return at
         seeds = self._seeds_at(at)
         is_loaded = isinstance(at.extra, Loaded) and at.extra.epoch == at.epoch
@@ -265,7 +266,7 @@ class SampledFeed(IndexedFeed):
             sampled.history.append(Iteration(listing.epoch, listing.count))
         else:
             if not sampled.spans_epochs:
-                sampled.epochs.tell(at.epoch)
+                sampled.epochs.tell(at.epoch, unless_edited=True)
             # After a look, a sampler that keeps its own place is put back.
             state = at.extra.state_at(0) if _is_listed(at) else None
             listing = Listing(sampled, at.epoch, seeds, state)

@@ -31,7 +31,7 @@ class SamplerEpochs:
         self.scripts_epoch = self.epoch
         self._changes = int(self.epoch > 0)
         # The script calls the sampler's own method, so a call with the same epoch goes unseen.
-        self.is_set_by_script = not may_call and bool(self._samplers)
+        self.is_set_by_script = not may_call and any(each is not None for each in self._shown)
         self._as_left = self._snapshot()
 
     def count_changes(self) -> int:
@@ -51,8 +51,7 @@ class SamplerEpochs:
         """With `unless_edited`, the script may have called a sampler that shows no epoch."""
         self.count_changes()
         if self._may_call and epoch != self.epoch:
-            is_left_alone = unless_edited and self._snapshot() != self._as_left
-            if not is_left_alone:
+            if not (unless_edited and self.was_edited()):
                 with self.while_sampler_runs():
                     self._samplers[0].set_epoch(epoch)
             self.epoch = epoch
@@ -66,6 +65,10 @@ class SamplerEpochs:
         finally:
             self._shown = self._read()
             self._as_left = self._snapshot()
+
+    def was_edited(self) -> bool:
+        """Whether a sampler that shows no epoch has changed since the loader last used it."""
+        return self._snapshot() != self._as_left
 
     def _read(self) -> list[int | None]:
         return [epoch_attribute(sampler) for sampler in self._samplers]

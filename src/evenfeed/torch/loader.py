@@ -336,6 +336,9 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):
     def _prepare_pass(self) -> None:
         super()._prepare_pass()
         position = self._position
+        # The script may have kept an unfinished iterator, and its changes are for this pass.
+        self._follow_indexing()
+        position.follow_sampler(ends_look=True)
         own = position.current
         # Only the script's calls move a DistributedSampler then, so its epoch may come again.
         is_up_to_sampler = self._sampling.kind == "distributed" and not self._may_call_sampler
