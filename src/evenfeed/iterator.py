@@ -120,7 +120,9 @@ class PassIterator:
         is_first = not (own.batches and own.cursor.index)
         run = self.run
         if is_first or run is None or position.supply.may_have_changed(own.feed):
-            run = self._prepare(own)
+            self._wants, run = prepare(position, own, self._request, run)
+            self.run = run
+            position.supply.warn_of_doubtful_split(own.feed)
         at = own.cursor
         batch, step, after = self._get(run, own)
 
@@ -142,11 +144,6 @@ class PassIterator:
             own.batches = batches
             raise
 
-    def _prepare(self, own: Pass) -> Run:
-        self._wants, self.run = prepare(self._position, own, self._request, self.run)
-        self._position.supply.warn_of_doubtful_split(own.feed)
-        return self.run
-
     def _get(self, run: Run, own: Pass) -> tuple[Any, Step, Cursor]:
         try:
             return run.get(own.cursor, self._wants)
@@ -167,7 +164,8 @@ class PassIterator:
     def _give_up_if_hopeless(self, run: Run, own: Pass) -> None:
         """A program that swallows errors would otherwise try one batch for ever."""
         position = self._position
-        if own.feed.ranks.world_size > 1 or position.count_failure() <= MOST_REPEATS:
+        position.failures_in_a_row += 1
+        if own.feed.ranks.world_size > 1 or position.failures_in_a_row <= MOST_REPEATS:
             return
         position.advance(own, run.skip(own.cursor), None)
         position.supply.ledger.warn_once(

@@ -98,7 +98,7 @@ class Position:
         self._sampler_changes = 0
         self._latest = Pass(place)
         self._looks_in_a_row = 0
-        self._failures_in_a_row = 0
+        self.failures_in_a_row = 0
         # These are the steps of the last two batches, newest last.
         self.steps: tuple[Step | None, Step | None] = (None, None)
 
@@ -193,7 +193,7 @@ class Position:
     def advance(self, own: Pass, after: Cursor, step: Step | None) -> None:
         """The pass goes past a batch. Without a `step`, that batch has failed."""
         if step is not None:
-            self._failures_in_a_row = 0
+            self.failures_in_a_row = 0
             self.steps = (self.steps[1], step)
         own.batches += 1
         own.is_open = True
@@ -225,10 +225,6 @@ class Position:
         if self.sampler.count_changes() == self._sampler_changes:
             self.sampler.tell(own.cursor.epoch, unless_edited=own.is_look)
 
-    def count_failure(self) -> int:
-        self._failures_in_a_row += 1
-        return self._failures_in_a_row
-
     # Moves
 
     def move(self, place: Place, *, revives: bool = True) -> None:
@@ -245,7 +241,7 @@ class Position:
         own.feed, own.cursor, _ = place
         own.batches = 0
         own.is_open = own.repeats = False
-        self._failures_in_a_row = 0
+        self.failures_in_a_row = 0
         self._take_sampler_change()
         self.sampler.tell(epoch, unless_edited=True)
 

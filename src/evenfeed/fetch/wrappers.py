@@ -53,8 +53,6 @@ def builds_batches(dataset: Any) -> bool:
 
 def takes_an_epoch(method: Any) -> bool:
     """Whether the loader can call this `set_epoch`. Some need more arguments than it knows."""
-    if not callable(method):
-        return False
     try:
         inspect.signature(method).bind(0)
     except TypeError:

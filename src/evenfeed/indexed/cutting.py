@@ -145,9 +145,8 @@ class ListedSteps(KeySteps, EpochSteps):
         self._forget_before(at.index)
         self.warn_if_steered(step)
         # The first batch waits for no other rank, so that one rank can take a look alone.
-        may_wait = self.gather_lengths is not None and listing.lengths is None
-        if may_wait and (at.index or not self.has_step(step + 1)):
-            assert self.gather_lengths is not None
+        may_wait = listing.lengths is None
+        if self.gather_lengths and may_wait and (at.index or not self.has_step(step + 1)):
             listing.lengths = self.gather_lengths()
 
         job = self.job_at(at.index)
