@@ -1,6 +1,7 @@
 """`accelerator.prepare` means the same for evenfeed's loader as for PyTorch's."""
 
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -167,6 +168,57 @@ def test_without_skipping_a_loaded_epoch_starts_again(tmp_path):
             accelerator.save_state(tmp_path)
     accelerator.load_state(tmp_path)
     assert lists(loader) == whole
+
+
+@pytest.mark.parametrize("skip", [skip_first_batches, None], ids=["function", "method"])
+@pytest.mark.parametrize(("taken", "skipped"), [(1, 1), (1, 2), (2, 2), (3, 1)])
+def test_batches_are_skipped_after_a_look_or_a_break(skip, taken, skipped):
+    accelerator = Accelerator(cpu=True)
+    loader = accelerator.prepare(DataLoader(range(8), 2, shuffle=True, seed=0))
+    unbroken = DataLoader(range(8), 2, shuffle=True, seed=0)
+    take(iter(loader), taken)
+    skip = skip or accelerator.skip_first_batches
+    assert lists(skip(loader, skipped)) == lists(unbroken)[skipped:]
+    assert lists(loader) == lists(unbroken)
+
+
+@pytest.mark.parametrize("skip", [skip_first_batches, None], ids=["function", "method"])
+@pytest.mark.parametrize("done", [2, 3, 4])
+def test_looks_and_set_epoch_do_not_disturb_a_resume(tmp_path, skip, done):
+    first, second = Accelerator(cpu=True), Accelerator(cpu=True)
+    unbroken = first.prepare(DataLoader(range(8), 2, shuffle=True, seed=0))
+    batches = iter(unbroken)
+    take(batches, done)
+    first.save_state(tmp_path)
+
+    loader = second.prepare(DataLoader(range(8), 2, shuffle=True, seed=0))
+    second.load_state(tmp_path)
+    rest = (skip or second.skip_first_batches)(loader, done)
+    next(iter(loader if skip or done == 4 else rest))
+    assert lists(rest) == lists(batches)
+    with warnings.catch_warnings(action="error"):
+        loader.set_epoch(1)
+    assert lists(loader) == lists(unbroken)
+
+
+def test_the_function_that_skips_uses_the_restored_position_up(tmp_path):
+    accelerator = Accelerator(cpu=True)
+    loader = accelerator.prepare(DataLoader(range(8), 2))
+    take(iter(loader), 2)
+    accelerator.save_state(tmp_path)
+    accelerator.load_state(tmp_path)
+    assert lists(skip_first_batches(loader, 2)) == [[4, 5], [6, 7]]
+    with warnings.catch_warnings(action="error"):
+        loader.set_epoch(1)
+
+
+def test_a_seek_after_load_state_is_kept(tmp_path):
+    accelerator = Accelerator(cpu=True)
+    loader = accelerator.prepare(DataLoader(range(8), 2))
+    accelerator.save_state(tmp_path)
+    accelerator.load_state(tmp_path)
+    loader.seek(2)
+    assert lists(loader) == [[4, 5], [6, 7]]
 
 
 def test_skipped_batches_are_not_read():

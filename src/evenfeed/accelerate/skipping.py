@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from evenfeed.handle import Handle
+from evenfeed.position import Place
 from evenfeed.streams.feed import StreamFeed
 
 
@@ -14,21 +15,20 @@ class NextPass:
     def __init__(self, loader: Any) -> None:
         self._loader = loader
         self._handle = Handle(loader)
-        self._is_loaded = False
         self._starts_epoch_again = False
         self._lent_epoch: int | None = None
 
     def note_loaded(self, *, starts_epoch_again: bool) -> None:
         """Accelerate goes on in mid-epoch only if it is configured to, or is told what to skip."""
-        self._is_loaded = True
         self._starts_epoch_again = starts_epoch_again
         self._lent_epoch = None
 
     def begin(self) -> None:
         self.end_lent_epoch()
-        if self._starts_epoch_again and self._handle.current.cursor.index:
-            self._handle.move_to(self._handle.current.cursor.epoch)
-        self._is_loaded = self._starts_epoch_again = False
+        _, cursor, is_restored = self._handle.current.place
+        if self._starts_epoch_again and is_restored and cursor.index:
+            self._handle.move_to(cursor.epoch)
+        self._starts_epoch_again = False
 
     def without_first(self, batches: int) -> Iterator[Any]:
         self._starts_epoch_again = False
@@ -41,26 +41,32 @@ class NextPass:
 
     def lend_epoch(self, skipped: int) -> None:
         """Accelerate's function `skip_first_batches` makes this pass, with a loader of its own."""
-        self.end_lent_epoch()
-        position = self._handle.current.cursor
+        feed, cursor, is_restored = self._settle()
         # A state from an epoch's last batch is at the start of the next one already.
-        has_ended = self._is_loaded and position.index == 0 and self._length() <= skipped
-        if not has_ended:
-            self._lent_epoch = position.epoch
+        if not (is_restored and cursor.index == 0 and self._length() <= skipped):
+            self._lent_epoch = cursor.epoch
+            # That pass uses the restored position up, so a later `set_epoch` throws none away.
+            self._handle.position.move(Place(feed, cursor), revives=False)
 
     def end_lent_epoch(self) -> None:
         if self._lent_epoch is not None and self._lent_epoch == self._handle.current.cursor.epoch:
             self._handle.move_to(self._lent_epoch + 1)
-            self._is_loaded = False
         self._lent_epoch = None
+
+    def _settle(self) -> Place:
+        """Take back a look, and close a pass that was left, so that the next begins right here."""
+        self.end_lent_epoch()
+        own = self._handle.current
+        self._handle.position.move(own.start if own.is_look else own.place, revives=False)
+        return self._handle.current.place
 
     def _skip(self, batches: int) -> int:
         """Move to that batch of the epoch. Return how many are still to be read and dropped."""
-        own = self._handle.current
-        if own.cursor.index == batches:
+        feed, cursor, _ = self._settle()
+        if cursor.index == batches:
             return 0
-        left = batches if isinstance(own.feed, StreamFeed) else 0
-        self._handle.move_to(own.cursor.epoch, batches - left)
+        left = batches if isinstance(feed, StreamFeed) else 0
+        self._handle.move_to(cursor.epoch, batches - left)
         return left
 
     def _length(self) -> int:
