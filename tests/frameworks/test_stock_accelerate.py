@@ -118,7 +118,7 @@ def test_a_checkpoint_without_a_position_loads_unless_the_program_relies_on_one(
     assert lists(accelerator.skip_first_batches(loader, 1)) == [[2, 3]]
 
 
-def test_other_data_is_refused_within_an_epoch_and_starts_afresh_between_epochs(tmp_path):
+def test_a_position_that_does_not_fit_is_refused_unless_the_program_does_without(tmp_path):
     first, second = Accelerator(cpu=True), Accelerator(cpu=True)
     batches = iter(first.prepare(DataLoader(range(8), 2)))
     take(batches, 2)
@@ -127,11 +127,22 @@ def test_other_data_is_refused_within_an_epoch_and_starts_afresh_between_epochs(
     first.save_state(tmp_path / "between")
 
     loader = second.prepare(DataLoader(range(4), batch_sampler=[[0, 1], [2, 3]]))
-    with pytest.raises(StateError, match="after load_state"):
-        second.load_state(tmp_path / "within")
-    with pytest.warns(EvenfeedWarning, match="starts afresh"):
-        second.load_state(tmp_path / "between")
+    for folder in ("within", "between"):
+        with pytest.raises(StateError, match="after load_state"):
+            second.load_state(tmp_path / folder)
+    evenfeed.accelerate.prepare(second, loader, checkpoint=False)
+    second.load_state(tmp_path / "between")
     assert lists(loader) == [[0, 1], [2, 3]]
+
+
+def test_between_epochs_a_plain_loader_goes_on_with_another_length_and_batch_size(tmp_path):
+    first, second = Accelerator(cpu=True), Accelerator(cpu=True)
+    list(first.prepare(DataLoader(range(8), 2, shuffle=True)))
+    first.save_state(tmp_path)
+    loader = second.prepare(DataLoader(range(12), 3, shuffle=True))
+    second.load_state(tmp_path)
+    assert loader.epoch == 1
+    assert sorted(flat(lists(loader))) == list(range(12))
 
 
 def test_a_position_that_could_not_be_saved_is_an_error_at_the_resume(tmp_path):

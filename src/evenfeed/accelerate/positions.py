@@ -123,10 +123,5 @@ def _load(kept: _Kept, folder: str) -> None:
     try:
         Handle(prepared.loader).load(state, resize=may_resize)
     except StateError as error:
-        if kept.is_needed or not is_between_epochs:
-            raise StateError(f"{error} {_REMEDY}") from error
-        # No epoch is cut short, and Accelerate itself lets a checkpoint go on with other data.
-        warn(f"A loader starts afresh, because its saved position does not fit. {error}")
-    else:
-        starts_again = prepared.is_drop_in and not kept.is_needed
-        prepared.next_pass.note_loaded(starts_epoch_again=starts_again)
+        raise StateError(f"{error} {_REMEDY}") from error
+    prepared.next_pass.note_loaded(starts_epoch_again=prepared.is_drop_in and not kept.is_needed)
