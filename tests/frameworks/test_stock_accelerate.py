@@ -8,7 +8,7 @@ import torch
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 
 import evenfeed.accelerate
-from evenfeed import ConfigError, EvenfeedWarning, StateError
+from evenfeed import ConfigError, EvenfeedWarning, Mix, StateError, Stream
 from evenfeed.torch import DataLoader
 from tests.frameworks import stock_scenarios as scenarios
 from tests.support import flat, lists, take
@@ -167,6 +167,29 @@ def test_the_function_that_skips_refuses_to_lose_a_transform():
     with pytest.raises(ConfigError, match=r"accelerator\.skip_first_batches"):
         skip_first_batches(loader, 1)
     assert lists(accelerator.skip_first_batches(loader, 1)) == [[-2, -3]]
+
+
+class Counts(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(8))
+
+
+@pytest.mark.parametrize(
+    "dataset", [Stream(range(8)), Counts(), Mix([range(4), range(4, 8)], [1, 1], num_samples=8)]
+)
+def test_the_function_that_skips_refuses_data_that_only_evenfeed_reads_so(dataset):
+    accelerator = Accelerator(cpu=True)
+    options = {"global_batch_size": 2, "shuffle": True, "seed": 0}
+    whole = lists(DataLoader(dataset, **options))
+    loader = accelerator.prepare(DataLoader(dataset, **options))
+    with pytest.raises(ConfigError, match=r"accelerator\.skip_first_batches"):
+        skip_first_batches(loader, 1)
+    assert lists(accelerator.skip_first_batches(loader, 1)) == whole[1:]
+
+
+def test_the_function_that_skips_takes_an_iterable_that_is_read_as_pytorch_reads_it():
+    loader = Accelerator(cpu=True).prepare(DataLoader(Counts(), 2))
+    assert lists(skip_first_batches(loader, 2)) == [[4, 5], [6, 7]]
 
 
 def test_without_skipping_a_loaded_epoch_starts_again(tmp_path):

@@ -5,10 +5,13 @@ from typing import Any
 
 from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderShard
-from torch.utils.data import BatchSampler, IterableDataset
+from torch.utils.data import BatchSampler
 
 from evenfeed.errors import ConfigError
 from evenfeed.handle import Handle
+from evenfeed.sources.base import Source
+from evenfeed.sources.stream import Stream
+from evenfeed.streams.feed import StreamFeed
 
 
 class AsShard:
@@ -51,17 +54,16 @@ class AsShard:
 
     def class_to_rebuild(self) -> type:
         """The function `skip_first_batches` builds a loader of this class from the attributes."""
-        config = self._handle.config
-        has_no_batch_sampler = config.unbatched or isinstance(
-            self.base_dataloader.dataset, IterableDataset
-        )
-        if has_no_batch_sampler and self._handle.current.feed.split.world_size > 1:
-            harm = "read this dataset whole on every rank"
+        feed = self._handle.current.feed
+        config = feed.config
+        has_own_reader = isinstance(self.base_dataloader.dataset, Source | Stream)
+        is_made_stream = isinstance(feed, StreamFeed) and not feed.data.is_bare
+        if has_own_reader or is_made_stream or (config.unbatched and feed.split.world_size > 1):
+            harm = "not split and order this dataset as the loader does"
         elif config.transform or config.batch_transform or config.finish or config.mask_key:
             harm = "leave out this loader's transforms and mask"
         else:
-            kind: type = DataLoaderShard
-            return kind
+            return DataLoaderShard  # type: ignore[no-any-return]
         raise ConfigError(
             f"The function skip_first_batches would {harm}. Call the method instead: "
             "accelerator.skip_first_batches(loader, batches)."
