@@ -14,7 +14,7 @@ from tests.frameworks.lightning_scenarios import fit, with_every_resume
 from tests.support import flat, lists, run_script, take
 from tests.torch.test_iterables import CountsEpochs
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "error::evenfeed.EvenfeedWarning")
 
 
 def planned(epochs, batches):
