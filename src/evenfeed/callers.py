@@ -85,6 +85,11 @@ def is_called_by_lightnings_trainer() -> bool:
     return is_called_by_lightning() and not _module_of(_caller()).startswith(_FABRIC)
 
 
+def is_checked_by_fabric() -> bool:
+    """For a property: whether Fabric reads it, as `setup_dataloaders` does under any options."""
+    return _module_of(_reader_of_property()) in [f"{package}fabric" for package in _FABRIC]
+
+
 def running_in_lightning(*classes: str) -> Any:
     """The innermost object of these classes of Lightning's that has a method running, or None."""
     if LIGHTNING.isdisjoint(sys.modules):

@@ -21,6 +21,8 @@ class Preparable:
         """`prepare` first asks whether each object is a model, and `isinstance` then reads this."""
         if call := callers.accelerators_prepare(self):
             self._attach(call)
+        elif callers.is_checked_by_fabric():
+            follow_lightning(Handle(self))
         # Accelerate's own functions treat only its own class as prepared.
         if self._attached is not None and callers.is_called_by_skip_first_batches():
             kind: type = self._attached.as_shard.class_to_rebuild()

@@ -190,7 +190,7 @@ def under_fabric(stage, length):
     model = Regression()
     engine, _ = fabric.setup(model, sgd(model))
     loader = loader_of(length)
-    wrapped = fabric.setup_dataloaders(loader)
+    wrapped = fabric.setup_dataloaders(loader, use_distributed_sampler=stage != 2)
     for _ in range(EPOCHS):
         for batch in wrapped:
             fabric.backward(loss_of(engine, batch, loader.step))

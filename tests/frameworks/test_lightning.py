@@ -171,6 +171,19 @@ def test_steps_are_where_fabric_puts_their_batches(moves, device, monkeypatch):
     assert (batch.device.type, loader.step.weights.device.type) == (device, device)
 
 
+@pytest.mark.parametrize("adds_sampler", [True, False])
+def test_fabric_tells_a_loader_its_ranks_and_deepspeeds_accumulation(adds_sampler):
+    fabric = lightning.Fabric(accelerator="cpu")
+    fabric.strategy.config = {"gradient_accumulation_steps": 2}
+    fabric.strategy.distributed_sampler_kwargs = {"rank": 1, "num_replicas": 2}
+    loader = DataLoader(range(4), global_batch_size=4, micro_batches=2)
+    wrapped = fabric.setup_dataloaders(loader, use_distributed_sampler=adds_sampler)
+    assert sorted(flat(lists(wrapped))) == sorted(
+        flat(lists(Loader(range(4), global_batch_size=4, micro_batches=2, rank=1, world_size=2)))
+    )
+    assert loader.step.loss_scale == 4
+
+
 def test_overfitting_repeats_the_same_batches():
     loader = DataLoader(range(16), 2, shuffle=True)
     batches = scenarios.trained(1, loader, overfit_batches=2, max_epochs=3)
