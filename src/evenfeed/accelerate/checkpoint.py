@@ -64,14 +64,12 @@ def read_json(path: Path) -> Any:
 
 
 def _path(loader: Any, folder: str, name: str) -> Path:
-    handle = Handle(loader)
+    feed = Handle(loader).current.feed
     process = process_ranks()
-    reads_alone = (
-        handle.current.feed.split.world_size == 1 and not handle.config.peers_share_batches
-    )
+    reads_alone = feed.split.world_size == 1 and not feed.config.peers_share_batches
     if reads_alone and process.world_size > 1:
         # Processes that each read alone may have data of their own.
         return Path(folder, f"{name}.rank{process.rank}.json")
-    if handle.current.feed.has_state_per_rank:
-        return Path(folder, f"{name}.rank{handle.current.feed.split.rank}.json")
+    if feed.has_state_per_rank:
+        return Path(folder, f"{name}.rank{feed.split.rank}.json")
     return Path(folder, f"{name}.json")

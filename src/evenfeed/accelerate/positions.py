@@ -7,7 +7,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from accelerate import Accelerator
 from torch.utils.data import DataLoader
@@ -27,23 +27,10 @@ _REMEDY = (
 _counts: weakref.WeakKeyDictionary[Accelerator, Counter[str]] = weakref.WeakKeyDictionary()
 
 
-class _Kept(NamedTuple):
-    prepared: Prepared
-    name: str
-    is_asked_for: bool
-
-    @property
-    def is_needed(self) -> bool:
-        """Whether the program relies on the checkpoint for the position."""
-        is_stateful = self.prepared.accelerator.use_stateful_dataloader
-        return self.is_asked_for or (self.prepared.is_drop_in and is_stateful)
-
-
 def keep_as_asked(prepared: Prepared) -> None:
     """For evenfeed's `prepare`, whose loaders have their numbers by the order of its calls."""
-    number = _count(prepared.accelerator, "evenfeed")
-    kept = _Kept(prepared, f"evenfeed_{number}", is_asked_for=True)
-    _register(prepared.accelerator, partial(list, [kept]))
+    name = f"evenfeed_{_count(prepared.accelerator, 'evenfeed')}"
+    _register(prepared.accelerator, partial(list, [(prepared, name)]))
 
 
 def keep_unasked(prepared: Prepared) -> None:
@@ -56,15 +43,21 @@ def keep_unasked(prepared: Prepared) -> None:
         _register(accelerator, partial(_listed_by, accelerator))
 
 
-def _listed_by(accelerator: Accelerator) -> Iterator[_Kept]:
+def _listed_by(accelerator: Accelerator) -> Iterator[tuple[Prepared, str]]:
     for number, loader in enumerate(private.prepared_loaders(accelerator)):
         if (prepared := attached_to(loader)) is not None:
             yield from _unless_asked(prepared, f"evenfeed_prepared_{number}")
 
 
-def _unless_asked(prepared: Prepared, name: str) -> Iterator[_Kept]:
+def _unless_asked(prepared: Prepared, name: str) -> Iterator[tuple[Prepared, str]]:
     if prepared.is_saved_unasked:
-        yield _Kept(prepared, name, is_asked_for=False)
+        yield prepared, name
+
+
+def _is_needed(prepared: Prepared) -> bool:
+    """Whether the program relies on the checkpoint for the position."""
+    is_stateful = prepared.is_drop_in and prepared.accelerator.use_stateful_dataloader
+    return is_stateful or not prepared.is_saved_unasked
 
 
 def _count(accelerator: Accelerator, prefix: str) -> int:
@@ -81,30 +74,28 @@ def _register(accelerator: Accelerator, find_loaders: Callable[[], Any]) -> None
 
 def _for_each(action: Any, find_loaders: Callable[[], Any], *arguments_of_hook: Any) -> None:
     folder = arguments_of_hook[-1]
-    for kept in find_loaders():
-        action(kept, folder)
+    for prepared, name in find_loaders():
+        action(prepared, name, folder)
 
 
-def _save(kept: _Kept, folder: str) -> None:
-    prepared = kept.prepared
+def _save(prepared: Prepared, name: str, folder: str) -> None:
     if not prepared.accelerator.gradient_state.in_dataloader:
         prepared.next_pass.end_lent_epoch()
     try:
         state = Handle(prepared.loader).state()
     except StateError as error:
-        if kept.is_needed:
+        if _is_needed(prepared):
             raise
         # The weights are still worth saving. It is a resume that would repeat samples.
         warn(f"The checkpoint leaves out a loader's position, so it cannot resume that. {error}")
         state = {"left_out": str(error)}
     # Every process writes, since each may have been given a folder of its own.
-    save_state(prepared.loader, state, folder, kept.name)
+    save_state(prepared.loader, state, folder, name)
 
 
-def _load(kept: _Kept, folder: str) -> None:
-    prepared, name, _ = kept
+def _load(prepared: Prepared, name: str, folder: str) -> None:
     state = find_state(prepared.loader, folder, name)
-    if state is None and not kept.is_needed:
+    if state is None and not _is_needed(prepared):
         # This checkpoint was made without evenfeed, or before the loader was prepared.
         return
     first = first_of(state)
@@ -124,4 +115,5 @@ def _load(kept: _Kept, folder: str) -> None:
         Handle(prepared.loader).load(state, resize=may_resize)
     except StateError as error:
         raise StateError(f"{error} {_REMEDY}") from error
-    prepared.next_pass.note_loaded(starts_epoch_again=prepared.is_drop_in and not kept.is_needed)
+    starts_again = prepared.is_drop_in and not _is_needed(prepared)
+    prepared.next_pass.note_loaded(starts_epoch_again=starts_again)

@@ -40,11 +40,8 @@ class ScheduleCheck:
         # An evaluation loader never sees the scheduler move from one batch to the next.
         has_moved = self._first_steps.get(number, step) != step
         self._first_steps[number] = step
-        if (
-            not has_moved
-            or self._handle.current.cursor.index < 2
-            or not (updates := self._updates())
-        ):
+        is_training = has_moved and self._handle.current.cursor.index >= 2
+        if not is_training or not (updates := self._updates()):
             return
         if number not in self._ends:
             self._ends[number] = _last_step(scheduler, updates)

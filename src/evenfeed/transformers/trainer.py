@@ -317,11 +317,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
         # Each batch's loss is then its own mean, as in one process, and is weighed by real rows.
-        data_parallel = (
-            Handle(dataloader.loader).current.feed.split.world_size == self.args.world_size
-        )
+        handle = Handle(dataloader.loader)
+        data_parallel = handle.current.feed.split.world_size == self.args.world_size
         across = self.args.average_tokens_across_devices and not data_parallel
-        predict = partial(self._predict_on, Handle(dataloader.loader), self.prediction_step)
+        predict = partial(self._predict_on, handle, self.prediction_step)
         if separation := self._separation_for(dataloader):
             predict = partial(_separating, separation, predict)
         with (
