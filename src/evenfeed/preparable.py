@@ -69,8 +69,8 @@ def follow_lightning(handle: Handle) -> None:
         handle.configure(backend=backend, peers_share_batches=True)
         handle.split_among(ranks)
 
-    # The steps of training end in a collective, which every rank must join.
-    if getattr(runner, "training", True) and not config.evens_ranks:
+    # The Trainer's training steps end in a collective. Fabric does not say what a loader is for.
+    if getattr(runner, "training", False) and not config.evens_ranks:
         handle.configure(evens_ranks=True)
 
     divisor = _loss_divisor(runner, config.micro_batches)

@@ -7,11 +7,13 @@ import torch
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from evenfeed import ConfigError, Loader, StateError
+from evenfeed.handle import Handle
 from evenfeed.lightning import LoaderCheckpoint
 from evenfeed.torch import DataLoader
 from tests.frameworks import lightning_scenarios as scenarios
 from tests.frameworks.lightning_scenarios import fit, with_every_resume
 from tests.support import flat, lists, run_script, take
+from tests.torch import samplers
 from tests.torch.test_iterables import CountsEpochs
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "error::evenfeed.EvenfeedWarning")
@@ -182,6 +184,15 @@ def test_fabric_tells_a_loader_its_ranks_and_deepspeeds_accumulation(adds_sample
         flat(lists(Loader(range(4), global_batch_size=4, micro_batches=2, rank=1, world_size=2)))
     )
     assert loader.step.loss_scale == 4
+
+
+@pytest.mark.parametrize("adds_sampler", [True, False])
+def test_fabric_does_not_even_a_sampler_that_names_its_rank(adds_sampler):
+    fabric = lightning.Fabric(accelerator="cpu")
+    fabric.strategy.distributed_sampler_kwargs = {"rank": 0, "num_replicas": 1}
+    loader = DataLoader(range(5), 2, sampler=samplers.OfRank(5, 0, 1))
+    fabric.setup_dataloaders(loader, use_distributed_sampler=adds_sampler)
+    assert not Handle(loader).config.evens_ranks
 
 
 def test_overfitting_repeats_the_same_batches():
