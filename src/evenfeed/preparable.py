@@ -21,6 +21,8 @@ class Preparable:
         """`prepare` first asks whether each object is a model, and `isinstance` then reads this."""
         if call := callers.accelerators_prepare(self):
             self._attach(call)
+        elif callers.is_checked_by_fabric():
+            follow_lightning(Handle(self))
         # Accelerate's own functions treat only its own class as prepared.
         if self._attached is not None and callers.is_called_by_skip_first_batches():
             kind: type = self._attached.as_shard.class_to_rebuild()
@@ -67,8 +69,8 @@ def follow_lightning(handle: Handle) -> None:
         handle.configure(backend=backend, peers_share_batches=True)
         handle.split_among(ranks)
 
-    # The steps of training end in a collective, which every rank must join.
-    if getattr(runner, "training", True) and not config.evens_ranks:
+    # The Trainer's training steps end in a collective. Fabric does not say what a loader is for.
+    if getattr(runner, "training", False) and not config.evens_ranks:
         handle.configure(evens_ranks=True)
 
     divisor = _loss_divisor(runner, config.micro_batches)

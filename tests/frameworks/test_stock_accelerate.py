@@ -1,13 +1,14 @@
 """`accelerator.prepare` means the same for evenfeed's loader as for PyTorch's."""
 
 import pickle
+import warnings
 
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 
 import evenfeed.accelerate
-from evenfeed import ConfigError, EvenfeedWarning, StateError
+from evenfeed import ConfigError, EvenfeedWarning, Mix, StateError, Stream
 from evenfeed.torch import DataLoader
 from tests.frameworks import stock_scenarios as scenarios
 from tests.support import flat, lists, take
@@ -117,7 +118,7 @@ def test_a_checkpoint_without_a_position_loads_unless_the_program_relies_on_one(
     assert lists(accelerator.skip_first_batches(loader, 1)) == [[2, 3]]
 
 
-def test_other_data_is_refused_within_an_epoch_and_starts_afresh_between_epochs(tmp_path):
+def test_a_position_that_does_not_fit_is_refused_unless_the_program_does_without(tmp_path):
     first, second = Accelerator(cpu=True), Accelerator(cpu=True)
     batches = iter(first.prepare(DataLoader(range(8), 2)))
     take(batches, 2)
@@ -126,11 +127,22 @@ def test_other_data_is_refused_within_an_epoch_and_starts_afresh_between_epochs(
     first.save_state(tmp_path / "between")
 
     loader = second.prepare(DataLoader(range(4), batch_sampler=[[0, 1], [2, 3]]))
-    with pytest.raises(StateError, match="after load_state"):
-        second.load_state(tmp_path / "within")
-    with pytest.warns(EvenfeedWarning, match="starts afresh"):
-        second.load_state(tmp_path / "between")
+    for folder in ("within", "between"):
+        with pytest.raises(StateError, match="after load_state"):
+            second.load_state(tmp_path / folder)
+    evenfeed.accelerate.prepare(second, loader, checkpoint=False)
+    second.load_state(tmp_path / "between")
     assert lists(loader) == [[0, 1], [2, 3]]
+
+
+def test_between_epochs_a_plain_loader_goes_on_with_another_length_and_batch_size(tmp_path):
+    first, second = Accelerator(cpu=True), Accelerator(cpu=True)
+    list(first.prepare(DataLoader(range(8), 2, shuffle=True)))
+    first.save_state(tmp_path)
+    loader = second.prepare(DataLoader(range(12), 3, shuffle=True))
+    second.load_state(tmp_path)
+    assert loader.epoch == 1
+    assert sorted(flat(lists(loader))) == list(range(12))
 
 
 def test_a_position_that_could_not_be_saved_is_an_error_at_the_resume(tmp_path):
@@ -157,6 +169,29 @@ def test_the_function_that_skips_refuses_to_lose_a_transform():
     assert lists(accelerator.skip_first_batches(loader, 1)) == [[-2, -3]]
 
 
+class Counts(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(8))
+
+
+@pytest.mark.parametrize(
+    "dataset", [Stream(range(8)), Counts(), Mix([range(4), range(4, 8)], [1, 1], num_samples=8)]
+)
+def test_the_function_that_skips_refuses_data_that_only_evenfeed_reads_so(dataset):
+    accelerator = Accelerator(cpu=True)
+    options = {"global_batch_size": 2, "shuffle": True, "seed": 0}
+    whole = lists(DataLoader(dataset, **options))
+    loader = accelerator.prepare(DataLoader(dataset, **options))
+    with pytest.raises(ConfigError, match=r"accelerator\.skip_first_batches"):
+        skip_first_batches(loader, 1)
+    assert lists(accelerator.skip_first_batches(loader, 1)) == whole[1:]
+
+
+def test_the_function_that_skips_takes_an_iterable_that_is_read_as_pytorch_reads_it():
+    loader = Accelerator(cpu=True).prepare(DataLoader(Counts(), 2))
+    assert lists(skip_first_batches(loader, 2)) == [[4, 5], [6, 7]]
+
+
 def test_without_skipping_a_loaded_epoch_starts_again(tmp_path):
     accelerator = Accelerator(cpu=True)
     loader = accelerator.prepare(DataLoader(range(8), 2, shuffle=True))
@@ -167,6 +202,57 @@ def test_without_skipping_a_loaded_epoch_starts_again(tmp_path):
             accelerator.save_state(tmp_path)
     accelerator.load_state(tmp_path)
     assert lists(loader) == whole
+
+
+@pytest.mark.parametrize("skip", [skip_first_batches, None], ids=["function", "method"])
+@pytest.mark.parametrize(("taken", "skipped"), [(1, 1), (1, 2), (2, 2), (3, 1)])
+def test_batches_are_skipped_after_a_look_or_a_break(skip, taken, skipped):
+    accelerator = Accelerator(cpu=True)
+    loader = accelerator.prepare(DataLoader(range(8), 2, shuffle=True, seed=0))
+    unbroken = DataLoader(range(8), 2, shuffle=True, seed=0)
+    take(iter(loader), taken)
+    skip = skip or accelerator.skip_first_batches
+    assert lists(skip(loader, skipped)) == lists(unbroken)[skipped:]
+    assert lists(loader) == lists(unbroken)
+
+
+@pytest.mark.parametrize("skip", [skip_first_batches, None], ids=["function", "method"])
+@pytest.mark.parametrize("done", [2, 3, 4])
+def test_looks_and_set_epoch_do_not_disturb_a_resume(tmp_path, skip, done):
+    first, second = Accelerator(cpu=True), Accelerator(cpu=True)
+    unbroken = first.prepare(DataLoader(range(8), 2, shuffle=True, seed=0))
+    batches = iter(unbroken)
+    take(batches, done)
+    first.save_state(tmp_path)
+
+    loader = second.prepare(DataLoader(range(8), 2, shuffle=True, seed=0))
+    second.load_state(tmp_path)
+    rest = (skip or second.skip_first_batches)(loader, done)
+    next(iter(loader if skip or done == 4 else rest))
+    assert lists(rest) == lists(batches)
+    with warnings.catch_warnings(action="error"):
+        loader.set_epoch(1)
+    assert lists(loader) == lists(unbroken)
+
+
+def test_the_function_that_skips_uses_the_restored_position_up(tmp_path):
+    accelerator = Accelerator(cpu=True)
+    loader = accelerator.prepare(DataLoader(range(8), 2))
+    take(iter(loader), 2)
+    accelerator.save_state(tmp_path)
+    accelerator.load_state(tmp_path)
+    assert lists(skip_first_batches(loader, 2)) == [[4, 5], [6, 7]]
+    with warnings.catch_warnings(action="error"):
+        loader.set_epoch(1)
+
+
+def test_a_seek_after_load_state_is_kept(tmp_path):
+    accelerator = Accelerator(cpu=True)
+    loader = accelerator.prepare(DataLoader(range(8), 2))
+    accelerator.save_state(tmp_path)
+    accelerator.load_state(tmp_path)
+    loader.seek(2)
+    assert lists(loader) == [[4, 5], [6, 7]]
 
 
 def test_skipped_batches_are_not_read():
