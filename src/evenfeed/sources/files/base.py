@@ -2,10 +2,10 @@
 
 import logging
 import os
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from evenfeed.sources.files.choosing import Suffixes
 from evenfeed.sources.files.identity import entry_key, take_fingerprints
 from evenfeed.sources.files.listing import list_files, relative_names
 from evenfeed.sources.files.parallel import for_each_file
+from evenfeed.sources.files.portions import OpenBlock as OpenBlock
+from evenfeed.sources.files.portions import Portion, ScannedBlock
 from evenfeed.sources.files.store import File
 from evenfeed.util import checks
 from evenfeed.util.arrays import Array, Ids, ceil_div, segment_of, starts_of
@@ -28,6 +30,9 @@ from evenfeed.util.recent import Recent
 _BLOCKS_WANTED = 512
 _LEAST_BLOCK_BYTES = 64 << 10
 _MOST_BLOCK_BYTES = 16 << 20
+_USUAL_LANES = 32
+_LEAST_BLOCKS_PER_LANE = 8
+_MOST_BYTES_IN_LANES = 4 << 30
 
 _INDEXES_KEPT = 256
 _ANNOUNCED_KEPT = 1000
@@ -38,6 +43,8 @@ _IDLE_ROWS = 8
 _BLOCKS_TO_JUDGE = 1000
 
 _log = logging.getLogger("evenfeed")
+
+Lanes = int | Literal["auto"] | None
 
 
 class FileIndex(NamedTuple):
@@ -57,13 +64,22 @@ class Block(NamedTuple):
     rows: int
 
 
-class OpenBlock(ABC):
-    # This is the file that samples are read straight from, if the block is not in the cache.
-    file: File | None = None
+class _Index(NamedTuple):
+    """The blocks of all files."""
 
-    @abstractmethod
-    def sample(self, row: int) -> Any:
-        """`row` counts from the start of the block."""
+    blocks: Blocks
+    files: Ids
+    starts: Ids
+    uses_cache: bool
+
+
+class _Outline(NamedTuple):
+    """One file's index, with the rows and the uncompressed bytes of each of its blocks."""
+
+    file_index: FileIndex
+    sizes: Ids
+    starts: Ids
+    nbytes: Ids
 
 
 class _FailedBlock(OpenBlock):
@@ -81,7 +97,10 @@ class _FailedBlock(OpenBlock):
 
 
 class FileDataset(BlockDataset):
-    """Files whose samples are numbered in file order. A subclass reads one format."""
+    """Files whose samples are numbered in file order. A subclass reads one format.
+
+    Building one only lists the files. They are indexed when something needs a length or an id.
+    """
 
     suffixes: Suffixes
     # A file with the first of these endings may be described by one beside it with the second.
@@ -91,7 +110,7 @@ class FileDataset(BlockDataset):
         self,
         paths: Any,
         options: tuple[object, ...],
-        lanes: int | None,
+        lanes: Lanes,
         cache_dir: str | os.PathLike[str] | None,
         cache_bytes: int | None,
         filesystem: Any,
@@ -99,14 +118,22 @@ class FileDataset(BlockDataset):
         """`options` are those arguments of the format that decide its index or its blocks."""
         if os.name != "posix":
             raise ConfigError("Reading files in place needs Linux or macOS. Use a Stream instead.")
-        lanes = None if lanes is None else checks.integer("lanes, if not None,", lanes, 1)
+        self._has_auto_lanes = isinstance(lanes, str) and lanes == "auto"
+        self._lanes: int | None = None
+        if self._has_auto_lanes:
+            self._lanes = _USUAL_LANES
+        elif lanes is not None:
+            self._lanes = checks.integer('lanes, if not "auto" or None,', lanes, 1)
         limit = None if cache_bytes is None else checks.integer("cache_bytes", cache_bytes, 0)
         self._files = list_files(paths, filesystem, self.suffixes, sidecar=self.sidecar)
         self._options = (self.format, *options)
-        self.index_cache, self._block_cache = caches_in(cache_dir, limit)
-        take_fingerprints(self._files, self.index_cache)
+        self.index_cache, self.block_cache = caches_in(cache_dir, limit)
+        total = sum(file.size for file in self._files)
+        self._block_bytes = min(max(total // _BLOCKS_WANTED, _LEAST_BLOCK_BYTES), _MOST_BLOCK_BYTES)
         self._surroundings = self._look_around()
+        self._expected_lanes = 0
         self._blocks_per_lane = 1
+        self._outlines: Recent[_Outline] = Recent(_INDEXES_KEPT)
         self._indexes: Recent[FileIndex] = Recent(_INDEXES_KEPT)
         # The open blocks are in two generations, of which the older is closed every now and then.
         self._recent: dict[int, OpenBlock] = {}
@@ -115,26 +142,11 @@ class FileDataset(BlockDataset):
         self._reads = self._rows = self._rows_in_all = self._opened = 0
         self._latest_block_bytes = 0
 
-        table_name = name_of(*map(self._name_of_file, self._files))
-        entry = self.index_cache.find(table_name)
-        if entry is None:
-            # No lock is held meanwhile, so that ranks which start together share the files.
-            found = self._list_blocks()
-            entry = self.index_cache.get(table_name, lambda sink: write_table(sink, *found))
-        facts, table = read_table(entry)
-        self.reads_ahead = facts["uses_cache"]
-        self._block_files, sizes = np.array(table)
-        self._starts = starts_of(sizes)
-        self._length = int(sizes.sum())
-        names = zip(relative_names(self._files), (file.size for file in self._files), strict=True)
-        key = derive_key(ascii(list(names)), digest(sizes))
-        name = f"{len(self._files)} {self.describe_format()} ({key:016x})"
-        contents = f"{derive_key(*(str(file.fingerprint) for file in self._files)):016x}"
-        self.blocks = Blocks(name, sizes, lanes, contents=contents)
-
     # What a format provides
 
     format: str
+    # These are arguments that change the samples, and neither the index nor the cached blocks.
+    _conversions: tuple[object, ...] = ()
 
     def describe_format(self) -> str:
         """This is part of the name in a state."""
@@ -170,6 +182,13 @@ class FileDataset(BlockDataset):
         """Whether an index that version 0.2.0 made is right. If not, the file is scanned again."""
         return True
 
+    def _inspect(self, first: Block, rows_by_file: Ids) -> None:
+        """Look at the data once all files are indexed, but before any id can be read."""
+
+    def _uncompressed_bytes(self, file: File, index: FileIndex, sizes: Ids) -> Ids:
+        """About what the samples take, for each of a file's blocks, which have `sizes` rows."""
+        return (sizes * (file.size / max(sizes.sum(), 1))).astype(np.int64)
+
     def _equal_blocks(self, file: File, rows: int) -> list[int]:
         """For a file that can be cut anywhere. Little data gets small blocks, to have enough."""
         count = min(ceil_div(file.size, self._block_bytes), rows)
@@ -183,7 +202,12 @@ class FileDataset(BlockDataset):
         return [str(file) for file in self._files]
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} of {len(self):,} samples in {len(self._files):,} file(s)>"
+        samples = f"{len(self):,} samples in " if "_index" in vars(self) else ""
+        return f"<{type(self).__name__} of {samples}{len(self._files):,} file(s)>"
+
+    def with_arrays(self) -> Self:
+        """This source, with lists of numbers as NumPy arrays if its format stores them so."""
+        return self
 
     def locate(self, id: int) -> tuple[str, int]:
         """The file that a sample is in, and its row there, counted from 0."""
@@ -196,26 +220,154 @@ class FileDataset(BlockDataset):
 
     def block_bytes(self) -> Array:
         """About how much of its file each block takes."""
-        sizes = self.blocks.sizes
-        rows = np.bincount(self._block_files, sizes)[self._block_files]
-        return np.asarray(np.array([f.size for f in self._files])[self._block_files] * sizes / rows)
+        return self._stored_bytes(self._block_files, self.blocks.sizes)
 
     def samples_by_file(self) -> list[tuple[str, int]]:
         """For each file in order, a name that changes whenever its samples do, and their count."""
-        rows = np.bincount(self._block_files, self.blocks.sizes, len(self._files)).astype(np.int64)
-        names = map(self._name_of_file, self._files)
+        rows = self._rows_by_file(self._block_files, self.blocks.sizes)
+        names = [self._name_of_file(file) for file in self._files]
+        if self._conversions:
+            names = [name_of(name, self._conversions) for name in names]
         return list(zip(names, rows.tolist(), strict=True))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_recent": {}, "_older": {}}
 
+    # Reading without the index
+
+    @property
+    def listed(self) -> list[File]:
+        return self._files
+
+    @property
+    def listing_name(self) -> str:
+        """This identifies the data in a state, and is the same wherever the files are copied."""
+        return self._name_in_state(ascii((self._options, self._conversions)))
+
+    def count_blocks(self, portion: Portion) -> int | None:
+        """None if the portion's blocks can only be found in sequence."""
+        return len(self._parts_of(portion)[1])
+
+    def open_scanned(
+        self, portion: Portion, number: int, *, retries: bool = True
+    ) -> ScannedBlock | None:
+        """None past the portion's end. An `UnreadableError` is the fault of the file's bytes."""
+        outline, parts = self._parts_of(portion)
+        if number >= len(parts):
+            return None
+        file = self._files[portion.file]
+        in_file = parts[number]
+        first_row = int(outline.starts[in_file])
+        rows = int(outline.sizes[in_file])
+        block = Block(file, outline.file_index, in_file, first_row, rows)
+        wanted = portion.share_of(int(outline.sizes.sum()), file.size)
+        share = range(max(wanted.start - first_row, 0), min(wanted.stop - first_row, rows))
+        name = self._name_by_version(file)
+        return ScannedBlock(
+            name=name_of(name, self._conversions, first_row + share.start, len(share)),
+            nbytes=int(outline.nbytes[in_file]) * len(share) // rows,
+            file=file,
+            opened=self._load_block(block, name, retries=retries),
+            share=share,
+            row_in_file=lambda row: first_row + row,
+            place_in_file=lambda row: f"row {first_row + row}",
+        )
+
+    def _parts_of(self, portion: Portion) -> tuple[_Outline, range]:
+        """The outline of a portion's file, and the numbers of the blocks that it has rows of."""
+        file = self._enter(portion)
+        outline = self._outlines.recall(portion.file, partial(self._load_outline, file))
+        rows = portion.share_of(int(outline.sizes.sum()), file.size)
+        if not rows:
+            return outline, range(0)
+        first, last = segment_of(outline.starts, np.array([rows[0], rows[-1]])).tolist()
+        return outline, range(first, last + 1)
+
+    def _enter(self, portion: Portion) -> File:
+        """A portion's file, made ready to be named and to be checked for changes."""
+        file = self._files[portion.file]
+        # Only a fingerprint tells a local file's chmod from a rewrite that keeps its time.
+        if file.fingerprint is None and (file.store.is_local or not file.has_version):
+            file.fingerprint = file.read_fingerprint()
+        elif file.store.is_local:
+            file.require_unchanged()
+        return file
+
+    def _name_by_version(self, file: File) -> str:
+        """Unlike `_name_of_file`, this needs no fingerprint of a file that has a version."""
+        return name_of("scanned", self._options, file.key, self._surroundings.get(file))
+
+    def _load_outline(self, file: File) -> _Outline:
+        def make(sink: Any) -> None:
+            write_table(sink, *self._scan(file, lambda _: None))
+
+        # Entries of the index cache stay for good, and a scan may pass countless files.
+        index = FileIndex(*read_table(self.block_cache.get(self._name_by_version(file), make)))
+        sizes = np.array(self._block_sizes(file, index), np.int64)
+        return _Outline(
+            index, sizes, starts_of(sizes), self._uncompressed_bytes(file, index, sizes)
+        )
+
     # The index
+
+    @cached_property
+    def _index(self) -> _Index:
+        take_fingerprints(self._files, self.index_cache)
+        table_name = name_of(*map(self._name_of_file, self._files))
+        entry = self.index_cache.find(table_name)
+        if entry is None:
+            # No lock is held meanwhile, so that ranks which start together share the files.
+            found = self._list_blocks()
+            entry = self.index_cache.get(table_name, lambda sink: write_table(sink, *found))
+        facts, table = read_table(entry)
+        block_files, sizes = np.array(table)
+        if len(sizes):
+            file = self._files[block_files[0]]
+            first = Block(file, self._load_index(file), 0, 0, int(sizes[0]))
+            self._inspect(first, self._rows_by_file(block_files, sizes))
+
+        contents = f"{derive_key(*(str(file.fingerprint) for file in self._files)):016x}"
+        blocks = Blocks(self._name_in_state(digest(sizes)), sizes, self._lanes, contents=contents)
+        if self._has_auto_lanes:
+            blocks = blocks._replace(most_lanes=_most_lanes(self._stored_bytes(block_files, sizes)))
+        return _Index(blocks, block_files, starts_of(sizes), facts["uses_cache"])
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return self._index.blocks
+
+    @cached_property
+    def _length(self) -> int:
+        return int(self._index.blocks.sizes.sum())
+
+    @cached_property
+    def reads_ahead(self) -> bool:
+        return self._index.uses_cache
+
+    @property
+    def _block_files(self) -> Ids:
+        return self._index.files
+
+    @property
+    def _starts(self) -> Ids:
+        return self._index.starts
+
+    def _name_in_state(self, details: str) -> str:
+        sizes = [file.size for file in self._files]
+        names = list(zip(relative_names(self._files), sizes, strict=True))
+        return f"{len(sizes)} {self.describe_format()} ({derive_key(ascii(names), details):016x})"
+
+    def _rows_by_file(self, block_files: Ids, sizes: Ids) -> Ids:
+        return np.bincount(block_files, sizes, len(self._files)).astype(np.int64)
+
+    def _stored_bytes(self, block_files: Ids, sizes: Ids) -> Array:
+        file_bytes = np.array([file.size for file in self._files], np.float64)
+        rows = self._rows_by_file(block_files, sizes)
+        return np.asarray(file_bytes[block_files] * sizes / rows[block_files])
 
     def _list_blocks(self) -> tuple[dict[str, Any], Ids]:
         """One table for all files, so that a later start need not open each one's index."""
         files = self._files
-        total = sum(file.size for file in files)
-        self._block_bytes = min(max(total // _BLOCKS_WANTED, _LEAST_BLOCK_BYTES), _MOST_BLOCK_BYTES)
 
         def summarise(number: int, report: Callable[[int], None]) -> tuple[list[int], bool]:
             index = self._load_index(files[number], report)
@@ -269,9 +421,16 @@ class FileDataset(BlockDataset):
 
     def read_ahead(self, ids: Ids) -> None:
         # In a cache that is too small, these blocks would only push out those that are in use.
-        needed = 3 * (self.blocks.lanes or 1) * self._latest_block_bytes
-        if self.reads_ahead and needed <= (self._block_cache.limit or 0):
+        needed = 3 * self._lanes_in_use(otherwise=1) * self._latest_block_bytes
+        if self.reads_ahead and needed <= (self.block_cache.limit or 0):
             self._fill(set(segment_of(self._starts, ids).tolist()))
+
+    def expect_lanes(self, count: int) -> None:
+        # Several loaders may read one source.
+        self._expected_lanes = max(count, self._expected_lanes)
+
+    def _lanes_in_use(self, otherwise: int = _USUAL_LANES) -> int:
+        return self._expected_lanes or self._lanes or otherwise
 
     def expect_blocks_per_lane(self, count: int) -> None:
         """For a reader whose lanes are each in several blocks at a time, as `Packed`'s are."""
@@ -302,17 +461,22 @@ class FileDataset(BlockDataset):
 
     def _open(self, number: int) -> OpenBlock:
         block = self._block(number)
+        try:
+            opened = self._load_block(block, self._name_of_file(block.file))
+        except UnreadableError as error:
+            return _FailedBlock(error, block.rows)
+        if opened.file is None:
+            self._note_opened(block)
+        return opened
+
+    def _load_block(self, block: Block, file_name: str, *, retries: bool = True) -> OpenBlock:
         if not self._uses_cache(block.file, block.file_index):
             block.file.require_unchanged()
             opened = self._open_block(block, None)
             opened.file = block.file
             return opened
-        try:
-            cached = self._block_cache.get(*self._entry_of(block, retries=True))
-        except UnreadableError as error:
-            return _FailedBlock(error, block.rows)
+        cached = self.block_cache.get(*self._entry_of(block, file_name, retries=retries))
         self._latest_block_bytes = len(cached)
-        self._note_opened(block)
         return self._open_block(block, cached)
 
     def _fill(self, numbers: Iterable[int]) -> None:
@@ -324,15 +488,16 @@ class FileDataset(BlockDataset):
     def _fill_one(self, number: int) -> None:
         block = self._block(number)
         if self._uses_cache(block.file, block.file_index):
-            self._block_cache.fill(*self._entry_of(block, retries=False))
+            name = self._name_of_file(block.file)
+            self.block_cache.fill(*self._entry_of(block, name, retries=False))
 
-    def _entry_of(self, block: Block, *, retries: bool) -> tuple[str, Maker]:
-        name = name_of(self._name_of_file(block.file), block.first_row, block.rows)
+    def _entry_of(self, block: Block, file_name: str, *, retries: bool) -> tuple[str, Maker]:
+        name = name_of(file_name, block.first_row, block.rows)
         return name, partial(self._write_block, block, retries=retries)
 
     def _note_read(self, rows: int) -> None:
         """Close the blocks that have been idle, which keeps memory flat."""
-        idle_rows = _IDLE_ROWS * (self.blocks.lanes or 32) * self._blocks_per_lane
+        idle_rows = _IDLE_ROWS * self._lanes_in_use() * self._blocks_per_lane
         if self._reads >= _IDLE_READS and self._rows >= idle_rows:
             self._older = self._recent
             self._recent = {}
@@ -344,7 +509,7 @@ class FileDataset(BlockDataset):
     def _note_opened(self, block: Block) -> None:
         self._opened += 1
         is_at_random = self._rows_in_all < 2 * self._opened and block.rows > 100
-        fits = len(self._starts) * self._latest_block_bytes < (self._block_cache.limit or 0)
+        fits = len(self._starts) * self._latest_block_bytes < (self.block_cache.limit or 0)
         if self._opened == _BLOCKS_TO_JUDGE and is_at_random and not fits:
             _log.warning(
                 "%r is being read at random and does not fit in its cache, so nearly every sample "
@@ -352,3 +517,10 @@ class FileDataset(BlockDataset):
                 "transform=, or raise cache_bytes.",
                 self,
             )
+
+
+def _most_lanes(block_bytes: Array) -> int:
+    """Each lane needs blocks to shuffle, and a block of every lane must fit a node's cache."""
+    largest_first = np.sort(block_bytes)[::-1]
+    fitting = int(np.searchsorted(np.cumsum(largest_first), _MOST_BYTES_IN_LANES, side="right"))
+    return min(len(block_bytes) // _LEAST_BLOCKS_PER_LANE, fitting)

@@ -39,6 +39,7 @@ _TRAILER = struct.Struct("<QQ")  # It holds the length and the CRC-32 of what co
 _CHUNK_BYTES = 1 << 20
 _USAGE = "evenfeed-usage"
 _LOCK = ".lock"
+_APPENDED = ".appended"
 # The folder may hold other files too, and only these are ever removed.
 _ENTRY = re.compile(r"v\d+-[0-9a-f]{32}")
 _UNFINISHED = re.compile(rf"{_ENTRY.pattern}(\.[0-9a-f]{{8}}\.part|\.lock)")
@@ -72,7 +73,7 @@ class Cache:
     def find(self, name: str) -> memoryview | None:
         if name in self._in_memory:
             return memoryview(self._in_memory[name])
-        if self._is_exposed and _is_anothers(self.folder):
+        if self._is_untrusted():
             return None
         return self._map(os.path.join(self.folder, name))
 
@@ -104,6 +105,27 @@ class Cache:
             if is_mine and not os.path.exists(path):
                 self._write(path, make)
 
+    def append(self, name: str, data: bytes) -> None:
+        """Add to a file that is never evicted. A full disk may lose `data`, or only its end."""
+        if self._has_failed:
+            return
+        with contextlib.suppress(OSError):
+            _make_privately(self.folder)
+            if not self._is_untrusted():
+                path = os.path.join(self.folder, name + _APPENDED)
+                # One write keeps the data of several processes from being interleaved.
+                with open(path, "ab", buffering=0, opener=_open_privately) as file:
+                    file.write(data)
+
+    def appended(self, name: str) -> bytes:
+        with contextlib.suppress(OSError):
+            if not self._is_untrusted():
+                return Path(self.folder, name + _APPENDED).read_bytes()
+        return b""
+
+    def _is_untrusted(self) -> bool:
+        return self._is_exposed and _is_anothers(self.folder)
+
     def _can_write(self) -> bool:
         """Any process may have to make the folder: on another node, or after a cleaner has run."""
         if self._has_failed:
@@ -112,7 +134,7 @@ class Cache:
             _make_privately(self.folder)
         except OSError as error:
             self._give_up(error)
-        if self._is_exposed and _is_anothers(self.folder):
+        if self._is_untrusted():
             self._give_up("it belongs to another user")
         return not self._has_failed
 

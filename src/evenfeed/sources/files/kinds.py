@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evenfeed.errors import FileError
+from evenfeed.errors import UnreadableError
 from evenfeed.sources.files.compression import CODECS
 from evenfeed.sources.files.store import File
 
@@ -104,4 +104,4 @@ def refuse_other_kinds(file: File, head: bytes, wanted: str, *accepted: Kind) ->
     for kind in _KINDS:
         is_match = kind not in accepted and re.match(kind.signature, head, re.DOTALL)
         if is_match and kind.confirms(head, file.size):
-            raise FileError(f"{file} is {kind.name}, not {wanted}. {kind.remedy}")
+            raise UnreadableError(f"{file} is {kind.name}, not {wanted}. {kind.remedy}")

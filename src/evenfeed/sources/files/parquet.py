@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from evenfeed.errors import ConfigError, DamagedError, FileError, UnreadableError
-from evenfeed.sources.files.base import Block, FileDataset, FileIndex, OpenBlock
+from evenfeed.sources.files.base import Block, FileDataset, FileIndex, Lanes, OpenBlock
 from evenfeed.sources.files.clients import import_pyarrow
 from evenfeed.sources.files.hive import Partition, partitions_of
 from evenfeed.sources.files.kinds import HEAD_BYTES, PARQUET, refuse_other_kinds
 from evenfeed.sources.files.limits import ROWS
 from evenfeed.sources.files.row_groups import decode, leaves_by_name, open_parquet
 from evenfeed.sources.files.store import File
+from evenfeed.util.arrays import Ids
 from evenfeed.util.recent import Recent
 
 _FOOTERS_KEPT = 64
@@ -38,7 +39,8 @@ class Parquet(FileDataset):
     Args:
         paths: A file, folder, pattern or URL, or a list of them.
         columns: The names of those to read. None reads all.
-        lanes: How many row groups a shuffle reads side by side. None shuffles uniformly.
+        lanes: How many row groups a shuffle reads side by side. With "auto", a large batch
+            gets more than 32. None shuffles uniformly.
         cache_dir: Where indexes and decoded row groups are kept.
         cache_bytes: The most that the row groups may take there.
         filesystem: One of pyarrow's or fsspec's, which `paths` are in.
@@ -59,7 +61,7 @@ class Parquet(FileDataset):
         paths: Any,
         *,
         columns: Iterable[str] | None = None,
-        lanes: int | None = 32,
+        lanes: Lanes = "auto",
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
         filesystem: Any = None,
@@ -69,8 +71,16 @@ class Parquet(FileDataset):
         super().__init__(paths, (self._columns,), lanes, cache_dir, cache_bytes, filesystem)
         # Files may have their columns in different orders, and samples should not.
         self._names = self._columns or []
-        if self._length and not self._names:
-            self._names = self._block(0).file_index.facts["names"]
+
+    def _inspect(self, first: Block, rows_by_file: Ids) -> None:
+        self._names = self._columns or first.file_index.facts["names"]
+
+    def _open(self, number: int) -> OpenBlock:
+        opened = super()._open(number)
+        # A scan must not depend on another file, so only reading by id follows the first one.
+        if isinstance(opened, _RowGroup):
+            opened.order_keys(self._names)
+        return opened
 
     def _look_around(self) -> dict[File, Any]:
         found = {}
@@ -93,7 +103,8 @@ class Parquet(FileDataset):
             parquet = _open_whole(file, stream)
             footer = parquet.metadata
             names = parquet.schema_arrow.names
-            known = {*leaves_by_name(parquet), *self._surroundings.get(file, ())}
+            leaves = leaves_by_name(parquet)
+            known = {*leaves, *self._surroundings.get(file, ())}
         # A large footer is kept only by a process that goes on to read its file.
         if footer.serialized_size <= _SMALL_FOOTER_BYTES:
             self._footers.recall(file, lambda: footer)
@@ -101,16 +112,21 @@ class Parquet(FileDataset):
         ROWS.require(file, sum(rows), file.size, "split it into several files")
         for wanted in (self._columns or names) if sum(rows) else ():
             if wanted not in known:
-                raise FileError(f"{file} has no column {wanted!r}. Choose among {names}.")
+                raise UnreadableError(f"{file} has no column {wanted!r}. Choose among {names}.")
             if names.count(wanted) > 1:
-                raise FileError(
+                raise UnreadableError(
                     f"{file} has several columns named {wanted!r}, and a sample can hold only one. "
                     "Rename them, or pass columns= without that name."
                 )
-        return FileIndex({"names": names}, np.array(rows, np.int64))
+        chosen = [leaf for name in self._columns or names for leaf in leaves.get(name, [])]
+        facts = {"names": names, "bytes": _bytes_by_group(footer, chosen)}
+        return FileIndex(facts, np.array(rows, np.int64))
 
     def _block_sizes(self, file: File, index: FileIndex) -> list[int]:
         return [rows for rows in index.table.tolist() if rows]
+
+    def _uncompressed_bytes(self, file: File, index: FileIndex, sizes: Ids) -> Ids:
+        return np.array(index.facts.get("bytes", []), np.int64)[index.table > 0]
 
     def _uses_cache(self, file: File, index: FileIndex) -> bool:
         return True
@@ -135,7 +151,7 @@ class Parquet(FileDataset):
     def _open_block(self, block: Block, cached: memoryview | None) -> OpenBlock:
         pyarrow = import_pyarrow()
         table = pyarrow.ipc.open_stream(pyarrow.py_buffer(cached)).read_all()
-        return _RowGroup(table, self._surroundings.get(block.file, {}), self._names)
+        return _RowGroup(table, self._surroundings.get(block.file, {}), self._columns or [])
 
 
 @contextlib.contextmanager
@@ -171,9 +187,9 @@ def _open_whole(file: File, stream: Any) -> Any:
         if head.startswith(_MAGIC) or not any(head):
             raise
         if head.startswith(_ENCRYPTED_MAGIC):
-            raise FileError(f"{file} is encrypted. Write it again without that.") from error
+            raise UnreadableError(f"{file} is encrypted. Write it again without that.") from error
         refuse_other_kinds(file, head, "Parquet", PARQUET)
-        raise FileError(f"{file} is not Parquet. Check the file, or leave it out.") from error
+        raise UnreadableError(f"{file} is not Parquet. Check the file, or leave it out.") from error
 
     # If files were joined, the last one's footer leads to the first one's data. What that leaves
     # over is as long as all but the last file, and a little more if pages are indexed.
@@ -182,11 +198,16 @@ def _open_whole(file: File, stream: Any) -> Any:
     if left_over > 0:
         start = stream.seek(max(left_over - _MOST_BYTES_TO_SEARCH, 0))
         if _JOINT.search(stream.read(left_over + len(_MAGIC) - start)):
-            raise FileError(
+            raise UnreadableError(
                 f"{file} is several Parquet files that were joined, as by `cat`, which Parquet "
                 "does not allow. Pass the files that it was made of."
             )
     return parquet
+
+
+def _bytes_by_group(footer: Any, leaves: list[int]) -> list[int]:
+    groups = map(footer.row_group, range(footer.num_row_groups))
+    return [sum(group.column(leaf).total_uncompressed_size for leaf in leaves) for group in groups]
 
 
 def _end_of_data(footer: Any) -> int:
@@ -201,12 +222,16 @@ def _end_of_data(footer: Any) -> int:
 
 class _RowGroup(OpenBlock):
     def __init__(self, table: Any, partition: Partition, usual_names: list[str]) -> None:
-        names = table.column_names
-        places = {name: place for place, name in enumerate(usual_names)}
-        self._columns = list(zip(names, table.columns, strict=True))
+        self._table = table
+        self._columns = list(zip(table.column_names, table.columns, strict=True))
         # Each sample begins as a copy of this, which has its keys in order.
-        keys = sorted([*names, *partition], key=lambda name: places.get(name, len(places)))
-        self._blank = {key: partition.get(key) for key in keys}
+        self._blank = {**dict.fromkeys(table.column_names), **partition}
+        self.order_keys(usual_names)
+
+    def order_keys(self, usual_names: list[str]) -> None:
+        places = {name: place for place, name in enumerate(usual_names)}
+        keys = sorted(self._blank, key=lambda name: places.get(name, len(places)))
+        self._blank = {key: self._blank[key] for key in keys}
 
     def sample(self, row: int) -> Any:
         sample = self._blank.copy()

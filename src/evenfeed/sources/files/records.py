@@ -12,7 +12,7 @@ import numpy as np
 from evenfeed.sources.files.base import Block, FileDataset, FileIndex, OpenBlock
 from evenfeed.sources.files.compression import Decompressed, compression_of
 from evenfeed.sources.files.store import File
-from evenfeed.util.arrays import Array
+from evenfeed.util.arrays import Array, Ids
 
 CHUNK_BYTES = 1 << 20
 _BUFFER_BYTES = 128 << 10
@@ -42,6 +42,9 @@ class RecordFiles(FileDataset):
     def _block_sizes(self, file: File, index: FileIndex) -> list[int]:
         rows = len(index.table) - 1
         return [rows] if rows and index.facts["compression"] else self._equal_blocks(file, rows)
+
+    def _uncompressed_bytes(self, file: File, index: FileIndex, sizes: Ids) -> Ids:
+        return np.diff(index.table[np.append(0, np.cumsum(sizes))].astype(np.int64))
 
     def _uses_cache(self, file: File, index: FileIndex) -> bool:
         return bool(index.facts["compression"]) or not file.store.is_local

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed.errors import FileError, printable
-from evenfeed.sources.files.base import Block, FileIndex
+from evenfeed.errors import UnreadableError, printable
+from evenfeed.sources.files.base import Block, FileIndex, Lanes
 from evenfeed.sources.files.listing import COMPRESSED_SUFFIXES
 from evenfeed.sources.files.records import CHUNK_BYTES, RecordFiles
 from evenfeed.sources.files.store import File
@@ -35,7 +35,8 @@ class Tar(RecordFiles):
     Args:
         paths: A file, folder, pattern or URL, or a list of them. Files may be compressed.
         max_member_bytes: A file with a larger member is refused.
-        lanes: How many blocks a shuffle reads side by side. None shuffles uniformly.
+        lanes: How many blocks a shuffle reads side by side. With "auto", a large batch
+            gets more than 32. None shuffles uniformly.
         cache_dir: Where indexes and fetched or decoded blocks are kept.
         cache_bytes: The most that the blocks may take there.
         filesystem: One of pyarrow's or fsspec's, which `paths` are in.
@@ -56,7 +57,7 @@ class Tar(RecordFiles):
         paths: Any,
         *,
         max_member_bytes: int = 2 << 30,
-        lanes: int | None = 32,
+        lanes: Lanes = "auto",
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
         filesystem: Any = None,
@@ -115,7 +116,7 @@ class Tar(RecordFiles):
         end = 0
         for count, (offset, member) in enumerate(Scanner(file, stream).members(), 1):
             if member.size > self._largest:
-                raise FileError(
+                raise UnreadableError(
                     f"{member.name} in {file} has {member.size:,} bytes, more than "
                     f"max_member_bytes={self._largest:,}. Check the file, or raise that limit."
                 )
@@ -123,7 +124,7 @@ class Tar(RecordFiles):
             if suffix and member.kind in _FIELDS:
                 known = suffixes.setdefault(key, set())
                 if key != latest_key and known and suffix not in known:
-                    raise FileError(
+                    raise UnreadableError(
                         f"{member.name} in {file} does not follow the other members of its sample. "
                         "Write the file with `tar --sort=name`."
                     )
@@ -139,7 +140,7 @@ class Tar(RecordFiles):
                 tick()
         has_data = len(without_suffix) > _MOST_OTHER_NOTES or suffixes.keys() & without_suffix
         if has_data or (without_suffix and not starts):
-            raise FileError(
+            raise UnreadableError(
                 f"{len(without_suffix):,} member(s) of {file}, such as {without_suffix[-1]}, have "
                 "no suffix, so they would be in no sample. Give each one, which names its field."
             )
