@@ -89,6 +89,17 @@ class Step:
         return None if count is None else count()
 
     @property
+    def global_labels(self) -> int | None:
+        """The labels of the whole update that count in a loss, which are those that are not -100.
+
+        It is known for `Packed` or a `Mix` of those, if no document can have a loss mask. It is
+        None where only reading could tell. Like `global_size`, it leaves out filler, and includes
+        a row that `on_error="skip"` loses.
+        """
+        count = self._record.count_labels
+        return None if count is None else count()
+
+    @property
     def weights(self) -> Any:
         """`mask / global_size`, so they sum to 1 over the update.
 

@@ -20,6 +20,7 @@ class _Leaves(NamedTuple):
     global_size: Any
     is_last: Any
     global_tokens: Any
+    global_labels: Any
     ids: Any
     mask: Any
 
@@ -47,6 +48,9 @@ class _Record:
 
     def count_tokens(self) -> Any:
         return self.leaves.global_tokens
+
+    def count_labels(self) -> Any:
+        return self.leaves.global_labels
 
     def mask(self) -> Any:
         return self.leaves.mask
@@ -78,8 +82,9 @@ def _flatten(step: Step) -> tuple[_Leaves, _Constants]:
     largest_integer = np.iinfo(jax.dtypes.canonicalize_dtype(np.int64)).max
     ids = step.ids if record.ids_and_draws()[0].max() <= largest_integer else None
     numbers = (step.epoch, step.index, step.update, step.global_size, step.is_last)
+    counts = (step.global_tokens, step.global_labels)
     # Under pmap the mask has an axis of devices, which every other leaf then needs too.
-    arrays = jax.tree.map(partial(np.full, mask.shape[:-1]), [*numbers, step.global_tokens])
+    arrays = jax.tree.map(partial(np.full, mask.shape[:-1]), [*numbers, *counts])
     return _Leaves._make([*arrays, ids, mask]), constants
 
 

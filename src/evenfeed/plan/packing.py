@@ -57,11 +57,15 @@ class Packing:
         self._first_whole_rows = starts_of(whole_rows)
         self.rows = self._packed_rows + int(whole_rows.sum())
 
-    def tokens(self, row: int) -> int:
-        """How many of the row's tokens are real. This is the same in every epoch."""
-        if row >= self._packed_rows:
-            return self._row_length
-        return sum(placed.length * placed.each for placed in self._placements_in(row))
+    def counts(self) -> Ids:
+        """For each row, its real tokens and its pieces. These are the same in every epoch."""
+        _, _, length, each, _ = self._placements.T
+        added = np.column_stack([length * each, each])
+        changes = np.zeros((self.rows + 1, 2), np.int64)
+        np.add.at(changes, self._first_rows, added)
+        np.subtract.at(changes, self._stop_rows, added)
+        changes[self._packed_rows] += (self._row_length, 1)
+        return changes[:-1].cumsum(axis=0)
 
     def empty_documents(self, row: int) -> Ids:
         """They are in no row, so they are dealt among the rows for whoever wants to check them."""

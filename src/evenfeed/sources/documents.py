@@ -52,6 +52,13 @@ class Documents:
         return self.files.index_cache
 
     @property
+    def cache_for_tokens(self) -> Cache | None:
+        """It is None unless a function makes them, since stored tokens are quick to read again."""
+        if self.files is None or not callable(self.tokenizing.tokens):
+            return None
+        return self.files._block_cache  # noqa: SLF001
+
+    @property
     def whole(self) -> "Documents":
         """All of the files' documents, if these are a selection of them."""
         return self._selected_from or self

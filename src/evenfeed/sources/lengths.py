@@ -30,6 +30,7 @@ from evenfeed.sources.measuring import (
 )
 from evenfeed.sources.recipes import Unknowable, additions_to, fingerprint
 from evenfeed.sources.tokenizing import Document
+from evenfeed.util import checks
 from evenfeed.util.arrays import Array, pieces
 
 _DOCUMENTS_TRIED_FIRST = 16
@@ -45,16 +46,16 @@ class _Facts(NamedTuple):
 
 
 class Lengths(MachineBound):
-    """The length at each place. Those of files are measured once, cached, and then mapped."""
+    """The length at each place, without its `eos_id`. Those of files are cached, and then mapped."""
 
-    def __init__(self, documents: Documents, given: Array | None, version: str | None) -> None:
+    def __init__(self, documents: Documents, given: Any, version: str | None) -> None:
         self._documents = documents
         self._values: Array | None
         self._entry: str | None = None
         self._recipe = ""
         self.are_given = given is not None
         if given is not None:
-            facts, self._values = _Facts(digest(given), [0, 0], 0), given
+            facts, self._values, self._entry = _keep(documents, _by_place(documents, given))
         elif recipe := _find_recipe(documents, version):
             self._recipe = recipe
             facts, self._values, self._entry = _load(documents, recipe)
@@ -64,6 +65,9 @@ class Lengths(MachineBound):
             facts, self._values = _to_lengths(measured, [0, 0], error)
         self.digest = facts.digest
         self.longest_masked = facts.longest_masked
+        self.failed = facts.failed
+        # Given lengths say nothing of masks, and neither does a document that has failed.
+        self.rule_out_masks = not (self.are_given or facts.failed or facts.longest_masked[0])
         # A few failures are the documents' fault, and many are the fault of `tokens`.
         if facts.failed > documents.count / 2:
             raise ConfigError(f"Most documents give no tokens. {facts.error}")
@@ -95,6 +99,11 @@ class Lengths(MachineBound):
     def _map_again(self) -> Array:
         cache = self._documents.cache
         entry = cache.find(str(self._entry))
+        if entry is None and self.are_given:
+            raise ConfigError(
+                f"The documents' lengths were removed from {cache.folder} during the run. Start "
+                "the program again."
+            )
         facts, values = _read(entry) if entry else _load(self._documents, self._recipe)[:2]
         if facts.digest != self.digest:
             raise ConfigError(
@@ -102,6 +111,28 @@ class Lengths(MachineBound):
                 "measuring gave other ones. Start the program again."
             )
         return values
+
+
+def _by_place(documents: Documents, lengths: Any) -> Array:
+    given = checks.uncopied_counts("lengths", lengths)
+    if len(given) != documents.count or given.max() >= FAILED:
+        raise ConfigError(
+            f"There are {len(given):,} lengths for {documents.count:,} documents. Give one "
+            f"below {FAILED} for each, taken after any filter or split."
+        )
+    if documents.blocks.to_ids is not None:
+        given = given[documents.ids(np.arange(documents.count))]
+    return given.astype(LENGTH, copy=False)
+
+
+def _keep(documents: Documents, given: Array) -> tuple[_Facts, Array, str | None]:
+    """Those of files go into the cache, where all ranks and workers of a node map one copy."""
+    facts = _Facts(digest(given), [0, 0], 0)
+    if documents.files is None:
+        return facts, given.copy(), None
+    table = name_of("given lengths", facts.digest)
+    entry = documents.cache.get(table, lambda sink: _write(sink, facts, given))
+    return *_read(entry), table
 
 
 def _find_recipe(documents: Documents, version: str | None) -> str | None:

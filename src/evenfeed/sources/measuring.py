@@ -120,7 +120,8 @@ def _measure(documents: Documents, places: range | Ids) -> tuple[Array, str]:
     for start in range(0, len(places), _READ_AT_ONCE):
         for result in documents.try_each(np.array(places[start : start + _READ_AT_ONCE])):
             if isinstance(result, Document):
-                measured.append(len(result.tokens) + MASKED * result.has_loss_mask)
+                length = documents.tokenizing.own_length(result)
+                measured.append(length + MASKED * result.has_loss_mask)
             else:
                 measured.append(FAILED)
                 error = error or str(result)

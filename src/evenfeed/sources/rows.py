@@ -20,6 +20,11 @@ class RowForm(NamedTuple):
     strategy: Strategy = "best_fit"
     overflow: Overflow = None
 
+    @property
+    def refuses_masks(self) -> bool:
+        """Whether a document that has a loss mask is refused, whatever its length."""
+        return self.strategy == "concat" and self.overflow != "split"
+
     def build(self, segments: Iterable[Document]) -> dict[str, Array]:
         """Return a row of these documents, or parts of documents, and padding after them."""
         tokens = np.full(self.length, self.pad_id, np.int64)
@@ -46,7 +51,7 @@ class RowForm(NamedTuple):
 
     def refuse_cut(self, name: object, length: int) -> None:
         """Raise if a document that has a loss mask and `length` tokens may be cut unasked."""
-        if self.strategy == "concat" and self.overflow != "split":
+        if self.refuses_masks:
             raise Refusal(
                 f'Document {name} has a loss mask, and strategy="concat" cuts documents where rows '
                 "end, so its answer could be trained without its prompt. Use "

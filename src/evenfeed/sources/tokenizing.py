@@ -56,6 +56,14 @@ class Tokenizing:
         if self.batched and not callable(self.tokens):
             raise ConfigError("batched=True needs a function as tokens=. Pass one, or remove it.")
 
+    def own_length(self, document: Document) -> int:
+        """Lengths, given or measured, do not count the end that is added to a document."""
+        return max(len(document.tokens) - (self.eos_id is not None), 0)
+
+    def with_end(self, lengths: Array) -> Array:
+        """Return a new array, of the lengths that these documents have once their end is added."""
+        return lengths.copy() if self.eos_id is None else lengths + (lengths > 0)
+
     def try_each(
         self, samples: Sequence[Any], names: Sequence[object]
     ) -> list[Document | ValueError]:
