@@ -1,5 +1,7 @@
 """What each of 4 ranks does with a `DeviceMesh`."""
 
+from functools import partial
+
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -30,6 +32,11 @@ def splits_along_the_data_axes():
         "pp, dp_shard, cp": mesh_of("pp", "dp_shard", "cp", shape=(1, 2, 2)),
         "one axis": mesh_of("a", "b")["b"],
         "dp_replicate, dp_shard": mesh_of("dp_replicate", "dp_shard"),
+        "dp, ep": mesh_of("dp", "ep"),
+        "ep, tp": mesh_of("ep", "tp"),
+        "experts within dp_shard": mesh_of(
+            "dp_shard_mod_ep", "dp_shard_in_ep", "cp", shape=(1, 2, 2)
+        ),
     }
     batches = {
         name: lists(DataLoader(Calls(32, draws), 4, shuffle=True, seed=1, mesh=mesh))
@@ -48,11 +55,18 @@ def refuses_doubtful_meshes():
     errors = [
         error_of(seeded_by_peer.peek),
         error_of(lambda: DataLoader(range(32), 4, mesh=mesh_of())),
-        error_of(lambda: DataLoader(range(32), 4, mesh=mesh_of("dp", "ep"))),
+        error_of(lambda: DataLoader(range(32), 4, mesh=mesh_of("dp", "xp"))),
         error_of(lambda: DataLoader(range(32), 4, mesh=mesh, rank=0, world_size=4)),
     ]
     dist.barrier()
     return errors
+
+
+def refuses_the_second_mesh_of_experts():
+    """With tp=2, torchtitan and transformers build these, and neighbours need the same batches."""
+    names = "pp", "dp_replicate", "efsdp", "ep"
+    meshes = [mesh_of(*names, shape=shape) for shape in [(1, 1, 2, 2), (1, 1, 1, 4)]]
+    return [error_of(partial(DataLoader, range(32), 4, mesh=mesh)) for mesh in meshes]
 
 
 def losses_of_training(mesh=None):

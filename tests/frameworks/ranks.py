@@ -6,6 +6,7 @@ import warnings
 from evenfeed import EvenfeedWarning
 from tests.distributed.launch import run_scenarios
 from tests.frameworks import accelerate_scenarios as accelerate
+from tests.frameworks import context_scenarios as context
 from tests.frameworks import mesh_scenarios as mesh
 
 
@@ -24,6 +25,8 @@ def scenarios(world_size):
             mesh.splits_along_the_data_axes,
             mesh.trains_a_sharded_model,
             mesh.saves_a_stream_from_some_processes,
+            context.splits_the_context,
+            mesh.refuses_the_second_mesh_of_experts,
             mesh.refuses_doubtful_meshes,
         ]
 

@@ -3,6 +3,7 @@ import torch.distributed.checkpoint as dcp
 
 from evenfeed import Loader, Stream
 from evenfeed.torch import DataLoader
+from tests.frameworks.context_scenarios import gradients_of_one_process
 from tests.frameworks.mesh_scenarios import HAS_FSDP_ON_CPU, losses_of_training
 from tests.streams import Stateful
 from tests.support import Calls, draws, flat, lists
@@ -16,6 +17,9 @@ from tests.support import Calls, draws, flat, lists
         ("pp, dp_shard, cp", [0, 0, 1, 1]),
         ("one axis", [0, 1, 0, 1]),
         ("dp_replicate, dp_shard", [0, 1, 2, 3]),
+        ("dp, ep", [0, 1, 2, 3]),
+        ("ep, tp", [0, 0, 1, 1]),
+        ("experts within dp_shard", [0, 0, 1, 1]),
     ],
 )
 def test_model_parallel_peers_get_the_batches_of_their_data_parallel_rank(four, name, ranks):
@@ -33,8 +37,21 @@ def test_doubtful_meshes_and_peers_that_disagree_are_refused(four):
     for seeds, unnamed, unknown, contradicted in four["refuses_doubtful_meshes"]:
         assert "disagree on seed" in seeds
         assert "'axis 0' splits the data or the model" in unnamed
-        assert "'ep' splits the data or the model" in unknown
+        assert "'xp' splits the data or the model" in unknown
         assert "contradicts the mesh's" in contradicted
+
+
+def test_a_mesh_whose_experts_may_hide_peers_is_refused(four):
+    for errors in four["refuses_the_second_mesh_of_experts"]:
+        assert all("'efsdp' beside an axis of experts" in error for error in errors)
+
+
+def test_the_manuals_context_parallelism_gives_the_gradients_of_one_process(four):
+    expected = gradients_of_one_process()
+    for found in four["splits_the_context"]:
+        assert len(found) == 3 + HAS_FSDP_ON_CPU
+        for way, gradients in found.items():
+            assert gradients == pytest.approx(expected, abs=1e-12), way
 
 
 @pytest.mark.skipif(not HAS_FSDP_ON_CPU, reason="needs a later PyTorch")
