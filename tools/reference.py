@@ -32,6 +32,7 @@ SECTIONS = {
         "JsonLines": "files locate",
         "Tar": "files locate",
         "Tokens": "files locate",
+        "Megatron": "files locate column",
         "Stream": "unsplit",
         "Partitioned": "groups",
         "Presplit": "",

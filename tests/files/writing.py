@@ -2,6 +2,7 @@
 
 import io
 import json
+import struct
 import tarfile
 from collections import Counter
 
@@ -73,6 +74,18 @@ def stored_ids(batch):
         assert (batch["input_ids"] == batch["input_ids"][:, :1]).all()
         return batch["input_ids"][:, 0].tolist()
     return [int(id) for id in batch["id"]]
+
+
+def write_megatron(path, documents, dtype="int32"):
+    """Each document is a list of sequences. A test compares this with Megatron-LM's own files."""
+    code = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint16": 8}[dtype]
+    sequences = [np.array(sequence, dtype) for document in documents for sequence in document]
+    lengths = np.array([len(sequence) for sequence in sequences], "<i4")
+    offsets = (np.cumsum(lengths, dtype="<i8") - lengths) * np.dtype(dtype).itemsize
+    marks = np.cumsum([0, *map(len, documents)], dtype="<i8")
+    header = struct.pack("<9sQBQQ", b"MMIDIDX", 1, code, len(lengths), len(marks))
+    path.with_suffix(".bin").write_bytes(b"".join(map(bytes, sequences)))
+    path.with_suffix(".idx").write_bytes(header + b"".join(map(bytes, (lengths, offsets, marks))))
 
 
 def counting_filesystem():

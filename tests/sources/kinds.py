@@ -138,6 +138,7 @@ KINDS = {
     "Ranges(JsonLines)": Kind(ranges(stored.json_lines), blocks=True),
     "Tar": Kind(stored.tar, blocks=True),
     "Tokens": Kind(stored.tokens, blocks=True),
+    "Megatron": Kind(stored.megatron, blocks=True),
     "Tokens without lanes": Kind(partial(stored.tokens, lanes=None), buckets=True),
     "Subset(Ranges(Ranges(Tokens)))": Kind(subset(ranges(ranges(stored.tokens))), blocks=True),
     "Mix": Kind(mix(plain, partitioned, ranges(plain)), by_source=True),

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import evenfeed
-from tests.files.writing import write_parquet, write_tar
+from tests.files.writing import write_megatron, write_parquet, write_tar
 
 
 @cache
@@ -37,6 +37,7 @@ _WRITERS = {
     "ndjson": _write_documents,
     "tar": lambda path, ids: write_tar(path, [(f"{n}.id", b"%d" % id) for n, id in enumerate(ids)]),
     "npy": lambda path, ids: np.save(path, np.array(ids, np.int32)),
+    "bin": lambda path, ids: write_megatron(path, [[[id], [0] * (id % 3)] for id in ids]),
 }
 
 
@@ -84,6 +85,11 @@ def tar(place, ids=None):
 def tokens(place, ids=None, **options):
     kind = _giving(evenfeed.Tokens, place, lambda row: row["input_ids"][0])
     return _open(kind, "npy", place, ids, 1, **options)
+
+
+def megatron(place, ids=None):
+    kind = _giving(evenfeed.Megatron, place, lambda row: row["input_ids"][0])
+    return _open(kind, "bin", place, ids)
 
 
 def packed(place, ids):

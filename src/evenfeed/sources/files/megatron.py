@@ -4,20 +4,26 @@ import contextlib
 import os
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from evenfeed.errors import DamagedError, FileError
+from evenfeed.errors import ConfigError, FileError
 from evenfeed.sources.files import megatron_index
-from evenfeed.sources.files.base import Block, FileDataset, FileIndex, OpenBlock, _FailedBlock
+from evenfeed.sources.files.base import Block, FileDataset, FileIndex, Lanes, OpenBlock
+from evenfeed.sources.files.cache import name_of
 from evenfeed.sources.files.identity import entry_key
 from evenfeed.sources.files.listing import _as_texts, list_files
 from evenfeed.sources.files.megatron_index import Header
+from evenfeed.sources.files.patterns import THREADS
 from evenfeed.sources.files.records import copy_range
 from evenfeed.sources.files.store import File
 from evenfeed.sources.files.tokens import count_tokens
-from evenfeed.util.arrays import Ids
+from evenfeed.util.arrays import Array, Ids
+
+_DOCUMENTS_AT_ONCE = 1 << 20
 
 
 class Megatron(FileDataset):
@@ -27,7 +33,8 @@ class Megatron(FileDataset):
 
     Args:
         paths: A pair's prefix, either of its files, a folder, pattern or URL, or a list of them.
-        lanes: How many blocks a shuffle reads side by side. None shuffles uniformly.
+        lanes: How many blocks a shuffle reads side by side. With "auto", a large batch
+            gets more than 32. None shuffles uniformly.
         cache_dir: Where indexes and fetched blocks are kept.
         cache_bytes: The most that the blocks may take there.
         filesystem: One of pyarrow's or fsspec's, which `paths` are in.
@@ -40,8 +47,9 @@ class Megatron(FileDataset):
         >>> header = struct.pack("<9sQBQQ", b"MMIDIDX", 1, 8, 2, 3)
         >>> tables = struct.pack("<2i2q3q", 2, 3, 0, 4, 0, 1, 2)
         >>> _ = pathlib.Path("web.idx").write_bytes(header + tables)
-        >>> evenfeed.Megatron("web")[1]
-        {'input_ids': array([2, 3, 4])}
+        >>> documents = evenfeed.Megatron("web")
+        >>> documents[1], documents.column("length")
+        ({'input_ids': array([2, 3, 4])}, array([2, 3]))
     """
 
     format = "Megatron"
@@ -53,17 +61,27 @@ class Megatron(FileDataset):
         self,
         paths: Any,
         *,
-        lanes: int | None = 32,
+        lanes: Lanes = "auto",
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
         filesystem: Any = None,
     ) -> None:
-        texts = _as_texts(paths)
-        named = set(texts)
-        # A list of a folder's files names each pair twice.
-        texts = [t for t in texts if not (t.endswith(".idx") and t[:-4] + ".bin" in named)]
-        texts = [_name_tokens(text, filesystem) for text in texts]
-        super().__init__(texts, (), lanes, cache_dir, cache_bytes, filesystem)
+        paths = _name_bin_files(paths, filesystem)
+        super().__init__(paths, (), lanes, cache_dir, cache_bytes, filesystem)
+
+    def column(self, name: str) -> Array:
+        """Each document's count of tokens, which is named "length". It is mapped from the cache."""
+        if name != self.lengths_column:
+            raise ConfigError(f'Megatron files have no column {name!r}. Pass "length".')
+        table = name_of("lengths", self.samples_by_file())
+        return np.frombuffer(self.index_cache.get(table, self._write_lengths), np.int64)
+
+    def _write_lengths(self, sink: Any) -> None:
+        for file, (_, count) in zip(self._files, self.samples_by_file(), strict=True):
+            header = Header(**self._load_index(file).facts)
+            for first in range(0, count, _DOCUMENTS_AT_ONCE):
+                bounds = _read_bounds(file, header, first, min(first + _DOCUMENTS_AT_ONCE, count))
+                sink.write((np.diff(bounds) // np.dtype(header.dtype).itemsize).tobytes())
 
     def _look_around(self) -> dict[File, Any]:
         return {file: entry_key(_index_of(file)) for file in self._files}
@@ -96,10 +114,7 @@ class Megatron(FileDataset):
         if cached is not None:
             bounds = np.frombuffer(cached, np.int64, block.rows + 1)
             return _Documents(bounds, dtype, lambda start, stop: cached[start:stop])
-        try:
-            return _Documents(_bounds_of(block), dtype, block.file.read)
-        except DamagedError as error:
-            return _FailedBlock(error, block.rows)
+        return _Documents(_bounds_of(block), dtype, block.file.read)
 
 
 class _Documents(OpenBlock):
@@ -114,11 +129,15 @@ class _Documents(OpenBlock):
 
 
 def _bounds_of(block: Block, *, retries: bool = True) -> Ids:
-    index = _index_of(block.file)
     header = Header(**block.file_index.facts)
     stop = block.first_row + block.rows
+    return _read_bounds(block.file, header, block.first_row, stop, retries=retries)
+
+
+def _read_bounds(file: File, header: Header, first: int, stop: int, *, retries: bool = True) -> Ids:
+    index = _index_of(file)
     with index.open(buffered=False, retries=retries) as stream:
-        return megatron_index.read_bounds(index, stream, header, block.first_row, stop)
+        return megatron_index.read_bounds(index, stream, header, first, stop)
 
 
 def _index_of(file: File) -> File:
@@ -130,11 +149,21 @@ def _index_of(file: File) -> File:
     return file.sidecar
 
 
-def _name_tokens(path: str, filesystem: Any) -> str:
+def _name_bin_files(paths: Any, filesystem: Any) -> list[str]:
+    texts = _as_texts(paths)
+    # A list of a folder's files names each pair twice.
+    implied = {text.removesuffix(".bin") + ".idx" for text in texts if text.endswith(".bin")}
+    texts = [text for text in texts if text not in implied]
+    with ThreadPoolExecutor(THREADS) as threads:
+        return list(threads.map(partial(_name_bin_file, filesystem=filesystem), texts))
+
+
+def _name_bin_file(path: str, filesystem: Any) -> str:
     """Turn a pair's index or prefix into its `.bin` file, and leave any other path as it is."""
     if path.endswith((".bin", ".idx")):
-        return path[:-4] + ".bin"
-    if not re.search(r"[*?[]", path):
+        return path.rpartition(".")[0] + ".bin"
+    is_pattern = re.search(r"[*?[]", path)
+    if not is_pattern:
         with contextlib.suppress(FileError):
             list_files(path + ".bin", filesystem, Megatron.suffixes, warns=False)
             return path + ".bin"

@@ -56,7 +56,8 @@ def read_header(index: File, stream: Any) -> Header | None:
     if head.startswith(_OLDER_MAGIC):
         raise FileError(
             f'{index} is of the "lazy" or "cached" kind, whose tokens may be stored with 1 added. '
-            "Write the data with --dataset-impl mmap, or move that file away and pass dtype."
+            "Write the data with --dataset-impl mmap, or move that file away and pass dtype to "
+            "Tokens."
         )
     magic, version, code, sequences, marks = _HEADER.unpack(head.ljust(_HEADER.size, b"\0"))
     if any(head) and not _MAGIC.startswith(head[: len(_MAGIC)]):
@@ -68,7 +69,7 @@ def read_header(index: File, stream: Any) -> Header | None:
     if version != 1 or code not in _TYPES:
         raise FileError(
             f"{index} has version {version} and the type code {code}, and only version 1 with "
-            "integers is known. If it describes tokens, move it away and pass their dtype."
+            "integers is known. If it describes tokens, move it away and pass dtype to Tokens."
         )
     header = Header(_TYPES[code], start, sequences, None)
     if index.size != header.end:

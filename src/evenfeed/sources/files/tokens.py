@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 
 from evenfeed.errors import ConfigError, DamagedError, FileError
-from evenfeed.sources.files.base import Block, FileDataset, FileIndex, OpenBlock
+from evenfeed.sources.files.base import Block, FileDataset, FileIndex, Lanes, OpenBlock
 from evenfeed.sources.files.identity import entry_key
 from evenfeed.sources.files.kinds import HEAD_BYTES, JSON, NUMPY, WEB_PAGE, refuse_other_kinds
 from evenfeed.sources.files.listing import COMPRESSED_SUFFIXES
 from evenfeed.sources.files.megatron_index import read_header
 from evenfeed.sources.files.records import copy_range
 from evenfeed.sources.files.store import File
+from evenfeed.sources.rows import RowForm
+from evenfeed.sources.tokenizing import Document
 from evenfeed.util import checks
 from evenfeed.util.arrays import Allocate, Array, Ids
 
@@ -37,7 +39,10 @@ class Tokens(FileDataset):
         length: The tokens in a window.
         dtype: The type of the tokens, for files that have no header or `.idx` file to say it.
         stride: How far each window begins after the one before. None means `length`.
-        lanes: How many blocks a shuffle reads side by side. None shuffles uniformly.
+        eos_id: The token that ends each document in the files. With it, a window also has the
+            `labels`, `position_ids` and `segment_ids` of a row of `Packed`.
+        lanes: How many blocks a shuffle reads side by side. With "auto", a large batch
+            gets more than 32. None shuffles uniformly.
         cache_dir: Where indexes and fetched blocks are kept.
         cache_bytes: The most that the blocks may take there.
         filesystem: One of pyarrow's or fsspec's, which `paths` are in.
@@ -47,6 +52,9 @@ class Tokens(FileDataset):
         >>> numpy.arange(10, dtype="uint16").tofile("corpus.bin")
         >>> evenfeed.Tokens("corpus.bin", 4, dtype="uint16")[1]
         {'input_ids': array([4, 5, 6, 7])}
+        >>> window = evenfeed.Tokens("corpus.bin", 4, dtype="uint16", eos_id=5)[1]
+        >>> window["position_ids"].tolist(), window["labels"].tolist()
+        ([0, 1, 0, 1], [-100, 5, -100, 7])
     """
 
     format = "token"
@@ -62,7 +70,8 @@ class Tokens(FileDataset):
         *,
         dtype: Any = None,
         stride: int | None = None,
-        lanes: int | None = 32,
+        eos_id: int | None = None,
+        lanes: Lanes = "auto",
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
         filesystem: Any = None,
@@ -70,6 +79,10 @@ class Tokens(FileDataset):
         self.length = checks.integer("length", length, 1)
         self.stride = self.length if stride is None else checks.integer("stride", stride, 1)
         self._dtype = _check_dtype(dtype)
+        self.eos_id = None if eos_id is None else checks.integer("eos_id", eos_id, 0)
+        if self.eos_id is not None:
+            self.gathers = False
+            self._conversions = (self.eos_id,)
         options = (self.length, self.stride, str(self._dtype))
         super().__init__(paths, options, lanes, cache_dir, cache_bytes, filesystem)
 
@@ -96,6 +109,14 @@ class Tokens(FileDataset):
     def _trusts_released(self, index: FileIndex) -> bool:
         # A header that was not known has been taken for tokens.
         return bool(index.facts["start"])
+
+    def _inspect(self, first: Block, rows_by_file: Ids) -> None:
+        dtype = np.dtype(first.file_index.facts["dtype"])
+        if self.eos_id is not None and self.eos_id > np.iinfo(dtype).max:
+            raise ConfigError(
+                f"{first.file} holds {dtype}, so none of its tokens can be eos_id={self.eos_id}. "
+                "Pass that of the tokenizer which wrote the file, and check dtype."
+            )
 
     def _scan(self, file: File, report: Callable[[int], None]) -> FileIndex:
         if file.path.lower().endswith(COMPRESSED_SUFFIXES[1:]):
@@ -164,7 +185,8 @@ class Tokens(FileDataset):
         data = block.file.map(*self._bytes_of(block)) if cached is None else cached
         dtype = np.dtype(block.file_index.facts["dtype"])
         strides = self.stride * dtype.itemsize, dtype.itemsize
-        return _Windows(np.ndarray((block.rows, self.length), dtype, data, 0, strides))
+        windows = np.ndarray((block.rows, self.length), dtype, data, 0, strides)
+        return _Windows(windows, self.eos_id)
 
     def _bytes_of(self, block: Block) -> tuple[int, int]:
         facts = block.file_index.facts
@@ -175,11 +197,18 @@ class Tokens(FileDataset):
 
 
 class _Windows(OpenBlock):
-    def __init__(self, windows: Array) -> None:
+    def __init__(self, windows: Array, eos_id: int | None) -> None:
         self.windows = windows
+        self._eos_id = eos_id
 
     def sample(self, row: int) -> Any:
-        return {"input_ids": self.windows[row].astype(_INT64)}
+        tokens = self.windows[row].astype(_INT64)
+        if self._eos_id is None:
+            return {"input_ids": tokens}
+        # No document begins after the window's last token, even if that ends one.
+        starts = np.flatnonzero(tokens[:-1] == self._eos_id) + 1
+        documents = [Document(part, part) for part in np.split(tokens, starts)]
+        return RowForm(len(tokens)).build(documents)
 
 
 def count_tokens(file: File, start: int, dtype: np.dtype[Any], promised: int | None) -> int:
