@@ -16,7 +16,8 @@ from evenfeed.sources.blocked import BlockDataset
 from evenfeed.sources.files.background import in_background
 from evenfeed.sources.files.cache import Maker, caches_in, name_of, read_table, write_table
 from evenfeed.sources.files.choosing import Suffixes
-from evenfeed.sources.files.identity import entry_key, take_fingerprints
+from evenfeed.sources.files.columns import map_column, number_in
+from evenfeed.sources.files.identity import entry_key, needs_fingerprint, take_fingerprints
 from evenfeed.sources.files.listing import list_files, relative_names
 from evenfeed.sources.files.parallel import for_each_file
 from evenfeed.sources.files.portions import OpenBlock as OpenBlock
@@ -76,10 +77,15 @@ class _Index(NamedTuple):
 class _Outline(NamedTuple):
     """One file's index, with the rows and the uncompressed bytes of each of its blocks."""
 
+    file: File
     file_index: FileIndex
     sizes: Ids
     starts: Ids
     nbytes: Ids
+
+    def block(self, number: int) -> Block:
+        first_row = int(self.starts[number])
+        return Block(self.file, self.file_index, number, first_row, int(self.sizes[number]))
 
 
 class _FailedBlock(OpenBlock):
@@ -145,8 +151,10 @@ class FileDataset(BlockDataset):
     # What a format provides
 
     format: str
-    # These are arguments that change the samples, and neither the index nor the cached blocks.
+    # These are arguments that change the types of values, and not the index, a block or a state.
     _conversions: tuple[object, ...] = ()
+    # A state must outlast the raising of a limit, which an error asks for.
+    _options_are_limits = False
 
     def describe_format(self) -> str:
         """This is part of the name in a state."""
@@ -189,6 +197,21 @@ class FileDataset(BlockDataset):
         """About what the samples take, for each of a file's blocks, which have `sizes` rows."""
         return (sizes * (file.size / max(sizes.sum(), 1))).astype(np.int64)
 
+    def _read_column(self, file: File, index: FileIndex, name: str) -> Array:
+        """A format that stores its columns apart need not read whole samples."""
+        outline = self._outline_of(file, index)
+        found = [np.zeros(0, np.int64)]
+        for number in range(len(outline.sizes)):
+            block = outline.block(number)
+            opened = self._load_block(block, self._name_of_file(file))
+            numbers = [
+                number_in(opened.samples([row])[0], name, file, block.first_row + row)
+                for row in range(block.rows)
+            ]
+            found.append(np.array(numbers))
+        file.require_unchanged()
+        return np.concatenate(found)
+
     def _equal_blocks(self, file: File, rows: int) -> list[int]:
         """For a file that can be cut anywhere. Little data gets small blocks, to have enough."""
         count = min(ceil_div(file.size, self._block_bytes), rows)
@@ -209,6 +232,16 @@ class FileDataset(BlockDataset):
         """This source, with lists of numbers as NumPy arrays if its format stores them so."""
         return self
 
+    def column(self, name: str) -> Array:
+        """One number for each sample, as int64 or float64. It is mapped from the cache."""
+        take_fingerprints(self._files, self.index_cache)
+        names = [name_of(self._name_of_file(file), "column", name) for file in self._files]
+
+        def read(file: File) -> Array:
+            return self._read_column(file, self._load_index(file), name)
+
+        return map_column(self.index_cache, self._files, names, read)
+
     def locate(self, id: int) -> tuple[str, int]:
         """The file that a sample is in, and its row there, counted from 0."""
         block, row = self._find(id)
@@ -220,7 +253,9 @@ class FileDataset(BlockDataset):
 
     def block_bytes(self) -> Array:
         """About how much of its file each block takes."""
-        return self._stored_bytes(self._block_files, self.blocks.sizes)
+        sizes = self.blocks.sizes
+        rows = self._rows_by_file(self._block_files, sizes)[self._block_files]
+        return np.asarray(np.array([f.size for f in self._files])[self._block_files] * sizes / rows)
 
     def samples_by_file(self) -> list[tuple[str, int]]:
         """For each file in order, a name that changes whenever its samples do, and their count."""
@@ -242,7 +277,7 @@ class FileDataset(BlockDataset):
     @property
     def listing_name(self) -> str:
         """This identifies the data in a state, and is the same wherever the files are copied."""
-        return self._name_in_state(ascii((self._options, self._conversions)))
+        return self._name_in_state("" if self._options_are_limits else ascii(self._options))
 
     def count_blocks(self, portion: Portion) -> int | None:
         """None if the portion's blocks can only be found in sequence."""
@@ -255,11 +290,8 @@ class FileDataset(BlockDataset):
         outline, parts = self._parts_of(portion)
         if number >= len(parts):
             return None
-        file = self._files[portion.file]
-        in_file = parts[number]
-        first_row = int(outline.starts[in_file])
-        rows = int(outline.sizes[in_file])
-        block = Block(file, outline.file_index, in_file, first_row, rows)
+        block = outline.block(parts[number])
+        file, _, in_file, first_row, rows = block
         wanted = portion.share_of(int(outline.sizes.sum()), file.size)
         share = range(max(wanted.start - first_row, 0), min(wanted.stop - first_row, rows))
         name = self._name_by_version(file)
@@ -286,27 +318,30 @@ class FileDataset(BlockDataset):
     def _enter(self, portion: Portion) -> File:
         """A portion's file, made ready to be named and to be checked for changes."""
         file = self._files[portion.file]
-        # Only a fingerprint tells a local file's chmod from a rewrite that keeps its time.
-        if file.fingerprint is None and (file.store.is_local or not file.has_version):
+        if file.fingerprint is None and needs_fingerprint(file):
             file.fingerprint = file.read_fingerprint()
         elif file.store.is_local:
             file.require_unchanged()
         return file
 
     def _name_by_version(self, file: File) -> str:
-        """Unlike `_name_of_file`, this needs no fingerprint of a file that has a version."""
-        return name_of("scanned", self._options, file.key, self._surroundings.get(file))
+        """Unlike `_name_of_file`, this costs no requests to a store that tells versions apart."""
+        fingerprint = file.fingerprint if needs_fingerprint(file) else None
+        contents = fingerprint, self._surroundings.get(file)
+        return name_of("scanned", self._options, entry_key(file), *contents)
 
     def _load_outline(self, file: File) -> _Outline:
         def make(sink: Any) -> None:
             write_table(sink, *self._scan(file, lambda _: None))
 
         # Entries of the index cache stay for good, and a scan may pass countless files.
-        index = FileIndex(*read_table(self.block_cache.get(self._name_by_version(file), make)))
+        entry = self.block_cache.get(self._name_by_version(file), make)
+        return self._outline_of(file, FileIndex(*read_table(entry)))
+
+    def _outline_of(self, file: File, index: FileIndex) -> _Outline:
         sizes = np.array(self._block_sizes(file, index), np.int64)
-        return _Outline(
-            index, sizes, starts_of(sizes), self._uncompressed_bytes(file, index, sizes)
-        )
+        nbytes = self._uncompressed_bytes(file, index, sizes)
+        return _Outline(file, index, sizes, starts_of(sizes), nbytes)
 
     # The index
 
@@ -329,7 +364,7 @@ class FileDataset(BlockDataset):
         contents = f"{derive_key(*(str(file.fingerprint) for file in self._files)):016x}"
         blocks = Blocks(self._name_in_state(digest(sizes)), sizes, self._lanes, contents=contents)
         if self._has_auto_lanes:
-            blocks = blocks._replace(most_lanes=_most_lanes(self._stored_bytes(block_files, sizes)))
+            blocks = blocks._replace(most_lanes=self._most_lanes(len(sizes), table_name))
         return _Index(blocks, block_files, starts_of(sizes), facts["uses_cache"])
 
     @cached_property
@@ -352,6 +387,24 @@ class FileDataset(BlockDataset):
     def _starts(self) -> Ids:
         return self._index.starts
 
+    def _most_lanes(self, blocks: int, table_name: str) -> int:
+        """Each lane needs blocks to shuffle, and a block of every lane must fit a node's cache."""
+        most = blocks // _LEAST_BLOCKS_PER_LANE
+        if most <= _USUAL_LANES:
+            return _USUAL_LANES
+
+        def measure(number: int, report: Callable[[int], None]) -> Ids:
+            file = self._files[number]
+            return self._outline_of(file, self._load_index(file)).nbytes
+
+        def count_fitting(sink: Any) -> None:
+            nbytes = np.concatenate(for_each_file("Measuring", self._files, measure))
+            totals = np.cumsum(np.sort(nbytes)[::-1])
+            sink.write(b"%d" % np.searchsorted(totals, _MOST_BYTES_IN_LANES, side="right"))
+
+        fitting = int(self.index_cache.get(name_of(table_name, "lanes"), count_fitting))
+        return max(min(most, fitting), _USUAL_LANES)
+
     def _name_in_state(self, details: str) -> str:
         sizes = [file.size for file in self._files]
         names = list(zip(relative_names(self._files), sizes, strict=True))
@@ -359,11 +412,6 @@ class FileDataset(BlockDataset):
 
     def _rows_by_file(self, block_files: Ids, sizes: Ids) -> Ids:
         return np.bincount(block_files, sizes, len(self._files)).astype(np.int64)
-
-    def _stored_bytes(self, block_files: Ids, sizes: Ids) -> Array:
-        file_bytes = np.array([file.size for file in self._files], np.float64)
-        rows = self._rows_by_file(block_files, sizes)
-        return np.asarray(file_bytes[block_files] * sizes / rows[block_files])
 
     def _list_blocks(self) -> tuple[dict[str, Any], Ids]:
         """One table for all files, so that a later start need not open each one's index."""
@@ -517,10 +565,3 @@ class FileDataset(BlockDataset):
                 "transform=, or raise cache_bytes.",
                 self,
             )
-
-
-def _most_lanes(block_bytes: Array) -> int:
-    """Each lane needs blocks to shuffle, and a block of every lane must fit a node's cache."""
-    largest_first = np.sort(block_bytes)[::-1]
-    fitting = int(np.searchsorted(np.cumsum(largest_first), _MOST_BYTES_IN_LANES, side="right"))
-    return min(len(block_bytes) // _LEAST_BLOCKS_PER_LANE, fitting)

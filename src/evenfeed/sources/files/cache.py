@@ -316,11 +316,18 @@ def _default_limit(folder: str) -> int:
 
 
 def write_table(sink: Any, facts: dict[str, Any], table: Array) -> None:
-    header = json.dumps([facts, table.dtype.str, table.shape]).encode()
+    write_heading(sink, facts, table.dtype, table.shape)
+    sink.write(np.ascontiguousarray(table).reshape(-1).view(np.uint8))
+
+
+def write_heading(
+    sink: Any, facts: dict[str, Any], dtype: np.dtype[Any], shape: tuple[int, ...]
+) -> None:
+    """The bytes of the table must follow."""
+    header = json.dumps([facts, dtype.str, shape]).encode()
     # Spaces align the table.
     header += b" " * (-len(header) % 8)
     sink.write(len(header).to_bytes(8, "little") + header)
-    sink.write(np.ascontiguousarray(table).reshape(-1).view(np.uint8))
 
 
 def read_table(entry: memoryview) -> tuple[dict[str, Any], Array]:

@@ -43,6 +43,11 @@ def take_fingerprints(files: list[File], cache: Cache) -> None:
         file.fingerprint = fingerprint
 
 
+def needs_fingerprint(file: File) -> bool:
+    """Whether its store's word is too little to name it by. A disk's moves with a chmod too."""
+    return file.store.is_local or not file.has_version
+
+
 def entry_key(file: File) -> tuple[object, ...]:
     """As `File.key`, but without a local file's time of change, which a chmod moves too.
 

@@ -54,6 +54,7 @@ class JsonLines(RecordFiles):
     """
 
     format = "JSON Lines"
+    _options_are_limits = True
     suffixes = tuple(
         tuple(name + compressed for name in names for compressed in COMPRESSED_SUFFIXES)
         for names in (lines.SUFFIXES, (".json",))

@@ -1,32 +1,37 @@
 """Parquet files. A block is a row group, which a node decodes once into Arrow's own format."""
 
 import contextlib
+import copy
 import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from evenfeed.errors import ConfigError, DamagedError, FileError, UnreadableError
 from evenfeed.sources.files.base import Block, FileDataset, FileIndex, Lanes, OpenBlock
 from evenfeed.sources.files.clients import import_pyarrow
-from evenfeed.sources.files.hive import Partition, partitions_of
+from evenfeed.sources.files.columns import not_a_number, number_in
+from evenfeed.sources.files.hive import partitions_of
 from evenfeed.sources.files.kinds import HEAD_BYTES, PARQUET, refuse_other_kinds
 from evenfeed.sources.files.limits import ROWS
+from evenfeed.sources.files.parquet_values import RowGroup, numbers_of
 from evenfeed.sources.files.row_groups import decode, leaves_by_name, open_parquet
 from evenfeed.sources.files.store import File
-from evenfeed.util.arrays import Ids
+from evenfeed.util.arrays import Array, Ids
 from evenfeed.util.recent import Recent
 
 _FOOTERS_KEPT = 64
 _SMALL_FOOTER_BYTES = 32 << 10
+_ARRAYS = ("arrays",)
 _MAGIC = b"PAR1"
 _ENCRYPTED_MAGIC = b"PARE"
 # A file ends with its footer's length and the magic, and the next one begins with the magic.
 _JOINT = re.compile(rb"\0PAR1PAR1")
 _MOST_BYTES_TO_SEARCH = 4 << 20
+_BYTES_OF_NUMBERS = {"INT32": 4, "INT64": 8, "FLOAT": 4, "DOUBLE": 8}
 # pyarrow raises the same classes for these as for damage.
 _NOT_DAMAGE = re.compile(r"(?i)not (yet )?(implemented|supported|built)|unsupported|crypt")
 
@@ -39,6 +44,7 @@ class Parquet(FileDataset):
     Args:
         paths: A file, folder, pattern or URL, or a list of them.
         columns: The names of those to read. None reads all.
+        arrays: Whether lists of numbers come as NumPy arrays, which is far quicker for long ones.
         lanes: How many row groups a shuffle reads side by side. With "auto", a large batch
             gets more than 32. None shuffles uniformly.
         cache_dir: Where indexes and decoded row groups are kept.
@@ -61,16 +67,23 @@ class Parquet(FileDataset):
         paths: Any,
         *,
         columns: Iterable[str] | None = None,
+        arrays: bool = False,
         lanes: Lanes = "auto",
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
         filesystem: Any = None,
     ) -> None:
         self._columns = _check_columns(columns)
+        self._conversions = _ARRAYS if arrays else ()
         self._footers: Recent[Any] = Recent(_FOOTERS_KEPT)
         super().__init__(paths, (self._columns,), lanes, cache_dir, cache_bytes, filesystem)
         # Files may have their columns in different orders, and samples should not.
         self._names = self._columns or []
+
+    def with_arrays(self) -> Self:
+        other = copy.copy(self)
+        other._conversions = _ARRAYS  # noqa: SLF001
+        return other
 
     def _inspect(self, first: Block, rows_by_file: Ids) -> None:
         self._names = self._columns or first.file_index.facts["names"]
@@ -78,7 +91,7 @@ class Parquet(FileDataset):
     def _open(self, number: int) -> OpenBlock:
         opened = super()._open(number)
         # A scan must not depend on another file, so only reading by id follows the first one.
-        if isinstance(opened, _RowGroup):
+        if isinstance(opened, RowGroup):
             opened.order_keys(self._names)
         return opened
 
@@ -126,7 +139,11 @@ class Parquet(FileDataset):
         return [rows for rows in index.table.tolist() if rows]
 
     def _uncompressed_bytes(self, file: File, index: FileIndex, sizes: Ids) -> Ids:
-        return np.array(index.facts.get("bytes", []), np.int64)[index.table > 0]
+        if not len(sizes):
+            return sizes
+        # An index of an earlier version lacks them, and must not lead to another count of lanes.
+        facts = index.facts if "bytes" in index.facts else self._scan(file, lambda _: None).facts
+        return np.array(facts["bytes"], np.int64)[index.table > 0]
 
     def _uses_cache(self, file: File, index: FileIndex) -> bool:
         return True
@@ -151,7 +168,32 @@ class Parquet(FileDataset):
     def _open_block(self, block: Block, cached: memoryview | None) -> OpenBlock:
         pyarrow = import_pyarrow()
         table = pyarrow.ipc.open_stream(pyarrow.py_buffer(cached)).read_all()
-        return _RowGroup(table, self._surroundings.get(block.file, {}), self._columns or [])
+        partition = self._surroundings.get(block.file, {})
+        opened = RowGroup(table, partition, arrays=self._conversions == _ARRAYS)
+        opened.order_keys(self._columns or [])
+        return opened
+
+    def _read_column(self, file: File, index: FileIndex, name: str) -> Array:
+        groups = np.flatnonzero(index.table).tolist()
+        if not groups:
+            return np.zeros(0, np.int64)
+        with _reading(file, f"in the column {name!r}", retries=True) as stream:
+            parquet = open_parquet(stream)
+            leaves = leaves_by_name(parquet).get(name, [])
+            if not leaves:
+                partition = self._surroundings.get(file, {})
+                return np.full(index.table.sum(), number_in(partition, name, file, 0))
+            if len(leaves) > 1:
+                raise not_a_number(file, name, f"{len(leaves)} fields")
+            found = []
+            for group in groups:
+                place = f"Row group {group} of {file}"
+                for part in decode(stream, parquet.metadata, group, [name], place):
+                    found.append(numbers_of(part.column(0), file, name))
+            numbers = np.concatenate(found)
+            if len(numbers) != index.table.sum():
+                raise ValueError(f"it has {len(numbers):,} rows, which the footer does not say")
+        return numbers
 
 
 @contextlib.contextmanager
@@ -207,7 +249,13 @@ def _open_whole(file: File, stream: Any) -> Any:
 
 def _bytes_by_group(footer: Any, leaves: list[int]) -> list[int]:
     groups = map(footer.row_group, range(footer.num_row_groups))
-    return [sum(group.column(leaf).total_uncompressed_size for leaf in leaves) for group in groups]
+    return [sum(_decoded_bytes_of(group.column(leaf)) for leaf in leaves) for group in groups]
+
+
+def _decoded_bytes_of(chunk: Any) -> int:
+    """A footer gives the size with dictionaries, which for numbers may be far too low."""
+    width = _BYTES_OF_NUMBERS.get(chunk.physical_type, 0)
+    return int(max(chunk.total_uncompressed_size, width * chunk.num_values))
 
 
 def _end_of_data(footer: Any) -> int:
@@ -218,26 +266,6 @@ def _end_of_data(footer: Any) -> int:
             start = chunk.dictionary_page_offset or chunk.data_page_offset
             end = max(end, start + chunk.total_compressed_size)
     return end
-
-
-class _RowGroup(OpenBlock):
-    def __init__(self, table: Any, partition: Partition, usual_names: list[str]) -> None:
-        self._table = table
-        self._columns = list(zip(table.column_names, table.columns, strict=True))
-        # Each sample begins as a copy of this, which has its keys in order.
-        self._blank = {**dict.fromkeys(table.column_names), **partition}
-        self.order_keys(usual_names)
-
-    def order_keys(self, usual_names: list[str]) -> None:
-        places = {name: place for place, name in enumerate(usual_names)}
-        keys = sorted(self._blank, key=lambda name: places.get(name, len(places)))
-        self._blank = {key: self._blank[key] for key in keys}
-
-    def sample(self, row: int) -> Any:
-        sample = self._blank.copy()
-        for name, column in self._columns:
-            sample[name] = column[row].as_py()
-        return sample
 
 
 def _check_columns(columns: Any) -> list[str] | None:

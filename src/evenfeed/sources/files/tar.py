@@ -50,6 +50,7 @@ class Tar(RecordFiles):
     """
 
     format = "tar"
+    _options_are_limits = True
     suffixes = ((*(".tar" + compressed for compressed in COMPRESSED_SUFFIXES), ".tgz"),)
 
     def __init__(

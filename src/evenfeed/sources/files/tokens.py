@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from evenfeed.errors import ConfigError, DamagedError, FileError
-from evenfeed.sources.files.base import Block, FileDataset, FileIndex, OpenBlock
+from evenfeed.sources.files.base import Block, FileDataset, FileIndex, Lanes, OpenBlock
 from evenfeed.sources.files.identity import entry_key
 from evenfeed.sources.files.kinds import HEAD_BYTES, JSON, NUMPY, WEB_PAGE, refuse_other_kinds
 from evenfeed.sources.files.listing import COMPRESSED_SUFFIXES
@@ -37,7 +37,8 @@ class Tokens(FileDataset):
         length: The tokens in a window.
         dtype: The type of the tokens, for files that have no header or `.idx` file to say it.
         stride: How far each window begins after the one before. None means `length`.
-        lanes: How many blocks a shuffle reads side by side. None shuffles uniformly.
+        lanes: How many blocks a shuffle reads side by side. With "auto", a large batch
+            gets more than 32. None shuffles uniformly.
         cache_dir: Where indexes and fetched blocks are kept.
         cache_bytes: The most that the blocks may take there.
         filesystem: One of pyarrow's or fsspec's, which `paths` are in.
@@ -62,7 +63,7 @@ class Tokens(FileDataset):
         *,
         dtype: Any = None,
         stride: int | None = None,
-        lanes: int | None = 32,
+        lanes: Lanes = "auto",
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
         filesystem: Any = None,
