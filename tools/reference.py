@@ -41,7 +41,7 @@ SECTIONS = {
         "Packed": "documents_in",
         "SharedList": "",
     },
-    "Batchings": {"TokenBudget": "", "Schedule": "", "Buckets": "", "Pad": ""},
+    "Batchings": {"TokenBudget": "", "Schedule": "", "Buckets": "", "Pad": "", "Flatten": ""},
     "Frameworks": {
         "accelerate.prepare": "",
         "transformers.Trainer": "",

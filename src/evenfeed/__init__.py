@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from evenfeed.batchings.buckets import Buckets
+from evenfeed.batchings.flattening import Flatten
 from evenfeed.batchings.padding import Pad
 from evenfeed.batchings.schedule import Schedule
 from evenfeed.batchings.token_budget import TokenBudget
@@ -45,6 +46,7 @@ __all__ = [
     "EvenfeedError",
     "EvenfeedWarning",
     "FileError",
+    "Flatten",
     "JsonLines",
     "Loader",
     "Mix",

@@ -1,8 +1,9 @@
 """What the variable batchings share."""
 
+import copy
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,10 @@ class VariableBatching(ABC):
     def lay_out(self, order: Order, samples: int, last: LastBatch) -> tuple[Order, BucketBatches]:
         """Buckets for the first `samples` positions, and the order in which they lie."""
 
+    def with_columns(self, column: Callable[[str], Array]) -> "VariableBatching":
+        """Return this batching for data that has these columns."""
+        return self
+
     def check_split(self, split: Split, *, uneven: bool) -> None:
         """Raise unless these ranks and micro-batches can share the steps."""
         if uneven:
@@ -42,8 +47,27 @@ class Keyed(VariableBatching):
 
     _given: str  # This names the argument that has an entry for each sample.
     _lengths: Array | None = None
+    # If that argument names a column, only a copy from `with_columns` has buckets.
+    _column: str | None = None
 
-    def __init__(self, assigned: Array, sizes: Mapping[Any, int], label: str) -> None:
+    def __init__(self, values: Any) -> None:
+        if isinstance(values, str):
+            self._column = values
+        else:
+            self._sort(values)
+
+    def with_columns(self, column: Callable[[str], Array]) -> "Keyed":
+        if self._column is None:
+            return self
+        batching = copy.copy(self)
+        batching._sort(column(self._column))  # noqa: SLF001
+        return batching
+
+    @abstractmethod
+    def _sort(self, values: Any) -> None:
+        """Check the samples' values, and call `_set_buckets`."""
+
+    def _set_buckets(self, assigned: Array, sizes: Mapping[Any, int], label: str) -> None:
         """`assigned` is each sample's bucket, as an index into `sizes`, which is by spec."""
         assigned = assigned.astype(bucket_type(len(sizes)), copy=False)
         self._sizes = dict(sizes)
@@ -54,6 +78,8 @@ class Keyed(VariableBatching):
         self._key = derive_key(digest(assigned), *table)
 
     def __repr__(self) -> str:
+        if self._column is not None:
+            return f"<{type(self).__name__} by the column {self._column!r}>"
         return f"<{self._label} for {len(self._members):,} samples>"
 
     def lay_out(self, order: Order, samples: int, last: LastBatch) -> tuple[Order, BucketBatches]:

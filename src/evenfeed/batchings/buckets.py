@@ -15,7 +15,8 @@ class Buckets(Keyed):
     """All samples of a step have the same key, which is the step's `spec`.
 
     Args:
-        keys: Each sample's key: a number, a string or a tuple of them.
+        keys: Each sample's key: a number, a string or a tuple of them. Or the name of a column of
+            numbers in the loader's files.
         global_batch_sizes: Rows per update over all ranks, by key, or one number for all keys.
 
     Examples:
@@ -29,12 +30,19 @@ class Buckets(Keyed):
     _given = "keys"
 
     def __init__(self, keys: Iterable[Any], global_batch_sizes: Mapping[Any, int] | int) -> None:
-        distinct, assigned = _number(keys)
+        self._table: dict[Any, int] | int
         if isinstance(global_batch_sizes, Mapping):
-            table = check_sizes(global_batch_sizes)
+            self._table = check_sizes(global_batch_sizes)
         else:
-            size = checks.integer("global_batch_sizes, if not a mapping,", global_batch_sizes, 1)
-            table = dict.fromkeys(distinct, size)
+            name = "global_batch_sizes, if not a mapping,"
+            self._table = checks.integer(name, global_batch_sizes, 1)
+        super().__init__(keys)
+
+    def _sort(self, values: Any) -> None:
+        distinct, assigned = _number(values)
+        table = self._table
+        if isinstance(table, int):
+            table = dict.fromkeys(distinct, table)
         for bucket, key in enumerate(distinct):
             is_nan = key != key
             if is_nan or key not in table:
@@ -44,12 +52,12 @@ class Buckets(Keyed):
                     f"the key, or add it to global_batch_sizes, which has {list(table)!r:.200}."
                 )
         sizes = {key: table[key] for key in distinct}
-        super().__init__(assigned, sizes, f"Buckets of {len(sizes)} keys")
+        self._set_buckets(assigned, sizes, f"Buckets of {len(sizes)} keys")
 
 
 def _number(keys: Any) -> tuple[list[Any], Array]:
     """The distinct keys as they first appear, and each sample's index among them."""
-    if not isinstance(keys, Iterable) or isinstance(keys, str | bytes | Mapping):
+    if not isinstance(keys, Iterable) or isinstance(keys, bytes | Mapping):
         raise ConfigError(f"keys must be a list with one key for each sample, not {keys!r:.100}.")
     if hasattr(keys, "__array__"):
         keys = np.asarray(keys)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,7 @@ class TokenBudget(Keyed):
     """Each step holds as many samples of similar length as fit, once padded to its `spec`.
 
     Args:
-        lengths: Each sample's number of tokens.
+        lengths: Each sample's number of tokens, or the name of that column in the loader's files.
         global_max_tokens: The most tokens in an update, over all ranks, padding included.
         num_buckets: The most padded lengths. They are chosen to need the least padding.
         rows_multiple_of: Divides the rows of each full step. Ranks times micro-batches should
@@ -38,26 +39,36 @@ class TokenBudget(Keyed):
 
     def __init__(
         self,
-        lengths: Iterable[int],
+        lengths: Iterable[int] | str,
         global_max_tokens: int,
         *,
         num_buckets: int = 32,
         rows_multiple_of: int = 8,
         length_multiple_of: int = 8,
     ) -> None:
-        budget = self._budget = checks.integer("global_max_tokens", global_max_tokens, 1)
-        rows = self._rows = checks.integer("rows_multiple_of", rows_multiple_of, 1)
-        unit = checks.integer("length_multiple_of", length_multiple_of, 1)
-        most = checks.integer("num_buckets", num_buckets, 1)
-        counted = checks.uncopied_counts("lengths", lengths)
+        self._budget = checks.integer("global_max_tokens", global_max_tokens, 1)
+        self._rows = checks.integer("rows_multiple_of", rows_multiple_of, 1)
+        self._unit = checks.integer("length_multiple_of", length_multiple_of, 1)
+        self._most_buckets = checks.integer("num_buckets", num_buckets, 1)
+        super().__init__(lengths)
+
+    def _sort(self, values: Any) -> None:
+        budget = self._budget
+        rows = self._rows
+        unit = self._unit
+        counted = checks.uncopied_counts(self._column or "lengths", values)
         if not counted.size:
             raise ConfigError("lengths is empty. Give one for each sample.")
         _require_fit(counted, budget, rows, unit)
-        self._lengths = counted.astype(np.min_scalar_type(counted.max()))
+        if self._column is None:
+            # The caller may change its array later, unlike a mapped column.
+            counted = counted.astype(np.min_scalar_type(counted.max()))
+        self._lengths = counted
 
-        edges, assigned = _assign(self._lengths, unit, most)
+        edges, assigned = _assign(counted, unit, self._most_buckets)
         sizes = {length: budget // length // rows * rows for length in (edges * unit).tolist()}
-        super().__init__(assigned, sizes, f"TokenBudget of {budget} tokens in {len(sizes)} buckets")
+        label = f"TokenBudget of {budget} tokens in {len(sizes)} buckets"
+        self._set_buckets(assigned, sizes, label)
 
     def check_split(self, split: Split, *, uneven: bool) -> None:
         divisor = split.divisor

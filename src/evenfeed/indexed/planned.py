@@ -1,5 +1,6 @@
 """The feed for data whose order is a plan. A cursor's `extra` is its order's history, if any."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -38,6 +39,8 @@ class PlannedFeed(IndexedFeed):
     @classmethod
     def adapt(cls, data: Any, config: Config) -> tuple[Source, Config]:
         source = as_source(data)
+        if config.batching is not None:
+            config = replace(config, batching=config.batching.with_columns(source.column))
         if not source.splits_ranks:
             return source, config
         config.refuse_balance("each rank can read only its own share of this dataset")

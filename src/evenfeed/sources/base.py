@@ -12,7 +12,7 @@ from evenfeed.fetch.wrappers import Selection, selects
 from evenfeed.plan.order import IndexOrder, Order, WeightedOrder
 from evenfeed.plan.plan import Layout
 from evenfeed.plan.sharding import Sharding, Split
-from evenfeed.util.arrays import Ids
+from evenfeed.util.arrays import Array, Ids
 
 
 class LayoutRequest(NamedTuple):
@@ -71,6 +71,10 @@ class Source(ABC):
         """The layout of `Weighted` over this source."""
         raise self.cannot_wrap("Weighted")
 
+    def column(self, name: str) -> Array:
+        """The number that each sample has in a column of its files."""
+        raise has_no_columns(name)
+
     def cannot_wrap(self, wrapper: str) -> ConfigError:
         return ConfigError(f"{wrapper} cannot wrap a {type(self).__name__}. {self.wrapping_advice}")
 
@@ -114,6 +118,13 @@ class Wrapper:
     """Says how its `dataset` is to be read, and leaves the samples as they are."""
 
     dataset: Any
+
+
+def has_no_columns(name: str) -> ConfigError:
+    return ConfigError(
+        f"{name!r} is taken for the name of a column, which only a file source has, or a Ranges "
+        "or Subset of one. Pass the values themselves, one for each sample."
+    )
 
 
 def as_source(dataset: Any) -> Source:

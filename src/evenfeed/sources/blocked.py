@@ -19,7 +19,7 @@ from evenfeed.plan.order import Order, WeightedOrder
 from evenfeed.plan.plan import Layout
 from evenfeed.plan.seeds import digest
 from evenfeed.plan.sharding import Sharding
-from evenfeed.sources.base import HasSource, Indexed, LayoutRequest, Source
+from evenfeed.sources.base import HasSource, Indexed, LayoutRequest, Source, has_no_columns
 from evenfeed.sources.ranges import Ranges
 from evenfeed.util.arrays import (
     Allocate,
@@ -28,6 +28,7 @@ from evenfeed.util.arrays import (
     SegmentMap,
     cut_ranges,
     index_type,
+    pieces,
     segment_of,
     starts_of,
 )
@@ -45,6 +46,8 @@ class BlockDataset(HasSource):
     counts_tokens = False
     # With this, `labels_of` counts the labels of each sample that count in a loss.
     counts_labels = False
+    # If a sample is only tokens, and the format knows how many, this column has their count.
+    lengths_column: str | None = None
 
     def __len__(self) -> int:
         return self._length
@@ -64,6 +67,9 @@ class BlockDataset(HasSource):
 
     def labels_of(self, ids: Ids) -> Ids:
         raise NotImplementedError
+
+    def column(self, name: str) -> Array:
+        raise has_no_columns(name)
 
     def expect_lanes(self, count: int) -> None:
         """A loader will read this many blocks side by side, whatever `blocks.lanes` says."""
@@ -110,6 +116,19 @@ class Blocked(Indexed):
     def is_as_stored(self) -> bool:
         """Whether no subclass has a `__getitem__` of its own, which may change the samples."""
         return self.only_selects and type(self.stored).__getitem__ is BlockDataset.__getitem__
+
+    def over(self, stored: BlockDataset) -> "Blocked":
+        """The same selection from a copy of the dataset. It must be `is_as_stored`."""
+        return Blocked(stored, self._views)
+
+    def column(self, name: str) -> Array:
+        values = self.stored.column(name)
+        if not self._views:
+            return values
+        selected = np.empty(len(self), values.dtype)
+        for piece in pieces(len(self)):
+            selected[piece] = values[self.selection.to_stored(np.arange(piece.start, piece.stop))]
+        return selected
 
     def layout(self, request: LayoutRequest) -> Layout:
         blocks = self.selection.blocks

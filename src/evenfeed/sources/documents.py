@@ -15,7 +15,7 @@ from evenfeed.sources.blocked import Blocked
 from evenfeed.sources.files.base import FileDataset
 from evenfeed.sources.files.cache import Cache, name_of
 from evenfeed.sources.tokenizing import Document, Tokenizing, document_failure
-from evenfeed.util.arrays import Ids
+from evenfeed.util.arrays import Array, Ids
 
 
 class Documents:
@@ -25,6 +25,14 @@ class Documents:
         source = as_source(dataset)
         if not isinstance(source, Indexed):
             raise source.cannot_wrap("Packed")
+        # This column has the documents' lengths, if their format knows those.
+        self.lengths_column = None
+        if isinstance(source, Blocked) and _has_stored_tokens(source, tokenizing):
+            assert isinstance(source.stored, FileDataset)
+            if tokenizing.tokens == "input_ids":
+                self.lengths_column = source.stored.lengths_column
+            source = source.over(source.stored.with_arrays())
+            dataset = source.dataset
         self.dataset = dataset
         self.tokenizing = tokenizing
         self.count = len(source)
@@ -50,6 +58,10 @@ class Documents:
     def cache(self) -> Cache:
         assert self.files is not None
         return self.files.index_cache
+
+    def column(self, name: str) -> Array:
+        """The values are by id."""
+        return self._source.column(name)
 
     @property
     def cache_for_tokens(self) -> Cache | None:
@@ -108,3 +120,10 @@ class Documents:
         if not is_sample_list(samples, len(ids)):
             raise ConfigError("The dataset's __getitems__ must return a list of samples.")
         return self.tokenizing.try_each(samples, ids.tolist())
+
+
+def _has_stored_tokens(source: Blocked, tokenizing: Tokenizing) -> bool:
+    """Whether they come from files past all code of the caller's, which may expect lists."""
+    files = source.stored
+    is_ours = type(files).__module__.startswith("evenfeed.") and source.is_as_stored
+    return is_ours and isinstance(files, FileDataset) and not callable(tokenizing.tokens)

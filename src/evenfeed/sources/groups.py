@@ -108,7 +108,9 @@ class Groups:
     def _write(self, sink: Any) -> None:
         row_length = self._form.length
         bounds = _cut_after(self._documents.blocks.sizes, self._is_large_enough)
-        tokens = [self._lengths_of(*pair).sum(dtype=np.int64) for pair in itertools.pairwise(bounds)]
+        tokens = [
+            self._lengths_of(*pair).sum(dtype=np.int64) for pair in itertools.pairwise(bounds)
+        ]
         taken = (-starts_of(np.array(tokens)) % row_length).tolist()
         counts = [
             self._plan(bounds[group:], each).counts().astype(np.min_scalar_type(row_length))

@@ -16,6 +16,7 @@ import numpy as np
 from evenfeed.engine.base import MachineBound
 from evenfeed.errors import ConfigError, printable
 from evenfeed.plan.seeds import digest
+from evenfeed.sources.base import has_no_columns
 from evenfeed.sources.documents import Documents
 from evenfeed.sources.files.base import FileDataset
 from evenfeed.sources.files.cache import name_of, read_table, write_table
@@ -46,16 +47,23 @@ class _Facts(NamedTuple):
 
 
 class Lengths(MachineBound):
-    """The length at each place, without its `eos_id`. Those of files are cached, and then mapped."""
+    """The length at each place, without `eos_id`. Those of files are cached, and then mapped."""
 
     def __init__(self, documents: Documents, given: Any, version: str | None) -> None:
         self._documents = documents
         self._values: Array | None
         self._entry: str | None = None
         self._recipe = ""
+        if given is None:
+            given = documents.lengths_column
         self.are_given = given is not None
-        if given is not None:
-            facts, self._values, self._entry = _keep(documents, _by_place(documents, given))
+        self._column = given if isinstance(given, str) else None
+        if self._column is not None:
+            facts, self._values, self._entry = _load_column(documents, self._column)
+        elif given is not None:
+            facts, self._values, self._entry = _keep(
+                documents, _by_place(documents, "lengths", given)
+            )
         elif recipe := _find_recipe(documents, version):
             self._recipe = recipe
             facts, self._values, self._entry = _load(documents, recipe)
@@ -66,8 +74,11 @@ class Lengths(MachineBound):
         self.digest = facts.digest
         self.longest_masked = facts.longest_masked
         self.failed = facts.failed
-        # Given lengths say nothing of masks, and neither does a document that has failed.
-        self.rule_out_masks = not (self.are_given or facts.failed or facts.longest_masked[0])
+        if self.are_given:
+            # Only a format that knows its lengths is known to hold nothing but tokens.
+            self.rule_out_masks = documents.lengths_column is not None
+        else:
+            self.rule_out_masks = not (facts.failed or facts.longest_masked[0])
         # A few failures are the documents' fault, and many are the fault of `tokens`.
         if facts.failed > documents.count / 2:
             raise ConfigError(f"Most documents give no tokens. {facts.error}")
@@ -97,6 +108,8 @@ class Lengths(MachineBound):
         return self._values
 
     def _map_again(self) -> Array:
+        if self._column is not None:
+            return _load_column(self._documents, self._column)[1]
         cache = self._documents.cache
         entry = cache.find(str(self._entry))
         if entry is None and self.are_given:
@@ -113,8 +126,8 @@ class Lengths(MachineBound):
         return values
 
 
-def _by_place(documents: Documents, lengths: Any) -> Array:
-    given = checks.uncopied_counts("lengths", lengths)
+def _by_place(documents: Documents, name: str, lengths: Any) -> Array:
+    given = checks.uncopied_counts(name, lengths)
     if len(given) != documents.count or given.max() >= FAILED:
         raise ConfigError(
             f"There are {len(given):,} lengths for {documents.count:,} documents. Give one "
@@ -133,6 +146,19 @@ def _keep(documents: Documents, given: Array) -> tuple[_Facts, Array, str | None
     table = name_of("given lengths", facts.digest)
     entry = documents.cache.get(table, lambda sink: _write(sink, facts, given))
     return *_read(entry), table
+
+
+def _load_column(documents: Documents, name: str) -> tuple[_Facts, Array, str]:
+    """A later start maps the table, and neither reads the column nor hashes it."""
+    if documents.files is None:
+        raise has_no_columns(name)
+
+    def make(sink: Any) -> None:
+        lengths = _by_place(documents, name, documents.column(name))
+        _write(sink, _Facts(digest(lengths), [0, 0], 0), lengths)
+
+    table = name_of("column", name, documents.files.samples_by_file(), documents.blocks.name)
+    return *_read(documents.cache.get(table, make)), table
 
 
 def _find_recipe(documents: Documents, version: str | None) -> str | None:

@@ -25,7 +25,7 @@ from evenfeed.util.arrays import Array, Ids, ceil_div, starts_of
 from evenfeed.util.recent import Recent
 
 # A document of this many rows is kept, so that it is not tokenized again for each.
-_LONG_ROWS = 4
+_LONG_ROWS = 2
 _ANNOUNCED_KEPT = 256
 _LONG_DOCUMENTS_TRIED = 8
 
@@ -41,8 +41,9 @@ class Packed(BlockDataset):
         row_length: The tokens in a row.
         tokens: The key of a sample's token ids, or a function from a sample to them or to a dict
             with `input_ids`. The labels and masks of that dict, or else of the sample, are applied.
-        lengths: Each document's count of tokens, without `eos_id`. None measures them, and caches
-            those of files.
+        lengths: Each document's count of tokens, without `eos_id`, or the name of that column in
+            the files. None takes those of a `Megatron`, and else measures them and caches those of
+            files.
         pad_id: The token that fills the end of a row.
         strategy: `"best_fit"` cuts no document that fits a row. When a loader shuffles all rows,
             documents of equal length trade places from its second epoch on. `"concat"` lays the
@@ -127,7 +128,7 @@ class Packed(BlockDataset):
         length, place = self._lengths.longest_masked
         if length:
             self._refuse_cut(int(self._documents.tokenizing.with_end(np.array(length))), place)
-        if not self._lengths.are_given or self.overflow is not None:
+        if not self._lengths.are_given or self._lengths.rule_out_masks or self.overflow:
             return
         lengths = self._lengths.values
         too_long = (
@@ -145,7 +146,7 @@ class Packed(BlockDataset):
         if self._documents.tokenizing.own_length(result) == self._lengths.values[place]:
             self._check(place, result)
             if self._is_long(len(result.tokens)):
-                self._long.recall(place, lambda: result)
+                self._long.recall(place, len(result.tokens), lambda: result)
 
     def _refuse_cut(self, length: int, place: int) -> None:
         """For a document with a loss mask."""
@@ -227,16 +228,16 @@ class Packed(BlockDataset):
         short = [piece.document for piece in pieces if not self._is_long(piece.length)]
         found = self._read_documents(short) if short else {}
         segments = []
-        for place, start, stop, _ in pieces:
-            document = found[place] if place in found else self._read_long(place)
+        for place, start, stop, length in pieces:
+            document = found[place] if place in found else self._read_long(place, length)
             segments.append(document.part(start, stop))
         return self._form.build(segments)
 
     def _is_long(self, length: int) -> bool:
         return length >= _LONG_ROWS * self.row_length
 
-    def _read_long(self, place: int) -> Document:
-        return self._long.recall(place, lambda: self._read_documents([place])[place])
+    def _read_long(self, place: int, length: int) -> Document:
+        return self._long.recall(place, length, lambda: self._read_documents([place])[place])
 
     def _read_documents(self, places: list[int]) -> dict[int, Document]:
         documents = dict(zip(places, self._documents.read(np.array(places)), strict=True))

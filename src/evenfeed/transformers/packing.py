@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import transformers
 
+from evenfeed.batchings.flattening import Flatten
 from evenfeed.batchings.padding import Pad
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.context import Context
@@ -41,6 +42,9 @@ def collator_for_packed_rows(
 ) -> Collator:
     collator = trainer.data_collator
     flattening = transformers.DataCollatorWithFlattening
+    if isinstance(collator, Flatten):
+        # The trial collates outside a loader, where Flatten would give no tensors.
+        collator = flattening(return_flash_attn_kwargs=True)
     # The rows need no padding and have their labels. Padding would add a mask, or spoil those.
     if _only_pads(collator) or _is_trls_padding(collator):
         if _uses_flash_attention(trainer.model):
