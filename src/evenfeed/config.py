@@ -13,7 +13,7 @@ from evenfeed.errors import ConfigError
 from evenfeed.fetch.backend import Backend
 from evenfeed.fetch.context import Context
 from evenfeed.plan.balance import Balance, Dealer
-from evenfeed.plan.batching import LastBatch
+from evenfeed.plan.batching import LastBatch, Ramp
 from evenfeed.plan.sharding import Split
 from evenfeed.step import Step
 from evenfeed.util import checks
@@ -35,7 +35,7 @@ class Config:
 
     # These are the arguments of `Loader`, which documents them.
     batch_size: int | None = None
-    global_batch_size: int | None = None
+    global_batch_size: int | Ramp | None = None
     batching: VariableBatching | None = None
     micro_batches: int = 1
     shuffle: bool = False
@@ -136,6 +136,12 @@ class Config:
         return self.may_read_all and not self.may_split
 
     @property
+    def ramp(self) -> Ramp | None:
+        """The stages of `global_batch_size`, if it changes."""
+        size = self.global_batch_size
+        return None if isinstance(size, int) else size
+
+    @property
     def description(self) -> tuple[object, ...]:
         """What tells this loader from a program's others, and is equal on all ranks."""
         return self.batch_size, self.global_batch_size, self.shuffle, self.last_batch
@@ -143,7 +149,11 @@ class Config:
     @property
     def dealing(self) -> dict[str, str | None]:
         """The ranks must agree on this, though it is no part of a state."""
-        return {"the costs in balance": self.balance and self.balance.name}
+        agreed = {"the costs in balance": self.balance and self.balance.name}
+        if self.ramp:
+            # A state has only the stages that have begun.
+            agreed["global_batch_size"] = str(self.ramp)
+        return agreed
 
     @property
     def skips(self) -> bool:
@@ -184,12 +194,15 @@ class Config:
         )
 
     def step_sizes(self, split: Split) -> tuple[int, ...]:
-        """The rows of a full step over all ranks: one number, unless the batching varies it."""
+        """The rows of a full step over all ranks: one number, except for a batching or a ramp."""
         if self.batching is not None:
             return self.batching.step_sizes
         if self.batch_size is not None:
             return (self.batch_size * split.divisor // len(split.held),)
-        assert self.global_batch_size is not None
+        if self.ramp:
+            # The largest comes first, since that is the one for which a feed counts rows.
+            return tuple(sorted({size for _, size in self.ramp}, reverse=True))
+        assert isinstance(self.global_batch_size, int)
         return (self.global_batch_size,)
 
     def check_split(self, split: Split, even_source: str | None = None) -> None:
@@ -202,6 +215,9 @@ class Config:
             Split(slices=len(split.held)).require_divisible(
                 "batch_size", self.batch_size, even_source
             )
+        elif self.ramp:
+            for update, size in self.ramp:
+                split.require_divisible(f"From update {update}, global_batch_size", size)
         else:
             split.require_divisible("global_batch_size", self.step_sizes(split)[0], even_source)
 
@@ -210,6 +226,13 @@ class Config:
             raise ConfigError(
                 f"balance moves samples between batches and ranks, but {cause}. Remove balance, or "
                 "give every rank the whole dataset, to be read by id."
+            )
+
+    def refuse_ramp(self, cause: str) -> None:
+        if self.ramp:
+            raise ConfigError(
+                f"A ramp in global_batch_size changes the size of the steps, but {cause}. Pass "
+                "one number."
             )
 
     def refuse_repeats(self, cause: str) -> None:
@@ -253,7 +276,9 @@ def _check_sizes(config: Config) -> dict[str, Any]:
         )
     [name] = given
     size = getattr(config, name)
-    if name != "batching":
+    if name == "global_batch_size" and isinstance(size, list | tuple):
+        size = _check_ramp(size)
+    elif name != "batching":
         size = checks.integer(name, size, 1)
     elif not isinstance(size, VariableBatching):
         raise ConfigError(
@@ -266,6 +291,27 @@ def _check_sizes(config: Config) -> dict[str, Any]:
         "last_batch": checks.one_of("last_batch", config.last_batch, ("short", "pad", "drop")),
         "uneven": checks.flag("uneven", config.uneven),
     }
+
+
+def _check_ramp(stages: Ramp) -> int | Ramp:
+    """Ramps that give the same updates come out equal, and one of a single size as that number."""
+    if not stages or not all(isinstance(each, list | tuple) and len(each) == 2 for each in stages):
+        raise ConfigError(
+            "A ramp in global_batch_size must list (first_update, size) stages, such as "
+            f"[(0, 256), (1000, 512)], not {stages!r:.100}."
+        )
+    firsts = [checks.integer("A first update in global_batch_size", n, 0) for n, _ in stages]
+    sizes = [checks.integer("A size in global_batch_size", n, 1) for _, n in stages]
+    if firsts[0] != 0 or firsts != sorted(set(firsts)):
+        raise ConfigError(
+            f"The stages of global_batch_size begin at the updates {firsts}. Begin the first at 0, "
+            "and then ascend."
+        )
+    ramp = [(0, sizes[0])]
+    for first, size in zip(firsts, sizes, strict=True):
+        if size != ramp[-1][1]:
+            ramp.append((first, size))
+    return ramp if len(ramp) > 1 else sizes[0]
 
 
 def _check_ranks(config: Config) -> dict[str, Any]:

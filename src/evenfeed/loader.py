@@ -13,7 +13,7 @@ from evenfeed.fetch.context import Context
 from evenfeed.fetch.threads import note_builder
 from evenfeed.handle import Handle
 from evenfeed.iterator import PassIterator, Request
-from evenfeed.plan.batching import LastBatch
+from evenfeed.plan.batching import LastBatch, Ramp
 from evenfeed.position import Pass, Place, Position
 from evenfeed.preparable import Preparable, follow_lightning
 from evenfeed.state import SavedState
@@ -35,6 +35,7 @@ class Loader(Preparable):
             or one of evenfeed's sources. A dataset's `__getitems__` is used if it has one.
         batch_size: Rows per rank and batch.
         global_batch_size: Rows per update over all ranks. Pass this, `batch_size` or `batching`.
+            A list of `(first_update, size)`, such as `[(0, 256), (1000, 512)]`, is a ramp.
         batching: A `Schedule`, `TokenBudget` or `Buckets`, for steps that vary in size.
         micro_batches: Hand each step out in this many parts, for gradient accumulation.
         shuffle: Give each epoch a new order.
@@ -76,7 +77,7 @@ class Loader(Preparable):
         dataset: Any,
         batch_size: int | None = None,
         *,
-        global_batch_size: int | None = None,
+        global_batch_size: int | Ramp | None = None,
         batching: VariableBatching | None = None,
         micro_batches: int = 1,
         shuffle: bool = False,

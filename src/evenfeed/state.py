@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeGuard
 
 from evenfeed.errors import StateError
-from evenfeed.plan.batching import LastBatch
+from evenfeed.plan.batching import LastBatch, Ramp
 from evenfeed.plan.order import contents_differ
 from evenfeed.plan.plan import Plan, PlanPosition
 from evenfeed.plan.seeds import derive_key
@@ -48,14 +48,28 @@ def kept_or_dropped(last_batch: LastBatch) -> str:
 def write_state(plan: Plan, position: PlanPosition, notes: Notes) -> State:
     if plan.layout.contents:
         notes = {**notes, "contents": plan.layout.contents}
-    return seal({**identity(plan), **position._asdict()}, notes)
+    stages = _stages_before(position.update, plan)
+    if len(stages) > 1:
+        notes = {**notes, "ramp": stages}
+    _, size = stages[-1]
+    return seal({**identity(plan), "global_batch_size": size, **position._asdict()}, notes)
+
+
+def _stages_before(update: int, plan: Plan) -> Ramp:
+    """A state holds only these, so that a run may add or change the later ones."""
+    first, *later = plan.ramp
+    return [first, *(stage for stage in later if stage[0] < update)]
+
+
+def _as_argument(ramp: Ramp) -> int | Ramp:
+    return ramp if len(ramp) > 1 else ramp[0][1]
 
 
 def read_state(
     state: object, plan: Plan, *, resize: bool, any_seed: bool
 ) -> tuple[PlanPosition, int]:
     """The position and seed in `state`, if it is whole and `plan` can go on from it."""
-    mine = identity(plan)
+    mine: dict[str, Any] = identity(plan)
     free: tuple[str, ...] = (*_RESIZABLE, "seed") if any_seed else _RESIZABLE
     if plan.order.is_resizable:
         free += ("length",)
@@ -64,6 +78,11 @@ def read_state(
         free += _OF_THE_DATA
     fields = unseal(state, mine, POSITION_FIELDS, free)
     position = PlanPosition(*(fields[name] for name in POSITION_FIELDS))
+    stages = read_notes(state).get("ramp", [(0, fields["global_batch_size"])])
+    stages = [(first, size) for first, size in stages]
+    has_same_updates = stages == _stages_before(position.update, plan)
+    fields["global_batch_size"] = _as_argument(stages)
+    mine["global_batch_size"] = _as_argument(stages if has_same_updates else plan.ramp)
     changed = [name for name in (*_OF_THE_DATA, *_RESIZABLE) if fields[name] != mine[name]]
     if "batching" in changed and "global_batch_size" in changed:
         # The size follows from the batching.

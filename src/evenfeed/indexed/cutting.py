@@ -73,6 +73,7 @@ def check_options(sampled: Sampled, config: Config) -> None:
             "A batching decides which samples share a step, and so does this sampler. Remove one "
             "of them."
         )
+    config.refuse_ramp("this sampler's keys are not known ahead")
     config.refuse_repeats("this sampler decides the samples itself")
     if sampled.own_ranks or sampled.yields_batches:
         config.refuse_balance("this sampler decides those itself")

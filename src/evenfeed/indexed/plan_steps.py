@@ -26,7 +26,7 @@ class PlanSteps(EpochSteps):
     def __init__(self, plan: Plan, source: Source, config: Config) -> None:
         assert config.augmentation_seed is not None
         self.plan = plan
-        self.batches = plan.batches
+        self.batches = plan.batches_in(plan.origin.epoch)
         self.crosses_epochs = config.persistent_workers and not plan.order.is_costly
         self._seed = config.augmentation_seed
         self._opening: tuple[Source, Backend] = (source, config.backend.on_host())
@@ -49,7 +49,7 @@ class PlanSteps(EpochSteps):
 
     def after(self, job: Job) -> tuple[int, int]:
         epoch, index = job
-        if index + 1 < self.batches:
+        if index + 1 < self.plan.batches_in(epoch):
             return epoch, index + 1
         return epoch + 1, 0
 
@@ -82,9 +82,10 @@ class PlanSteps(EpochSteps):
         if is_bucketed:
             yield from ((id, id) for id in self.plan.step_ids(epoch, step).tolist())
         whole = self.plan.from_start()
+        batches = whole.batches_in(epoch)
 
         def of_earlier_batch(back: int) -> list[tuple[int, int]]:
-            record = whole.record(epoch, (index - back) % whole.batches)
+            record = whole.record(epoch, (index - back) % batches)
             if is_bucketed and record.spec != spec:
                 return []
             ids, draws = record.ids_and_draws()
@@ -92,7 +93,7 @@ class PlanSteps(EpochSteps):
 
         # The batches before this one have just been read, so they are likely to work. A damaged
         # block may span many of them, so one sample is first tried ever further back.
-        for power in range(whole.batches.bit_length()):
+        for power in range(batches.bit_length()):
             yield from of_earlier_batch(2**power)[:1]
-        for back in range(whole.batches):
+        for back in range(batches):
             yield from of_earlier_batch(back)

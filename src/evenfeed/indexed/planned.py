@@ -92,6 +92,8 @@ class PlannedFeed(IndexedFeed):
         return identity(self._plan) | self._plan.order.settings | self.config.dealing
 
     def count_batches(self, at: Cursor) -> int:
+        if self.config.ramp:
+            return self.plan(at).batches_in(at.epoch)
         return 0 if self._plan is None else self._plan.batches
 
     def ends_with_filler_alone(self) -> bool:
@@ -109,6 +111,8 @@ class PlannedFeed(IndexedFeed):
         plan: Plan | None = self.__dict__.get("_plan")
         if plan is None:
             return f"{'a share of ' * self.data.splits_ranks}{len(self.data):,} samples"
+        if self.config.ramp:
+            return f"{plan.order.length:,} samples, global batch {self.config.ramp}"
         most = "" if plan.batching.name == FIXED else "up to "
         return (
             f"{plan.order.length:,} samples in {plan.batches:,} batches, "
@@ -212,4 +216,5 @@ def _cursor_at(plan: Plan, update: int, history: Any) -> Cursor:
 
 def _sizes_of(feed: PlannedFeed) -> tuple[object, ...]:
     config = feed.config
-    return config.step_sizes(feed.split), config.last_batch == "drop", config.micro_batches
+    sizes = config.ramp or config.step_sizes(feed.split)
+    return sizes, config.last_batch == "drop", config.micro_batches

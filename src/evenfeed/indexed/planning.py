@@ -5,6 +5,7 @@ from evenfeed.errors import EmptyError
 from evenfeed.plan.balance import BalancedSharding
 from evenfeed.plan.batching import Batching, FixedBatches
 from evenfeed.plan.plan import Layout, Plan
+from evenfeed.plan.ramp import RampPlan
 from evenfeed.plan.repeats import RepeatedOrder, RepeatedSharding
 from evenfeed.plan.sharding import SamplerSharding, Sharding
 from evenfeed.sources.base import LayoutRequest, Source
@@ -14,6 +15,8 @@ def build_plan(source: Source, config: Config, request: LayoutRequest) -> Plan:
     split = request.split
     sizes = request.step_sizes
     drops = request.drops_last
+    if source.splits_ranks:
+        config.refuse_ramp("each rank can read only its own share of a Partitioned or a Presplit")
     layout = source.layout(request)
     if layout.samples == 0:
         raise EmptyError("The dataset is empty. Check its path, split or filter.")
@@ -42,7 +45,10 @@ def build_plan(source: Source, config: Config, request: LayoutRequest) -> Plan:
     if config.balance is not None:
         config.balance.require_length(source.count_ids())
         layout = layout._replace(sharding=BalancedSharding(layout.sharding, order, config.balance))
-    return Plan(layout._replace(order=order), batching, split)
+    layout = layout._replace(order=order)
+    if config.ramp:
+        return RampPlan(layout, batching, split, config.ramp)
+    return Plan(layout, batching, split)
 
 
 def _with_repeats(layout: Layout, config: Config) -> Layout:

@@ -12,6 +12,8 @@ from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.util.arrays import Array, Ids, ceil_div, pieces, segment_of, starts_of
 
 LastBatch = Literal["short", "pad", "drop"]
+# Each stage is a first update and a global batch size. The first stage begins at update 0.
+Ramp = Sequence[tuple[int, int]]
 FIXED = "fixed"
 
 _SPANS_AT_ONCE = 256

@@ -7,18 +7,19 @@ Kinds of index:
     step      a global batch within an epoch: one optimiser update
     index     one rank's batch within an epoch: step * micro_batches + part
     update    a step counted from the start of training
+    stage     the updates to which a ramp gives one global batch size
 """
 
 import itertools
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from evenfeed.errors import ConfigError
 from evenfeed.plan.balance import BalancedSharding
-from evenfeed.plan.batching import FIXED, Batching, FixedBatches, Span
+from evenfeed.plan.batching import FIXED, Batching, FixedBatches, Ramp, Span
 from evenfeed.plan.order import Order
 from evenfeed.plan.seeds import Label, derive_key, hash_counters, to_uniform
 from evenfeed.plan.sharding import SamplerSharding, Sharding, Split
@@ -124,19 +125,18 @@ class Plan:
         self.batching = batching
         self.split = split
         self.origin = origin or PlanPosition()
-        self.steps = batching.steps_after(0)
-        self.batches = self.steps * split.micro_batches
+        steps = batching.steps_after(0)
         self.full_rows = split.count_held(split.batch_rows(batching.global_size), 0)[0]
 
         # The rest of a resized epoch is numbered so that it ends where every epoch ends.
-        self._first_step = self.steps - batching.steps_after(self.origin.offset)
+        self.first_step = steps - batching.steps_after(self.origin.offset)
         # In the commonest plan, all steps but the last are full and alike, which is much quicker.
         is_regular = (
             batching.name == FIXED
             and type(self.sharding) in (Sharding, SamplerSharding)
             and batching.global_size % split.divisor == 0
         )
-        self._regular_steps = self.steps - 1 if is_regular else 0
+        self._regular_steps = steps - 1 if is_regular else 0
         lengths = batching.lengths
         self._tokens_of = layout.tokens_of or (None if lengths is None else lengths.take)
         rank_rows = self.full_rows * split.micro_batches
@@ -149,6 +149,28 @@ class Plan:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_chunks": {}}
 
+    # Sizes
+
+    @property
+    def ramp(self) -> Ramp:
+        """A plan without a ramp has one stage."""
+        return [(0, self.batching.global_size)]
+
+    @cached_property
+    def steps(self) -> int:
+        """Those of every epoch. Code that may meet a ramp must use `steps_in`."""
+        return self.batching.steps_after(0)
+
+    @property
+    def batches(self) -> int:
+        return self.steps * self.split.micro_batches
+
+    def steps_in(self, epoch: int) -> int:
+        return self.steps
+
+    def batches_in(self, epoch: int) -> int:
+        return self.steps_in(epoch) * self.split.micro_batches
+
     # Batches
 
     def record(self, epoch: int, index: int, seed: int = 0) -> BatchRecord:
@@ -159,12 +181,14 @@ class Plan:
             global_size = self.batching.global_size
             rows = real = self.full_rows
             spec = None
+            is_last = False
         else:
             span = self.span(epoch, step)
             global_size, per_batch, rank_real = self.sharding.rows(span, split)
             rows, real = split.count_held(per_batch, clamp(rank_real - part * per_batch, per_batch))
             rows = split.rows_kept(rows, real)
             spec = span.spec
+            is_last = index + 1 == self.batches_in(epoch)
         return BatchRecord(
             epoch,
             index,
@@ -173,7 +197,7 @@ class Plan:
             rows,
             real,
             self.full_rows,
-            index + 1 == self.batches,
+            is_last,
             spec,
             seed,
             split,
@@ -199,10 +223,11 @@ class Plan:
 
     def upcoming_ids(self, epoch: int, index: int) -> Ids | None:
         """Those of the batch that is the layout's `lookahead` later, if the epoch has one."""
-        steps = self.layout.lookahead // self.batching.global_size
+        update = self.update(epoch, index // self.split.micro_batches)
+        steps = self.layout.lookahead // self._batching_at(update).global_size
         steps = min(max(steps, _STEPS_AHEAD[0]), _STEPS_AHEAD[-1])
         later = index + steps * self.split.micro_batches
-        return self.ids_and_draws(epoch, later)[0] if later < self.batches else None
+        return self.ids_and_draws(epoch, later)[0] if later < self.batches_in(epoch) else None
 
     def span(self, epoch: int, step: int) -> Span:
         return self.batching.span(epoch, self._offset(epoch, step))
@@ -216,7 +241,7 @@ class Plan:
 
     def _chunk_with(self, epoch: int, step: int) -> tuple[_Chunk, int]:
         """The chunk that has this step, and the step's place in it."""
-        first_step = self._first_step if epoch == self.origin.epoch else 0
+        first_step = self.first_step if epoch == self.origin.epoch else 0
         within = (step - first_step) % self._chunk_steps
         key = (epoch, step - within)
         chunks = self._chunks
@@ -228,7 +253,7 @@ class Plan:
         return chunk, within
 
     def _compute_chunk(self, epoch: int, first: int) -> _Chunk:
-        steps = range(first, min(first + self._chunk_steps, self.steps))
+        steps = range(first, min(first + self._chunk_steps, self.steps_in(epoch)))
         if steps.stop <= self._regular_steps:
             starts = self.batching.stride * np.arange(len(steps), dtype=np.int64)
             table = starts[:, None] + self._positions(epoch, steps[:1])[0]
@@ -261,7 +286,7 @@ class Plan:
 
     def update(self, epoch: int, step: int) -> int:
         epochs = epoch - self.origin.epoch
-        return self.origin.update + epochs * self.steps + step - self._first_step
+        return self.origin.update + epochs * self.steps + step - self.first_step
 
     def find(self, update: int) -> tuple[int, int]:
         """The epoch and step of an update."""
@@ -270,7 +295,7 @@ class Plan:
                 f"Update {update} lies before update {self.origin.update}, when the batch size or "
                 "the dataset's length was another. Ask a loader that has the earlier settings."
             )
-        epochs, step = divmod(update - self.origin.update + self._first_step, self.steps)
+        epochs, step = divmod(update - self.origin.update + self.first_step, self.steps)
         return self.origin.epoch + epochs, step
 
     def position_of(self, epoch: int, index: int) -> PlanPosition:
@@ -286,19 +311,19 @@ class Plan:
 
     def resume(self, position: PlanPosition) -> "Plan":
         """A plan that has an update start at `position`, whichever plan that came from."""
-        if not self.batching.steps_after(position.offset):
+        if not self._batching_at(position.update).steps_after(position.offset):
             position = PlanPosition(position.epoch + 1, 0, position.update)
         if position.update >= self.origin.update:
             epoch, step = self.find(position.update)
             if (epoch, self._offset(epoch, step)) == (position.epoch, position.offset):
                 return self
         if self.origin == PlanPosition():
-            return Plan(self.layout, self.batching, self.split, position)
+            return self._counted_from(position)
         return self.from_start().resume(position)
 
     def from_start(self) -> "Plan":
         """This plan as it would be had it never been resized."""
-        return Plan(self.layout, self.batching, self.split)
+        return self._counted_from(PlanPosition())
 
     def keeping_last(self) -> "Plan":
         """This plan of fixed batches, with the samples that it would drop."""
@@ -306,7 +331,13 @@ class Plan:
         batching = FixedBatches(positions, self.batching.global_size, "short")
         return Plan(self.layout, batching, self.split)
 
+    def _counted_from(self, origin: PlanPosition) -> "Plan":
+        return Plan(self.layout, self.batching, self.split, origin)
+
+    def _batching_at(self, update: int) -> Batching:
+        return self.batching
+
     def _offset(self, epoch: int, step: int) -> int:
         if epoch == self.origin.epoch:
-            return self.origin.offset + (step - self._first_step) * self.batching.stride
+            return self.origin.offset + (step - self.first_step) * self.batching.stride
         return step * self.batching.stride

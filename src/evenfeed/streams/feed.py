@@ -32,6 +32,7 @@ class StreamFeed(Feed):
     @classmethod
     def adapt(cls, data: Stream, config: Config) -> tuple[StreamOpener, Config]:
         check.refuse_what_needs_a_plan(config)
+        config.refuse_ramp("a Stream does not know its samples ahead")
         opener = opener_of(data, config.calls_set_epoch)
         opener.recognise_workers(are_threads=config.uses_threads)
         return opener, config.split_among(None) if opener.is_presplit else config

@@ -20,7 +20,7 @@ from evenfeed.handle import Handle
 from evenfeed.indexed.samplers import Sampled
 from evenfeed.iterator import Request
 from evenfeed.loader import Loader
-from evenfeed.plan.batching import LastBatch
+from evenfeed.plan.batching import LastBatch, Ramp
 from evenfeed.sources.base import has_own_order
 from evenfeed.sources.stream import Stream
 from evenfeed.state import SavedState
@@ -112,7 +112,7 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):
         snapshot_every_n_steps: int | None = 1,
         device: torch.device | str | int | None = None,
         mesh: Any = None,
-        global_batch_size: int | None = None,
+        global_batch_size: int | Ramp | None = None,
         batching: VariableBatching | None = None,
         micro_batches: int = 1,
         seed: int | None = None,
