@@ -1,7 +1,7 @@
 """Everything that a loader was asked to do, in one flat record."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -128,7 +128,8 @@ class Config:
     @property
     def may_split(self) -> bool:
         """`batch_size` alone does not say whether the dataset is to be split among the ranks."""
-        return self.world_size is not None or bool(self.distributed) or self.batch_size is None
+        is_global = self.batch_size is None or self.ramp is not None
+        return self.world_size is not None or bool(self.distributed) or is_global
 
     @property
     def reads_all(self) -> bool:
@@ -142,6 +143,11 @@ class Config:
         return None if isinstance(size, int) else size
 
     @property
+    def ramps_accumulation(self) -> bool:
+        """Whether the batches keep their size under a ramp, so that their number changes."""
+        return self.ramp is not None and self.batch_size is not None
+
+    @property
     def description(self) -> tuple[object, ...]:
         """What tells this loader from a program's others, and is equal on all ranks."""
         return self.batch_size, self.global_batch_size, self.shuffle, self.last_batch
@@ -152,7 +158,7 @@ class Config:
         agreed = {"the costs in balance": self.balance and self.balance.name}
         if self.ramp:
             # A state has only the stages that have begun.
-            agreed["global_batch_size"] = str(self.ramp)
+            agreed |= {"global_batch_size": str(self.ramp), "batch_size": str(self.batch_size)}
         return agreed
 
     @property
@@ -197,13 +203,26 @@ class Config:
         """The rows of a full step over all ranks: one number, except for a batching or a ramp."""
         if self.batching is not None:
             return self.batching.step_sizes
+        if self.ramp:
+            return tuple(size for _, size in self.ramp)
         if self.batch_size is not None:
             return (self.batch_size * split.divisor // len(split.held),)
-        if self.ramp:
-            # The largest comes first, since that is the one for which a feed counts rows.
-            return tuple(sorted({size for _, size in self.ramp}, reverse=True))
         assert isinstance(self.global_batch_size, int)
         return (self.global_batch_size,)
+
+    def micro_batches_by_stage(self, split: Split) -> list[int]:
+        """Return how many batches a rank takes of an update, for each stage of the ramp."""
+        sizes = self.step_sizes(split)
+        if self.batch_size is None:
+            return [self.micro_batches] * len(sizes)
+        rows = self.batch_size * split.divisor // len(split.held)
+        if misfits := [size for size in sizes if size % rows]:
+            raise ConfigError(
+                f"The ramp in global_batch_size has {misfits}, but with batch_size="
+                f"{self.batch_size} on {split.describe()}, each size must be a multiple of {rows}. "
+                "Change batch_size, or remove it."
+            )
+        return [size // rows for size in sizes]
 
     def check_split(self, split: Split, even_source: str | None = None) -> None:
         """Raise unless the ranks can share the steps. An `even_source` ignores `uneven`."""
@@ -228,12 +247,16 @@ class Config:
                 "give every rank the whole dataset, to be read by id."
             )
 
-    def refuse_ramp(self, cause: str) -> None:
+    def refuse_ramp(self, cause: str, remedy: str = "Pass one number") -> None:
         if self.ramp:
             raise ConfigError(
-                f"A ramp in global_batch_size changes the size of the steps, but {cause}. Pass "
-                "one number."
+                f"A ramp in global_batch_size changes the size of the steps, but {cause}. {remedy}."
             )
+
+    def refuse_ramped_accumulation(self, framework: str) -> None:
+        if self.ramps_accumulation:
+            cause = f"{framework} accumulates a fixed number of batches"
+            self.refuse_ramp(cause, "Remove batch_size and pass micro_batches, so the batches grow")
 
     def refuse_repeats(self, cause: str) -> None:
         if self.repeats > 1:
@@ -269,6 +292,12 @@ class Config:
 def _check_sizes(config: Config) -> dict[str, Any]:
     names = ("batch_size", "global_batch_size", "batching")
     given = [name for name in names if getattr(config, name) is not None]
+    sizes: dict[str, Any] = {}
+    if _is_list(config.global_batch_size) and config.batch_size is not None:
+        if config.micro_batches != 1:
+            raise ConfigError("A ramp and batch_size decide micro_batches. Remove one of them.")
+        given.remove("batch_size")
+        sizes["batch_size"] = checks.integer("batch_size", config.batch_size, 1)
     if len(given) != 1:
         raise ConfigError(
             "Pass exactly one of batch_size (rows per rank and batch), global_batch_size (rows per "
@@ -276,8 +305,10 @@ def _check_sizes(config: Config) -> dict[str, Any]:
         )
     [name] = given
     size = getattr(config, name)
-    if name == "global_batch_size" and isinstance(size, list | tuple):
+    if name == "global_batch_size" and _is_list(size):
         size = _check_ramp(size)
+        if len(size) == 1 and config.batch_size is None:
+            [(_, size)] = size
     elif name != "batching":
         size = checks.integer(name, size, 1)
     elif not isinstance(size, VariableBatching):
@@ -285,7 +316,7 @@ def _check_sizes(config: Config) -> dict[str, Any]:
             f"batching={size!r:.100} is not an evenfeed.Schedule, TokenBudget or Buckets. Pass "
             "one of those, or global_batch_size."
         )
-    return {
+    return sizes | {
         name: size,
         "micro_batches": checks.integer("micro_batches", config.micro_batches, 1),
         "last_batch": checks.one_of("last_batch", config.last_batch, ("short", "pad", "drop")),
@@ -293,9 +324,14 @@ def _check_sizes(config: Config) -> dict[str, Any]:
     }
 
 
-def _check_ramp(stages: Ramp) -> int | Ramp:
-    """Ramps that give the same updates come out equal, and one of a single size as that number."""
-    if not stages or not all(isinstance(each, list | tuple) and len(each) == 2 for each in stages):
+def _is_list(value: object) -> bool:
+    """OmegaConf and the like have classes of their own for the lists in a file."""
+    return isinstance(value, Sequence) and not isinstance(value, str)
+
+
+def _check_ramp(stages: Ramp) -> Ramp:
+    """Ramps that give the same updates come out equal."""
+    if not stages or not all(_is_list(each) and len(each) == 2 for each in stages):
         raise ConfigError(
             "A ramp in global_batch_size must list (first_update, size) stages, such as "
             f"[(0, 256), (1000, 512)], not {stages!r:.100}."
@@ -311,7 +347,7 @@ def _check_ramp(stages: Ramp) -> int | Ramp:
     for first, size in zip(firsts, sizes, strict=True):
         if size != ramp[-1][1]:
             ramp.append((first, size))
-    return ramp if len(ramp) > 1 else sizes[0]
+    return ramp
 
 
 def _check_ranks(config: Config) -> dict[str, Any]:

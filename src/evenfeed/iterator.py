@@ -74,6 +74,8 @@ class PassIterator:
         """The batches in as many whole epochs, for progress bars."""
         if self._request.epochs is None:
             raise TypeError("an endless iterator has no length")
+        if self._request.epochs > 1 and self._position.supply.config.ramp:
+            raise TypeError("under a ramp, only an iterator of one epoch has a length")
         if self._pass is None:
             self._follow_caller()
         return self._request.epochs * count_batches(self._position)
@@ -212,6 +214,8 @@ def count_batches(position: Position) -> int:
     """If the data has changed since a pass was left, these are the batches of the next."""
     own = position.refresh()
     feed = position.supply.feed
+    if own.feed is not feed and feed.config.ramp:
+        return feed.count_batches(position.start_of_next_epoch(own).cursor)
     return feed.count_batches(own.cursor if own.feed is feed else Cursor())
 
 

@@ -121,6 +121,9 @@ class Position:
         own.feed, own.cursor, _ = self._carried(own.place)
         return own
 
+    def start_of_next_epoch(self, own: Pass) -> Place:
+        return self._carried(_start_of(own.cursor.epoch + 1, own))
+
     def _carried(self, place: Place) -> Place:
         old, cursor, is_restored = place
         feed = self.supply.current()

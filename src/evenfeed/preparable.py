@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from evenfeed import callers
+from evenfeed.config import Config
 from evenfeed.distributed.group import TorchGroup
 from evenfeed.distributed.ranks import Ranks, process_ranks
 from evenfeed.handle import Handle
@@ -60,6 +61,7 @@ def follow_lightning(handle: Handle) -> None:
     if runner is None:
         return
     config = handle.config
+    _check_ramp(config, runner)
     given = getattr(runner.strategy, "distributed_sampler_kwargs", None) or {}
     everyone = process_ranks()
     ranks = Ranks(given.get("rank", everyone.rank), given.get("num_replicas", everyone.world_size))
@@ -76,6 +78,16 @@ def follow_lightning(handle: Handle) -> None:
     divisor = _loss_divisor(runner, config.micro_batches)
     if divisor not in (None, config.loss_divisor):
         handle.configure(loss_divisor=divisor)
+
+
+def _check_ramp(config: Config, runner: Any) -> None:
+    if hasattr(runner, "accumulate_grad_batches"):
+        config.refuse_ramped_accumulation("Lightning's Trainer")
+        if runner.max_epochs != 1:
+            cause = "Lightning's Trainer takes the first epoch's length for that of all"
+            config.refuse_ramp(cause, "Pass max_epochs=1, with a Mix of enough num_samples")
+    elif getattr(runner.strategy, "config", None):
+        config.refuse_ramped_accumulation("DeepSpeed")
 
 
 def _loss_divisor(runner: Any, micro_batches: int) -> int | None:

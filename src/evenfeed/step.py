@@ -113,7 +113,7 @@ class Step:
     @property
     def ends_update(self) -> bool:
         """Whether this is the last micro-batch of its update."""
-        return (self.index + 1) % self._record.split.micro_batches == 0
+        return self._record.ends_update
 
     @property
     def is_last(self) -> bool:

@@ -68,6 +68,7 @@ def _prepare_once(
             return prepared
 
     parallelism.refuse_regrouping(accelerator)
+    Handle(loader).config.refuse_ramped_accumulation("Accelerate")
     prepared = Prepared(accelerator, loader)
     if is_drop_in:
         _act_as_accelerates_loader(prepared)

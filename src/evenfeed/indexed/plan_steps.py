@@ -76,7 +76,7 @@ class PlanSteps(EpochSteps):
     def substitutes(self, job: Job, reader: Reader) -> Iterator[tuple[int, int]]:
         """These can be read by this rank, and are of the batch's bucket."""
         epoch, index = job[:2]
-        step = index // self.plan.split.micro_batches
+        step, _ = self.plan.step_of(epoch, index)
         spec = self.plan.span(epoch, step).spec
         is_bucketed = isinstance(self.plan.order, BucketOrder)
         if is_bucketed:

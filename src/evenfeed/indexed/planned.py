@@ -101,7 +101,7 @@ class PlannedFeed(IndexedFeed):
         return plan is not None and plan.record(0, plan.batches - 1).real == 0
 
     def rows(self) -> int:
-        if self.config.batching is not None:
+        if self.config.batching is not None or self.config.ramp:
             return self.plan(Cursor()).full_rows
         self.config.check_split(self.split)
         return super().rows()
@@ -151,7 +151,8 @@ class PlannedFeed(IndexedFeed):
 
     def ids_at(self, update: int, at: Cursor) -> Ids:
         found = self.find(update, at)
-        return self.plan(at).step_ids(found.epoch, found.index // self.split.micro_batches)
+        step, _ = self.plan(at).step_of(found.epoch, found.index)
+        return self.plan(at).step_ids(found.epoch, step)
 
     def carry(self, old: Self, at: Cursor) -> Cursor:
         if old._length != self._length:
@@ -161,6 +162,10 @@ class PlannedFeed(IndexedFeed):
             return at._replace(origin=PlanPosition(at.epoch, 0, update))
         if _sizes_of(old) != _sizes_of(self):
             return Cursor(at.epoch, extra=at.extra)
+        if self.config.ramps_accumulation and at.index and old.split != self.split:
+            # Other ranks take the same updates in another number of batches.
+            update = old.plan(at).position_of(at.epoch, at.index).update
+            return _cursor_at(self.plan(at), update, at.extra)
         return at
 
     def place(self, at: Cursor) -> dict[str, int]:
@@ -211,7 +216,7 @@ class PlannedFeed(IndexedFeed):
 
 def _cursor_at(plan: Plan, update: int, history: Any) -> Cursor:
     epoch, step = plan.find(update)
-    return Cursor(epoch, step * plan.split.micro_batches, plan.origin, history)
+    return Cursor(epoch, plan.index_of(epoch, step), plan.origin, history)
 
 
 def _sizes_of(feed: PlannedFeed) -> tuple[object, ...]:

@@ -47,7 +47,7 @@ def build_plan(source: Source, config: Config, request: LayoutRequest) -> Plan:
         layout = layout._replace(sharding=BalancedSharding(layout.sharding, order, config.balance))
     layout = layout._replace(order=order)
     if config.ramp:
-        return RampPlan(layout, batching, split, config.ramp)
+        return RampPlan(layout, batching, split, config.ramp, config.micro_batches_by_stage(split))
     return Plan(layout, batching, split)
 
 

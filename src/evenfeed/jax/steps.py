@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from evenfeed.errors import ConfigError
-from evenfeed.plan.sharding import Split
 from evenfeed.step import MaskWatch, Step, record_of
 
 
@@ -18,6 +17,7 @@ class _Leaves(NamedTuple):
     batch_index: Any
     update: Any
     global_size: Any
+    ends_update: Any
     is_last: Any
     global_tokens: Any
     ids: Any
@@ -28,7 +28,6 @@ class _Constants(NamedTuple):
     """JAX compiles a function again when one of these changes."""
 
     spec: Any
-    split: Split
     loss_scale: int
 
 
@@ -41,9 +40,9 @@ class _Record:
         self.batch_index = leaves.batch_index
         self.update = leaves.update
         self.global_size = leaves.global_size
+        self.ends_update = leaves.ends_update
         self.is_last = leaves.is_last
         self.spec = constants.spec
-        self.split = constants.split
 
     def count_tokens(self) -> Any:
         return self.leaves.global_tokens
@@ -68,16 +67,21 @@ class _Record:
 
 def _flatten(step: Step) -> tuple[_Leaves, _Constants]:
     record: Any = record_of(step)
-    # The rank is left out, so that all hosts compile the same function.
-    split = Split(micro_batches=record.split.micro_batches)
-    constants = _Constants(step.spec, split, step.loss_scale)
+    constants = _Constants(step.spec, step.loss_scale)
     if isinstance(record, _Record):
         return record.leaves, constants
 
     mask = step.mask
     largest_integer = np.iinfo(jax.dtypes.canonicalize_dtype(np.int64)).max
     ids = step.ids if record.ids_and_draws()[0].max() <= largest_integer else None
-    numbers = (step.epoch, step.index, step.update, step.global_size, step.is_last)
+    numbers = (
+        step.epoch,
+        step.index,
+        step.update,
+        step.global_size,
+        step.ends_update,
+        step.is_last,
+    )
     # Under pmap the mask has an axis of devices, which every other leaf then needs too.
     arrays = jax.tree.map(partial(np.full, mask.shape[:-1]), [*numbers, step.global_tokens])
     return _Leaves._make([*arrays, ids, mask]), constants

@@ -5,14 +5,14 @@ Kinds of index:
     position  a place in one epoch's order
     draw      what seeds a row's augmentation: its id, or under Weighted its position
     step      a global batch within an epoch: one optimiser update
-    index     one rank's batch within an epoch: step * micro_batches + part
+    index     one rank's batch within an epoch; a step has micro_batches of them, its parts
     update    a step counted from the start of training
     stage     the updates to which a ramp gives one global batch size
 """
 
 import itertools
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,6 +79,12 @@ class BatchRecord(NamedTuple):
     bookmark: Any  # The feed finds the state after this batch from it.
     gaps: tuple[int, ...] = ()  # These rows, of skipped samples, are filler among the real ones.
     count_labels: Callable[[], int] | None = None
+    # A ramp may have changed the micro-batches, so its batches count their parts from this index.
+    counted_from: int = 0
+
+    @property
+    def ends_update(self) -> bool:
+        return (self.batch_index - self.counted_from + 1) % self.split.micro_batches == 0
 
     def with_rows(self, ids: Ids, draws: Ids, real: int, gaps: tuple[int, ...]) -> "BatchRecord":
         rows = constant(ids, draws)
@@ -125,6 +131,8 @@ class Plan:
         self.batching = batching
         self.split = split
         self.origin = origin or PlanPosition()
+        # A plan without a ramp has one stage.
+        self.ramp: Ramp = [(0, batching.global_size)]
         steps = batching.steps_after(0)
         self.full_rows = split.count_held(split.batch_rows(batching.global_size), 0)[0]
 
@@ -149,12 +157,7 @@ class Plan:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_chunks": {}}
 
-    # Sizes
-
-    @property
-    def ramp(self) -> Ramp:
-        """A plan without a ramp has one stage."""
-        return [(0, self.batching.global_size)]
+    # Counting
 
     @cached_property
     def steps(self) -> int:
@@ -169,14 +172,22 @@ class Plan:
         return self.steps
 
     def batches_in(self, epoch: int) -> int:
-        return self.steps_in(epoch) * self.split.micro_batches
+        return self.index_of(epoch, self.steps_in(epoch))
+
+    def index_of(self, epoch: int, step: int) -> int:
+        """Return the index of a step's first batch."""
+        return step * self.split.micro_batches
+
+    def step_of(self, epoch: int, index: int) -> tuple[int, int]:
+        """Return a batch's step, and which part of that step it is."""
+        return divmod(index, self.split.micro_batches)
 
     # Batches
 
     def record(self, epoch: int, index: int, seed: int = 0) -> BatchRecord:
         """`seed` is the augmentation's, which a plan does not depend on."""
-        split = self.split
-        step, part = divmod(index, split.micro_batches)
+        step, part = self.step_of(epoch, index)
+        split = self._split_in(epoch, step)
         if step < self._regular_steps:
             global_size = self.batching.global_size
             rows = real = self.full_rows
@@ -206,27 +217,29 @@ class Plan:
             self,
             (),
             self.layout.labels_of and partial(self._count, self.layout.labels_of, epoch, step),
+            index - part,
         )
 
     def ids_and_draws(self, epoch: int, index: int) -> tuple[Ids, Ids]:
         """Those of one of this rank's batches, filler included. The ids are read-only."""
-        step, part = divmod(index, self.split.micro_batches)
+        step, part = self.step_of(epoch, index)
+        parts = self._split_in(epoch, step).micro_batches
         chunk, within = self._chunk_with(epoch, step)
         ids = chunk.ids[within]
         draws = chunk.draws[within]
-        if self.split.micro_batches == 1 and not self.split.trims_filler:
+        if parts == 1 and not self.split.trims_filler:
             return ids, draws
-        rows = len(ids) // self.split.micro_batches
+        rows = len(ids) // parts
         kept = self.record(epoch, index).rows if self.split.trims_filler else rows
         batch = slice(part * rows, part * rows + kept)
         return ids[batch], draws[batch]
 
     def upcoming_ids(self, epoch: int, index: int) -> Ids | None:
         """Those of the batch that is the layout's `lookahead` later, if the epoch has one."""
-        update = self.update(epoch, index // self.split.micro_batches)
-        steps = self.layout.lookahead // self._batching_at(update).global_size
+        step, _ = self.step_of(epoch, index)
+        steps = self.layout.lookahead // self._batching_at(self.update(epoch, step)).global_size
         steps = min(max(steps, _STEPS_AHEAD[0]), _STEPS_AHEAD[-1])
-        later = index + steps * self.split.micro_batches
+        later = index + steps * self._split_in(epoch, step).micro_batches
         return self.ids_and_draws(epoch, later)[0] if later < self.batches_in(epoch) else None
 
     def span(self, epoch: int, step: int) -> Span:
@@ -266,15 +279,14 @@ class Plan:
         return _Chunk([ids[each] for each in rows], [draws[each] for each in rows])
 
     def _positions(self, epoch: int, steps: range) -> list[Ids]:
-        held_rows: dict[int, Ids] = {}
+        held_rows = cache(Split.held_rows)
         positions = []
         for step in steps:
             span = self.span(epoch, step)
-            per_batch = self.sharding.rows(span, self.split).per_batch
-            if per_batch not in held_rows:
-                held_rows[per_batch] = self.split.held_rows(per_batch)
-            rows = held_rows[per_batch]
-            positions.append(self.sharding.positions(span, self.split, per_batch, rows))
+            split = self._split_in(epoch, step)
+            per_batch = self.sharding.rows(span, split).per_batch
+            rows = held_rows(split, per_batch)
+            positions.append(self.sharding.positions(span, split, per_batch, rows))
         return positions
 
     def _look_up(self, epoch: int, positions: Ids) -> tuple[Ids, Ids]:
@@ -300,7 +312,7 @@ class Plan:
 
     def position_of(self, epoch: int, index: int) -> PlanPosition:
         """The start of the update that a batch belongs to."""
-        step = index // self.split.micro_batches
+        step, _ = self.step_of(epoch, index)
         return PlanPosition(epoch, self._offset(epoch, step), self.update(epoch, step))
 
     def samples_before(self, position: PlanPosition) -> int:
@@ -336,6 +348,9 @@ class Plan:
 
     def _batching_at(self, update: int) -> Batching:
         return self.batching
+
+    def _split_in(self, epoch: int, step: int) -> Split:
+        return self.split
 
     def _offset(self, epoch: int, step: int) -> int:
         if epoch == self.origin.epoch:

@@ -161,7 +161,17 @@ def training_loader(
             own |= order.for_keys(trainer, request, size)
     elif request.sampler is not None:
         own |= sampling.arguments_for_training(request.sampler, request.length, size)
-    return _build(trainer, request, own | options, is_training=True)
+    loader = _build(trainer, request, own | options, is_training=True)
+    config = Handle(loader.loader).config
+    if config.ramp and _count_epochs(args, loader) > 1:
+        cause = "the Trainer takes the first epoch's length for that of all"
+        config.refuse_ramp(cause, "Train for at most one epoch, of a Mix of enough num_samples")
+    return loader
+
+
+def _count_epochs(args: Any, loader: Sized) -> float:
+    batches = args.max_steps * args.gradient_accumulation_steps
+    return float(batches / len(loader) if args.max_steps > 0 else args.num_train_epochs)
 
 
 def _refuse_regrouping(trainer: Any, request: Request, options: Mapping[str, Any]) -> None:

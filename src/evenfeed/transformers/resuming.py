@@ -73,9 +73,10 @@ class Checkpoint:
                     f"gradient_accumulation_steps be {saved}."
                 )
         elif handle.config.batching is None and state.get("batching", FIXED) == FIXED:
-            [size] = handle.config.step_sizes(split)
+            size = handle.config.step_sizes(split)[0]
             saved = state.get("global_batch_size")
-            if isinstance(saved, int) and saved > 0 and saved != size:
+            # The loader itself compares a ramp with the stages in the state.
+            if isinstance(saved, int) and saved > 0 and saved != size and not handle.config.ramp:
                 raise StateError(
                     f"The checkpoint was trained with {saved} samples an update, and these "
                     f"settings give {size}, which would upset the step count and the learning "
