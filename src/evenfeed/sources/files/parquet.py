@@ -25,6 +25,7 @@ from evenfeed.util.recent import Recent
 
 _FOOTERS_KEPT = 64
 _SMALL_FOOTER_BYTES = 32 << 10
+_SMALL_GROUP_BYTES = 4 << 20
 _ARRAYS = ("arrays",)
 _MAGIC = b"PAR1"
 _ENCRYPTED_MAGIC = b"PARE"
@@ -155,15 +156,18 @@ class Parquet(FileDataset):
             footer = self._footers.recall(file, lambda: open_parquet(stream).metadata)
             parts = decode(stream, footer, group, self._columns, f"Row group {group} of {file}")
             first = next(parts)
-            written = 0
+            written = decoded = 0
             with import_pyarrow().ipc.new_stream(sink, first.schema) as writer:
                 for part in itertools.chain([first], parts):
                     writer.write_batch(part)
                     written += len(part)
+                    decoded += part.get_total_buffer_size()
             if written != block.rows:
                 raise ValueError(f"it has {written:,} rows, and the footer says {block.rows:,}")
-        # pyarrow would keep each thread's freed buffers, which doubles a worker's memory.
-        import_pyarrow().default_memory_pool().release_unused()
+        # pyarrow would keep each thread's freed buffers, which doubles a worker's memory. Those of
+        # a small group are kept, since fresh pages would cost as much as decoding it.
+        if decoded > _SMALL_GROUP_BYTES:
+            import_pyarrow().default_memory_pool().release_unused()
 
     def _open_block(self, block: Block, cached: memoryview | None) -> OpenBlock:
         pyarrow = import_pyarrow()
