@@ -6,12 +6,13 @@ import transformers
 from transformers.modeling_flash_attention_utils import _is_packed_sequence
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling as TrlCollator
 
-from evenfeed import ConfigError, Mix, Packed, Pad, StateError
+from evenfeed import ConfigError, Flatten, Mix, Packed, Pad, StateError
 from evenfeed.torch import DataLoader
 from evenfeed.transformers import Trainer, TrainerMixin
 from tests.frameworks.packing_scenarios import packed_mixture
 from tests.frameworks.test_trainer import assert_close
 from tests.frameworks.trainer_scenarios import arguments, language_model, outcome, text, tokenizer
+from tests.support import on_ranks
 
 DOCUMENTS = [text(id) for id in range(20)]
 
@@ -42,8 +43,34 @@ def test_each_token_has_the_loss_that_it_has_in_its_document_alone(attention):
     assert not torch.allclose(token_losses(model, **batch), expected, atol=0.1)
 
 
+def test_flatten_gives_what_transformers_makes_of_the_same_documents():
+    rows = Packed(DOCUMENTS, 19, strategy="concat")
+    ours = DataLoader(rows, len(rows) - 1, collate_fn=Flatten()).peek()
+    pieces = [piece for row in range(len(rows) - 1) for piece in rows.documents_in(row)]
+    texts = [{"input_ids": DOCUMENTS[id]["input_ids"][start:stop]} for id, start, stop in pieces]
+    theirs = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(texts)
+    assert ours.keys() == {*theirs, "segment_ids"}
+    for key, value in theirs.items():
+        assert type(ours[key]) is type(value)
+        torch.testing.assert_close(ours[key], value)
+
+
+def test_flattened_rows_and_filler_have_the_loss_of_the_documents_one_by_one():
+    model = language_model()
+    texts = [torch.tensor([[*each["input_ids"], 1]]) for each in DOCUMENTS]
+    expected = torch.cat([token_losses(model, each, each)[0] for each in texts]).mean()
+
+    rows = Packed(DOCUMENTS, 20, eos_id=1)
+    options = {"global_batch_size": 4 * len(rows) - 4, "micro_batches": 2, "last_batch": "pad"}
+    loss = 0
+    for loader in on_ranks(rows, 2, DataLoader, collate_fn=Flatten(), **options):
+        for batch, step in loader.steps():
+            loss += model(**batch, use_cache=False, num_items_in_batch=step.global_labels).loss
+    assert loss.item() == pytest.approx(expected.item(), abs=1e-5)
+
+
 @pytest.mark.parametrize(
-    "collator", ["none", "from the tokenizer", "seq2seq", "causal", "flat", "trl", "Pad"]
+    "collator", ["none", "from the tokenizer", "seq2seq", "causal", "flat", "trl", "Pad", "Flatten"]
 )
 def test_the_trainer_learns_from_packed_rows_what_it_does_from_their_documents(tmp_path, collator):
     padding = transformers.DataCollatorForSeq2Seq(tokenizer())
@@ -52,6 +79,7 @@ def test_the_trainer_learns_from_packed_rows_what_it_does_from_their_documents(t
         "trl": {"data_collator": TrlCollator(pad_token_id=0, padding_free=True)},
         "none": {},
         "Pad": {"data_collator": Pad()},
+        "Flatten": {"data_collator": Flatten()},
         "from the tokenizer": {"processing_class": tokenizer()},
         "seq2seq": {"data_collator": padding},
         "causal": {

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from evenfeed import Buckets, ConfigError, Loader, Pad, Stream, TokenBudget
+from evenfeed import Buckets, ConfigError, Loader, Packed, Pad, Stream, TokenBudget
 from evenfeed.jax import DataLoader
 from tests.distributed.launch import shared_folder
 from tests.jax.two_hosts import OPTIONS, data
@@ -100,6 +100,15 @@ def check_a_jitted_step_has_tokens_and_never_wrong_ids():
     assert jax.jit(lambda step: step.weights.sum())(step) == 1
     with pytest.raises(ConfigError, match="jax_enable_x64"):
         jax.jit(lambda step: step.ids)(step)
+
+
+def check_a_jitted_step_has_the_count_of_labels():
+    rows = Packed([{"input_ids": [1] * n} for n in range(1, 20)], 8, strategy="concat")
+    for batch, step in DataLoader(rows, 16, last_batch="pad").steps():
+        labels = ((batch["labels"] != -100) & step.mask[:, None]).sum()
+        assert jax.jit(lambda step: step.global_labels)(step) == step.global_labels == labels
+    _, step = next(DataLoader(range(8), 8).steps())
+    assert jax.jit(lambda step: step.global_labels)(step) is None
 
 
 def check_costs_are_balanced_among_the_devices():

@@ -68,7 +68,7 @@ class Documents:
         """It is None unless a function makes them, since stored tokens are quick to read again."""
         if self.files is None or not callable(self.tokenizing.tokens):
             return None
-        return self.files._block_cache  # noqa: SLF001
+        return self.files.block_cache
 
     @property
     def whole(self) -> "Documents":
