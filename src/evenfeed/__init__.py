@@ -31,6 +31,7 @@ from evenfeed.step import Step
 
 if TYPE_CHECKING:
     from evenfeed.sources.files.json_lines import JsonLines
+    from evenfeed.sources.files.megatron import Megatron
     from evenfeed.sources.files.parquet import Parquet
     from evenfeed.sources.files.tar import Tar
     from evenfeed.sources.files.tokens import Tokens
@@ -49,6 +50,7 @@ __all__ = [
     "Flatten",
     "JsonLines",
     "Loader",
+    "Megatron",
     "Mix",
     "Packed",
     "Pad",
@@ -74,6 +76,7 @@ __all__ = [
 # These are imported on first use, to keep `import evenfeed` quick.
 _MODULES = {
     "JsonLines": "sources.files.json_lines",
+    "Megatron": "sources.files.megatron",
     "Packed": "sources.packed",
     "Parquet": "sources.files.parquet",
     "Tar": "sources.files.tar",

@@ -95,6 +95,8 @@ class PlannedFeed(IndexedFeed):
         return identity(self._plan) | self._plan.order.settings | self.config.dealing
 
     def count_batches(self, at: Cursor) -> int:
+        if self.config.ramp:
+            return self.plan(at).batches_in(at.epoch)
         return 0 if self._plan is None else self._plan.batches
 
     def ends_with_filler_alone(self) -> bool:
@@ -102,7 +104,7 @@ class PlannedFeed(IndexedFeed):
         return plan is not None and plan.record(0, plan.batches - 1).real == 0
 
     def rows(self) -> int:
-        if self.config.batching is not None:
+        if self.config.batching is not None or self.config.ramp:
             return self.plan(Cursor()).full_rows
         self.config.check_split(self.split)
         return super().rows()
@@ -112,6 +114,8 @@ class PlannedFeed(IndexedFeed):
         plan: Plan | None = self.__dict__.get("_plan")
         if plan is None:
             return f"{'a share of ' * self.data.splits_ranks}{len(self.data):,} samples"
+        if self.config.ramp:
+            return f"{plan.order.length:,} samples, global batch {self.config.ramp}"
         most = "" if plan.batching.name == FIXED else "up to "
         return (
             f"{plan.order.length:,} samples in {plan.batches:,} batches, "
@@ -150,7 +154,8 @@ class PlannedFeed(IndexedFeed):
 
     def ids_at(self, update: int, at: Cursor) -> Ids:
         found = self.find(update, at)
-        return self.plan(at).step_ids(found.epoch, found.index // self.split.micro_batches)
+        step, _ = self.plan(at).step_of(found.epoch, found.index)
+        return self.plan(at).step_ids(found.epoch, step)
 
     def carry(self, old: Self, at: Cursor) -> Cursor:
         if old._length != self._length:
@@ -160,6 +165,10 @@ class PlannedFeed(IndexedFeed):
             return at._replace(origin=PlanPosition(at.epoch, 0, update))
         if _sizes_of(old) != _sizes_of(self):
             return Cursor(at.epoch, extra=at.extra)
+        if self.config.ramps_accumulation and at.index and old.split != self.split:
+            # Other ranks take the same updates in another number of batches.
+            update = old.plan(at).position_of(at.epoch, at.index).update
+            return _cursor_at(self.plan(at), update, at.extra)
         return at
 
     def place(self, at: Cursor) -> dict[str, int]:
@@ -210,9 +219,10 @@ class PlannedFeed(IndexedFeed):
 
 def _cursor_at(plan: Plan, update: int, history: Any) -> Cursor:
     epoch, step = plan.find(update)
-    return Cursor(epoch, step * plan.split.micro_batches, plan.origin, history)
+    return Cursor(epoch, plan.index_of(epoch, step), plan.origin, history)
 
 
 def _sizes_of(feed: PlannedFeed) -> tuple[object, ...]:
     config = feed.config
-    return config.step_sizes(feed.split), config.last_batch == "drop", config.micro_batches
+    sizes = config.ramp or config.step_sizes(feed.split)
+    return sizes, config.last_batch == "drop", config.micro_batches
