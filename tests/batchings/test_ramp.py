@@ -3,6 +3,7 @@
 import itertools
 import random
 import tracemalloc
+from collections import UserList
 from typing import NamedTuple
 
 import numpy as np
@@ -60,7 +61,7 @@ def real_ids(steps):
     return flat(step.ids[step.mask].tolist() for step in steps)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(80))
 def test_updates_are_the_models_through_resumes_on_other_ranks(seed):
     rng = random.Random(seed)
     unit = rng.choice([1, 6])
@@ -74,24 +75,34 @@ def test_updates_are_the_models_through_resumes_on_other_ranks(seed):
     state = None
     for first, stop in itertools.pairwise([0, *sorted(rng.sample(range(UPDATES), 3)), UPDATES]):
         world_size, parts = rng.choice([(1, 1), (2, 1), (3, 2), (1, 3)])
-        loaders = on_ranks(
-            range(length), world_size, global_batch_size=ramp, micro_batches=parts, **options
-        )
+        rows = rng.choice([None, unit // world_size]) if unit % world_size == 0 else None
+        sizes = {"batch_size": rows} if rows else {"micro_batches": parts}
+        parts_of = {
+            number: each.size // (rows * world_size) if rows else parts
+            for number, each in expected.items()
+        }
+        loaders = on_ranks(range(length), world_size, global_batch_size=ramp, **sizes, **options)
         for loader in loaders if state else []:
             loader.load_state_dict(state)
         passes = [loader.steps(None) for loader in loaders]
         for update in range(first, stop):
             epoch, start, end, size = expected[update]
             in_epoch = [number for number, each in expected.items() if each.epoch == epoch]
-            assert {len(loader) for loader in loaders} == {len(in_epoch) * parts}
-            steps = take_update(passes, parts)
+            batches = sum(parts_of[number] for number in in_epoch)
+            first_index = sum(parts_of[number] for number in in_epoch if number < update)
+            assert {len(loader) for loader in loaders} == {batches}
+            steps = take_update(passes, parts_of[update])
             assert real_ids(steps) == order(epoch)[start:end].tolist()
-            rows = -(-(size if last_batch == "pad" else end - start) // len(steps))
+            length_of_batch = -(-(size if last_batch == "pad" else end - start) // len(steps))
             for number, step in enumerate(steps):
-                index = in_epoch.index(update) * parts + number % parts
+                part = number % parts_of[update]
+                index = first_index + part
                 assert (step.epoch, step.index, step.update) == (epoch, index, update)
-                assert (step.global_size, len(step.ids)) == (end - start, rows)
-                assert step.is_last == (index + 1 == len(in_epoch) * parts)
+                assert (step.global_size, len(step.ids)) == (end - start, length_of_batch)
+                assert step.is_last == (index + 1 == batches)
+                assert step.ends_update == (part + 1 == parts_of[update])
+                assert step.loss_scale == world_size
+            assert sum(step.weights.sum() for step in steps) == pytest.approx(1)
         state = through_json(rng.choice(loaders).state_dict())
 
     loader = loaders[0]
@@ -148,6 +159,37 @@ def test_a_state_needs_resize_only_if_the_earlier_updates_differ(seed):
         assert step.is_last == (expected[update + 1].epoch > epoch) == (step.index + 1 == batches)
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_accumulation_keeps_whole_updates_after_a_resize(seed):
+    rng = random.Random(seed)
+    length = rng.randint(8, 60)
+    ramp = random_ramp(rng, 2)
+    before = Loader(range(length), rng.randint(1, 9))
+    saved = rng.randint(1, 20)
+    before.seek(saved)
+    state = before.state_dict()
+    loader = Loader(range(length), 2, global_batch_size=ramp)
+    loader.load_state_dict(state, resize=True)
+
+    expected = model(length, ramp, False, state["epoch"], state["offset"], saved)
+    passes = [loader.steps(None)]
+    for update in range(saved, saved + UPDATES):
+        epoch, start, stop, size = expected[update]
+        batches = len(loader)
+        steps = take_update(passes, size // 2)
+        assert real_ids(steps) == list(range(start, stop))
+        assert {(step.epoch, step.update) for step in steps} == {(epoch, update)}
+        assert [step.ends_update for step in steps] == [False] * (size // 2 - 1) + [True]
+        assert (steps[-1].index + 1 == batches) == (expected[update + 1].epoch > epoch)
+
+
+def test_a_loaded_position_outlives_a_change_of_ranks():
+    loader = Loader(range(50), 2, global_batch_size=RAMP)
+    loader.seek(4)
+    Handle(loader).configure(rank=1, world_size=2)
+    assert loader.peek().tolist() == [24, 25]
+
+
 def test_a_state_from_the_first_stage_is_that_of_a_fixed_size():
     ramped, fixed = (Loader(range(50), global_batch_size=size) for size in (RAMP, 4))
     ramped.seek(3)
@@ -178,26 +220,29 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("kind", SOURCES)
-def test_a_source_keeps_the_order_that_it_has_under_a_fixed_size(kind, tmp_path):
+@pytest.mark.parametrize("rows", [None, 1])
+def test_a_source_keeps_the_order_that_it_has_under_a_fixed_size(kind, rows, tmp_path):
     data = SOURCES[kind](tmp_path)
     expected = model(len(data), RAMP, drops=False)
     orders = [order_of(data, epoch, shuffle=True) for epoch in range(expected[15].epoch + 1)]
     state = None
     for updates, world_size in [(range(5), 2), (range(5, 16), 4)]:
-        loaders = on_ranks(data, world_size, global_batch_size=RAMP, shuffle=True)
+        loaders = on_ranks(data, world_size, batch_size=rows, global_batch_size=RAMP, shuffle=True)
         for loader in loaders if state else []:
             loader.load_state_dict(state)
         passes = [loader.steps(None) for loader in loaders]
         for update in updates:
-            epoch, start, stop, _ = expected[update]
-            assert sorted(real_ids(take_update(passes, 1))) == sorted(orders[epoch][start:stop])
+            epoch, start, stop, size = expected[update]
+            steps = take_update(passes, size // world_size if rows else 1)
+            assert sorted(real_ids(steps)) == sorted(orders[epoch][start:stop])
         state = through_json(loaders[0].state_dict())
 
 
 @pytest.mark.parametrize(
     "options", [{"num_workers": 2}, {"balance": range(30)}, {"on_error": "skip"}], ids=str
 )
-def test_other_options_keep_the_updates(options):
+@pytest.mark.parametrize("rows", [None, 4])
+def test_other_options_keep_the_updates(options, rows):
     def transform(id, context):
         if "on_error" in options and 4 <= id < 8:
             raise ValueError
@@ -205,10 +250,11 @@ def test_other_options_keep_the_updates(options):
 
     expected = model(30, RAMP, drops=False)
     bad = set(range(4, 8)) if "on_error" in options else set()
-    with Loader(range(30), global_batch_size=RAMP, transform=transform, **options) as loader:
-        for batch, step in loader.steps(4):
-            _, start, stop, _ = expected[step.update]
-            assert sorted(batch[step.mask]) == sorted(set(range(start, stop)) - bad)
+    with Loader(range(30), rows, global_batch_size=RAMP, transform=transform, **options) as loader:
+        for update, parts in itertools.groupby(loader.steps(4), lambda pair: pair[1].update):
+            _, start, stop, _ = expected[update]
+            ids = flat(batch[step.mask] for batch, step in parts)
+            assert sorted(ids) == sorted(set(range(start, stop)) - bad)
 
 
 def test_the_ramp_goes_on_when_the_dataset_grows():
@@ -219,11 +265,22 @@ def test_the_ramp_goes_on_when_the_dataset_grows():
     assert [len(batch) for batch in loader] == [4, 8, 8, 8, 8, 12, 2]
 
 
+def test_a_length_is_that_of_the_coming_epoch_or_none():
+    data = list(range(8))
+    loader = Loader(data, global_batch_size=[(0, 2), (4, 8)])
+    with pytest.raises(TypeError, match="ramp"):
+        len(loader.steps(2))
+    take(loader, 2)
+    data.extend(range(8, 32))
+    assert len(loader) == 4 == sum(1 for _ in loader)
+
+
 def test_nothing_is_kept_for_each_step_or_epoch():
     ramp = [(0, 2), (2**38, 4), (2**60, 8)]
     tracemalloc.start()
     loader = Loader(range(2**40), global_batch_size=ramp)
     assert len(loader) == 2**38 + 2**37
+    assert len(Loader(range(2**40), 2, global_batch_size=ramp)) == 2**39
     loader.seek(2**38 + 1)
     assert loader.peek().tolist() == list(range(2**39 + 4, 2**39 + 8))
     loader.seek(2**60)
@@ -258,9 +315,26 @@ def test_a_malformed_ramp_is_refused(ramp):
         Loader(range(50), global_batch_size=ramp)
 
 
+@pytest.mark.parametrize("ramp", [through_json(RAMP), UserList(map(UserList, RAMP))])
+def test_a_ramp_may_come_from_a_file(ramp):
+    loader = Loader(range(30), global_batch_size=ramp)
+    assert [len(batch) for batch in loader] == [4, 4, 4, 8, 8, 2]
+
+
+def test_batch_size_goes_with_a_list_of_one_stage():
+    loader = Loader(range(8), 2, global_batch_size=[(0, 4)])
+    assert [step.update for _, step in loader.steps()] == [0, 0, 1, 1]
+
+
 def test_every_stage_is_checked_at_the_start():
     with pytest.raises(ConfigError, match="update 9, global_batch_size=6 does not divide among 4"):
         Loader(range(50), global_batch_size=[(0, 4), (9, 6)], rank=0, world_size=4)
+    with pytest.raises(ConfigError, match=r"has \[4, 12\], .* a multiple of 8"):
+        Loader(range(50), 4, global_batch_size=RAMP, rank=0, world_size=2)
+    with pytest.raises(ConfigError, match="decide micro_batches"):
+        Loader(range(50), 2, global_batch_size=RAMP, micro_batches=2)
+    with pytest.raises(ConfigError, match="Pass exactly one"):
+        Loader(range(50), global_batch_size=RAMP, batching=evenfeed.Schedule({1: 4}))
     with pytest.raises(ConfigError, match="a step takes 12"):
         Loader(range(10), global_batch_size=RAMP, last_batch="drop")
 
@@ -286,6 +360,9 @@ def test_pytorchs_loader():
     data = range(30)
     loader = DataLoader(data, global_batch_size=RAMP)
     assert [[len(batch) for batch in loader] for _ in range(2)] == [[4, 4, 4, 8, 8, 2], [8, 12, 10]]
+    loader = DataLoader(data, 4, global_batch_size=RAMP)
+    assert loader.batch_size == 4
+    assert [step.update for _, step in loader.steps()] == [0, 1, 2, 3, 3, 4, 4, 5, 5]
     sampler = DistributedSampler(data, 2, 1, shuffle=False)
     batches = [
         batch.tolist() for batch in DataLoader(data, sampler=sampler, global_batch_size=RAMP)
@@ -311,6 +388,17 @@ def test_jaxs_loader(tmp_path):
         steps = [(batch, step.mask) for batch, step in loader.steps(2)]
         assert [len(batch) for batch, _ in steps] == [4, 4, 4, 8, 8, 8, 8, 12, 12]
         assert [id for batch, mask in steps for id in batch[mask].tolist()] == [*range(30)] * 2
+
+        traces = []
+
+        @jax.jit
+        def ends_update(step):
+            traces.append(step)
+            return step.ends_update
+
+        loader = DataLoader(range(24), 4, global_batch_size=[(0, 4), (1, 8), (2, 12)])
+        assert [int(ends_update(step)) for _, step in loader.steps()] == [1, 0, 1, 0, 0, 1]
+        assert len(traces) == 1
         with pytest.raises(ConfigError, match="global_batch_size=6 does not divide among 4 dev"):
             DataLoader(range(30), global_batch_size=[(0, 4), (3, 6)])
     """

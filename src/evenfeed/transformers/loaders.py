@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -200,6 +200,7 @@ def _can_have_stock_batches(trainer: Any, request: Request, options: Mapping[str
         (request.sampler is None and request.batch_sampler is None)
         or has_own_order(request.dataset)
         or options.keys() & {"batching", "last_batch"}
+        or isinstance(options.get("global_batch_size"), Sequence)
         or any(hasattr(each, "num_replicas") for each in (request.sampler, request.batch_sampler))
         or options.get("shuffle", shuffles) != shuffles
         # These have them anyway.
