@@ -32,6 +32,7 @@ SECTIONS = {
         "JsonLines": "files locate",
         "Tar": "files locate",
         "Tokens": "files locate",
+        "Megatron": "files locate column",
         "Stream": "unsplit",
         "Partitioned": "groups",
         "Presplit": "",
@@ -41,7 +42,7 @@ SECTIONS = {
         "Packed": "documents_in",
         "SharedList": "",
     },
-    "Batchings": {"TokenBudget": "", "Schedule": "", "Buckets": "", "Pad": ""},
+    "Batchings": {"TokenBudget": "", "Schedule": "", "Buckets": "", "Pad": "", "Flatten": ""},
     "Frameworks": {
         "accelerate.prepare": "",
         "transformers.Trainer": "",
