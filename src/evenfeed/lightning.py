@@ -104,7 +104,7 @@ class LoaderCheckpoint(*_CALLBACKS):  # type: ignore[misc]
             for handle in map(Handle, self._loaders):
                 _, last = handle.position.steps
                 if last is not None:
-                    handle.position.start_epoch(last.epoch + 1)
+                    handle.move_to(last.epoch + 1)
 
     def _state_of(self, handle: Handle) -> dict[str, Any]:
         state = {"state": handle.state(), "index": handle.current.cursor.index}
