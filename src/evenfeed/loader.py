@@ -36,6 +36,7 @@ class Loader(Preparable):
         batch_size: Rows per rank and batch.
         global_batch_size: Rows per update over all ranks. Pass this, `batch_size` or `batching`.
             A list of `(first_update, size)`, such as `[(0, 256), (1000, 512)]`, is a ramp.
+            With `batch_size` beside a ramp, the micro-batches of an update follow from the two.
         batching: A `Schedule`, `TokenBudget` or `Buckets`, for steps that vary in size.
         micro_batches: Hand each step out in this many parts, for gradient accumulation.
         shuffle: Give each epoch a new order.
@@ -221,7 +222,7 @@ class Loader(Preparable):
         return self._dataset
 
     def __len__(self) -> int:
-        """Batches in a whole epoch, on every rank."""
+        """Batches in a whole epoch, on every rank. Under a ramp, that is the next batch's epoch."""
         return Handle(self).count_batches()
 
     def __bool__(self) -> bool:
