@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from evenfeed.sources.files.tar import Tar
     from evenfeed.sources.files.tokens import Tokens
     from evenfeed.sources.packed import Packed
+    from evenfeed.sources.scan.source import Scan
     from evenfeed.tools.auditing.audit import audit
 
 __version__ = "0.2.0"
@@ -59,6 +60,7 @@ __all__ = [
     "Presplit",
     "Ranges",
     "SampleError",
+    "Scan",
     "Schedule",
     "SharedList",
     "StateError",
@@ -79,6 +81,7 @@ _MODULES = {
     "Megatron": "sources.files.megatron",
     "Packed": "sources.packed",
     "Parquet": "sources.files.parquet",
+    "Scan": "sources.scan.source",
     "Tar": "sources.files.tar",
     "Tokens": "sources.files.tokens",
     "audit": "tools.auditing.audit",

@@ -72,6 +72,8 @@ class Config:
     drawn_seed: int | None = None
     # These are a loaded state's seeds, of the order and of augmentation. They override all others.
     saved_seeds: tuple[int, int] | None = None
+    # This is what a loaded state has chosen for its source, such as a count of lanes.
+    settled: dict[str, Any] | None = None
     # The state of this object, the caller's dataset, is saved with the loader's.
     stateful: Any = None
     # These two accept what PyTorch does: `batch_size` alone on several ranks, and no batches.

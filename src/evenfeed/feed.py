@@ -11,11 +11,12 @@ from evenfeed.distributed.consistency import Consistency
 from evenfeed.distributed.peers import Peers
 from evenfeed.distributed.ranks import ALONE, Ranks, group_ranks, process_ranks
 from evenfeed.engine.autotune import Tuner
-from evenfeed.errors import StateError, WarnOnce
+from evenfeed.errors import ConfigError, StateError, WarnOnce
 from evenfeed.fetch.epochs import DatasetEpochs, EpochSetter
 from evenfeed.fetch.skipping import SkipLimit
 from evenfeed.fetch.threads import IN_WORKER_THREADS, DrawCheck
 from evenfeed.plan.plan import BatchRecord, Plan
+from evenfeed.sources.scan.anchors import Anchor, LaneName
 from evenfeed.state import Notes, SavedState, State
 from evenfeed.stats import Meter
 from evenfeed.step import MaskWatch, Step
@@ -40,6 +41,9 @@ class Ledger:
         self.tuner = Tuner(config.most_workers)
         self.epoch_setter = EpochSetter(with_epochs, config.calls_set_epoch)
         self.dataset_epochs = DatasetEpochs()
+        # These are of scans: each lane's anchors, newest first, and the last lap that was logged.
+        self.anchors: dict[LaneName, list[Anchor]] = {}
+        self.laps_reported: dict[str, int] = {}
 
 
 class Wants(NamedTuple):
@@ -111,6 +115,15 @@ class Feed(ABC):
         """Whether the data has changed since this feed was built."""
         return False
 
+    @property
+    def is_endless(self) -> bool:
+        """Whether it has no epochs, so that a new pass goes on where the last was left."""
+        return False
+
+    def scanned(self) -> dict[str, float]:
+        """Return how often each of its scans has been gone through."""
+        return {}
+
     def rows(self) -> int:
         """Return the rows in this rank's largest batch."""
         return ceil_div(self.config.step_sizes(self.split)[0], self.split.batches)
@@ -134,6 +147,11 @@ class Feed(ABC):
 
     @abstractmethod
     def ids_at(self, update: int, at: Cursor) -> Ids: ...
+
+    def origins_at(self, update: int, at: Cursor) -> dict[int, list[tuple[str, int]]]:
+        raise ConfigError(
+            "origins_at is for data that has a Scan. Use ids_at, and a file source's locate."
+        )
 
     @abstractmethod
     def carry(self, old: Any, at: Cursor) -> Cursor:

@@ -214,6 +214,15 @@ class Loader(Preparable):
         own.cursor = own.feed.enter(own.cursor)
         return own.feed.ids_at(update, own.cursor)
 
+    def origins_at(self, update: int) -> dict[int, list[tuple[str, int]]]:
+        """For each id of an update that is a `Scan`'s, the file and row of each of its samples.
+
+        This reads them again, which is quick near a loaded state or where this cache has seen them.
+        """
+        update = checks.integer("update", update, 0)
+        own = Handle(self).current
+        return own.feed.origins_at(update, own.cursor)
+
     # Shape and life
 
     @property
@@ -231,7 +240,8 @@ class Loader(Preparable):
     def stats(self) -> Stats:
         """Where the time went since the loader was built, and which samples were skipped."""
         supply = self._position.supply
-        return supply.ledger.meter.stats(persistent_workers=supply.config.persistent_workers)
+        persists = supply.config.persistent_workers
+        return supply.ledger.meter.stats(persistent_workers=persists, scanned=supply.feed.scanned())
 
     def close(self) -> None:
         """Stop the workers and free their memory. The position stays, and use starts them anew."""

@@ -263,7 +263,13 @@ class Position:
 
     def set_epoch(self, epoch: int) -> None:
         own = self.current
-        if own.is_look and own.start.cursor.epoch == epoch:
+        if own.feed.is_endless:
+            if epoch and not own.cursor.index:
+                warn(
+                    f"A Scan has no epochs, so set_epoch({epoch}) leaves it at its start. To "
+                    "resume, load a state or call seek(update)."
+                )
+        elif own.is_look and own.start.cursor.epoch == epoch:
             # A look at this epoch stays a look, however often the caller asks for that.
             self._looks_in_a_row = 0
             if own.cursor.epoch != epoch:

@@ -1,6 +1,6 @@
 """Where a loader's time went, and what to do about it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 
 from evenfeed.engine.base import NOTICEABLE_WAIT
@@ -34,10 +34,12 @@ class Stats:
         transfer: The time for a batch's way from its worker, and for starting its copy to a device.
         slowest: The longest times to read or to transform one sample, by id. Samples that are read
             in one call are not timed singly.
-        skipped: The error of each skipped sample, by id.
+        skipped: The error of each skipped sample, by id, or by its file and row under a `Scan`.
         workers: How many workers there are.
         replaced_workers: How many have died or hung, and were replaced.
         persistent_workers: Whether the workers are kept between epochs.
+        scanned: About how often each `Scan` has been gone through, by its name in a `Mix`, or else
+            as `"scan"`. It is 0.25 after a quarter of the files' bytes.
 
     Examples:
         >>> import evenfeed
@@ -56,10 +58,11 @@ class Stats:
     collate: float
     transfer: float
     slowest: dict[int, float]
-    skipped: dict[int, str]
+    skipped: dict[int | str, str]
     workers: int
     replaced_workers: int
     persistent_workers: bool = False
+    scanned: dict[str, float] = field(default_factory=dict)
 
     @property
     def wait_share(self) -> float:
@@ -106,6 +109,9 @@ class Stats:
         if self.slowest:
             slowest = (f"{id} ({seconds * 1e3:,.2f} ms)" for id, seconds in self.slowest.items())
             lines.append(f"Slowest samples: {', '.join(slowest)}")
+        if self.scanned:
+            shares = (f"{name} {laps:.1%}" for name, laps in self.scanned.items())
+            lines.append(f"Scanned: {', '.join(shares)}")
         if self.replaced_workers:
             lines.append(f"Workers replaced: {self.replaced_workers:,}")
         if self.skipped:
@@ -119,7 +125,7 @@ class Meter:
 
     def __init__(self) -> None:
         self.costs = Costs()
-        self.skipped: dict[int, str] = {}
+        self.skipped: dict[int | str, str] = {}
         self._batches = 0
         self._seconds = 0.0
         self._waited = 0.0
@@ -137,7 +143,7 @@ class Meter:
         self._batches += 1
         self._returned = now
 
-    def stats(self, *, persistent_workers: bool) -> Stats:
+    def stats(self, *, persistent_workers: bool, scanned: dict[str, float]) -> Stats:
         costs = self.costs
         stages = Stage.READING, Stage.TRANSFORMING, Stage.COLLATING, Stage.TRANSFERRING
         read, transform, collate, transfer = (costs.seconds[stage] for stage in stages)
@@ -155,4 +161,5 @@ class Meter:
             costs.workers,
             costs.replaced,
             persistent_workers,
+            scanned,
         )

@@ -36,7 +36,7 @@ class Peers:
         sender = ranks.rank if sender is None else sender
         # The store raises RuntimeError once its host has finished.
         with contextlib.suppress(RuntimeError):
-            store.offer(self._key(name, sender), json.dumps(value))
+            store.offer(self.key(name, sender), json.dumps(value))
 
     def gather(self, name: str, senders: int, seconds: float | None) -> list[Any] | None:
         """Return what the first `senders` have offered, or None if one has not in time."""
@@ -44,7 +44,7 @@ class Peers:
         if store is None:
             return None
         with contextlib.suppress(RuntimeError):
-            values = store.take([self._key(name, sender) for sender in range(senders)], seconds)
+            values = store.take([self.key(name, sender) for sender in range(senders)], seconds)
             if values is not None:
                 return [json.loads(value) for value in values]
         return None
@@ -59,7 +59,7 @@ class Peers:
         store = group_store()
         if store is not None:
             with contextlib.suppress(RuntimeError):
-                return store.setdefault(self._key(name, "earliest"), value)
+                return store.setdefault(self.key(name, "earliest"), value)
         return value
 
     def next_name(self, kind: str) -> str:
@@ -67,7 +67,7 @@ class Peers:
         self._names_made[kind] += 1
         return f"{kind} {self._names_made[kind]}"
 
-    def _key(self, name: str, sender: int | str) -> str:
+    def key(self, name: str, sender: int | str) -> str:
         if self._number is None:
             _peers_made[self._name] += 1
             self._number = _peers_made[self._name]

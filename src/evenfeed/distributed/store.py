@@ -63,6 +63,14 @@ class Store:
         values = self.take([key], 0)
         return None if values is None else values[0]
 
+    def get_many(self, keys: list[str]) -> list[str | None]:
+        """The store would wait for a key that is missing, so halving finds those."""
+        values = self.take(keys, 0)
+        if values is not None:
+            return list(values)
+        half = len(keys) // 2
+        return self.get_many(keys[:half]) + self.get_many(keys[half:]) if half else [None]
+
     def setdefault(self, key: str, value: str) -> str:
         return str(self._store.compare_set(self._join() + key, "", value).decode())
 

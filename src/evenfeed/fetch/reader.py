@@ -55,6 +55,9 @@ class Reader:
     other dataset is read through `__getitems__` if it has that, or else sample by sample.
     """
 
+    # The reader of a scan needs the `Trail` of the batch that it reads.
+    trail: Any = None
+
     def __init__(self, dataset: Any, backend: Backend, *, needs_length: bool = True) -> None:
         has_length = hasattr(dataset, "__len__") or not needs_length
         is_indexable = has_length and hasattr(dataset, "__getitem__")
@@ -111,6 +114,13 @@ class Reader:
     def for_rows(self, epochs: Ids | int, draws: Ids) -> "Reader":
         """The reader for the ids that have these draws, if a sample depends on more than its id."""
         return self
+
+    def with_trail(self, trail: Any) -> "Reader":
+        return self._with(trail=trail)
+
+    def origins_of(self, ids: Ids) -> dict[int, list[tuple[str, int]]]:
+        """For each id that is a scan's, the file and the row there of each of its samples."""
+        return {}
 
     def read_ahead(self, ids: Ids) -> None:
         """These ids will be read soon."""

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,7 +86,7 @@ def none_to_fill_with(errors: list[SampleError], ids: tuple[int, ...] = ()) -> S
 class SkipLimit:
     """Runs in the trainer. It lists the samples that were skipped, and stops a run at too many."""
 
-    def __init__(self, most: float, errors: dict[int, str]) -> None:
+    def __init__(self, most: float, errors: dict[int | str, str]) -> None:
         """An integer `most` counts distinct samples. A float is a share of the latest ones."""
         self._most = most
         self._errors = errors
@@ -95,8 +95,8 @@ class SkipLimit:
         # For each recent batch with failures, these are the samples seen before it and its count.
         self._recent: deque[tuple[int, int]] = deque()
 
-    def note(self, good: int, skipped: dict[int, str]) -> None:
-        """Count a batch that is about to be handed out."""
+    def note(self, good: int, skipped: Mapping[Any, str]) -> None:
+        """Count a batch that is about to be handed out. A scan's faults are known by place."""
         seen = self._seen + good + len(skipped)
         if skipped:
             new = {id: error for id, error in skipped.items() if id not in self._errors}
@@ -105,7 +105,7 @@ class SkipLimit:
                     f"{excess}, more than max_skipped={self._most} allows. Fix the data or raise "
                     f"that limit; loader.stats().skipped has earlier errors. The loader stays at "
                     f"this batch. The latest: {next(iter(skipped.values()))}",
-                    tuple(skipped),
+                    tuple(id for id in skipped if isinstance(id, int)),
                 )
             for error in new.values():
                 _log.warning("Skipped: %s", error)

@@ -30,6 +30,7 @@ from evenfeed.fetcher import BaseFetcher, Rows, with_filler
 from evenfeed.plan.plan import BatchRecord
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.sharding import Split
+from evenfeed.sources.scan.anchors import Trail
 from evenfeed.step import MaskWatch, Step
 from evenfeed.util.arrays import Allocate, Ids
 
@@ -42,6 +43,7 @@ class BatchNotes(NamedTuple):
 
     skipped: Skipped | None = None
     mask_seen: bool = False
+    trail: Trail | None = None
 
 
 class Steps(ABC):
@@ -206,7 +208,8 @@ class Fetcher(BaseFetcher):
                 raise
         else:
             self.add_mask(batch, step)
-            return Made(batch, BatchNotes(mask_seen=True) if self._watch.seen else None)
+            notes = BatchNotes(None, self._watch.seen, reader.trail)
+            return Made(batch, notes if any(notes) else None)
         return self._seeding.run(lambda: self._make_skipping(job, reader, rows))
 
     def _step(self, job: Job, skipped: Skipped | None = None) -> Step:
@@ -284,7 +287,7 @@ class Fetcher(BaseFetcher):
                 errors.append(error)
             else:
                 self.add_mask(batch, step)
-                return Made(batch, BatchNotes(skipped, self._watch.seen))
+                return Made(batch, BatchNotes(skipped, self._watch.seen, reader.trail))
 
             make_some = partial(self._make_trial, job, reader, rows, good, results)
             found = find_culprits(len(results), count, make_some)

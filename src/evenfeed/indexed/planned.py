@@ -9,12 +9,17 @@ from evenfeed.cursor import Cursor, EpochEnded
 from evenfeed.distributed.ranks import Ranks
 from evenfeed.errors import ConfigError, EmptyError, StateError
 from evenfeed.feed import Ledger
+from evenfeed.fetch.backend import Backend
+from evenfeed.indexed.gaining import as_state_of_mixture
+from evenfeed.indexed.guide import Guide, read_anchors
 from evenfeed.indexed.plan_steps import PlanSteps
 from evenfeed.indexed.planning import build_plan
 from evenfeed.indexed.run import IndexedFeed
 from evenfeed.plan.batching import FIXED
+from evenfeed.plan.mixture_state import with_known_sources
 from evenfeed.plan.plan import Plan, PlanPosition
 from evenfeed.sources.base import LayoutRequest, Source, as_source
+from evenfeed.sources.mix import Mix
 from evenfeed.state import (
     SavedState,
     State,
@@ -67,11 +72,14 @@ class PlannedFeed(IndexedFeed):
             raise
 
     def _build_plan(self, history: Any) -> Plan:
+        return build_plan(self.data, self.config, self._request(history))
+
+    def _request(self, history: Any) -> LayoutRequest:
         config = self.config
         sizes = config.step_sizes(self.split)
         drops = config.last_batch == "drop"
         request = LayoutRequest(self.seed, config.shuffle, self.split, sizes, drops, history)
-        return build_plan(self.data, config, request)
+        return request._replace(global_size=max(sizes), settled=config.settled)
 
     def plan(self, at: Cursor) -> Plan:
         if self._resumed is not None and self._resumed[:2] == (at.origin, at.extra):
@@ -86,7 +94,19 @@ class PlannedFeed(IndexedFeed):
     def steps_at(self, at: Cursor) -> PlanSteps:
         if self._plan is None:
             raise EpochEnded(Cursor(at.epoch + 1))
-        return PlanSteps(self.plan(at), self.data, self.seeded_config)
+        plan = self.plan(at)
+        return PlanSteps(plan, self.data, self.seeded_config, self._guide(plan))
+
+    def _guide(self, plan: Plan | None) -> Guide | None:
+        return Guide(self, plan.order) if plan is not None and plan.order.has_scans else None
+
+    @property
+    def is_endless(self) -> bool:
+        return self.data.is_endless
+
+    def scanned(self) -> dict[str, float]:
+        guide = self._guide(self.__dict__.get("_plan"))
+        return {} if guide is None else guide.laps()
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -95,6 +115,8 @@ class PlannedFeed(IndexedFeed):
         return identity(self._plan) | self._plan.order.settings | self.config.dealing
 
     def count_batches(self, at: Cursor) -> int:
+        if self.is_endless:
+            return len(self.data)
         if self.config.ramp:
             return self.plan(at).batches_in(at.epoch)
         return 0 if self._plan is None else self._plan.batches
@@ -110,6 +132,8 @@ class PlannedFeed(IndexedFeed):
         return super().rows()
 
     def describe(self) -> str:
+        if self.is_endless:
+            return "a scan"
         # Planning may wait for other ranks, so this does not begin it.
         plan: Plan | None = self.__dict__.get("_plan")
         if plan is None:
@@ -133,12 +157,27 @@ class PlannedFeed(IndexedFeed):
         return at
 
     def start_of(self, epoch: int, at: Cursor) -> Cursor:
+        if self.is_endless:
+            return at
+        if at.index and epoch == at.epoch + 1 and self.plan(at).order.has_scans:
+            return self._going_on_in(epoch, at)
         # The epoch must be whole, even if a resize or new weights came within or after it.
         if at.extra is not None and not self.plan(at).order.knows(epoch, 0):
             return Cursor(epoch)
         if (epoch, 0) < (at.origin.epoch, at.origin.offset):
             return Cursor(epoch, extra=at.extra)
         return at._replace(epoch=epoch, index=0)
+
+    def _going_on_in(self, epoch: int, at: Cursor) -> Cursor:
+        """A scan cannot jump over the rest of a mixture's epoch, so the next takes up from here."""
+        plan = self.plan(at)
+        samples = plan.samples_before(plan.position_of(at.epoch, at.index))
+        history = plan.order.restore(plan.order.save(at.epoch, samples), epoch, 0)
+        return Cursor(epoch, 0, at.origin, history)
+
+    def counted_to(self, epoch: int, index: int, at: Cursor) -> Cursor:
+        # A framework's later epochs are stretches of a scan's only one, and of no known length.
+        return at if self.is_endless and epoch else super().counted_to(epoch, index, at)
 
     def find(self, update: int, at: Cursor) -> Cursor:
         plan = self.plan(at)
@@ -156,6 +195,15 @@ class PlannedFeed(IndexedFeed):
         found = self.find(update, at)
         step, _ = self.plan(at).step_of(found.epoch, found.index)
         return self.plan(at).step_ids(found.epoch, step)
+
+    def origins_at(self, update: int, at: Cursor) -> dict[int, list[tuple[str, int]]]:
+        plan = self.plan(at)
+        guide = self._guide(plan)
+        if guide is None:
+            return super().origins_at(update, at)
+        ids = self.ids_at(update, at)
+        trail = replace(guide.trail_for(ids), skips=True)
+        return self.data.open(plan.order, Backend()).with_trail(trail).origins_of(ids)
 
     def carry(self, old: Self, at: Cursor) -> Cursor:
         if old._length != self._length:
@@ -190,12 +238,36 @@ class PlannedFeed(IndexedFeed):
         plan = self.plan(at)
         notes = self._notes_in(at.epoch)
         position = plan.position_of(at.epoch, at.index)
-        if saved := plan.order.save(at.epoch, plan.samples_before(position)):
-            notes["order"] = saved
+        samples = plan.samples_before(position)
+        guide = self._guide(plan)
+        of_the_order = {
+            "order": plan.order.save(at.epoch, samples),
+            "settled": plan.order.settled,
+            "anchors": guide and guide.save(at.epoch, samples),
+        }
+        notes |= {name: value for name, value in of_the_order.items() if value}
         return write_state(plan, position, notes)
 
     def load(self, state: SavedState, *, resize: bool, compare: bool) -> tuple[Self, Cursor]:
-        state = self._own_state(state)
+        own = self._own_state(state)
+        if isinstance(self.data, Mix) and self._plan is not None:
+            own = as_state_of_mixture(own, self.data, self._request(None), self._plan)
+        feed, cursor = self._settled_by(own)._load(own, resize=resize)  # noqa: SLF001
+        # Without a group, each rank has saved the anchors of its own lanes alone.
+        states = state if isinstance(state, list | tuple) else [state]
+        self.ledger.anchors = read_anchors(read_notes(each).get("anchors", {}) for each in states)
+        return feed, cursor
+
+    def _settled_by(self, state: SavedState) -> Self:
+        """Return a feed that has the state's lanes, whatever this one would choose."""
+        notes = read_notes(state)
+        settled = notes.get("settled", {})
+        if self._plan is None or settled == self._plan.order.settled:
+            return self
+        config = replace(self.config, settled=with_known_sources(settled, notes.get("order")))
+        return type(self)(self.data, config, self.ranks, self.ledger)
+
+    def _load(self, state: SavedState, *, resize: bool) -> tuple[Self, Cursor]:
         notes = read_notes(state)
         feed = self
         if "dataset" in notes:

@@ -1,7 +1,7 @@
 """Builds the plan for a source and a `Config`."""
 
 from evenfeed.config import Config
-from evenfeed.errors import EmptyError
+from evenfeed.errors import ConfigError, EmptyError
 from evenfeed.plan.balance import BalancedSharding
 from evenfeed.plan.batching import Batching, FixedBatches
 from evenfeed.plan.plan import Layout, Plan
@@ -20,6 +20,8 @@ def build_plan(source: Source, config: Config, request: LayoutRequest) -> Plan:
     layout = source.layout(request)
     if layout.samples == 0:
         raise EmptyError("The dataset is empty. Check its path, split or filter.")
+    if layout.order.has_scans:
+        _refuse_what_a_scan_lacks(layout, config)
     rules = config.sampler_rules
     if rules is not None and rules.equal_shares:
         layout = layout._replace(samples=layout.samples - layout.samples % split.world_size)
@@ -49,6 +51,16 @@ def build_plan(source: Source, config: Config, request: LayoutRequest) -> Plan:
     if config.ramp:
         return RampPlan(layout, batching, split, config.ramp, config.micro_batches_by_stage(split))
     return Plan(layout, batching, split)
+
+
+def _refuse_what_a_scan_lacks(layout: Layout, config: Config) -> None:
+    config.refuse_balance("a Scan's samples are not known ahead")
+    config.refuse_repeats("a Scan is read in sequence")
+    if layout.order.is_endless and config.batching is not None:
+        raise ConfigError(
+            "A batching plans a whole epoch, and a Scan has no end. Use global_batch_size, which "
+            "may be a ramp, or bound the Scan with a Mix for a Schedule."
+        )
 
 
 def _with_repeats(layout: Layout, config: Config) -> Layout:

@@ -16,11 +16,14 @@ from evenfeed.feed import Feed, Run, Wants
 from evenfeed.fetch.followers import Followers
 from evenfeed.fetch.reader import Reader
 from evenfeed.fetch.wrappers import epoch_followers
-from evenfeed.indexed.fetcher import Fetcher, Steps
+from evenfeed.indexed.fetcher import BatchNotes, Fetcher, Steps
 from evenfeed.plan.plan import BatchRecord
+from evenfeed.sources.scan.anchors import Trail
 from evenfeed.state import Notes, SavedState
 from evenfeed.step import Step
 from evenfeed.util.encoding import from_text, to_text
+
+_NO_NOTES = BatchNotes()
 
 
 class EpochSteps(Steps):
@@ -41,6 +44,9 @@ class EpochSteps(Steps):
     @abstractmethod
     def can_replace(self, other: Steps) -> bool:
         """Whether workers that have a copy of `other` can do the jobs of these steps."""
+
+    def learn(self, trail: Trail) -> None:
+        """A worker has found anchors of scans."""
 
     def note_handed_out(self) -> None:
         """A batch has gone to the caller, and not only to a peek."""
@@ -124,11 +130,21 @@ class IndexedRun(Run):
             fetcher.forget_epoch()
 
     def get(self, at: Cursor, wants: Wants) -> tuple[Any, Step, Cursor]:
-        batch, record, after, errors = self._make(at, wants)
+        batch, record, after, notes = self._make(at, wants)
         if self.feed.config.skips:
-            self.feed.ledger.skip_limit.note(record.real, errors)
+            self._count_skipped(record, notes)
         self._steps_at(at).note_handed_out()
         return self._hand_out(batch, record, after)
+
+    def _count_skipped(self, record: BatchRecord, notes: BatchNotes) -> None:
+        good = record.real
+        errors: dict[int | str, str] = {}
+        if notes.skipped is not None:
+            errors.update(notes.skipped.errors.items())
+        if notes.trail is not None:
+            good = max(good, notes.trail.documents)
+            errors.update(notes.trail.faults.items())
+        self.feed.ledger.skip_limit.note(good, errors)
 
     def peek(self, at: Cursor, wants: Wants) -> Any:
         batch, record, after, _ = self._make(at, wants)
@@ -152,8 +168,7 @@ class IndexedRun(Run):
             self._place = place
         return self._steps
 
-    def _make(self, at: Cursor, wants: Wants) -> tuple[Any, BatchRecord, Cursor, dict[int, str]]:
-        """The last value has the errors of the batch's skipped samples."""
+    def _make(self, at: Cursor, wants: Wants) -> tuple[Any, BatchRecord, Cursor, BatchNotes]:
         ledger = self.feed.ledger
         steps = self._steps_at(at)
         job, record, after = steps.job(at, wants)
@@ -168,12 +183,14 @@ class IndexedRun(Run):
         else:
             batch, notes = engine.get(job)
         if notes is None:
-            return batch, record, after, {}
+            return batch, record, after, _NO_NOTES
         ledger.watch.seen |= notes.mask_seen
-        if notes.skipped is None:
-            return batch, record, after, {}
-        ids, draws, real, errors, gaps = notes.skipped
-        return batch, record.with_rows(ids, draws, real, gaps), after, errors
+        if notes.trail is not None:
+            steps.learn(notes.trail)
+        if notes.skipped is not None:
+            ids, draws, real, _, gaps = notes.skipped
+            record = record.with_rows(ids, draws, real, gaps)
+        return batch, record, after, notes
 
     def _workers_for(self, steps: EpochSteps, epoch: int, wants: Wants) -> _Workers:
         workers = self._workers

@@ -79,6 +79,9 @@ class _Store:
         except RuntimeError:
             return None
 
+    def get_many(self, keys: list[str]) -> list[str | None]:
+        return list(map(self.get, keys))
+
 
 @cache
 def _store_of(client: Any) -> _Store:

@@ -17,12 +17,21 @@ import numpy as np
 
 from evenfeed.errors import ConfigError
 from evenfeed.plan.batching import Span
-from evenfeed.plan.order import BucketOrder, Order
+from evenfeed.plan.order import BucketOrder, Order, Settled
 from evenfeed.plan.permutation import permute, permute_ragged
 from evenfeed.plan.seeds import Label, derive_key, hash_counters
 from evenfeed.plan.sharding import Sharding, Split
 from evenfeed.util.arrays import Array, Ids, segment_of, starts_of
 from evenfeed.util.recent import Recent
+
+# A state that names no count under lanes="auto" has this one.
+USUAL_LANES = 32
+_ROWS_OF_A_LANE = 4
+
+
+def power_of_two_below(count: float) -> int:
+    """Such a count of lanes divides the usual batch sizes, and is divided by the usual ranks."""
+    return 1 << (max(int(count), 1).bit_length() - 1)
 
 
 class Blocks(NamedTuple):
@@ -36,6 +45,15 @@ class Blocks(NamedTuple):
     contents: str = ""  # This tells apart data of one name, where that can be known.
     # Under lanes="auto", a large batch raises `lanes` up to this.
     most_lanes: int = 0
+
+    def for_updates_of(self, rows: float, settled: Settled | None) -> "Blocks":
+        """Return these blocks with their lanes chosen, unless the caller has given those."""
+        if not self.most_lanes:
+            return self
+        if settled is not None:
+            return self._replace(lanes=settled.get("lanes", USUAL_LANES))
+        lanes = power_of_two_below(min(rows / _ROWS_OF_A_LANE, self.most_lanes))
+        return self._replace(lanes=max(lanes, USUAL_LANES))
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,8 +94,13 @@ class BlockOrder(Order):
         to_ids = self.blocks.to_ids
         return stored if to_ids is None else to_ids(stored).astype(np.int64)
 
-    def places_across(self, epoch: int, positions: Ids) -> Array | None:
-        return None if self.lanes is None else (positions % self.lanes + 0.5) / self.lanes
+    def count_lanes(self) -> int | None:
+        return self.lanes
+
+    @property
+    def settled(self) -> Settled:
+        is_chosen = self.blocks.most_lanes and self.lanes not in (None, USUAL_LANES)
+        return {"lanes": self.lanes} if is_chosen else {}
 
     def by_bucket(self, members: Ids, counts: Ids) -> Order:
         if self.lanes is not None:

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from evenfeed.errors import StateError
+from evenfeed.plan.bands import bands_of, spread_out
 from evenfeed.plan.mixture_state import Name, Record, Saved, Stages, inner_as_released, read_saved
-from evenfeed.plan.order import Order, contents_differ
+from evenfeed.plan.order import Leaf, Order, Settled, contents_differ
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.turns import Stage, Weights
 from evenfeed.util.arrays import Array, Ids, segment_of
@@ -84,6 +85,7 @@ class MixOrder(Order):
     schedule: Stages  # These are as the caller gave them.
     history: History | None
     is_listed: bool  # Then the names are only places in a list.
+    was_settled: dict[str, Settled]  # A loaded state has these, by the name of each source.
 
     name = "mixture"
     is_sequential = True
@@ -104,7 +106,8 @@ class MixOrder(Order):
     def ids_and_draws(self, epoch: int, positions: Ids) -> tuple[Ids, Ids]:
         ids = np.empty_like(positions)
         draws = np.empty_like(positions)
-        for rows, part, own_epoch, own_positions in self._by_source(epoch, positions):
+        for rows, number, own_epoch, own_positions in self._by_source(epoch, positions):
+            part = self.parts[number]
             own_ids, own_draws = part.order.ids_and_draws(own_epoch, own_positions)
             ids[rows] = part.first_id + own_ids
             draws[rows] = part.draws_in_mixture(own_epoch, own_draws)
@@ -114,17 +117,38 @@ class MixOrder(Order):
         if not self._has_lanes:
             return None
         places = np.empty(len(positions))
-        for rows, part, own_epoch, own_positions in self._by_source(epoch, positions):
-            own = part.order.places_across(own_epoch, own_positions)
-            places[rows] = (own_positions % _EVEN_LANES + 0.5) / _EVEN_LANES if own is None else own
+        bands = bands_of(self._stage_at(epoch * self.length + int(positions[0])).weights)
+        for rows, number, own_epoch, own_positions in self._by_source(epoch, positions):
+            own = _places_in_source(self.parts[number].order, own_epoch, own_positions)
+            if own is None:
+                places[rows] = (own_positions % _EVEN_LANES + 0.5) / _EVEN_LANES
+            else:
+                places[rows] = bands[number].start + own * bands[number].width
         return places
+
+    def leaves(self, epoch: int, position: int) -> list[Leaf]:
+        place = epoch * self.length + position
+        return [
+            leaf._replace(names=(part.name, *leaf.names), first_id=part.first_id + leaf.first_id)
+            for part, count in zip(self.parts, self._stage_at(place).counts_at(place), strict=True)
+            for leaf in part.order.leaves(*divmod(count, part.samples))
+        ]
+
+    @property
+    def settled(self) -> Settled:
+        """Sources that have left keep theirs, and so does one that was once read by itself."""
+        sources = dict(self.was_settled)
+        for part in self.parts:
+            sources[str(part.name)] = sources.get(str(part.name), {}) | part.order.settled
+        sources = {name: settled for name, settled in sources.items() if settled}
+        return {"sources": sources} if sources else {}
 
     @cached_property
     def _has_lanes(self) -> bool:
         first = np.zeros(1, np.int64)
         return any(part.order.places_across(0, first) is not None for part in self.parts)
 
-    def _by_source(self, epoch: int, positions: Ids) -> Iterator[tuple[Ids, Part, int, Ids]]:
+    def _by_source(self, epoch: int, positions: Ids) -> Iterator[tuple[Ids, int, int, Ids]]:
         """For each epoch of each source, its rows in `positions` and its own positions there."""
         sources, counts = self._draws_at(epoch * self.length + positions)
         for number in np.flatnonzero(np.bincount(sources)).tolist():
@@ -133,7 +157,7 @@ class MixOrder(Order):
             epochs, own_positions = np.divmod(counts[rows], part.samples)
             for own_epoch in sorted(set(epochs.tolist())):
                 chosen = epochs == own_epoch
-                yield rows[chosen], part, own_epoch, own_positions[chosen]
+                yield rows[chosen], number, own_epoch, own_positions[chosen]
 
     def _draws_at(self, places: Ids) -> tuple[Ids, Ids]:
         sources = np.empty_like(places)
@@ -253,6 +277,13 @@ class MixOrder(Order):
                 counts[number] = epochs * part.samples + position
                 owed[number] = record.owed
         return Stage(start, weights, tuple(counts), tuple(owed))
+
+
+def _places_in_source(order: Order, epoch: int, positions: Ids) -> Array | None:
+    lanes = order.count_lanes()
+    if lanes is None:
+        return order.places_across(epoch, positions)
+    return spread_out(lanes).take(positions % lanes)
 
 
 def _restore_inner(order: MixOrder, record: Record, place: int) -> History | None:

@@ -52,6 +52,17 @@ def read_saved(fields: dict[str, Any]) -> Saved:
     return Saved(total, in_stage, [Record(*each) for each in fields["records"]])
 
 
+def with_known_sources(settled: dict[str, Any], fields: dict[str, Any] | None) -> dict[str, Any]:
+    """A state settles nothing for a source that has the usual lanes, and these must stay too."""
+    if fields is None:
+        return settled
+    sources = dict(settled.get("sources", {}))
+    for record in read_saved(fields).records:
+        name = str(record.name)
+        sources[name] = with_known_sources(sources.get(name, {}), record.inner)
+    return {**settled, "sources": sources}
+
+
 def inner_as_released(sources: list[Record], stages: Stages, place: int) -> Saved:
     """Version 0.2.0 kept nothing of an inner mixture, which followed its stages alone."""
     begun = [stage for stage in stages if stage[0] <= place]

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,19 @@ from evenfeed.plan.seeds import Label, derive_key, digest, hash_counters, to_uni
 from evenfeed.plan.weights import CumulativeShares, rank_by_weight
 from evenfeed.util.arrays import Array, Ids
 from evenfeed.util.recent import Recent
+
+# These are the choices that a loaded state has made for a source, as JSON values: its "lanes", its
+# "seed", and those of a mixture's "sources".
+Settled = dict[str, Any]
+
+
+class Leaf(NamedTuple):
+    """An order that holds no other, with the names that lead to it through any mixtures."""
+
+    order: "Order"
+    names: tuple[str | int, ...]
+    first_id: int
+    drawn: int  # This counts its positions before some place, over all epochs.
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +40,8 @@ class Order(ABC):
     is_resizable: ClassVar[bool] = False
     # With this, the name changes with the data, even if the length does not.
     names_its_data: ClassVar[bool] = False
+    # With this, its one epoch never ends, and a position is reached by reading on from another.
+    is_endless: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -61,7 +76,24 @@ class Order(ABC):
 
     def places_across(self, epoch: int, positions: Ids) -> Array | None:
         """If the order has lanes, where each position's lane lies among them, from 0 to 1."""
+        lanes = self.count_lanes()
+        return None if lanes is None else (positions % lanes + 0.5) / lanes
+
+    def count_lanes(self) -> int | None:
+        """If this is not None, position p is in the lane `p % count`."""
         return None
+
+    def leaves(self, epoch: int, position: int) -> list[Leaf]:
+        return [Leaf(self, (), 0, epoch * self.length + position)]
+
+    @cached_property
+    def has_scans(self) -> bool:
+        return any(leaf.order.is_endless for leaf in self.leaves(0, 0))
+
+    @property
+    def settled(self) -> Settled:
+        """What was chosen for it, and must stay so after a resume."""
+        return {}
 
     # An order may go on with other settings than it began with, as a mixture does with its weights.
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from evenfeed.plan.batching import Span
 from evenfeed.plan.blocks import LaneSharding
-from evenfeed.plan.order import Order
+from evenfeed.plan.order import Order, Settled
 from evenfeed.util.arrays import Array, Ids, ceil_div
 
 
@@ -36,6 +36,10 @@ class RepeatedOrder(Order):
     @property
     def is_costly(self) -> bool:
         return self.inner.is_costly
+
+    @property
+    def settled(self) -> Settled:
+        return self.inner.settled
 
     def ids(self, epoch: int, positions: Ids) -> Ids:
         return self.inner.ids(epoch, positions // self.repeats)

@@ -33,6 +33,7 @@ class Label:
     IN_BLOCK = "within a block"
     MIX_SOURCE = "source of a mixture"
     PACKING = "documents of equal length"
+    SCAN = "scan"
     STREAM_BLOCK = "block"
     STREAM_FILES = "shards"
 

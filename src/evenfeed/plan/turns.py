@@ -93,6 +93,20 @@ class _Tree(NamedTuple):
         return dealt
 
 
+def in_tree_order(weights: Weights) -> list[int]:
+    """The sources that have a weight. Those before any one of them fill only a few branches."""
+    tree = _tree(weights, (0.0,) * len(weights))
+    sources = []
+    waiting = [tree.root]
+    while waiting:
+        node = waiting.pop()
+        if node < tree.sources:
+            sources.append(node)
+        else:
+            waiting += [int(tree.lighter[node]), int(tree.heavier[node])]
+    return sources
+
+
 @lru_cache(maxsize=16)
 def _tree(weights: Weights, owed: Weights) -> _Tree:
     """Saved states rely on every bit of this."""

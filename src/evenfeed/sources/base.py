@@ -9,7 +9,7 @@ from evenfeed.errors import ConfigError
 from evenfeed.fetch.backend import Backend
 from evenfeed.fetch.reader import Reader
 from evenfeed.fetch.wrappers import Selection, selects
-from evenfeed.plan.order import IndexOrder, Order, WeightedOrder
+from evenfeed.plan.order import IndexOrder, Order, Settled, WeightedOrder
 from evenfeed.plan.plan import Layout
 from evenfeed.plan.sharding import Sharding, Split
 from evenfeed.util.arrays import Array, Ids
@@ -24,6 +24,10 @@ class LayoutRequest(NamedTuple):
     step_sizes: tuple[int, ...]
     drops_last: bool
     history: Any = None  # After a resume, this is what the order's `restore` gave.
+    # Lanes are chosen for updates of this many rows, of which the source has this share.
+    global_size: int = 1
+    share: float = 1.0
+    settled: Settled | None = None  # This is None unless a state has been loaded.
 
 
 class Source(ABC):
@@ -36,6 +40,8 @@ class Source(ABC):
 
     # Each rank can read only some samples, so the source asks for the split by itself.
     splits_ranks = False
+    # It has no length, and its order has one epoch, which never ends.
+    is_endless = False
     # This ends the error for a wrapper that cannot hold this source.
     wrapping_advice = "Give it to the loader as it is."
 
@@ -100,10 +106,14 @@ class Indexed(Source):
         return Reader(self.dataset, backend)
 
 
-class View(Selection):
+class MayHaveSource:
     """A plain dataset that has a `source` to read it by instead, if it wraps one."""
 
     source: Source | None = None
+
+
+class View(MayHaveSource, Selection):
+    """One that selects from the dataset which it wraps."""
 
 
 class HasSource(ABC):
@@ -130,7 +140,7 @@ def has_no_columns(name: str) -> ConfigError:
 def as_source(dataset: Any) -> Source:
     if isinstance(dataset, Source):
         return dataset
-    if isinstance(dataset, View) and dataset.source is not None:
+    if isinstance(dataset, MayHaveSource) and dataset.source is not None:
         return dataset.source
     if isinstance(dataset, Wrapper):
         raise ConfigError(
@@ -147,8 +157,15 @@ def as_source(dataset: Any) -> Source:
 
 def has_own_order(dataset: Any) -> bool:
     """Whether this is a source or a stream of evenfeed's, for which no sampler is iterated."""
-    is_view_of_source = isinstance(dataset, View) and dataset.source is not None
-    return is_view_of_source or isinstance(dataset, Source | Wrapper)
+    has_source = isinstance(dataset, MayHaveSource) and dataset.source is not None
+    return has_source or isinstance(dataset, Source | Wrapper)
+
+
+def is_endless(dataset: Any) -> bool:
+    """Whether this is a `Scan`, packed or not."""
+    if isinstance(dataset, MayHaveSource):
+        dataset = dataset.source
+    return isinstance(dataset, Source) and dataset.is_endless
 
 
 def unwrap(dataset: Any) -> Any:

@@ -23,7 +23,7 @@ from evenfeed.plan.plan import Layout
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.sharding import Split
 from evenfeed.plan.turns import Weights
-from evenfeed.sources.base import LayoutRequest, Source, as_source
+from evenfeed.sources.base import LayoutRequest, Source, as_source, is_endless
 from evenfeed.sources.presplit import Presplit
 from evenfeed.util import checks
 from evenfeed.util.arrays import Ids, segment_of, starts_of
@@ -85,6 +85,24 @@ class Mix(Source, Combination):
         name = self.source_of(id)
         return name, int(id) - int(self._first_ids[list(self.sources).index(name)])
 
+    def epochs(self) -> dict[Name, float | None]:
+        """How often an epoch of the mixture goes through each source, by the weights as given.
+
+        Only reading can tell that of a `Scan`, which has None here. `loader.stats().scanned` has
+        how far it has come.
+        """
+        bounds = [min(start, len(self)) for start, _ in self._schedule] + [len(self)]
+        epochs: dict[Name, float | None] = {}
+        for name, dataset in self.sources.items():
+            stages = zip(np.diff(bounds).tolist(), self._shares_of(name), strict=True)
+            drawn = sum(length * share for length, share in stages)
+            source = as_source(dataset)
+            epochs[name] = None if source.is_endless else drawn / len(source)
+        return epochs
+
+    def _shares_of(self, name: Name) -> list[float]:
+        return [float(weights[name] / sum(weights.values())) for _, weights in self._schedule]
+
     def data_length(self) -> int:
         return sum(self._current_lengths())
 
@@ -97,7 +115,7 @@ class Mix(Source, Combination):
         first_ids = dict(zip(self.sources, self._first_ids.tolist(), strict=True))
         # Sorted names make the mixture independent of the order in which its sources are listed.
         names = sorted(self.sources, key=str)
-        layouts = [self._layout_of(name, request) for name in names]
+        layouts = [self.layout_of(name, request) for name in names]
         parts = tuple(
             Part(name, layout.order, layout.samples, first_ids[name], layout.contents)
             for name, layout in zip(names, layouts, strict=True)
@@ -111,6 +129,7 @@ class Mix(Source, Combination):
             schedule,
             request.history,
             self._is_listed,
+            (request.settled or {}).get("sources", {}),
         )
 
         tokens_of = _counter(parts, [layout.tokens_of for layout in layouts])
@@ -125,13 +144,15 @@ class Mix(Source, Combination):
         ]
         return _MixReader(self, order.parts, readers, backend)
 
-    def _layout_of(self, name: Name, request: LayoutRequest) -> Layout:
-        # Any rank may get any sample, so each source is laid out as for one rank.
-        seed = derive_key(request.seed, Label.MIX_SOURCE, name)
+    def layout_of(self, name: Name, request: LayoutRequest) -> Layout:
+        # A source that the state does not know yet is free to choose.
+        settled = (request.settled or {}).get("sources", {}).get(str(name))
+        seed = (settled or {}).get("seed", derive_key(request.seed, Label.MIX_SOURCE, name))
         history = request.history.inner.get(name) if request.history else None
-        alone = LayoutRequest(
-            seed, request.shuffle, Split(), (1,), drops_last=False, history=history
-        )
+        # Any rank may get any sample, so each source is laid out as for one rank.
+        alone = request._replace(split=Split(), step_sizes=(1,), drops_last=False)
+        share = request.share * max(self._shares_of(name))
+        alone = alone._replace(seed=seed, history=history, share=share, settled=settled)
         return as_source(self.sources[name]).layout(alone)
 
     def _current_lengths(self) -> list[int]:
@@ -161,6 +182,12 @@ class _MixReader(Reader):
         readers = [reader.through(renumber) for reader in self._readers]
         return super().through(renumber)._with(_readers=readers)  # noqa: SLF001
 
+    def origins_of(self, ids: Ids) -> dict[int, list[tuple[str, int]]]:
+        found: dict[int, list[tuple[str, int]]] = {}
+        for number, rows in _rows_by_part(self._parts, self._indices(ids)):
+            found |= self._readers[number].with_trail(self.trail).origins_of(ids[rows])
+        return {id: found[id] for id in ids.tolist() if id in found}
+
     def read_ahead(self, ids: Ids) -> None:
         for number, rows in _rows_by_part(self._parts, self._indices(ids)):
             self._readers[number].read_ahead(ids[rows])
@@ -179,6 +206,8 @@ class _MixReader(Reader):
         for number, rows in _rows_by_part(self._parts, self._indices(ids)):
             part = self._parts[number]
             reader = self._readers[number].for_rows(*part.own_epochs_and_draws(self._draws[rows]))
+            if part.order.has_scans:
+                reader = reader.with_trail(self.trail)
             places = rows.tolist()
             own = reader.read(ids[rows], progress, reseed and partial(_reseed_row, reseed, places))
             if not is_sample_list(own, len(places)):
@@ -241,7 +270,7 @@ def _check_sources(sources: Any) -> dict[Name, Any]:
                 f"The source {name!r} is one rank's share, and in a Mix any rank may get any "
                 "sample. Give every rank the whole dataset."
             )
-        if not len(as_source(dataset)):
+        if not (is_endless(dataset) or len(as_source(dataset))):
             raise ConfigError(f"The source {name!r} is empty. Check its path, or leave it out.")
     return dict(sources)
 

@@ -12,6 +12,7 @@ from evenfeed.fetch.reader import Refusal
 from evenfeed.plan.blocks import Blocks
 from evenfeed.plan.packing import Piece
 from evenfeed.plan.seeds import derive_key
+from evenfeed.sources.base import MayHaveSource
 from evenfeed.sources.blocked import BlockDataset
 from evenfeed.sources.documents import Documents
 from evenfeed.sources.groups import Groups
@@ -19,6 +20,7 @@ from evenfeed.sources.lengths import Lengths
 from evenfeed.sources.long_documents import LongDocuments
 from evenfeed.sources.measuring import FAILED
 from evenfeed.sources.rows import Overflow, RowForm, Strategy
+from evenfeed.sources.scan.source import Scan, packed
 from evenfeed.sources.tokenizing import Document, Tokenizing
 from evenfeed.util import arrays, checks
 from evenfeed.util.arrays import Array, Ids, ceil_div, starts_of
@@ -30,14 +32,14 @@ _ANNOUNCED_KEPT = 256
 _LONG_DOCUMENTS_TRIED = 8
 
 
-class Packed(BlockDataset):
+class Packed(MayHaveSource, BlockDataset):
     """Rows of documents, with what padding-free attention needs to keep those apart.
 
     A sample has `input_ids`, `labels`, `position_ids` and `segment_ids`, each `int64[row_length]`.
     Images, audio and other arrays are refused, unless `tokens` returns a dict without them.
 
     Args:
-        dataset: A dataset or a file source, or a `Ranges` or `Subset` of one.
+        dataset: A `Scan`, or a dataset or a file source, or a `Ranges` or `Subset` of one.
         row_length: The tokens in a row.
         tokens: The key of a sample's token ids, or a function from a sample to them or to a dict
             with `input_ids`. The labels and masks of that dict, or else of the sample, are applied.
@@ -94,6 +96,11 @@ class Packed(BlockDataset):
         self._form = RowForm(self.row_length, self.pad_id, strategy, self.overflow)
         eos_id = None if eos_id is None else checks.integer("eos_id", eos_id, 0)
         tokenizing = Tokenizing(tokens, checks.flag("batched", batched), eos_id)
+        if isinstance(dataset, Scan):
+            if lengths is not None:
+                raise ConfigError("A Scan finds each length as it reads. Remove lengths=.")
+            self.source = packed(dataset, tokenizing, self._form, tokens_version)
+            return
         self._documents = documents = Documents(dataset, tokenizing)
         if not documents.count:
             raise ConfigError("There are no documents to pack. Check the path, split or filter.")
@@ -105,7 +112,17 @@ class Packed(BlockDataset):
         self.counts_labels = is_plain and not self._lengths.failed
         self._plan_rows()
 
+    @property
+    def _length(self) -> int:  # type: ignore[override]
+        """Over a `Scan` this raises, and so does all that needs a row's index."""
+        return self._rows if self.source is None else len(self.source)
+
+    def __bool__(self) -> bool:
+        return self.source is not None or len(self) > 0
+
     def __repr__(self) -> str:
+        if self.source is not None:
+            return f"<Packed: rows of {self.row_length:,} tokens from {self.dataset!r}>"
         return (
             f"<Packed: {self._documents.count:,} documents in {len(self):,} rows of "
             f"{self.row_length:,} tokens>"
@@ -117,7 +134,8 @@ class Packed(BlockDataset):
         Pass `epoch` only if the loader shuffles all rows. In a `Mix` it is not `step.epoch`, but
         the source's own epoch: the number of times that this row has come before.
         """
-        pieces = self._groups.pieces(range(self._length)[id], epoch)
+        row = range(self._length)[id]
+        pieces = self._groups.pieces(row, epoch)
         ids = self._documents.ids(np.array([piece.document for piece in pieces])).tolist()
         return [(id, piece.start, piece.stop) for id, piece in zip(ids, pieces, strict=True)]
 
@@ -159,7 +177,7 @@ class Packed(BlockDataset):
         name = self._name_rows()
         self._groups = Groups(documents, self._lengths, self._form, name + stored.name)
         rows = self._groups.sizes
-        self._length = int(rows.sum())
+        self._rows = int(rows.sum())
         if self.overflow == "drop" and not self._length:
             raise ConfigError(
                 f'overflow="drop" leaves nothing, as no document fits in {self.row_length:,} '

@@ -12,7 +12,7 @@ from torch.utils import data
 from evenfeed.config import Config
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.reader import Reader
-from evenfeed.sources.base import as_source, has_own_order
+from evenfeed.sources.base import as_source, has_own_order, is_endless
 from evenfeed.sources.stream import Stream
 from evenfeed.torch import samplers
 from evenfeed.torch.backend import Torch
@@ -71,7 +71,7 @@ def read_sampling(
     if is_iterable(dataset):
         stream = Stream(dataset) if is_split else Stream.unsplit(dataset)
         return Sampling(stream, {"shuffle": shuffle and is_split})
-    if isinstance(dataset, Stream):
+    if isinstance(dataset, Stream) or is_endless(dataset):
         return Sampling(dataset, {"shuffle": shuffle})
     length = len(as_source(dataset)) if has_own_order(dataset) else length_of(dataset)
     kind = None if indexing.yields_batches else samplers.kind_of(indexing.sampler, length)
@@ -116,7 +116,7 @@ def stand_in_for(dataset: Any) -> Any:
     """What PyTorch's constructor can build its samplers on."""
     if is_iterable(dataset):
         return dataset
-    if isinstance(dataset, Stream):
+    if isinstance(dataset, Stream) or is_endless(dataset):
         return range(1)
     is_columns = isinstance(dataset, dict) and Torch().columns(dataset) is not None
     return as_source(dataset) if is_columns or has_own_order(dataset) else dataset

@@ -21,7 +21,7 @@ from evenfeed.indexed.samplers import Sampled
 from evenfeed.iterator import Request
 from evenfeed.loader import Loader
 from evenfeed.plan.batching import LastBatch, Ramp
-from evenfeed.sources.base import has_own_order
+from evenfeed.sources.base import has_own_order, is_endless
 from evenfeed.sources.stream import Stream
 from evenfeed.state import SavedState
 from evenfeed.step import Step
@@ -154,8 +154,8 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):
         self._shuffle = checks.flag("shuffle", bool(shuffle))
         shuffles_itself = has_own_order(dataset) or (self._is_split and is_iterable(dataset))
         has_sampler = sampler is not None or batch_sampler is not None
-        if has_sampler and isinstance(dataset, Stream):
-            raise ConfigError("A Stream takes no sampler. Use shuffle=.")
+        if has_sampler and (isinstance(dataset, Stream) or is_endless(dataset)):
+            raise ConfigError("A Stream or a Scan takes no sampler. Use shuffle=.")
         self._init_as_pytorch(
             dataset,
             batch_size=None if batch_size is None else checks.integer("batch_size", batch_size, 1),

@@ -54,6 +54,10 @@ def name_of(*key: object) -> str:
     return f"v{VERSION}-{hashlib.blake2b(ascii(key).encode(), digest_size=16).hexdigest()}"
 
 
+class Busy(Exception):
+    """Another process is making an entry."""
+
+
 class _CannotWrite(Exception):
     """Unlike an OSError, this is not taken for a fault of the file that is being read."""
 
@@ -77,14 +81,21 @@ class Cache:
             return None
         return self._map(os.path.join(self.folder, name))
 
-    def get(self, name: str, make: Maker, *, is_quick: bool = False) -> memoryview:
-        """An entry that `is_quick` to make is not worth a lock, and may be made twice."""
+    def get(
+        self, name: str, make: Maker, *, is_quick: bool = False, waits: bool = True
+    ) -> memoryview:
+        """An entry that `is_quick` to make is not worth a lock, and may be made twice.
+
+        Unless it `waits`, this raises `Busy` if another process is making the entry.
+        """
         path = os.path.join(self.folder, name)
         entry = self.find(name)
         if entry is None and is_quick and self._can_write():
             entry = self._write(path, make)
         elif entry is None and self._can_write():
-            with locked(path + _LOCK):
+            with locked(path + _LOCK, waits=waits) as is_mine:
+                if not (is_mine or waits):
+                    raise Busy
                 entry = self._map(path)
                 if entry is None:
                     entry = self._write(path, make)
@@ -96,14 +107,22 @@ class Cache:
             self._in_memory[name] = sink.getvalue()
         return memoryview(sink.getvalue())
 
-    def fill(self, name: str, make: Maker) -> None:
-        """Make the entry, unless it exists or another process is making it."""
+    def fill(self, name: str, make: Maker) -> bool:
+        """Make the entry, unless it exists or is being made. Return whether this has made it."""
         path = os.path.join(self.folder, name)
         if os.path.exists(path) or not self._can_write():
-            return
+            return False
         with locked(path + _LOCK, waits=False) as is_mine:
             if is_mine and not os.path.exists(path):
                 self._write(path, make)
+                return os.path.exists(path)
+        return False
+
+    def discard(self, name: str) -> None:
+        """The usage stays too high until the next eviction counts it anew."""
+        with contextlib.suppress(OSError):
+            if not self._is_untrusted():
+                os.unlink(os.path.join(self.folder, name))
 
     def append(self, name: str, data: bytes) -> None:
         """Add to a file that is never evicted. A full disk may lose `data`, or only its end."""

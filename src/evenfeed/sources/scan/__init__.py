@@ -1,0 +1,1 @@
+"""Reading files with no index and no pass in advance."""

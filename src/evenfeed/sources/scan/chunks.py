@@ -1,0 +1,135 @@
+"""Makes a lane's chunks. One process of a node makes each, and the others find it in the cache."""
+
+import traceback
+import zlib
+from collections import deque
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from evenfeed.fetch.seeding import run_with_seeds
+from evenfeed.plan.seeds import Label, derive_key
+from evenfeed.sources.files.cache import Busy, name_of, read_table, write_table
+from evenfeed.sources.scan.anchors import Place
+from evenfeed.sources.scan.cutters import Pieces
+from evenfeed.sources.scan.order import ScanOrder
+from evenfeed.sources.scan.route import Origin, Stretch
+from evenfeed.sources.tokenizing import document_failure
+from evenfeed.util.recent import Recent
+
+_KEPT_OPEN = 2
+# No chunk comes twice, so one is removed from the cache once its lane is this many further on.
+_KEPT_IN_CACHE = 128
+
+
+class Chunk(NamedTuple):
+    pieces: Pieces
+    units: int
+    check: int
+    documents: int  # This counts those that did not fail, whether they were kept or not.
+    faults: dict[str, str]
+    first_traceback: str
+    following: Place
+    laps: float
+    origins: list[Origin]
+
+
+class Chunks:
+    """Those of one lane. Threads may share this."""
+
+    def __init__(self, order: ScanOrder, lane: int) -> None:
+        self.route = order.route_of(lane)
+        self._order = order
+        self._lane = lane
+        self._cache = order.scanning.files.block_cache
+        self._open: Recent[Chunk] = Recent(_KEPT_OPEN)
+        self._passed: deque[str] = deque()
+
+    def get(self, place: Place) -> Chunk:
+        """If another process is making the chunk, this waits for it."""
+        return self._open.recall(place, partial(self._load, place, waits=True))
+
+    def get_unless_busy(self, place: Place) -> Chunk | None:
+        try:
+            return self._open.recall(place, partial(self._load, place, waits=False))
+        except Busy:
+            return None
+
+    def make_one_after(self, place: Place, most: int) -> bool:
+        """Make the first of the next chunks that nobody has begun. Return whether there was one."""
+        stretch = self.route.stretch_at(place)
+        for _ in range(most):
+            place = stretch.following
+            stretch = self.route.stretch_at(place)
+            if self._cache.fill(self._name(place, stretch), partial(self._write, place, stretch)):
+                return True
+        return False
+
+    def _name(self, place: Place, stretch: Stretch) -> str:
+        blocks = [block.name for block, _ in stretch.slices]
+        return name_of(self._order.cache_name, self._lane, place, blocks)
+
+    def _load(self, place: Place, *, waits: bool) -> Chunk:
+        stretch = self.route.stretch_at(place)
+        name = self._name(place, stretch)
+        entry = self._cache.get(name, partial(self._write, place, stretch), waits=waits)
+        self._note_passed(name)
+        facts, table = read_table(entry)
+        pieces = Pieces(*np.split(table, np.cumsum(facts.pop("sizes"))[:-1]))
+        facts["faults"] |= stretch.faults
+        origins = [] if self._order.scanning.cutter.stores_rows else list(stretch.origins())
+        return Chunk(
+            pieces, following=stretch.following, laps=stretch.laps, origins=origins, **facts
+        )
+
+    def _note_passed(self, name: str) -> None:
+        if name not in self._passed:
+            self._passed.append(name)
+        if len(self._passed) > _KEPT_IN_CACHE:
+            self._cache.discard(self._passed.popleft())
+
+    def _write(self, place: Place, stretch: Stretch, sink: Any) -> None:
+        # The caller's functions may draw random numbers, and a chunk must be the same every time.
+        key = derive_key(self._order.seed, Label.SCAN, self._lane, *place)
+        run_with_seeds(partial(self._make, stretch, key, sink), key, is_first=False)
+
+    def _make(self, stretch: Stretch, key: int, sink: Any) -> None:
+        origins = list(stretch.origins())
+        kept, errors = self._read(stretch, origins)
+        cut = self._order.scanning.cutter.cut(kept, origins, key if self._order.shuffle else None)
+        errors = dict(sorted((errors | cut.errors).items()))
+
+        table = np.concatenate(cut.pieces)
+        if np.abs(table).max(initial=0) <= np.iinfo(np.int32).max:
+            table = table.astype("<i4")
+        causes = [error.__cause__ for error in errors.values()][:1]
+        facts = {
+            "sizes": [len(each) for each in cut.pieces],
+            "units": cut.units,
+            "check": zlib.crc32(table.data),
+            "documents": len(origins) - len(errors),
+            "faults": {str(origins[number]): str(error) for number, error in errors.items()},
+            "first_traceback": "".join(
+                line for e in causes for line in traceback.format_exception(e)
+            ),
+        }
+        write_table(sink, facts, table)
+
+    def _read(
+        self, stretch: Stretch, origins: list[Origin]
+    ) -> tuple[dict[int, Any], dict[int, ValueError]]:
+        """Return the samples that are kept and the errors, each by its number in `origins`."""
+        where = self._order.scanning.where
+        samples = [sample for block, rows in stretch.slices for sample in block.samples(rows)]
+        kept = {}
+        errors = {}
+        for number, sample in enumerate(samples):
+            try:
+                if isinstance(sample, Exception):
+                    raise sample
+                if where is None or where(sample):
+                    kept[number] = sample
+            except Exception as error:
+                errors[number] = document_failure(origins[number], error)
+        return kept, errors
