@@ -40,7 +40,8 @@ class Anchor(NamedTuple):
 
 def latest_before(unit: int, anchors: Iterable[Anchor]) -> Anchor:
     """One at the unit itself will not do: an empty chunk before it may have faults to report."""
-    return max((anchor for anchor in anchors if anchor.start < unit), default=Anchor())
+    earlier = (anchor for anchor in anchors if anchor.start < unit)
+    return max(earlier, key=lambda anchor: (anchor.start, anchor != Anchor()), default=Anchor())
 
 
 def followed_by(history: list[Anchor], newest: Anchor) -> list[Anchor]:
