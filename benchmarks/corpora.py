@@ -1,7 +1,8 @@
-"""Writes one synthetic corpus, sorted by class, in each format."""
+"""Writes one synthetic corpus, sorted by class, in each format. Also finds some real text."""
 
 import io
 import json
+import sysconfig
 import tarfile
 from collections.abc import Iterator
 from functools import cache
@@ -81,3 +82,27 @@ def write_tokens(folder: Path, total: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for number in range(FILES):
         windows(number, total).tofile(folder / f"part-{number:02}.bin")
+
+
+def real_documents(total_bytes: int) -> list[str]:
+    """The distinct top-level definitions in PyTorch's source, with their documentation."""
+    documents: dict[str, None] = {}
+    size = 0
+    for path in sorted(Path(sysconfig.get_path("purelib"), "torch").rglob("*.py")):
+        for text in path.read_text().split("\n\n\n"):
+            if text and text not in documents:
+                documents[text] = None
+                size += len(text)
+        if size >= total_bytes:
+            return list(documents)
+    raise ValueError(f"There are only {size:,} bytes.")
+
+
+def write_documents(path: Path, texts: list[str], group_rows: int = _ROWS_IN_A_GROUP) -> None:
+    """The suffix decides the format."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".parquet":
+        pq.write_table(pa.table({"text": texts}), path, row_group_size=group_rows)
+        return
+    with pa.output_stream(path) as file:
+        file.write("".join(json.dumps({"text": text}) + "\n" for text in texts).encode())

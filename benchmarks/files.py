@@ -37,6 +37,12 @@ def ours(kind: Any, folder: Path, workers: int) -> Iterable[Any]:
     return evenfeed.torch.DataLoader(source, shuffle=True, **_options(workers))
 
 
+def scan(kind: Any, folder: Path, workers: int) -> Iterable[Any]:
+    source = evenfeed.Scan(kind(folder / "data", cache_dir=folder / "cache"))
+    loader = evenfeed.torch.DataLoader(source, shuffle=True, **_options(workers))
+    return itertools.islice(loader, SAMPLES // ROWS)
+
+
 def hugging_face(builder: str, folder: Path, workers: int) -> Iterable[Any]:
     files = sorted(map(str, (folder / "data").iterdir()))
     options = {"split": "train", "streaming": True, "cache_dir": str(folder / "theirs")}
@@ -121,8 +127,8 @@ FORMATS = [
 ]
 
 
-def _written(total: int) -> Iterator[tuple[Format, Path]]:
-    for each in FORMATS:
+def _written(total: int, formats: list[Format] = FORMATS) -> Iterator[tuple[Format, Path]]:
+    for each in formats:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             isolated(each.write, folder / "data", total)
@@ -163,6 +169,21 @@ def speed() -> None:
             own, theirs = (f"{median(rates):,.0f}" for rates in zip(*rounds, strict=True))
             ratios = spread([first / second for first, second in rounds])
             print_row(each.name, str(workers), own, peer, theirs, ratios)
+
+
+def scanning() -> None:
+    columns = "`Scan`, samples/s", "Over the indexed source", "Over `datasets`"
+    print_header("Files", "Workers", *columns)
+    for each, folder in _written(SAMPLES, [FORMATS[0], FORMATS[2]]):
+        builds = partial(scan, each.source), partial(ours, each.source), each.theirs
+        for workers in WORKERS:
+            rounds = []
+            for _ in range(ROUNDS):
+                runs = [partial(build, folder, workers) for build in builds]
+                rounds.append([isolated(_time_an_epoch, run, 0, folder) for run in runs])
+            scanned, *others = np.array(rounds).T
+            ratios = [spread((scanned / other).tolist()) for other in others]
+            print_row(each.name, str(workers), f"{median(scanned):,.0f}", *ratios)
 
 
 def _classes_in_a_batch(build: Callable[[], Iterable[Any]], number: int) -> tuple[float, float]:
