@@ -2,6 +2,7 @@
 
 import io
 import os
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -188,6 +189,25 @@ def one_rank_works_alone():
     return alone, flat(lists(together))
 
 
+def a_slow_rank_once_had_a_loader_of_its_own():
+    def build(length):
+        return DataLoader(range(length), global_batch_size=6)
+
+    def evaluate_and_go_on():
+        evaluation = build(18)
+        if dist.get_rank() == 0:
+            list(evaluation)
+            time.sleep(consistency.SECONDS_OF_GRACE * 2)
+        list(build(30))
+
+    if dist.get_rank() == 0:
+        build(18).peek()
+    dist.barrier()
+    error = error_of(evaluate_and_go_on)
+    dist.barrier()
+    return error
+
+
 def sampler_from_the_group():
     loader = DataLoader(range(25), 4, sampler=DistributedSampler(range(25)))
     return flat(updates([loader]))
@@ -241,6 +261,7 @@ def scenarios(world_size):
         only_one_rank_has_a_progress_bar,
         all_passes_run_in_a_thread,
         one_rank_works_alone,
+        a_slow_rank_once_had_a_loader_of_its_own,
         sampler_from_the_group,
         ddp_with_accumulation,
     ]

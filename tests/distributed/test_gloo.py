@@ -85,6 +85,10 @@ def test_one_rank_may_peek_and_evaluate_alone(ranks):
     assert sorted(flat(together)) == list(range(12))
 
 
+def test_a_loader_that_one_rank_once_built_alone_is_not_held_against_it(ranks):
+    assert ranks["a_slow_rank_once_had_a_loader_of_its_own"] == [None] * ranks.world_size
+
+
 def test_a_distributed_sampler_splits_once(ranks):
     assert sorted(flat(ranks["sampler_from_the_group"])) == list(range(25))
 

@@ -12,7 +12,6 @@ import json
 import math
 import time
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -30,6 +29,8 @@ _FIRST_STEPS = 8
 _COLLECTIVES_BETWEEN_CHECKS = 4096
 _LONGEST_LIST = 256
 _MOST_KINDS = 8
+# The store raises this once its host has finished.
+_USING_STORE = contextlib.suppress(RuntimeError)
 
 
 class _Entry(NamedTuple):
@@ -50,7 +51,8 @@ class _Record:
     """What one rank has done. Its neighbours read it as JSON."""
 
     def __init__(self) -> None:
-        self.built: Counter[str] = Counter()
+        # For each kind of loader: how many were built, the newest one's clock, and how many then.
+        self.built: dict[str, tuple[int, int, int]] = {}
         self.newest_loader: _Entry | None = None
         # This has the newest batch that was compared, for each kind of loader.
         self.newest_batches: dict[str, _Entry] = {}
@@ -58,6 +60,14 @@ class _Record:
         self.batches: list[str] = []
         # Most batches are never compared, so their facts are worked out only when needed.
         self.unnamed: list[Facts] = []
+
+    def add_loader(self, identity: Mapping[str, Any], clock: int) -> _Entry:
+        number = self.newest_loader.loader + 1 if self.newest_loader else 0
+        kind = _digest(identity)
+        total, before, recent = self.built.pop(kind, (0, 0, 0))
+        self.built[kind] = (total + 1, clock, recent + 1 if clock == before else 1)
+        self.newest_loader = _Entry(number, kind, clock, identity, {})
+        return self.newest_loader
 
     def add(self, facts: Facts, clock: int) -> None:
         if clock != self.clock:
@@ -80,10 +90,9 @@ class _Record:
         board.store.set(f"record/{board.ranks.rank}", json.dumps(record))
 
     def differs_from(self, other: dict[str, Any], own: _Entry, theirs: _Entry) -> bool:
-        """Whether each rank has built more loaders of its entry's kind than the other has."""
-        built = Counter(other["built"])
-        has_more = self.built[own.kind] > built[own.kind]
-        return has_more and built[theirs.kind] > self.built[theirs.kind]
+        """Whether each rank's entry is of a loader that the other has not built."""
+        has_extra = _has_extra(own.kind, self.built, other["built"])
+        return has_extra and _has_extra(theirs.kind, other["built"], self.built)
 
 
 _records: "weakref.WeakKeyDictionary[KeyValues, _Record]" = weakref.WeakKeyDictionary()
@@ -108,17 +117,14 @@ class Consistency:
             return
         self.has_peers = True
         for board, record in self._open():
-            kind = _digest(identity)
-            self._built = _Entry(record.built.total(), kind, group.clock(), identity, {})
-            record.built[kind] += 1
-            record.newest_loader = self._built
-            with self._using_store():
+            self._built = record.add_loader(identity, group.clock())
+            with _USING_STORE:
                 record.publish(board)
 
     def check(self) -> None:
         """Raise if a difference is known before the loader's first batch of a pass."""
         for board, record in self._open():
-            with self._using_store():
+            with _USING_STORE:
                 if report := board.store.get(f"report/{board.ranks.rank}/{self._built.loader}"):
                     raise ConfigError(report)
                 self._report(board, self._built, self._built_otherwise(board, record))
@@ -138,7 +144,7 @@ class Consistency:
                 own = _Entry(*self._built[:2], clock, *facts())
                 record.newest_batches.pop(own.kind, None)
                 record.newest_batches[own.kind] = own
-                with self._using_store():
+                with _USING_STORE:
                     self._compare(board, record, own)
 
     def _compare(self, board: Board, record: _Record, own: _Entry) -> None:
@@ -189,9 +195,12 @@ class Consistency:
         if board is not None:
             yield board, _records.setdefault(board.store, _Record())
 
-    def _using_store(self) -> contextlib.suppress:
-        """The store raises this once its host has finished."""
-        return contextlib.suppress(RuntimeError)
+
+def _has_extra(kind: str, built: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """A loader that one rank once built alone says nothing of those that all have built since."""
+    total, *newest = built.get(kind, (0, 0, 0))
+    other_total, *other_newest = other.get(kind, (0, 0, 0))
+    return bool(total > other_total and newest > other_newest)
 
 
 def _neighbours(board: Board) -> Iterator[tuple[int, dict[str, Any]]]:
