@@ -208,6 +208,34 @@ def a_slow_rank_once_had_a_loader_of_its_own():
     return error
 
 
+def rank_0_makes_a_nested_pass():
+    loader = DataLoader(range(60), global_batch_size=6, shuffle=True, seed=0)
+    batches = iter(loader)
+
+    def alone():
+        for number in range(5):
+            next(batches)
+            dist.barrier()
+            if number == 2 and dist.get_rank() == 0:
+                for _ in loader:
+                    time.sleep(consistency.SECONDS_OF_GRACE / 4)
+
+    errors = [error_of(alone), error_of(lambda: list(loader))]
+    dist.barrier()
+    return errors
+
+
+def rank_0_keeps_an_iterator():
+    loader = DataLoader(range(60), global_batch_size=6, shuffle=True, seed=0)
+    kept = iter(loader)
+    if dist.get_rank() == 0:
+        next(kept)
+        next(kept)
+    dist.barrier()
+    batches = iter(loader)
+    return errors_of(lambda _: next(batches))
+
+
 def sampler_from_the_group():
     loader = DataLoader(range(25), 4, sampler=DistributedSampler(range(25)))
     return flat(updates([loader]))
@@ -262,6 +290,8 @@ def scenarios(world_size):
         all_passes_run_in_a_thread,
         one_rank_works_alone,
         a_slow_rank_once_had_a_loader_of_its_own,
+        rank_0_makes_a_nested_pass,
+        rank_0_keeps_an_iterator,
         sampler_from_the_group,
         ddp_with_accumulation,
     ]

@@ -89,6 +89,16 @@ def test_a_loader_that_one_rank_once_built_alone_is_not_held_against_it(ranks):
     assert ranks["a_slow_rank_once_had_a_loader_of_its_own"] == [None] * ranks.world_size
 
 
+def test_one_rank_may_make_a_nested_pass_but_a_joint_one_is_compared(ranks):
+    alone, together = zip(*ranks["rank_0_makes_a_nested_pass"], strict=True)
+    assert not any(alone)
+    assert any("Load the state" in (error or "") for error in together)
+
+
+def test_a_pass_that_is_nested_on_one_rank_only_is_compared(ranks):
+    assert any("Load the state" in error for error in flat(ranks["rank_0_keeps_an_iterator"]))
+
+
 def test_a_distributed_sampler_splits_once(ranks):
     assert sorted(flat(ranks["sampler_from_the_group"])) == list(range(25))
 

@@ -106,7 +106,8 @@ class Consistency:
 
     def __init__(self) -> None:
         self.has_peers = False
-        self._clock = 0
+        # These are the clocks of the last batch of an ordinary pass, and of a nested one.
+        self._clocks = {False: 0, True: 0}
         self._steps_to_compare = 0
 
     def announce(self, group: Group, ranks: Ranks, identity: Mapping[str, Any]) -> None:
@@ -129,19 +130,23 @@ class Consistency:
                     raise ConfigError(report)
                 self._report(board, self._built, self._built_otherwise(board, record))
 
-    def note(self, facts: Facts, *, is_start: bool, is_in_step: bool) -> None:
+    def note(
+        self, facts: Facts, *, is_start: bool, is_in_step: bool, is_nested: bool = False
+    ) -> None:
         """The caller has had a batch. Unless `is_in_step`, another thread runs collectives."""
         clock = self._group.clock()
-        before = self._clock
-        self._clock = clock
+        before = self._clocks[is_nested]
+        self._clocks[is_nested] = clock
         if not is_start and (clock == before or not is_in_step):
             return
         self._steps_to_compare = _FIRST_STEPS if is_start else self._steps_to_compare - 1
         is_due = clock // _COLLECTIVES_BETWEEN_CHECKS != before // _COLLECTIVES_BETWEEN_CHECKS
+        # One rank may begin a nested pass alone, while the others go on with the pass around it.
+        suffix = ", nested" if is_nested and is_start else ""
         for board, record in self._open():
             record.add(facts, clock)
             if is_due or self._steps_to_compare > 0:
-                own = _Entry(*self._built[:2], clock, *facts())
+                own = _Entry(self._built.loader, self._built.kind + suffix, clock, *facts())
                 record.newest_batches.pop(own.kind, None)
                 record.newest_batches[own.kind] = own
                 with _USING_STORE:
