@@ -179,6 +179,16 @@ def all_passes_run_in_a_thread():
         return errors_of(run_epoch)
 
 
+def one_ranks_thread_reads_further_ahead():
+    """Each epoch is one batch, and rank 0's prefetching thread is two ahead of the others'."""
+    batches = DataLoader(range(6), global_batch_size=6, shuffle=True, seed=0).forever()
+    with ThreadPoolExecutor(1) as thread:
+        if dist.get_rank() == 0:
+            list(thread.map(next, [batches] * 2))
+        dist.barrier()
+        return errors_of(lambda _: thread.submit(next, batches).result())
+
+
 def one_rank_works_alone():
     alone = None
     if dist.get_rank() == 0:
@@ -288,6 +298,7 @@ def scenarios(world_size):
         only_one_rank_grows,
         only_one_rank_has_a_progress_bar,
         all_passes_run_in_a_thread,
+        one_ranks_thread_reads_further_ahead,
         one_rank_works_alone,
         a_slow_rank_once_had_a_loader_of_its_own,
         rank_0_makes_a_nested_pass,

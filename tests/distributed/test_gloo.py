@@ -79,6 +79,10 @@ def test_an_extra_pass_in_a_prefetching_thread_is_no_drift_after_set_epoch(ranks
     assert flat(ranks["all_passes_run_in_a_thread"]) == []
 
 
+def test_a_prefetching_thread_that_is_epochs_ahead_is_no_drift(ranks):
+    assert flat(ranks["one_ranks_thread_reads_further_ahead"]) == []
+
+
 def test_one_rank_may_peek_and_evaluate_alone(ranks):
     alone, together = zip(*ranks["one_rank_works_alone"], strict=True)
     assert alone[0] == list(range(5))

@@ -69,12 +69,13 @@ class _Record:
         self.newest_loader = _Entry(number, kind, clock, identity, {})
         return self.newest_loader
 
-    def add(self, facts: Facts, clock: int) -> None:
-        if clock != self.clock:
-            self.clock = clock
+    def add(self, facts: Facts, clock: int, *, is_in_step: bool) -> None:
+        # Threads that read ahead come to a batch at other clocks on each rank, so it is kept.
+        if clock != self.clock and is_in_step:
             self.batches = []
             self.unnamed = []
             self.newest_batches = {}
+        self.clock = clock
         self.unnamed.append(facts)
 
     def publish(self, board: Board) -> None:
@@ -144,7 +145,7 @@ class Consistency:
         # One rank may begin a nested pass alone, while the others go on with the pass around it.
         suffix = ", nested" if is_nested and is_start else ""
         for board, record in self._open():
-            record.add(facts, clock)
+            record.add(facts, clock, is_in_step=is_in_step)
             if is_due or self._steps_to_compare > 0:
                 own = _Entry(self._built.loader, self._built.kind + suffix, clock, *facts())
                 record.newest_batches.pop(own.kind, None)
