@@ -2,6 +2,7 @@
 
 import io
 import os
+import pickle
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -285,6 +286,18 @@ def ddp_with_accumulation():
     return train(row_by_row), train(from_one_loss), train(plain_mean, distributed=False)
 
 
+def a_loader_comes_from_an_earlier_run():
+    """This comes last, because the ranks forget all other loaders."""
+    pickled = pickle.dumps(DataLoader(range(66), global_batch_size=6))
+    consistency._records.clear()
+    dist.barrier()
+    loader = pickle.loads(pickled)
+    loader.seek(dist.get_rank())
+    error = error_of(lambda: list(loader))
+    dist.barrier()
+    return error
+
+
 def scenarios(world_size):
     return [
         built_before_the_group,
@@ -305,6 +318,7 @@ def scenarios(world_size):
         rank_0_keeps_an_iterator,
         sampler_from_the_group,
         ddp_with_accumulation,
+        a_loader_comes_from_an_earlier_run,
     ]
 
 

@@ -51,6 +51,10 @@ def test_ranks_at_different_positions_are_told(ranks):
         assert any(re.match("ConfigError: .*Load the state", error or "") for error in told)
 
 
+def test_an_unpickled_loader_is_compared_in_its_new_group(ranks):
+    assert any("Load the state" in (e or "") for e in ranks["a_loader_comes_from_an_earlier_run"])
+
+
 def test_ranks_are_compared_whatever_lines_built_their_loaders(ranks):
     assert any("disagree on seed" in (e or "") for e in ranks["other_lines_build_the_loaders"])
 

@@ -107,21 +107,22 @@ class Consistency:
 
     def __init__(self) -> None:
         self.has_peers = False
+        self._built = _Entry(0, "not announced", 0, {}, {})
         # These are the clocks of the last batch of an ordinary pass, and of a nested one.
         self._clocks = {False: 0, True: 0}
         self._steps_to_compare = 0
 
     def announce(self, group: Group, ranks: Ranks, identity: Mapping[str, Any]) -> None:
-        """Tell the other ranks of the loader, which spans their group. Only the first call does."""
+        """Tell the other ranks of the loader, which spans their group, unless they know of it."""
         self._group = group
         self._ranks = ranks
-        if self.has_peers:
-            return
         self.has_peers = True
         for board, record in self._open():
-            self._built = record.add_loader(identity, group.clock())
-            with _USING_STORE:
-                record.publish(board)
+            # A loader may outlive its group, or be unpickled in another run.
+            if self._built.kind not in record.built:
+                self._built = record.add_loader(identity, group.clock())
+                with _USING_STORE:
+                    record.publish(board)
 
     def check(self) -> None:
         """Raise if a difference is known before the loader's first batch of a pass."""
