@@ -289,7 +289,7 @@ def ddp_with_accumulation():
 def a_loader_comes_from_an_earlier_run():
     """This comes last, because the ranks forget all other loaders."""
     pickled = pickle.dumps(DataLoader(range(66), global_batch_size=6))
-    consistency._records.clear()
+    consistency._records.clear()  # noqa: SLF001
     dist.barrier()
     loader = pickle.loads(pickled)
     loader.seek(dist.get_rank())

@@ -18,7 +18,8 @@ def gather_in_joint_save(state: Any, ranks: Ranks, peers: Peers) -> list[Any] | 
 
     This is no collective, since some processes may not save the loader.
     """
-    if ranks.world_size == 1 or not _is_in_joint_save():
+    everyone = group_ranks() if ranks.world_size > 1 else None
+    if everyone is None or callers.processes_in_joint_save() != everyone.world_size:
         return None
     name = peers.next_name("states")
     peers.offer(name, state, ranks.rank)
@@ -29,8 +30,3 @@ def gather_in_joint_save(state: Any, ranks: Ranks, peers: Peers) -> list[Any] | 
             "checkpoint could not resume its epoch. Save the loader on all ranks, or on none."
         )
     return states
-
-
-def _is_in_joint_save() -> bool:
-    everyone = group_ranks()
-    return everyone is not None and callers.processes_in_joint_save() == everyone.world_size

@@ -24,15 +24,9 @@ def opener_of(stream: Stream, calls_set_epoch: bool | None = None) -> StreamOpen
     return StreamOpener(stream, calls_set_epoch)
 
 
-def reader_class_for(source: StreamOpener) -> type[ShardReader]:
-    return BareReader if isinstance(source, BareOpener) else ShardReader
-
-
 class BareOpener(StreamOpener):
     name = "stream, read whole"
     is_bare = True
-    is_dealt_anew = False
-    seeds_itself = True
     needs_worker_info = True
 
     def __init__(self, stream: BareStream, calls_set_epoch: bool) -> None:
@@ -87,8 +81,6 @@ class BareOpener(StreamOpener):
 
 
 class BareReader(ShardReader):
-    forgives_augmentation = True
-
     def _begin(self) -> None:
         self._open_stream()
         if self.end.state is not None and self.end.block == 0 and not self._stream.peek():

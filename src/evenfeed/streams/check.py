@@ -59,10 +59,10 @@ class StreamCheck:
         first = report.first_sample
         if first and self._first_samples.setdefault(worker, first) != first:
             return WorkerError(
-                f"After a failure, worker {worker} found other samples when it read the stream "
-                "again, so some would be lost and others repeated. Make the stream's order depend "
-                "on its epoch alone, or give it state_dict and load_state_dict. "
-                f"{_GO_ON}"
+                f"Worker {worker} found other samples when it read the stream again, after a "
+                "failure or another loader's turn, so some would be lost and others repeated. Make "
+                "the stream's order depend on its epoch alone, or give it state_dict and "
+                f"load_state_dict. {_GO_ON}"
             )
         if report.replay_differs:
             return StateError(

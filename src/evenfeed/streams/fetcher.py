@@ -21,7 +21,7 @@ from evenfeed.fetcher import BaseFetcher, Rows, with_filler
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.sharding import Split
 from evenfeed.step import Step, record_of
-from evenfeed.streams.bare import reader_class_for
+from evenfeed.streams.bare import BareReader
 from evenfeed.streams.opener import Opening
 from evenfeed.streams.parts import PartsReader
 from evenfeed.streams.reader import Shard, ShardPlace, ShardReader
@@ -89,7 +89,7 @@ class StreamFetcher(BaseFetcher):
 
     def start(self, worker: int, workers: int, first: Any, *, in_process: bool) -> None:
         epoch, _ = first
-        follows_caller = in_process and self.shard.source.seeds_itself
+        follows_caller = in_process and self.shard.source.is_bare
         if follows_caller and self._config.persistent_workers:
             # After a resume, the worker is set up as the one that it stands in for was.
             epoch = 0
@@ -151,7 +151,7 @@ class StreamFetcher(BaseFetcher):
         return self._seeding.run_seeded(work, self._seed, epoch, stage, owned=True)
 
     def _worker_seed(self, epoch: int) -> int:
-        if self.shard.source.seeds_itself:
+        if self.shard.source.is_bare:
             # Datasets find the seed that all workers share as `info.seed - info.id`.
             return (derive_key(self._seed, epoch, Label.WORKER) >> 2) + self.shard.workers.rank
         place = (self.shard.ranks.rank, self.shard.workers.rank)
@@ -163,7 +163,7 @@ class StreamFetcher(BaseFetcher):
         worker = Worker(*self.shard.workers_to_split, self._worker_seed(epoch))
         self._worker_epoch = epoch
         self._enter_process(worker, source.dataset)
-        if source.seeds_itself:
+        if source.is_bare:
             self._seeding = Seeding(self._seed, borrowed=True)
         if source.needs_worker_info:
             set_torch_worker_info(worker, source.dataset)
@@ -199,7 +199,8 @@ class StreamFetcher(BaseFetcher):
         seed = self._seed
         if self._callers_seeds is not None:
             seed = self._callers_seeds.mixed_into(seed)
-        return reader_class_for(shard.source)(shard, epoch, self._seeding, seed, run)
+        reader_class = BareReader if shard.source.is_bare else ShardReader
+        return reader_class(shard, epoch, self._seeding, seed, run)
 
     def _count_rows(self, real: int) -> int:
         # Shards cannot know each other's sizes, so only a step's one and only batch can be short.

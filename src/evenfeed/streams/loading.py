@@ -17,7 +17,7 @@ def load(
     """`state` is one rank's or a list of all. The result is as if `owner` had saved it."""
     states = saving.states_in(state)
     free = set() if config.seed_from == "caller" else {"seed"}
-    if not source.is_dealt_anew:
+    if source.is_bare:
         own = states[process_ranks().rank % len(states)]
         saved = saving.read(own, owner, free, resize=resize)
         if saved.position.step:

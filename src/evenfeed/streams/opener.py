@@ -41,11 +41,8 @@ class StreamOpener:
     """One loader's access to a `Stream`. It remembers the dataset's state at the start."""
 
     name = "stream"
+    # Such a dataset is read as PyTorch reads it, so it may split, seed and augment itself.
     is_bare = False
-    # What is left of an epoch can be dealt to other ranks and workers.
-    is_dealt_anew = True
-    # Otherwise the loader seeds the global generators, whatever a `worker_init_fn` has done.
-    seeds_itself = False
 
     def __init__(self, stream: Stream, calls_set_epoch: bool | None) -> None:
         dataset = stream.dataset

@@ -101,9 +101,6 @@ class ShardReader:
     The global generators are seeded for each block, so that a resume draws the same numbers.
     """
 
-    # Otherwise a stream that is read again from its start must give equal samples.
-    forgives_augmentation = False
-
     def __init__(
         self,
         shard: Shard,
@@ -248,7 +245,7 @@ class ShardReader:
         if trace is None or saved_trace is None:
             return False
         # A dataset's state need not hold the generators with which it augments.
-        if self.forgives_augmentation or saved.state is not None:
+        if self.shard.source.is_bare or saved.state is not None:
             return traces.is_of_other_samples(trace, saved_trace)
         return trace != saved_trace
 
