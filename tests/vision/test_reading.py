@@ -23,7 +23,7 @@ IN_COLOUR = {
     "trailing bytes": lambda: encoded(cat()) + b"\r\n",
     "broken EXIF": lambda: encoded(cat(), exif=b"Exif\0\0nonsense"),
     "CMYK": lambda: encoded(cat().convert("CMYK")),
-    "palette": lambda: encoded(cat().quantize(), "GIF"),
+    "palette": lambda: encoded(cat().quantize(method=Image.Quantize.MEDIANCUT), "GIF"),
     "WebP": lambda: encoded(cat(), "WEBP", lossless=True),
     "bytes in an array": lambda: np.frombuffer(encoded(cat()), np.uint8),
     "PIL": cat,

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import struct
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,8 +13,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from evenfeed.errors import FileError
 from evenfeed.vision import limits
 from evenfeed.vision.boxes import Size, Span
-from evenfeed.vision.jpeg import Jpeg
-from evenfeed.vision.jpeg_damage import START_OF_IMAGE
+from evenfeed.vision.jpeg import Jpeg, read_header
 from evenfeed.vision.pixels import from_array, from_pillow, with_channels
 from evenfeed.vision.resizing import Filter, Pixels, pixels_read, resize, transpose
 
@@ -100,8 +98,8 @@ class Picture:
         return with_channels(resize(source, rows, columns, size, filter), self._channels)
 
     def _open(self, data: bytes) -> Size:
-        header = _jpeg_header(data)
         with self._naming_faults(data):
+            header = read_header(data)
             if header is not None:
                 self._source = Jpeg(data, header, may_stop_early=self._partial_decode)
                 limits.require_room(header, self._source.bytes_a_pixel())
@@ -157,14 +155,6 @@ def _read_file(path: str) -> bytes:
         raise
     except OSError as error:
         raise FileError(f"{path} cannot be read: {error}. Check its file system.") from error
-
-
-def _jpeg_header(data: bytes) -> JpegImageFile | None:
-    """`Image.open` would refuse a phone's 200 megapixels, which need not all be decoded."""
-    if data.startswith(START_OF_IMAGE):
-        with contextlib.suppress(SyntaxError, struct.error, OSError):
-            return JpegImageFile(io.BytesIO(data))
-    return None
 
 
 def _bytes_of_unread_jpeg(image: Image.Image) -> bytes | None:

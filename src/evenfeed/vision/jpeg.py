@@ -5,18 +5,60 @@ Damage may show only at the last row, so a file is decoded whole until it is kno
 
 import contextlib
 import io
+import struct
 
 import numpy as np
 import simplejpeg
 from PIL.JpegImagePlugin import JpegImageFile
 
 from evenfeed.vision import jpeg_damage, sound_jpegs
-from evenfeed.vision.jpeg_damage import PROGRESSIVE_FRAMES, SEQUENTIAL_FRAMES, START_OF_SCAN
+from evenfeed.vision.jpeg_damage import (
+    ALL_FRAMES,
+    PROGRESSIVE_FRAMES,
+    SEQUENTIAL_FRAMES,
+    START_OF_IMAGE,
+    START_OF_SCAN,
+)
 from evenfeed.vision.resizing import Pixels
 
 _SCALE_FACTORS = (8, 4, 2)  # libjpeg-turbo has fast paths for these.
 # Colour may be stored at half resolution, so a row also depends on this many below it.
 _ROWS_OF_CONTEXT = 2
+# A frame's height and width come this many bytes after its start.
+_PLACE_OF_SIZE = 5
+_SIZE = struct.Struct(">HH")
+
+
+class _Header(JpegImageFile):
+    """Pillow would refuse a phone's 200 megapixels, which need not all be decoded.
+
+    So it reads a copy of the header that claims one pixel, and `limits` judges the true size.
+    """
+
+    def __init__(self, data: bytes) -> None:
+        places = []
+        header = bytearray()
+        for marker, start, stop in jpeg_damage.segments(data):
+            if marker in ALL_FRAMES:
+                places.append(start + _PLACE_OF_SIZE)
+            if marker == START_OF_SCAN:
+                header += data[:stop]
+                break
+        if not (places and header):
+            raise SyntaxError("it has no frame or no scan")
+        for place in places:
+            _SIZE.pack_into(header, place, 1, 1)
+        super().__init__(io.BytesIO(header))
+        height, width = _SIZE.unpack_from(data, places[-1])
+        self._size = (width, height)
+
+
+def read_header(data: bytes) -> JpegImageFile | None:
+    """Return None unless the data begins as a sound JPEG does. The result has no pixels."""
+    if data.startswith(START_OF_IMAGE):
+        with contextlib.suppress(SyntaxError, struct.error, OSError):
+            return _Header(data)
+    return None
 
 
 class Jpeg:
@@ -32,7 +74,7 @@ class Jpeg:
             if marker in SEQUENTIAL_FRAMES + PROGRESSIVE_FRAMES:
                 self._has_scales = True
             if marker in SEQUENTIAL_FRAMES:
-                self._place_of_height = start + 5
+                self._place_of_height = start + _PLACE_OF_SIZE
             if marker == START_OF_SCAN:
                 if data[start + 4] != header.layers:
                     self._place_of_height = None

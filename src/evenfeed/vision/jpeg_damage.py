@@ -13,6 +13,8 @@ START_OF_IMAGE = b"\xff\xd8"
 START_OF_SCAN = b"\xff\xda"
 SEQUENTIAL_FRAMES = (b"\xff\xc0", b"\xff\xc1", b"\xff\xc9")
 PROGRESSIVE_FRAMES = (b"\xff\xc2", b"\xff\xca")
+# The three codes that are left out of this range mark tables and extensions.
+ALL_FRAMES = {bytes((0xFF, code)) for code in range(0xC0, 0xD0) if code not in (0xC4, 0xC8, 0xCC)}
 _END_OF_IMAGE = b"\xff\xd9"
 _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")
 _METADATA = re.compile(rb"\xff[\xe0-\xef\xfe]")
