@@ -5,6 +5,8 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+from evenfeed.engine.processes.startup import _jax_has_started
+
 os.environ.update(
     JAX_PLATFORMS="cpu",
     GLOO_SOCKET_IFNAME="lo",
@@ -33,6 +35,15 @@ def forget_accelerators():
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(reset_partial_state=True)
         state.GradientState._reset_state()
+
+
+@pytest.fixture(autouse=True)
+def keep_jax_unstarted():
+    """Once JAX runs in this process, later tests would spawn their workers, and fail far away."""
+    had_started = _jax_has_started()
+    yield
+    if _jax_has_started() and not had_started:
+        pytest.fail("This test has started JAX. Run that code in a process of its own.")
 
 
 @pytest.hookimpl(wrapper=True)

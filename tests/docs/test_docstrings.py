@@ -3,8 +3,10 @@
 import doctest
 import importlib
 import inspect
+import os
+import sys
 
-from tests.support import ROOT
+from tests.support import ROOT, run_command
 
 MODULES = [
     "",
@@ -31,10 +33,7 @@ def public_classes():
             yield f"{module.__name__}.{name}", value
 
 
-def test_every_public_class_has_an_example_that_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "robot-dataset").symlink_to(ROOT / "tests/fixtures/lerobot/v3.0")
-
+def run_examples():
     faults = []
     for name, value in public_classes():
         test = doctest.DocTestParser().get_doctest(value.__doc__, {}, name, None, 0)
@@ -42,3 +41,14 @@ def test_every_public_class_has_an_example_that_runs(tmp_path, monkeypatch):
             faults.append(f"{name} has no example.\n")
         doctest.DocTestRunner(verbose=False).run(test, out=faults.append)
     assert not faults, "".join(faults)
+
+
+def test_every_public_class_has_an_example_that_runs(tmp_path):
+    (tmp_path / "robot-dataset").symlink_to(ROOT / "tests/fixtures/lerobot/v3.0")
+    # An example starts JAX, after which a process can no longer fork its workers.
+    run_command(sys.executable, "-m", __name__, tmp_path, cwd=ROOT)
+
+
+if __name__ == "__main__":
+    os.chdir(sys.argv[1])
+    run_examples()
