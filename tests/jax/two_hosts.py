@@ -220,6 +220,19 @@ def check_a_seed_that_differs_by_host_is_an_error():
         next(iter(loader))
 
 
+def check_a_host_that_is_ahead_after_that_error_is_not_refused():
+    loader = DataLoader(range(80), global_batch_size=16, seed=jax.process_index())
+    multihost_utils.sync_global_devices("built")
+    with pytest.raises(ConfigError, match="disagree on seed"):
+        loader.peek()
+    with contextlib.ExitStack() as afterwards:
+        if jax.process_index() == 0:
+            afterwards.callback(multihost_utils.sync_global_devices, "host 0 has read")
+        else:
+            multihost_utils.sync_global_devices("host 0 has read")
+        assert_holds(DataLoader(range(48), global_batch_size=16).peek(), np.arange(16))
+
+
 def check_orbax_saves_the_state_beside_a_model():
     import orbax.checkpoint as ocp
 

@@ -9,7 +9,6 @@ Nothing here depends on the order in which loaders are built, or on the lines th
 import contextlib
 import hashlib
 import json
-import math
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -162,17 +161,21 @@ class Consistency:
         self._report(board, own, found)
 
     def _built_otherwise(self, board: Board, record: _Record) -> dict[int, _Entry]:
-        """Loaders from before the last collective have had the time to appear on every rank."""
         own = self._built
-        now = math.inf if self._group.builds_alike else self._group.clock()
         found: dict[int, _Entry] = {}
-        if own.clock == now or record.newest_loader is not own:
+        if record.newest_loader is not own:
             return found
         for rank, other in _neighbours(board):
             theirs = _Entry(*other["newest_loader"])
-            if theirs.clock < now and record.differs_from(other, own, theirs):
+            if self._have_caught_up(own, theirs) and record.differs_from(other, own, theirs):
                 found[rank] = theirs
         return found
+
+    def _have_caught_up(self, own: _Entry, theirs: _Entry) -> bool:
+        """Whether each rank has had the time to build the other's newest loader too."""
+        if self._group.builds_alike:
+            return own.loader == theirs.loader
+        return max(own.clock, theirs.clock) < self._group.clock()
 
     def _read_otherwise(self, board: Board, record: _Record, own: _Entry) -> dict[int, _Entry]:
         found = {}
