@@ -110,8 +110,12 @@ class PassIterator:
         if self._unchecked is not None:
             feed, at, was_first = self._unchecked
             self._unchecked = None
-            facts = partial(_facts, feed, at)
-            ledger.consistency.note(facts, is_start=was_first, is_in_step=not is_background())
+            ledger.consistency.note(
+                partial(_facts, feed, at),
+                is_start=was_first,
+                is_in_step=not is_background(),
+                is_nested=own.outer is not None,
+            )
 
     def _next_batch(self, own: Pass) -> Any:
         position = self._position
@@ -134,7 +138,7 @@ class PassIterator:
             record = record_of(step)
             if record.real < record.rows:
                 ledger.watch.filler_is_out = True
-            if ledger.consistency.has_peers and own.outer is None:
+            if ledger.consistency.has_peers:
                 self._unchecked = (own.feed, at, is_first)
             ledger.meter.note_batch(asked, first=batches == 0)
             return (batch, step) if self._request.with_steps else batch
