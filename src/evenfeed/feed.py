@@ -96,6 +96,10 @@ class Feed(ABC):
     def count_batches(self, at: Cursor) -> int:
         """Return the batches of a whole epoch, or raise TypeError if they are not known."""
 
+    def count_batches_before(self, at: Cursor) -> int:
+        """Return the batches of the epoch that has just ended at this cursor."""
+        return self.count_batches(at)
+
     @abstractmethod
     def describe(self) -> str: ...
 

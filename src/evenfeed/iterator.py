@@ -216,7 +216,8 @@ def count_batches(position: Position) -> int:
     """If the data has changed since a pass was left, these are the batches of the next."""
     own = position.refresh()
     feed = position.supply.feed
-    return feed.count_batches(own.cursor if own.feed is feed else Cursor())
+    at = own.cursor if own.feed is feed else Cursor()
+    return feed.count_batches_before(at) if own.is_at_last_batch else feed.count_batches(at)
 
 
 def save(own: Pass, place: tuple[Feed, Cursor] | None = None) -> dict[str, Any]:

@@ -83,6 +83,12 @@ class Pass:
     def is_running(self) -> bool:
         return self.is_under_way and not self.is_look
 
+    @property
+    def is_at_last_batch(self) -> bool:
+        """Whether the caller has had the last batch, and has neither left the loop nor moved on."""
+        is_in_loop = self.is_open and self.iterator() is not None
+        return self.is_finished and is_in_loop and not self.repeats
+
 
 class Position:
     """A loader is where the pass is that last gave a batch.

@@ -154,6 +154,14 @@ class Shown(Private):
         return self.offset // 100
 
 
+class Growing(Shown):
+    def __len__(self):
+        return 6 + 2 * self.epoch
+
+    def __iter__(self):
+        return iter(range(len(self)))
+
+
 class TestSamplersEpoch:
     def first_keys(self, loader, count):
         return lists(take(loader, count))[0][0]
@@ -166,6 +174,15 @@ class TestSamplersEpoch:
         for epoch in (40, 7):
             sampler.set_epoch(epoch)
             assert self.first_keys(loader, count) == 100 * epoch
+
+    @pytest.mark.parametrize("script_calls", [False, True])
+    def test_the_length_is_that_of_the_loops_epoch_up_to_its_last_batch(self, script_calls):
+        loader = DataLoader(range(100), 2, sampler=Growing())
+        for epoch, length in enumerate([3, 4, 5]):
+            if script_calls:
+                loader.sampler.set_epoch(epoch)
+            assert len(loader) == length
+            assert [len(loader) for _ in loader] == [length] * length
 
     def test_a_call_from_before_a_load_wins_too(self):
         loader, resumed = (DataLoader(range(10_000), 2, sampler=Private()) for _ in range(2))

@@ -115,7 +115,17 @@ class SampledFeed(IndexedFeed):
         length = self.data.length()
         if length is None:
             raise TypeError(f"A {type(self.data.sampler).__name__} has no length.")
-        return self._cutting.count_steps(self._longest(length, at)) * self.config.micro_batches
+        return self._batches_in(length, at)
+
+    def count_batches_before(self, at: Cursor) -> int:
+        # The sampler has been told the next epoch, in which it may have another length.
+        before = at._replace(epoch=at.epoch - 1)
+        if _is_listed(before) and at.extra.claimed_length is not None:
+            return self._batches_in(at.extra.claimed_length, before)
+        return self.count_batches(at)
+
+    def _batches_in(self, items: int, at: Cursor) -> int:
+        return self._cutting.count_steps(self._longest(items, at)) * self.config.micro_batches
 
     def ends_with_filler_alone(self) -> bool:
         items = self.data.length() or 0
