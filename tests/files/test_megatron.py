@@ -78,6 +78,14 @@ def test_each_of_fairseqs_sequences_is_a_document(tmp_path):
     assert tokens_in(Megatron(tmp_path)) == [[1, 2], [3]]
 
 
+@pytest.mark.filterwarnings("ignore:.*are empty")
+def test_a_pair_of_only_empty_documents_keeps_lengths_and_ids_together(prefix, filesystem):
+    write_megatron(prefix.with_name("blank"), [[], [[]]])
+    source = Megatron(prefix.parent, filesystem=filesystem)
+    assert tokens_in(source) == [[], [], *READ_BY_MEGATRON["narrow"]]
+    assert source.column("length").tolist() == list(map(len, tokens_in(source)))
+
+
 def test_building_reads_nothing(prefix):
     filesystem = counting_filesystem()
     Megatron(prefix, filesystem=filesystem)
@@ -161,15 +169,25 @@ def test_damage_within_an_index_can_be_skipped_with_its_block(tmp_path, filesyst
         index.write(b"\xff")
     source = Megatron(tmp_path, filesystem=filesystem)
     options = {"transform": lambda sample, context: 0, "on_error": "skip", "max_skipped": 1.0}
-    steps = [step for _, step in Loader(source, 2000, **options).steps()]
-    read = np.concatenate([step.ids[step.mask] for step in steps])
+    steps = Loader(source, 2000, **options).steps()
+    read = np.concatenate([step.ids[step.mask] for _, step in steps])
     assert read.tolist() == list(range(source.blocks.sizes[0], count))
 
 
-def test_packed_rows_hold_every_token_once(tmp_path, filesystem):
-    documents = write_many(tmp_path / "web", count=500)
+def test_packing_reads_no_tokens_in_advance(tmp_path):
+    write_many(tmp_path / "web")
+    filesystem = counting_filesystem()
     source = Megatron(tmp_path, filesystem=filesystem)
-    rows = Packed(source, 64, lengths=source.column("length"), strategy="best_fit")
+    len(source)
+    filesystem.ranges.clear()
+    assert len(Packed(source, 64))
+    assert {path for path, _, _ in filesystem.ranges} == {str(tmp_path / "web.idx")}
+
+
+@pytest.mark.parametrize("strategy", ["best_fit", "concat"])
+def test_packed_rows_hold_every_token_once(tmp_path, filesystem, strategy):
+    documents = write_many(tmp_path / "web", count=500)
+    rows = Packed(Megatron(tmp_path, filesystem=filesystem), 64, strategy=strategy)
     batches = Loader(rows, 8, shuffle=True, seed=0, last_batch="short", num_workers=1)
     found = np.concatenate([batch["input_ids"][batch["segment_ids"] > 0] for batch in batches])
     assert sorted(found.tolist()) == sorted(token for each in documents for token in each)

@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed.errors import ConfigError, FileError
+from evenfeed.errors import FileError
 from evenfeed.sources.files import megatron_index
 from evenfeed.sources.files.base import Block, FileDataset, FileIndex, Lanes, OpenBlock
-from evenfeed.sources.files.cache import name_of
 from evenfeed.sources.files.identity import entry_key
 from evenfeed.sources.files.listing import _as_texts, list_files
 from evenfeed.sources.files.megatron_index import Header
@@ -69,20 +68,6 @@ class Megatron(FileDataset):
         paths = _name_bin_files(paths, filesystem)
         super().__init__(paths, (), lanes, cache_dir, cache_bytes, filesystem)
 
-    def column(self, name: str) -> Array:
-        """Each document's count of tokens, which is named "length". It is mapped from the cache."""
-        if name != self.lengths_column:
-            raise ConfigError(f'Megatron files have no column {name!r}. Pass "length".')
-        table = name_of("lengths", self.samples_by_file())
-        return np.frombuffer(self.index_cache.get(table, self._write_lengths), np.int64)
-
-    def _write_lengths(self, sink: Any) -> None:
-        for file, (_, count) in zip(self._files, self.samples_by_file(), strict=True):
-            header = Header(**self._load_index(file).facts)
-            for first in range(0, count, _DOCUMENTS_AT_ONCE):
-                bounds = _read_bounds(file, header, first, min(first + _DOCUMENTS_AT_ONCE, count))
-                sink.write((np.diff(bounds) // np.dtype(header.dtype).itemsize).tobytes())
-
     def _look_around(self) -> dict[File, Any]:
         return {file: entry_key(_index_of(file)) for file in self._files}
 
@@ -97,8 +82,23 @@ class Megatron(FileDataset):
         count_tokens(file, 0, np.dtype(header.dtype), header.tokens)
         return FileIndex(header._asdict(), np.zeros(0))
 
+    def _read_column(self, file: File, index: FileIndex, name: str) -> Array:
+        if name != self.lengths_column:
+            raise FileError(f'{file} has no column {name!r}. Its only one is "length".')
+        header = Header(**index.facts)
+        lengths = np.empty(header.documents, np.int64)
+        for first in range(0, header.documents, _DOCUMENTS_AT_ONCE):
+            stop = min(first + _DOCUMENTS_AT_ONCE, header.documents)
+            bounds = _read_bounds(file, header, first, stop)
+            lengths[first:stop] = np.diff(bounds) // np.dtype(header.dtype).itemsize
+        return lengths
+
     def _block_sizes(self, file: File, index: FileIndex) -> list[int]:
-        return self._equal_blocks(file, Header(**index.facts).documents)
+        documents = Header(**index.facts).documents
+        # A file of no bytes may still have documents, all empty, and each has a length.
+        if documents and not file.size:
+            return [documents]
+        return self._equal_blocks(file, documents)
 
     def _uses_cache(self, file: File, index: FileIndex) -> bool:
         return not file.store.is_local
