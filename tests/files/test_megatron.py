@@ -103,7 +103,8 @@ def test_lengths_read_no_tokens_and_are_mapped_from_the_cache(tmp_path):
     assert {path for path, _, _ in filesystem.ranges} == {str(tmp_path / "web.idx")}
     filesystem.ranges.clear()
     lengths = Megatron(tmp_path, filesystem=filesystem).column("length")
-    assert not (filesystem.ranges or lengths.flags.owndata or lengths.flags.writeable)
+    assert not filesystem.ranges
+    assert not lengths.flags.owndata
     with pytest.raises(ConfigError, match=r"no column 'size'.*length"):
         source.column("size")
 

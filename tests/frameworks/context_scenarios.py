@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F  # noqa: N812
+import torch.nn.functional as F
 from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
