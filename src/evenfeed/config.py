@@ -1,7 +1,7 @@
 """Everything that a loader was asked to do, in one flat record."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -13,7 +13,7 @@ from evenfeed.errors import ConfigError
 from evenfeed.fetch.backend import Backend
 from evenfeed.fetch.context import Context
 from evenfeed.plan.balance import Balance, Dealer
-from evenfeed.plan.batching import LastBatch
+from evenfeed.plan.batching import LastBatch, Ramp
 from evenfeed.plan.sharding import Split
 from evenfeed.step import Step
 from evenfeed.util import checks
@@ -35,7 +35,7 @@ class Config:
 
     # These are the arguments of `Loader`, which documents them.
     batch_size: int | None = None
-    global_batch_size: int | None = None
+    global_batch_size: int | Ramp | None = None
     batching: VariableBatching | None = None
     micro_batches: int = 1
     shuffle: bool = False
@@ -128,12 +128,24 @@ class Config:
     @property
     def may_split(self) -> bool:
         """`batch_size` alone does not say whether the dataset is to be split among the ranks."""
-        return self.world_size is not None or bool(self.distributed) or self.batch_size is None
+        is_global = self.batch_size is None or self.ramp is not None
+        return self.world_size is not None or bool(self.distributed) or is_global
 
     @property
     def reads_all(self) -> bool:
         """Whether no split was asked for, and this process reads everything as PyTorch would."""
         return self.may_read_all and not self.may_split
+
+    @property
+    def ramp(self) -> Ramp | None:
+        """The stages of `global_batch_size`, if it changes."""
+        size = self.global_batch_size
+        return None if isinstance(size, int) else size
+
+    @property
+    def ramps_accumulation(self) -> bool:
+        """Whether the batches keep their size under a ramp, so that their number changes."""
+        return self.ramp is not None and self.batch_size is not None
 
     @property
     def description(self) -> tuple[object, ...]:
@@ -143,7 +155,11 @@ class Config:
     @property
     def dealing(self) -> dict[str, str | None]:
         """The ranks must agree on this, though it is no part of a state."""
-        return {"the costs in balance": self.balance and self.balance.name}
+        agreed = {"the costs in balance": self.balance and self.balance.name}
+        if self.ramp:
+            # A state has only the stages that have begun.
+            agreed |= {"global_batch_size": str(self.ramp), "batch_size": str(self.batch_size)}
+        return agreed
 
     @property
     def skips(self) -> bool:
@@ -184,13 +200,29 @@ class Config:
         )
 
     def step_sizes(self, split: Split) -> tuple[int, ...]:
-        """The rows of a full step over all ranks: one number, unless the batching varies it."""
+        """The rows of a full step over all ranks: one number, except for a batching or a ramp."""
         if self.batching is not None:
             return self.batching.step_sizes
+        if self.ramp:
+            return tuple(size for _, size in self.ramp)
         if self.batch_size is not None:
             return (self.batch_size * split.divisor // len(split.held),)
-        assert self.global_batch_size is not None
+        assert isinstance(self.global_batch_size, int)
         return (self.global_batch_size,)
+
+    def micro_batches_by_stage(self, split: Split) -> list[int]:
+        """Return how many batches a rank takes of an update, for each stage of the ramp."""
+        sizes = self.step_sizes(split)
+        if self.batch_size is None:
+            return [self.micro_batches] * len(sizes)
+        rows = self.batch_size * split.divisor // len(split.held)
+        if misfits := [size for size in sizes if size % rows]:
+            raise ConfigError(
+                f"The ramp in global_batch_size has {misfits}, but with batch_size="
+                f"{self.batch_size} on {split.describe()}, each size must be a multiple of {rows}. "
+                "Change batch_size, or remove it."
+            )
+        return [size // rows for size in sizes]
 
     def check_split(self, split: Split, even_source: str | None = None) -> None:
         """Raise unless the ranks can share the steps. An `even_source` ignores `uneven`."""
@@ -202,6 +234,9 @@ class Config:
             Split(slices=len(split.held)).require_divisible(
                 "batch_size", self.batch_size, even_source
             )
+        elif self.ramp:
+            for update, size in self.ramp:
+                split.require_divisible(f"From update {update}, global_batch_size", size)
         else:
             split.require_divisible("global_batch_size", self.step_sizes(split)[0], even_source)
 
@@ -211,6 +246,17 @@ class Config:
                 f"balance moves samples between batches and ranks, but {cause}. Remove balance, or "
                 "give every rank the whole dataset, to be read by id."
             )
+
+    def refuse_ramp(self, cause: str, remedy: str = "Pass one number") -> None:
+        if self.ramp:
+            raise ConfigError(
+                f"A ramp in global_batch_size changes the size of the steps, but {cause}. {remedy}."
+            )
+
+    def refuse_ramped_accumulation(self, framework: str) -> None:
+        if self.ramps_accumulation:
+            cause = f"{framework} accumulates a fixed number of batches"
+            self.refuse_ramp(cause, "Remove batch_size and pass micro_batches, so the batches grow")
 
     def refuse_repeats(self, cause: str) -> None:
         if self.repeats > 1:
@@ -246,6 +292,12 @@ class Config:
 def _check_sizes(config: Config) -> dict[str, Any]:
     names = ("batch_size", "global_batch_size", "batching")
     given = [name for name in names if getattr(config, name) is not None]
+    sizes: dict[str, Any] = {}
+    if _is_list(config.global_batch_size) and config.batch_size is not None:
+        if config.micro_batches != 1:
+            raise ConfigError("A ramp and batch_size decide micro_batches. Remove one of them.")
+        given.remove("batch_size")
+        sizes["batch_size"] = checks.integer("batch_size", config.batch_size, 1)
     if len(given) != 1:
         raise ConfigError(
             "Pass exactly one of batch_size (rows per rank and batch), global_batch_size (rows per "
@@ -253,19 +305,49 @@ def _check_sizes(config: Config) -> dict[str, Any]:
         )
     [name] = given
     size = getattr(config, name)
-    if name != "batching":
+    if name == "global_batch_size" and _is_list(size):
+        size = _check_ramp(size)
+        if len(size) == 1 and config.batch_size is None:
+            [(_, size)] = size
+    elif name != "batching":
         size = checks.integer(name, size, 1)
     elif not isinstance(size, VariableBatching):
         raise ConfigError(
             f"batching={size!r:.100} is not an evenfeed.Schedule, TokenBudget or Buckets. Pass "
             "one of those, or global_batch_size."
         )
-    return {
+    return sizes | {
         name: size,
         "micro_batches": checks.integer("micro_batches", config.micro_batches, 1),
         "last_batch": checks.one_of("last_batch", config.last_batch, ("short", "pad", "drop")),
         "uneven": checks.flag("uneven", config.uneven),
     }
+
+
+def _is_list(value: object) -> bool:
+    """OmegaConf and the like have classes of their own for the lists in a file."""
+    return isinstance(value, Sequence) and not isinstance(value, str)
+
+
+def _check_ramp(stages: Ramp) -> Ramp:
+    """Ramps that give the same updates come out equal."""
+    if not stages or not all(_is_list(each) and len(each) == 2 for each in stages):
+        raise ConfigError(
+            "A ramp in global_batch_size must list (first_update, size) stages, such as "
+            f"[(0, 256), (1000, 512)], not {stages!r:.100}."
+        )
+    firsts = [checks.integer("A first update in global_batch_size", n, 0) for n, _ in stages]
+    sizes = [checks.integer("A size in global_batch_size", n, 1) for _, n in stages]
+    if firsts[0] != 0 or firsts != sorted(set(firsts)):
+        raise ConfigError(
+            f"The stages of global_batch_size begin at the updates {firsts}. Begin the first at 0, "
+            "and then ascend."
+        )
+    ramp = [(0, sizes[0])]
+    for first, size in zip(firsts, sizes, strict=True):
+        if size != ramp[-1][1]:
+            ramp.append((first, size))
+    return ramp
 
 
 def _check_ranks(config: Config) -> dict[str, Any]:
