@@ -39,7 +39,10 @@ class Scanned(Source):
         self._row_tokens = row_tokens
 
     def __len__(self) -> NoReturn:
-        raise TypeError("A Scan has no length. Bound it with a Mix, max_steps or the loop.")
+        raise TypeError(
+            "A Scan has no length, and its samples have no index. Bound it with a Mix, max_steps "
+            "or the loop, and select its samples with where=."
+        )
 
     def __bool__(self) -> bool:
         return True
