@@ -189,7 +189,7 @@ class TestIdentity:
         for name in "ab":
             np.zeros(10**6, np.uint8).tofile(tmp_path / f"{name}.bin")
             filesystem.ranges.clear()
-            Tokens(tmp_path, 4, dtype="uint8", filesystem=filesystem)
+            len(Tokens(tmp_path, 4, dtype="uint8", filesystem=filesystem))
             assert {path for path, _, _ in filesystem.ranges} == {f"{tmp_path}/{name}.bin"}
             assert filesystem.bytes_read < 110_000
 
@@ -229,7 +229,7 @@ class TestDamage:
         for path in paths[::2]:
             os.truncate(path, 1100)
         with pytest.raises(FileError, match="15 of the 30 files are damaged") as error:
-            Tar(folder)
+            len(Tar(folder))
         assert [path for path in paths if path.name in str(error.value)] == paths[::2]
 
     @pytest.mark.parametrize("workers", [0, 1])

@@ -62,13 +62,13 @@ def test_a_later_stream_that_is_lost_or_damaged_is_not_passed_over(tmp_path, str
     ]
     for fault in faults:
         with pytest.raises(DamagedError, match=r"a.jsonl is (cut short or )?damaged"):
-            saved(tmp_path, *streams[:lost], fault, *streams[lost + 1 :])
+            len(saved(tmp_path, *streams[:lost], fault, *streams[lost + 1 :]))
 
 
 @pytest.mark.parametrize("tail", [b"rubbish", bytes(1 << 20), bytes(20) + b"x"], ids=len)
 def test_nothing_else_may_follow_the_last_stream(tmp_path, streams, tail):
     with pytest.raises(DamagedError, match=r"zeros begin at|is not (gzip|zstd|bzip2|xz)"):
-        saved(tmp_path, *streams, tail)
+        len(saved(tmp_path, *streams, tail))
 
 
 def zstd_command(*flags):
@@ -83,7 +83,7 @@ def test_a_file_that_needs_a_dictionary_is_not_called_damaged(tmp_path):
     # After the magic, this says that one byte names a dictionary. One raw block follows.
     frame = b"\x28\xb5\x2f\xfd\x01\x00\x07" + b"\x11\0\0" + b"1\n"
     with pytest.raises(FileError, match="with no dictionary") as error:
-        saved(tmp_path, frame)
+        len(saved(tmp_path, frame))
     assert not isinstance(error.value, DamagedError)
 
 
@@ -95,10 +95,10 @@ def test_a_file_that_needs_a_dictionary_is_not_called_damaged(tmp_path):
 def test_a_bomb_is_refused_long_before_its_end(tmp_path, line, limit):
     mebibyte = COMPRESSORS["zstd"](line * ((1 << 20) // len(line)))
     with pytest.raises(FileError, match=f"{limit}.*decompress it yourself") as error:
-        saved(tmp_path, mebibyte * 2000, b"The end is never reached.")
+        len(saved(tmp_path, mebibyte * 2000, b"The end is never reached."))
     assert not isinstance(error.value, DamagedError)
 
 
 def test_a_line_that_would_be_gigabytes_of_lists_is_refused(tmp_path):
     with pytest.raises(FileError, match="10,000,000 rows or values"):
-        saved(tmp_path, COMPRESSORS["zstd"](b"1\n[" + b"[]," * 6_000_000 + b"1]\n"))
+        len(saved(tmp_path, COMPRESSORS["zstd"](b"1\n[" + b"[]," * 6_000_000 + b"1]\n")))

@@ -57,7 +57,7 @@ class TestParquet:
         write_parquet(tmp_path / "a.parquet", [{"text": "a"}])
         write_parquet(tmp_path / "b.parquet", [{"texts": "b"}])
         with pytest.raises(FileError, match=r"b.parquet has no column 'text'.*\['texts'\]"):
-            Parquet(tmp_path, columns=["text"])
+            len(Parquet(tmp_path, columns=["text"]))
 
     def test_damage_names_the_file_and_place_and_costs_only_its_row_group(self, tmp_path):
         path = tmp_path / "a.parquet"
@@ -71,7 +71,7 @@ class TestParquet:
         assert real_rows(Loader(Parquet(path), 10, on_error="skip"), "n") == list(range(200))
         path.write_bytes(data[:-20])
         with pytest.raises(FileError, match=r"a.parquet .* cut short or damaged in its footer"):
-            Parquet(path)
+            len(Parquet(path))
 
 
 class TestTar:
@@ -116,7 +116,7 @@ class TestTar:
     def test_a_sample_whose_members_are_apart_is_refused(self, tmp_path):
         write_tar(tmp_path / "a.tar", [(name, b"") for name in ("a.jpg", "b.jpg", "a.cls")])
         with pytest.raises(FileError, match=r"a.cls in .* --sort=name"):
-            Tar(tmp_path)
+            len(Tar(tmp_path))
 
     def test_a_link_is_a_bad_sample_and_is_not_followed(self, tmp_path):
         write_tar(tmp_path / "a.tar", [("a.txt", b"a"), special("b.txt", tarfile.SYMTYPE)])
@@ -132,18 +132,18 @@ class TestTar:
         write_tar(path, [("a.txt", bytes(1000)), ("b.txt", b"b")])
         path.write_bytes(path.read_bytes()[:size])
         with pytest.raises(FileError, match=f"a.tar is .*cut short.*{place}"):
-            Tar(path)
+            len(Tar(path))
 
     def test_another_format_and_a_huge_member_are_refused(self, tmp_path):
         (tmp_path / "a.tar").write_bytes(b"text " * 400)
         with pytest.raises(FileError, match="is not a tar file"):
-            Tar(tmp_path)
+            len(Tar(tmp_path))
         info = tarfile.TarInfo("a.mp4")
         info.size = 9 << 30
         for form in (tarfile.GNU_FORMAT, tarfile.PAX_FORMAT):
             (tmp_path / "a.tar").write_bytes(info.tobuf(form))
             with pytest.raises(FileError, match=r"a.mp4 .* 9,663,676,416 bytes, more than"):
-                Tar(tmp_path)
+                len(Tar(tmp_path))
 
     def test_samples_feed_the_image_loader_with_a_one_line_transform(self, tmp_path):
         from PIL import Image
@@ -187,11 +187,11 @@ class TestTokens:
         np.arange(9, dtype=np.uint16).tofile(tmp_path / "a.bin")
         assert Tokens(tmp_path, 4, dtype=torch.uint16)[1]["input_ids"].tolist() == [4, 5, 6, 7]
         with pytest.raises(FileError, match="Pass the dtype"):
-            Tokens(tmp_path, 4)
+            len(Tokens(tmp_path, 4))
         with pytest.raises(FileError, match=r"ends at byte 18, .* cut short"):
-            Tokens(tmp_path, 4, dtype="int32")
+            len(Tokens(tmp_path, 4, dtype="int32"))
         with pytest.raises(ConfigError, match="type of integers"):
-            Tokens(tmp_path, 4, dtype="float16")
+            len(Tokens(tmp_path, 4, dtype="float16"))
 
     def test_the_header_of_llm_c_is_not_taken_for_tokens(self, tmp_path):
         header = np.pad(np.array([20240520, 1, 4], np.int32), (0, 253))
@@ -203,16 +203,16 @@ class TestTokens:
         np.save(tmp_path / "a.npy", np.arange(6).reshape(2, 3))
         assert Tokens(tmp_path, 3)[1]["input_ids"].tolist() == [3, 4, 5]
         with pytest.raises(FileError, match="pass length=3"):
-            Tokens(tmp_path, 2)
+            len(Tokens(tmp_path, 2))
 
     def test_objects_another_type_and_a_short_file_are_refused(self, tmp_path):
         path = tmp_path / "a.npy"
         np.save(path, np.array([[1], [2, 3]], object))
         with pytest.raises(FileError, match="holds object, not integers"):
-            Tokens(path, 1)
+            len(Tokens(path, 1))
         np.save(path, np.arange(9, dtype=np.int32))
         with pytest.raises(FileError, match="holds int32, and dtype is uint16"):
-            Tokens(path, 1, dtype=np.uint16)
+            len(Tokens(path, 1, dtype=np.uint16))
         path.write_bytes(path.read_bytes()[:-4])
         with pytest.raises(FileError, match="does not make 9 tokens"):
-            Tokens(path, 1)
+            len(Tokens(path, 1))

@@ -116,13 +116,13 @@ def test_a_last_line_that_is_cut_short_says_so(tmp_path):
 @pytest.mark.parametrize("compress", [gzip.compress, zstd, bz2.compress, lzma.compress])
 def test_a_compressed_file_that_is_cut_short_is_refused(tmp_path, compress):
     with pytest.raises(FileError, match=r"data.jsonl is cut short or damaged, at or before byte"):
-        saved(tmp_path, compress(PLAIN * 50)[:-6])
+        len(saved(tmp_path, compress(PLAIN * 50)[:-6]))
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_wide_text_is_refused_as_not_utf8(tmp_path, encoding):
     with pytest.raises(FileError, match="is not UTF-8"):
-        saved(tmp_path, PLAIN.decode().encode(encoding))
+        len(saved(tmp_path, PLAIN.decode().encode(encoding)))
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_wide_text_is_refused_as_not_utf8(tmp_path, encoding):
 )
 def test_a_json_document_is_not_taken_for_lines(tmp_path, text):
     with pytest.raises(FileError, match="one JSON document"):
-        saved(tmp_path, text.encode(), "data.json")
+        len(saved(tmp_path, text.encode(), "data.json"))
 
 
 def write_tables(folder, names, orient):
@@ -151,14 +151,14 @@ def write_tables(folder, names, orient):
 def test_a_table_on_one_line_is_not_taken_for_one_sample(tmp_path, orient):
     write_tables(tmp_path, ["a.json"], orient)
     with pytest.raises(FileError, match=r"whole table on one line|one JSON document"):
-        JsonLines(tmp_path)
+        len(JsonLines(tmp_path))
 
 
 @pytest.mark.parametrize("names", [["a.jsonl"], ["a.jsonl", "b.jsonl"], ["a.json", "b.json"]])
 def test_pandas_default_layout_is_refused_under_any_name(tmp_path, names):
     write_tables(tmp_path, names, None)
     with pytest.raises(FileError, match="whole table on one line"):
-        JsonLines(tmp_path)
+        len(JsonLines(tmp_path))
 
 
 def test_a_file_may_hold_one_chat_as_a_list(tmp_path):
@@ -179,7 +179,7 @@ def test_each_file_may_hold_one_sample(tmp_path, sample):
 def test_one_sample_may_hold_lists_if_its_file_is_named_as_lines(tmp_path):
     text = b'{"version": 2, "messages": [{"role": "user"}, {"role": "assistant"}]}'
     with pytest.raises(FileError, match=r"whole table on one line.*ends in \.jsonl"):
-        saved(tmp_path, text, "data.json")
+        len(saved(tmp_path, text, "data.json"))
     assert list(saved(tmp_path, text)) == [json.loads(text)]
 
 
@@ -188,14 +188,14 @@ def test_one_sample_may_hold_lists_if_its_file_is_named_as_lines(tmp_path):
 def test_a_stretch_of_zeros_is_damage_and_not_one_bad_line(tmp_path, start, compress):
     data = (PLAIN * 100)[:6000]
     with pytest.raises(DamagedError, match=f"zeros begin at byte {start:,} "):
-        saved(tmp_path, compress(data[:start] + bytes(1000) + data[start + 1000 :]))
+        len(saved(tmp_path, compress(data[:start] + bytes(1000) + data[start + 1000 :])))
 
 
 def test_a_line_past_the_limit_is_refused_without_reading_on(tmp_path):
     # The end is damaged, which reading all of it would report instead.
     data = gzip.compress(PLAIN) + gzip.compress(b"7" * (1 << 20)) * 50 + b"\x1f\x8bdamage"
     with pytest.raises(FileError, match="line 4, is longer than max_line_bytes=2,000,000"):
-        saved(tmp_path, data, max_line_bytes=2_000_000)
+        len(saved(tmp_path, data, max_line_bytes=2_000_000))
 
 
 def test_a_folders_json_files_are_data_only_if_it_has_no_other(tmp_path):

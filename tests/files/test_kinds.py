@@ -84,7 +84,7 @@ def test_a_container_is_refused_by_name_whatever_it_is_called(tmp_path, kind):
     name, make = OTHERS[kind]
     (tmp_path / "a.bin").write_bytes(make())
     with pytest.raises(FileError, match=f"a.bin is [^.]*{name}.*, not flat tokens"):
-        Tokens(tmp_path, 4, dtype="uint16")
+        len(Tokens(tmp_path, 4, dtype="uint16"))
 
 
 @pytest.mark.parametrize(
@@ -111,20 +111,20 @@ def test_another_kind_of_file_is_named_and_is_not_called_damaged(tmp_path, sourc
     for name, make in [OTHERS["npz"], OTHERS["Git LFS"], OTHERS["LZ4"], ("not", lambda: RAW)]:
         (tmp_path / "a").write_bytes(make())
         with pytest.raises(FileError, match=f"a is [^.]*{name}") as error:
-            source(tmp_path / "a")
+            len(source(tmp_path / "a"))
         assert not isinstance(error.value, DamagedError)
 
 
 def test_lines_in_a_tar_file_are_not_read_with_its_headers(tmp_path):
     write_tar(tmp_path / "a.jsonl.gz", [("a.jsonl", b"1\n2\n")], "w:gz")
     with pytest.raises(FileError, match="is a tar file, not JSON Lines"):
-        JsonLines(tmp_path)
+        len(JsonLines(tmp_path))
 
 
 def test_arrays_that_were_saved_one_after_another_are_not_called_cut_short(tmp_path):
     (tmp_path / "a.npy").write_bytes(written(lambda sink: np.save(sink, TOKENS)) * 2)
     with pytest.raises(FileError, match="goes on after the 5,000 tokens"):
-        Tokens(tmp_path, 4)
+        len(Tokens(tmp_path, 4))
 
 
 def megatron_index(lengths, code, itemsize, has_documents=True):
@@ -152,20 +152,20 @@ class TestMegatron:
         windows = [sample["input_ids"] for sample in Tokens(path.parent, 4, **options)]
         assert np.concatenate(windows).tolist() == list(range(100_000, 100_016))
         with pytest.raises(FileError, match=r"holds int32, and dtype is uint16. Leave dtype out"):
-            Tokens(path, 4, dtype="uint16", **options)
+            len(Tokens(path, 4, dtype="uint16", **options))
 
     def test_an_index_that_comes_changes_or_goes_is_noticed_despite_the_cache(self, path):
         index = path.with_suffix(".idx")
         assert len(Tokens(path, 4, dtype="uint16")) == 8
         index.write_bytes(megatron_index([16], 4, 4))
         with pytest.raises(FileError, match="holds int32"):
-            Tokens(path, 4, dtype="uint16")
+            len(Tokens(path, 4, dtype="uint16"))
         assert len(Tokens(path, 4)) == 4
         index.write_bytes(megatron_index([8], 5, 8))
         assert len(Tokens(path, 4)) == 2
         index.unlink()
         with pytest.raises(FileError, match="Pass the dtype"):
-            Tokens(path, 4)
+            len(Tokens(path, 4))
 
     @pytest.mark.parametrize(
         ("index", "error", "message"),
@@ -182,14 +182,14 @@ class TestMegatron:
     def test_a_pair_that_does_not_agree_is_refused(self, path, index, error, message):
         path.with_suffix(".idx").write_bytes(index)
         with pytest.raises(FileError, match=message) as raised:
-            Tokens(path, 4, dtype="int32")
+            len(Tokens(path, 4, dtype="int32"))
         assert type(raised.value) is error
 
     def test_a_later_start_reads_nothing_and_asks_for_no_index(self, path, monkeypatch):
         path.with_suffix(".idx").write_bytes(megatron_index([16], 4, 4))
         np.arange(8, dtype="<i4").tofile(path.with_name("plain.bin"))
         filesystem = counting_filesystem()
-        Tokens(path.parent, 4, dtype="int32", filesystem=filesystem)
+        len(Tokens(path.parent, 4, dtype="int32", filesystem=filesystem))
         filesystem.ranges.clear()
         asked = []
         info = filesystem.info

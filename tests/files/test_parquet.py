@@ -42,7 +42,7 @@ class TestPartitions:
         assert list(Parquet(tmp_path, columns=["lang"])) == [{"lang": "en"}]
         assert list(Parquet(tmp_path, columns=["x"])) == [{"x": 0}]
         with pytest.raises(FileError, match="has no column 'year'"):
-            Parquet(tmp_path, columns=["year"])
+            len(Parquet(tmp_path, columns=["year"]))
 
     def test_folders_above_the_one_that_is_passed_count_only_if_named(self, tmp_path):
         write_folders(tmp_path, "run=3/lang=en")
@@ -69,7 +69,7 @@ def test_the_start_of_flat_names_is_no_column(tmp_path):
     write_parquet(tmp_path / "a.parquet", [{"images.left": 1, "pose": {"arm.x": 2}}])
     for name in ("images", "pose.arm"):
         with pytest.raises(FileError, match=f"has no column '{name}'"):
-            Parquet(tmp_path, columns=[name])
+            len(Parquet(tmp_path, columns=[name]))
     both = Parquet(tmp_path, columns=["images.left", "pose.arm.x"])
     assert list(both) == [{"images.left": 1, "pose": {"arm.x": 2}}]
 
@@ -77,7 +77,7 @@ def test_the_start_of_flat_names_is_no_column(tmp_path):
 def test_columns_of_one_name_do_not_replace_each_other(tmp_path):
     parquet.write_table(pyarrow.table([[1], [2], [3]], ["a", "a", "b"]), tmp_path / "a.parquet")
     with pytest.raises(FileError, match="several columns named 'a'"):
-        Parquet(tmp_path)
+        len(Parquet(tmp_path))
     assert list(Parquet(tmp_path, columns=["b"])) == [{"b": 3}]
 
 
@@ -89,7 +89,7 @@ def test_files_that_were_joined_are_not_read_as_one_of_them(tmp_path, has_page_i
     assert column(Parquet(paths), "x") == [0, 1]
     paths[0].write_bytes(paths[0].read_bytes() + paths[1].read_bytes())
     with pytest.raises(FileError, match="several Parquet files that were joined"):
-        Parquet(paths)
+        len(Parquet(paths))
 
 
 def test_indexing_frees_large_footers_at_once(tmp_path):

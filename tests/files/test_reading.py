@@ -57,6 +57,7 @@ def remote(folder, suffix, cache, **options):
     """A source with a cache of its own, and its file system, which has not counted the index."""
     filesystem = counting_filesystem()
     source = open_corpus(folder, suffix, filesystem=filesystem, cache_dir=cache, **options)
+    len(source)
     filesystem.ranges.clear()
     return source, filesystem
 
@@ -181,7 +182,7 @@ def test_the_index_is_small_lies_outside_the_data_and_is_built_once(corpus, tmp_
     source, filesystem = remote(corpus(suffix), suffix, tmp_path)
     assert 0 < size_of(tmp_path) < most * len(source)
     assert sorted(corpus(suffix).iterdir()) == before
-    open_corpus(corpus(suffix), suffix, filesystem=filesystem, cache_dir=tmp_path)
+    len(open_corpus(corpus(suffix), suffix, filesystem=filesystem, cache_dir=tmp_path))
     assert not filesystem.ranges
 
 

@@ -142,7 +142,7 @@ class TestChanges:
         filesystem = Remembering()
         options = {"dtype": "uint8", "filesystem": filesystem}
         publish(1)
-        Tokens("/remembered.bin", 256, **options)
+        len(Tokens("/remembered.bin", 256, **options))
         publish(2)
         source = Tokens("/remembered.bin", 256, **options)
         assert len(source) == 2

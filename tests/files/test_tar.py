@@ -43,7 +43,7 @@ def test_archives_can_be_joined(tmp_path, blocking):
 
 def test_padding_that_may_hide_members_is_refused_with_both_causes(tmp_path):
     with pytest.raises(FileError, match=r"unfinished download.*`tar -b`") as error:
-        saved(tmp_path, archive([1], 100))
+        len(saved(tmp_path, archive([1], 100)))
     assert "damaged" not in str(error.value)
 
 
@@ -63,19 +63,19 @@ def test_zeros_in_place_of_members_are_damage(tmp_path, blocking, start, stop):
     data = bytearray(archive(range(101), blocking))
     data[start:stop] = bytes(len(data[start:stop]))
     with pytest.raises(DamagedError, match=r"a.tar (has zeros from byte|is damaged)"):
-        saved(tmp_path, data)
+        len(saved(tmp_path, data))
 
 
 def test_zeros_that_begin_within_a_member_are_not_the_padding_of_a_large_record(tmp_path):
     data = archive(range(3), 128, size=15_000)
     with pytest.raises(DamagedError, match="has zeros from byte"):
-        saved(tmp_path, data[:20_000].ljust(len(data), b"\0"))
+        len(saved(tmp_path, data[:20_000].ljust(len(data), b"\0")))
 
 
 def test_a_long_name_that_zeros_follow_is_damage(tmp_path):
     write_tar(tmp_path / "a.tar", [("a.txt", b"a"), ("b" * 200 + ".txt", b"b")])
     with pytest.raises(DamagedError, match="header at byte 1,024"):
-        saved(tmp_path, (tmp_path / "a.tar").read_bytes()[:2048].ljust(10240, b"\0"))
+        len(saved(tmp_path, (tmp_path / "a.tar").read_bytes()[:2048].ljust(10240, b"\0")))
 
 
 def test_a_global_header_as_git_writes_is_no_sample(tmp_path):
@@ -88,7 +88,7 @@ def test_huge_headers_are_refused_unread_and_are_not_called_damaged(tmp_path):
     info.type = tarfile.XHDTYPE
     info.size = 3 << 30
     with pytest.raises(FileError, match="more than 16 MiB of headers") as error:
-        saved(tmp_path, info.tobuf())
+        len(saved(tmp_path, info.tobuf()))
     assert not isinstance(error.value, DamagedError)
 
 
@@ -147,4 +147,4 @@ def test_fields_may_have_dots(tmp_path):
 def test_data_without_suffixes_is_not_passed_over(tmp_path, names):
     write_tar(tmp_path / "a.tar", [(name, b"data") for name in names])
     with pytest.raises(FileError, match="have no suffix"):
-        Tar(tmp_path)
+        len(Tar(tmp_path))
