@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from evenfeed.batchings.buckets import Buckets
+from evenfeed.batchings.flattening import Flatten
 from evenfeed.batchings.padding import Pad
 from evenfeed.batchings.schedule import Schedule
 from evenfeed.batchings.token_budget import TokenBudget
@@ -30,6 +31,7 @@ from evenfeed.step import Step
 
 if TYPE_CHECKING:
     from evenfeed.sources.files.json_lines import JsonLines
+    from evenfeed.sources.files.megatron import Megatron
     from evenfeed.sources.files.parquet import Parquet
     from evenfeed.sources.files.tar import Tar
     from evenfeed.sources.files.tokens import Tokens
@@ -45,8 +47,10 @@ __all__ = [
     "EvenfeedError",
     "EvenfeedWarning",
     "FileError",
+    "Flatten",
     "JsonLines",
     "Loader",
+    "Megatron",
     "Mix",
     "Packed",
     "Pad",
@@ -72,6 +76,7 @@ __all__ = [
 # These are imported on first use, to keep `import evenfeed` quick.
 _MODULES = {
     "JsonLines": "sources.files.json_lines",
+    "Megatron": "sources.files.megatron",
     "Packed": "sources.packed",
     "Parquet": "sources.files.parquet",
     "Tar": "sources.files.tar",
