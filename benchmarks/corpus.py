@@ -62,13 +62,14 @@ def finish_reading_ahead() -> None:
 def index(name: str, folder: Path) -> tuple[float, float]:
     """Seconds, and bytes a sample."""
     start = time.perf_counter()
-    source = open_source(name, folder)
-    return time.perf_counter() - start, size_of(folder / "cache/indexes") / len(source)
+    samples = len(open_source(name, folder))
+    return time.perf_counter() - start, size_of(folder / "cache/indexes") / samples
 
 
 def bytes_read_by(rank: int, name: str, folder: Path) -> int:
     remote = Remote()
     source = open_source(name, folder, filesystem=remote)
+    len(source)
     remote.bytes_read = 0
     for _, step in Loader(source, ROWS, shuffle=True, rank=rank, world_size=RANKS).steps():
         assert step.mask is not None

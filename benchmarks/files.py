@@ -133,7 +133,7 @@ def _written(total: int) -> Iterator[tuple[Format, Path]]:
 
 
 def _build_index(kind: Any, folder: Path) -> None:
-    kind(folder / "data", cache_dir=folder / "cache")
+    len(kind(folder / "data", cache_dir=folder / "cache"))
 
 
 def _time_an_epoch(build: Callable[[], Iterable[Any]], number: int, folder: Path) -> float:

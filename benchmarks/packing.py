@@ -30,6 +30,7 @@ def pack(count: int, row_length: int, is_in_files: bool) -> tuple[float, float]:
             path = Path(folder, "documents.parquet")
             pq.write_table(pa.table({"length": lengths}), path, row_group_size=1000)
             documents = Parquet(path, cache_dir=folder)
+            len(documents)
         start = time.perf_counter()
         rows = Packed(documents, row_length, lengths=lengths)
         seconds = time.perf_counter() - start

@@ -119,6 +119,7 @@ class TestChanges:
         filesystem = Timeless()
         options = {"dtype": "uint8", "filesystem": filesystem, "cache_dir": tmp_path}
         unread = publish(np.ones(400_000))
+        assert len(unread) == 400
         assert publish(np.zeros(400_000))[100]["input_ids"][0] == 0
         indexes = sorted(tmp_path.glob("indexes/*"))
         assert len(publish(np.zeros(400_000))) == 400

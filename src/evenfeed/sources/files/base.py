@@ -18,6 +18,7 @@ from evenfeed.sources.files.cache import Maker, caches_in, name_of, read_table, 
 from evenfeed.sources.files.choosing import Suffixes
 from evenfeed.sources.files.columns import map_column, number_in
 from evenfeed.sources.files.identity import entry_key, needs_fingerprint, take_fingerprints
+from evenfeed.sources.files.listed import Listed
 from evenfeed.sources.files.listing import list_files, relative_names
 from evenfeed.sources.files.parallel import for_each_file
 from evenfeed.sources.files.portions import OpenBlock as OpenBlock
@@ -131,12 +132,14 @@ class FileDataset(BlockDataset):
         elif lanes is not None:
             self._lanes = checks.integer('lanes, if not "auto" or None,', lanes, 1)
         limit = None if cache_bytes is None else checks.integer("cache_bytes", cache_bytes, 0)
-        self._files = list_files(paths, filesystem, self.suffixes, sidecar=self.sidecar)
+        files = list_files(paths, filesystem, self.suffixes, sidecar=self.sidecar)
+        for file, surroundings in self._look_around(files).items():
+            file.surroundings = surroundings
+        self.listed = Listed(files)
         self._options = (self.format, *options)
         self.index_cache, self.block_cache = caches_in(cache_dir, limit)
-        total = sum(file.size for file in self._files)
+        total = int(self.listed.sizes.sum())
         self._block_bytes = min(max(total // _BLOCKS_WANTED, _LEAST_BLOCK_BYTES), _MOST_BLOCK_BYTES)
-        self._surroundings = self._look_around()
         self._expected_lanes = 0
         self._blocks_per_lane = 1
         self._outlines: Recent[_Outline] = Recent(_INDEXES_KEPT)
@@ -179,7 +182,7 @@ class FileDataset(BlockDataset):
     @abstractmethod
     def _open_block(self, block: Block, cached: memoryview | None) -> OpenBlock: ...
 
-    def _look_around(self) -> dict[File, Any]:
+    def _look_around(self, files: list[File]) -> dict[File, Any]:
         """What decides a file's samples besides its bytes, for the files that have such a thing.
 
         It is found anew at each start, and its `repr` is part of the name of all that is cached.
@@ -222,11 +225,11 @@ class FileDataset(BlockDataset):
     @property
     def files(self) -> list[str]:
         """Their paths or URLs, in the order of the ids."""
-        return [str(file) for file in self._files]
+        return [str(file) for file in self.listed]
 
     def __repr__(self) -> str:
         samples = f"{len(self):,} samples in " if "_index" in vars(self) else ""
-        return f"<{type(self).__name__} of {samples}{len(self._files):,} file(s)>"
+        return f"<{type(self).__name__} of {samples}{len(self.listed):,} file(s)>"
 
     def with_arrays(self) -> Self:
         """This source, with lists of numbers as NumPy arrays if its format stores them so."""
@@ -255,7 +258,7 @@ class FileDataset(BlockDataset):
         """About how much of its file each block takes."""
         sizes = self.blocks.sizes
         rows = self._rows_by_file(self._block_files, sizes)[self._block_files]
-        return np.asarray(np.array([f.size for f in self._files])[self._block_files] * sizes / rows)
+        return np.asarray(self.listed.sizes[self._block_files] * sizes / rows)
 
     def samples_by_file(self) -> list[tuple[str, int]]:
         """For each file in order, a name that changes whenever its samples do, and their count."""
@@ -270,11 +273,7 @@ class FileDataset(BlockDataset):
 
     # Reading without the index
 
-    @property
-    def listed(self) -> list[File]:
-        return self._files
-
-    @property
+    @cached_property
     def listing_name(self) -> str:
         """This identifies the data in a state, and is the same wherever the files are copied."""
         return self._name_in_state("" if self._options_are_limits else ascii(self._options))
@@ -317,7 +316,7 @@ class FileDataset(BlockDataset):
 
     def _enter(self, portion: Portion) -> File:
         """A portion's file, made ready to be named and to be checked for changes."""
-        file = self._files[portion.file]
+        file = self.listed[portion.file]
         if file.fingerprint is None and needs_fingerprint(file):
             file.fingerprint = file.read_fingerprint()
         elif file.store.is_local:
@@ -327,8 +326,7 @@ class FileDataset(BlockDataset):
     def _name_by_version(self, file: File) -> str:
         """Unlike `_name_of_file`, this costs no requests to a store that tells versions apart."""
         fingerprint = file.fingerprint if needs_fingerprint(file) else None
-        contents = fingerprint, self._surroundings.get(file)
-        return name_of("scanned", self._options, entry_key(file), *contents)
+        return name_of("scanned", self._options, entry_key(file), fingerprint, file.surroundings)
 
     def _load_outline(self, file: File) -> _Outline:
         def make(sink: Any) -> None:
@@ -344,6 +342,10 @@ class FileDataset(BlockDataset):
         return _Outline(file, index, sizes, starts_of(sizes), nbytes)
 
     # The index
+
+    @cached_property
+    def _files(self) -> list[File]:
+        return self.listed.take_all()
 
     @cached_property
     def _index(self) -> _Index:
@@ -406,8 +408,8 @@ class FileDataset(BlockDataset):
         return max(min(most, fitting), _USUAL_LANES)
 
     def _name_in_state(self, details: str) -> str:
-        sizes = [file.size for file in self._files]
-        names = list(zip(relative_names(self._files), sizes, strict=True))
+        sizes = self.listed.sizes.tolist()
+        names = list(zip(relative_names(self.listed), sizes, strict=True))
         return f"{len(sizes)} {self.describe_format()} ({derive_key(ascii(names), details):016x})"
 
     def _rows_by_file(self, block_files: Ids, sizes: Ids) -> Ids:
@@ -429,8 +431,7 @@ class FileDataset(BlockDataset):
 
     def _name_of_file(self, file: File) -> str:
         """All that is cached of a file is named after this."""
-        contents = file.fingerprint, self._surroundings.get(file)
-        return name_of(self._options, entry_key(file), *contents)
+        return name_of(self._options, entry_key(file), file.fingerprint, file.surroundings)
 
     def _load_index(self, file: File, report: Callable[[int], None] = lambda _: None) -> FileIndex:
         def make(sink: Any) -> None:

@@ -20,6 +20,8 @@ def partitions_of(files: list[File], named: Collection[str]) -> list[Partition]:
     Folders above those that the user passed say nothing of the data, unless they tell its files
     apart or their key is `named`.
     """
+    if not any("=" in file.path for file in files):
+        return [{}] * len(files)
     paths = [_pairs_in(file.path) for file in files]
     below = {key for file in files for key in _pairs_in(file.below)}
     apart = set.intersection(*(set(_pairs_in(name)) for name in relative_names(files)))

@@ -108,7 +108,7 @@ class JsonLines(RecordFiles):
     def _open_streamed(
         self, portion: Portion, number: int, compression: str, *, retries: bool
     ) -> ScannedBlock | None:
-        file = self._files[portion.file]
+        file = self.listed[portion.file]
         name = self._name_by_version(file)
         rules = self._rules_for(file)
         most = _STREAMS_PER_LANE * self._lanes_in_use()
@@ -120,7 +120,7 @@ class JsonLines(RecordFiles):
         return _scanned(name, file, found, share, lambda row: found.first_row + row)
 
     def _rules_for(self, file: File) -> LineRules:
-        return LineRules(file, self._longest, is_only_file=len(self._files) == 1)
+        return LineRules(file, self._longest, is_only_file=len(self.listed) == 1)
 
     def _compression_of(self, file: File, *, retries: bool) -> str:
         """By its first bytes, whatever its name. It is empty for plain text, which is checked."""

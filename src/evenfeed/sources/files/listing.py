@@ -63,11 +63,14 @@ def _find_sidecars(choice: Choice, ending: str, sidecar_ending: str) -> None:
                 file.sidecar = store.file(entry)
 
 
-def relative_names(files: list[File]) -> list[str]:
+def relative_names(files: Iterable[File]) -> list[str]:
     """Names that stay the same when all files move to another folder or bucket."""
-    paths = [posixpath.join("/", file.path) for file in files]
-    folder = posixpath.commonpath([posixpath.dirname(path) for path in paths])
-    return [posixpath.relpath(path, folder) for path in paths]
+    paths = [posixpath.split(posixpath.join("/", file.path)) for file in files]
+    folders = {folder for folder, _ in paths}
+    top = posixpath.commonpath(list(folders))
+    # This is too slow to be done for each file.
+    below = {folder: posixpath.relpath(folder, top) for folder in folders}
+    return [posixpath.normpath(f"{below[folder]}/{name}") for folder, name in paths]
 
 
 def _as_texts(paths: Any) -> list[str]:

@@ -68,8 +68,8 @@ class Megatron(FileDataset):
         paths = _name_bin_files(paths, filesystem)
         super().__init__(paths, (), lanes, cache_dir, cache_bytes, filesystem)
 
-    def _look_around(self) -> dict[File, Any]:
-        return {file: entry_key(_index_of(file)) for file in self._files}
+    def _look_around(self, files: list[File]) -> dict[File, Any]:
+        return {file: entry_key(_index_of(file)) for file in files}
 
     def _scan(self, file: File, report: Callable[[int], None]) -> FileIndex:
         # The tables stay in the .idx file, and each block reads its own part of them.

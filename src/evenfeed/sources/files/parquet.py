@@ -96,10 +96,10 @@ class Parquet(FileDataset):
             opened.order_keys(self._names)
         return opened
 
-    def _look_around(self) -> dict[File, Any]:
+    def _look_around(self, files: list[File]) -> dict[File, Any]:
         found = {}
-        partitions = partitions_of(self._files, self._columns or ())
-        for file, partition in zip(self._files, partitions, strict=True):
+        partitions = partitions_of(files, self._columns or ())
+        for file, partition in zip(files, partitions, strict=True):
             wanted = [key for key in partition if self._columns is None or key in self._columns]
             if wanted:
                 found[file] = {key: partition[key] for key in wanted}
@@ -118,7 +118,7 @@ class Parquet(FileDataset):
             footer = parquet.metadata
             names = parquet.schema_arrow.names
             leaves = leaves_by_name(parquet)
-            known = {*leaves, *self._surroundings.get(file, ())}
+            known = {*leaves, *(file.surroundings or ())}
         # A large footer is kept only by a process that goes on to read its file.
         if footer.serialized_size <= _SMALL_FOOTER_BYTES:
             self._footers.recall(file, lambda: footer)
@@ -172,7 +172,7 @@ class Parquet(FileDataset):
     def _open_block(self, block: Block, cached: memoryview | None) -> OpenBlock:
         pyarrow = import_pyarrow()
         table = pyarrow.ipc.open_stream(pyarrow.py_buffer(cached)).read_all()
-        partition = self._surroundings.get(block.file, {})
+        partition = block.file.surroundings or {}
         opened = RowGroup(table, partition, arrays=self._conversions == _ARRAYS)
         opened.order_keys(self._columns or [])
         return opened
@@ -185,7 +185,7 @@ class Parquet(FileDataset):
             parquet = open_parquet(stream)
             leaves = leaves_by_name(parquet).get(name, [])
             if not leaves:
-                partition = self._surroundings.get(file, {})
+                partition = file.surroundings or {}
                 return np.full(index.table.sum(), number_in(partition, name, file, 0))
             if len(leaves) > 1:
                 raise not_a_number(file, name, f"{len(leaves)} fields")

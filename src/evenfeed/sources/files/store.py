@@ -179,6 +179,8 @@ class File:
     below: str
     fingerprint: str | None = None  # Its source sets this.
     sidecar: "File | None" = None  # This lies beside it, and describes it.
+    # This is what decides its samples besides its bytes. Its source sets it, if there is any.
+    surroundings: Any = None
     _descriptor: _Descriptor | None = field(default=None, init=False, repr=False)
     # This is the latest time of change at which a local file was found to be the same.
     _checked: object = field(default=None, init=False, repr=False)

@@ -103,8 +103,8 @@ class Tokens(FileDataset):
         np.concatenate(windows, out=batch.reshape(-1), casting="unsafe")
         return {"input_ids": batch}
 
-    def _look_around(self) -> dict[File, Any]:
-        return {file: entry_key(file.sidecar) for file in self._files if file.sidecar}
+    def _look_around(self, files: list[File]) -> dict[File, Any]:
+        return {file: entry_key(file.sidecar) for file in files if file.sidecar}
 
     def _trusts_released(self, index: FileIndex) -> bool:
         # A header that was not known has been taken for tokens.
