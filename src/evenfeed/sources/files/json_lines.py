@@ -1,7 +1,7 @@
 """Files with one JSON value on each line."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -22,7 +22,7 @@ from evenfeed.sources.files.line_blocks import (
 )
 from evenfeed.sources.files.line_streams import LineStreams
 from evenfeed.sources.files.listing import COMPRESSED_SUFFIXES
-from evenfeed.sources.files.portions import Portion, ScannedBlock
+from evenfeed.sources.files.portions import OpenBlock, Portion, ScannedBlock
 from evenfeed.sources.files.records import CHUNK_BYTES, RecordFiles, decompressed
 from evenfeed.sources.files.store import File
 from evenfeed.util import checks
@@ -103,7 +103,7 @@ class JsonLines(RecordFiles):
         else:
             found = Lines.read(file, self.block_cache.get(name, lambda sink: read().write(sink)))
         first_row = cache(partial(rows_before, rules, found.offset))
-        return _scanned(name, file, found, range(found.rows), lambda row: first_row() + row)
+        return self._scanned(name, file, found, range(found.rows), lambda row: first_row() + row)
 
     def _open_streamed(
         self, portion: Portion, number: int, compression: str, *, retries: bool
@@ -117,10 +117,18 @@ class JsonLines(RecordFiles):
             return None
         share = portion.share_of(found.rows, file.size)
         name = name_of(name, number, share.start, share.stop)
-        return _scanned(name, file, found, share, lambda row: found.first_row + row)
+        return self._scanned(name, file, found, share, lambda row: found.first_row + row)
+
+    def _scanned(
+        self, name: str, file: File, found: Lines, share: range, row_in_file: Callable[[int], int]
+    ) -> ScannedBlock:
+        if found.is_only_line:
+            _look_for_a_table(file, found, is_only_sample=len(self.listed) == 1)
+        nbytes = int(found.bounds[share.stop] - found.bounds[share.start])
+        return ScannedBlock(name, nbytes, file, found, share, row_in_file, found.place_of)
 
     def _rules_for(self, file: File) -> LineRules:
-        return LineRules(file, self._longest, is_only_file=len(self.listed) == 1)
+        return LineRules(file, self._longest)
 
     def _compression_of(self, file: File, *, retries: bool) -> str:
         """By its first bytes, whatever its name. It is empty for plain text, which is checked."""
@@ -144,10 +152,7 @@ class JsonLines(RecordFiles):
     def _inspect(self, first: Block, rows_by_file: Ids) -> None:
         if rows_by_file.max() == 1:
             opened = self._load_block(first, self._name_of_file(first.file))
-            [value] = opened.samples([0])
-            # The loader reports a bad line, and can skip it.
-            if not isinstance(value, Exception):
-                lines.look_for_a_table(first.file, value, is_only_sample=rows_by_file.sum() == 1)
+            _look_for_a_table(first.file, opened, is_only_sample=rows_by_file.sum() == 1)
 
     def _trusts_released(self, index: FileIndex) -> bool:
         # Their later streams may have been passed over.
@@ -165,61 +170,25 @@ class JsonLines(RecordFiles):
             raise bad.at(place, may_be_cut=is_last and data[-1] not in b"\r\n") from None
 
     def _find_records(self, file: File, stream: Any, tick: Callable[[], None]) -> FileIndex:
-        found = [np.zeros(0, np.int64)]
-        offset = rows = passed = 0
-        # While this holds, a row's number gives its line's, with no need to count.
-        is_dense = True
-        first_text = b""
-
-        def place_of(line: int) -> str:
-            return f"line {passed + line + 1}"
-
-        for chunk in self._whole_lines(file, stream):
-            starts, kept = lines.find_lines(chunk)
-            lines.refuse_long_lines(file, chunk, starts, self._longest, place_of)
-            first_text = first_text or chunk.lstrip(lines.BLANK)[:CHUNK_BYTES]
-            rows += len(kept)
-            is_dense &= not len(kept) or passed + int(kept[-1]) + 1 == rows
-            found.append(offset + starts[kept])
-            offset += len(chunk)
-            passed += len(starts)
-            lines.refuse_bombs(file, chunk, passed)
+        reader = LineReader(self._rules_for(file), stream.read)
+        reader.check_start()
+        found = []
+        while reader.peek(1):
+            taken = reader.take(reader.offset + CHUNK_BYTES)
+            found.append(taken.offset + taken.bounds[:-1])
             tick()
-        lines.refuse_a_document(file, first_text, has_one_line=rows == 1)
-        return FileIndex({"is_dense": is_dense}, np.concatenate([*found, [offset]]))
-
-    def _whole_lines(self, file: File, stream: Any) -> Iterator[bytes]:
-        """The content in chunks that end where a line does, or else in a line that is too long."""
-        pending: list[bytes] = []
-        pending_bytes = 0
-        chunk = stream.read(CHUNK_BYTES)
-        lines.require_text(file, chunk[:HEAD_BYTES])
-        offset = 0
-        while chunk:
-            lines.refuse_holes(file, chunk, offset)
-            offset += len(chunk)
-            # A CR at the very end may be half of a CRLF, so it waits for the next chunk.
-            end = (chunk.rfind(b"\n") + 1) or (chunk.rfind(b"\r", 0, -1) + 1)
-            if end or pending_bytes > self._longest:
-                yield b"".join([*pending, chunk[:end]])
-                pending = []
-                pending_bytes = 0
-            pending.append(chunk[end:])
-            pending_bytes += len(chunk) - end
-            chunk = stream.read(CHUNK_BYTES)
-        if pending_bytes:
-            yield b"".join(pending)
+        return FileIndex({"is_dense": reader.is_dense}, np.concatenate([*found, [reader.offset]]))
 
 
 def _count_ranges(portion: Portion) -> int:
     return ceil_div(portion.stop - portion.start, BLOCK_BYTES)
 
 
-def _scanned(
-    name: str, file: File, found: Lines, share: range, row_in_file: Callable[[int], int]
-) -> ScannedBlock:
-    nbytes = int(found.bounds[share.stop] - found.bounds[share.start])
-    return ScannedBlock(name, nbytes, file, found, share, row_in_file, found.place_of)
+def _look_for_a_table(file: File, opened: OpenBlock, *, is_only_sample: bool) -> None:
+    [value] = opened.samples([0])
+    # The loader reports a bad line, and can skip it.
+    if not isinstance(value, Exception):
+        lines.look_for_a_table(file, value, is_only_sample=is_only_sample)
 
 
 def _line_number(block: Block, row: int) -> int:

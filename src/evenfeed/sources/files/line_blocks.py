@@ -1,12 +1,13 @@
-"""Cuts JSON Lines into blocks with no index. A block is the lines that begin in a range of text."""
+"""Cuts JSON Lines into blocks, each of which is the lines that begin in a range of the text."""
 
-import contextlib
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from evenfeed.errors import UnreadableError
 from evenfeed.sources.files import lines
 from evenfeed.sources.files.cache import read_table, write_table
 from evenfeed.sources.files.kinds import HEAD_BYTES
@@ -28,40 +29,45 @@ class LineRules(NamedTuple):
 
     file: File
     longest: int
-    is_only_file: bool
 
 
+@dataclass(eq=False)
 class Lines(OpenBlock):
-    """Whole lines, from byte `offset` of a file's text. `bounds` has each start, then the end."""
+    """Whole lines of the file `source`, from byte `offset` of its text."""
 
-    def __init__(self, file: File, text: Any, bounds: Ids, offset: int, first_row: int) -> None:
-        """`first_row` counts from where the file was entered."""
-        self._file = file
-        self._text = memoryview(text)
-        self.bounds = bounds
-        self.offset = offset
-        self.first_row = first_row
-        self.rows = len(bounds) - 1
+    source: File
+    text: memoryview
+    bounds: Ids  # This has the start of each sample in `text`, and then the end.
+    offset: int
+    first_row: int  # This counts from where the file was entered.
+    is_only_line: bool  # With this, the file has one sample, and it is here.
+
+    @property
+    def rows(self) -> int:
+        return len(self.bounds) - 1
 
     def write(self, sink: Any) -> None:
-        facts = {"offset": self.offset, "first_row": self.first_row, "cut": self.bounds.nbytes}
-        write_table(sink, facts, np.concatenate([self.bounds.view(np.uint8), self._text]))
+        facts = {
+            "cut": self.bounds.nbytes,
+            "rest": [self.offset, self.first_row, self.is_only_line],
+        }
+        write_table(sink, facts, np.concatenate([self.bounds.view(np.uint8), self.text]))
 
     @classmethod
     def read(cls, file: File, entry: memoryview) -> "Lines":
         facts, table = read_table(entry)
         bounds, text = np.split(table, [facts["cut"]])
-        return cls(file, text, bounds.view(np.int64), facts["offset"], facts["first_row"])
+        return cls(file, text.data, bounds.view(np.int64), *facts["rest"])
 
     def sample(self, row: int) -> Any:
         bounds = self.bounds.data
-        data = self._text[bounds[row] : bounds[row + 1]].tobytes()
+        data = self.text[bounds[row] : bounds[row + 1]].tobytes()
         try:
             return lines.parse(data)
         except lines.BadLine as bad:
             # Only a file's last line can lack its end.
             may_be_cut = data[-1] not in b"\r\n"
-            raise bad.at(f"{self._file}, {self.place_of(row)}", may_be_cut=may_be_cut) from None
+            raise bad.at(f"{self.source}, {self.place_of(row)}", may_be_cut=may_be_cut) from None
 
     def place_of(self, row: int) -> str:
         return _place_at(self.offset + int(self.bounds[row]))
@@ -74,7 +80,10 @@ class LineReader:
         """`read` gives fewer bytes than it is asked for only at the end."""
         self._rules = rules
         self._read = read
-        self._offset = offset
+        self.offset = offset
+        # While this holds, no blank line has come before a sample, so rows and lines count alike.
+        self.is_dense = True
+        self._is_from_start = offset == 0
         self._pending = bytearray()
         self._has_read_all = False
         self._lines = self._rows = 0
@@ -99,60 +108,70 @@ class LineReader:
 
     def skip_line(self, stop: int) -> None:
         """Pass over the line that has begun already, but not beyond byte `stop`."""
-        count = stop - self._offset
+        count = stop - self.offset
         self._fill(count + _TAIL_BYTES)
         end = _LINE_END.search(self._pending)
         self._cut(min(end.end(), count) if end else count)
 
     def take(self, stop: int) -> Lines:
-        """The lines that begin before byte `stop`, checked as an index would check them."""
-        file, longest, _ = self._rules
-        offset = self._offset
+        """Check and return the lines that begin before byte `stop`."""
+        file = self._rules.file
+        offset = self.offset
         text = self._take_text(stop)
         lines.refuse_holes(file, text, offset)
         starts, kept = lines.find_lines(text)
-        lines.refuse_long_lines(
-            file, text, starts, longest, lambda n: _place_at(offset + starts[n])
-        )
+        self._refuse_long_lines(offset + starts)
+        first_row = self._rows
+        self._rows += len(kept)
+        if len(kept) and self._lines + kept[-1] + 1 != self._rows:
+            self.is_dense = False
         self._lines += len(starts)
         lines.refuse_bombs(file, text, self._lines)
-        if offset == 0 and len(kept) == 1 and self._has_only_blanks_left():
-            self._check_only_line(text)
-        taken = Lines(file, text, np.append(starts[kept], len(text)), offset, self._rows)
-        self._rows += taken.rows
-        return taken
+        is_only_line = offset == 0 and len(kept) == 1 and self._has_only_blanks_left()
+        if is_only_line:
+            lines.refuse_a_document(file, text.lstrip(lines.BLANK), has_one_line=True)
+        bounds = np.append(starts[kept], len(text))
+        return Lines(file, memoryview(text), bounds, offset, first_row, is_only_line)
 
     def count_rows(self, stop: int) -> int:
         """Count the samples before byte `stop`. Faults among them do not matter here."""
         rows = 0
-        while self._offset < stop and not self.is_exhausted:
-            text = self._take_text(min(self._offset + BLOCK_BYTES, stop))
+        while self.offset < stop and not self.is_exhausted:
+            text = self._take_text(min(self.offset + BLOCK_BYTES, stop))
             rows += len(lines.find_lines(text)[1])
         return rows
 
     def _has_only_blanks_left(self) -> bool:
         return not self.peek(_TAIL_BYTES).strip(lines.BLANK) and self._has_read_all
 
-    def _check_only_line(self, text: bytes) -> None:
-        file, _, is_only_file = self._rules
-        lines.refuse_a_document(file, text.lstrip(lines.BLANK), has_one_line=True)
-        # A bad line fails as a sample, which can be skipped.
-        with contextlib.suppress(lines.BadLine):
-            lines.look_for_a_table(file, lines.parse(text), is_only_sample=is_only_file)
+    def _refuse_long_lines(self, starts: Ids) -> None:
+        """`starts` has the first byte of each line that has just been taken."""
+        file, longest = self._rules
+        too_long = np.flatnonzero(np.diff(starts, append=self.offset) > longest + len(b"\r\n"))
+        if not too_long.size:
+            return
+        place = _place_at(starts[too_long[0]])
+        if self._is_from_start:
+            place = f"line {self._lines + too_long[0] + 1}"
+        raise UnreadableError(
+            f"{file}, {place}, is longer than max_line_bytes={longest:,}. Check that the file is "
+            "JSON Lines, or raise that limit."
+        )
 
     def _take_text(self, stop: int) -> bytes:
         """It ends where a line does, or else in a line that is too long."""
-        count = stop - self._offset
+        count = stop - self.offset
         if count <= 0:
             return b""
         tail = _TAIL_BYTES
+        longest = self._rules.longest + len(b"\r\n")
         while True:
             self._fill(count + tail)
             if end := _LINE_END.search(self._pending, count - 1):
                 return self._cut(end.end())
-            if self._has_read_all or tail > self._rules.longest + len(b"\r\n"):
+            if self._has_read_all or tail > longest:
                 return self._cut(len(self._pending))
-            tail *= 2
+            tail = min(2 * tail, longest + 1)
 
     def _fill(self, count: int) -> None:
         missing = count - len(self._pending)
@@ -165,7 +184,7 @@ class LineReader:
         text = bytes(memoryview(self._pending)[:count])
         # A new array gives back the memory of the block, which a reader that waits does not need.
         self._pending = self._pending[count:]
-        self._offset += len(text)
+        self.offset += len(text)
         return text
 
 

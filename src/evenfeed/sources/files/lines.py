@@ -3,7 +3,6 @@
 import codecs
 import json
 import re
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -95,18 +94,6 @@ def refuse_holes(file: File, chunk: bytes, offset: int) -> None:
             f"{file} is damaged: zeros begin at byte {offset + chunk.index(_HOLE):,} of "
             "its text, as in an unfinished download. Copy it again. If its writer crashed "
             "there, remove them with `tr -d '\\0'`."
-        )
-
-
-def refuse_long_lines(
-    file: File, chunk: bytes, starts: Ids, longest: int, place_of: Callable[[int], str]
-) -> None:
-    """`place_of` takes a line's number in the chunk."""
-    too_long = np.flatnonzero(np.diff(starts, append=len(chunk)) > longest + len(b"\r\n"))
-    if too_long.size:
-        raise UnreadableError(
-            f"{file}, {place_of(int(too_long[0]))}, is longer than max_line_bytes={longest:,}. "
-            "Check that the file is JSON Lines, or raise that limit."
         )
 
 

@@ -29,6 +29,10 @@ class Listed:
             self._pages.append(zlib.compress(pickle.dumps(rows), 1))
         self._taken: dict[int, File] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A thread that reads ahead may take another file while this is being pickled.
+        return {**self.__dict__, "_taken": self._taken.copy()}
+
     def __len__(self) -> int:
         return len(self.sizes)
 
