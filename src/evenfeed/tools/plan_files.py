@@ -10,7 +10,7 @@ import numpy as np
 from evenfeed.errors import ConfigError
 from evenfeed.plan.blocks import BlockOrder
 from evenfeed.plan.plan import Plan
-from evenfeed.sources.files.base import FileDataset
+from evenfeed.sources.files.base import FileDataset, Lanes
 from evenfeed.sources.files.json_lines import JsonLines
 from evenfeed.sources.files.listing import list_files
 from evenfeed.sources.files.parquet import Parquet
@@ -30,7 +30,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--length", type=int, metavar="TOKENS", help="of a window of token files")
     add("--stride", type=int, metavar="TOKENS")
     add("--dtype", help="of token files that have no header")
-    add("--lanes", type=_parse_lanes, default=32, metavar="N|none", help="default: %(default)s")
+    add(
+        "--lanes",
+        type=_parse_lanes,
+        default="auto",
+        metavar="N|auto|none",
+        help="default: %(default)s",
+    )
     add("--cache-dir", metavar="FOLDER")
 
 
@@ -77,7 +83,9 @@ def _format_of(paths: list[str]) -> str:
     return str(formats.pop())
 
 
-def _parse_lanes(text: str) -> int | None:
+def _parse_lanes(text: str) -> Lanes:
+    if text.lower() == "auto":
+        return "auto"
     return None if text.lower() == "none" else int(text)
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from evenfeed.errors import ConfigError, UnreadableError
-from evenfeed.plan.blocks import Blocks
+from evenfeed.plan.blocks import USUAL_LANES, Blocks
 from evenfeed.plan.seeds import derive_key, digest
 from evenfeed.sources.blocked import BlockDataset
 from evenfeed.sources.files.background import in_background
@@ -32,7 +32,6 @@ from evenfeed.util.recent import Recent
 _BLOCKS_WANTED = 512
 _LEAST_BLOCK_BYTES = 64 << 10
 _MOST_BLOCK_BYTES = 16 << 20
-_USUAL_LANES = 32
 _LEAST_BLOCKS_PER_LANE = 8
 _MOST_BYTES_IN_LANES = 4 << 30
 
@@ -128,7 +127,7 @@ class FileDataset(BlockDataset):
         self._has_auto_lanes = isinstance(lanes, str) and lanes == "auto"
         self._lanes: int | None = None
         if self._has_auto_lanes:
-            self._lanes = _USUAL_LANES
+            self._lanes = USUAL_LANES
         elif lanes is not None:
             self._lanes = checks.integer('lanes, if not "auto" or None,', lanes, 1)
         limit = None if cache_bytes is None else checks.integer("cache_bytes", cache_bytes, 0)
@@ -392,8 +391,8 @@ class FileDataset(BlockDataset):
     def _most_lanes(self, blocks: int, table_name: str) -> int:
         """Each lane needs blocks to shuffle, and a block of every lane must fit a node's cache."""
         most = blocks // _LEAST_BLOCKS_PER_LANE
-        if most <= _USUAL_LANES:
-            return _USUAL_LANES
+        if most <= USUAL_LANES:
+            return USUAL_LANES
 
         def measure(number: int, report: Callable[[int], None]) -> Ids:
             file = self._files[number]
@@ -405,7 +404,7 @@ class FileDataset(BlockDataset):
             sink.write(b"%d" % np.searchsorted(totals, _MOST_BYTES_IN_LANES, side="right"))
 
         fitting = int(self.index_cache.get(name_of(table_name, "lanes"), count_fitting))
-        return max(min(most, fitting), _USUAL_LANES)
+        return max(min(most, fitting), USUAL_LANES)
 
     def _name_in_state(self, details: str) -> str:
         sizes = self.listed.sizes.tolist()
@@ -478,7 +477,7 @@ class FileDataset(BlockDataset):
         # Several loaders may read one source.
         self._expected_lanes = max(count, self._expected_lanes)
 
-    def _lanes_in_use(self, otherwise: int = _USUAL_LANES) -> int:
+    def _lanes_in_use(self, otherwise: int = USUAL_LANES) -> int:
         return self._expected_lanes or self._lanes or otherwise
 
     def expect_blocks_per_lane(self, count: int) -> None:

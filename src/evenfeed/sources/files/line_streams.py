@@ -79,7 +79,7 @@ class _Stream:
             taken = self.reader.take((self.number + 1) * BLOCK_BYTES)
         except UnreadableError as error:
             # Its traceback would keep the block's text alive.
-            self.fault = type(error)(error)
+            self.fault = type(error)(f"{error} A scan cannot read this file any further.")
             return None
         self.number += 1
         return taken
@@ -132,9 +132,11 @@ class LineStreams:
                 entry = self._cache.get(
                     name_of(name, stream.number - 1), taken.write, is_quick=True
                 )
+        end = name_of(name, stream.number)
         if stream.reader.is_exhausted and not stream.fault:
-            self._cache.get(name_of(name, stream.number), lambda _: None, is_quick=True)
-        else:
+            self._cache.get(end, lambda _: None, is_quick=True)
+        # If the cache could not note the end, only this stream knows it without another pass.
+        if not stream.reader.is_exhausted or self._cache.find(end) is None:
             self._waiting[name, stream.number] = stream
             for key in list(self._waiting.copy())[:-most]:
                 self._waiting.pop(key, None)
