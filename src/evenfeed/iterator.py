@@ -112,8 +112,12 @@ class PassIterator:
         if self._unchecked is not None:
             feed, at, was_first = self._unchecked
             self._unchecked = None
-            facts = partial(_facts, feed, at)
-            ledger.consistency.note(facts, is_start=was_first, is_in_step=not is_background())
+            ledger.consistency.note(
+                partial(_facts, feed, at),
+                is_start=was_first,
+                is_in_step=not is_background(),
+                is_nested=own.outer is not None,
+            )
 
     def _next_batch(self, own: Pass) -> Any:
         position = self._position
@@ -136,7 +140,7 @@ class PassIterator:
             record = record_of(step)
             if record.real < record.rows:
                 ledger.watch.filler_is_out = True
-            if ledger.consistency.has_peers and own.outer is None:
+            if ledger.consistency.has_peers:
                 self._unchecked = (own.feed, at, is_first)
             ledger.meter.note_batch(asked, first=batches == 0)
             return (batch, step) if self._request.with_steps else batch
@@ -216,7 +220,8 @@ def count_batches(position: Position) -> int:
     feed = position.supply.feed
     if own.feed is not feed and feed.config.ramp:
         return feed.count_batches(position.start_of_next_epoch(own).cursor)
-    return feed.count_batches(own.cursor if own.feed is feed else Cursor())
+    at = own.cursor if own.feed is feed else Cursor()
+    return feed.count_batches_before(at) if own.is_at_last_batch else feed.count_batches(at)
 
 
 def save(own: Pass, place: tuple[Feed, Cursor] | None = None) -> dict[str, Any]:

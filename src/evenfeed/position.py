@@ -83,6 +83,12 @@ class Pass:
     def is_running(self) -> bool:
         return self.is_under_way and not self.is_look
 
+    @property
+    def is_at_last_batch(self) -> bool:
+        """Whether the caller has had the last batch, and has neither left the loop nor moved on."""
+        is_in_loop = self.is_open and self.iterator() is not None
+        return self.is_finished and is_in_loop and not self.repeats
+
 
 class Position:
     """A loader is where the pass is that last gave a batch.
@@ -263,7 +269,13 @@ class Position:
 
     def set_epoch(self, epoch: int) -> None:
         own = self.current
-        if own.is_look and own.start.cursor.epoch == epoch:
+        if own.feed.is_endless:
+            if epoch and not own.cursor.index:
+                warn(
+                    f"A Scan has no epochs, so set_epoch({epoch}) leaves it at its start. To "
+                    "resume, load a state or call seek(update)."
+                )
+        elif own.is_look and own.start.cursor.epoch == epoch:
             # A look at this epoch stays a look, however often the caller asks for that.
             self._looks_in_a_row = 0
             if own.cursor.epoch != epoch:

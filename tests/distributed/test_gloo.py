@@ -51,6 +51,10 @@ def test_ranks_at_different_positions_are_told(ranks):
         assert any(re.match("ConfigError: .*Load the state", error or "") for error in told)
 
 
+def test_an_unpickled_loader_is_compared_in_its_new_group(ranks):
+    assert any("Load the state" in (e or "") for e in ranks["a_loader_comes_from_an_earlier_run"])
+
+
 def test_ranks_are_compared_whatever_lines_built_their_loaders(ranks):
     assert any("disagree on seed" in (e or "") for e in ranks["other_lines_build_the_loaders"])
 
@@ -79,10 +83,28 @@ def test_an_extra_pass_in_a_prefetching_thread_is_no_drift_after_set_epoch(ranks
     assert flat(ranks["all_passes_run_in_a_thread"]) == []
 
 
+def test_a_prefetching_thread_that_is_epochs_ahead_is_no_drift(ranks):
+    assert flat(ranks["one_ranks_thread_reads_further_ahead"]) == []
+
+
 def test_one_rank_may_peek_and_evaluate_alone(ranks):
     alone, together = zip(*ranks["one_rank_works_alone"], strict=True)
     assert alone[0] == list(range(5))
     assert sorted(flat(together)) == list(range(12))
+
+
+def test_a_loader_that_one_rank_once_built_alone_is_not_held_against_it(ranks):
+    assert ranks["a_slow_rank_once_had_a_loader_of_its_own"] == [None] * ranks.world_size
+
+
+def test_one_rank_may_make_a_nested_pass_but_a_joint_one_is_compared(ranks):
+    alone, together = zip(*ranks["rank_0_makes_a_nested_pass"], strict=True)
+    assert not any(alone)
+    assert any("Load the state" in (error or "") for error in together)
+
+
+def test_a_pass_that_is_nested_on_one_rank_only_is_compared(ranks):
+    assert any("Load the state" in error for error in flat(ranks["rank_0_keeps_an_iterator"]))
 
 
 def test_a_distributed_sampler_splits_once(ranks):

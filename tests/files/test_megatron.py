@@ -6,8 +6,9 @@ import shutil
 import numpy as np
 import pytest
 
-from evenfeed import ConfigError, FileError, Loader, Megatron, Packed, Tokens
+from evenfeed import ConfigError, FileError, Loader, Megatron, Packed, Scan, Tokens
 from evenfeed.errors import DamagedError
+from tests.files.serving import serving
 from tests.files.writing import counting_filesystem, write_megatron
 from tests.support import ROOT
 
@@ -69,6 +70,19 @@ def test_a_pair_has_many_names(prefix, filesystem):
     both = sorted(prefix.parent.iterdir())
     for paths in (prefix, *both, both, prefix.parent, prefix.parent / "*.bin"):
         assert tokens_in(Megatron(paths, filesystem=filesystem)) == READ_BY_MEGATRON["narrow"]
+
+
+def test_a_url_may_name_a_pair_by_its_prefix():
+    fsspec = pytest.importorskip("fsspec")
+    pytest.importorskip("aiohttp")
+
+    def respond(request):
+        path = FIXTURES / request.path.lstrip("/")
+        return path.read_bytes() if path.is_file() else 404
+
+    with serving(respond) as server:
+        source = Megatron(f"http://{server.host}/narrow", filesystem=fsspec.filesystem("http"))
+        assert tokens_in(source) == READ_BY_MEGATRON["narrow"]
 
 
 def test_each_of_fairseqs_sequences_is_a_document(tmp_path):
@@ -194,6 +208,13 @@ def test_packed_rows_hold_every_token_once(tmp_path, filesystem, strategy):
     assert sorted(found.tolist()) == sorted(token for each in documents for token in each)
 
 
+def test_a_scan_gives_each_document_once_before_any_comes_again(tmp_path, filesystem):
+    documents = write_many(tmp_path / "web")
+    scan = Scan(Megatron(tmp_path, filesystem=filesystem), lanes=1)
+    batch = next(iter(Loader(scan, len(documents), shuffle=True, seed=0, collate_fn=list)))
+    assert sorted(sample["input_ids"].tolist() for sample in batch) == sorted(documents)
+
+
 class TestEnds:
     @pytest.fixture
     def path(self, tmp_path):
@@ -216,6 +237,11 @@ class TestEnds:
         rows = Packed(documents, 23, strategy="concat", eos_id=1)
         np.save(tmp_path / "flat.npy", rows[0]["input_ids"])
         np.testing.assert_equal(Tokens(tmp_path, 23, eos_id=1)[0], rows[0])
+
+    def test_a_scan_keeps_windows_with_and_without_ends_apart_in_its_cache(self, path):
+        for eos_id, keys in [(None, 1), (0, 4)]:
+            scan = Scan(Tokens(path, 4, dtype="uint16", eos_id=eos_id), lanes=1)
+            assert len(next(iter(Loader(scan, 3)))) == keys
 
     def test_an_end_that_the_type_cannot_hold_is_refused(self, path):
         with pytest.raises(ConfigError, match="none of its tokens can be eos_id=128001"):
