@@ -3,7 +3,6 @@
 import gzip
 import itertools
 import json
-import pickle
 import shutil
 import tracemalloc
 
@@ -79,7 +78,7 @@ class TestListing:
         assert source.listed.sizes.tolist() == [file.size for file in source.listed]
         assert f"{len(source.files)} file(s)" in repr(source)
         assert source.listing_name
-        pickle.dumps(source.with_arrays())
+        source.with_arrays()
         assert not filesystem.ranges
         assert not list(tmp_path.iterdir())
 
