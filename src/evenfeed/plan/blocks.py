@@ -36,6 +36,8 @@ class Blocks(NamedTuple):
     contents: str = ""  # This tells apart data of one name, where that can be known.
     # Under lanes="auto", a large batch raises `lanes` up to this.
     most_lanes: int = 0
+    # A block is shuffled in runs of this many samples, if neighbours share costly work.
+    run: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +55,10 @@ class BlockOrder(Order):
 
     @property
     def name(self) -> str:
-        return self.blocks.name + (f" in {self.lanes} lanes" if self.lanes else "")
+        if self.lanes is None:
+            return self.blocks.name
+        runs = f" in runs of {self.blocks.run}" if self.blocks.run > 1 else ""
+        return f"{self.blocks.name}{runs} in {self.lanes} lanes"
 
     @property
     def is_sequential(self) -> bool:
@@ -71,7 +76,9 @@ class BlockOrder(Order):
         on_line = segment_of(starts, places)
         blocks = line[on_line]
         keys = hash_counters(derive_key(self.seed, epoch, Label.IN_BLOCK), blocks)
-        rows = permute_ragged(places - starts[on_line], self.blocks.sizes[blocks], keys)
+        rows = _permute_runs(
+            places - starts[on_line], self.blocks.sizes[blocks], keys, self.blocks.run
+        )
         stored: Ids = self._block_starts[blocks] + rows
         to_ids = self.blocks.to_ids
         return stored if to_ids is None else to_ids(stored).astype(np.int64)
@@ -114,6 +121,17 @@ class BlockOrder(Order):
             return line, starts_of(self.blocks.sizes[line])
 
         return self._lines.recall(epoch, lay_out)
+
+
+def _permute_runs(rows: Ids, sizes: Ids, keys: Array, run: int) -> Ids:
+    """What is left of a block after its whole runs stays at its end."""
+    if run == 1:
+        return permute_ragged(rows, sizes, keys)
+    numbers, within = np.divmod(rows, run)
+    counts = sizes // run
+    moves = numbers < counts
+    numbers[moves] = permute_ragged(numbers[moves], counts[moves], keys[moves])
+    return np.asarray(numbers * run + within)
 
 
 class LaneSharding(Sharding):

@@ -26,6 +26,9 @@ from evenfeed.util.recent import Recent
 
 # A document of this many rows is kept, so that it is not tokenized again for each.
 _LONG_ROWS = 2
+# These two decide the order, which saved states rely on. Never change them.
+_TOKENS_OF_A_BOOK = 16384
+_BOOKS_IN_RUN = 4
 _ANNOUNCED_KEPT = 256
 _LONG_DOCUMENTS_TRIED = 8
 
@@ -167,13 +170,25 @@ class Packed(BlockDataset):
             )
         # The state of a `Weighted` has no name for its data, and tells other rows by this alone.
         contents = f"{derive_key(name, stored.contents):016x}"
-        most = min(stored.most_lanes, len(rows))
-        self.blocks = Blocks(name + stored.name, rows, stored.lanes, None, contents, most)
+        self.blocks = Blocks(name + stored.name, rows, stored.lanes, contents=contents)
         self._lanes = stored.lanes or 1
+        blocks_per_group = ceil_div(len(stored.sizes), len(rows))
+        if stored.most_lanes:
+            # A lane of rows is in all blocks of a group at once, and takes as much more room.
+            most = max(stored.most_lanes // blocks_per_group, self._lanes)
+            self.blocks = self.blocks._replace(most_lanes=most, run=self._choose_run())
         self._announced: Recent[None] = Recent(_ANNOUNCED_KEPT)
         if documents.files is not None:
             self.reads_ahead = documents.files.reads_ahead
-            documents.files.expect_blocks_per_lane(ceil_div(len(stored.sizes), len(rows)))
+            documents.files.expect_blocks_per_lane(blocks_per_group)
+
+    def _choose_run(self) -> int:
+        """If rows were shuffled singly, nearly each would need another book to be tokenized."""
+        rows_each = self._length // self._documents.count
+        are_books = rows_each >= _LONG_ROWS and rows_each * self.row_length >= _TOKENS_OF_A_BOOK
+        if are_books and callable(self._documents.tokenizing.tokens):
+            return _BOOKS_IN_RUN * rows_each
+        return 1
 
     def _name_rows(self) -> str:
         """States hold this name, so an option is in it only if it is not the default."""
