@@ -39,9 +39,10 @@ def test_filler_has_no_labels_and_brings_no_warning(workers):
         with loader:
             for batch, step in loader.steps():
                 assert batch["labels"].shape == (1, 24)
+                assert (step.global_labels, step.global_tokens) == (35, 50)
                 labels += (batch["labels"] != -100).sum()
                 tokens += (batch["segment_ids"] > 0).sum()
-    assert (labels, tokens) == (step.global_labels, step.global_tokens) == (35, 50)
+    assert (labels, tokens) == (35, 50)
 
 
 def test_the_row_that_replaces_a_skipped_one_has_no_labels():

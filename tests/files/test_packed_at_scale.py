@@ -108,7 +108,8 @@ def test_a_start_keeps_less_than_a_byte_for_each_document(tmp_path, strategy, fo
         kept, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert kept < count and len(pickle.dumps(rows)) < count
+    assert kept < count
+    assert len(pickle.dumps(rows)) < count
     assert peak < 2 * count
 
 

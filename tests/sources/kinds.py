@@ -143,5 +143,8 @@ KINDS = {
     "Subset(Ranges(Ranges(Tokens)))": Kind(subset(ranges(ranges(stored.tokens))), blocks=True),
     "Mix": Kind(mix(plain, partitioned, ranges(plain)), by_source=True),
     "Mix(Packed(files))": Kind(mix(stored.packed, stored.packed), by_source=True),
+    "Mix(Packed(files, concat))": Kind(
+        mix(partial(stored.packed, strategy="concat"), stored.packed), by_source=True
+    ),
     "from outside": Kind(lambda place: Rotated(plain(place))),
 }

@@ -92,11 +92,13 @@ def megatron(place, ids=None):
     return _open(kind, "bin", place, ids)
 
 
-def packed(place, ids):
+def packed(place, ids, strategy="best_fit"):
+    segments = {"best_fit": [1] * 5 + [2] * 3, "concat": [1] * 3 + [2] * 5}[strategy]
+
     class Rows(evenfeed.Packed):
         def read(self, rows, epochs=0):
             for number, row in zip(rows, super().read(rows, epochs), strict=True):
-                assert row["segment_ids"].tolist() == [1] * 5 + [2] * 3
+                assert row["segment_ids"].tolist() == segments
                 yield place.sample(int(ids[number]))
 
-    return Rows(_open(evenfeed.JsonLines, "ndjson", place, range(len(ids))), 8)
+    return Rows(_open(evenfeed.JsonLines, "ndjson", place, range(len(ids))), 8, strategy=strategy)

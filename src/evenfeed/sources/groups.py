@@ -73,10 +73,10 @@ class Groups:
         return segment_of(self._first_rows, ids)
 
     def tokens_of(self, ids: Ids) -> Ids:
-        return self._counts[ids, 0].astype(np.int64)
+        return np.asarray(self._counts[ids, 0], np.int64)
 
     def segments_of(self, ids: Ids) -> Ids:
-        return self._counts[ids, 1].astype(np.int64)
+        return np.asarray(self._counts[ids, 1], np.int64)
 
     def pieces(self, id: int, epoch: int) -> list[Piece]:
         group, rows, row = self._locate(id)
