@@ -87,6 +87,28 @@ def test_only_books_that_a_function_tokenizes_in_automatic_lanes_come_in_runs(tm
     assert run_of(20_480, lanes=32) == run_of(20_480, "id") == run_of(10_000) == 1
 
 
+@pytest.mark.parametrize("is_mixed", [False, True])
+@pytest.mark.parametrize("saved_lanes", [32, "auto"])
+def test_a_state_of_books_goes_on_with_or_without_runs_as_it_began(tmp_path, saved_lanes, is_mixed):
+    """Version 0.2.0 read 32 lanes, and had no runs."""
+
+    def build(lanes):
+        books = Parquet(tmp_path / "a.parquet", lanes=lanes)
+        rows = Packed(books, 2048, tokens=counting_tokenizer()[0], lengths="n")
+        return Loader(Mix({"books": rows}, [1], 600) if is_mixed else rows, 8, shuffle=True)
+
+    write_lengths(tmp_path, [20_480] * 60, 10)
+    assert build(32).ids_at(3).tolist() != build("auto").ids_at(3).tolist()
+    first = build(saved_lanes)
+    first.seek(3)
+    state = first.state_dict()
+    for _ in range(2):
+        later = build("auto")
+        later.load_state_dict(state)
+        state = later.state_dict()
+        assert next(later.steps())[1].ids.tolist() == first.ids_at(3).tolist()
+
+
 # Many documents
 
 

@@ -11,7 +11,7 @@ the order depends on neither the ranks nor the batch size.
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -53,7 +53,9 @@ class Blocks(NamedTuple):
         if not self.most_lanes:
             return self
         if settled is not None:
-            return self._replace(lanes=settled.get("lanes", USUAL_LANES))
+            lanes = settled.get("lanes", USUAL_LANES)
+            # A state from before there were runs goes on without, and other data has its own.
+            return self._replace(lanes=lanes, run=self.run if "runs" in settled else 1)
         lanes = power_of_two_below(min(rows / _ROWS_OF_A_LANE, self.most_lanes))
         return self._replace(lanes=max(lanes, USUAL_LANES))
 
@@ -106,8 +108,12 @@ class BlockOrder(Order):
 
     @property
     def settled(self) -> Settled:
-        is_chosen = self.blocks.most_lanes and self.lanes not in (None, USUAL_LANES)
-        return {"lanes": self.lanes} if is_chosen else {}
+        chosen: dict[str, Any] = {}
+        if self.blocks.most_lanes and self.lanes not in (None, USUAL_LANES):
+            chosen["lanes"] = self.lanes
+        if self.lanes and self.blocks.run > 1:
+            chosen["runs"] = True
+        return chosen
 
     def by_bucket(self, members: Ids, counts: Ids) -> Order:
         if self.lanes is not None:

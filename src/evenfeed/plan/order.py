@@ -15,7 +15,7 @@ from evenfeed.util.arrays import Array, Ids
 from evenfeed.util.recent import Recent
 
 # These are the choices that a loaded state has made for a source, as JSON values: its "lanes", its
-# "seed", and those of a mixture's "sources".
+# "runs", its "seed", and those of a mixture's "sources".
 Settled = dict[str, Any]
 
 
