@@ -2,6 +2,8 @@
 
 import io
 import os
+import pickle
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -178,6 +180,16 @@ def all_passes_run_in_a_thread():
         return errors_of(run_epoch)
 
 
+def one_ranks_thread_reads_further_ahead():
+    """Each epoch is one batch, and rank 0's prefetching thread is two ahead of the others'."""
+    batches = DataLoader(range(6), global_batch_size=6, shuffle=True, seed=0).forever()
+    with ThreadPoolExecutor(1) as thread:
+        if dist.get_rank() == 0:
+            list(thread.map(next, [batches] * 2))
+        dist.barrier()
+        return errors_of(lambda _: thread.submit(next, batches).result())
+
+
 def one_rank_works_alone():
     alone = None
     if dist.get_rank() == 0:
@@ -186,6 +198,53 @@ def one_rank_works_alone():
     together = DataLoader(range(12), global_batch_size=6)
     dist.barrier()
     return alone, flat(lists(together))
+
+
+def a_slow_rank_once_had_a_loader_of_its_own():
+    def build(length):
+        return DataLoader(range(length), global_batch_size=6)
+
+    def evaluate_and_go_on():
+        evaluation = build(18)
+        if dist.get_rank() == 0:
+            list(evaluation)
+            time.sleep(consistency.SECONDS_OF_GRACE * 2)
+        list(build(30))
+
+    if dist.get_rank() == 0:
+        build(18).peek()
+    dist.barrier()
+    error = error_of(evaluate_and_go_on)
+    dist.barrier()
+    return error
+
+
+def rank_0_makes_a_nested_pass():
+    loader = DataLoader(range(60), global_batch_size=6, shuffle=True, seed=0)
+    batches = iter(loader)
+
+    def alone():
+        for number in range(5):
+            next(batches)
+            dist.barrier()
+            if number == 2 and dist.get_rank() == 0:
+                for _ in loader:
+                    time.sleep(consistency.SECONDS_OF_GRACE / 4)
+
+    errors = [error_of(alone), error_of(lambda: list(loader))]
+    dist.barrier()
+    return errors
+
+
+def rank_0_keeps_an_iterator():
+    loader = DataLoader(range(60), global_batch_size=6, shuffle=True, seed=0)
+    kept = iter(loader)
+    if dist.get_rank() == 0:
+        next(kept)
+        next(kept)
+    dist.barrier()
+    batches = iter(loader)
+    return errors_of(lambda _: next(batches))
 
 
 def sampler_from_the_group():
@@ -227,6 +286,18 @@ def ddp_with_accumulation():
     return train(row_by_row), train(from_one_loss), train(plain_mean, distributed=False)
 
 
+def a_loader_comes_from_an_earlier_run():
+    """This comes last, because the ranks forget all other loaders."""
+    pickled = pickle.dumps(DataLoader(range(66), global_batch_size=6))
+    consistency._records.clear()  # noqa: SLF001
+    dist.barrier()
+    loader = pickle.loads(pickled)
+    loader.seek(dist.get_rank())
+    error = error_of(lambda: list(loader))
+    dist.barrier()
+    return error
+
+
 def scenarios(world_size):
     return [
         built_before_the_group,
@@ -240,9 +311,14 @@ def scenarios(world_size):
         only_one_rank_grows,
         only_one_rank_has_a_progress_bar,
         all_passes_run_in_a_thread,
+        one_ranks_thread_reads_further_ahead,
         one_rank_works_alone,
+        a_slow_rank_once_had_a_loader_of_its_own,
+        rank_0_makes_a_nested_pass,
+        rank_0_keeps_an_iterator,
         sampler_from_the_group,
         ddp_with_accumulation,
+        a_loader_comes_from_an_earlier_run,
     ]
 
 

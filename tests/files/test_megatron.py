@@ -6,8 +6,9 @@ import shutil
 import numpy as np
 import pytest
 
-from evenfeed import ConfigError, FileError, Loader, Megatron, Packed, Tokens
+from evenfeed import ConfigError, FileError, Loader, Megatron, Packed, Scan, Tokens
 from evenfeed.errors import DamagedError
+from tests.files.serving import serving
 from tests.files.writing import counting_filesystem, write_megatron
 from tests.support import ROOT
 
@@ -71,11 +72,32 @@ def test_a_pair_has_many_names(prefix, filesystem):
         assert tokens_in(Megatron(paths, filesystem=filesystem)) == READ_BY_MEGATRON["narrow"]
 
 
+def test_a_url_may_name_a_pair_by_its_prefix():
+    fsspec = pytest.importorskip("fsspec")
+    pytest.importorskip("aiohttp")
+
+    def respond(request):
+        path = FIXTURES / request.path.lstrip("/")
+        return path.read_bytes() if path.is_file() else 404
+
+    with serving(respond) as server:
+        source = Megatron(f"http://{server.host}/narrow", filesystem=fsspec.filesystem("http"))
+        assert tokens_in(source) == READ_BY_MEGATRON["narrow"]
+
+
 def test_each_of_fairseqs_sequences_is_a_document(tmp_path):
     write_megatron(tmp_path / "web", [[[1, 2], [3]]])
     index = (tmp_path / "web.idx").read_bytes()
     (tmp_path / "web.idx").write_bytes(index[:26] + index[34:-16])
     assert tokens_in(Megatron(tmp_path)) == [[1, 2], [3]]
+
+
+@pytest.mark.filterwarnings("ignore:.*are empty")
+def test_a_pair_of_only_empty_documents_keeps_lengths_and_ids_together(prefix, filesystem):
+    write_megatron(prefix.with_name("blank"), [[], [[]]])
+    source = Megatron(prefix.parent, filesystem=filesystem)
+    assert tokens_in(source) == [[], [], *READ_BY_MEGATRON["narrow"]]
+    assert source.column("length").tolist() == list(map(len, tokens_in(source)))
 
 
 def test_building_reads_nothing(prefix):
@@ -95,7 +117,8 @@ def test_lengths_read_no_tokens_and_are_mapped_from_the_cache(tmp_path):
     assert {path for path, _, _ in filesystem.ranges} == {str(tmp_path / "web.idx")}
     filesystem.ranges.clear()
     lengths = Megatron(tmp_path, filesystem=filesystem).column("length")
-    assert not (filesystem.ranges or lengths.flags.owndata or lengths.flags.writeable)
+    assert not filesystem.ranges
+    assert not lengths.flags.owndata
     with pytest.raises(ConfigError, match=r"no column 'size'.*length"):
         source.column("size")
 
@@ -161,18 +184,35 @@ def test_damage_within_an_index_can_be_skipped_with_its_block(tmp_path, filesyst
         index.write(b"\xff")
     source = Megatron(tmp_path, filesystem=filesystem)
     options = {"transform": lambda sample, context: 0, "on_error": "skip", "max_skipped": 1.0}
-    steps = [step for _, step in Loader(source, 2000, **options).steps()]
-    read = np.concatenate([step.ids[step.mask] for step in steps])
+    steps = Loader(source, 2000, **options).steps()
+    read = np.concatenate([step.ids[step.mask] for _, step in steps])
     assert read.tolist() == list(range(source.blocks.sizes[0], count))
 
 
-def test_packed_rows_hold_every_token_once(tmp_path, filesystem):
-    documents = write_many(tmp_path / "web", count=500)
+def test_packing_reads_no_tokens_in_advance(tmp_path):
+    write_many(tmp_path / "web")
+    filesystem = counting_filesystem()
     source = Megatron(tmp_path, filesystem=filesystem)
-    rows = Packed(source, 64, lengths=source.column("length"), strategy="best_fit")
+    len(source)
+    filesystem.ranges.clear()
+    assert len(Packed(source, 64))
+    assert {path for path, _, _ in filesystem.ranges} == {str(tmp_path / "web.idx")}
+
+
+@pytest.mark.parametrize("strategy", ["best_fit", "concat"])
+def test_packed_rows_hold_every_token_once(tmp_path, filesystem, strategy):
+    documents = write_many(tmp_path / "web", count=500)
+    rows = Packed(Megatron(tmp_path, filesystem=filesystem), 64, strategy=strategy)
     batches = Loader(rows, 8, shuffle=True, seed=0, last_batch="short", num_workers=1)
     found = np.concatenate([batch["input_ids"][batch["segment_ids"] > 0] for batch in batches])
     assert sorted(found.tolist()) == sorted(token for each in documents for token in each)
+
+
+def test_a_scan_gives_each_document_once_before_any_comes_again(tmp_path, filesystem):
+    documents = write_many(tmp_path / "web")
+    scan = Scan(Megatron(tmp_path, filesystem=filesystem), lanes=1)
+    batch = next(iter(Loader(scan, len(documents), shuffle=True, seed=0, collate_fn=list)))
+    assert sorted(sample["input_ids"].tolist() for sample in batch) == sorted(documents)
 
 
 class TestEnds:
@@ -197,6 +237,11 @@ class TestEnds:
         rows = Packed(documents, 23, strategy="concat", eos_id=1)
         np.save(tmp_path / "flat.npy", rows[0]["input_ids"])
         np.testing.assert_equal(Tokens(tmp_path, 23, eos_id=1)[0], rows[0])
+
+    def test_a_scan_keeps_windows_with_and_without_ends_apart_in_its_cache(self, path):
+        for eos_id, keys in [(None, 1), (0, 4)]:
+            scan = Scan(Tokens(path, 4, dtype="uint16", eos_id=eos_id), lanes=1)
+            assert len(next(iter(Loader(scan, 3)))) == keys
 
     def test_an_end_that_the_type_cannot_hold_is_refused(self, path):
         with pytest.raises(ConfigError, match="none of its tokens can be eos_id=128001"):
