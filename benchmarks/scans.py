@@ -4,6 +4,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -15,19 +16,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch.distributed
 from huggingface_hub import hf_hub_download
+from pyarrow.fs import FileSystem
 from tokenizers import Tokenizer
 
+import evenfeed.torch
 from benchmarks import corpora
 from benchmarks.corpus import Remote, finish_reading_ahead
 from benchmarks.harness import in_new_interpreter, isolated, print_header, print_row
 from benchmarks.usage import cpu_seconds, own_and_mapped_mib
 from evenfeed import JsonLines, Loader, Mix, Packed, Parquet, Scan
+from tests.services.conftest import Server
+from tests.services.meter import Meter
 
 EOS = 50256
 LENGTH = 1024
 ROWS = 64
-LONG_RUN_BATCHES = 2000
+BATCHES = 200
+# A file system allows only so many links to one file.
+MOST_LINKS = 50_000
 SOURCES = 40
 NODES = 8
 MIXED_ROWS = 1024
@@ -51,13 +59,181 @@ class Words:
         return np.frombuffer(text, np.int32, len(text) // 4)
 
 
-def write_original(path: Path, group_rows: int) -> None:
+class Counting(Remote):
+    def __init__(self) -> None:
+        super().__init__()
+        self.paths: list[str] = []
+
+    def cat_file(self, path: str, *arguments: Any) -> bytes:
+        self.paths.append(path)
+        return super().cat_file(path, *arguments)
+
+
+def write_original(path: Path, group_rows: int = 1000) -> None:
     corpora.write_documents(path, corpora.real_documents(16 << 20), group_rows)
 
 
 def link(original: Path, folder: Path, count: int) -> str:
-    """Links take no room, and evenfeed takes those in different folders for different files."""
+    """Hard links take no room, and evenfeed reads each as a file of its own."""
     folder.mkdir()
     for number in range(count):
-        os.link(original, folder / f"{number:06}{original.suffix}")
+        path = folder / f"{number:06}{original.suffix}"
+        if number % MOST_LINKS:
+            os.link(folder / f"{number - 1:06}{original.suffix}", path)
+        else:
+            shutil.copy(original, path)
     return str(folder)
+
+
+@contextmanager
+def open_loader(
+    paths: str, tokens: Any, strategy: Any, workers: int, **files: Any
+) -> Iterator[Any]:
+    kind = JsonLines if paths.startswith("s3:") else Parquet
+    with tempfile.TemporaryDirectory() as cache:
+        scan = Scan(kind(paths, cache_dir=cache, **files))
+        rows = Packed(scan, LENGTH, tokens=tokens, strategy=strategy, eos_id=EOS)
+        with Loader(rows, ROWS, shuffle=True, num_workers=workers) as loader:
+            yield iter(loader)
+        finish_reading_ahead()
+
+
+def seconds_to_first_batch(paths: str, strategy: str) -> float:
+    tokenizer = gpt2()
+    begin = time.perf_counter()
+    with open_loader(paths, lambda row: tokenizer.encode(row["text"]).ids, strategy, 2) as batches:
+        next(batches)
+        return time.perf_counter() - begin
+
+
+def first_reads(paths: str, **files: Any) -> None:
+    with open_loader(paths, Words(), "concat", 0, **files) as batches:
+        next(batches)
+
+
+def peak_mib(paths: str, stretches: int) -> list[float]:
+    """Return the most memory of the processes' own in each stretch of the run."""
+    with open_loader(paths, Words(), "concat", 2) as batches:
+        every_20th = itertools.islice(batches, 0, stretches * BATCHES, 20)
+        found = [own_and_mapped_mib()[0] for _ in every_20th]
+    return np.reshape(found, (stretches, -1)).max(axis=1).tolist()
+
+
+def _print_start(name: str, paths: str, reads: tuple[int, int, int], stretches: int) -> None:
+    seconds = [isolated(seconds_to_first_batch, paths, each) for each in ("concat", "best_fit")]
+    files, requests, size = reads
+    peaks = in_new_interpreter(__name__, paths, stretches)
+    memory = f"{peaks[0]:.0f}", f"{max(peaks):.0f}" if stretches > 1 else ""
+    times = [f"{each:.1f} s" for each in seconds]
+    print_row(name, *times, str(files), str(requests), f"{size / 2**20:.0f}", *memory)
+
+
+@contextmanager
+def _bucket_of(original: Path, count: int) -> Iterator[Server]:
+    server = Server(original.parent)
+    server.start()
+    try:
+        server.wait_until_up()
+        isolated(_upload, original, server.url("bucket"), count)
+        yield server
+    finally:
+        server.kill()
+
+
+def _upload(original: Path, url: str, count: int) -> None:
+    filesystem, bucket = FileSystem.from_uri(f"{url}&allow_bucket_creation=true")
+    filesystem.create_dir(bucket)
+    for number in range(count):
+        path = f"{bucket}/{number % 10}/{number:03}.jsonl.zst"
+        with filesystem.open_output_stream(path, compression=None) as stream:
+            stream.write(original.read_bytes())
+
+
+def start() -> None:
+    times = "First batch, `concat`", "`best_fit`"
+    memory = f"Own MiB, {BATCHES} batches", f"{10 * BATCHES:,} batches"
+    print_header("Files", *times, "Files read", "Requests", "MiB read", *memory)
+    with tempfile.TemporaryDirectory() as root:
+        original = Path(root, "original.parquet")
+        isolated(write_original, original)
+        for count, stretches in ((2000, 10), (20_000, 1), (200_000, 1)):
+            paths = link(original, Path(root, str(count)), count)
+            reads = isolated(_count_reads_of_folder, paths)
+            _print_start(f"{count:,} Parquet", paths, reads, stretches)
+
+        original = Path(root, "original.jsonl.zst")
+        isolated(write_original, original)
+        with _bucket_of(original, 320) as server:
+            for count, path, stretches in ((32, "bucket/0", 1), (320, "bucket", 10)):
+                with Meter(server.ports["s3"]) as meter:
+                    isolated(first_reads, meter.url(path))
+                files = {path for _, path in meter.requests if path.endswith(".zst")}
+                reads = len(files), len(meter.requests), sum(meter.sizes)
+                _print_start(f"{count} JSON Lines, zstd, on S3", server.url(path), reads, stretches)
+
+
+def _count_reads_of_folder(paths: str) -> tuple[int, int, int]:
+    store = Counting()
+    first_reads(paths, filesystem=store)
+    return len(set(store.paths)), len(store.paths), store.bytes_read
+
+
+def run_node(root: Path, strategy: Any, rank: int) -> list[float]:
+    torch.distributed.init_process_group(
+        "gloo", f"file://{root}/group", rank=rank, world_size=NODES
+    )
+    store = Counting()
+    begin = cpu_seconds()
+    sources = {}
+    for number in range(1, SOURCES + 1):
+        files = Parquet(root / str(number), cache_dir=root / f"cache/{rank}", filesystem=store)
+        sources[str(number)] = Packed(Scan(files), LENGTH, tokens=Words(), strategy=strategy)
+    mix = Mix(sources, {name: 1 / int(name) for name in sources}, 10**9)
+    loader = evenfeed.torch.DataLoader(mix, global_batch_size=MIXED_ROWS, shuffle=True, seed=0)
+
+    trained = 0
+    for step, batch in enumerate(itertools.islice(loader, MIXED_STEPS)):
+        if step == 0:
+            first = cpu_seconds() - begin, Words.count
+        trained += int(batch["segment_ids"].count_nonzero())
+        # A model's gradients would keep the ranks in step too.
+        torch.distributed.barrier()
+    finish_reading_ahead()
+    torch.distributed.barrier()
+    saving = 0.0, 0
+    if rank == 0:
+        begin = time.perf_counter()
+        state = loader.state_dict()
+        saving = time.perf_counter() - begin, len(json.dumps(state))
+    torch.distributed.barrier()
+    return [trained, Words.count, store.bytes_read, *first, *saving]
+
+
+def mixture() -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    costs = "First batch, CPU", "Tokens made for it", "`state_dict()`", "Its JSON"
+    print_header("Strategy", "Tokens trained on", "Tokenized", "Read", *costs)
+    with tempfile.TemporaryDirectory() as name:
+        root = Path(name)
+        original = root / "original.parquet"
+        isolated(write_original, original, 200)
+        bytes_a_token = (
+            4 * original.stat().st_size / sum(map(len, corpora.real_documents(16 << 20)))
+        )
+        for number in range(1, SOURCES + 1):
+            link(original, root / str(number), 32)
+        for strategy in ("concat", "best_fit"):
+            with ProcessPoolExecutor(NODES, multiprocessing.get_context("fork")) as nodes:
+                found = np.array(list(nodes.map(partial(run_node, root, strategy), range(NODES))))
+            shutil.rmtree(root / "cache")
+            (root / "group").unlink(missing_ok=True)
+            trained, tokenized, read = found[:, :3].sum(axis=0)
+            seconds, tokens, saving, size = found[:, 3:].max(axis=0)
+            ratios = f"**{tokenized / trained:.2f}x**", f"**{read / bytes_a_token / trained:.2f}x**"
+            first = f"{seconds:.1f} s", f"{tokens:,.0f}"
+            state = f"{saving * 1000:.0f} ms", f"{size / 1000:.0f} kB"
+            print_row(f"`{strategy}`", f"{trained:,.0f}", *ratios, *first, *state)
+
+
+if __name__ == "__main__":
+    print(json.dumps(peak_mib(*json.loads(sys.argv[1]))))
