@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from evenfeed import Buckets, ConfigError, Loader, Schedule, TokenBudget
 from tests.sources.kinds import KINDS, LEFT_OUT, Kind, Place, share_sizes
+from tests.sources.stored import SCANS, id_in
 from tests.support import flat, on_ranks, through_json, updates, with_masks
 
 BATCHINGS = {
@@ -198,6 +200,42 @@ def test_a_pair_that_cannot_keep_the_promises_names_one_that_can(source, batchin
     for shuffle in (True,) if KINDS[source].blocks else (False, True):
         with pytest.raises(ConfigError, match="Use a Schedule or global_batch_size"):
             Case(KINDS[source], 24, (2, 1), {"batching": made, "shuffle": shuffle}).build()
+
+
+@pytest.mark.parametrize("source", SCANS)
+@settings(max_examples=12)
+@given(data=st.data(), num_workers=st.sampled_from([0, 0, 0, 2]))
+def test_a_scan_keeps_the_promises_without_end(source, data, num_workers):
+    """Its lanes stand in for epochs: no sample comes again before the rest of its lane."""
+    length = data.draw(st.integers(24, 90))
+    lanes = data.draw(st.integers(1, 4))
+    options = {
+        "global_batch_size": data.draw(st.integers(1, 20)),
+        "shuffle": data.draw(st.booleans()),
+        "seed": data.draw(st.integers(-(2**63), 2**64)),
+        "uneven": True,
+        "transform": lambda sample, context: np.array([id_in(sample), context.id, random.random()]),
+    }
+
+    def build(split, **more):
+        scan = SCANS[source](length, lanes)
+        return on_ranks(scan, split[0], micro_batches=split[1], **options, **more)
+
+    count = 4 * length // options["global_batch_size"] + 2
+    whole = updates(build((1, 1)), count)
+    by_lane = defaultdict(list)
+    for sample, id, _ in sorted(flat(whole), key=lambda row: row[1]):
+        by_lane[id // 2**40, id % 2**40 % lanes].append(sample)
+    laps = [samples[: len(set(samples))] for samples in by_lane.values()]
+    assert sorted(flat(laps)) == list(range(length))
+
+    done = data.draw(st.integers(0, count - 1))
+    first = build(data.draw(splits), num_workers=num_workers)
+    assert updates(first, done) == whole[:done]
+    second = build(data.draw(splits))
+    for loader in second:
+        loader.load_state_dict(through_json(first[0].state_dict()))
+    assert updates(second, count - done) == whole[done:]
 
 
 stages = st.lists(st.tuples(st.integers(1, 40), splits), min_size=2, max_size=4)

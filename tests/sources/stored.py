@@ -102,3 +102,37 @@ def packed(place, ids, strategy="best_fit"):
                 yield place.sample(int(ids[number]))
 
     return Rows(_open(evenfeed.JsonLines, "ndjson", place, range(len(ids))), 8, strategy=strategy)
+
+
+def _scan(suffix, ids, lanes):
+    """It leaves out the id -1, which is in the middle of the files."""
+    ids = (*ids[:5], -1, *ids[5:])
+    kind = evenfeed.Parquet if suffix == "parquet" else evenfeed.JsonLines
+    files = kind(_folder(suffix, ids), cache_dir=_root() / "cache")
+    return evenfeed.Scan(files, where=lambda row: row["id"] >= 0, lanes=lanes)
+
+
+def _packed_scan(suffix, strategy, ids, lanes):
+    """Each document fills a row."""
+    scan = _scan(suffix, ids, lanes)
+    return evenfeed.Packed(scan, 3, tokens=lambda row: [row["id"]] * 3, strategy=strategy)
+
+
+def _mix_of_scans(length, lanes):
+    first = _packed_scan("parquet", "concat", range(length // 2), lanes)
+    second = _packed_scan("jsonl", "best_fit", range(length // 2, length), lanes)
+    return evenfeed.Mix([first, second], [3, 2], 10**12)
+
+
+def id_in(sample):
+    return sample["id"] if "id" in sample else sample["input_ids"][0]
+
+
+SCANS = {
+    "Scan": lambda length, lanes: _scan("jsonl", range(length), lanes),
+    "concat(Scan)": lambda length, lanes: _packed_scan("jsonl", "concat", range(length), lanes),
+    "best_fit(Scan)": lambda length, lanes: _packed_scan(
+        "parquet", "best_fit", range(length), lanes
+    ),
+    "Mix(Packed(Scan))": _mix_of_scans,
+}

@@ -125,7 +125,8 @@ class JsonLines(RecordFiles):
         if found.is_only_line:
             _look_for_a_table(file, found, is_only_sample=len(self.listed) == 1)
         nbytes = int(found.bounds[share.stop] - found.bounds[share.start])
-        return ScannedBlock(name, nbytes, file, found, share, row_in_file, found.place_of)
+        place = found.place_of
+        return ScannedBlock(name, nbytes, file, found, share, row_in_file, place, found.stored)
 
     def _rules_for(self, file: File) -> LineRules:
         return LineRules(file, self._longest)

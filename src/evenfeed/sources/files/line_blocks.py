@@ -1,7 +1,7 @@
 """Cuts JSON Lines into blocks, each of which is the lines that begin in a range of the text."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -41,6 +41,8 @@ class Lines(OpenBlock):
     offset: int
     first_row: int  # This counts from where the file was entered.
     is_only_line: bool  # With this, the file has one sample, and it is here.
+    # In a compressed file, these are about its own bytes from which the text begins and ends.
+    stored: Sequence[int] = (0, 0)
 
     @property
     def rows(self) -> int:
@@ -49,7 +51,7 @@ class Lines(OpenBlock):
     def write(self, sink: Any) -> None:
         facts = {
             "cut": self.bounds.nbytes,
-            "rest": [self.offset, self.first_row, self.is_only_line],
+            "rest": [self.offset, self.first_row, self.is_only_line, self.stored],
         }
         write_table(sink, facts, np.concatenate([self.bounds.view(np.uint8), self.text]))
 

@@ -3,6 +3,7 @@
 import io
 import os
 import threading
+from dataclasses import replace
 from typing import Any
 
 from evenfeed.errors import UnreadableError
@@ -65,6 +66,7 @@ class _Stream:
         text = io.BufferedReader(Decompressed(rules.file, self.pieces, compression), 1)
         self.reader = LineReader(rules, text.read)
         self.number = 0
+        self._stored = (0, 0)
         self.fault: UnreadableError | None = None
 
     def take(self) -> Lines | None:
@@ -82,7 +84,8 @@ class _Stream:
             self.fault = type(error)(f"{error} A scan cannot read this file any further.")
             return None
         self.number += 1
-        return taken
+        self._stored = (self._stored[1], self.pieces.tell())
+        return replace(taken, stored=self._stored)
 
 
 class LineStreams:

@@ -1,7 +1,7 @@
 """The shares and blocks in which `Scan` reads files, with no index of them all."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -56,6 +56,8 @@ class ScannedBlock:
     # These take a row of `opened`. The first gives its row in the file, and may be slow.
     row_in_file: Callable[[int], int]
     place_in_file: Callable[[int], str]
+    # Where blocks cannot be counted ahead, these bytes of the file tell how far it has been read.
+    stored: Sequence[int] = (0, 0)
 
     @property
     def rows(self) -> int:

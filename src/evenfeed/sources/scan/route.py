@@ -147,13 +147,15 @@ class Route:
 
     def _laps_before(self, place: Place, block: ScannedBlock, count: int | None) -> float:
         portion = self._portion(place)
-        share = 0.0
-        if count is not None:
-            share = (place.block + place.row / max(block.rows, 1)) / count
+        within = place.row / max(block.rows, 1)
+        if count is None:
+            start, stop = block.stored
+            share = (start + within * (stop - start)) / block.file.size
+        else:
+            share = (place.block + within) / count
         read = self._lap(place.lap).bytes_before[place.portion]
-        return round(
-            place.lap + float(read + share * (portion.stop - portion.start)) / self._bytes, 4
-        )
+        read += share * (portion.stop - portion.start)
+        return round(place.lap + float(read) / self._bytes, 4)
 
     def _describe(self, place: Place, count: int | None) -> str:
         portion = self._portion(place)
