@@ -39,7 +39,7 @@ SECTIONS = {
         "Ranges": "",
         "Weighted": "",
         "Mix": "source_of locate",
-        "Packed": "documents_in",
+        "Scan", "Packed": "documents_in",
         "SharedList": "",
     },
     "Batchings": {"TokenBudget": "", "Schedule": "", "Buckets": "", "Pad": "", "Flatten": ""},

@@ -241,7 +241,7 @@ def test_a_mixture_that_is_left_early_goes_on_from_there(texts, tmp_path):
     ],
 )
 def test_what_cannot_work_is_refused_at_once(texts, build, message):
-    with pytest.raises((ConfigError, SampleError, TypeError), match=message):
+    with pytest.raises((ConfigError, SampleError), match=message):
         build(Scan(evenfeed.Parquet(texts)))
 
 

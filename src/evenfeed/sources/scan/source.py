@@ -26,6 +26,10 @@ from evenfeed.util.arrays import Ids
 _ENDLESS = 1 << 40
 
 
+class _NoLength(ConfigError, TypeError):
+    """Python and the frameworks take a TypeError from `len` to mean that there is none."""
+
+
 class Scanned(Source):
     """The rows that some `Scanning` gives. They never end."""
 
@@ -39,7 +43,7 @@ class Scanned(Source):
         self._row_tokens = row_tokens
 
     def __len__(self) -> NoReturn:
-        raise TypeError(
+        raise _NoLength(
             "A Scan has no length, and its samples have no index. Bound it with a Mix, max_steps "
             "or the loop, and select its samples with where=."
         )
