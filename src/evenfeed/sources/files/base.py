@@ -368,16 +368,18 @@ class FileDataset(BlockDataset):
             blocks = blocks._replace(most_lanes=self._most_lanes(len(sizes), table_name))
         return _Index(blocks, block_files, starts_of(sizes), facts["uses_cache"])
 
+    # Unlike a plain property, these can be assigned as the base class allows, which mypy misses.
+
     @cached_property
-    def blocks(self) -> Blocks:
+    def blocks(self) -> Blocks:  # type: ignore[override]
         return self._index.blocks
 
     @cached_property
-    def _length(self) -> int:
+    def _length(self) -> int:  # type: ignore[override]
         return int(self._index.blocks.sizes.sum())
 
     @cached_property
-    def reads_ahead(self) -> bool:
+    def reads_ahead(self) -> bool:  # type: ignore[override]
         return self._index.uses_cache
 
     @property

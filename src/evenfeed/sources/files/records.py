@@ -44,7 +44,8 @@ class RecordFiles(FileDataset):
         return [rows] if rows and index.facts["compression"] else self._equal_blocks(file, rows)
 
     def _uncompressed_bytes(self, file: File, index: FileIndex, sizes: Ids) -> Ids:
-        return np.diff(index.table[np.append(0, np.cumsum(sizes))].astype(np.int64))
+        bounds = index.table[np.append(0, np.cumsum(sizes))]
+        return np.asarray(np.diff(bounds), np.int64)
 
     def _uses_cache(self, file: File, index: FileIndex) -> bool:
         return bool(index.facts["compression"]) or not file.store.is_local
