@@ -264,6 +264,9 @@ class Position:
             self.current.repeats = True
         self.supply.configure(replace(config.split_among(ranks), evens_ranks=True))
 
+    def start_epoch(self, epoch: int) -> None:
+        self.move(_start_of(epoch, self.current), revives=False)
+
     def set_epoch(self, epoch: int) -> None:
         own = self.current
         if own.is_look and own.start.cursor.epoch == epoch:
@@ -282,7 +285,7 @@ class Position:
                     f"set_epoch({epoch}) throws away the position restored from a state, in epoch "
                     f"{own.cursor.epoch}. To resume, loop over range(loader.epoch, epochs)."
                 )
-            self.move(_start_of(epoch, own), revives=False)
+            self.start_epoch(epoch)
 
     # The sampler
 
