@@ -36,6 +36,7 @@ class _Summary(NamedTuple):
     """What one rank tells the others. `place` and `checksum` are those of all its workers."""
 
     shards: int
+    shuffles: int
     place: int
     checksum: int
     workers_differ: int
@@ -98,12 +99,17 @@ class StreamCheck:
         places = ascii([(worker, each.place) for worker, each in readings])
         checksums = ascii([each.checksum for _, each in readings])
         # The counts are exchanged as signed integers.
-        keys = (self.alike.shards, derive_key(places), derive_key(checksums))
-        shards, place, checksum = (key >> 1 for key in keys)
-        return _Summary(shards, place, checksum, workers_differ)
+        keys = (self.alike.shards, self.alike.shuffles, derive_key(places), derive_key(checksums))
+        shards, shuffles, place, checksum = (key >> 1 for key in keys)
+        return _Summary(shards, shuffles, place, checksum, workers_differ)
 
     def _compare(self, summaries: list[_Summary]) -> None:
         """Every rank has all summaries, so all raise together."""
+        if len({each.shuffles for each in summaries}) > 1:
+            raise ConfigError(
+                f"The ranks disagree on the seed of the dataset's own .shuffle(). {_EFFECT} Pass "
+                "the same seed to it on every rank."
+            )
         if len({each.shards for each in summaries}) > 1:
             raise ConfigError(
                 f"The ranks' streams have other shards, or other seeds. {_EFFECT} Give all the "

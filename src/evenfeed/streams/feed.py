@@ -41,9 +41,6 @@ class StreamFeed(Feed):
 
     @property
     def identity(self) -> dict[str, Any]:
-        return {**self._identity(), **self.data.identity()}
-
-    def _identity(self) -> State:
         self.config.check_split(self.split, "Stream")
         identity = saving.identity(self.config, self.split, self.seed, self.data.shuffle_buffer)
         return {**identity, "source": self.data.name}
@@ -86,7 +83,7 @@ class StreamFeed(Feed):
         return Cursor(epoch, index, extra=Whereabouts(StreamPosition(epoch, step, step, 0, places)))
 
     def carry(self, old: Self, at: Cursor) -> Cursor:
-        if not at.index or old._identity() == self._identity():
+        if not at.index or old.identity == self.identity:
             return at
         if old.config is self.config:
             raise ConfigError(
@@ -99,7 +96,7 @@ class StreamFeed(Feed):
     # States
 
     def save(self, at: Cursor) -> State:
-        owner = {**self._identity(), "rank": self.ranks.rank}
+        owner = {**self.identity, "rank": self.ranks.rank}
         notes = self._notes() | loading.notes_of(self.config, self.data)
         state = saving.write(owner, self._position_to_save(whereabouts(at)), notes)
         states = gather_in_joint_save(state, self.ranks, self.ledger.peers)
@@ -119,7 +116,7 @@ class StreamFeed(Feed):
         return position if state is None else position._replace(cursors=(ShardPlace(state=state),))
 
     def load(self, state: SavedState, *, resize: bool, compare: bool) -> tuple[Self, Cursor]:
-        owner = {**self._identity(), "rank": self.ranks.rank}
+        owner = {**self.identity, "rank": self.ranks.rank}
         fields, position, notes = loading.load(state, owner, self.data, self.config, resize=resize)
         feed = self.with_seeds(fields["seed"], notes)
         if position.cursors and not self._is_own(notes):

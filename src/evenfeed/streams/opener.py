@@ -4,7 +4,7 @@ import copy
 import importlib.util
 import os
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from evenfeed.distributed.ranks import ALONE, Ranks
@@ -20,6 +20,7 @@ class Alike(NamedTuple):
     """What the readers of a stream must have in common for their parts to fit together."""
 
     shards: int  # This identifies the shards, and the seeds by which they are interleaved.
+    shuffles: int  # This identifies the seeds of the dataset's own shuffles.
     # These say whether each rank, and each worker, reads all samples and keeps a part.
     ranks: bool
     workers: bool
@@ -89,20 +90,15 @@ class StreamOpener:
         except Exception:
             return None
 
-    def identity(self) -> dict[str, str]:
-        """What the dataset itself must have alike on all ranks."""
-        if self._is_split_by_hand:
-            return {}
-        seeds = hugging_face.seeds_of(self.dataset, "BufferShuffled")
-        return {"the seed of the dataset's own .shuffle()": seeds}
-
     def alike(self, ranks: Ranks) -> Alike:
         skips = self._skips_other_ranks(ranks)
-        shards = 0
-        if self.is_compared and not self._is_split_by_hand and ranks.world_size > 1:
-            kind = "RandomlyCyclingMultiSources"
-            shards = derive_key(self._shards, skips and hugging_face.seeds_of(self.dataset, kind))
-        return Alike(shards, skips or not self.splits_ranks, not self.splits_workers)
+        seeds_of = partial(hugging_face.seeds_of, self.dataset)
+        shards = shuffles = 0
+        if not self._is_split_by_hand and ranks.world_size > 1:
+            shuffles = derive_key(seeds_of("BufferShuffled"))
+            if self.is_compared:
+                shards = derive_key(self._shards, skips and seeds_of("RandomlyCyclingMultiSources"))
+        return Alike(shards, shuffles, skips or not self.splits_ranks, not self.splits_workers)
 
     def ranks_draw_alike(self, ranks: Ranks) -> bool:
         """Ranks that pick from the same samples must draw alike, or they would see other ones."""
