@@ -27,15 +27,15 @@ from litdata.streaming.item_loader import ParquetLoader
 import evenfeed.torch
 from benchmarks import corpora
 from benchmarks.harness import isolated, print_header, print_row, spread
-from benchmarks.scans import EOS, LENGTH, gpt2
+from benchmarks.scans import EOS, LENGTH, STRATEGIES, gpt2
 from benchmarks.usage import cpu_seconds
 
 FILES = 64
 ROWS = 64
-TIMED_BATCHES = 32
+TIMED_BATCHES = 64
 ROUNDS = 2
 SUFFIXES = {"Parquet": ".parquet", "JSON Lines, zstd": ".jsonl.zst"}
-TEXTS = corpora.real_documents(32 << 20)
+TEXTS = corpora.real_documents(16 << 20)
 NUMBERS = {text: number for number, text in enumerate(TEXTS)}
 # All processes note here the length of each document that they tokenize, so none counts twice.
 LENGTHS = np.frombuffer(mmap.mmap(-1, 8 * len(TEXTS)), np.int64)
@@ -120,7 +120,7 @@ def tokenize(job: Job, texts: list[str]) -> None:
         job.tokens({"text": texts[start : start + size] if job.batched else texts[start]})
 
 
-def alone(job: Job, every: int = 6) -> list[Any]:
+def alone(job: Job, every: int = 2) -> list[Any]:
     """The same calls in as many processes, on an even sample of the texts, which are in memory."""
     count = max(job.workers, 1)
     shares = [TEXTS[first * every :: count * every] for first in range(count)]
@@ -184,13 +184,15 @@ def _peers(job: Job) -> dict[str, Callable[[Job], Any]]:
 def speed() -> None:
     rates = "Tokens/s", "Delivered/s", "Of the tokenizer alone", "By CPU time"
     print_header("Tokenizer's call", "Workers", "Files", "Loader", *rates)
-    loaders = {f"evenfeed, {name}": partial(ours, name) for name in ("concat", "best_fit")}
     with written() as folder:
         for batched, workers in itertools.product((False, True), (0, 2)):
             jobs = [Job(folder, files, workers, batched) for files in SUFFIXES]
+            # Each strategy meets each format, call and count of workers, in half of the runs.
+            strategies = STRATEGIES if batched == bool(workers) else STRATEGIES[::-1]
             entries = [("", "the tokenizer alone", alone, jobs[0])]
-            for job in jobs:
-                entries += [(job.files, *each, job) for each in (loaders | _peers(job)).items()]
+            for job, strategy in zip(jobs, strategies, strict=True):
+                loaders = {f"evenfeed, {strategy}": partial(ours, strategy), **_peers(job)}
+                entries += [(job.files, *each, job) for each in loaders.items()]
             rounds = [[isolated(measure, *entry[2:]) for entry in entries] for _ in range(ROUNDS)]
             rate, delivered, cpu = np.array(rounds).T
             for row, (files, name, _, _) in enumerate(entries):
@@ -204,8 +206,8 @@ def speed() -> None:
 
 
 def _judge(build: Callable[[Job], Any], job: Job) -> list[str]:
-    """The batches hold two thirds of the corpus, so that hardly any lane has begun again."""
-    count = LENGTHS.sum() * 2 // 3 // (ROWS * LENGTH)
+    """The batches hold half of the corpus, so that hardly any lane has begun again."""
+    count = LENGTHS.sum() // 2 // (ROWS * LENGTH)
     batches = np.stack([batch["input_ids"] for batch in itertools.islice(build(job), count)])
     files = _file_of_each()
     numbers = [batch[batch > EOS] - EOS - 1 for batch in batches]
@@ -225,7 +227,7 @@ def _judge(build: Callable[[Job], Any], job: Job) -> list[str]:
 def quality() -> None:
     columns = "Files in a batch", "Correlation with stored order", "Stored neighbours"
     print_header("Loader", "Padding", "Missing tokens", *columns)
-    loaders = {f"evenfeed, {name}": partial(ours, name) for name in ("concat", "best_fit")}
+    loaders = {f"evenfeed, {name}": partial(ours, name) for name in STRATEGIES}
     loaders |= {f"litdata, {name}": partial(lit_data, name) for name in ("wrap", "best_fit")}
     loaders["datasets"] = hugging_face
     with written() as folder:

@@ -33,7 +33,9 @@ from tests.services.meter import Meter
 EOS = 50256
 LENGTH = 1024
 ROWS = 64
-BATCHES = 200
+STRATEGIES = ("concat", "best_fit")
+BATCHES = 100
+FILE_BYTES = 16 << 20
 # A file system allows only so many links to one file.
 MOST_LINKS = 50_000
 SOURCES = 40
@@ -70,7 +72,7 @@ class Counting(Remote):
 
 
 def write_original(path: Path, group_rows: int = 1000) -> None:
-    corpora.write_documents(path, corpora.real_documents(16 << 20), group_rows)
+    corpora.write_documents(path, corpora.real_documents(FILE_BYTES), group_rows)
 
 
 def link(original: Path, folder: Path, count: int) -> str:
@@ -120,7 +122,7 @@ def peak_mib(paths: str, stretches: int) -> list[float]:
 
 
 def _print_start(name: str, paths: str, reads: tuple[int, int, int], stretches: int) -> None:
-    seconds = [isolated(seconds_to_first_batch, paths, each) for each in ("concat", "best_fit")]
+    seconds = [isolated(seconds_to_first_batch, paths, each) for each in STRATEGIES]
     files, requests, size = reads
     peaks = in_new_interpreter(__name__, paths, stretches)
     memory = f"{peaks[0]:.0f}", f"{max(peaks):.0f}" if stretches > 1 else ""
@@ -178,7 +180,8 @@ def _count_reads_of_folder(paths: str) -> tuple[int, int, int]:
     return len(set(store.paths)), len(store.paths), store.bytes_read
 
 
-def run_node(root: Path, strategy: Any, rank: int) -> list[float]:
+def run_node(root: Path, strategy: Any, rank: int) -> tuple[list[Any], list[float]]:
+    """Return its counts after each half of the run, and the costs of its start and its state."""
     torch.distributed.init_process_group(
         "gloo", f"file://{root}/group", rank=rank, world_size=NODES
     )
@@ -192,47 +195,52 @@ def run_node(root: Path, strategy: Any, rank: int) -> list[float]:
     loader = evenfeed.torch.DataLoader(mix, global_batch_size=MIXED_ROWS, shuffle=True, seed=0)
 
     trained = 0
-    for step, batch in enumerate(itertools.islice(loader, MIXED_STEPS)):
-        if step == 0:
+    counts = []
+    for step, batch in enumerate(itertools.islice(loader, MIXED_STEPS), 1):
+        if step == 1:
             first = cpu_seconds() - begin, Words.count
         trained += int(batch["segment_ids"].count_nonzero())
+        if step in (MIXED_STEPS // 2, MIXED_STEPS):
+            finish_reading_ahead()
+            counts.append((trained, Words.count, store.bytes_read))
         # A model's gradients would keep the ranks in step too.
         torch.distributed.barrier()
-    finish_reading_ahead()
-    torch.distributed.barrier()
     saving = 0.0, 0
     if rank == 0:
         begin = time.perf_counter()
         state = loader.state_dict()
         saving = time.perf_counter() - begin, len(json.dumps(state))
     torch.distributed.barrier()
-    return [trained, Words.count, store.bytes_read, *first, *saving]
+    return counts, [*first, *saving]
 
 
 def mixture() -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    ratios = "Tokenized", "Read", "Tokenized, second half", "Read, second half"
     costs = "First batch, CPU", "Tokens made for it", "`state_dict()`", "Its JSON"
-    print_header("Strategy", "Tokens trained on", "Tokenized", "Read", *costs)
+    print_header("Strategy", *ratios, *costs)
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
         original = root / "original.parquet"
         isolated(write_original, original, 200)
-        bytes_a_token = (
-            4 * original.stat().st_size / sum(map(len, corpora.real_documents(16 << 20)))
+        tokens_in_a_file = sum(
+            len(text.encode()) // 4 for text in corpora.real_documents(FILE_BYTES)
         )
         for number in range(1, SOURCES + 1):
             link(original, root / str(number), 32)
-        for strategy in ("concat", "best_fit"):
+        for strategy in STRATEGIES:
             with ProcessPoolExecutor(NODES, multiprocessing.get_context("fork")) as nodes:
-                found = np.array(list(nodes.map(partial(run_node, root, strategy), range(NODES))))
+                found = list(nodes.map(partial(run_node, root, strategy), range(NODES)))
             shutil.rmtree(root / "cache")
             (root / "group").unlink(missing_ok=True)
-            trained, tokenized, read = found[:, :3].sum(axis=0)
-            seconds, tokens, saving, size = found[:, 3:].max(axis=0)
-            ratios = f"**{tokenized / trained:.2f}x**", f"**{read / bytes_a_token / trained:.2f}x**"
-            first = f"{seconds:.1f} s", f"{tokens:,.0f}"
-            state = f"{saving * 1000:.0f} ms", f"{size / 1000:.0f} kB"
-            print_row(f"`{strategy}`", f"{trained:,.0f}", *ratios, *first, *state)
+            half, whole = np.sum([counts for counts, _ in found], axis=0)
+            cells = []
+            for trained, tokenized, size in (whole, whole - half):
+                read = size / original.stat().st_size * tokens_in_a_file
+                cells += [f"{tokenized / trained:.2f}x", f"{read / trained:.2f}x"]
+            seconds, tokens, saving, size = np.max([costs for _, costs in found], axis=0)
+            cells += [f"{seconds:.1f} s", f"{tokens:,.0f}"]
+            print_row(f"`{strategy}`", *cells, f"{saving * 1000:.0f} ms", f"{size / 1000:.0f} kB")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,19 @@
 """Files in a bucket give what the same files on a disk give, also through an outage."""
 
+import json
 import threading
 
+import numpy as np
+import pyarrow as pa
 import pytest
 
-from evenfeed import FileError, JsonLines, Loader, Mix, Packed, Parquet
+from benchmarks.corpus import finish_reading_ahead
+from evenfeed import FileError, JsonLines, Loader, Mix, Packed, Parquet, Scan
 from evenfeed.sources.files import store
 from evenfeed.tools import main
 from evenfeed.torch import DataLoader
 from tests.files.writing import FORMATS, open_corpus, stored_ids, write_corpus, write_json_lines
+from tests.services.meter import Meter
 from tests.support import flat, take, through_json
 
 
@@ -139,3 +144,28 @@ def test_keys_in_a_url_reach_spawned_workers_and_no_name(server, local, monkeypa
     assert source.files[0] == "s3://bucket/parquet/part-000.parquet"
     with DataLoader(source, 100, num_workers=1, multiprocessing_context="spawn") as loader:
         assert flat(ids_of(loader)) == list(range(4000))
+
+
+def test_a_scans_first_batch_reads_only_the_start_of_a_file_for_each_lane(server, tmp_path):
+    rng = np.random.default_rng(0)
+    (tmp_path / "data").mkdir()
+    for number in range(12):
+        lines = (json.dumps({"id": number, "text": rng.bytes(1000).hex()}) for _ in range(6000))
+        with pa.output_stream(tmp_path / f"data/{number:02}.jsonl.zst") as file:
+            file.write("\n".join(lines).encode())
+    server.upload(tmp_path / "data", "bucket/scanned")
+
+    def first_batch(files):
+        rows = Packed(Scan(files, lanes=4), 16, tokens=lambda sample: [sample["id"]] * 5)
+        return next(iter(Loader(rows, 8, shuffle=True)))["input_ids"].tolist()
+
+    with Meter(server.ports["s3"]) as meter:
+        files = JsonLines(meter.url("bucket/scanned/*.zst"), cache_dir=tmp_path / "cache")
+        assert not [path for _, path in meter.requests if path.endswith(".zst")]
+        batch = first_batch(files)
+        finish_reading_ahead()
+    assert batch == first_batch(JsonLines(tmp_path / "data"))
+    assert len({path for _, path in meter.requests if path.endswith(".zst")}) == 4
+    # Each file has over 6 MB, and its first block of 2 MiB ends in its second MiB.
+    assert sum(meter.sizes) < 4 * 2.5 * 2**20
+    assert len(meter.requests) < 4 * 12

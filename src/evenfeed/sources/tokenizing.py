@@ -1,7 +1,9 @@
 """Turns samples into the documents that `Packed` packs: tokens, and their labels."""
 
+import contextlib
 import os
 import re
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, time, timedelta
@@ -176,6 +178,10 @@ def _labelled(tokens: Array, columns: Mapping[Any, Any]) -> Document:
 
 
 def _as_tokens(values: Any) -> Array:
+    if isinstance(values, list) and values and type(values[0]) is int:
+        # NumPy takes six times as long. This refuses all but integers, which the check below names.
+        with contextlib.suppress(struct.error, TypeError):
+            values = np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
     array = np.asarray(values)
     # A tokenizer that is asked for tensors gives a batch of one.
     if array.ndim == 2 and len(array) == 1:
