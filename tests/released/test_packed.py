@@ -13,10 +13,12 @@ SAVED = json.loads((packed.FIXTURE / "states.json").read_text())
 def test_states_go_on_over_split_conversations_and_documents_that_fail(name, tmp_path):
     loader = packed.loaders(tmp_path, packed.FAILED, overflow="split")[name]
     loader.load_state_dict(SAVED[name]["state"])
-    rest = flat(SAVED[name]["rest"])
+    rest = SAVED[name]["rest"]
     if name != "chats":
-        rest = [row for row in rest if row[0] not in packed.FAILED]
-    assert flat(packed.rest_of(loader)) == rest
+        rest = [[row for row in step if row[0] not in packed.FAILED] for step in rest]
+    # A mixture deals each step's rows to the ranks in another order than it did then.
+    arrange = sorted if name == "mix" else list
+    assert flat(map(arrange, packed.rest_of(loader))) == flat(map(arrange, rest))
 
 
 @pytest.mark.parametrize("name", ["text", "mix"])
