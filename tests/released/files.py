@@ -63,8 +63,8 @@ def describe(sample, context):
     return [context.id, held, int(context.rng.integers(1000))]
 
 
-def loader_of(source):
-    return Loader(source, 6, shuffle=True, seed=1, transform=describe, collate_fn=list)
+def loader_of(source, batch_size=6):
+    return Loader(source, batch_size, shuffle=True, seed=1, transform=describe, collate_fn=list)
 
 
 def save(source):
