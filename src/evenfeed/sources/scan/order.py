@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from evenfeed.plan.bands import spread_out
 from evenfeed.plan.order import Order, Settled
 from evenfeed.plan.permutation import permute
 from evenfeed.plan.seeds import Label, derive_key
@@ -73,8 +74,10 @@ class ScanOrder(Order):
 
     def route_of(self, lane: int) -> Route:
         key = derive_key(self.seed, lane) if self.shuffle else None
-        scanning = self.scanning
-        return Route(scanning.files, self._dealing.portions(lane), key, scanning.cutter.budget)
+        files, _, cutter, _ = self.scanning
+        # Lanes in step would all need a new chunk in one batch, and leave workers idle in between.
+        phase = float(spread_out(self.lanes)[lane])
+        return Route(files, self._dealing.portions(lane), key, cutter.budget, phase)
 
     def log_name(self, lane: int) -> str | None:
         """Return the name of a lane's anchors in the cache, which are of no use to other code."""

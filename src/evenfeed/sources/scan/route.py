@@ -50,6 +50,9 @@ class Budget(NamedTuple):
     wanted: int
     least: int = 1
 
+    def times(self, share: float) -> "Budget":
+        return Budget(*(max(int(share * count), 1) for count in self))
+
 
 class _Lap(NamedTuple):
     portions: Ids
@@ -59,13 +62,16 @@ class _Lap(NamedTuple):
 class Route:
     """Each lap shuffles the lane's portions, the blocks of each, and the rows of each block."""
 
-    def __init__(self, files: FileDataset, portions: Ids, key: int | None, budget: Budget) -> None:
-        """Without a `key`, all is read as it is stored."""
+    def __init__(
+        self, files: FileDataset, portions: Ids, key: int | None, budget: Budget, phase: float
+    ) -> None:
+        """Without a `key`, all is read as it is stored. The first chunk has `phase` of its size."""
         self._files = files
         self._portions = portions
         self._bytes = max(int((portions[:, 2] - portions[:, 1]).sum()), 1)
         self._key = key
         self._budget = budget
+        self._phase = phase
         self._laps: Recent[_Lap] = Recent(1)
         self._blocks: Recent[ScannedBlock | None] = Recent(1)
         self._announced: Recent[None] = Recent(2)
@@ -73,11 +79,12 @@ class Route:
     def stretch_at(self, place: Place) -> Stretch:
         """It ends with its lap, so that no sample comes again before the rest of the lane."""
         lap = place.lap
+        budget = self._budget.times(self._phase) if place == Place() else self._budget
         slices: list[Slice] = []
         faults: dict[str, str] = {}
         laps = 0.0
         taken = 0
-        while taken < self._budget.least and place.portion < len(self._portions):
+        while taken < budget.least and place.portion < len(self._portions):
             count = None
             try:
                 count = self._files.count_blocks(self._portion(place))
@@ -93,7 +100,7 @@ class Route:
             if not slices:
                 laps = self._laps_before(place, block, count)
 
-            stop = _end_of_slice(block, place.row, self._budget.wanted - taken)
+            stop = _end_of_slice(block, place.row, budget.wanted - taken)
             rows = self._shuffled(np.arange(place.row, stop), block.rows, *place[:3])
             slices.append(Slice(block, rows.tolist()))
             taken += block.nbytes * len(rows) // max(block.rows, 1)
