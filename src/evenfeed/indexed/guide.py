@@ -17,7 +17,14 @@ from evenfeed.distributed.group import KeyValues
 from evenfeed.distributed.store import group_store
 from evenfeed.feed import Feed
 from evenfeed.plan.order import Order
-from evenfeed.sources.scan.anchors import Anchor, LaneName, Trail, followed_by, latest_before
+from evenfeed.sources.scan.anchors import (
+    BEGINNING,
+    Anchor,
+    LaneName,
+    Trail,
+    followed_by,
+    latest_before,
+)
 from evenfeed.util.arrays import Ids, ceil_div
 
 if TYPE_CHECKING:
@@ -62,7 +69,7 @@ class Guide:
 
     def _anchor_for(self, name: LaneName, first_row: int, last_row: int) -> Anchor:
         unit = self._unit(name, first_row)
-        asked, found = self._asked.get(name, (0, Anchor()))
+        asked, found = self._asked.get(name, (0, BEGINNING))
         if not 0 <= first_row - asked <= _NEAR_ROWS:
             [shared] = self._shared([name])
             found = latest_before(unit, [*shared, *self._logged(name)])
@@ -137,7 +144,7 @@ class Guide:
 
         saved: dict[str, Any] = {}
         for (key, lane), anchor in sorted(best.items()):
-            if anchor != Anchor():
+            if anchor != BEGINNING:
                 saved.setdefault(key, []).append([lane, anchor])
         return saved
 

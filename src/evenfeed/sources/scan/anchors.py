@@ -38,10 +38,17 @@ class Anchor(NamedTuple):
         return cls(start, Place(*place), check, laps)
 
 
+BEGINNING = Anchor()
+
+
 def latest_before(unit: int, anchors: Iterable[Anchor]) -> Anchor:
     """One at the unit itself will not do: an empty chunk before it may have faults to report."""
-    earlier = (anchor for anchor in anchors if anchor.start < unit)
-    return max(earlier, key=lambda anchor: (anchor.start, anchor != Anchor()), default=Anchor())
+    latest = BEGINNING
+    for anchor in anchors:
+        # Even at the first unit, an anchor that was found is better, since it has a checksum.
+        if anchor.start < unit and (anchor.start > latest.start or latest == BEGINNING):
+            latest = anchor
+    return latest
 
 
 def followed_by(history: list[Anchor], newest: Anchor) -> list[Anchor]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from evenfeed.engine.progress import Progress
 from evenfeed.errors import ConfigError, SampleError, StateError
-from evenfeed.sources.scan.anchors import Anchor, Trail, followed_by, latest_before
+from evenfeed.sources.scan.anchors import BEGINNING, Anchor, Trail, followed_by, latest_before
 from evenfeed.sources.scan.chunks import Chunk, Chunks
 from evenfeed.sources.scan.order import ScanOrder
 
@@ -48,7 +48,7 @@ class Walk:
         self._start = rows.start * self._cutter.row_units
         self._stop = rows.stop * self._cutter.row_units
         self._name = (lane.order.key, lane.number)
-        given = trail.given.get(self._name, Anchor())
+        given = trail.given.get(self._name, BEGINNING)
         self._next = latest_before(self._start, [given, *lane.anchors])
         self._first = self._next
         self._links: list[Link] = []
@@ -120,7 +120,8 @@ class Walk:
         if chunk.units:
             self._lap_with_units = anchor.place.lap
             if anchor.start + chunk.units > self._start:
-                self._links.append(Link(anchor._replace(check=chunk.check, laps=chunk.laps), chunk))
+                checked = Anchor(anchor.start, anchor.place, chunk.check, chunk.laps)
+                self._links.append(Link(checked, chunk))
         self._next = Anchor(anchor.start + chunk.units, chunk.following)
         self._passed += 1
         self._refuse_empty_lane()
