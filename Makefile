@@ -78,8 +78,10 @@ test-compat: $(OLDEST)/ready $(OLDEST_FRAMEWORKS)/ready $(NEWEST)/ready
 
 # make bench ARGS="small large"
 # One benchmark starts Ray, so all run as the tests of services do, with loopback alone.
-bench: .venv/has-peers
-	$(BIN)/python tests/services/isolated.py $(BIN)/python -m benchmarks $(ARGS)
+bench: .venv/has-peers $(SERVICES)/bin/weed
+	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python -c \
+		"import huggingface_hub as hub; hub.hf_hub_download('openai-community/gpt2', 'tokenizer.json')"
+	PATH="$(CURDIR)/$(SERVICES)/bin:$$PATH" $(BIN)/python tests/services/isolated.py $(BIN)/python -m benchmarks $(ARGS)
 
 # lerobot needs Python 3.12 and several gigabytes of its own, so these two are not part of `test`.
 test-lerobot bench-lerobot: export HF_HUB_OFFLINE = 1
