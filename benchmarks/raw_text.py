@@ -212,21 +212,20 @@ def _judge(build: Callable[[Job], Any], job: Job) -> list[str]:
     files = _file_of_each()
     numbers = [batch[batch > EOS] - EOS - 1 for batch in batches]
     files_in_a_batch = np.mean([len(np.unique(files[each])) for each in numbers])
-    seen, firsts, tokens = np.unique(np.concatenate(numbers), return_index=True, return_counts=True)
+    seen, firsts = np.unique(np.concatenate(numbers), return_index=True)
     correlations = []
     for file in np.flatnonzero(np.bincount(files[seen]) >= 20):
         turns = firsts[files[seen] == file].argsort().argsort()
         correlations.append(np.corrcoef(np.arange(len(turns)), turns)[0, 1])
     neighbours = np.mean(np.diff(seen[firsts.argsort()]) == 1)
-    missing = np.maximum(LENGTHS[seen] - tokens, 0).sum() / LENGTHS[seen].sum()
     # The padding is 0, which the tracer never gives.
-    shares = f"{np.mean(batches == 0):.2%}", f"{missing:.1%}"
-    return [*shares, f"{files_in_a_batch:.1f}", f"{np.mean(correlations):.2f}", f"{neighbours:.1%}"]
+    padding = f"{np.mean(batches == 0):.2%}"
+    return [padding, f"{files_in_a_batch:.1f}", f"{np.mean(correlations):.2f}", f"{neighbours:.1%}"]
 
 
 def quality() -> None:
     columns = "Files in a batch", "Correlation with stored order", "Stored neighbours"
-    print_header("Loader", "Padding", "Missing tokens", *columns)
+    print_header("Loader", "Padding", *columns)
     loaders = {f"evenfeed, {name}": partial(ours, name) for name in STRATEGIES}
     loaders |= {f"litdata, {name}": partial(lit_data, name) for name in ("wrap", "best_fit")}
     loaders["datasets"] = hugging_face
