@@ -1,32 +1,27 @@
-"""What a scan reads and holds: at its start, over a long run, and on the nodes of a mixture."""
+"""What a scan reads and holds: at its start, and over a long run."""
 
 import itertools
 import json
-import multiprocessing
 import os
 import shutil
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch.distributed
 from huggingface_hub import hf_hub_download
 from pyarrow.fs import FileSystem
 from tokenizers import Tokenizer
 
-import evenfeed.torch
 from benchmarks import corpora
 from benchmarks.corpus import Remote, finish_reading_ahead
 from benchmarks.harness import in_new_interpreter, isolated, print_header, print_row
-from benchmarks.usage import cpu_seconds, own_and_mapped_mib
-from evenfeed import JsonLines, Loader, Mix, Packed, Parquet, Scan
+from benchmarks.usage import own_and_mapped_mib
+from evenfeed import JsonLines, Loader, Packed, Parquet, Scan
 from tests.services.conftest import Server
 from tests.services.meter import Meter
 
@@ -38,10 +33,6 @@ BATCHES = 100
 FILE_BYTES = 16 << 20
 # A file system allows only so many links to one file.
 MOST_LINKS = 50_000
-SOURCES = 40
-NODES = 8
-MIXED_ROWS = 1024
-MIXED_STEPS = 200
 
 
 def gpt2() -> Tokenizer:
@@ -151,7 +142,7 @@ def _upload(original: Path, url: str, count: int) -> None:
             stream.write(original.read_bytes())
 
 
-def start() -> None:
+def main() -> None:
     times = "First batch, `concat`", "`best_fit`"
     memory = f"Own MiB, {BATCHES} batches", f"{10 * BATCHES:,} batches"
     print_header("Files", *times, "Files read", "Requests", "MiB read", *memory)
@@ -178,69 +169,6 @@ def _count_reads_of_folder(paths: str) -> tuple[int, int, int]:
     store = Counting()
     first_reads(paths, filesystem=store)
     return len(set(store.paths)), len(store.paths), store.bytes_read
-
-
-def run_node(root: Path, strategy: Any, rank: int) -> tuple[list[Any], list[float]]:
-    """Return its counts after each half of the run, and the costs of its start and its state."""
-    torch.distributed.init_process_group(
-        "gloo", f"file://{root}/group", rank=rank, world_size=NODES
-    )
-    store = Counting()
-    begin = cpu_seconds()
-    sources = {}
-    for number in range(1, SOURCES + 1):
-        files = Parquet(root / str(number), cache_dir=root / f"cache/{rank}", filesystem=store)
-        sources[str(number)] = Packed(Scan(files), LENGTH, tokens=Words(), strategy=strategy)
-    mix = Mix(sources, {name: 1 / int(name) for name in sources}, 10**9)
-    loader = evenfeed.torch.DataLoader(mix, global_batch_size=MIXED_ROWS, shuffle=True, seed=0)
-
-    trained = 0
-    counts = []
-    for step, batch in enumerate(itertools.islice(loader, MIXED_STEPS), 1):
-        if step == 1:
-            first = cpu_seconds() - begin, Words.count
-        trained += int(batch["segment_ids"].count_nonzero())
-        if step in (MIXED_STEPS // 2, MIXED_STEPS):
-            finish_reading_ahead()
-            counts.append((trained, Words.count, store.bytes_read))
-        # A model's gradients would keep the ranks in step too.
-        torch.distributed.barrier()
-    saving = 0.0, 0
-    if rank == 0:
-        begin = time.perf_counter()
-        state = loader.state_dict()
-        saving = time.perf_counter() - begin, len(json.dumps(state))
-    torch.distributed.barrier()
-    return counts, [*first, *saving]
-
-
-def mixture() -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    ratios = "Tokenized", "Read", "Tokenized, second half", "Read, second half"
-    costs = "First batch, CPU", "Tokens made for it", "`state_dict()`", "Its JSON"
-    print_header("Strategy", *ratios, *costs)
-    with tempfile.TemporaryDirectory() as name:
-        root = Path(name)
-        original = root / "original.parquet"
-        isolated(write_original, original, 200)
-        tokens_in_a_file = sum(
-            len(text.encode()) // 4 for text in corpora.real_documents(FILE_BYTES)
-        )
-        for number in range(1, SOURCES + 1):
-            link(original, root / str(number), 32)
-        for strategy in STRATEGIES:
-            with ProcessPoolExecutor(NODES, multiprocessing.get_context("fork")) as nodes:
-                found = list(nodes.map(partial(run_node, root, strategy), range(NODES)))
-            shutil.rmtree(root / "cache")
-            (root / "group").unlink(missing_ok=True)
-            half, whole = np.sum([counts for counts, _ in found], axis=0)
-            cells = []
-            for trained, tokenized, size in (whole, whole - half):
-                read = size / original.stat().st_size * tokens_in_a_file
-                cells += [f"{tokenized / trained:.2f}x", f"{read / trained:.2f}x"]
-            seconds, tokens, saving, size = np.max([costs for _, costs in found], axis=0)
-            cells += [f"{seconds:.1f} s", f"{tokens:,.0f}"]
-            print_row(f"`{strategy}`", *cells, f"{saving * 1000:.0f} ms", f"{size / 1000:.0f} kB")
 
 
 if __name__ == "__main__":
