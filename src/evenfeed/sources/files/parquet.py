@@ -82,6 +82,7 @@ class Parquet(FileDataset):
         self._names = self._columns or []
 
     def with_arrays(self) -> Self:
+        """A copy with `arrays=True`, which takes the same states and shares the cache."""
         other = copy.copy(self)
         other._conversions = _ARRAYS  # noqa: SLF001
         return other
