@@ -28,8 +28,8 @@ SECTIONS = {
         "Stats": "wait_share advice",
     },
     "Sources": {
-        "Parquet": "files locate",
-        "JsonLines": "files locate",
+        "Parquet": "files locate column with_arrays",
+        "JsonLines": "files locate column",
         "Tar": "files locate",
         "Tokens": "files locate",
         "Megatron": "files locate column",
