@@ -206,6 +206,8 @@ def train_undisturbed(cluster: Cluster, updates: int) -> Path:
     ranks, workers = (1, 0) if cluster.is_elastic else (2, 2)
     folder = cluster.folder / "undisturbed"
     folder.mkdir()
+    if cluster.kind == "scans":
+        chaos_rank.write_texts(folder)
 
     def train(rank: int) -> None:
         torch.set_num_threads(1)
@@ -224,9 +226,14 @@ def check(cluster: Cluster, worker_kills: int, agent_kills: int) -> None:
     updates = saved["loader"]["update"]
     epochs = updates // STEPS_PER_EPOCH
     whole, begun = saved["uses"][:epochs], saved["uses"][epochs:]
-    require(epochs and (whole == 1).all(), "An epoch missed or repeated a sample.")
-    require((begun <= 1).all(), "The last epoch repeated a sample.")
-    print(f"Each of {elastic.SAMPLES} samples was trained on once in each of {epochs} epochs")
+    if cluster.kind == "scans":
+        # Its rows are counted by their hashes, which only the undisturbed run can judge.
+        require(epochs and (whole.sum(1) == elastic.SAMPLES).all(), "An epoch missed a row.")
+        print(f"{elastic.SAMPLES} rows were trained on in each of {epochs} epochs")
+    else:
+        require(epochs and (whole == 1).all(), "An epoch missed or repeated a sample.")
+        require((begun <= 1).all(), "The last epoch repeated a sample.")
+        print(f"Each of {elastic.SAMPLES} samples was trained on once in each of {epochs} epochs")
 
     trained = [update for update in cluster.updates if update.number < updates]
     surviving = {update.number: update for update in trained}  # a repeat replaces what was lost
@@ -241,7 +248,7 @@ def check(cluster: Cluster, worker_kills: int, agent_kills: int) -> None:
     folder = train_undisturbed(cluster, updates)
     undisturbed = parse((folder / UPDATES).read_text())
     reference = torch.load(folder / CHECKPOINT)
-    require(saved["uses"].equal(reference["uses"]), "The last epoch missed a sample.")
+    require(saved["uses"].equal(reference["uses"]), "An epoch had other samples.")
     gaps = torch.tensor([update.loss - undisturbed[update.number].loss for update in trained])
     weights, expected = (
         torch.nn.utils.parameters_to_vector(run["model"].values()) for run in (saved, reference)
@@ -270,6 +277,8 @@ def main() -> None:
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         cluster = Cluster(args.kind, Path(folder), args.seed)
+        if args.kind == "scans":
+            chaos_rank.write_texts(cluster.folder)
         try:
             disturb(cluster, args.kills - agent_kills, agent_kills)
             check(cluster, args.kills - agent_kills, agent_kills)

@@ -124,6 +124,11 @@ class Feed(ABC):
         """Whether it has no epochs, so that a new pass goes on where the last was left."""
         return False
 
+    @property
+    def has_scans(self) -> bool:
+        """Whether some of its data is a scan, which a framework's counts must not move."""
+        return False
+
     def scanned(self) -> dict[str, float]:
         """Return how often each of its scans has been gone through."""
         return {}

@@ -15,7 +15,12 @@ from evenfeed.handle import Handle
 from evenfeed.iterator import PassIterator, Request
 from evenfeed.plan.batching import LastBatch, Ramp
 from evenfeed.position import Place, Position
-from evenfeed.preparable import Preparable, follow_lightning
+from evenfeed.preparable import (
+    Preparable,
+    follow_lightning,
+    length_for_lightning,
+    refuse_scans_that_begin_again,
+)
 from evenfeed.state import SavedState
 from evenfeed.stats import Stats
 from evenfeed.step import Step
@@ -232,7 +237,7 @@ class Loader(Preparable):
 
     def __len__(self) -> int:
         """Batches in a whole epoch, on every rank. Under a ramp, that is the next batch's epoch."""
-        return Handle(self).count_batches()
+        return length_for_lightning(Handle(self)) or Handle(self).count_batches()
 
     def __bool__(self) -> bool:
         return True
@@ -289,6 +294,7 @@ class Loader(Preparable):
 
     def _prepare_pass(self) -> None:
         follow_lightning(Handle(self))
+        refuse_scans_that_begin_again(Handle(self))
         self._follow_caller()
 
     def _iterate(self, request: Request) -> Iterator[Any]:

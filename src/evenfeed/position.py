@@ -104,6 +104,8 @@ class Position:
         self._sampler_changes = 0
         self._latest = Pass(place)
         self._looks_in_a_row = 0
+        # A scan has no epochs, and this is the last that the caller has named all the same.
+        self._epoch_named: int | None = None
         self.failures_in_a_row = 0
         # These are the steps of the last two batches, newest last.
         self.steps: tuple[Step | None, Step | None] = (None, None)
@@ -149,7 +151,8 @@ class Position:
         last = self.current
         # In `zip(loader, loader)`, both iterators are there before the first takes a batch.
         is_beside = last is not made_during and last.is_under_way
-        if last.is_running or is_beside:
+        # A pass inside a scan's has no other epoch to go to, so it would repeat the outer one.
+        if (last.is_running or is_beside) and not last.feed.is_endless:
             last.inner_passes += 1
             epoch = last.cursor.epoch + (0 if last.repeats else last.inner_passes)
             if self._take_sampler_change():
@@ -189,7 +192,7 @@ class Position:
 
     def _after_leaving(self, last: Pass) -> Place:
         epoch = last.cursor.epoch
-        if not last.is_open or last.cursor.index == 0:
+        if not last.is_open or last.cursor.index == 0 or last.feed.is_endless:
             return last.place
         # A script that sets the sampler's epochs may have set this one again, without a trace.
         is_up_to_script = self.sampler.is_set_by_script and self.follows_sampler
@@ -275,6 +278,10 @@ class Position:
                     f"A Scan has no epochs, so set_epoch({epoch}) leaves it at its start. To "
                     "resume, load a state or call seek(update)."
                 )
+            if own.is_look and self._epoch_named not in (None, epoch):
+                # That one batch was the whole of the caller's last epoch.
+                own.is_open = False
+            self._epoch_named = epoch
         elif own.is_look and own.start.cursor.epoch == epoch:
             # A look at this epoch stays a look, however often the caller asks for that.
             self._looks_in_a_row = 0

@@ -8,7 +8,11 @@ from evenfeed import callers
 from evenfeed.config import Config
 from evenfeed.distributed.group import TorchGroup
 from evenfeed.distributed.ranks import Ranks, process_ranks
+from evenfeed.errors import ConfigError, StateError
 from evenfeed.handle import Handle
+
+# No run gets this far, and Lightning can still add up the lengths of all ranks.
+_BATCHES_OF_A_SCAN = 10**12
 
 
 class Preparable:
@@ -61,7 +65,7 @@ def follow_lightning(handle: Handle) -> None:
     if runner is None:
         return
     config = handle.config
-    _check_ramp(config, runner)
+    _check_ramp(config, runner, is_endless=handle.position.supply.feed.is_endless)
     given = getattr(runner.strategy, "distributed_sampler_kwargs", None) or {}
     everyone = process_ranks()
     ranks = Ranks(given.get("rank", everyone.rank), given.get("num_replicas", everyone.world_size))
@@ -80,10 +84,54 @@ def follow_lightning(handle: Handle) -> None:
         handle.configure(loss_divisor=divisor)
 
 
-def _check_ramp(config: Config, runner: Any) -> None:
+def _calling_trainer() -> Any:
+    return callers.running_in_lightning("Trainer") if callers.is_called_by_lightning() else None
+
+
+def length_for_lightning(handle: Handle) -> int | None:
+    """Return a length for a scan, if it is Lightning's Trainer that asks.
+
+    Without one it would read a batch ahead, which would make `loader.step` and its states wrong.
+    """
+    trainer = _calling_trainer() if handle.position.supply.feed.is_endless else None
+    if trainer is None:
+        return None
+    name = f"limit_{trainer.state.stage.dataloader_prefix}_batches"
+    limit = getattr(trainer, name)
+    is_open_ended = trainer.training and (trainer.max_steps >= 0 or trainer.max_epochs == -1)
+    if not (isinstance(limit, int) or (limit == 1 and is_open_ended)):
+        others = ", or else max_steps" if trainer.training else ", or bound the Scan with a Mix"
+        raise ConfigError(f"A Scan never ends. Give the Trainer an integer for {name}{others}.")
+    interval = trainer.val_check_interval
+    if not isinstance(limit, int) and isinstance(interval, float) and interval < 1:
+        raise ConfigError(
+            f"A Scan never ends, so val_check_interval={interval} would never come. Pass a number "
+            "of batches."
+        )
+    return _BATCHES_OF_A_SCAN
+
+
+def refuse_scans_that_begin_again(handle: Handle) -> None:
+    """For the start of a pass. Lightning tells a new loader only the number of the epoch."""
+    trainer = _calling_trainer()
+    if trainer is None or not (trainer.training and trainer.global_step):
+        return
+    feed, _, is_restored = handle.current.place
+    has_begun = is_restored or feed.ledger.anchors or handle.position.steps[-1] is not None
+    if feed.has_scans and not has_begun:
+        raise StateError(
+            f"The Trainer is at step {trainer.global_step}, but its loader is new and has no "
+            "state, so it does not know how far its Scan was read. Keep one loader, without "
+            "reload_dataloaders_every_n_epochs, and give the Trainer LoaderCheckpoint from the "
+            'start. A checkpoint made without it has the state under ["loops"]["fit_loop"]'
+            '["state_dict"]["combined_loader"], for loader.load_state_dict.'
+        )
+
+
+def _check_ramp(config: Config, runner: Any, *, is_endless: bool) -> None:
     if hasattr(runner, "accumulate_grad_batches"):
         config.refuse_ramped_accumulation("Lightning's Trainer")
-        if runner.max_epochs != 1:
+        if runner.max_epochs != 1 and not is_endless:
             cause = "Lightning's Trainer takes the first epoch's length for that of all"
             config.refuse_ramp(cause, "Pass max_epochs=1, with a Mix of enough num_samples")
     elif getattr(runner.strategy, "config", None):

@@ -125,10 +125,17 @@ def require_whole(state: object, plan: Plan) -> None:
 
 
 def seal(fields: State, notes: Notes, version: int = 1) -> State:
+    if "anchors" in notes:
+        notes = {**notes, "anchors_checksum": _checksum_of_json(notes["anchors"])}
     if notes:
-        fields = {**fields, "source": f"{fields['source']}{_BEFORE_NOTES}{json.dumps(notes)}"}
+        fields = _with_notes(fields, notes)
         version = _NEWEST_VERSION
     return {"format": _FORMAT, "version": version, **fields, "checksum": _checksum(fields)}
+
+
+def _with_notes(fields: Mapping[str, Any], notes: Notes) -> State:
+    name = fields["source"].partition(_BEFORE_NOTES)[0]
+    return {**fields, "source": f"{name}{_BEFORE_NOTES}{json.dumps(notes)}"}
 
 
 def read_notes(state: object) -> Notes:
@@ -184,7 +191,19 @@ def unseal(
 
 
 def _checksum(fields: Mapping[str, Any]) -> str:
+    """Anchors that match their own checksum are left out, since each rank may know other ones.
+
+    `torch.distributed.checkpoint` takes "source" from one rank, and "checksum" from another.
+    """
+    notes = read_notes(fields)
+    anchors = notes.pop("anchors", None)
+    if anchors is not None and notes.pop("anchors_checksum", None) == _checksum_of_json(anchors):
+        fields = _with_notes(fields, notes)
     return f"{derive_key(*fields.values()):016x}"
+
+
+def _checksum_of_json(value: Any) -> str:
+    return f"{derive_key(json.dumps(value)):016x}"
 
 
 def _scalar(value: Any) -> Any:

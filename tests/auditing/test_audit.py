@@ -13,6 +13,11 @@ from evenfeed.tools import main
 from tests.support import ROOT, is_gone
 
 EXAMPLE = ROOT / "examples/audit_me.py"
+SCANS = """
+from evenfeed import JsonLines, Loader, Scan
+def f(dataset):
+    return Loader(Scan(JsonLines(__file__)), global_batch_size=2)
+"""
 
 
 @pytest.mark.slow
@@ -80,6 +85,7 @@ class TestTrouble:
             ("def f(dataset): yield [0]", ["mine.py:f"], "not an iterator"),
             ("def f(dataset): pass", ["mine.py:f"], "must return one loader"),
             ("def f(dataset): return ['text']", ["mine.py:f"], "Cannot tell the samples"),
+            (SCANS, ["mine.py:f"], "A Scan has no epochs"),
         ],
     )
     def test_wrong_use_exits_with_2(

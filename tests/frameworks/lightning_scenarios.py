@@ -12,7 +12,7 @@ from torch.utils.data import DistributedSampler
 from evenfeed import Stream
 from evenfeed.lightning import LoaderCheckpoint
 from evenfeed.torch import DataLoader
-from tests import streams
+from tests import scanned, streams
 from tests.distributed.launch import shared_folder
 from tests.support import lists
 from tests.torch import samplers
@@ -202,3 +202,33 @@ def lightning_resumes_a_stream(devices=2, folder=None):
     whole = fit_a_stream(devices, folder)
     saved = {step: folder / f"step={step:02}.ckpt" for step in (1, 4, 5, 7)}
     return whole, [[step, fit_a_stream(devices, None, path)] for step, path in saved.items()]
+
+
+class Rows(Predicts):
+    """Notes each batch, and the update that the loader says it belongs to."""
+
+    def training_step(self, batch, _):
+        self.trained.append(
+            [self.trainer.train_dataloader.step.update, batch["input_ids"].tolist()]
+        )
+        return self.weight.square()
+
+    def validation_step(self, batch, _):
+        self.validated.append(batch["input_ids"].tolist())
+
+
+def fit_rows(dataset, devices=1, *, save_to=None, resume=None, callback=True, **options):
+    module = Rows(1)
+    parts = options.get("accumulate_grad_batches", 1)
+    module.train_dataloader = lambda: DataLoader(dataset, **scanned.OPTIONS, micro_batches=parts)
+    callbacks = [LoaderCheckpoint()] if callback else []
+    if save_to:
+        every = options.pop("every", {"every_n_train_steps": scanned.FAR})
+        callbacks += [ModelCheckpoint(save_to, "{step:02}", save_top_k=-1, **every)]
+    options = {"max_epochs": None, "limit_val_batches": 0, **options}
+    trainer = trainer_on(
+        devices, callbacks=callbacks, enable_checkpointing=bool(save_to), **options
+    )
+    trainer.fit(module, ckpt_path=resume)
+    trainer.strategy.barrier()
+    return module.trained

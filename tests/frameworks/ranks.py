@@ -15,6 +15,7 @@ def scenarios(world_size):
     if world_size == 3:
         return [accelerate.gathers_exactly, accelerate.trains_a_robot_policy]
 
+    from tests.frameworks import scan_scenarios as scan
     from tests.frameworks import trainer_scenarios as trainer
 
     if world_size == 4:
@@ -25,6 +26,8 @@ def scenarios(world_size):
             mesh.splits_along_the_data_axes,
             mesh.trains_a_sharded_model,
             mesh.saves_a_stream_from_some_processes,
+            scan.saves_a_scan_on_one_rank,
+            scan.saves_a_scan_in_a_distributed_checkpoint,
             context.splits_the_context,
             mesh.refuses_the_second_mesh_of_experts,
             mesh.refuses_doubtful_meshes,
@@ -104,6 +107,9 @@ def scenarios(world_size):
         library.counts_tokens_among_peers,
         packing.trains_on_a_packed_mixture,
         packing.tries_a_sharded_model,
+        scan.trains_on_scans,
+        scan.accelerates_scans,
+        scan.fits_scans,
         lightning.lightning_resumes,
         lightning.lightning_splits_once,
         lightning.lightning_predicts,

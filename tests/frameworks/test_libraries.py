@@ -5,10 +5,12 @@ from functools import partial
 import numpy as np
 import pytest
 
-from evenfeed import ConfigError
+from evenfeed import ConfigError, Mix, Parquet
+from tests.files.writing import write_parquet
 from tests.frameworks import library_scenarios as scenarios
 from tests.frameworks.library_scenarios import GENERATIONS, KINDS, SAMPLES, SAVED_AT
 from tests.frameworks.test_trainer import assert_close
+from tests.frameworks.trainer_scenarios import arguments, language_model, tokenizer
 from tests.support import flat
 
 GENERATING = [kind for kind in KINDS if kind.startswith(("GRPO", "RLOO"))]
@@ -86,3 +88,33 @@ def test_options_that_would_regroup_samples_are_refused(tmp_path, kind):
 
     with pytest.raises(ConfigError, match="relies on which samples share a batch"):
         scenarios.run(kind, tmp_path, mix_in=balanced)
+
+
+def test_a_trainer_that_prepares_its_data_says_how_to_give_it_a_source(tmp_path):
+    import trl
+
+    args = arguments(tmp_path, trl.DPOConfig, max_steps=1, bf16=False)
+    kind = scenarios.with_mixin(trl.DPOTrainer)
+    build = partial(kind, language_model(), language_model(), args, processing_class=tokenizer())
+    pairs = scenarios.table("DPO", 8)
+    with pytest.raises(ConfigError, match=r"make your source from trainer\.train_dataset"):
+        build(train_dataset=Mix([pairs, pairs], [3, 1], 16))
+    trainer = build(train_dataset=pairs)
+    parts = [trainer.train_dataset.shard(2, number) for number in range(2)]
+    trainer.train_dataset = Mix(parts, [3, 1], 16)
+    assert math.isfinite(trainer.train().training_loss)
+
+
+def test_a_trainer_that_generates_takes_files(tmp_path):
+    import trl
+
+    write_parquet(tmp_path / "prompts.parquet", scenarios.table("GRPO", 8).to_list())
+    options = {"num_generations": 2, "max_completion_length": 3, "max_steps": 1, "bf16": False}
+    trainer = scenarios.with_mixin(trl.GRPOTrainer)(
+        language_model(),
+        scenarios.length_reward,
+        arguments(tmp_path, trl.GRPOConfig, **options),
+        train_dataset=Parquet(tmp_path / "prompts.parquet", cache_dir=tmp_path),
+        processing_class=tokenizer(),
+    )
+    assert trainer.train().global_step == 1

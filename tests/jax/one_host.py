@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from evenfeed import Buckets, ConfigError, Loader, Packed, Pad, Stream, TokenBudget
 from evenfeed.jax import DataLoader
+from tests import scanned
 from tests.distributed.launch import shared_folder
 from tests.jax.two_hosts import OPTIONS, data
 from tests.support import Calls, flat, lists, take
@@ -310,3 +311,12 @@ def check_the_example_reads_both_published_forms_of_cifar():
         assert [len(part["targets"]) for part in (train, validation, test)] == [45, 5, 10]
         assert test["targets"].tolist() == labels[5].tolist()
         assert test["inputs"][7, 2, 5, 1] == images[5, 7, 1024 + 2 * 32 + 5]
+
+
+def check_a_scan_goes_on_from_pass_to_pass():
+    folder = scanned.write(shared_folder() / "scanned")
+    loader = DataLoader(
+        scanned.rows(folder, "best_fit"), **scanned.OPTIONS, sharding=sharded("data")
+    )
+    batches = scanned.ids_of(take(loader, 3) + take(loader, 3))
+    assert batches == scanned.unbroken(scanned.rows(folder, "best_fit"), 6)

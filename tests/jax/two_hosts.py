@@ -24,6 +24,7 @@ from evenfeed import (
     WorkerError,
 )
 from evenfeed.jax import DataLoader
+from tests import scanned
 from tests.distributed.launch import shared_folder
 from tests.files.writing import write_corpus
 from tests.support import Logged, flat, take, updates, with_masks
@@ -111,6 +112,21 @@ def check_a_packed_mixture_of_files_is_the_single_process_batch():
             assert_holds(batch[key], expected[key])
         assert_holds(step.mask, alone.mask)
         assert step.global_tokens == (expected["segment_ids"][alone.mask] > 0).sum()
+
+
+def check_one_hosts_state_of_a_scan_serves_all():
+    folder = scanned.write(shared_folder() / f"scanned-{jax.process_index()}")
+    for kind in (scanned.mixture, scanned.rows):
+        expected = scanned.unbroken(kind(folder), scanned.FAR)
+        loader = DataLoader(kind(folder), **scanned.OPTIONS)
+        scanned.tokenised.clear()
+        for (batch, step), rows in zip(take(loader.steps(), scanned.FAR), expected, strict=True):
+            assert_holds(batch["input_ids"], np.array(rows))
+            assert jax.jit(lambda step: step.update)(step) == step.update
+    # Each host has tokenised its own lanes alone.
+    assert len({id // (12 * scanned.BLOCK) for id in scanned.tokenised}) == scanned.LANES // 2
+    multihost_utils.sync_global_devices("scanned")
+    scanned.assert_resumes_on_two_ranks(folder, loader.state_dict(), scanned.FAR)
 
 
 def check_a_jitted_mean_is_exact_on_every_mesh():

@@ -58,6 +58,7 @@ class AsShard:
         config = feed.config
         has_own_reader = isinstance(self.base_dataloader.dataset, Source | Stream)
         is_made_stream = isinstance(feed, StreamFeed) and not feed.data.is_bare
+        has_own_reader |= feed.is_endless
         if has_own_reader or is_made_stream or (config.unbatched and feed.split.world_size > 1):
             harm = "not split and order this dataset as the loader does"
         elif config.transform or config.batch_transform or config.finish or config.mask_key:

@@ -25,8 +25,9 @@ class NextPass:
 
     def begin(self) -> None:
         self.end_lent_epoch()
-        _, cursor, is_restored = self._handle.current.place
-        if self._starts_epoch_again and is_restored and cursor.index:
+        feed, cursor, is_restored = self._handle.current.place
+        # An epoch of scans may be the whole run, so they go on from their state.
+        if self._starts_epoch_again and is_restored and cursor.index and not feed.has_scans:
             self._handle.move_to(cursor.epoch)
         self._starts_epoch_again = False
 
@@ -63,7 +64,8 @@ class NextPass:
     def _skip(self, batches: int) -> int:
         """Move to that batch of the epoch. Return how many are still to be read and dropped."""
         feed, cursor, _ = self._settle()
-        if cursor.index == batches:
+        # A scan that is under way is past those batches, however the script counts its epochs.
+        if cursor.index == batches or (feed.is_endless and cursor.index):
             return 0
         left = batches if isinstance(feed, StreamFeed) else 0
         self._handle.move_to(cursor.epoch, batches - left)

@@ -145,10 +145,10 @@ class Guide:
 
     def _store(self) -> KeyValues | None:
         feed = self._feed
-        if feed.ranks.world_size == 1:
-            return None
-        board = feed.config.backend.group.board(feed.ranks)
-        return group_store() if board is None else board.store
+        # JAX's hosts have a board, although they plan as one rank.
+        if (board := feed.config.backend.group.board(feed.ranks)) is not None:
+            return board.store
+        return group_store() if feed.ranks.world_size > 1 else None
 
     def _key(self, name: LaneName) -> str:
         return self._feed.ledger.peers.key("anchors", f"{name[0]}/{name[1]}")

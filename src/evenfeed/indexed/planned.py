@@ -104,6 +104,10 @@ class PlannedFeed(IndexedFeed):
     def is_endless(self) -> bool:
         return self.data.is_endless
 
+    @property
+    def has_scans(self) -> bool:
+        return self._plan is not None and self._plan.order.has_scans
+
     def scanned(self) -> dict[str, float]:
         guide = self._guide(self.__dict__.get("_plan"))
         return {} if guide is None else guide.laps()

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from evenfeed import callers
+from evenfeed.cursor import Cursor
 from evenfeed.handle import Handle, attached_to
 from evenfeed.indexed.listing import is_listing
 from evenfeed.indexed.planned import PlannedFeed
@@ -75,7 +76,7 @@ class SamplerView:
 
     def set_epoch(self, epoch: int) -> None:
         # A count that starts at 0 in each run would undo a loaded state.
-        if callers.is_called_by_counting_loader() and epoch < self.handle.current.cursor.epoch:
+        if callers.is_called_by_counting_loader() and _is_past(self.handle.current.cursor, epoch):
             return
         if callable(getattr(self._sampler, "set_epoch", None)):
             self._sampler.set_epoch(epoch)
@@ -86,6 +87,8 @@ class SamplerView:
         """A rank's share of an epoch, as PyTorch's samplers count it."""
         if not self._shows_plan() or self.handle.config.reads_all:
             return len(self._sampler)
+        if self.handle.current.feed.is_endless:
+            raise TypeError("A Scan has no length, and so its sampler has none.")
         plan = self.handle.plan()
         return ceil_div(plan.layout.samples, plan.split.world_size)
 
@@ -114,7 +117,10 @@ class SamplerView:
     def _shows_plan(self) -> bool:
         if self._loader is None or is_listing.get():
             return False
-        return isinstance(self.handle.current.feed, PlannedFeed) and self.handle.count_batches() > 0
+        feed = self.handle.current.feed
+        return feed.is_endless or (
+            isinstance(feed, PlannedFeed) and self.handle.count_batches() > 0
+        )
 
 
 class BatchView(BatchSampler):
@@ -167,6 +173,12 @@ def real_sampler(sampler: Any) -> Any:
     while type(sampler) is SamplerView:
         sampler = vars(sampler)["_sampler"]
     return sampler
+
+
+def _is_past(cursor: Cursor, passes: int) -> bool:
+    """Whether a count of earlier passes lags, so that it names an epoch which they have left."""
+    was_left = passes > 0 and cursor.index > 0
+    return passes < cursor.epoch + was_left
 
 
 def _batches(handle: Handle, epoch: int, *, keeps_last: bool = False) -> Iterator[list[int]]:

@@ -15,7 +15,7 @@ from evenfeed.distributed.ranks import Ranks
 from evenfeed.errors import ConfigError
 from evenfeed.handle import Handle
 from evenfeed.loader import Loader
-from evenfeed.sources.base import HasSource, Source, has_own_order, rewrap, unwrap
+from evenfeed.sources.base import HasSource, Source, has_own_order, is_endless, rewrap, unwrap
 from evenfeed.sources.stream import as_stream
 from evenfeed.torch import DataLoader
 from evenfeed.torch.arguments import WORKER_ATTRIBUTES
@@ -55,7 +55,7 @@ class Request:
     @property
     def length(self) -> int | None:
         dataset = unwrap(self.dataset)
-        return len(dataset) if isinstance(dataset, Sized) else None
+        return len(dataset) if isinstance(dataset, Sized) and not is_endless(dataset) else None
 
     @property
     def kind(self) -> Kind | None:
@@ -134,6 +134,8 @@ def training_loader(
             "An IterableDataset is read as a stream, whose steps are not known ahead even if it "
             "has a length. Set max_steps to the updates that you want."
         )
+    if is_endless(dataset) and args.max_steps <= 0:
+        raise ConfigError("A Scan never ends. Set max_steps to the updates that you want.")
     _refuse_regrouping(trainer, request, options)
     options = dict(options)
     for name in _MAY_BE_FUNCTIONS:
@@ -161,9 +163,11 @@ def training_loader(
             own |= order.for_keys(trainer, request, size)
     elif request.sampler is not None:
         own |= sampling.arguments_for_training(request.sampler, request.length, size)
+    elif is_endless(dataset):
+        own["shuffle"] = sampling.shuffles_scan(args)
     loader = _build(trainer, request, own | options, is_training=True)
     config = Handle(loader.loader).config
-    if config.ramp and _count_epochs(args, loader) > 1:
+    if config.ramp and not is_endless(dataset) and _count_epochs(args, loader) > 1:
         cause = "the Trainer takes the first epoch's length for that of all"
         config.refuse_ramp(cause, "Train for at most one epoch, of a Mix of enough num_samples")
     return loader
@@ -209,7 +213,16 @@ def _can_have_stock_batches(trainer: Any, request: Request, options: Mapping[str
     )
 
 
+def refuse_endless_evaluation(dataset: Any) -> None:
+    if any(map(is_endless, dataset.values() if isinstance(dataset, dict) else [dataset])):
+        raise ConfigError(
+            "A Scan never ends, and so an evaluation on it would not. Use its files without the "
+            "Scan, or bound it, as in Mix([rows], num_samples=1000)."
+        )
+
+
 def evaluation_loader(trainer: Any, request: Request) -> Prepared:
+    refuse_endless_evaluation(request.dataset)
     own = _batch_size(trainer, request, 1)
     # Padding, whose filler is then removed, gives each rank the very batches of one process.
     own["last_batch"] = "drop" if request.drop_last else "pad"
@@ -271,12 +284,19 @@ def _build(
     return Prepared(accelerator, loader)
 
 
-def for_constructor(dataset: Any, args: Any) -> Any:
+def for_constructor(dataset: Any, kind: type, args: Any) -> Any:
     """What a trainer's constructor gets for `dataset`, since TRL's check and preprocess theirs."""
     dataset = unwrap(dataset)
-    if not (isinstance(dataset, Source | HasSource) and hasattr(args, "dataset_kwargs")):
+    is_trls = any(each.__module__.startswith("trl.") for each in kind.__mro__)
+    if not (isinstance(dataset, Source | HasSource) and is_trls):
         return dataset
-    if not (args.dataset_kwargs or {}).get("skip_prepare_dataset"):
+    if not (hasattr(args, "dataset_kwargs") or generates(args)):
+        raise ConfigError(
+            f"{kind.__name__} is built only on Hugging Face's datasets, not on a "
+            f"{type(dataset).__name__}. Give it one that has all your samples. Then make your "
+            "source from trainer.train_dataset, which it has prepared, and assign it there."
+        )
+    if not generates(args) and not (args.dataset_kwargs or {}).get("skip_prepare_dataset"):
         raise ConfigError(
             f"SFTTrainer cannot prepare a {type(dataset).__name__}. Give it samples that are "
             "tokenised already, as those of Packed are, and set "

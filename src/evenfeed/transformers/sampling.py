@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from transformers import trainer_pt_utils
 
+from evenfeed.errors import ConfigError
 from evenfeed.plan.balance import Dealer
 from evenfeed.plan.seeds import digest
 from evenfeed.plan.sharding import Split
@@ -29,6 +30,15 @@ def arguments_for(sampler: Any, length: int | None) -> dict[str, Any]:
     if kind in ("sequential", "random"):
         return {"shuffle": kind == "random"}
     return {"sampler": sampler}
+
+
+def shuffles_scan(args: Any) -> bool:
+    """The Trainer builds no sampler for data that has no length, so its strategy is read here."""
+    older = "group_by_length" if getattr(args, "group_by_length", False) else "random"
+    strategy = getattr(args, "train_sampling_strategy", older)
+    if strategy not in ("random", "sequential"):
+        raise ConfigError(f"{strategy} needs lengths, which a Scan does not know ahead. Remove it.")
+    return bool(strategy == "random")
 
 
 def is_rebalancing(sampler: Any) -> bool:

@@ -87,9 +87,14 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._update: Update | None = None
         self._separation: Separation | None = None
 
-        options = kwargs.get("args", args[1] if len(args) > 1 else None)
+        # TRL's trainers have their arguments in other places than the stock one.
+        positional = (each for each in args if isinstance(each, transformers.TrainingArguments))
+        options = kwargs.get("args", next(positional, None))
         given = {name: kwargs[name] for name in ("train_dataset", "eval_dataset") if name in kwargs}
-        bare = {name: loaders.for_constructor(each, options) for name, each in given.items()}
+        loaders.refuse_endless_evaluation(given.get("eval_dataset"))
+        bare = {
+            name: loaders.for_constructor(each, type(self), options) for name, each in given.items()
+        }
         super().__init__(*args, **kwargs | bare)
         for name, dataset in given.items():
             is_stand_in = bare[name] is not unwrap(dataset)

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from evenfeed.errors import ConfigError, EvenfeedWarning
+from evenfeed.sources.base import is_endless
 from evenfeed.step import Step
 from evenfeed.tools.auditing.batches import Numbers, real_samples
 
@@ -72,6 +73,8 @@ class Auditor:
             raise _WrongUse(
                 "The function must return a loader, not an iterator that ends for good."
             )
+        if is_endless(getattr(loader, "dataset", None)):
+            raise _WrongUse("A Scan has no epochs, and the audit counts the samples of each epoch.")
         return loader
 
     def _run_epoch(self, loader: Any, epoch: int, phase: str) -> Iterator[Step | None]:
