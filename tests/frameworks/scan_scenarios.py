@@ -30,8 +30,9 @@ def saves_a_scan_on_one_rank():
     """The barriers stand for the training's own collectives, which keep the ranks in step."""
     folder = corpus()
     results = {}
-    for name, mesh in {"data parallel": None, "with peers": mesh_of("dp", "tp")}.items():
-        loader = DataLoader(scanned.rows(folder), **OPTIONS, mesh=mesh, num_workers=mesh is None)
+    ways = {"data parallel": {"num_workers": 1}, "with peers": {"mesh": mesh_of("dp", "tp")}}
+    for name, options in ways.items():
+        loader = DataLoader(scanned.rows(folder), **OPTIONS, **options)
         collectives = TorchGroup().clock()
         steps = loader.steps()
         batches, taken = zip(*take(steps, FAR), strict=True)
