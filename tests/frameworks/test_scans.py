@@ -122,6 +122,15 @@ def as_sft():
     }
 
 
+def test_sft_skips_a_bad_document_among_the_first(folder, tmp_path):
+    rows = scanned.rows(folder, where=lambda sample: 1 / sample["id"])
+    options = as_sft()
+    options["given"]["loader_options"] = {"on_error": "skip"}
+    with warnings.catch_warnings(action="ignore"):
+        _, updates, _ = train(rows, tmp_path, max_steps=1, **options)
+        assert updates == unbroken(rows, 1, on_error="skip")
+
+
 def test_trainers_refuse_what_would_never_end(folder, tmp_path):
     rows = scanned.rows(folder)
     with pytest.raises(ValueError, match="max_steps has to be specified"):
@@ -271,6 +280,21 @@ def test_lightning_refuses_what_would_never_end(folder):
     module = Rows(1)
     trainer_on(1, limit_val_batches=2).validate(module, DataLoader(rows, **OPTIONS), verbose=False)
     assert module.validated == unbroken(rows, 2)
+    predicted = trainer_on(1, limit_predict_batches=2).predict(module, DataLoader(rows, **OPTIONS))
+    assert ids_of(predicted) == module.validated
+
+
+def test_lightning_validates_within_a_scan_and_takes_a_ramp(folder):
+    ramp = {"global_batch_size": [(0, 8), (2, 16)]}
+    module = Rows(1)
+    module.train_dataloader = lambda: DataLoader(scanned.rows(folder), **OPTIONS | ramp)
+    module.val_dataloader = lambda: DataLoader(Mix([scanned.rows(folder)], [1], 4), 4)
+    options = {"max_epochs": None, "val_check_interval": 2, "enable_progress_bar": True}
+    trainer = trainer_on(1, max_steps=4, num_sanity_val_steps=0, **options)
+    trainer.fit(module)
+    assert trainer.estimated_stepping_batches == 4
+    assert [rows for _, rows in module.trained] == unbroken(scanned.rows(folder), 4, **ramp)
+    assert len(module.validated) == 2
 
 
 @each_kind

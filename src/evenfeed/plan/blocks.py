@@ -11,7 +11,7 @@ the order depends on neither the ranks nor the batch size.
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,13 +45,17 @@ class Blocks(NamedTuple):
     contents: str = ""  # This tells apart data of one name, where that can be known.
     # Under lanes="auto", a large batch raises `lanes` up to this.
     most_lanes: int = 0
+    # A block is shuffled in runs of this many samples, if neighbours share costly work.
+    run: int = 1
 
     def for_updates_of(self, rows: float, settled: Settled | None) -> "Blocks":
         """Return these blocks with their lanes chosen, unless the caller has given those."""
         if not self.most_lanes:
             return self
         if settled is not None:
-            return self._replace(lanes=settled.get("lanes", USUAL_LANES))
+            lanes = settled.get("lanes", USUAL_LANES)
+            # A state from before there were runs goes on without, and other data has its own.
+            return self._replace(lanes=lanes, run=self.run if "runs" in settled else 1)
         lanes = power_of_two_below(min(rows / _ROWS_OF_A_LANE, self.most_lanes))
         return self._replace(lanes=max(lanes, USUAL_LANES))
 
@@ -71,7 +75,10 @@ class BlockOrder(Order):
 
     @property
     def name(self) -> str:
-        return self.blocks.name + (f" in {self.lanes} lanes" if self.lanes else "")
+        if self.lanes is None:
+            return self.blocks.name
+        runs = f" in runs of {self.blocks.run}" if self.blocks.run > 1 else ""
+        return f"{self.blocks.name}{runs} in {self.lanes} lanes"
 
     @property
     def is_sequential(self) -> bool:
@@ -89,7 +96,9 @@ class BlockOrder(Order):
         on_line = segment_of(starts, places)
         blocks = line[on_line]
         keys = hash_counters(derive_key(self.seed, epoch, Label.IN_BLOCK), blocks)
-        rows = permute_ragged(places - starts[on_line], self.blocks.sizes[blocks], keys)
+        rows = _permute_runs(
+            places - starts[on_line], self.blocks.sizes[blocks], keys, self.blocks.run
+        )
         stored: Ids = self._block_starts[blocks] + rows
         to_ids = self.blocks.to_ids
         return stored if to_ids is None else to_ids(stored).astype(np.int64)
@@ -99,8 +108,12 @@ class BlockOrder(Order):
 
     @property
     def settled(self) -> Settled:
-        is_chosen = self.blocks.most_lanes and self.lanes not in (None, USUAL_LANES)
-        return {"lanes": self.lanes} if is_chosen else {}
+        chosen: dict[str, Any] = {}
+        if self.blocks.most_lanes and self.lanes not in (None, USUAL_LANES):
+            chosen["lanes"] = self.lanes
+        if self.lanes and self.blocks.run > 1:
+            chosen["runs"] = True
+        return chosen
 
     def by_bucket(self, members: Ids, counts: Ids) -> Order:
         if self.lanes is not None:
@@ -137,6 +150,17 @@ class BlockOrder(Order):
             return line, starts_of(self.blocks.sizes[line])
 
         return self._lines.recall(epoch, lay_out)
+
+
+def _permute_runs(rows: Ids, sizes: Ids, keys: Array, run: int) -> Ids:
+    """What is left of a block after its whole runs stays at its end."""
+    if run == 1:
+        return permute_ragged(rows, sizes, keys)
+    numbers, within = np.divmod(rows, run)
+    counts = sizes // run
+    moves = numbers < counts
+    numbers[moves] = permute_ragged(numbers[moves], counts[moves], keys[moves])
+    return np.asarray(numbers * run + within)
 
 
 class LaneSharding(Sharding):

@@ -284,15 +284,15 @@ def _build(
     return Prepared(accelerator, loader)
 
 
-def for_constructor(dataset: Any, kind: type, args: Any) -> Any:
+def for_constructor(trainer: Any, dataset: Any, args: Any) -> Any:
     """What a trainer's constructor gets for `dataset`, since TRL's check and preprocess theirs."""
     dataset = unwrap(dataset)
-    is_trls = any(each.__module__.startswith("trl.") for each in kind.__mro__)
+    is_trls = any(each.__module__.startswith("trl.") for each in type(trainer).__mro__)
     if not (isinstance(dataset, Source | HasSource) and is_trls):
         return dataset
     if not (hasattr(args, "dataset_kwargs") or generates(args)):
         raise ConfigError(
-            f"{kind.__name__} is built only on Hugging Face's datasets, not on a "
+            f"{type(trainer).__name__} is built only on Hugging Face's datasets, not on a "
             f"{type(dataset).__name__}. Give it one that has all your samples. Then make your "
             "source from trainer.train_dataset, which it has prepared, and assign it there."
         )
@@ -303,5 +303,6 @@ def for_constructor(dataset: Any, kind: type, args: Any) -> Any:
             'dataset_kwargs={"skip_prepare_dataset": True}.'
         )
     # It takes only Hugging Face's datasets, and looks at the first sample.
-    with Loader(dataset, 1, collate_fn=list, distributed=False) as loader:
+    on_error = trainer._loader_options.get("on_error", "raise")
+    with Loader(dataset, 1, collate_fn=list, on_error=on_error, distributed=False) as loader:
         return sys.modules["datasets"].Dataset.from_list(loader.peek())

@@ -92,9 +92,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         options = kwargs.get("args", next(positional, None))
         given = {name: kwargs[name] for name in ("train_dataset", "eval_dataset") if name in kwargs}
         loaders.refuse_endless_evaluation(given.get("eval_dataset"))
-        bare = {
-            name: loaders.for_constructor(each, type(self), options) for name, each in given.items()
-        }
+        bare = {name: loaders.for_constructor(self, each, options) for name, each in given.items()}
         super().__init__(*args, **kwargs | bare)
         for name, dataset in given.items():
             is_stand_in = bare[name] is not unwrap(dataset)
