@@ -43,7 +43,7 @@ def test_the_command_passes_evenfeed(capsys):
 def without_torch(monkeypatch, tmp_path):
     """Hides torch from the ranks, as on a machine without it, where they also start sooner."""
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
 
 
 @pytest.mark.usefixtures("without_torch")
