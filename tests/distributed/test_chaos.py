@@ -11,8 +11,10 @@ from tests.support import ROOT
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the driver adopts orphans with prctl")
 @pytest.mark.slow
-def test_training_is_unchanged_by_a_lost_node_and_killed_workers():
-    command = [sys.executable, "-m", "benchmarks.chaos", "--kills=7", "--agent-kills=1"]
+@pytest.mark.parametrize(("kind", "workers"), [("dataset", 6), ("scans", 2)])
+def test_training_is_unchanged_by_a_lost_node_and_killed_workers(kind, workers):
+    command = [sys.executable, "-m", "benchmarks.chaos", f"--kind={kind}"]
+    command += [f"--kills={workers + 1}", "--agent-kills=1"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, cwd=ROOT, text=True, **pipes) as driver:
         try:
@@ -21,5 +23,5 @@ def test_training_is_unchanged_by_a_lost_node_and_killed_workers():
             driver.terminate()  # after SIGKILL it could not end its agents
     assert driver.returncode == 0, output
     assert re.findall(r"World size (\d)", output) == ["2", "1", "2"]
-    assert "Killed 1 agents and 6 workers; 6 warnings" in output
+    assert f"Killed 1 agents and {workers} workers; {workers} warnings" in output
     assert "No process was left" in output
