@@ -39,6 +39,7 @@ class Packed(MayHaveSource, BlockDataset):
     """Rows of documents, with what padding-free attention needs to keep those apart.
 
     A sample has `input_ids`, `labels`, `position_ids` and `segment_ids`, each `int64[row_length]`.
+    The labels are not shifted, and are -100 at the start of each document and in the padding.
     Images, audio and other arrays are refused, unless `tokens` returns a dict without them.
 
     Args:

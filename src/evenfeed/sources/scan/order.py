@@ -1,5 +1,6 @@
 """The order of a scan: position p is row `p // lanes` of lane `p % lanes`, and is its own id."""
 
+import hashlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -80,18 +81,23 @@ class ScanOrder(Order):
         return Route(files, self._dealing.portions(lane), key, cutter.budget, phase)
 
     def log_name(self, lane: int) -> str | None:
-        """Return the name of a lane's anchors in the cache, which are of no use to other code."""
-        if self.recipe is None:
+        """Return the name of a lane's anchors in the cache, unless a change could go unnoticed."""
+        if self.recipe is None or self._versions is None:
             return None
         return name_of("anchors", self.cache_name, self._versions, lane)
 
     @cached_property
-    def _versions(self) -> str:
-        return name_of(*(file.key for file in self.scanning.files.listed))
+    def _versions(self) -> str | None:
+        versions = hashlib.blake2b()
+        for file in self.scanning.files.listed:
+            if not file.has_version:
+                return None
+            versions.update(ascii(file.key).encode())
+        return versions.hexdigest()
 
     @cached_property
     def _dealing(self) -> Dealing:
-        sizes = np.array([file.size for file in self.scanning.files.listed], np.int64)
+        sizes = self.scanning.files.listed.sizes
         line = np.arange(len(sizes))
         if self.shuffle:
             line = permute(line, len(line), derive_key(self.seed, Label.LINE))

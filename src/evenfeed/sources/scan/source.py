@@ -57,7 +57,7 @@ class Scanned(Source):
     def layout(self, request: LayoutRequest) -> Layout:
         lanes = self._lanes or (request.settled or {}).get("lanes")
         if lanes is None:
-            sizes = np.array([file.size for file in self._scanning.files.listed], np.int64)
+            sizes = self._scanning.files.listed.sizes
             lanes = choose_lanes(sizes, request.global_size, request.share)
         order = ScanOrder(
             _ENDLESS, request.seed, request.shuffle, self._scanning, self._name, lanes
