@@ -145,7 +145,7 @@ def measure(build: Callable[[Job], Any], job: Job) -> Run:
     start = time.perf_counter()
     cpu_before = cpu_seconds()
     batches = iter(build(job))
-    delivered = len(list(itertools.islice(batches, TIMED_BATCHES))) * ROWS * LENGTH
+    delivered = sum(1 for _ in itertools.islice(batches, TIMED_BATCHES)) * ROWS * LENGTH
     tokens = int(LENGTHS.sum())
     seconds = time.perf_counter() - start
     cpu = cpu_seconds() + sum(os.times()[2:4]) - cpu_before
