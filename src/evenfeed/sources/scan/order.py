@@ -1,5 +1,6 @@
 """The order of a scan: position p is row `p // lanes` of lane `p % lanes`, and is its own id."""
 
+import hashlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from evenfeed.plan.bands import spread_out
 from evenfeed.plan.order import Order, Settled
 from evenfeed.plan.permutation import permute
 from evenfeed.plan.seeds import Label, derive_key
@@ -73,22 +75,29 @@ class ScanOrder(Order):
 
     def route_of(self, lane: int) -> Route:
         key = derive_key(self.seed, lane) if self.shuffle else None
-        scanning = self.scanning
-        return Route(scanning.files, self._dealing.portions(lane), key, scanning.cutter.budget)
+        files, _, cutter, _ = self.scanning
+        # Lanes in step would all need a new chunk in one batch, and leave workers idle in between.
+        phase = float(spread_out(self.lanes)[lane])
+        return Route(files, self._dealing.portions(lane), key, cutter.budget, phase)
 
     def log_name(self, lane: int) -> str | None:
-        """Return the name of a lane's anchors in the cache, which are of no use to other code."""
-        if self.recipe is None:
+        """Return the name of a lane's anchors in the cache, unless a change could go unnoticed."""
+        if self.recipe is None or self._versions is None:
             return None
         return name_of("anchors", self.cache_name, self._versions, lane)
 
     @cached_property
-    def _versions(self) -> str:
-        return name_of(*(file.key for file in self.scanning.files.listed))
+    def _versions(self) -> str | None:
+        versions = hashlib.blake2b()
+        for file in self.scanning.files.listed:
+            if not file.has_version:
+                return None
+            versions.update(ascii(file.key).encode())
+        return versions.hexdigest()
 
     @cached_property
     def _dealing(self) -> Dealing:
-        sizes = np.array([file.size for file in self.scanning.files.listed], np.int64)
+        sizes = self.scanning.files.listed.sizes
         line = np.arange(len(sizes))
         if self.shuffle:
             line = permute(line, len(line), derive_key(self.seed, Label.LINE))
