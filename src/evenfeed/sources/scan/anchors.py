@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 # This names a scan's order, and one of its lanes.
 LaneName = tuple[str, int]
+# A state may be of a step that a rank has gone past, so none of a lane's last anchors is dropped.
+_ALL_KEPT = 4
 
 
 class Place(NamedTuple):
@@ -54,7 +56,8 @@ def latest_before(unit: int, anchors: Iterable[Anchor]) -> Anchor:
 def followed_by(history: list[Anchor], newest: Anchor) -> list[Anchor]:
     """Return a lane's anchors, newest first. The older ones are kept ever further apart."""
     earlier = [anchor for anchor in history if anchor.start < newest.start]
-    kept = [newest]
+    kept = [newest, *earlier[:_ALL_KEPT]]
+    earlier = earlier[_ALL_KEPT:]
     for anchor, before_it in zip(earlier, earlier[1:], strict=False):  # noqa: RUF007
         if newest.start - before_it.start > 2 * (newest.start - kept[-1].start):
             kept.append(anchor)
