@@ -119,9 +119,13 @@ class Listing:
         # The sampler has made its list already, so drawing from that early changes nothing.
         self.is_made = type(self._iterator) in _ITERATORS_OF_LISTS and not self.is_stateful
         self._as_drawn: Snapshot | None = None
-        # Some samplers have a state only once they have given an item.
-        with contextlib.suppress(AttributeError):
-            self.note_state()
+        try:
+            # Some samplers have a state only once they have given an item.
+            with contextlib.suppress(AttributeError):
+                self.note_state()
+        except RuntimeError:
+            # Others refuse to give one, as most of Lhotse's do, so a resume iterates them again.
+            self.is_stateful = False
 
     def __getstate__(self) -> dict[str, Any]:
         """An iterator cannot be copied, so a copy that needs more items opens the sampler again."""

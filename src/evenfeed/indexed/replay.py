@@ -49,11 +49,12 @@ def save(sampled: Sampled, listing: Listing, offset: int | None, step_items: int
 
 def save_idle(sampled: Sampled) -> Notes:
     """Return the state of a sampler that is between two iterations."""
+    states = []
     if has_state(sampled.sampler):
-        # Some samplers have a state only once they have been iterated.
-        with contextlib.suppress(AttributeError):
-            return {"sampler": to_text([sampled.sampler.state_dict(), None], "sampler")}
-    return {}
+        # Some samplers have a state only once they have been iterated, and others refuse.
+        with contextlib.suppress(AttributeError, RuntimeError):
+            states = [sampled.sampler.state_dict(), None]
+    return {"sampler": to_text(states, "sampler")} if states else {}
 
 
 def go_on_within_epoch(
