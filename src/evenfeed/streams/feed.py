@@ -37,6 +37,8 @@ class StreamFeed(Feed):
         return opener, config.split_among(None) if opener.is_presplit else config
 
     def check(self) -> bool:
+        # This raises early if `datasets` has renamed the stage that shuffles.
+        self.data.shuffles()
         return bool(self.identity)
 
     @property

@@ -4,7 +4,7 @@ import copy
 import importlib.util
 import os
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from evenfeed.distributed.ranks import ALONE, Ranks
@@ -90,15 +90,21 @@ class StreamOpener:
         except Exception:
             return None
 
+    def shuffles(self) -> int:
+        """Identifies the seeds of the dataset's own shuffles, if all ranks must have them alike."""
+        if self._is_split_by_hand:
+            return 0
+        return derive_key(hugging_face.seeds_of(self.dataset, "BufferShuffled"))
+
     def alike(self, ranks: Ranks) -> Alike:
         skips = self._skips_other_ranks(ranks)
-        seeds_of = partial(hugging_face.seeds_of, self.dataset)
-        shards = shuffles = 0
-        if not self._is_split_by_hand and ranks.world_size > 1:
-            shuffles = derive_key(seeds_of("BufferShuffled"))
-            if self.is_compared:
-                shards = derive_key(self._shards, skips and seeds_of("RandomlyCyclingMultiSources"))
-        return Alike(shards, shuffles, skips or not self.splits_ranks, not self.splits_workers)
+        shards = 0
+        if self.is_compared and not self._is_split_by_hand and ranks.world_size > 1:
+            kind = "RandomlyCyclingMultiSources"
+            shards = derive_key(self._shards, skips and hugging_face.seeds_of(self.dataset, kind))
+        return Alike(
+            shards, self.shuffles(), skips or not self.splits_ranks, not self.splits_workers
+        )
 
     def ranks_draw_alike(self, ranks: Ranks) -> bool:
         """Ranks that pick from the same samples must draw alike, or they would see other ones."""
