@@ -152,7 +152,7 @@ class Position:
         # In `zip(loader, loader)`, both iterators are there before the first takes a batch.
         is_beside = last is not made_during and last.is_under_way
         # A pass inside a scan's has no other epoch to go to, so it would repeat the outer one.
-        if (last.is_running or is_beside) and not last.feed.is_endless:
+        if (last.is_running or is_beside) and not last.feed.has_scans:
             last.inner_passes += 1
             epoch = last.cursor.epoch + (0 if last.repeats else last.inner_passes)
             if self._take_sampler_change():

@@ -11,6 +11,8 @@ import pytest
 
 import evenfeed
 from evenfeed import ConfigError, JsonLines, Loader, Mix, Packed, SampleError, Scan, StateError
+from evenfeed.distributed.ranks import Ranks
+from evenfeed.handle import Handle
 from evenfeed.sources.scan.anchors import Anchor, followed_by, latest_before
 from tests.files.writing import (
     FORMATS,
@@ -179,6 +181,15 @@ def test_auto_lanes_follow_the_batch_and_a_state_keeps_its_count(tmp_path):
     assert len(set(seen)) == len(seen)
 
 
+@pytest.mark.filterwarnings("ignore:.*are empty")
+@pytest.mark.parametrize("empty", [0, 60])
+def test_auto_lanes_all_have_samples_if_files_are_tiny_and_uneven(tmp_path, empty):
+    for id in range(64):
+        write_json_lines(tmp_path / f"{id}.jsonl", [{"id": id, "text": "x" * id**2}][: id >= empty])
+    ids = stored_ids(Loader(Scan(JsonLines(tmp_path)), 1024, shuffle=True).peek())
+    assert set(ids) == set(range(empty, 64))
+
+
 def test_indexed_files_get_more_lanes_for_a_large_batch_unless_a_state_had_fewer(corpus, tmp_path):
     with open(tmp_path / "0.bin", "wb") as file:
         file.truncate(1 << 30)
@@ -224,12 +235,34 @@ def test_a_mixture_that_is_left_early_goes_on_from_there(texts, tmp_path):
     assert input_ids(resumed, 5) == whole[10:]
 
 
+def test_passes_inside_a_mixtures_do_not_read_on_to_a_far_epoch(texts):
+    loader = Loader(Mix([Scan(evenfeed.Parquet(texts), lanes=1)], [1], 10**9), 2)
+    outer = iter(loader)
+    for first in (4, 8):
+        take(outer, 2)
+        assert flat(map(stored_ids, take(loader, 2))) == list(range(first, first + 4))
+
+
+def test_a_scan_that_loses_its_place_to_another_global_batch_says_so(texts):
+    loader = Loader(Scan(evenfeed.Parquet(texts)), 4)
+    loader.seek(9)
+    Handle(loader).split_among(Ranks(0, 2))
+    with pytest.warns(evenfeed.EvenfeedWarning, match="loses its place"):
+        loader.peek()
+
+
+class Shifted(Packed):
+    def __getitem__(self, index):
+        return super().__getitem__(index)["input_ids"][1:]
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
         (lambda scan: Scan([1, 2]), "takes a file source"),
         (lambda scan: Scan(scan.files, lanes=0), "lanes"),
         (lambda scan: Packed(scan, 8, lengths=[1]), "Remove lengths="),
+        (lambda scan: Shifted(scan, 8), "cannot call Shifted.__getitem__"),
         (lambda scan: evenfeed.Ranges(scan, [0], [1]), "where="),
         (lambda scan: Loader(evenfeed.Weighted(scan, [1], 1), 4), "where="),
         (lambda scan: Loader(evenfeed.Presplit(scan), 4).peek(), "no length"),
@@ -318,6 +351,20 @@ def test_chunks_leave_the_cache_once_their_lane_is_far_beyond_them(texts, tmp_pa
     take(Loader(rows_of(texts, tmp_path, lanes=1), 1000), 40)
     # These are the 60 decoded blocks, 6 indexes, the count of bytes and the latest chunks.
     assert len(list((tmp_path / "blocks").iterdir())) <= 60 + 6 + 1 + 128
+
+
+def test_anchors_in_the_cache_do_not_outlast_a_limit_that_left_out_samples(tmp_path):
+    rows = [{"id": id, "text": "x" * (5000 if id == 3 else 900)} for id in range(9000)]
+    write_json_lines(tmp_path / "0.jsonl", rows)
+
+    def build(limit):
+        files = JsonLines(tmp_path / "0.jsonl", max_line_bytes=limit)
+        return Loader(Scan(files, lanes=1), 100, on_error="skip")
+
+    take(build(2000), 60)
+    loader = build(9000)
+    loader.seek(50)
+    assert stored_ids(loader.peek())[0] == 5000
 
 
 def test_a_history_of_anchors_stays_short_and_has_one_near_any_recent_row():
@@ -429,6 +476,15 @@ def test_a_store_that_fails_is_not_skipped(texts, tmp_path):
         loader.peek()
     (tmp_path / "mended").touch()
     assert 3000 in loader.peek()["input_ids"]
+
+
+def test_a_new_run_tries_again_what_failed_in_the_last(texts, tmp_path):
+    def build(tokens):
+        return Loader(rows_of(texts, tmp_path, tokens=tokens, tokens_version="1"), 6)
+
+    with pytest.raises(SampleError, match="ModuleNotFoundError"):
+        build(lambda sample: __import__("not_installed_yet")).peek()
+    assert build(tokens_of).peek()["input_ids"].shape == (6, ROW)
 
 
 def test_a_batch_whose_transforms_all_fail_gets_filler_from_nearby(texts, tmp_path):

@@ -216,6 +216,11 @@ class PlannedFeed(IndexedFeed):
             update = old.plan(at).update(at.epoch, 0) if was_planned else 0
             return at._replace(origin=PlanPosition(at.epoch, 0, update))
         if _sizes_of(old) != _sizes_of(self):
+            if (at.index or at.origin.offset) and old.has_scans:
+                self.ledger.warn_once(
+                    "The global batch has changed, so this loader's Scan loses its place and "
+                    "repeats its samples. Load the state after the loader has been prepared."
+                )
             return Cursor(at.epoch, extra=at.extra)
         if self.config.ramps_accumulation and at.index and old.split != self.split:
             # Other ranks take the same updates in another number of batches.

@@ -103,6 +103,11 @@ class Packed(MayHaveSource, BlockDataset):
         if isinstance(dataset, Scan):
             if lengths is not None:
                 raise ConfigError("A Scan finds each length as it reads. Remove lengths=.")
+            if type(self).__getitem__ is not Packed.__getitem__:
+                raise ConfigError(
+                    f"A Scan's rows have no index, so it cannot call {type(self).__name__}."
+                    "__getitem__. Do that work in the loader's transform=."
+                )
             self.source = packed(dataset, tokenizing, self._form, tokens_version)
             return
         self._documents = documents = Documents(dataset, tokenizing)

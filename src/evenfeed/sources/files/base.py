@@ -1,5 +1,6 @@
 """What all file sources share: the list of files, their index, and the blocks that are open."""
 
+import hashlib
 import logging
 import os
 from abc import abstractmethod
@@ -276,6 +277,16 @@ class FileDataset(BlockDataset):
     def listing_name(self) -> str:
         """This identifies the data in a state, and is the same wherever the files are copied."""
         return self._name_in_state("" if self._options_are_limits else ascii(self._options))
+
+    @cached_property
+    def listing_version(self) -> str | None:
+        """This changes whenever any sample may. It is None if only reading could tell that."""
+        hashed = hashlib.blake2b(ascii((self._options, self._conversions)).encode())
+        for file in self.listed:
+            if not file.has_version:
+                return None
+            hashed.update(ascii((file.key, file.surroundings)).encode())
+        return hashed.hexdigest()
 
     def count_blocks(self, portion: Portion) -> int | None:
         """None if the portion's blocks can only be found in sequence."""

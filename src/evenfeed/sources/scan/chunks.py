@@ -10,7 +10,7 @@ import numpy as np
 
 from evenfeed.fetch.seeding import run_with_seeds
 from evenfeed.plan.seeds import Label, derive_key
-from evenfeed.sources.files.cache import Busy, name_of, read_table, write_table
+from evenfeed.sources.files.cache import name_of, read_table, write_table
 from evenfeed.sources.scan.anchors import Place
 from evenfeed.sources.scan.cutters import Pieces
 from evenfeed.sources.scan.order import ScanOrder
@@ -46,15 +46,9 @@ class Chunks:
         self._open: Recent[Chunk] = Recent(_KEPT_OPEN)
         self._passed: deque[str] = deque()
 
-    def get(self, place: Place) -> Chunk:
-        """If another process is making the chunk, this waits for it."""
-        return self._open.recall(place, partial(self._load, place, waits=True))
-
-    def get_unless_busy(self, place: Place) -> Chunk | None:
-        try:
-            return self._open.recall(place, partial(self._load, place, waits=False))
-        except Busy:
-            return None
+    def get(self, place: Place, *, waits: bool) -> Chunk:
+        """Unless it `waits`, this raises `Busy` if another process is making the chunk."""
+        return self._open.recall(place, partial(self._load, place, waits=waits))
 
     def make_one_after(self, place: Place, most: int) -> bool:
         """Make the first of the next chunks that nobody has begun. Return whether there was one."""
@@ -73,9 +67,14 @@ class Chunks:
     def _load(self, place: Place, *, waits: bool) -> Chunk:
         stretch = self.route.stretch_at(place)
         name = self._name(place, stretch)
-        entry = self._cache.get(name, partial(self._write, place, stretch), waits=waits)
+        write = partial(self._write, place, stretch)
+        facts, table = read_table(self._cache.get(name, write, waits=waits))
+        # The cause of another run's faults, such as a missing package, may have been fixed since.
+        if facts["faults"] and facts["run"] != self._order.run:
+            name = name_of(name, self._order.run)
+            facts, table = read_table(self._cache.get(name, write, waits=waits))
         self._note_passed(name)
-        facts, table = read_table(entry)
+        del facts["run"]
         pieces = Pieces(*np.split(table, np.cumsum(facts.pop("sizes"))[:-1]))
         facts["faults"] |= stretch.faults
         origins = [] if self._order.scanning.cutter.stores_rows else list(stretch.origins())
@@ -106,6 +105,7 @@ class Chunks:
         causes = [error.__cause__ for error in errors.values()][:1]
         facts = {
             "sizes": [len(each) for each in cut.pieces],
+            "run": self._order.run,
             "units": cut.units,
             "check": zlib.crc32(table.data),
             "documents": len(origins) - len(errors),

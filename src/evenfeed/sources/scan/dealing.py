@@ -20,8 +20,10 @@ def choose_lanes(sizes: Ids, global_size: int, share: float) -> int:
     # A mixture's light sources have fewer lanes, so that a node has few blocks open in all.
     least = min(max(share * _LANES_OF_A_MIXTURE, _FEWEST_LANES), USUAL_LANES)
     wanted = max(share * global_size / _ROWS_OF_A_LANE, least)
-    # A lane that had no samples could give no rows.
-    most = max(len(sizes) // 2, int(sizes.sum()) // _LEAST_LANE_BYTES)
+    # A lane without samples could give no rows. One as long as the largest file has a file's end.
+    total = int(sizes.sum())
+    by_files = min(len(sizes) // 2, total // max(int(sizes.max()), 1))
+    most = max(by_files, total // _LEAST_LANE_BYTES)
     return power_of_two_below(min(wanted, most))
 
 

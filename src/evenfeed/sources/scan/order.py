@@ -1,9 +1,8 @@
 """The order of a scan: position p is row `p // lanes` of lane `p % lanes`, and is its own id."""
 
-import hashlib
-import os
+import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -36,6 +35,8 @@ class ScanOrder(Order):
     scanning: Scanning
     data_name: str
     lanes: int
+    # Only this process and its workers have this name.
+    run: str = field(default_factory=secrets.token_hex)
 
     is_endless = True
     is_sequential = True
@@ -71,7 +72,7 @@ class ScanOrder(Order):
     @cached_property
     def cache_name(self) -> str:
         """Without a recipe, only this process and its workers may share chunks."""
-        return name_of("chunks", self.key, self.recipe or os.urandom(16))
+        return name_of("chunks", self.key, self.recipe or self.run)
 
     def route_of(self, lane: int) -> Route:
         key = derive_key(self.seed, lane) if self.shuffle else None
@@ -82,18 +83,8 @@ class ScanOrder(Order):
 
     def log_name(self, lane: int) -> str | None:
         """Return the name of a lane's anchors in the cache, unless a change could go unnoticed."""
-        if self.recipe is None or self._versions is None:
-            return None
-        return name_of("anchors", self.cache_name, self._versions, lane)
-
-    @cached_property
-    def _versions(self) -> str | None:
-        versions = hashlib.blake2b()
-        for file in self.scanning.files.listed:
-            if not file.has_version:
-                return None
-            versions.update(ascii(file.key).encode())
-        return versions.hexdigest()
+        version = self.recipe and self.scanning.files.listing_version
+        return version and name_of("anchors", self.cache_name, version, lane)
 
     @cached_property
     def _dealing(self) -> Dealing:

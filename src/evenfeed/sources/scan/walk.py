@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from evenfeed.engine.progress import Progress
 from evenfeed.errors import ConfigError, SampleError, StateError
+from evenfeed.sources.files.cache import Busy
 from evenfeed.sources.scan.anchors import BEGINNING, Anchor, Trail, followed_by, latest_before
 from evenfeed.sources.scan.chunks import Chunk, Chunks
 from evenfeed.sources.scan.order import ScanOrder
@@ -63,8 +64,9 @@ class Walk:
     def go_on(self, progress: Progress) -> bool:
         """Return True at the end, and False at a chunk that another process is making."""
         while self._next.start < self._stop:
-            chunk = self._lane.chunks.get_unless_busy(self._next.place)
-            if chunk is None:
+            try:
+                chunk = self._lane.chunks.get(self._next.place, waits=False)
+            except Busy:
                 return False
             self._pass(chunk)
             progress.note_replay()
@@ -81,7 +83,7 @@ class Walk:
         return self._lane.chunks.make_one_after(self._next.place, min(count, _MOST_MADE_AHEAD))
 
     def wait(self) -> None:
-        self._pass(self._lane.chunks.get(self._next.place))
+        self._pass(self._lane.chunks.get(self._next.place, waits=True))
 
     def row(self, number: int) -> Any:
         parts = []
