@@ -235,6 +235,20 @@ def test_a_mixture_that_is_left_early_goes_on_from_there(texts, tmp_path):
     assert input_ids(resumed, 5) == whole[10:]
 
 
+def test_an_epoch_that_was_left_early_shows_in_the_place_and_cannot_be_sought(texts):
+    places = []
+    for count in (50, 60):
+        loader = Loader(Mix([Scan(evenfeed.Parquet(texts), lanes=1)], [1], 200), 2)
+        take(loader, count)
+        loader.set_epoch(1)
+        own = Handle(loader).current
+        places.append(own.feed.place(own.cursor))
+    assert places[0] != places[1]
+    assert loader.ids_at(100).tolist() == [120, 121]
+    with pytest.raises(ConfigError, match="left unfinished"):
+        loader.origins_at(50)
+
+
 def test_passes_inside_a_mixtures_do_not_read_on_to_a_far_epoch(texts):
     loader = Loader(Mix([Scan(evenfeed.Parquet(texts), lanes=1)], [1], 10**9), 2)
     outer = iter(loader)

@@ -11,6 +11,7 @@ import logging
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, cast
 
 from evenfeed.distributed.group import KeyValues
@@ -100,12 +101,10 @@ class Guide:
 
     def laps(self) -> dict[str, float]:
         """Return how often each scan has been gone through, judging by the lanes that are known."""
-        return {self._title(key): laps for key in self._scans if (laps := self._laps(key)) >= 0}
-
-    def _laps(self, key: str) -> float:
-        known = self._feed.ledger.anchors.items()
-        laps = [history[0].laps for name, history in known if name[0] == key]
-        return sum(laps) / len(laps) if laps else -1
+        of_lanes = defaultdict(list)
+        for (key, _), history in self._feed.ledger.anchors.items():
+            of_lanes[key].append(history[0].laps)
+        return {self._title(key): fmean(of_lanes[key]) for key in self._scans if key in of_lanes}
 
     def _title(self, key: str) -> str:
         return "/".join(map(str, self._scans[key].names)) or "scan"
@@ -123,7 +122,7 @@ class Guide:
                 lane,
                 self._scan(name).lanes,
                 lap,
-                self._laps(key),
+                self.laps()[self._title(key)],
             )
 
     # States

@@ -189,9 +189,10 @@ class PlannedFeed(IndexedFeed):
         samples = plan.samples_before(plan.position_of(found.epoch, found.index))
         if not plan.order.knows(found.epoch, samples):
             raise ConfigError(
-                f"Update {update} lies before the mixture's weights last changed, or before a "
-                "resume from version 0.2.0, and a state keeps no earlier order. Load a state from "
-                "before then, into a loader that has the sources and weights of that time."
+                f"Update {update} lies before the mixture's weights last changed, before an epoch "
+                "with a Scan was left unfinished, or before a resume from version 0.2.0, and a "
+                "state keeps no earlier order. Load a state from before then, into a loader that "
+                "has the sources and weights of that time."
             )
         return found
 
@@ -237,6 +238,9 @@ class PlannedFeed(IndexedFeed):
         # If all epochs are alike, an extra pass on one rank does no harm.
         if order.shuffle or order.settings or self.ledger.dataset_epochs.are_told:
             place["epoch"] = at.epoch
+        if order.has_scans:
+            # Ranks that left a mixture's epoch at different batches go on from different samples.
+            place["samples left unread"] = 0 if at.extra is None else -at.extra.shift
         return place
 
     # States

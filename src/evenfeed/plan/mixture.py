@@ -209,6 +209,9 @@ class MixOrder(Order):
             return True
         if place < self.history.stage.start:
             return False
+        # An earlier epoch may have been left unfinished, and then its places have moved.
+        if self.has_scans and self.history.shift and epoch < self.history.place // self.length:
+            return False
         pairs = zip(self.parts, self._stage_at(place).counts_at(place), strict=True)
         return all(part.order.knows(*divmod(count, part.samples)) for part, count in pairs)
 

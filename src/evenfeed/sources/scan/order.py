@@ -33,7 +33,6 @@ class Scanning(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class ScanOrder(Order):
     scanning: Scanning
-    data_name: str
     lanes: int
     # Only this process and its workers have this name.
     run: str = field(default_factory=secrets.token_hex)
@@ -43,7 +42,8 @@ class ScanOrder(Order):
 
     @property
     def name(self) -> str:
-        return f"{self.scanning.cutter.name}a scan of {self.data_name} in {self.lanes} lanes"
+        files, _, cutter, _ = self.scanning
+        return f"{cutter.name}a scan of {files.listing_name} in {self.lanes} lanes"
 
     @property
     def settled(self) -> Settled:

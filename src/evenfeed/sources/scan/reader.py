@@ -49,10 +49,7 @@ class ScanReader(Reader):
     def _begin(self, number: int, ids_by_row: dict[int, int]) -> Walk:
         lane = self._lanes.recall(number, lambda: Lane(self._order, number))
         first = min(ids_by_row)
-        walk = Walk(lane, range(first, max(ids_by_row) + 1), ids_by_row[first], self.trail)
-        if not lane.anchors:
-            walk.announce()
-        return walk
+        return Walk(lane, range(first, max(ids_by_row) + 1), ids_by_row[first], self.trail)
 
 
 def _finish(walks: list[Walk], progress: Progress) -> None:

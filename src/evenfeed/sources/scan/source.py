@@ -1,7 +1,7 @@
 """`Scan`, and the source by which a loader reads it, with or without `Packed`."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Literal, NoReturn
 
 import numpy as np
@@ -20,7 +20,6 @@ from evenfeed.sources.scan.order import Scanning, ScanOrder
 from evenfeed.sources.scan.reader import ScanReader
 from evenfeed.sources.tokenizing import Tokenizing
 from evenfeed.util import checks
-from evenfeed.util.arrays import Ids
 
 # A plan counts positions, and no run gets to this one. Saved states rely on it.
 _ENDLESS = 1 << 40
@@ -59,18 +58,12 @@ class Scanned(Source):
         if lanes is None:
             sizes = self._scanning.files.listed.sizes
             lanes = choose_lanes(sizes, request.global_size, request.share)
-        order = ScanOrder(
-            _ENDLESS, request.seed, request.shuffle, self._scanning, self._name, lanes
-        )
-        tokens_of = partial(_same_for_each, self._row_tokens) if self._row_tokens else None
+        order = ScanOrder(_ENDLESS, request.seed, request.shuffle, self._scanning, lanes)
+        tokens_of = partial(np.full_like, fill_value=self._row_tokens) if self._row_tokens else None
         return Layout(order, LaneSharding(order), _ENDLESS, tokens_of)
 
     def open(self, order: ScanOrder, backend: Backend) -> Reader:
         return ScanReader(self, order, backend)
-
-    @cached_property
-    def _name(self) -> str:
-        return self._scanning.files.listing_name
 
 
 class Scan(Scanned):
@@ -130,7 +123,3 @@ def packed(scan: Scan, tokenizing: Tokenizing, form: RowForm, version: str | Non
     scanning = Scanning(files, where, Rows(tokenizing, form), version)
     row_tokens = form.length if form.strategy == "concat" else 0
     return Scanned(scanning, scan._lanes, row_tokens)  # noqa: SLF001
-
-
-def _same_for_each(count: int, ids: Ids) -> Ids:
-    return np.full(len(ids), count)

@@ -57,9 +57,8 @@ class Walk:
         self._faults = 0
         # This is the lap of the latest chunk that had any units.
         self._lap_with_units = self._next.place.lap - 1
-
-    def announce(self) -> None:
-        self._lane.chunks.route.announce(self._next.place)
+        if not lane.anchors:
+            lane.chunks.route.announce(self._next.place)
 
     def go_on(self, progress: Progress) -> bool:
         """Return True at the end, and False at a chunk that another process is making."""
