@@ -189,9 +189,10 @@ class PlannedFeed(IndexedFeed):
         samples = plan.samples_before(plan.position_of(found.epoch, found.index))
         if not plan.order.knows(found.epoch, samples):
             raise ConfigError(
-                f"Update {update} lies before the mixture's weights last changed, or before a "
-                "resume from version 0.2.0, and a state keeps no earlier order. Load a state from "
-                "before then, into a loader that has the sources and weights of that time."
+                f"Update {update} lies before the mixture's weights last changed, before an epoch "
+                "with a Scan was left unfinished, or before a resume from version 0.2.0, and a "
+                "state keeps no earlier order. Load a state from before then, into a loader that "
+                "has the sources and weights of that time."
             )
         return found
 
@@ -216,6 +217,11 @@ class PlannedFeed(IndexedFeed):
             update = old.plan(at).update(at.epoch, 0) if was_planned else 0
             return at._replace(origin=PlanPosition(at.epoch, 0, update))
         if _sizes_of(old) != _sizes_of(self):
+            if (at.index or at.origin.offset) and old.has_scans:
+                self.ledger.warn_once(
+                    "The global batch has changed, so this loader's Scan loses its place and "
+                    "repeats its samples. Load the state after the loader has been prepared."
+                )
             return Cursor(at.epoch, extra=at.extra)
         if self.config.ramps_accumulation and at.index and old.split != self.split:
             # Other ranks take the same updates in another number of batches.
@@ -232,6 +238,9 @@ class PlannedFeed(IndexedFeed):
         # If all epochs are alike, an extra pass on one rank does no harm.
         if order.shuffle or order.settings or self.ledger.dataset_epochs.are_told:
             place["epoch"] = at.epoch
+        if order.has_scans:
+            # Ranks that left a mixture's epoch at different batches go on from different samples.
+            place["samples left unread"] = 0 if at.extra is None else -at.extra.shift
         return place
 
     # States
