@@ -539,6 +539,15 @@ def test_a_state_that_two_sources_would_fit_is_refused():
         Loader(Mix({"a": range(10), "b": range(10, 20)}, [1, 1], 100), 2).load_state_dict(state)
 
 
+def test_a_mixture_that_has_moved_into_another_is_refused():
+    old = Mix({"a": range(10), "b": range(20)}, [1, 1], 100)
+    loader = Loader(old, 2)
+    take(loader, 3)
+    nested = Loader(Mix({"old": old, "new": range(5)}, [1, 1], 100), 2)
+    with pytest.raises(StateError, match="would begin again"):
+        nested.load_state_dict(loader.state_dict())
+
+
 def test_a_source_that_leaves_a_mixture_keeps_its_lanes_and_anchors(texts, tmp_path):
     counted = Counted()
 

@@ -247,6 +247,7 @@ class MixOrder(Order):
 
         names = {part.name for part in self.parts}
         absent = [r._replace(weight=0.0) for r in at_save if r.name not in names and r.drawn]
+        _refuse_nesting(self.parts, at_save)
         shift = saved.total - place
         latest_fresh = [fresh for fresh in self._fresh_stages if fresh.start <= place][-1]
         is_as_fresh = stage == latest_fresh and not (absent or shift or inner)
@@ -303,6 +304,21 @@ def _require_unchanged(part: Part, record: Record, position: int) -> None:
             f"{position:,} samples into its epoch of {record.samples:,}. Give it the same data and "
             "arguments as then. To begin on the new data instead, give the source a new name."
         )
+
+
+def _refuse_nesting(parts: tuple[Part, ...], records: list[Record]) -> None:
+    """A source that has moved into a new inner mixture would begin again there."""
+    known = {record.name for record in records}
+    names = {part.name for part in parts}
+    gone = {(r.name, r.identity) for r in records if r.drawn and r.name not in names}
+    for part in parts:
+        inner = part.order.parts if isinstance(part.order, MixOrder) else ()
+        moved = [each.name for each in inner if (each.name, each.identity) in gone]
+        if moved and part.name not in known:
+            raise StateError(
+                f"The sources {moved} of this state are now inside the mixture {part.name!r}, where "
+                "they would begin again. List them beside the new sources, in one Mix."
+            )
 
 
 def _require_same_places(parts: tuple[Part, ...], records: list[Record]) -> None:
