@@ -316,8 +316,8 @@ def _refuse_nesting(parts: tuple[Part, ...], records: list[Record]) -> None:
         moved = [each.name for each in inner if (each.name, each.identity) in gone]
         if moved and part.name not in known:
             raise StateError(
-                f"The sources {moved} of this state are now inside the mixture {part.name!r}, where "
-                "they would begin again. List them beside the new sources, in one Mix."
+                f"The sources {moved} of this state are now inside the mixture {part.name!r}, "
+                "where they would begin again. List them beside the new sources, in one Mix."
             )
 
 
