@@ -361,8 +361,9 @@ def test_accelerate_keeps_the_loaders_work():
 
 def test_lightning_rebuilds_the_loader_with_its_own_sampler():
     options = {"size": 8, "batch_size": 6, "repeats": 3, "augmentation_seed": 0, **MIXED}
-    sampler = DistributedSampler(cats(20), 2, 1)
-    rebuilt = _update_dataloader(image_loader(cats(20), **options), sampler)
+    # A loader leaves its sampler in the next epoch, so each needs its own.
+    lightnings, sampler = (DistributedSampler(cats(20), 2, 1) for _ in range(2))
+    rebuilt = _update_dataloader(image_loader(cats(20), **options), lightnings)
     assert rows(rebuilt) == rows(image_loader(cats(20), **options, sampler=sampler))
 
 
