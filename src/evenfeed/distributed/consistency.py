@@ -127,9 +127,11 @@ class Consistency:
         """Raise if a difference is known before the loader's first batch of a pass."""
         for board, record in self._open():
             with _USING_STORE:
+                # A neighbour reports before it goes on, so its report is looked for last.
+                found = self._built_otherwise(board, record)
                 if report := board.store.get(f"report/{board.ranks.rank}/{self._built.loader}"):
                     raise ConfigError(report)
-                self._report(board, self._built, self._built_otherwise(board, record))
+                self._report(board, self._built, found)
 
     def note(
         self, facts: Facts, *, is_start: bool, is_in_step: bool, is_nested: bool = False
