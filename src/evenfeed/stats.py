@@ -40,6 +40,7 @@ class Stats:
         persistent_workers: Whether the workers are kept between epochs.
         scanned: About how often each `Scan` has been gone through, by its name in a `Mix`, or else
             as `"scan"`. It is 0.25 after a quarter of the files' bytes.
+        transform_advice: What `advice` says to do about `transform`, if the loader knows a remedy.
 
     Examples:
         >>> import evenfeed
@@ -63,6 +64,7 @@ class Stats:
     replaced_workers: int
     persistent_workers: bool = False
     scanned: dict[str, float] = field(default_factory=dict)
+    transform_advice: str | None = None
 
     @property
     def wait_share(self) -> float:
@@ -92,6 +94,8 @@ class Stats:
             )
         if self.waited / self.batches < _HANDOVER_SECONDS:
             return "Batches come about as fast as they can: only larger ones would help."
+        if stage == "transform" and self.transform_advice:
+            return f"Most of the time goes to the transform stage: {self.transform_advice}."
         if not stages[stage] or (self.workers < cores and stage != "transfer"):
             return f"Try more workers: there are {self.workers}, and this rank has {cores} core(s)."
         return f"Most of the time goes to the {stage} stage: {_HINTS[stage]}."

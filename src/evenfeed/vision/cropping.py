@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -26,6 +26,16 @@ _FILTERS: tuple[Filter, Filter] = ("bilinear", "bicubic")
 # Augmentation hides the difference, but a validation score should not depend on it. With this
 # margin, even fine textures stay within half a level of Pillow's pixels on average.
 _VALIDATION_MARGIN = 3
+
+
+class Cut(NamedTuple):
+    """What to make of a picture. These are the arguments of `Picture.resized`."""
+
+    rows: Span
+    columns: Span
+    size: Size
+    filter: Filter
+    margin: float
 
 
 @dataclass(kw_only=True)
@@ -60,11 +70,11 @@ class Cropper:
         image, target = image_and_target(sample, self.image_key, self.target_key)
         return Picture(image, self.channels, partial_decode=self.partial_decode), target
 
-    def plain(self, picture: Picture, rows: Span, columns: Span, size: Size) -> Pixels:
+    def plain(self, rows: Span, columns: Span, size: Size) -> Cut:
         filter = "bilinear" if self.interpolation == "random" else self.interpolation
-        return picture.resized(rows, columns, size, filter, _VALIDATION_MARGIN)
+        return Cut(rows, columns, size, filter, _VALIDATION_MARGIN)
 
-    def augmented(self, picture: Picture, box: Box, size: Size, rng: np.random.Generator) -> Pixels:
+    def augmented(self, box: Box, size: Size, rng: np.random.Generator) -> Cut:
         rows, columns = boxes.spans_of(box)
         if rng.random() < self.hflip:
             columns = columns.reversed()
@@ -74,8 +84,13 @@ class Cropper:
         filter = self.interpolation
         if filter == "random":
             filter = _FILTERS[int(rng.integers(2))]
-        pixels = picture.resized(rows, columns, size, filter, 1)
-        return pixels if self.augment is None else _apply_augment(self.augment, pixels)
+        return Cut(rows, columns, size, filter, 1)
+
+    def pixels(self, picture: Picture, cut: Cut, *, training: bool) -> Pixels:
+        pixels = picture.resized(*cut)
+        if self.augment is None or not training:
+            return pixels
+        return _apply_augment(self.augment, pixels)
 
 
 def _apply_augment(augment: Augment, pixels: Pixels) -> Pixels:
@@ -159,17 +174,21 @@ class ResizedCrop:
         )
 
     def __call__(self, sample: Any, context: Context) -> tuple[Pixels, Any]:
+        picture, target = self._cropper.open(sample)
+        cut = self._choose(picture, context)
+        return self._cropper.pixels(picture, cut, training=self._training), target
+
+    def _choose(self, picture: Picture, context: Context) -> Cut:
         cropper = self._cropper
-        picture, target = cropper.open(sample)
         image = picture.height, picture.width
         if not self._training:
             rows, columns = boxes.central_spans(image, self._resized(*image), self._size)
-            return cropper.plain(picture, rows, columns, self._size), target
+            return cropper.plain(rows, columns, self._size)
 
         ratio = boxes.relative_ratio(cropper.ratio, *image)
         box = boxes.random_box(context.rng, *image, cropper.scale, ratio)
         box = box or boxes.largest_box(*image, cropper.ratio)
-        return cropper.augmented(picture, box, self._size, context.rng), target
+        return cropper.augmented(box, self._size, context.rng)
 
     def _resized(self, height: int, width: int) -> Size:
         """The size from which the centre is cropped."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
@@ -65,7 +66,8 @@ class Picture:
             )
         if not height or not width:
             raise ValueError(f"{self._name} is {width} by {height} pixels. Remove it.")
-        self.height, self.width = (width, height) if self._orientation[0] else (height, width)
+        self.is_transposed = self._orientation[0]
+        self.height, self.width = (width, height) if self.is_transposed else (height, width)
 
     def resized(
         self, rows: Span, columns: Span, size: Size, filter: Filter, margin: float
@@ -74,14 +76,23 @@ class Picture:
 
         A JPEG is decoded at a scale that leaves them at least `margin` times as large as `size`.
         """
-        is_transposed, reverses_rows, reverses_columns = self._orientation
+        rows, columns = self.unmirrored(rows, columns)
+        if not self.is_transposed:
+            return self._resized_as_stored(rows, columns, size, filter, margin)
+        return transpose(self._resized_as_stored(columns, rows, size[::-1], filter, margin))
+
+    def unmirrored(self, rows: Span, columns: Span) -> tuple[Span, Span]:
+        """Where these spans are in the stored image, once that is transposed if it has to be."""
+        _, reverses_rows, reverses_columns = self._orientation
         if reverses_rows:
             rows = _from_other_end(rows, self.height)
         if reverses_columns:
             columns = _from_other_end(columns, self.width)
-        if not is_transposed:
-            return self._resized_as_stored(rows, columns, size, filter, margin)
-        return transpose(self._resized_as_stored(columns, rows, size[::-1], filter, margin))
+        return rows, columns
+
+    def plain_jpeg(self) -> NDArray[np.uint8] | None:
+        """The bytes of the stored image, if a GPU can decode them."""
+        return self._source.for_gpu() if isinstance(self._source, Jpeg) else None
 
     def _resized_as_stored(
         self, rows: Span, columns: Span, size: Size, filter: Filter, margin: float

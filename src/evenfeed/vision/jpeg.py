@@ -9,9 +9,10 @@ import struct
 
 import numpy as np
 import simplejpeg
+from numpy.typing import NDArray
 from PIL.JpegImagePlugin import JpegImageFile
 
-from evenfeed.vision import jpeg_damage, sound_jpegs
+from evenfeed.vision import jpeg_damage, plain_jpegs, sound_jpegs
 from evenfeed.vision.jpeg_damage import (
     ALL_FRAMES,
     PROGRESSIVE_FRAMES,
@@ -89,6 +90,9 @@ class Jpeg:
         # Between scans, libjpeg keeps two bytes for each stored sample, whatever the scale is.
         samples: list[int] = [across * down for _, across, down, _ in self._header.layer]
         return pixels + 2 * sum(samples) / max(1, *samples)
+
+    def for_gpu(self) -> NDArray[np.uint8] | None:
+        return plain_jpegs.for_gpu(self._data, self._header, remembers=self._may_stop_early)
 
     def scale_factor(self, shrink: float) -> int:
         """The largest factor, up to `shrink`, by which decoding can shrink the image."""

@@ -15,9 +15,9 @@ SEQUENTIAL_FRAMES = (b"\xff\xc0", b"\xff\xc1", b"\xff\xc9")
 PROGRESSIVE_FRAMES = (b"\xff\xc2", b"\xff\xca")
 # The three codes that are left out of this range mark tables and extensions.
 ALL_FRAMES = {bytes((0xFF, code)) for code in range(0xC0, 0xD0) if code not in (0xC4, 0xC8, 0xCC)}
-_END_OF_IMAGE = b"\xff\xd9"
+END_OF_IMAGE = b"\xff\xd9"
 _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")
-_METADATA = re.compile(rb"\xff[\xe0-\xef\xfe]")
+METADATA = re.compile(rb"\xff[\xe0-\xef\xfe]")
 # These divide a scan's data into intervals, and count from 0 to 7 again and again.
 _RESTART = re.compile(rb"\xff[\xd0-\xd7]")
 _ALL_COEFFICIENTS = bytes((0, 63, 0))
@@ -37,7 +37,7 @@ def segments(data: bytes) -> Iterator[tuple[bytes, int, int]]:
     while found := _MARKER.search(data, place):
         place = found.end() + int.from_bytes(data[found.end() : found.end() + 2])
         yield found[0], found.start(), place
-        if found[0] == _END_OF_IMAGE:
+        if found[0] == END_OF_IMAGE:
             return
 
 
@@ -68,11 +68,11 @@ def _essentials(data: bytes) -> bytes:
     """libjpeg tells only of its first complaint, so one of the header would hide any damage."""
     found = list(segments(data))
     markers = {marker for marker, _, _ in found}
-    if _END_OF_IMAGE not in markers:
+    if END_OF_IMAGE not in markers:
         raise ValueError("it has no end marker")
     parts = [START_OF_IMAGE]
     for (marker, start, stop), (_, following, _) in itertools.pairwise(found):
-        if not _METADATA.match(marker):
+        if not METADATA.match(marker):
             parts.append(data[start:stop])
         if marker != START_OF_SCAN:
             continue
@@ -82,7 +82,7 @@ def _essentials(data: bytes) -> bytes:
         for number, restart in enumerate(_RESTART.findall(parts[-1])):
             if restart[1] % 8 != number % 8:
                 raise ValueError(f"restart marker {number} is missing")
-    return b"".join([*parts, _END_OF_IMAGE])
+    return b"".join([*parts, END_OF_IMAGE])
 
 
 def _first_complaint(data: bytes) -> str | None:

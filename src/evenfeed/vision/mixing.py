@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -12,6 +12,17 @@ from evenfeed.errors import ConfigError
 from evenfeed.util import checks
 from evenfeed.util.arrays import Array
 from evenfeed.vision import arguments
+from evenfeed.vision.boxes import Box, Size
+
+
+class Blend(NamedTuple):
+    """A box of one row keeps the share `kept`, and takes the rest from a box of another."""
+
+    row: int
+    box: Box
+    other: int
+    other_box: Box
+    kept: float
 
 
 @dataclass(frozen=True)
@@ -47,10 +58,10 @@ class Mixing:
     def is_on(self, epoch: int) -> bool:
         return bool(self.mixup_alpha or self.cutmix_alpha) and not 0 < self.off_epoch <= epoch
 
-    def apply(
-        self, images: NDArray[np.uint8], targets: Array, real: int, rng: np.random.Generator | None
-    ) -> Array:
-        """Mix the images in place, unless `rng` is None, and return the soft targets.
+    def draw(
+        self, size: Size, targets: Array, real: int, rng: np.random.Generator | None
+    ) -> tuple[list[Blend], Array]:
+        """Return how to mix the images, which is not at all if `rng` is None, and soft targets.
 
         Only the first `real` rows are mixed. Filler mixed into a real row would affect the loss.
         """
@@ -58,36 +69,50 @@ class Mixing:
         soft = np.full((len(targets), self.num_classes), smoothing / self.num_classes, np.float32)
         soft[np.arange(len(targets)), targets] += 1 - smoothing
         if rng is None or real < 2 or rng.random() >= self.prob:
-            return soft
+            return [], soft
         has_both = self.mixup_alpha and self.cutmix_alpha
         cuts = rng.random() < self.switch_prob if has_both else self.cutmix_alpha
         if cuts:
-            kept = _cutmix(images[:real], rng.beta(self.cutmix_alpha, self.cutmix_alpha), rng)
+            box = _cutmix_box(size, rng.beta(self.cutmix_alpha, self.cutmix_alpha), rng)
+            kept_in_box = 0.0
+            kept = 1 - box.height * box.width / math.prod(size)
         else:
-            kept = _mixup(images[:real], rng.beta(self.mixup_alpha, self.mixup_alpha))
+            box = Box(0, 0, *size)
+            kept = kept_in_box = rng.beta(self.mixup_alpha, self.mixup_alpha)
         soft[:real] = kept * soft[:real] + (1 - kept) * soft[:real][::-1]
-        return soft
+        return [Blend(row, box, real - 1 - row, box, kept_in_box) for row in range(real)], soft
 
 
-def _mixup(images: NDArray[np.uint8], kept: float) -> float:
+def mix_in_place(images: NDArray[np.uint8], blends: list[Blend]) -> None:
+    """Carry out what `Mixing.draw` gave, which is alike for all pairs."""
+    if not blends:
+        return
+    images = images[: len(blends)]
+    if blends[0].kept:
+        _mixup(images, blends[0].kept)
+        return
+    top, left, height, width = blends[0].box
+    boxes = images[:, :, top : top + height, left : left + width]
+    boxes[:] = boxes[::-1].copy()
+
+
+def _mixup(images: NDArray[np.uint8], kept: float) -> None:
     rows = images.reshape(len(images), 1, -1)
     for first, second in zip(rows[: len(rows) // 2], rows[::-1], strict=False):
         mixed = cv2.addWeighted(first, kept, second, 1 - kept, 0)
         cv2.addWeighted(second, kept, first, 1 - kept, 0, second)
         first[:] = mixed
-    return kept
 
 
-def _cutmix(images: NDArray[np.uint8], kept: float, rng: np.random.Generator) -> float:
-    """Swap a box, which may be cut off by the edges. Return the share that each image keeps."""
-    slices = []
-    for side in images.shape[2:]:
+def _cutmix_box(size: Size, kept: float, rng: np.random.Generator) -> Box:
+    """The box may be cut off by the edges."""
+    edges = []
+    for side in size:
         length = int(side * math.sqrt(1 - kept))
         start = int(rng.integers(side)) - length // 2
-        slices.append(slice(max(start, 0), start + length))
-    boxes = images[:, :, *slices]
-    boxes[:] = boxes[::-1].copy()
-    return 1 - boxes.size / images.size
+        edges += [max(start, 0), min(start + length, side)]
+    top, bottom, left, right = edges
+    return Box(top, left, bottom - top, right - left)
 
 
 def check_target(target: object, num_classes: int) -> None:

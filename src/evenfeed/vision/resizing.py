@@ -18,7 +18,7 @@ from evenfeed.vision.compiling import compiled
 Pixels = NDArray[np.uint8]  # The axes are height, width and channel.
 Filter = Literal["bicubic", "bilinear"]
 
-_RADIUS = {"bilinear": 1, "bicubic": 2}
+RADIUS = {"bilinear": 1, "bicubic": 2}
 _ROWS_OF_BYTES = numba.types.Array(numba.uint8, 2, "C", readonly=True)
 
 
@@ -30,7 +30,7 @@ def stop_opencv_threads() -> None:
 
 def pixels_read(span: Span, count: int, filter: Filter) -> range:
     """The pixels that may take part when `span` is resized to `count`. Some may not exist."""
-    reach = _RADIUS[filter] * max(span.length / count, 1)
+    reach = RADIUS[filter] * max(span.length / count, 1)
     return range(max(int(span.start - reach), 0), math.ceil(span.start + span.length + reach))
 
 
@@ -59,7 +59,7 @@ def _resize_rows(pixels: Pixels, span: Span, count: int, filter: Filter, columns
     stop = min(columns.stop, width)
     out = np.empty((count, (stop - columns.start) * channels), np.uint8)
     source = np.ascontiguousarray(pixels).reshape(height, -1)
-    _resample(source, columns.start * channels, *span, _RADIUS[filter], out)
+    _resample(source, columns.start * channels, *span, RADIUS[filter], out)
     return out.reshape(count, -1, channels)
 
 

@@ -22,8 +22,9 @@ _NO_FILE = -1  # Reading or writing it raises OSError.
 class Entry:
     """A JPEG's place in the record."""
 
-    def __init__(self, data: bytes) -> None:
-        crc = zlib.crc32(data)
+    def __init__(self, data: bytes | bytearray, *, is_flawless: bool = False) -> None:
+        """A sound file may be odd. That it is flawless too is noted under another checksum."""
+        crc = zlib.crc32(data, int(is_flawless))
         self._bytes = _ENTRY.pack(crc, len(data) % 2**32)
         self._offset = crc % _BUCKETS * _BUCKET_BYTES
         self._file = open_record(os.getpid())

@@ -8,16 +8,17 @@ from timm.data.naflex_transforms import get_image_size_for_seq
 
 from evenfeed.fetch.context import Context
 from evenfeed.vision.boxes import Box, Size, random_box, spans_of
-from evenfeed.vision.cropping import Cropper
+from evenfeed.vision.cropping import Cropper, Cut
+from evenfeed.vision.decoding import Picture
 from evenfeed.vision.erasing import Erasing, Hole
+from evenfeed.vision.gpu.crops import defer
 from evenfeed.vision.mixing import check_target
 from evenfeed.vision.naflex.budget import Shape
-from evenfeed.vision.resizing import Pixels
 from evenfeed.vision.samples import transformed
 
 
 class Fitted(NamedTuple):
-    pixels: Pixels
+    image: Any  # It is `Pixels`, or a `Crop` if the device decodes.
     target: Any
     holes: list[Hole]
 
@@ -31,6 +32,7 @@ class Fit:
     training: bool
     erasing: Erasing
     num_classes: int | None  # If this is given, each target must be a class number.
+    defers: bool
 
     def __call__(self, sample: Any, context: Context) -> Fitted:
         if self.first is not None:
@@ -39,20 +41,25 @@ class Fit:
         picture, target = cropper.open(sample)
         whole = Box(0, 0, picture.height, picture.width)
         if not self.training:
-            pixels = cropper.plain(picture, *spans_of(whole), _size_for(whole, context.spec))
-            return Fitted(pixels, target, [])
+            cut = cropper.plain(*spans_of(whole), _size_for(whole, context.spec))
+            return Fitted(self._image(picture, cut), target, [])
 
         rng = context.rng
         box = random_box(rng, whole.height, whole.width, cropper.scale, cropper.ratio) or whole
         height, width = size = _size_for(box, context.spec)
-        pixels = cropper.augmented(picture, box, size, rng)
+        image = self._image(picture, cropper.augmented(box, size, rng))
         if self.num_classes is not None:
             check_target(target, self.num_classes)
         if rng.random() >= self.erasing.prob:
-            return Fitted(pixels, target, [])
+            return Fitted(image, target, [])
         sides = context.spec.sides
         holes = self.erasing.choose(rng, (height // sides[0], width // sides[1]))
-        return Fitted(pixels, target, holes)
+        return Fitted(image, target, holes)
+
+    def _image(self, picture: Picture, cut: Cut) -> Any:
+        if self.defers:
+            return defer(picture, cut)
+        return self.cropper.pixels(picture, cut, training=self.training)
 
 
 def _size_for(box: Box, shape: Shape) -> Size:

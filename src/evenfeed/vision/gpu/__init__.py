@@ -1,0 +1,1 @@
+"""`decode="gpu"`: workers send files and boxes, and the device decodes, crops and mixes."""

@@ -1,0 +1,45 @@
+"""Checks the argument `decode`, and says when "gpu" is worth trying."""
+
+import importlib
+from dataclasses import replace
+from typing import Any, Literal
+
+from evenfeed.errors import ConfigError
+from evenfeed.stats import Stats
+from evenfeed.util import checks
+
+Decode = Literal["cpu", "gpu"]
+
+# Before this, the hardware decoders of an H100 could overwrite memory that was still in use.
+_OLDEST_TORCHCODEC = (0, 17)
+_NEED_PIXELS = {
+    "augment": "It needs PIL images. In timm's functions, color_jitter, auto_augment, "
+    "grayscale_prob and gaussian_blur_prob make one, and color_jitter is on unless it is None",
+    "batch_transform": "It runs in the workers, which then have no pixels",
+}
+
+
+def is_on_gpu(decode: Decode, **hooks: Any) -> bool:
+    if checks.one_of("decode", decode, ("cpu", "gpu")) == "cpu":
+        return False
+    for name, hook in hooks.items():
+        if hook is not None:
+            raise ConfigError(
+                f'decode="gpu" takes no {name}. {_NEED_PIXELS[name]}. Do that work in a '
+                'device_transform, or pass decode="cpu".'
+            )
+    try:
+        version = importlib.import_module("torchcodec").__version__
+        if tuple(map(int, version.split(".")[:2])) < _OLDEST_TORCHCODEC:
+            raise ImportError(f"TorchCodec {version} is too old")
+        importlib.import_module("evenfeed.vision.gpu.decoder")
+    # TorchCodec raises the other two if it was built for another PyTorch or CUDA.
+    except (ImportError, OSError, RuntimeError) as error:
+        raise ImportError(
+            f'decode="gpu" needs evenfeed\'s gpu-decode extra. Install that: {error}.'
+        ) from error
+    return True
+
+
+def suggesting_gpu(stats: Stats) -> Stats:
+    return replace(stats, transform_advice='on a CUDA device, pass decode="gpu"')
