@@ -13,13 +13,16 @@ from evenfeed.fetch.context import Context
 from evenfeed.handle import Handle
 from evenfeed.plan.seeds import Label
 from evenfeed.step import Step, record_of
-from evenfeed.torch import DataLoader
 from evenfeed.torch.arguments import is_iterable
 from evenfeed.util import checks
 from evenfeed.vision import arguments
+from evenfeed.vision.boxes import Size
 from evenfeed.vision.cropping import Augment, CropMode, Interpolation, ResizedCrop
 from evenfeed.vision.erasing import Erasing, Mode
-from evenfeed.vision.mixing import Mixing, check_target
+from evenfeed.vision.gpu.choosing import Decode, SuggestsGpu, is_on_gpu
+from evenfeed.vision.gpu.crops import Crop, Crops, DeferredCrop, collate_crops
+from evenfeed.vision.gpu.transfer import decode_on_device
+from evenfeed.vision.mixing import Mixing, check_target, mix_in_place
 from evenfeed.vision.normalizing import Normalizer
 from evenfeed.vision.resizing import to_planes
 from evenfeed.vision.samples import leave_encoded, transformed
@@ -57,6 +60,7 @@ def image_loader(
     image_key: str | None = None,
     target_key: str | None = None,
     partial_decode: bool | None = None,
+    decode: Decode = "cpu",
     **loader_options: Any,
 ) -> "ImageLoader":
     """Normalised `(images, targets)` of one size. `ResizedCrop` explains the crop's arguments.
@@ -82,10 +86,15 @@ def image_loader(
             of an image.
         re_mode: Fill them with zeros (`"const"`), a random colour (`"rand"`) or noise (`"pixel"`).
         partial_decode: None means True.
+        decode: With `"gpu"`, workers send a JPEG and its box, and `device` decodes and crops it.
+            It needs the `gpu-decode` extra, and takes no `augment` or `batch_transform`.
         loader_options: Those of `evenfeed.torch.DataLoader`. `shuffle` defaults to `training`.
     """
     arguments.refuse_foreign("image_loader", loader_options, dtype="Pass img_dtype")
-    crop = ResizedCrop(
+    last = checks.function("batch_transform", loader_options.get("batch_transform"))
+    on_gpu = is_on_gpu(decode, augment=augment, batch_transform=last)
+    crop_type = DeferredCrop if on_gpu else ResizedCrop
+    crop = crop_type(
         size,
         training=training,
         interpolation=interpolation,
@@ -117,8 +126,9 @@ def image_loader(
         repeats = 1
 
     first = checks.function("transform", loader_options.get("transform"))
-    last = checks.function("batch_transform", loader_options.get("batch_transform"))
     loader_options["transform"] = MakeImage(first, crop, mixing)
+    if on_gpu:
+        loader_options["collate_fn"] = collate_crops
     if mixing is not None:
         loader_options["batch_transform"] = MixBatch(mixing, last)
     if not arguments.has_order(loader_options) and not is_iterable(dataset):
@@ -127,12 +137,17 @@ def image_loader(
         Normalizer(mean, std, channels, img_dtype),
         erasing if training and erasing.prob else None,
         checks.flag("channels_last", channels_last),
+        arguments.size("size", size) if on_gpu else None,
     )
     dataset = leave_encoded(dataset) if first is None else dataset
-    return ImageLoader(dataset, finish, repeats, **loader_options)
+    loader = ImageLoader(dataset, finish, repeats, **loader_options)
+    loader.suggests_gpu = not on_gpu and augment is None and last is None
+    if on_gpu:
+        decode_on_device(loader, channels)
+    return loader
 
 
-class ImageLoader(DataLoader[Any]):
+class ImageLoader(SuggestsGpu):
     """The `DataLoader` that `image_loader` returns. It normalises each batch on its device."""
 
     def __init__(self, dataset: Any, finish: "FinishImages", repeats: int, **rest: Any) -> None:
@@ -173,7 +188,7 @@ class MakeImage:
         pixels, target = self.crop(sample, context)
         if self.mixing is not None:
             check_target(target, self.mixing.num_classes)
-        return to_planes(pixels), target
+        return pixels if isinstance(pixels, Crop) else to_planes(pixels), target
 
 
 @dataclass(frozen=True)
@@ -189,7 +204,12 @@ class MixBatch:
         rng = None
         if self.mixing.is_on(step.epoch):
             rng = _generator(record.random(1, Label.MIXING)[0, 0])
-        soft = self.mixing.apply(images.numpy(), targets.numpy(), record.real, rng)
+        if isinstance(images, Crops):
+            size = images.crops[0].size
+            images.blends, soft = self.mixing.draw(size, targets.numpy(), record.real, rng)
+        else:
+            blends, soft = self.mixing.draw(images.shape[2:], targets.numpy(), record.real, rng)
+            mix_in_place(images.numpy(), blends)
         batch = [images, torch.from_numpy(soft)]
         return batch if self.last is None else self.last(batch, step)
 
@@ -201,9 +221,13 @@ class FinishImages:
     normalizer: Normalizer
     erasing: Erasing | None
     channels_last: bool
+    decoded_size: Size | None  # If the device decodes, each image comes as a row of bytes.
 
     def __call__(self, batch: Any, step: Step) -> tuple[Any, ...]:
         pixels = batch[0] if isinstance(batch, tuple | list) and batch else None
+        if self.decoded_size is not None:
+            pixels = batch[0].unflatten(1, (*self.decoded_size, -1))
+            pixels = pixels.permute(0, 3, 1, 2).contiguous()
         is_images = isinstance(pixels, torch.Tensor) and pixels.ndim == 4
         if pixels is None or not is_images or pixels.shape[1] != self.normalizer.channels:
             raise ConfigError(

@@ -21,6 +21,8 @@ from evenfeed.handle import Handle
 from evenfeed.step import record_of
 from evenfeed.torch.arguments import is_iterable
 from evenfeed.vision import arguments
+from evenfeed.vision.gpu.crops import Crop
+from evenfeed.vision.gpu.timm_mixing import collate_and_mix
 from evenfeed.vision.loader import ImageLoader, image_loader
 from evenfeed.vision.naflex.loader import NaFlexLoader, naflex_loader
 
@@ -50,6 +52,7 @@ _COLOUR = (
     "mean",
 )
 _NO_AUGMENTATION = {"hflip": 0, "vflip": 0, "re_prob": 0, "augment": None}
+_COLLATE_ON_GPU = (type(None), timm.data.FastCollateMixup)
 # For each of these, only the listed values have an equivalent here.
 _LIMITED: dict[str, tuple[Any, ...]] = {
     "re_split": (False,),
@@ -69,6 +72,11 @@ def create_loader(*positional: Any, **named: Any) -> ImageLoader:
     if not given.use_prefetcher:
         # The function would expect normalised images, and workers have only bytes.
         _refuse_others(given, {"collate_fn": (None,)})
+    if passed_on.get("decode") == "gpu" and type(given.collate_fn) not in _COLLATE_ON_GPU:
+        raise ConfigError(
+            'decode="gpu" takes no collate_fn but timm\'s own FastCollateMixup, since workers have '
+            'no pixels to give it. Do that work in a device_transform, or pass decode="cpu".'
+        )
     *channels, height, width = _as_shape(given.input_size)
     options = _shared_options(given, (height, width))
     options["size"] = (height, width)
@@ -160,7 +168,7 @@ class MixRealRows:
     def __call__(self, samples: list[Any]) -> Any:
         step = batch_context.get().step
         if step is None or record_of(step).real == len(samples):
-            return self.mixup(samples)
+            return self._mix(samples)
         mask = record_of(step).mask()
         real = np.flatnonzero(mask).tolist()
         filler = np.flatnonzero(~mask).tolist()
@@ -168,11 +176,16 @@ class MixRealRows:
         # left over is paired with itself, and stands in for one row of filler.
         half, odd = divmod(len(real), 2)
         order = real[: half + odd] + filler[odd:] + real[half:]
-        images, targets = self.mixup([samples[row] for row in order])
+        images, targets = self._mix([samples[row] for row in order])
         if len(images) < len(samples):  # One of its modes keeps only the first half of the rows.
             return images, targets
         places = [order.index(row) if row in order else half for row in range(len(samples))]
         return images[places], targets[places]
+
+    def _mix(self, samples: list[Any]) -> Any:
+        if isinstance(samples[0][0], Crop):
+            return collate_and_mix(self.mixup, samples)
+        return self.mixup(samples)
 
 
 def _bind(

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from evenfeed.errors import ConfigError
 from evenfeed.stats import Stats
+from evenfeed.torch import DataLoader
 from evenfeed.util import checks
 
 Decode = Literal["cpu", "gpu"]
@@ -41,5 +42,13 @@ def is_on_gpu(decode: Decode, **hooks: Any) -> bool:
     return True
 
 
-def suggesting_gpu(stats: Stats) -> Stats:
-    return replace(stats, transform_advice='on a CUDA device, pass decode="gpu"')
+class SuggestsGpu(DataLoader[Any]):
+    """A loader of images, whose `transform` spends its time on decoding."""
+
+    suggests_gpu = False  # It is True if the loader decodes on the CPU, and does not have to.
+
+    def stats(self) -> Stats:
+        stats = super().stats()
+        if not self.suggests_gpu:
+            return stats
+        return replace(stats, transform_advice='with a CUDA device, decode there with decode="gpu"')

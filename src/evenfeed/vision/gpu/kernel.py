@@ -106,7 +106,7 @@ def _resize(  # type: ignore[no-untyped-def]
     first = tl.floor(centre - radius * stretch + 0.5).to(tl.int32)
     total = tl.full([block], 0, tl.float32)
     weights = tl.full([block], 0, tl.float32)
-    for tap in range(0, tl.ceil(2 * radius * stretch).to(tl.int32)):
+    for tap in range(tl.ceil(2 * radius * stretch).to(tl.int32)):
         place = first + tap
         distance = tl.abs(place + 0.5 - centre) / stretch
         # These two are the pieces of the Catmull-Rom spline.

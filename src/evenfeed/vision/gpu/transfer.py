@@ -9,6 +9,7 @@ import torch
 
 from evenfeed.engine.transfer import Transfer
 from evenfeed.errors import ConfigError
+from evenfeed.handle import Handle
 from evenfeed.torch.backend import Torch
 from evenfeed.vision.gpu.crops import Crops
 
@@ -31,9 +32,11 @@ class DecodingTorch(Torch):
         return DecodingTransfer(others, self.channels, device)
 
 
-def with_decoding(backend: Any, channels: int) -> DecodingTorch:
+def decode_on_device(loader: Any, channels: int) -> None:
+    handle = Handle(loader)
+    backend = handle.config.backend
     fields = {field.name: getattr(backend, field.name) for field in dataclasses.fields(Torch)}
-    return DecodingTorch(**fields, channels=channels)
+    handle.configure(backend=DecodingTorch(**fields, channels=channels))
 
 
 class DecodingTransfer(Transfer):

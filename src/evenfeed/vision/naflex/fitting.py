@@ -19,6 +19,7 @@ from evenfeed.vision.samples import transformed
 
 class Fitted(NamedTuple):
     image: Any  # It is `Pixels`, or a `Crop` if the device decodes.
+    grid: Size
     target: Any
     holes: list[Hole]
 
@@ -42,19 +43,18 @@ class Fit:
         whole = Box(0, 0, picture.height, picture.width)
         if not self.training:
             cut = cropper.plain(*spans_of(whole), _size_for(whole, context.spec))
-            return Fitted(self._image(picture, cut), target, [])
+            return Fitted(self._image(picture, cut), _grid_of(cut, context.spec), target, [])
 
         rng = context.rng
         box = random_box(rng, whole.height, whole.width, cropper.scale, cropper.ratio) or whole
-        height, width = size = _size_for(box, context.spec)
-        image = self._image(picture, cropper.augmented(box, size, rng))
+        cut = cropper.augmented(box, _size_for(box, context.spec), rng)
+        image = self._image(picture, cut)
+        grid = _grid_of(cut, context.spec)
         if self.num_classes is not None:
             check_target(target, self.num_classes)
         if rng.random() >= self.erasing.prob:
-            return Fitted(image, target, [])
-        sides = context.spec.sides
-        holes = self.erasing.choose(rng, (height // sides[0], width // sides[1]))
-        return Fitted(image, target, holes)
+            return Fitted(image, grid, target, [])
+        return Fitted(image, grid, target, self.erasing.choose(rng, grid))
 
     def _image(self, picture: Picture, cut: Cut) -> Any:
         if self.defers:
@@ -65,3 +65,7 @@ class Fit:
 def _size_for(box: Box, shape: Shape) -> Size:
     _, (height, width) = get_image_size_for_seq((box.height, box.width), shape.sides, shape.seq_len)
     return height, width
+
+
+def _grid_of(cut: Cut, shape: Shape) -> Size:
+    return cut.size[0] // shape.sides[0], cut.size[1] // shape.sides[1]

@@ -14,12 +14,13 @@ from evenfeed.distributed.ranks import RankResolver
 from evenfeed.errors import ConfigError
 from evenfeed.handle import Handle
 from evenfeed.step import Step
-from evenfeed.torch import DataLoader
 from evenfeed.torch.mesh import data_parallel_ranks
 from evenfeed.util import checks
 from evenfeed.vision import arguments
 from evenfeed.vision.cropping import Augment, Cropper, Interpolation
 from evenfeed.vision.erasing import Erasing, Mode
+from evenfeed.vision.gpu.choosing import Decode, SuggestsGpu, is_on_gpu
+from evenfeed.vision.gpu.transfer import decode_on_device
 from evenfeed.vision.mixing import Mixing
 from evenfeed.vision.naflex.budget import Budget, PatchSize
 from evenfeed.vision.naflex.fitting import Fit
@@ -35,7 +36,7 @@ _SIZE_REMEDIES = dict.fromkeys(
 )
 
 
-class NaFlexLoader(DataLoader[Any]):
+class NaFlexLoader(SuggestsGpu):
     """The `DataLoader` that `naflex_loader` returns. It normalises each batch on its device."""
 
     def __init__(self, dataset: Any, budget: Budget, finish: FinishPatches, **rest: Any) -> None:
@@ -106,6 +107,7 @@ def naflex_loader(
     image_key: str | None = None,
     target_key: str | None = None,
     partial_decode: bool | None = None,
+    decode: Decode = "cpu",
     **loader_options: Any,
 ) -> NaFlexLoader:
     """Normalised `(inputs, targets)` for timm's `NaFlexVit`. `image_loader` explains the rest.
@@ -130,6 +132,8 @@ def naflex_loader(
         re_prob: The probability of erasing from 1 to `re_count` rectangles of an image's patches.
     """
     arguments.refuse_foreign("naflex_loader", loader_options, **_SIZE_REMEDIES)
+    last = loader_options.get("batch_transform")
+    on_gpu = is_on_gpu(decode, augment=augment, batch_transform=last)
     lengths = _check_lengths(seq_lens)
     one_size = {_check_patch_size("patch_size", patch_size): 1.0}
     choices = _patch_size_probs(patch_size_choices, patch_size_choice_probs)
@@ -155,7 +159,7 @@ def naflex_loader(
         off_epoch=mixup_off_epoch,
         label_smoothing=label_smoothing,
     ).checked()
-    mixup = choose_mixup(mixing, mixup_fn)
+    mixup = choose_mixup(mixing, mixup_fn, on_gpu=on_gpu)
     erasing = Erasing(re_prob, re_mode, re_count, shares_area=False)
     if not checks.flag("training", training):
         lengths = [max(lengths)]
@@ -180,15 +184,19 @@ def naflex_loader(
 
     first = checks.function("transform", loader_options.get("transform"))
     classes = None if mixup is None or mixup.multi_label else mixup.num_classes
-    loader_options["transform"] = Fit(first, cropper, training, erasing, classes)
+    loader_options["transform"] = Fit(first, cropper, training, erasing, classes, on_gpu)
     loader_options["collate_fn"] = Patchify(not choices, channels_last, mixup)
     if not arguments.has_order(loader_options):
         loader_options["shuffle"] = training
     normalizer = Normalizer(mean, std, channels, img_dtype)
     mask_key = _check_mask_key(loader_options.get("mask_key"))
-    finish = FinishPatches(normalizer, channels_last, erasing, mask_key)
+    finish = FinishPatches(normalizer, channels_last, erasing, mask_key, not choices, on_gpu)
     dataset = leave_encoded(dataset) if first is None else dataset
-    return NaFlexLoader(dataset, budget, finish, **loader_options)
+    loader = NaFlexLoader(dataset, budget, finish, **loader_options)
+    loader.suggests_gpu = not on_gpu and augment is None and last is None
+    if on_gpu:
+        decode_on_device(loader, channels)
+    return loader
 
 
 def _count_batches_of_step(options: dict[str, Any]) -> int:

@@ -1,5 +1,6 @@
 """Cuts a batch into uint8 patches in the worker, and normalises them on the batch's device."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,9 +13,11 @@ from timm.data.naflex_mixup import NaFlexMixup
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.context import batch_context
 from evenfeed.step import Step, record_of
-from evenfeed.util.arrays import Ids
+from evenfeed.util.arrays import Allocate, Ids
 from evenfeed.vision.boxes import Size
 from evenfeed.vision.erasing import Erasing, Hole
+from evenfeed.vision.gpu.crops import Crop, Crops
+from evenfeed.vision.naflex.budget import Shape
 from evenfeed.vision.naflex.fitting import Fitted
 from evenfeed.vision.naflex.mixing import mix
 from evenfeed.vision.normalizing import Normalizer
@@ -34,47 +37,54 @@ class Patchify:
     mixup: NaFlexMixup | None
     is_mixing: bool = True
 
-    def __call__(self, samples: list[Fitted]) -> Batch:
+    def __call__(self, samples: list[Fitted]) -> Any:
         context = batch_context.get()
         if context.step is None:
             raise ConfigError("This collate_fn works only inside the loader that made it.")
         step = context.step
         allocate = context.allocate
         seq_len = step.spec.seq_len
-        sides = step.spec.sides
-        count = len(samples)
-        images = [sample.pixels for sample in samples]
+        images: Any = [sample.image for sample in samples]
+        if isinstance(images[0], Crop):
+            images = Crops(images)
         targets = context.backend.collate([sample.target for sample in samples], allocate)
         if self.mixup is not None:
             # Filler that was mixed into a real row would affect the loss.
             mixed = record_of(step).real if self.is_mixing else 0
             images, targets = mix(self.mixup, images, targets, mixed, step.epoch)
 
-        channels = images[0].shape[2]
-        shape = (*sides, channels) if self.channels_last else (channels, *sides)
-        patches = allocate((count, seq_len, *shape), np.dtype(np.uint8))
-        coords = allocate((count, seq_len, 2), np.dtype(np.int64))
-        valid = np.zeros((count, seq_len), np.bool_)
-        for row, image in enumerate(images):
-            rows = image.shape[0] // sides[0]
-            columns = image.shape[1] // sides[1]
-            used = rows * columns
-            planes = image[None] if self.channels_last else to_planes(image)
-            _cut_patches(planes, patches[row, :used], (rows, columns))
-            coords[row, :used] = _coords(rows, columns)
+        coords = allocate((len(samples), seq_len, 2), np.dtype(np.int64))
+        valid = np.zeros((len(samples), seq_len), np.bool_)
+        for row, sample in enumerate(samples):
+            used = math.prod(sample.grid)
+            coords[row, :used] = _coords(*sample.grid)
+            coords[row, used:] = 0
             valid[row, :used] = True
-            patches[row, used:] = coords[row, used:] = 0
-
-        shaped = patches.reshape(count, seq_len, -1) if self.flat else patches
         inputs = {
-            "patches": torch.from_numpy(shaped),
             "patch_coord": torch.from_numpy(coords),
             "patch_valid": torch.from_numpy(valid),
             "seq_len": seq_len,
         }
         if any(sample.holes for sample in samples):
             inputs[_HOLES] = [sample.holes for sample in samples]
-        return inputs, targets
+        if isinstance(images, Crops):
+            return images, (inputs, targets)
+        grids = [sample.grid for sample in samples]
+        return {"patches": self._patches(images, grids, step.spec, allocate), **inputs}, targets
+
+    def _patches(
+        self, images: list[Pixels], grids: list[Size], spec: Shape, allocate: Allocate
+    ) -> torch.Tensor:
+        channels = images[0].shape[2]
+        shape = (*spec.sides, channels) if self.channels_last else (channels, *spec.sides)
+        patches = allocate((len(images), spec.seq_len, *shape), np.dtype(np.uint8))
+        for row, (image, grid) in enumerate(zip(images, grids, strict=True)):
+            used = math.prod(grid)
+            planes = image[None] if self.channels_last else to_planes(image)
+            _cut_patches(planes, patches[row, :used], grid)
+            patches[row, used:] = 0
+        tensor = torch.from_numpy(patches)
+        return tensor.flatten(2) if self.flat else tensor
 
 
 def _cut_patches(planes: Pixels, out: Pixels, grid: Size) -> None:
@@ -116,8 +126,13 @@ class FinishPatches:
     channels_last: bool
     erasing: Erasing
     mask_key: str | None
+    flat: bool
+    is_decoded_here: bool  # The batch then comes as `(pixels, (inputs, targets))`.
 
-    def __call__(self, batch: Batch, step: Step) -> tuple[Any, ...]:
+    def __call__(self, batch: Any, step: Step) -> tuple[Any, ...]:
+        if self.is_decoded_here:
+            pixels, (others, targets) = batch
+            batch = {"patches": self._cut(pixels, others, step.spec.sides), **others}, targets
         inputs = dict(batch[0])  # A peek must not change the batch.
         patches = inputs["patches"]
         flat = patches.flatten(2).flatten(0, 1)
@@ -132,6 +147,20 @@ class FinishPatches:
         if self.mask_key is not None:
             inputs[self.mask_key] = step.mask
         return inputs, *batch[1:]
+
+    def _cut(self, pixels: torch.Tensor, inputs: dict[str, Any], sides: Size) -> torch.Tensor:
+        """Gather the patches of all images at once. A line is one row of pixels of one patch."""
+        height, width = sides
+        lines = pixels.unflatten(1, (-1, width, self.normalizer.channels))
+        row, column = inputs["patch_coord"].unsqueeze(2).unbind(3)
+        columns = column.amax(1, keepdim=True) + 1
+        y = row * height + torch.arange(height, device=pixels.device)
+        image = torch.arange(len(pixels), device=pixels.device).view(-1, 1, 1)
+        patches = lines[image, y * columns + column]
+        patches *= inputs["patch_valid"][:, :, None, None, None]
+        if not self.channels_last:
+            patches = patches.permute(0, 1, 4, 2, 3).contiguous()
+        return patches.flatten(2) if self.flat else patches
 
     def _erase(self, patches: torch.Tensor, hole: Hole) -> None:
         rows, columns = hole.grid
