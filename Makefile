@@ -63,10 +63,11 @@ test-gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch sees no GPU.')"
 	JAX_PLATFORMS=cuda $(PYTHON) -m unittest --verbose $(wildcard tests/gpu/test_*.py)
 	$(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -m benchmarks.gpu_decode
 
 # Each environment lacks some libraries, and skips the tests that need those.
 COMPAT = -m pytest --numprocesses 2 --dist loadgroup -p tests.without $(ARGS) --without
-ONLY_IN_DEV := albumentations griffe lhotse mkdocs monai torch_geometric webdataset
+ONLY_IN_DEV := albumentations griffe lhotse mkdocs monai torch_geometric torchcodec webdataset
 OF_VISION := PIL av cv2 matplotlib numba simplejpeg skimage sklearn timm torchvision
 OF_FRAMEWORKS := accelerate jax lightning pytorch_lightning sentence_transformers transformers trl
 

@@ -67,10 +67,7 @@ def test_no_block_is_left_out_without_a_reason(page):
         assert block.title in commands
         if test := re.fullmatch(r"Run by (\S+)\.", block.excuse):
             assert f"docs/{page.name}" in (ROOT / test[1]).read_text()
-        elif (
-            block.excuse in ("Needs a cluster.", "Needs that program.")
-            and block.language == "python"
-        ):
+        elif block.excuse in ("Needs a cluster.", "Needs that program.") and block.language == "python":
             compile(block.code, page.name, "exec")
         elif block.excuse == "Needs a cluster.":
             run_command("bash", "-n", "-c", block.code)

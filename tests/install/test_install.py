@@ -18,6 +18,8 @@ USES = {
     "examples": "import PIL, sklearn, torchvision, evenfeed.torch",
     "fast": "from evenfeed.fetch.copying import _compile; _compile()",
     "files": "open('a', 'w').write('1'); Loader(JsonLines('a'), 1).peek()",
+    "gpu-decode": "import numpy, evenfeed.vision as v; images = [(numpy.ones((9, 9)), 0)]; "
+    "v.image_loader(images, size=4, decode='gpu', device='cpu').peek()",
     "jax": "from evenfeed.jax import *; DataLoader(range(2), 2).peek()",
     "lerobot": f"from evenfeed.lerobot import *; Loader(episodes('{ROBOTS}'), 2).peek()",
     "lightning": "from evenfeed.lightning import *",
@@ -28,7 +30,7 @@ USES = {
     "transformers": "from evenfeed.transformers import *",
     "vision": "from evenfeed.vision import CropFlipNormalize, ImageFolder, ResizedCrop",
 }
-WITH_TORCH = {"accelerate", "examples", "lightning", "naflex", "torch", "transformers"}
+WITH_TORCH = {"accelerate", "examples", "gpu-decode", "lightning", "naflex", "torch", "transformers"}
 
 
 @pytest.fixture(scope="module")

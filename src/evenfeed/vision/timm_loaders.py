@@ -42,15 +42,8 @@ _ALIKE = (
     "num_workers",
     "persistent_workers",
 )
-_COLOUR = (
-    "color_jitter",
-    "color_jitter_prob",
-    "grayscale_prob",
-    "gaussian_blur_prob",
-    "auto_augment",
-    "interpolation",
-    "mean",
-)
+_TURN_ON_COLOUR = ("color_jitter", "grayscale_prob", "gaussian_blur_prob", "auto_augment")
+_COLOUR = (*_TURN_ON_COLOUR, "color_jitter_prob", "interpolation", "mean")
 _NO_AUGMENTATION = {"hflip": 0, "vflip": 0, "re_prob": 0, "augment": None}
 _COLLATE_ON_GPU = (type(None), timm.data.FastCollateMixup)
 # For each of these, only the listed values have an equivalent here.
@@ -217,9 +210,12 @@ def _shared_options(given: SimpleNamespace, size: tuple[int, int]) -> dict[str, 
         options |= {"device": given.device, "img_dtype": given.img_dtype or torch.float32}
     if not given.is_training or given.no_aug:
         return options | _NO_AUGMENTATION
+    # timm makes a transform even of color_jitter=0, which is how its script turns that off.
+    if not any(getattr(given, name) for name in _TURN_ON_COLOUR):
+        return options
     colour_options = {name: getattr(given, name) for name in _COLOUR}
     _, colour, _ = transforms_imagenet_train(size, separate=True, **colour_options)
-    return options | {"augment": colour if colour.transforms else None}
+    return options | {"augment": colour}
 
 
 def _untransformed(dataset: Any, channels: int) -> Any:

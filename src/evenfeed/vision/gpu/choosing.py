@@ -15,7 +15,7 @@ Decode = Literal["cpu", "gpu"]
 _OLDEST_TORCHCODEC = (0, 17)
 _NEED_PIXELS = {
     "augment": "It needs PIL images. In timm's functions, color_jitter, auto_augment, "
-    "grayscale_prob and gaussian_blur_prob make one, and color_jitter is on unless it is None",
+    "grayscale_prob and gaussian_blur_prob make one, and color_jitter is on unless you pass 0",
     "batch_transform": "It runs in the workers, which then have no pixels",
 }
 
