@@ -99,8 +99,8 @@ class Config:
     repeats: int = 1
     # Filler takes a skipped sample's own row, for callers who match rows with samples by position.
     keeps_rows: bool = False
-    # This runs in the trainer, on each batch as it is handed out.
-    finish: Callable[[Any, Step], Any] | None = None
+    # This runs in the trainer, on the batch's device. It may run early, and more than once.
+    device_transform: Callable[[Any, Step], Any] | None = None
 
     def checked(self) -> "Config":
         """A copy with plain Python values. It raises ConfigError for the first wrong one."""
@@ -287,7 +287,11 @@ class Config:
         """Without what only the trainer needs, which may be impossible to pickle."""
         backend = self.backend.on_host()
         return replace(
-            self, backend=backend, finish=None, multiprocessing_context=None, stateful=None
+            self,
+            backend=backend,
+            device_transform=None,
+            multiprocessing_context=None,
+            stateful=None,
         )
 
 

@@ -144,6 +144,11 @@ class Feed(ABC):
         """Whether this rank's last batch of an epoch is known to have no real row."""
         return False
 
+    def step(self, record: BatchRecord, after: Cursor | None = None) -> Step:
+        """Only a step that is handed out has the cursor `after` its batch."""
+        place = None if after is None else (self, after)
+        return Step(record, self.config.backend.convert, self.loss_scale, self.ledger.watch, place)
+
     # Cursors
 
     @abstractmethod
@@ -301,12 +306,3 @@ class Run(ABC):
     def settle(self, at: Cursor) -> Cursor:
         """Return the cursor to save for `at`, which may turn out to be its epoch's end."""
         return at
-
-    def _hand_out(self, batch: Any, record: BatchRecord, after: Cursor) -> tuple[Any, Step, Cursor]:
-        feed = self.feed
-        config = feed.config
-        watch = feed.ledger.watch
-        step = Step(record, config.backend.convert, feed.loss_scale, watch, (feed, after))
-        if config.finish is not None:
-            batch = config.finish(batch, step)
-        return batch, step, after

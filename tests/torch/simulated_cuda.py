@@ -1,6 +1,8 @@
-"""CUDA's rules for locked memory and late copies, on the CPU. tests/gpu has the real device.
+"""CUDA's rules for locked memory, streams and late copies, on the CPU. tests/gpu has the device.
 
-A copy from locked memory holds no reference to its source, and reads it only when it is awaited.
+A copy from locked memory holds no reference to its source. It reads that twice: at once, so that
+later work has values, and when its stream gets to it. If the two differ, the source was reused too
+early, and the target gets the wrong values, as it would on a device.
 """
 
 import contextlib
@@ -14,29 +16,64 @@ from evenfeed.torch import device
 NOT_SUPPORTED = 801
 
 
+class Copy:
+    def __init__(self, source, target):
+        self.is_done = False
+        self._address = source.data_ptr()
+        self._target = target
+        self._first = ctypes.string_at(self._address, target.nbytes)
+
+    def run(self):
+        if not self.is_done:
+            self.is_done = True
+            if ctypes.string_at(self._address, len(self._first)) != self._first:
+                ctypes.memmove(self._target.data_ptr(), self._address, len(self._first))
+
+
 class Event:
-    def __init__(self, copies):
-        self._copies = copies
+    def __init__(self, copies=()):
+        self.copies = list(copies)
 
     def query(self):
-        return not self._copies
+        return all(copy.is_done for copy in self.copies)
 
     def synchronize(self):
-        for target, address in self._copies:
-            ctypes.memmove(target.data_ptr(), address, target.nbytes)
-        self._copies = []
+        for copy in self.copies:
+            copy.run()
+
+
+class Stream:
+    """It is always busy: its copies run only once somebody waits for them."""
+
+    def __init__(self, cuda):
+        self._cuda = cuda
+        self.queued = []
+
+    def record_event(self):
+        self.queued = [copy for copy in self.queued if not copy.is_done]
+        return Event(self.queued)
+
+    def synchronize(self):
+        self.record_event().synchronize()
+
+    def wait_event(self, _):
+        """The device would wait, but not the host."""
+
+    def wait_stream(self, _):
+        self._cuda.waits_for_streams += 1
 
 
 class SimulatedCuda:
-    """It is the runtime, every stream and the record of what they were asked."""
+    """It is the runtime, the driver and the record of what they were asked."""
 
     def __init__(self, patch):
-        self.streams = self.locks = self.most_locked = 0
+        self.locks = self.most_locked = self.transfers = self.waits_for_streams = 0
         self.refuses_locks = False
         self.pending_error = 0
         self.pinning_threads = set()
+        self.default_stream = self._current = Stream(self)
+        self.side_streams = []
         self._locked = {}
-        self._queued = []
         self._cpu_to = torch.Tensor.to
         replacements = {
             "is_available": lambda: True,
@@ -44,8 +81,8 @@ class SimulatedCuda:
             "current_device": lambda: 0,
             "cudart": lambda: self,
             "Stream": self._new_stream,
-            "current_stream": lambda _: self,
-            "stream": lambda _: contextlib.nullcontext(),
+            "current_stream": self.current_stream,
+            "stream": self._use_stream,
             "device": lambda _: contextlib.nullcontext(),
         }
         for name, replacement in replacements.items():
@@ -54,7 +91,17 @@ class SimulatedCuda:
         patch.setattr(torch.Tensor, "pin_memory", lambda tensor: self._pin(tensor))
         patch.setattr(torch.Tensor, "record_stream", lambda *_: None)
         patch.setattr(torch, "ones", self._launch_kernel)
+        self.forget_devices()
+
+    @property
+    def streams(self):
+        return len(self.side_streams)
+
+    def forget_devices(self):
         device.side_stream.cache_clear()
+
+    def current_stream(self, _=None):
+        return self._current
 
     def cudaHostRegister(self, address, size, _):
         if self.refuses_locks:
@@ -68,17 +115,22 @@ class SimulatedCuda:
     def cudaHostUnregister(self, address):
         self._locked.pop(address, None)
 
-    def record_event(self):
-        event = Event(self._queued)
-        self._queued = []
-        return event
+    def is_locked(self, tensor):
+        address = tensor.data_ptr()
+        return any(0 <= address - start < size for start, size in self._locked.copy().items())
 
-    def wait_event(self, _):
-        """The device would wait, but not the host."""
+    def _new_stream(self, _=None):
+        self.side_streams.append(Stream(self))
+        return self.side_streams[-1]
 
-    def _new_stream(self, _):
-        self.streams += 1
-        return self
+    @contextlib.contextmanager
+    def _use_stream(self, stream):
+        outer = self._current
+        self._current = stream
+        try:
+            yield
+        finally:
+            self._current = outer
 
     def _launch_kernel(self, *_, **__):
         error, self.pending_error = self.pending_error, 0
@@ -92,10 +144,8 @@ class SimulatedCuda:
     def _to(self, tensor, *args, **kwargs):
         if not args or getattr(args[0], "type", None) != "cuda":
             return self._cpu_to(tensor, *args, **kwargs)
-        address = tensor.data_ptr()
-        is_locked = any(0 <= address - start < n for start, n in self._locked.copy().items())
-        if not (is_locked and kwargs.get("non_blocking")):
-            return tensor.clone()
-        target = torch.empty_like(tensor)
-        self._queued.append((target, address))
+        self.transfers += 1
+        target = tensor.clone()
+        if self.is_locked(tensor) and kwargs.get("non_blocking"):
+            self._current.queued.append(Copy(tensor, target))
         return target

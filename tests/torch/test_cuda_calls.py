@@ -1,6 +1,5 @@
 """What evenfeed asks of CUDA, checked without a GPU."""
 
-import gc
 import threading
 import time
 from collections import UserDict
@@ -11,19 +10,10 @@ import pytest
 import torch
 
 from evenfeed import ConfigError, EvenfeedWarning, Stream
-from evenfeed.torch import DataLoader, device
+from evenfeed.torch import DataLoader
 from tests.support import Calls, flat, lists
-from tests.torch.simulated_cuda import SimulatedCuda
 
 THREADS = {"num_workers": 4, "worker_type": "thread"}
-
-
-@pytest.fixture
-def cuda(monkeypatch):
-    yield SimulatedCuda(monkeypatch)
-    # Memory must be unlocked by the runtime that locked it.
-    gc.collect()
-    device.side_stream.cache_clear()
 
 
 def test_all_epochs_and_loaders_share_one_side_stream(cuda):

@@ -59,9 +59,10 @@ class AsShard:
         has_own_reader = isinstance(self.base_dataloader.dataset, Source | Stream)
         is_made_stream = isinstance(feed, StreamFeed) and not feed.data.is_bare
         has_own_reader |= feed.is_endless
+        transforms = (config.transform, config.batch_transform, config.device_transform)
         if has_own_reader or is_made_stream or (config.unbatched and feed.split.world_size > 1):
             harm = "not split and order this dataset as the loader does"
-        elif config.transform or config.batch_transform or config.finish or config.mask_key:
+        elif any(transforms) or config.mask_key:
             harm = "leave out this loader's transforms and mask"
         else:
             return DataLoaderShard  # type: ignore[no-any-return]

@@ -166,6 +166,12 @@ class ListedSteps(KeySteps, EpochSteps):
         self.warn_if_steered(step + 1)
         return job, record, self.end(step + 1) if is_last else at._replace(index=at.index + 1)
 
+    def foresee(self, job: KeyJob) -> BatchRecord:
+        _, index, batch = job
+        is_last = self.is_last(index, looks_ahead=False)
+        size = self.global_size(index // self._split.micro_batches)
+        return batch.record._replace(is_last=is_last, global_size=size)
+
     def note_handed_out(self) -> None:
         self.listing.was_read = True
 

@@ -1,5 +1,6 @@
 """What the feeds for data that is read by id share: one run, one fetcher, and a dataset's state."""
 
+import contextlib
 import math
 import os
 from abc import abstractmethod
@@ -7,11 +8,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from evenfeed.cursor import Cursor
+from evenfeed.delivery import Delivery, Started
 from evenfeed.distributed.ranks import process_ranks
 from evenfeed.engine import open_engine
 from evenfeed.engine.autotune import AutoEngine
 from evenfeed.engine.base import Engine, Job
-from evenfeed.engine.transfer import DevicePrefetcher
 from evenfeed.feed import Feed, Run, Wants
 from evenfeed.fetch.followers import Followers
 from evenfeed.fetch.reader import Reader
@@ -44,6 +45,10 @@ class EpochSteps(Steps):
     @abstractmethod
     def can_replace(self, other: Steps) -> bool:
         """Whether workers that have a copy of `other` can do the jobs of these steps."""
+
+    def foresee(self, job: Job) -> BatchRecord:
+        """Return the record that `job` is likely to give for this job, and change nothing."""
+        return self.record(job)
 
     def learn(self, trail: Trail) -> None:
         """A worker has found anchors of scans."""
@@ -101,7 +106,16 @@ class _Workers(NamedTuple):
 
     fetcher: Fetcher
     engine: Engine
+    delivery: Delivery
     pid: int
+
+
+class _Moving(NamedTuple):
+    """A batch that has left its engine."""
+
+    job: Job
+    started: Started
+    notes: BatchNotes
 
 
 class IndexedRun(Run):
@@ -110,6 +124,7 @@ class IndexedRun(Run):
     def __init__(self, feed: IndexedFeed) -> None:
         super().__init__(feed)
         self._workers: _Workers | None = None
+        self._ahead: _Moving | None = None
         self._steps: EpochSteps | None = None
         self._place: tuple[Any, ...] = ()
         self._epochs = feed.ledger.dataset_epochs
@@ -134,7 +149,7 @@ class IndexedRun(Run):
         if self.feed.config.skips:
             self._count_skipped(record, notes)
         self._steps_at(at).note_handed_out()
-        return self._hand_out(batch, record, after)
+        return batch, self.feed.step(record, after), after
 
     def _count_skipped(self, record: BatchRecord, notes: BatchNotes) -> None:
         good = record.real
@@ -147,8 +162,7 @@ class IndexedRun(Run):
         self.feed.ledger.skip_limit.note(good, errors)
 
     def peek(self, at: Cursor, wants: Wants) -> Any:
-        batch, record, after, _ = self._make(at, wants)
-        return self._hand_out(batch, record, after)[0]
+        return self._make(at, wants)[0]
 
     def skip(self, at: Cursor) -> Cursor:
         wants = Wants(sets_epoch=False, next_epoch=False, is_last=False)
@@ -157,7 +171,9 @@ class IndexedRun(Run):
     def close(self) -> None:
         workers = self._workers
         self._workers = None
+        self._ahead = None
         if workers is not None:
+            workers.delivery.transfer.close()
             workers.engine.close()
 
     def _steps_at(self, at: Cursor) -> EpochSteps:
@@ -169,28 +185,45 @@ class IndexedRun(Run):
         return self._steps
 
     def _make(self, at: Cursor, wants: Wants) -> tuple[Any, BatchRecord, Cursor, BatchNotes]:
-        ledger = self.feed.ledger
         steps = self._steps_at(at)
         job, record, after = steps.job(at, wants)
-        fetcher, engine, _ = self._workers_for(steps, at.epoch, wants)
+        workers = self._workers_for(steps, at.epoch, wants)
+        fetcher = workers.fetcher
         # A `set_epoch` cannot be undone, so no worker may call it before the loader is there.
         reads_on = wants.next_epoch and steps.crosses_epochs and not fetcher.has_epochs
         fetcher.last_epoch = at.epoch + reads_on
 
+        moving = self._ahead
+        self._ahead = None
+        if moving is None or moving.job != job or not moving.started.fits(record):
+            moving = self._start_moving(workers, job, record)
+        notes = moving.notes
+        if notes.trail is not None:
+            steps.learn(notes.trail)
+        record = _without_skipped(record, notes)
+        batch = workers.delivery.finish(moving.started, record)
+        if workers.delivery.moves_batches:
+            self._start_following(workers, steps, job)
+        return batch, record, after, notes
+
+    def _start_following(self, workers: _Workers, steps: EpochSteps, job: Job) -> None:
+        following = workers.fetcher.after(job)
+        if following is not None and workers.engine.ready(following):
+            # An error comes again when that batch is asked for.
+            with contextlib.suppress(Exception):
+                self._ahead = self._start_moving(workers, following, steps.foresee(following))
+
+    def _start_moving(self, workers: _Workers, job: Job, record: BatchRecord) -> _Moving:
+        ledger = self.feed.ledger
+        engine = workers.engine
         if self.feed.config.uses_threads and not engine.ready(job):
             with ledger.draw_check.watching():
                 batch, notes = engine.get(job)
         else:
             batch, notes = engine.get(job)
-        if notes is None:
-            return batch, record, after, _NO_NOTES
+        notes = notes or _NO_NOTES
         ledger.watch.seen |= notes.mask_seen
-        if notes.trail is not None:
-            steps.learn(notes.trail)
-        if notes.skipped is not None:
-            ids, draws, real, _, gaps = notes.skipped
-            record = record.with_rows(ids, draws, real, gaps)
-        return batch, record, after, notes
+        return _Moving(job, workers.delivery.start(batch, _without_skipped(record, notes)), notes)
 
     def _workers_for(self, steps: EpochSteps, epoch: int, wants: Wants) -> _Workers:
         workers = self._workers
@@ -243,7 +276,11 @@ class IndexedRun(Run):
             engine = AutoEngine(fetcher, options, costs, feed.ledger.tuner, life)
         else:
             engine = open_engine(fetcher, options, costs)
-        transfer = config.backend.open_transfer()
-        if transfer is not None:
-            engine = DevicePrefetcher(engine, fetcher, transfer, costs)
-        return _Workers(fetcher, engine, os.getpid())
+        return _Workers(fetcher, engine, Delivery(feed), os.getpid())
+
+
+def _without_skipped(record: BatchRecord, notes: BatchNotes) -> BatchRecord:
+    if notes.skipped is None:
+        return record
+    ids, draws, real, _, gaps = notes.skipped
+    return record.with_rows(ids, draws, real, gaps)

@@ -73,7 +73,7 @@ class DataLoader(Loader):
             on_all_hosts = pmap or all(each.mesh.size == jax.device_count() for each in shardings)
             if on_all_hosts and jax.process_count() > 1:
                 backend.group = JaxGroup()
-                config = replace(config, finish=ShapeCheck(pmap=pmap))
+                config = replace(config, device_transform=ShapeCheck(pmap=pmap))
         elif all(each.is_fully_addressable for each in shardings):
             config = replace(config, slices=rows.slices, held=rows.held)
         else:

@@ -56,6 +56,7 @@ class Label:
     WORKER = "worker"
     WORKER_OF_RANK = "rank {}"
     WORKER_OF_HOST = "host {}"
+    DEVICE_TRANSFORM = "device_transform"
     STREAM_OPEN = "open"
     STREAM_FILLER = "filler"
     STREAM_READ = "block {block} of {rank} {shard}"

@@ -5,14 +5,12 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from evenfeed.config import Config
+from evenfeed.delivery import Delivery
 from evenfeed.distributed.ranks import Ranks
 from evenfeed.engine import open_engine
 from evenfeed.engine.base import Engine, Made
-from evenfeed.engine.progress import Costs
-from evenfeed.engine.transfer import DevicePrefetcher, Transfer
 from evenfeed.errors import EvenfeedError
-from evenfeed.plan.sharding import Split
+from evenfeed.feed import Feed
 from evenfeed.streams.check import StreamCheck
 from evenfeed.streams.fetcher import ShardEnd, StreamFetcher
 from evenfeed.streams.opener import StreamOpener
@@ -38,6 +36,8 @@ class RoundRobin:
         self.position = position
         self._shards = shards
         self._ahead: deque[Made] = deque()
+        # The shard whose turn is next has made this, but nothing has been learned from it yet.
+        self._early: Made | None = None
         self._error: EvenfeedError | None = None
         self.check = check
         # These shards had nothing after their last batch, or no batch at all.
@@ -69,6 +69,17 @@ class RoundRobin:
             raise self._take_error()
         return list(self._ahead)[:wanted], ahead
 
+    def upcoming(self) -> Made | None:
+        """Return the next batch if it is ready. Unlike `look`, this has no effect on a state."""
+        if self._ahead:
+            return self._ahead[0]
+        if self._early is None and self._turns:
+            shard, job = self._turns[0]
+            engine = self._shards[shard].engine
+            if engine.ready(job):
+                self._early = engine.get(job)
+        return self._early
+
     def position_after(self, taken: list[Made]) -> StreamPosition:
         epoch, step, update, turn, _ = self.position
         cursors = self._cursors()
@@ -98,8 +109,10 @@ class RoundRobin:
     def _read_one(self) -> None:
         shard, job = self._turns.popleft()
         fetcher, engine = self._shards[shard]
+        early = self._early
+        self._early = None
         try:
-            made = engine.get(job)
+            made = early or engine.get(job)
         except EvenfeedError as error:
             self._error = error
             return
@@ -132,21 +145,22 @@ class ShardEngines:
     pid: int  # They serve one process.
     shards: list[ShardEngine]
     own: StreamFetcher  # The trainer makes filler and runs `batch_transform` with this.
-    transfer: Transfer | None
+    delivery: Delivery
     replaced: int  # This many workers had been replaced before these were started.
     turns: RoundRobin | None = None
 
     def close(self) -> None:
-        if self.transfer is not None:
-            self.transfer.close()
+        self.delivery.transfer.close()
         for shard in self.shards:
             shard.engine.close()
 
 
-def open_engines(
-    source: StreamOpener, config: Config, split: Split, rows: int, costs: Costs
-) -> ShardEngines:
-    """One engine for each of this rank's shards, whose batches have `rows` rows."""
+def open_engines(source: StreamOpener, feed: Feed) -> ShardEngines:
+    """One engine for each of this rank's shards."""
+    config = feed.seeded_config
+    split = feed.split
+    rows = feed.rows()
+    costs = feed.ledger.meter.costs
     ranks = Ranks(split.rank, split.world_size)
     count = max(config.most_workers, 1)
 
@@ -156,16 +170,11 @@ def open_engines(
 
     sources = [source.for_thread() if config.uses_threads else source for _ in range(count)]
     fetchers = tuple(map(fetcher_of, sources, range(count)))
-    transfer = config.backend.open_transfer()
     shards = []
     for worker, fetcher in enumerate(fetchers):
         ids = range(worker, worker + 1) if config.num_workers else range(0)
         options = config.engine_options(ids, count)._replace(siblings=fetchers)
-        engine = open_engine(fetcher, options, costs)
-        # A transform in the trainer would make new tensors, so pinning before it is no use.
-        if transfer is not None and transfer.stays_on_host and config.batch_transform is None:
-            engine = DevicePrefetcher(engine, fetcher, transfer, costs)
-        shards.append(ShardEngine(fetcher, engine))
+        shards.append(ShardEngine(fetcher, open_engine(fetcher, options, costs)))
     own = fetcher_of(source, 0)
     own.run_in_trainer()
-    return ShardEngines(os.getpid(), shards, own, transfer, costs.replaced)
+    return ShardEngines(os.getpid(), shards, own, Delivery(feed), costs.replaced)

@@ -3,17 +3,17 @@
 import contextlib
 import copy
 import os
-from time import perf_counter
+from collections import UserDict
 from typing import Any, NamedTuple
 
 from evenfeed.cursor import Cursor, EpochEnded
+from evenfeed.delivery import Started
 from evenfeed.distributed.ranks import ALONE
 from evenfeed.engine.base import Made
-from evenfeed.engine.progress import Stage
 from evenfeed.errors import ConfigError, warn
 from evenfeed.feed import Feed, Run, Wants
 from evenfeed.plan.plan import BatchRecord, constant
-from evenfeed.step import Step
+from evenfeed.step import Step, record_of
 from evenfeed.streams import saving
 from evenfeed.streams.check import StreamCheck
 from evenfeed.streams.fetcher import ShardBatch
@@ -50,6 +50,11 @@ class _Update(NamedTuple):
     parts: list[Made]  # There is one for each micro-batch, filler included.
 
 
+class _Ahead(NamedTuple):
+    made: Made
+    started: Started
+
+
 class StreamRun(Run):
     def __init__(self, feed: Feed) -> None:
         super().__init__(feed)
@@ -57,6 +62,7 @@ class StreamRun(Run):
         self._config = feed.config
         self._engines: ShardEngines | None = None
         self._update: _Update | None = None
+        self._ahead: _Ahead | None = None
         self._filler_sample: list[Any] = []
         self._sets_epoch: bool | None = None
 
@@ -95,6 +101,7 @@ class StreamRun(Run):
         if self._config.skips:
             info = update.parts[self._part(at)].info
             self.feed.ledger.skip_limit.note(info.real, info.skipped)
+        self._start_following(update, record_of(step), after)
         return batch, step, after
 
     def peek(self, at: Cursor, wants: Wants) -> Any:
@@ -120,6 +127,7 @@ class StreamRun(Run):
     def close(self) -> None:
         engines = self._engines
         self._engines = None
+        self._ahead = None
         if engines is not None:
             engines.close()
 
@@ -233,11 +241,7 @@ class StreamRun(Run):
     def _running(self) -> ShardEngines:
         if self._engines is None or self._engines.pid != os.getpid():
             self.close()
-            feed = self.feed
-            costs = feed.ledger.meter.costs
-            self._engines = open_engines(
-                self._source, feed.seeded_config, feed.split, feed.rows(), costs
-            )
+            self._engines = open_engines(self._source, self.feed)
         return self._engines
 
     # Batches
@@ -260,36 +264,66 @@ class StreamRun(Run):
         return self._filler_sample[0]
 
     def _deliver(self, update: _Update, at: Cursor, made: Made) -> tuple[Any, Step, Cursor]:
+        after = Cursor(at.epoch, at.index + 1, extra=update.before)
+        if self._part(after) == 0:
+            after = cursor_at(update.after, self.feed)
+        record = self._record(at, made.info, update.global_size, is_last=after.epoch != at.epoch)
+        ahead = self._ahead
+        self._ahead = None
+        if ahead is not None and ahead.made is made and ahead.started.fits(record):
+            started = ahead.started
+        else:
+            started = self._start_moving(made.batch, record)
+        batch = self._running().delivery.finish(started, record)
+        return batch, self.feed.step(record, after), after
+
+    def _start_following(self, update: _Update, last: BatchRecord, at: Cursor) -> None:
+        """The ranks have not counted the next update yet, so it is taken to be like the last."""
+        engines = self._running()
+        # A `batch_transform` may edit its batch, so it cannot be run on a guess.
+        may_guess = self._config.batch_transform is None
+        if not (engines.delivery.moves_batches and may_guess and engines.turns):
+            return
+        part = self._part(at)
+        made = update.parts[part] if part else engines.turns.upcoming()
+        if made is None or not isinstance(made.info, ShardBatch) or not made.info.real:
+            return
+        batch = made.batch
+        if self._config.mask_key is not None:
+            # The mask must not go into the batch itself, which may yet be started again.
+            if not isinstance(batch, dict | UserDict):
+                return
+            batch = copy.copy(batch)
+        if engines.delivery.transfer.can_repeat(batch):
+            record = self._record(at, made.info, last.global_size, is_last=False)
+            # An error comes again when that batch is asked for.
+            with contextlib.suppress(Exception):
+                self._ahead = _Ahead(made, self._start_moving(batch, record))
+
+    def _start_moving(self, batch: Any, record: BatchRecord) -> Started:
         config = self._config
         feed = self.feed
         engines = self._running()
-        batch, info = made
-        after = Cursor(at.epoch, at.index + 1, extra=update.before)
-        if self._part(after) == 0:
-            after = cursor_at(update.after, feed)
-        record = BatchRecord(
+        if config.batch_transform is not None or config.mask_key is not None:
+            convert = config.backend.on_host().convert
+            step = Step(record, convert, feed.loss_scale, feed.ledger.watch)
+            batch = engines.own.finish_in_trainer(batch, step, feed.ledger.meter.costs)
+        return engines.delivery.start(batch, record)
+
+    def _record(self, at: Cursor, info: ShardBatch, size: int, *, is_last: bool) -> BatchRecord:
+        return BatchRecord(
             epoch=at.epoch,
             batch_index=at.index,
-            update=update.before.position.update,
-            global_size=update.global_size,
+            update=whereabouts(at).position.update,
+            global_size=size,
             rows=len(info.ids),
             real=info.real,
-            full_rows=engines.own.shard.rows,
-            is_last=after.epoch != at.epoch,
+            full_rows=self._running().own.shard.rows,
+            is_last=is_last,
             spec=None,
-            seed=feed.augmentation_seed,
-            split=feed.split,
+            seed=self.feed.augmentation_seed,
+            split=self.feed.split,
             ids_and_draws=constant(info.ids, info.ids),
             count_tokens=None,
             bookmark=None,
         )
-        costs = feed.ledger.meter.costs
-        if config.batch_transform is not None or config.mask_key is not None:
-            convert = config.backend.on_host().convert
-            step = Step(record, convert, feed.loss_scale, feed.ledger.watch)
-            batch = engines.own.finish_in_trainer(batch, step, costs)
-        if engines.transfer is not None:
-            began = perf_counter()
-            batch = engines.transfer.finish(engines.transfer.start(batch))
-            costs.seconds[Stage.TRANSFERRING] += perf_counter() - began
-        return self._hand_out(batch, record, after)

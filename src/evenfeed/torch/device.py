@@ -4,12 +4,13 @@ import contextlib
 import operator
 import os
 import weakref
-from collections import deque
-from collections.abc import Callable, MutableMapping
+from collections import UserDict, deque
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 
 from evenfeed.engine.transfer import Transfer
@@ -18,6 +19,7 @@ from evenfeed.util import tree
 from evenfeed.util.arrays import Array
 
 _COPIES_IN_FLIGHT = 2
+_IMMUTABLE = (str, bytes, int, float, np.generic, type(None))
 _PORTABLE = 1  # This is cudaHostRegisterPortable, which locks pages for every device.
 
 
@@ -56,14 +58,26 @@ def is_plain(tensor: Any) -> bool:
 
 def map_tensors(batch: Any, function: Callable[[Any], Any], method: str) -> Any:
     """Apply `function` to each tensor, and to each other object that has `method` of its own."""
-    # A tokenizer's batch is a mapping whose own `to` works in place and skips nested values.
-    is_opened = method == "to" and isinstance(batch, MutableMapping)
-    if callable(getattr(batch, method, None)) and not is_opened:
+    if _has_own(batch, method):
         return function(batch)
     parts = tree.children(batch)
     if parts is None:
         return batch
     return tree.rebuild(batch, {key: map_tensors(parts[key], function, method) for key in parts})
+
+
+def _has_own(value: Any, method: str) -> bool:
+    # A tokenizer's batch is a mapping whose own `to` works in place and skips nested values.
+    is_opened = method == "to" and isinstance(value, MutableMapping)
+    return callable(getattr(value, method, None)) and not is_opened
+
+
+def _movable_parts(batch: Any) -> list[Any]:
+    """Return what `map_tensors` would call `to` on."""
+    if _has_own(batch, "to"):
+        return [batch]
+    parts = tree.children(batch) or {}
+    return [found for part in parts.values() for found in _movable_parts(part)]
 
 
 class BlockingTransfer(Transfer):
@@ -79,8 +93,6 @@ class BlockingTransfer(Transfer):
 class PinningTransfer(Transfer):
     """Copies batches into pinned memory in a thread of its own, beside the model's work."""
 
-    stays_on_host = True
-
     def __init__(self) -> None:
         self._thread: ThreadPoolExecutor | None = None
 
@@ -94,6 +106,9 @@ class PinningTransfer(Transfer):
     def finish(self, started: Future[Any]) -> Any:
         return started.result()
 
+    def can_repeat(self, batch: Any) -> bool:
+        return True
+
     def close(self) -> None:
         if self._thread is not None:
             self._thread.shutdown(cancel_futures=True)
@@ -106,58 +121,108 @@ def _pin(batch: Any, device: int) -> Any:
 
 
 class CudaTransfer(Transfer):
-    """Copies from page-locked slots on a side stream, beside the model's work."""
+    """Copies from page-locked slots and transforms on a side stream, beside the model's work."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = side_stream(device)
-        # Source tensors are held until their event, so no slot is refilled during a copy.
+        self._side = side_stream(device)
+        self._has_transformed = False
+        # Sources are held until their event, so no slot is refilled during a copy.
         self._sources: deque[tuple[Any, Any]] = deque()
         self._pid = os.getpid()
         weakref.finalize(self, _await_copies, self._pid, self._sources).atexit = False
 
+    def can_transform(self, batch: Any) -> bool:
+        """An object with a `to` of its own is moved on the caller's stream, and must stay there."""
+        return all(map(is_plain, _movable_parts(batch)))
+
+    def can_repeat(self, batch: Any) -> bool:
+        parts = tree.children(batch)
+        if parts is None:
+            return is_plain(batch) or isinstance(batch, _IMMUTABLE)
+        # The copy of any other mapping may share its contents, and so may an object's own `to`.
+        is_foreign = isinstance(batch, Mapping) or hasattr(batch, "to")
+        is_copied = isinstance(batch, dict | UserDict) or not is_foreign
+        return is_copied and all(map(self.can_repeat, parts.values()))
+
     def start(self, batch: Any) -> Any:
-        while self._sources and (
-            len(self._sources) >= _COPIES_IN_FLIGHT or self._sources[0][0].query()
-        ):
-            _release_oldest(self._sources)
-        # Holding the batch would not do: a mapping's copy may share its contents, and drop these.
-        sources: list[torch.Tensor] = []
-        copies: list[torch.Tensor] = []
+        with self._holding(batch) as sources:
+            moved, copies = self._copy(batch, sources)
+        return moved, copies, self._sources[-1][0]
 
-        def move(value: Any) -> Any:
-            if is_plain(value):
-                sources.append(value)
-                with torch.cuda.stream(self._stream):
-                    copies.append(value.to(self._device, non_blocking=True))
-                return copies[-1]
-            # record_stream cannot reach inside this value, so it goes on the caller's stream.
-            return value.to(self._device)
-
-        try:
-            moved = map_tensors(batch, move, "to")
-        finally:
-            done = self._stream.record_event()
-            self._sources.append((done, sources))
-        return moved, copies, done
+    def start_transformed(self, batch: Any, transform: Callable[[Any], Any]) -> Any:
+        if not self._has_transformed:
+            # The transform may read tensors that the caller has only just made.
+            self._side.wait_for_caller()
+            self._has_transformed = True
+        with self._holding(batch) as sources:
+            moved, _ = self._copy(batch, sources)
+            with torch.cuda.stream(self._side.stream):
+                result = transform(moved)
+        results = []
+        for leaf in tree.leaves(result):
+            if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided:
+                results.append(leaf)
+            elif not isinstance(leaf, (*_IMMUTABLE, np.ndarray)):
+                self._side.has_hidden_tensors = True
+        return result, [each for each in results if each.is_cuda], self._sources[-1][0]
 
     def finish(self, started: Any) -> Any:
-        moved, copies, done = started
+        batch, tensors, done = started
         stream = torch.cuda.current_stream(self._device)
         stream.wait_event(done)
-        for tensor in copies:
+        for tensor in tensors:
             # Without this, its memory could be reused while the model still reads it.
             tensor.record_stream(stream)
-        return moved
+        return batch
 
     def close(self) -> None:
         _await_copies(self._pid, self._sources)
 
+    @contextlib.contextmanager
+    def _holding(self, batch: Any) -> Iterator[list[Any]]:
+        """Give the batch's tensors, and hold them until the work that is queued here is done."""
+        while self._sources and (
+            len(self._sources) >= _COPIES_IN_FLIGHT or self._sources[0][0].query()
+        ):
+            _release_oldest(self._sources)
+        if self._side.has_hidden_tensors:
+            self._side.wait_for_caller()
+        # The batch alone would not do: a mapping's copy may share its contents, and drop these.
+        sources = [part for part in _movable_parts(batch) if is_plain(part)]
+        try:
+            yield sources
+        finally:
+            self._sources.append((self._side.stream.record_event(), (batch, sources)))
+
+    def _copy(self, batch: Any, sources: list[torch.Tensor]) -> tuple[Any, list[torch.Tensor]]:
+        with torch.cuda.stream(self._side.stream):
+            copies = [source.to(self._device, non_blocking=True) for source in sources]
+        copy_of = dict(zip(map(id, sources), copies, strict=True))
+
+        def move(value: Any) -> Any:
+            # record_stream cannot reach inside any other value, so it goes on the caller's stream.
+            return copy_of[id(value)] if id(value) in copy_of else value.to(self._device)
+
+        return map_tensors(batch, move, "to"), copies
+
+
+class SideStream:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.stream: Any = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        # A transform has returned an object that `record_stream` cannot reach into. From then on,
+        # memory that the caller has dropped may be reused only after the caller's queued work.
+        self.has_hidden_tensors = False
+
+    def wait_for_caller(self) -> None:
+        self.stream.wait_stream(torch.cuda.current_stream(self._device))
+
 
 @cache
-def side_stream(device: torch.device) -> Any:
+def side_stream(device: torch.device) -> SideStream:
     """There is one for each device, because PyTorch's allocator caches memory by stream."""
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return SideStream(device)
 
 
 def _await_copies(pid: int, sources: deque[tuple[Any, Any]]) -> None:

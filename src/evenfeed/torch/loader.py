@@ -32,6 +32,7 @@ from evenfeed.torch.backend import Torch
 from evenfeed.torch.device import check_device
 from evenfeed.torch.hooks import FrameworkHooks
 from evenfeed.torch.mesh import data_parallel_ranks
+from evenfeed.torch.transforming import SeededTransform
 from evenfeed.torch.views import BatchView, SamplerView, real_sampler
 from evenfeed.util import checks
 from evenfeed.util.encoding import has_state
@@ -66,6 +67,8 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):
             or from torch's global generator.
         prefetch_factor: Batches ahead for each worker. If None, the loader chooses.
         device: Deliver batches and the step's tensors there, one batch ahead.
+        device_transform: `device_transform(batch, step)`, applied on the batch's device. On a GPU
+            it runs ahead, on a side stream. It may be called more than once for a batch.
         mesh: A `DeviceMesh`. Data is split along its data-parallel axes, and the same along others.
         snapshot_every_n_steps: torchdata's. It is not needed, since every state is exact.
 
@@ -111,6 +114,7 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):
         in_order: bool = True,
         snapshot_every_n_steps: int | None = 1,
         device: torch.device | str | int | None = None,
+        device_transform: Callable[[Any, Step], Any] | None = None,
         mesh: Any = None,
         global_batch_size: int | Ramp | None = None,
         batching: VariableBatching | None = None,
@@ -188,6 +192,9 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):
         if mesh is not None:
             for name, found in data_parallel_ranks(mesh)._asdict().items():
                 asked[name] = arguments.agree(name, asked[name], found, "mesh")
+        if device_transform is not None:
+            checks.function("device_transform", device_transform)
+            device_transform = SeededTransform(device_transform)
         config = Config(
             batch_size=batch_size if has_batch_size else None,
             global_batch_size=global_batch_size,
@@ -198,6 +205,7 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):
             balance=balance,
             transform=transform,
             batch_transform=batch_transform,
+            device_transform=device_transform,
             mask_key=mask_key,
             worker_type=worker_type,
             worker_options=worker_options,

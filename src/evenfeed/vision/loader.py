@@ -15,6 +15,7 @@ from evenfeed.plan.seeds import Label
 from evenfeed.step import Step, record_of
 from evenfeed.torch import DataLoader
 from evenfeed.torch.arguments import is_iterable
+from evenfeed.torch.transforming import chain
 from evenfeed.util import checks
 from evenfeed.vision import arguments
 from evenfeed.vision.cropping import Augment, CropMode, Interpolation, ResizedCrop
@@ -141,7 +142,9 @@ class ImageLoader(DataLoader[Any]):
         super().__init__(dataset, **rest)
 
     def _set_up(self, dataset: Any, config: Config, data: Any) -> None:
-        super()._set_up(dataset, replace(config, finish=self._finish, repeats=self._repeats), data)
+        finish = chain(self._finish, config.device_transform)
+        config = replace(config, device_transform=finish, repeats=self._repeats)
+        super()._set_up(dataset, config, data)
 
     @property
     def mixup_enabled(self) -> bool:
@@ -196,7 +199,7 @@ class MixBatch:
 
 @dataclass(frozen=True)
 class FinishImages:
-    """Normalises and erases. It runs in the trainer, on the batch's device."""
+    """Normalises and erases. It is the loader's `device_transform`, before the caller's own."""
 
     normalizer: Normalizer
     erasing: Erasing | None

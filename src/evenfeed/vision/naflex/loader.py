@@ -16,6 +16,7 @@ from evenfeed.handle import Handle
 from evenfeed.step import Step
 from evenfeed.torch import DataLoader
 from evenfeed.torch.mesh import data_parallel_ranks
+from evenfeed.torch.transforming import chain
 from evenfeed.util import checks
 from evenfeed.vision import arguments
 from evenfeed.vision.cropping import Augment, Cropper, Interpolation
@@ -45,7 +46,8 @@ class NaFlexLoader(DataLoader[Any]):
         own = handle.config.batch_transform
         wrapped = None if own is None else partial(transform_batch, own)
         # `finish` adds the mask to the inputs, so the workers must not.
-        handle.configure(finish=finish, mask_key=None, batch_transform=wrapped)
+        on_device = chain(finish, handle.config.device_transform)
+        handle.configure(device_transform=on_device, mask_key=None, batch_transform=wrapped)
 
     def loss_factor(self, step: Step, mode: Literal["linear", "sqrt", "none"] = "linear") -> float:
         """What to multiply the step's mean loss by, so that larger steps count for more.
