@@ -30,7 +30,15 @@ USES = {
     "transformers": "from evenfeed.transformers import *",
     "vision": "from evenfeed.vision import CropFlipNormalize, ImageFolder, ResizedCrop",
 }
-WITH_TORCH = {"accelerate", "examples", "gpu-decode", "lightning", "naflex", "torch", "transformers"}
+WITH_TORCH = {
+    "accelerate",
+    "examples",
+    "gpu-decode",
+    "lightning",
+    "naflex",
+    "torch",
+    "transformers",
+}
 
 
 @pytest.fixture(scope="module")

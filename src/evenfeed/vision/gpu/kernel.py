@@ -17,7 +17,7 @@ from evenfeed.vision.boxes import Box, Span
 
 _BYTES_OF_A_BLOCK = 512
 # The interpreter pays for each operation and not for each byte, so its blocks are large.
-_MOST_INTERPRETED_BYTES = 1 << 16
+_MOST_INTERPRETED_BYTES = 1 << 14
 
 
 class View(NamedTuple):
@@ -74,13 +74,16 @@ def _resize(  # type: ignore[no-untyped-def]
     blocks = tl.num_programs(0) // count
     integers += 13 * (tl.program_id(0) // blocks)
     floats += 4 * (tl.program_id(0) // blocks)
-    at = tl.program_id(0) % blocks * block + tl.arange(0, block)
-
+    start = tl.program_id(0) % blocks * block
     height = tl.load(integers + 7).to(tl.int32)
     width = tl.load(integers + 8).to(tl.int32)
+    if start >= height * width * channels:
+        return
+
+    at = start + tl.arange(0, block)
     exists = at < height * width * channels
-    y = at // channels // tl.maximum(width, 1)
-    x = at // channels - y * width
+    y = at // channels // width
+    x = at // channels % width
     channel = at % channels
 
     source = tl.load(integers).to(tl.pointer_type(tl.uint8)) + channel * tl.load(integers + 5)
@@ -89,13 +92,13 @@ def _resize(  # type: ignore[no-untyped-def]
         source_length = tl.load(integers + 2)
         tap_step = tl.load(integers + 4)
         index = x
-        length = tl.maximum(width, 1)
+        length = width
     else:
         source += x * tl.load(integers + 4)
         source_length = tl.load(integers + 1)
         tap_step = tl.load(integers + 3)
         index = y
-        length = tl.maximum(height, 1)
+        length = height
 
     index = tl.where(tl.load(floats + 2) > 0, length - 1 - index, index)  # This is the flip.
     step = tl.load(floats + 1) / length
@@ -122,8 +125,9 @@ def _resize(  # type: ignore[no-untyped-def]
     target = tl.load(integers + 6).to(tl.pointer_type(tl.uint8)) + channel * tl.load(integers + 11)
     target += y * tl.load(integers + 9) + x * tl.load(integers + 10)
     kept = tl.load(floats + 3)
-    old = tl.load(target, exists & (kept > 0), 0).to(tl.float32)
-    tl.store(target, (kept * old + (1 - kept) * value + 0.5).to(tl.uint8), exists)
+    if kept > 0:
+        value = kept * tl.load(target, exists, 0).to(tl.float32) + (1 - kept) * value
+    tl.store(target, (value + 0.5).to(tl.uint8), exists)
 
 
 # Triton would compile it again for a count that is 1, or a multiple of 16.
