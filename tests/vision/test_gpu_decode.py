@@ -2,7 +2,9 @@
 
 import io
 import sys
+import threading
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import timm.data
@@ -13,11 +15,13 @@ from triton.backends.compiler import GPUTarget
 
 import evenfeed
 from evenfeed import ConfigError, EvenfeedWarning, SampleError
+from evenfeed.engine.transfer import Transfer
 from evenfeed.vision import create_loader, create_naflex_loader, image_loader, naflex_loader
 from evenfeed.vision.boxes import Span
 from evenfeed.vision.cropping import Cropper
 from evenfeed.vision.decoding import Picture
-from evenfeed.vision.gpu import decoder, kernel
+from evenfeed.vision.gpu import decoder, kernel, transfer
+from evenfeed.vision.gpu.crops import Crops
 from tests.vision import test_damage, test_reading
 from tests.vision.images import PHOTOGRAPHS, RAW, cat, cats, distance, encoded
 
@@ -236,6 +240,48 @@ def test_a_device_transform_sees_the_finished_images():
     options = {"batch_size": 2, **SMALL, **GPU}
     negated = image_loader(cats(2), device_transform=lambda batch, _: -batch[0], **options)
     assert negated.peek().equal(-image_loader(cats(2), **options).peek()[0])
+
+
+def test_the_next_batch_is_decoded_while_the_trainer_works(monkeypatch):
+    entered = threading.Semaphore(0)
+    may_finish = threading.Semaphore(1)
+    make_pixels = decoder.make_pixels
+
+    def held_up(*arguments):
+        entered.release()
+        assert may_finish.acquire(timeout=60)
+        return make_pixels(*arguments)
+
+    monkeypatch.setattr(decoder, "make_pixels", held_up)
+    monkeypatch.setattr("evenfeed.engine.prefetch.Prefetcher.ready", lambda *_: True)
+    with image_loader(cats(4), batch_size=2, num_workers=1, **SMALL, **GPU) as loader:
+        batches = iter(loader)
+        next(batches)
+        assert all(entered.acquire(timeout=60) for _ in range(2))
+        may_finish.release()
+        assert len(list(batches)) == 1
+
+
+def test_the_trainers_stream_waits_for_the_pixels_and_keeps_their_memory(monkeypatch):
+    cuda = mock.MagicMock()
+    device = torch.device("cuda:3")
+    monkeypatch.setattr(torch, "cuda", cuda)
+    monkeypatch.setattr(transfer, "_decoding_stream", cuda.own_stream)
+    monkeypatch.setattr(decoder, "make_pixels", cuda.make_pixels)
+    moving = transfer.DecodingTransfer(Transfer(), 3, device)
+    pixels, _ = moving.finish(moving.start([Crops([]), None]))
+    moving.close()
+    assert [name for name, _, _ in cuda.mock_calls][:7] == [
+        "set_device",
+        "own_stream",
+        "stream",
+        "stream().__enter__",
+        "make_pixels",
+        "own_stream().record_event",
+        "stream().__exit__",
+    ]
+    cuda.current_stream().wait_event.assert_called_once_with(cuda.own_stream().record_event())
+    pixels.record_stream.assert_called_once_with(cuda.current_stream())
 
 
 def test_what_needs_pixels_in_a_worker_is_refused_by_name():

@@ -151,7 +151,7 @@ class FinishPatches:
     def _cut(self, pixels: torch.Tensor, inputs: dict[str, Any], sides: Size) -> torch.Tensor:
         """Gather the patches of all images at once. A line is one row of pixels of one patch."""
         height, width = sides
-        lines = pixels.unflatten(1, (-1, width, self.normalizer.channels))
+        lines = pixels.view(len(pixels), -1, width, self.normalizer.channels)
         row, column = inputs["patch_coord"].unsqueeze(2).unbind(3)
         columns = column.amax(1, keepdim=True) + 1
         y = row * height + torch.arange(height, device=pixels.device)
