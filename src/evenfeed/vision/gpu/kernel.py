@@ -109,7 +109,10 @@ def _resize(  # type: ignore[no-untyped-def]
     first = tl.floor(centre - radius * stretch + 0.5).to(tl.int32)
     total = tl.full([block], 0, tl.float32)
     weights = tl.full([block], 0, tl.float32)
-    for tap in range(tl.ceil(2 * radius * stretch).to(tl.int32)):
+    taps = tl.ceil(2 * radius * stretch).to(tl.int32)
+    tap = 0
+    # The interpreter of Triton 3.6 cannot make a `range` of a tensor under a recent NumPy.
+    while tap < taps:
         place = first + tap
         distance = tl.abs(place + 0.5 - centre) / stretch
         # These two are the pieces of the Catmull-Rom spline.
@@ -120,6 +123,7 @@ def _resize(  # type: ignore[no-untyped-def]
         weight = tl.where(takes_part, weight, 0.0)
         total += weight * tl.load(source + place * tap_step, takes_part, 0).to(tl.float32)
         weights += weight
+        tap += 1
     value = tl.minimum(tl.maximum(total / tl.where(exists, weights, 1.0), 0.0), 255.0)
 
     target = tl.load(integers + 6).to(tl.pointer_type(tl.uint8)) + channel * tl.load(integers + 11)
