@@ -281,6 +281,7 @@ class Config:
             self.multiprocessing_context,
             self.backend.memory_hook(),
             self.worker_options or {},
+            lender=self.backend.lender(),
         )
 
     def for_workers(self) -> "Config":

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import evenfeed
 from evenfeed.torch import DataLoader
-from evenfeed.torch.device import PageLocker
+from evenfeed.torch.locking import PageLocker
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if HAS_GPU else "cpu")

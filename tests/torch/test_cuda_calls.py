@@ -1,5 +1,6 @@
 """What evenfeed asks of CUDA, checked without a GPU."""
 
+import io
 import threading
 import time
 from collections import UserDict
@@ -85,3 +86,36 @@ def test_pin_memory_copies_off_the_training_thread(cuda, data):
 def test_torch_xla_is_refused_with_the_way_round():
     with pytest.raises(ConfigError, match="MpDeviceLoader"):
         DataLoader(range(4), 2, device="xla")
+
+
+def on_device(batch):
+    return next(iter(DataLoader(range(1), 1, collate_fn=lambda _: batch, device="cuda")))
+
+
+def test_small_tensors_travel_together_and_stay_independent(cuda):
+    ids = torch.arange(7)
+    batch = {
+        "ids": ids,
+        "labels": ids,
+        "more": [torch.tensor([True, False, True]), torch.tensor(0.5, dtype=torch.bfloat16)],
+        "x": torch.rand(3, 5),
+        "y": torch.rand(9)[2:],
+    }
+    moved = on_device(batch)
+    assert cuda.transfers == 1
+    torch.testing.assert_close(moved, batch, rtol=0, atol=0, check_stride=True)
+    torch.save(moved, io.BytesIO())
+
+    loss = (torch.rand(5, requires_grad=True) * moved["x"]).sum()
+    moved["y"].zero_()
+    moved["labels"].fill_(-100)
+    loss.backward()
+    assert moved["ids"].equal(ids)
+    assert moved["x"].equal(batch["x"])
+
+
+def test_large_and_unusual_tensors_travel_alone(cuda):
+    unusual = [torch.rand(4, 3).T, torch.rand(3, dtype=torch.cfloat).conj(), torch.zeros(0, 2)]
+    batch = [torch.arange(3), torch.rand(100_000), *unusual, torch.arange(4)]
+    torch.testing.assert_close(on_device(batch), batch, rtol=0, atol=0, check_stride=True)
+    assert cuda.transfers == 5

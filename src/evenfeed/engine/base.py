@@ -85,6 +85,15 @@ class MachineBound(ABC):
         """What is pickled in its place. That is the object itself if it needs no change."""
 
 
+class Lender(Protocol):
+    """It takes the memory hook's place for slots that a device reads after the caller is done."""
+
+    def lock(self, memory: Array) -> None: ...
+
+    def guard(self, loan: Array) -> Array:
+        """Return a view for the caller. The slot is free once `loan` has been let go of too."""
+
+
 class WorkerOptions(NamedTuple):
     """How one engine's batches are made. None of this changes what they hold."""
 
@@ -99,6 +108,7 @@ class WorkerOptions(NamedTuple):
     actor_options: Mapping[str, Any]
     # These are the producers of all those engines, which go to other machines together.
     siblings: tuple[Producer, ...] = ()
+    lender: Lender | None = None
 
 
 class Engine(Protocol):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from evenfeed.distributed.group import Group, TorchGroup
-from evenfeed.engine.base import MemoryHook
+from evenfeed.engine.base import Lender, MemoryHook
 from evenfeed.engine.transfer import Transfer
 from evenfeed.fetch.collate import LARGE, collate
 from evenfeed.util import private
@@ -101,6 +101,9 @@ class Backend:
         return None
 
     def memory_hook(self) -> MemoryHook | None:
+        return None
+
+    def lender(self) -> Lender | None:
         return None
 
     def on_host(self) -> "Backend":

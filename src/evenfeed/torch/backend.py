@@ -11,19 +11,20 @@ from torch.utils.data import Subset, TensorDataset
 from torch.utils.data._utils import collate as torch_collate
 
 from evenfeed.distributed.group import Group
-from evenfeed.engine.base import MemoryHook
+from evenfeed.engine.base import Lender, MemoryHook
 from evenfeed.engine.transfer import Transfer
 from evenfeed.fetch.backend import Backend, Worker, set_torch_worker_info
 from evenfeed.fetch.collate import LARGE
+from evenfeed.torch import driver
 from evenfeed.torch.collate import RULES, collate, empty, stack_privately
 from evenfeed.torch.device import (
     BlockingTransfer,
     CudaTransfer,
-    PageLocker,
     PinningTransfer,
     is_plain,
     refuse_xla,
 )
+from evenfeed.torch.locking import PageLocker, SlotLender
 from evenfeed.util.arrays import Allocate, Array, Ids
 
 
@@ -115,11 +116,10 @@ class Torch(Backend):
             return CudaTransfer(gpu)
         if self.device is not None:
             return BlockingTransfer(self.device)
-        # This is PyTorch's own pinned memory, not a locked slot. The caller's asynchronous copy
-        # may outlive its last view of the batch, and only PyTorch's allocator waits for that.
-        if self.pin_memory and torch.cuda.is_available():
-            return PinningTransfer()
-        return None
+        return PinningTransfer() if self._pins() else None
+
+    def lender(self) -> Lender | None:
+        return SlotLender() if self._pins() and driver.load_driver() is not None else None
 
     def memory_hook(self) -> MemoryHook | None:
         gpu = self._gpu()
@@ -130,6 +130,9 @@ class Torch(Backend):
 
     def on_device(self, device: Any) -> Backend:
         return dataclasses.replace(self, device=self.device or device)
+
+    def _pins(self) -> bool:
+        return self.pin_memory and self.device is None and torch.cuda.is_available()
 
     def _gpu(self) -> torch.device | None:
         """Plain "cuda" is the caller's current device at first use, for batches and steps alike."""

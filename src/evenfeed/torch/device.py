@@ -4,7 +4,7 @@ import contextlib
 import operator
 import os
 import weakref
-from collections import UserDict, deque
+from collections import UserDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
@@ -14,13 +14,13 @@ import numpy as np
 import torch
 
 from evenfeed.engine.transfer import Transfer
-from evenfeed.errors import ConfigError, warn
+from evenfeed.errors import ConfigError
+from evenfeed.torch import locking
+from evenfeed.torch.bundling import copy_all
 from evenfeed.util import tree
-from evenfeed.util.arrays import Array
 
 _COPIES_IN_FLIGHT = 2
 _IMMUTABLE = (str, bytes, int, float, np.generic, type(None))
-_PORTABLE = 1  # This is cudaHostRegisterPortable, which locks pages for every device.
 
 
 def check_device(name: Any) -> torch.device | None:
@@ -91,7 +91,7 @@ class BlockingTransfer(Transfer):
 
 
 class PinningTransfer(Transfer):
-    """Copies batches into pinned memory in a thread of its own, beside the model's work."""
+    """Pins batches in a thread of its own. PyTorch does not copy a tensor in a locked slot."""
 
     def __init__(self) -> None:
         self._thread: ThreadPoolExecutor | None = None
@@ -104,6 +104,7 @@ class PinningTransfer(Transfer):
         return self._thread.submit(_pin, batch, device)
 
     def finish(self, started: Future[Any]) -> Any:
+        locking.dropped_slots.free_finished()
         return started.result()
 
     def can_repeat(self, batch: Any) -> bool:
@@ -147,8 +148,8 @@ class CudaTransfer(Transfer):
 
     def start(self, batch: Any) -> Any:
         with self._holding(batch) as sources:
-            moved, copies = self._copy(batch, sources)
-        return moved, copies, self._sources[-1][0]
+            moved, owners = self._copy(batch, sources)
+        return moved, owners, self._sources[-1][0]
 
     def start_transformed(self, batch: Any, transform: Callable[[Any], Any]) -> Any:
         if not self._has_transformed:
@@ -196,15 +197,20 @@ class CudaTransfer(Transfer):
             self._sources.append((self._side.stream.record_event(), (batch, sources)))
 
     def _copy(self, batch: Any, sources: list[torch.Tensor]) -> tuple[Any, list[torch.Tensor]]:
+        """Return the batch on the device, and the tensors that own the side stream's part of it."""
         with torch.cuda.stream(self._side.stream):
-            copies = [source.to(self._device, non_blocking=True) for source in sources]
-        copy_of = dict(zip(map(id, sources), copies, strict=True))
+            copies, owners = copy_all(sources, self._device)
+        # A tensor that a batch has twice, as inputs and as labels, gets two copies.
+        copies_of = defaultdict(list)
+        for source, copy in zip(sources, copies, strict=True):
+            copies_of[id(source)].append(copy)
 
         def move(value: Any) -> Any:
+            ready = copies_of[id(value)]
             # record_stream cannot reach inside any other value, so it goes on the caller's stream.
-            return copy_of[id(value)] if id(value) in copy_of else value.to(self._device)
+            return ready.pop() if ready else value.to(self._device)
 
-        return map_tensors(batch, move, "to"), copies
+        return map_tensors(batch, move, "to"), owners
 
 
 class SideStream:
@@ -234,47 +240,3 @@ def _await_copies(pid: int, sources: deque[tuple[Any, Any]]) -> None:
 def _release_oldest(sources: deque[tuple[Any, Any]]) -> None:
     sources[0][0].synchronize()
     sources.popleft()
-
-
-class PageLocker:
-    """Page-locks memory for as long as it lives, so that copies from it are asynchronous."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._has_failed = False
-
-    def __call__(self, memory: Array) -> None:
-        if self._has_failed:
-            return
-        runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
-        address = memory.ctypes.data
-        with torch.cuda.device(self._device):
-            error = int(runtime.cudaHostRegister(address, memory.nbytes, _PORTABLE))
-        if not error:
-            finalizer = weakref.finalize(memory, _unlock_pages, os.getpid(), self._device, address)
-            finalizer.atexit = False
-            return
-        self._has_failed = True
-        _clear_pending_error(runtime, self._device)
-        warn(
-            f"CUDA could not page-lock the memory for batches (error {error}), so they are copied "
-            "from pageable memory, which is slower. Lower prefetch_bytes, or move batches "
-            "yourself: pin_memory=True in place of device=, and under Accelerate "
-            "device_placement=False."
-        )
-
-
-def _clear_pending_error(runtime: Any, device: torch.device) -> None:
-    """CUDA keeps an error until it is asked for, and the model's next kernel would report it."""
-    if hasattr(runtime, "cudaGetLastError"):
-        runtime.cudaGetLastError()
-        return
-    # PyTorch does not export that function, but calls it after it launches a kernel.
-    with contextlib.suppress(RuntimeError):
-        torch.ones(1, device=device)
-
-
-def _unlock_pages(pid: int, device: torch.device, address: int) -> None:
-    if os.getpid() == pid:
-        with torch.cuda.device(device):
-            torch.cuda.cudart().cudaHostUnregister(address)  # type: ignore[no-untyped-call]

@@ -26,7 +26,7 @@ from evenfeed.engine.processes.protocol import (
 )
 from evenfeed.engine.processes.reports import read_report
 from evenfeed.engine.processes.shared_memory import Descriptor, Regions
-from evenfeed.engine.processes.slots import MOST_LENT, Slots
+from evenfeed.engine.processes.slots import Slots, most_lent
 from evenfeed.engine.processes.worker import work
 from evenfeed.engine.progress import Costs, RetryHints, Stage, read_status
 from evenfeed.engine.watchdog import describe_stacks
@@ -204,7 +204,7 @@ class ProcessPool:
         self._stacks, their_stacks = opened[4:]
         os.set_blocking(self._replies.fd, False)
         os.set_blocking(their_stacks.fd, False)
-        regions = Regions(FIRST_SLOT + most_tasks + MOST_LENT, opened)
+        regions = Regions(FIRST_SLOT + most_tasks + most_lent(self._options), opened)
         self._channels = WorkerChannels(their_requests, their_replies, their_stacks, regions)
         self._slots = Slots(regions, self._options, most_tasks)
         self._table = StatusTable(regions, self._options.ids)

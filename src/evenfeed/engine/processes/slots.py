@@ -15,10 +15,16 @@ from evenfeed.engine.tasks import BYTES_IN_FLIGHT, RECENT_TASKS
 from evenfeed.util.arrays import Array
 
 # The caller may hold this many slots. Beyond that it gets copies, so workers never run out.
-MOST_LENT = 4
+_MOST_LENT = 4
+# Under a lender, this many more may be waiting for a device that is some steps behind.
+_MOST_GUARDED = 4
 # Under `prefetch_bytes`, slots are lent only while this many are left for the workers.
 _FEWEST_FOR_WORKERS = 2
 _BYTES_WORTH_CLEARING = 1 << 20
+
+
+def most_lent(options: WorkerOptions) -> int:
+    return _MOST_LENT if options.lender is None else _MOST_LENT + _MOST_GUARDED
 
 
 class Slots:
@@ -30,7 +36,9 @@ class Slots:
 
     def __init__(self, regions: Regions, options: WorkerOptions, most_tasks: int) -> None:
         self._regions = regions
-        self._on_memory = options.on_memory
+        self._lender = options.lender
+        self._on_memory = options.on_memory if self._lender is None else self._lender.lock
+        self._most_lent = most_lent(options)
         self._most_tasks = most_tasks
         self._limit = (options.prefetch_bytes or math.inf) / options.pools
         self._budget = BYTES_IN_FLIGHT / options.pools
@@ -99,6 +107,8 @@ class Slots:
         loan = self._lent[number] = _Loan()
         self._in_flight.remove(number)
         view = lend(memory, _give_back, self._lent, self._free, number)
+        if may_keep and self._lender is not None:
+            view = self._lender.guard(view)
         if may_keep:
             _loans[loan] = view
         return view, may_keep
@@ -119,7 +129,8 @@ class Slots:
     def _can_spare_slot(self) -> bool:
         has_spare_region = FIRST_SLOT + len(self._lent) + self._most_tasks < len(self._regions)
         lent = self._count_lent()
-        return has_spare_region and lent < MOST_LENT and self._fit(lent + 1 + _FEWEST_FOR_WORKERS)
+        may_lend_more = has_spare_region and lent < self._most_lent
+        return may_lend_more and self._fit(lent + 1 + _FEWEST_FOR_WORKERS)
 
     def _clear_oversized(self) -> None:
         if self._largest < _BYTES_WORTH_CLEARING:
@@ -132,7 +143,7 @@ class Slots:
             usual = sizes[len(sizes) // 2]
         # The slots at the bottom of the stack are those that the budget leaves no task for.
         usable = max(int(self._budget // self._largest_recent), self._tasks_always_allowed)
-        unused = len(self._free) + len(self._in_flight) - usable - MOST_LENT
+        unused = len(self._free) + len(self._in_flight) - usable - self._most_lent
         for place, number in enumerate(list(self._free)):
             # A task of two batches, with its headroom, must fit among tasks of one.
             most = 0 if place < unused else 3 * usual
