@@ -10,8 +10,11 @@ from evenfeed.distributed.ranks import group_ranks
 from evenfeed.errors import ConfigError, StateError
 from evenfeed.handle import Handle
 from evenfeed.loader import Loader
+from evenfeed.util import versions
 
 __all__ = ["LoaderCheckpoint"]
+
+versions.require("lightning")
 
 # Each package's Trainer accepts only callbacks that derive from its own class.
 _CALLBACKS: list[type] = []

@@ -7,12 +7,20 @@ import unittest
 import torch
 
 from evenfeed.torch import DataLoader
+from evenfeed.util import versions
 from tests.gpu.test_torch import HAS_GPU
 
 ROWS = [{"x": torch.full((4,), id / 100), "id": id} for id in range(50)]
 
 
 def needs(module):
+    """A library that is older than evenfeed declares is as good as missing."""
+    try:
+        for extra, libraries in versions.OLDEST.items():
+            if module in libraries:
+                versions.require(extra)
+    except ImportError as error:
+        return unittest.skip(str(error))
     return unittest.skipUnless(importlib.util.find_spec(module), f"needs {module}")
 
 

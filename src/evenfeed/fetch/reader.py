@@ -22,6 +22,9 @@ from evenfeed.fetch.seeding import Reseed
 from evenfeed.fetch.wrappers import builds_batches
 from evenfeed.util.arrays import Allocate, Array, Ids
 
+# PyTorch raises the first if it notices the fork, and passes the second on from CUDA if not.
+_SIGNS_OF_CUDA_IN_A_FORK = ("CUDA in forked subprocess", "CUDA error: initialization error")
+
 
 class Refusal(ConfigError):
     """A sample is sound, and the arguments would lose some of it. Skipping it is no remedy."""
@@ -238,7 +241,12 @@ def failure(
         "The loader stays at this batch. Fix the cause and iterate again, or move on with "
         "set_epoch."
     )
-    if can_skip and len(ids) == 1:
+    if any(sign in str(error) for sign in _SIGNS_OF_CUDA_IN_A_FORK):
+        message += (
+            ' A forked worker cannot use CUDA. Pass multiprocessing_context="spawn" or '
+            'worker_type="thread", or keep the data on the CPU.'
+        )
+    elif can_skip and len(ids) == 1:
         message += ' on_error="skip" would leave the sample out.'
     return SampleError(message, tuple(ids))
 

@@ -10,6 +10,10 @@ except ModuleNotFoundError as error:
         name="torch",
     ) from error
 
+from evenfeed.util import versions
+
+versions.require("torch")
+
 from evenfeed.torch.loader import DataLoader
 
 __all__ = ["DataLoader"]

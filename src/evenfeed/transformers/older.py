@@ -13,9 +13,6 @@ from evenfeed.util.private import replaced
 _VERSION = tuple(map(int, transformers.__version__.split(".")[:2]))
 _HOOKS_SINCE = {"_init_training_state": (5, 3), "get_resumed_dataloader": (5, 25)}
 
-if _VERSION < (4, 57):
-    raise ImportError("evenfeed.transformers needs transformers 4.57 or later. Upgrade it.")
-
 
 def hooks_of_this_version() -> list[str]:
     return [name for name, version in _HOOKS_SINCE.items() if version <= _VERSION]

@@ -10,6 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from evenfeed.errors import ConfigError, WorkerError
+from evenfeed.util import versions
+
+versions.require("ray")
 
 try:
     import ray

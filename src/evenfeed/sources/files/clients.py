@@ -14,6 +14,7 @@ from xml.etree import ElementTree
 
 from evenfeed.errors import ConfigError
 from evenfeed.sources.files.urls import Url
+from evenfeed.util import versions
 
 # Google's client would try again for a quarter of an hour, without a word.
 _LONGEST_RETRY_OF_GCS = timedelta(seconds=3)
@@ -24,6 +25,7 @@ _FIRST_PROCESS = os.getpid()
 
 
 def import_pyarrow() -> Any:
+    versions.require("files")
     try:
         import pyarrow
         import pyarrow.fs
