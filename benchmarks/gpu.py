@@ -16,16 +16,18 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 import evenfeed.torch
+from benchmarks import gpu_trainer
 from benchmarks.harness import isolated, print_header, print_row, spread
 
 ROWS = 64
 SHAPE = (3, 224, 224)
-WORKER_COUNTS = (2, 4, 8, 14)
+MOST_WORKERS = 8
 ROUNDS = 3
 WARM_UP_SECONDS = 1
 SECONDS = 2
 _FOR_IMAGES = ("cv2", "numba", "psutil", "simplejpeg", "skimage", "sklearn", "torchvision")
 OURS = "evenfeed, `device`"
+BARE = "Bare pinned copy"
 
 
 def shuffled(kind: Any, workers: int, **options: Any) -> Iterable[Any]:
@@ -46,7 +48,7 @@ LOADERS: dict[str, Callable[[str, int], Iterable[Any]]] = {
     "PyTorch, `pin_memory`": lambda _, workers: shuffled(
         torch.utils.data.DataLoader, workers, pin_memory=True
     ),
-    "Bare pinned copy": one_pinned_batch,
+    BARE: one_pinned_batch,
 }
 
 
@@ -81,10 +83,13 @@ def race(device: str, workers: int) -> None:
     for _ in range(ROUNDS):
         for name in LOADERS:
             rates[name].append(isolated(measure, name, device, workers))
-    print_header(f"602 kB to the GPU, {workers} workers", "Samples/s", "evenfeed over it")
+    title = f"602 kB to the GPU, {workers} workers"
+    print_header(title, "Samples/s", "Of a bare copy", "evenfeed over it")
     for name in LOADERS:
         ratios = [ours / theirs for ours, theirs in zip(rates[OURS], rates[name], strict=True)]
-        print_row(name, f"{median(rates[name]):,.0f}", "" if name == OURS else spread(ratios))
+        rate = median(rates[name])
+        share = rate / median(rates[BARE])
+        print_row(name, f"{rate:,.0f}", f"{share:.0%}", "" if name == OURS else spread(ratios))
     print()
 
 
@@ -93,9 +98,8 @@ def main() -> None:
     if not isolated(torch.cuda.is_available):
         return
     print(f"On one {isolated(torch.cuda.get_device_name)}, with PyTorch {torch.__version__}.\n")
-    cores = len(os.sched_getaffinity(0))
-    for workers in [count for count in WORKER_COUNTS if count <= cores][-3:] or [1]:
-        race("cuda", workers)
+    race("cuda", min(len(os.sched_getaffinity(0)), MOST_WORKERS))
+    gpu_trainer.main("cuda")
     if all(map(find_spec, _FOR_IMAGES)):
         import_module("benchmarks.imagenet").to_the_gpu()
 

@@ -92,6 +92,7 @@ class SimulatedCuda:
             "device_count": lambda: 1,
             "current_device": lambda: 0,
             "is_current_stream_capturing": lambda: self.is_capturing,
+            "synchronize": self.synchronize,
             "cudart": lambda: self,
             "Stream": self._new_stream,
             "current_stream": self.current_stream,

@@ -3,6 +3,7 @@
 import io
 import threading
 import time
+import unittest
 from collections import UserDict
 from collections.abc import MutableMapping
 
@@ -10,8 +11,9 @@ import numpy as np
 import pytest
 import torch
 
-from evenfeed import ConfigError, EvenfeedWarning, Stream
+from evenfeed import ConfigError, EvenfeedWarning, SampleError, Stream
 from evenfeed.torch import DataLoader
+from tests.gpu.test_delivery import Checks
 from tests.support import Calls, flat, lists
 
 THREADS = {"num_workers": 4, "worker_type": "thread"}
@@ -119,3 +121,17 @@ def test_large_and_unusual_tensors_travel_alone(cuda):
     batch = [torch.arange(3), torch.rand(100_000), *unusual, torch.arange(4)]
     torch.testing.assert_close(on_device(batch), batch, rtol=0, atol=0, check_stride=True)
     assert cuda.transfers == 5
+
+
+def test_a_forked_worker_that_uses_cuda_is_told_to_spawn():
+    def read(_):
+        raise RuntimeError("CUDA error: initialization error\nCUDA kernel errors might be late.")
+
+    with pytest.raises(SampleError, match='multiprocessing_context="spawn"') as caught:
+        list(DataLoader(Calls(4, read), 2, num_workers=1))
+    assert "skip" not in str(caught.value)
+
+
+@pytest.mark.usefixtures("cuda")
+class TestWhatRunsOnADevice(Checks, unittest.TestCase):
+    side = 8
