@@ -106,8 +106,8 @@ def test_a_seek_drops_the_batch_that_was_ahead(cuda):
 
 
 @each_kind
-@pytest.mark.parametrize("error", [ValueError, StopIteration])
-def test_an_error_comes_with_its_own_batch(cuda, kind, error):
+@pytest.mark.parametrize(("device", "error"), [("cuda", ValueError), ("cpu", StopIteration)])
+def test_an_error_comes_with_its_own_batch(cuda, kind, device, error):
     failing = {3}
 
     def fail(batch, step):
@@ -116,7 +116,7 @@ def test_an_error_comes_with_its_own_batch(cuda, kind, error):
             raise error("not this one")
         return batch
 
-    with loader_of(kind, "cuda", fail) as loader:
+    with loader_of(kind, device, fail) as loader:
         steps = loader.steps()
         found = [plain(next(steps)[0]) for _ in range(3)]
         with pytest.raises(SampleError, match=r"device_transform on samples .* not this one"):

@@ -10,7 +10,7 @@ from evenfeed.cursor import Cursor, EpochEnded
 from evenfeed.delivery import Started
 from evenfeed.distributed.ranks import ALONE
 from evenfeed.engine.base import Made
-from evenfeed.errors import ConfigError, warn
+from evenfeed.errors import ConfigError, SampleError, warn
 from evenfeed.feed import Feed, Run, Wants
 from evenfeed.plan.plan import BatchRecord, constant
 from evenfeed.step import Step, record_of
@@ -274,7 +274,12 @@ class StreamRun(Run):
             started = ahead.started
         else:
             started = self._start_moving(made.batch, record)
-        batch = self._running().delivery.finish(started, record)
+        try:
+            batch = self._running().delivery.finish(started, record)
+        except SampleError:
+            # The transform may have edited the batch itself, so a retry must read that again.
+            self._update = None
+            raise
         return batch, self.feed.step(record, after), after
 
     def _start_following(self, update: _Update, last: BatchRecord, at: Cursor) -> None:

@@ -162,7 +162,7 @@ class CudaTransfer(Transfer):
                 result = transform(moved)
         results = []
         for leaf in tree.leaves(result):
-            if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided:
+            if type(leaf) is torch.Tensor and leaf.layout is torch.strided and not leaf.is_nested:
                 results.append(leaf)
             elif not isinstance(leaf, (*_IMMUTABLE, np.ndarray)):
                 self._side.has_hidden_tensors = True
