@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 import evenfeed
 from evenfeed import ConfigError, EvenfeedWarning, SampleError
 from evenfeed.engine.transfer import Transfer
+from evenfeed.util import versions
 from evenfeed.vision import create_loader, create_naflex_loader, image_loader, naflex_loader
 from evenfeed.vision.boxes import Span
 from evenfeed.vision.cropping import Cropper
@@ -307,14 +308,16 @@ def test_what_needs_pixels_in_a_worker_is_refused_by_name():
         image_loader(cats(2), decode="gpu").peek()
 
 
-def test_a_missing_or_old_decoder_names_the_extra(monkeypatch):
-    monkeypatch.setattr("torchcodec.__version__", "0.16.0+cu130")
-    with pytest.raises(ImportError, match=r"gpu-decode extra.*0\.16\.0\+cu130 is too old"):
-        image_loader(cats(2), **GPU)
-    monkeypatch.setitem(sys.modules, "torchcodec", None)
+def test_a_missing_or_old_decoder_says_what_to_install(monkeypatch):
+    monkeypatch.delitem(sys.modules, decoder.__name__)
+    monkeypatch.setitem(sys.modules, "torchcodec.decoders", None)
     with pytest.raises(ImportError, match="gpu-decode extra"):
         image_loader(cats(2), **GPU)
     image_loader(cats(2)).peek()
+    versions.require.cache_clear()
+    monkeypatch.setitem(versions.OLDEST["gpu-decode"], "torchcodec", "999")
+    with pytest.raises(ImportError, match="needs torchcodec 999 or later"):
+        image_loader(cats(2), **GPU)
 
 
 def test_stats_suggest_it_where_it_can_help():

@@ -19,6 +19,8 @@ OLDEST = {
         "simplejpeg": "1.8",
     },
     "naflex": {"timm": "1.0.32"},
+    # Before 0.17, TorchCodec let an H100's decoders overwrite memory that was still in use.
+    "gpu-decode": {"torch": "2.11", "torchcodec": "0.17", "triton": "3.6"},
     "ray": {"ray": "2.61"},
 }
 

@@ -7,12 +7,10 @@ from typing import Any, Literal
 from evenfeed.errors import ConfigError
 from evenfeed.stats import Stats
 from evenfeed.torch import DataLoader
-from evenfeed.util import checks
+from evenfeed.util import checks, versions
 
 Decode = Literal["cpu", "gpu"]
 
-# Before this, the hardware decoders of an H100 could overwrite memory that was still in use.
-_OLDEST_TORCHCODEC = (0, 17)
 _NEED_PIXELS = {
     "augment": "It needs PIL images. In timm's functions, color_jitter, auto_augment, "
     "grayscale_prob and gaussian_blur_prob make one, and color_jitter is on unless you pass 0",
@@ -29,10 +27,8 @@ def is_on_gpu(decode: Decode, **hooks: Any) -> bool:
                 f'decode="gpu" takes no {name}. {_NEED_PIXELS[name]}. Do that work in a '
                 'device_transform, or pass decode="cpu".'
             )
+    versions.require("gpu-decode")
     try:
-        version = importlib.import_module("torchcodec").__version__
-        if tuple(map(int, version.split(".")[:2])) < _OLDEST_TORCHCODEC:
-            raise ImportError(f"TorchCodec {version} is too old")
         importlib.import_module("evenfeed.vision.gpu.decoder")
     # TorchCodec raises the other two if it was built for another PyTorch or CUDA.
     except (ImportError, OSError, RuntimeError) as error:
