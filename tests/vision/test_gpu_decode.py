@@ -10,6 +10,7 @@ import pytest
 import timm.data
 import torch
 import triton
+from lightning.pytorch.utilities.data import _update_dataloader
 from PIL import Image, ImageOps
 from triton.backends.compiler import GPUTarget
 
@@ -236,6 +237,15 @@ def test_a_state_moves_between_the_paths(before, after):
     for (images, targets), (expected, expected_targets) in zip(second, batches, strict=True):
         assert targets.equal(expected_targets)
         assert_close(images, expected)
+
+
+def test_a_loader_that_lightning_rebuilds_still_decodes_on_its_device(decoded):
+    for loader in (
+        image_loader(cats(2), batch_size=2, **SMALL, **GPU),
+        naflex_loader(cats(2), seq_lens=[4], batch_size=2, **GPU),
+    ):
+        _update_dataloader(loader, torch.utils.data.DistributedSampler(cats(2), 1, 0)).peek()
+    assert len(decoded) == 4
 
 
 def test_a_device_transform_sees_the_finished_images():

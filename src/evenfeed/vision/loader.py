@@ -20,9 +20,8 @@ from evenfeed.vision import arguments
 from evenfeed.vision.boxes import Size
 from evenfeed.vision.cropping import Augment, CropMode, Interpolation, ResizedCrop
 from evenfeed.vision.erasing import Erasing, Mode
-from evenfeed.vision.gpu.choosing import Decode, SuggestsGpu, is_on_gpu
+from evenfeed.vision.gpu.choosing import Decode, DecodingLoader, choose_decoding
 from evenfeed.vision.gpu.crops import Crop, Crops, DeferredCrop, collate_crops
-from evenfeed.vision.gpu.transfer import decode_on_device
 from evenfeed.vision.mixing import Mixing, check_target, mix_in_place
 from evenfeed.vision.normalizing import Normalizer
 from evenfeed.vision.resizing import to_planes
@@ -93,7 +92,8 @@ def image_loader(
     """
     arguments.refuse_foreign("image_loader", loader_options, dtype="Pass img_dtype")
     last = checks.function("batch_transform", loader_options.get("batch_transform"))
-    on_gpu = is_on_gpu(decode, augment=augment, batch_transform=last)
+    decoding = choose_decoding(decode, channels, augment=augment, batch_transform=last)
+    on_gpu = decoding.on_gpu
     crop_type = DeferredCrop if on_gpu else ResizedCrop
     crop = crop_type(
         size,
@@ -141,14 +141,10 @@ def image_loader(
         arguments.size("size", size) if on_gpu else None,
     )
     dataset = leave_encoded(dataset) if first is None else dataset
-    loader = ImageLoader(dataset, finish, repeats, **loader_options)
-    loader.suggests_gpu = not on_gpu and augment is None and last is None
-    if on_gpu:
-        decode_on_device(loader, channels)
-    return loader
+    return ImageLoader(dataset, finish, repeats, decoding=decoding, **loader_options)
 
 
-class ImageLoader(SuggestsGpu):
+class ImageLoader(DecodingLoader):
     """The `DataLoader` that `image_loader` returns. It normalises each batch on its device."""
 
     def __init__(self, dataset: Any, finish: "FinishImages", repeats: int, **rest: Any) -> None:

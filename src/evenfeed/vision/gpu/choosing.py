@@ -1,13 +1,15 @@
-"""Checks the argument `decode`, and says when "gpu" is worth trying."""
+"""Sets a loader up for its argument `decode`, and says when "gpu" is worth trying."""
 
 import importlib
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from evenfeed.config import Config
 from evenfeed.errors import ConfigError
 from evenfeed.stats import Stats
 from evenfeed.torch import DataLoader
 from evenfeed.util import checks, versions
+from evenfeed.vision.gpu.transfer import with_decoding
 
 Decode = Literal["cpu", "gpu"]
 
@@ -18,15 +20,21 @@ _NEED_PIXELS = {
 }
 
 
-def is_on_gpu(decode: Decode, **hooks: Any) -> bool:
+class Decoding(NamedTuple):
+    channels: int
+    on_gpu: bool
+    suggests_gpu: bool
+
+
+def choose_decoding(decode: Decode, channels: int, **hooks: Any) -> Decoding:
+    given = [name for name, hook in hooks.items() if hook is not None]
     if checks.one_of("decode", decode, ("cpu", "gpu")) == "cpu":
-        return False
-    for name, hook in hooks.items():
-        if hook is not None:
-            raise ConfigError(
-                f'decode="gpu" takes no {name}. {_NEED_PIXELS[name]}. Do that work in a '
-                'device_transform, or pass decode="cpu".'
-            )
+        return Decoding(channels, on_gpu=False, suggests_gpu=not given)
+    if given:
+        raise ConfigError(
+            f'decode="gpu" takes no {given[0]}. {_NEED_PIXELS[given[0]]}. Do that work in a '
+            'device_transform, or pass decode="cpu".'
+        )
     versions.require("gpu-decode")
     try:
         importlib.import_module("evenfeed.vision.gpu.decoder")
@@ -35,16 +43,23 @@ def is_on_gpu(decode: Decode, **hooks: Any) -> bool:
         raise ImportError(
             f'decode="gpu" needs evenfeed\'s gpu-decode extra. Install that: {error}.'
         ) from error
-    return True
+    return Decoding(channels, on_gpu=True, suggests_gpu=False)
 
 
-class SuggestsGpu(DataLoader[Any]):
-    """A loader of images, whose `transform` spends its time on decoding."""
+class DecodingLoader(DataLoader[Any]):
+    """What the loaders of images share. Lightning builds a copy from these same arguments."""
 
-    suggests_gpu = False  # It is True if the loader decodes on the CPU, and does not have to.
+    def __init__(self, dataset: Any, decoding: Decoding, **rest: Any) -> None:
+        self._decoding = decoding
+        super().__init__(dataset, **rest)
+
+    def _set_up(self, dataset: Any, config: Config, data: Any) -> None:
+        if self._decoding.on_gpu:
+            config = replace(config, backend=with_decoding(config.backend, self._decoding.channels))
+        super()._set_up(dataset, config, data)
 
     def stats(self) -> Stats:
         stats = super().stats()
-        if not self.suggests_gpu:
+        if not self._decoding.suggests_gpu:
             return stats
         return replace(stats, transform_advice='with a CUDA device, decode there with decode="gpu"')

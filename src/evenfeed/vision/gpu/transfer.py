@@ -9,7 +9,6 @@ import torch
 
 from evenfeed.engine.transfer import Transfer
 from evenfeed.errors import ConfigError
-from evenfeed.handle import Handle
 from evenfeed.torch.backend import Torch
 from evenfeed.vision.gpu.crops import Crops
 
@@ -32,11 +31,9 @@ class DecodingTorch(Torch):
         return DecodingTransfer(others, self.channels, device)
 
 
-def decode_on_device(loader: Any, channels: int) -> None:
-    handle = Handle(loader)
-    backend = handle.config.backend
+def with_decoding(backend: Any, channels: int) -> DecodingTorch:
     fields = {field.name: getattr(backend, field.name) for field in dataclasses.fields(Torch)}
-    handle.configure(backend=DecodingTorch(**fields, channels=channels))
+    return DecodingTorch(**fields, channels=channels)
 
 
 class DecodingTransfer(Transfer):

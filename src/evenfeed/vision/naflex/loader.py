@@ -20,8 +20,7 @@ from evenfeed.util import checks
 from evenfeed.vision import arguments
 from evenfeed.vision.cropping import Augment, Cropper, Interpolation
 from evenfeed.vision.erasing import Erasing, Mode
-from evenfeed.vision.gpu.choosing import Decode, SuggestsGpu, is_on_gpu
-from evenfeed.vision.gpu.transfer import decode_on_device
+from evenfeed.vision.gpu.choosing import Decode, DecodingLoader, choose_decoding
 from evenfeed.vision.mixing import Mixing
 from evenfeed.vision.naflex.budget import Budget, PatchSize
 from evenfeed.vision.naflex.fitting import Fit
@@ -37,7 +36,7 @@ _SIZE_REMEDIES = dict.fromkeys(
 )
 
 
-class NaFlexLoader(SuggestsGpu):
+class NaFlexLoader(DecodingLoader):
     """The `DataLoader` that `naflex_loader` returns. It normalises each batch on its device."""
 
     def __init__(self, dataset: Any, budget: Budget, finish: FinishPatches, **rest: Any) -> None:
@@ -135,7 +134,8 @@ def naflex_loader(
     """
     arguments.refuse_foreign("naflex_loader", loader_options, **_SIZE_REMEDIES)
     last = loader_options.get("batch_transform")
-    on_gpu = is_on_gpu(decode, augment=augment, batch_transform=last)
+    decoding = choose_decoding(decode, channels, augment=augment, batch_transform=last)
+    on_gpu = decoding.on_gpu
     lengths = _check_lengths(seq_lens)
     one_size = {_check_patch_size("patch_size", patch_size): 1.0}
     choices = _patch_size_probs(patch_size_choices, patch_size_choice_probs)
@@ -194,11 +194,7 @@ def naflex_loader(
     mask_key = _check_mask_key(loader_options.get("mask_key"))
     finish = FinishPatches(normalizer, channels_last, erasing, mask_key, not choices, on_gpu)
     dataset = leave_encoded(dataset) if first is None else dataset
-    loader = NaFlexLoader(dataset, budget, finish, **loader_options)
-    loader.suggests_gpu = not on_gpu and augment is None and last is None
-    if on_gpu:
-        decode_on_device(loader, channels)
-    return loader
+    return NaFlexLoader(dataset, budget, finish, decoding=decoding, **loader_options)
 
 
 def _count_batches_of_step(options: dict[str, Any]) -> int:
