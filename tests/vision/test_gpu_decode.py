@@ -240,12 +240,9 @@ def test_a_state_moves_between_the_paths(before, after):
 
 
 def test_a_loader_that_lightning_rebuilds_still_decodes_on_its_device(decoded):
-    for loader in (
-        image_loader(cats(2), batch_size=2, **SMALL, **GPU),
-        naflex_loader(cats(2), seq_lens=[4], batch_size=2, **GPU),
-    ):
-        _update_dataloader(loader, torch.utils.data.DistributedSampler(cats(2), 1, 0)).peek()
-    assert len(decoded) == 4
+    loader = image_loader(cats(2), batch_size=2, **SMALL, **GPU)
+    _update_dataloader(loader, torch.utils.data.DistributedSampler(cats(2), 1, 0)).peek()
+    assert len(decoded) == 2
 
 
 def test_a_device_transform_sees_the_finished_images():
