@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from evenfeed.util import versions
 from evenfeed.vision.folder import ImageFolder
 
 if TYPE_CHECKING:
@@ -37,6 +38,9 @@ def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'evenfeed.vision' has no attribute {name!r}")
     module, extras = _LAZY[name]
+    versions.require("vision")
+    if "naflex" in extras:
+        versions.require("naflex")
     try:
         return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     except ImportError as error:
