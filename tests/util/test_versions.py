@@ -5,6 +5,7 @@ import re
 import tomllib
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -23,6 +24,7 @@ def installed(monkeypatch):
 
     versions.require.cache_clear()
     monkeypatch.setattr(metadata, "version", version)
+    monkeypatch.setattr(versions, "import_module", lambda name: found[f"module {name}"])
     yield found
     versions.require.cache_clear()
 
@@ -48,6 +50,26 @@ def test_any_other_passes(installed, version):
     if version is not None:
         installed["torch"] = version
     versions.require("torch")
+
+
+@pytest.mark.parametrize("version", [None, "unknown", "0.0.0", "0+unknown", "0.1.dev1+g6a6daee"])
+def test_a_version_that_tells_nothing_passes(installed, version):
+    installed["timm"] = version
+    versions.require("naflex")
+
+
+def test_opencv_from_conda_forge_passes(installed):
+    installed["opencv-python-headless"] = "4.11.0"
+    versions.require("vision")
+
+
+def test_the_copy_that_is_imported_decides(installed):
+    installed["pillow"] = "9.0.1"
+    installed["module PIL"] = SimpleNamespace(__version__="9.0.1")
+    with pytest.raises(ImportError, match="needs pillow"):
+        versions.require("vision")
+    installed["module PIL"] = SimpleNamespace(__version__="11.0.0")
+    versions.require("vision")
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from importlib import import_module
 
 # A test compares these with pyproject.toml.
 OLDEST = {
@@ -23,6 +24,9 @@ OLDEST = {
     "gpu-decode": {"torch": "2.11", "torchcodec": "0.17", "triton": "3.6"},
     "ray": {"ray": "2.61"},
 }
+_MODULES = {"opencv-python-headless": "cv2", "pillow": "PIL"}
+# A build from a checkout without tags gets one of these in place of a version.
+_PLACEHOLDER = re.compile(r"0(\.0)*($|[^\d.])|0\.[01](\.0)?\.(dev|post)")
 
 
 @cache
@@ -34,13 +38,30 @@ def require(extra: str) -> None:
     for library, oldest in OLDEST[extra].items():
         try:
             installed = metadata.version(library)
-        except metadata.PackageNotFoundError:
+        except (metadata.PackageNotFoundError, KeyError):
             continue
-        if _release(installed) < _release(oldest):
+        # The metadata may be left from another copy than the one that Python imports.
+        if _is_older(installed, oldest) and _is_older(_own_version(library) or installed, oldest):
             raise ImportError(
                 f"evenfeed needs {library} {oldest} or later, and {installed} is installed. "
                 f'Upgrade it: pip install "{library}>={oldest}"'
             )
+
+
+def _own_version(library: str) -> str | None:
+    try:
+        return str(import_module(_MODULES.get(library, library)).__version__)
+    except Exception:
+        return None
+
+
+def _is_older(version: str | None, oldest: str) -> bool:
+    """A version that is missing, or that tells nothing, gets the benefit of the doubt."""
+    if not version or _PLACEHOLDER.match(version):
+        return False
+    release = _release(version)
+    # conda-forge's OpenCV lacks the fourth number of PyPI's.
+    return release < _release(oldest)[: len(release)]
 
 
 def _release(version: str) -> list[int]:
