@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset
 
 import evenfeed
 from evenfeed import ConfigError, SampleError, Stream
+from evenfeed.streams.run import StreamRun
 from evenfeed.torch import DataLoader
 
 pytestmark = pytest.mark.filterwarnings(
@@ -125,6 +126,53 @@ def test_an_error_comes_with_its_own_batch(cuda, kind, device, error):
         found += [plain(batch) for batch, _ in steps]
     with loader_of(kind, "cpu", fail) as loader:
         assert found == [plain(batch) for batch, _ in loader.steps()]
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+@pytest.mark.parametrize("index", [0, 2, 3, 5])
+def test_a_retry_does_not_count_a_streams_update_again(cuda, monkeypatch, device, index):
+    """The other ranks would take a second count for that of the next update."""
+    failing = {index}
+    counted = []
+    assemble = StreamRun._assemble  # noqa: SLF001
+
+    def note(run, where, wants, *, together):
+        if together:
+            counted.append(where.position.update)
+        return assemble(run, where, wants, together=together)
+
+    def fail(batch, step):
+        batch = use_everything(batch, step)
+        if step.index in failing:
+            raise ValueError("not this one")
+        return batch
+
+    monkeypatch.setattr(StreamRun, "_assemble", note)
+    with loader_of("micro-batches", device, fail, mask_key="mask") as loader:
+        steps = loader.steps()
+        found = [plain(next(steps)[0]) for _ in range(index)]
+        for attempt in (loader.peek, steps.__next__, steps.__next__):
+            with pytest.raises(SampleError, match="not this one"):
+                attempt()
+        failing.clear()
+        found += [plain(batch) for batch, _ in steps]
+    assert counted == [0, 1, 2]
+    with loader_of("micro-batches", "cpu", fail, mask_key="mask") as loader:
+        assert found == [plain(batch) for batch, _ in loader.steps()]
+
+
+def test_the_generator_of_every_device_is_seeded_and_restored(monkeypatch):
+    generators = (torch.Generator(), torch.Generator())
+    monkeypatch.setattr(torch.cuda, "default_generators", generators)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    before = generators[1].get_state()
+
+    def draw(*_):
+        return torch.rand(1, generator=generators[1]).item()
+
+    draws = list(DataLoader(range(8), 2, device_transform=draw))
+    assert len(set(draws)) == 4
+    assert generators[1].get_state().equal(before)
 
 
 class MovesInPlace:

@@ -55,6 +55,13 @@ class _Ahead(NamedTuple):
     started: Started
 
 
+class _Failed(NamedTuple):
+    """An update that the ranks have counted, and in which a transform failed at this cursor."""
+
+    at: Cursor
+    update: _Update
+
+
 class StreamRun(Run):
     def __init__(self, feed: Feed) -> None:
         super().__init__(feed)
@@ -63,6 +70,7 @@ class StreamRun(Run):
         self._engines: ShardEngines | None = None
         self._update: _Update | None = None
         self._ahead: _Ahead | None = None
+        self._failed: _Failed | None = None
         self._filler_sample: list[Any] = []
         self._sets_epoch: bool | None = None
 
@@ -91,13 +99,19 @@ class StreamRun(Run):
         if update is None:
             # The last update's memory is free for the workers while this waits for them.
             self._update = None
-            update = self._update = self._assemble(whereabouts(at), wants, together=True)
+            update = self._update = self._next_update(at, wants)
             turns = self._running().turns
             assert turns is not None
             turns.advance(len(update.parts), update.after.position)
             if update.after.position.epoch != at.epoch:
                 self._running().turns = None
-        batch, step, after = self._deliver(update, at, update.parts[self._part(at)])
+        try:
+            batch, step, after = self._deliver(update, at, update.parts[self._part(at)])
+        except SampleError:
+            # The transform may have edited the batch itself, so a retry must read that again.
+            self._update = None
+            self._failed = _Failed(at, update._replace(parts=[]))
+            raise
         if self._config.skips:
             info = update.parts[self._part(at)].info
             self.feed.ledger.skip_limit.note(info.real, info.skipped)
@@ -141,6 +155,15 @@ class StreamRun(Run):
         return None
 
     # Updates
+
+    def _next_update(self, at: Cursor, wants: Wants) -> _Update:
+        failed = self._failed
+        if failed is None or failed.at is not at:
+            return self._assemble(whereabouts(at), wants, together=True)
+        # The other ranks have gone on, and would take a second count for that of the next update.
+        parts = self._assemble(failed.update.before, wants, together=False).parts
+        self._failed = None
+        return failed.update._replace(parts=parts)
 
     def _assemble(self, where: Whereabouts, wants: Wants, *, together: bool) -> _Update:
         """Without `together`, the update is as far as this rank alone can tell."""
@@ -274,12 +297,7 @@ class StreamRun(Run):
             started = ahead.started
         else:
             started = self._start_moving(made.batch, record)
-        try:
-            batch = self._running().delivery.finish(started, record)
-        except SampleError:
-            # The transform may have edited the batch itself, so a retry must read that again.
-            self._update = None
-            raise
+        batch = self._running().delivery.finish(started, record)
         return batch, self.feed.step(record, after), after
 
     def _start_following(self, update: _Update, last: BatchRecord, at: Cursor) -> None:

@@ -56,10 +56,12 @@ class SeededTransform:
 
 
 def _run_with_device_seed(work: Callable[[], Any], seed: int) -> Any:
-    generator = torch.cuda.default_generators[torch.cuda.current_device()]
-    state = generator.get_state()
-    generator.manual_seed(seed)
+    """This seeds every device, because the batch need not be on the current one."""
+    states = [(generator, generator.get_state()) for generator in torch.cuda.default_generators]
     try:
+        for generator, _ in states:
+            generator.manual_seed(seed)
         return work()
     finally:
-        generator.set_state(state)
+        for generator, state in states:
+            generator.set_state(state)
