@@ -73,9 +73,15 @@ def test_a_device_that_is_far_behind_gets_copies(cuda):
     ],
     ids=["object", "array"],
 )
-def test_memory_that_the_loader_cannot_see_is_guarded_too(cuda, wrap, find):
-    loader = pinning(collate_fn=lambda rows: wrap(torch.stack(rows)))
+@pytest.mark.parametrize("device", [None, "cuda"])
+def test_memory_that_the_loader_cannot_see_is_guarded_too(cuda, wrap, find, device):
+    loader = pinning(collate_fn=lambda rows: wrap(torch.stack(rows)), device=device)
     assert copy_on_a_side_stream(cuda, loader, lag=3, find=find) == EXPECTED
+
+
+def test_slots_that_only_the_loader_copies_from_wait_for_no_other_stream(cuda):
+    assert [batch[0, -1].item() for batch in pinning(device="cuda")] == EXPECTED
+    assert not cuda.recording_threads
 
 
 def test_a_caller_that_keeps_its_batches_gets_pinned_copies(cuda):

@@ -119,7 +119,10 @@ class Torch(Backend):
         return PinningTransfer() if self._pins() else None
 
     def lender(self) -> Lender | None:
-        return SlotLender() if self._pins() and driver.load_driver() is not None else None
+        gpu = self._gpu()
+        if not (gpu or self._pins()) or driver.load_driver() is None:
+            return None
+        return SlotLender() if gpu is None else PageLocker(gpu)
 
     def memory_hook(self) -> MemoryHook | None:
         gpu = self._gpu()

@@ -80,6 +80,17 @@ def _movable_parts(batch: Any) -> list[Any]:
     return [found for part in parts.values() for found in _movable_parts(part)]
 
 
+def _is_copied_whole(batch: Any) -> bool:
+    """Whether the batch on the device is sure to share nothing that can change with this one."""
+    parts = tree.children(batch)
+    if parts is None:
+        return is_plain(batch) or isinstance(batch, _IMMUTABLE)
+    # The copy of any other mapping may share its contents, and so may an object's own `to`.
+    is_foreign = isinstance(batch, Mapping) or hasattr(batch, "to")
+    is_copied = isinstance(batch, dict | UserDict) or not is_foreign
+    return is_copied and all(map(_is_copied_whole, parts.values()))
+
+
 class BlockingTransfer(Transfer):
     """The copy is complete when `start` returns."""
 
@@ -138,13 +149,7 @@ class CudaTransfer(Transfer):
         return all(map(is_plain, _movable_parts(batch)))
 
     def can_repeat(self, batch: Any) -> bool:
-        parts = tree.children(batch)
-        if parts is None:
-            return is_plain(batch) or isinstance(batch, _IMMUTABLE)
-        # The copy of any other mapping may share its contents, and so may an object's own `to`.
-        is_foreign = isinstance(batch, Mapping) or hasattr(batch, "to")
-        is_copied = isinstance(batch, dict | UserDict) or not is_foreign
-        return is_copied and all(map(self.can_repeat, parts.values()))
+        return _is_copied_whole(batch)
 
     def start(self, batch: Any) -> Any:
         with self._holding(batch) as sources:
@@ -169,6 +174,7 @@ class CudaTransfer(Transfer):
         return result, [each for each in results if each.is_cuda], self._sources[-1][0]
 
     def finish(self, started: Any) -> Any:
+        locking.dropped_slots.free_finished()
         batch, tensors, done = started
         stream = torch.cuda.current_stream(self._device)
         stream.wait_event(done)
@@ -187,6 +193,8 @@ class CudaTransfer(Transfer):
             len(self._sources) >= _COPIES_IN_FLIGHT or self._sources[0][0].query()
         ):
             _release_oldest(self._sources)
+        if not _is_copied_whole(batch):
+            locking.dropped_slots.is_exposed = True
         if self._side.has_hidden_tensors:
             self._side.wait_for_caller()
         # The batch alone would not do: a mapping's copy may share its contents, and drop these.

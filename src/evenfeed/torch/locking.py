@@ -39,6 +39,11 @@ class PageLocker:
             "device_placement=False."
         )
 
+    lock = __call__
+
+    def guard(self, loan: Array) -> Array:
+        return lend(loan, dropped_slots.add_if_exposed, loan)
+
 
 class SlotLender:
     """Lets `pin_memory=True` hand out locked slots. One that it does not lock is copied from."""
@@ -71,6 +76,8 @@ class DroppedSlots:
 
     def __init__(self) -> None:
         self.has_failed = False
+        # Under `device`, some batch has left a part on the host, where the caller can copy it.
+        self.is_exposed = False
         self._dropped: deque[Array] = deque()
         self._waiting: deque[tuple[list[Any], list[Array]]] = deque()
         self._lock = threading.Lock()
@@ -78,6 +85,11 @@ class DroppedSlots:
     def add(self, loan: Array) -> None:
         """This is a finaliser, which may run during a graph capture, so it must not call CUDA."""
         self._dropped.append(loan)
+
+    def add_if_exposed(self, loan: Array) -> None:
+        """A slot that only the loader's own copies read need not wait for the model's work."""
+        if self.is_exposed:
+            self.add(loan)
 
     def free_finished(self) -> None:
         """The trainer calls this as it takes a batch. It never waits for the device."""
