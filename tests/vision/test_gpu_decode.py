@@ -271,7 +271,7 @@ def test_the_next_batch_is_decoded_while_the_trainer_works(monkeypatch):
         assert len(list(batches)) == 1
 
 
-def test_the_trainers_stream_waits_for_the_pixels_and_keeps_their_memory(monkeypatch):
+def test_the_thread_waits_for_the_pixels_and_the_trainers_stream_keeps_their_memory(monkeypatch):
     cuda = mock.MagicMock()
     device = torch.device("cuda:3")
     monkeypatch.setattr(torch, "cuda", cuda)
@@ -280,16 +280,19 @@ def test_the_trainers_stream_waits_for_the_pixels_and_keeps_their_memory(monkeyp
     moving = transfer.DecodingTransfer(Transfer(), 3, device)
     pixels, _ = moving.finish(moving.start([Crops([]), None]))
     moving.close()
-    assert [name for name, _, _ in cuda.mock_calls][:7] == [
+    assert [name for name, _, _ in cuda.mock_calls][:9] == [
         "set_device",
         "own_stream",
         "stream",
         "stream().__enter__",
         "make_pixels",
-        "own_stream().record_event",
         "stream().__exit__",
+        "Event",
+        "Event().record",
+        "Event().synchronize",
     ]
-    cuda.current_stream().wait_event.assert_called_once_with(cuda.own_stream().record_event())
+    cuda.Event.assert_called_once_with(blocking=True)
+    cuda.Event().record.assert_called_once_with(cuda.own_stream())
     pixels.record_stream.assert_called_once_with(cuda.current_stream())
 
 

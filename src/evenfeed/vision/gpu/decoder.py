@@ -1,7 +1,7 @@
 """Makes the pixels of `Crops` on a device, with TorchCodec's decoder and the kernel.
 
 All memory is allocated and used on the current stream, so PyTorch gives none of it to other work
-before the kernel has run. `decode_jpeg` waits for that stream, and has then read the files.
+before the kernel has run. The caller must keep the `Crops` until that stream has finished.
 """
 
 import torch

@@ -56,12 +56,10 @@ class DecodingTransfer(Transfer):
 
     def finish(self, started: Any) -> Any:
         decoding, rest = started
-        pixels, done = decoding.result()
-        if done is not None:
-            stream = torch.cuda.current_stream(self._device)
-            stream.wait_event(done)
+        pixels = decoding.result()
+        if self._device.type == "cuda":
             # Without this, its memory could be reused while the trainer's stream still reads it.
-            pixels.record_stream(stream)
+            pixels.record_stream(torch.cuda.current_stream(self._device))
         return pixels, self._others.finish(rest)
 
     def can_repeat(self, batch: Any) -> bool:
@@ -74,18 +72,23 @@ class DecodingTransfer(Transfer):
         self._others.close()
 
 
-def _make(crops: Crops, channels: int, device: torch.device) -> tuple[torch.Tensor, Any]:
-    """Return the pixels, and on a GPU the event after which they are there."""
+def _make(crops: Crops, channels: int, device: torch.device) -> torch.Tensor:
+    """Return the pixels once they are there. Until then, `crops` holds the worker's memory."""
     # A loader that decodes on the CPU needs neither TorchCodec nor Triton.
     from evenfeed.vision.gpu.decoder import make_pixels
 
     if device.type == "cpu":
-        return make_pixels(crops, channels, device), None
+        return make_pixels(crops, channels, device)
     # A new thread is on device 0, where every rank would otherwise get a CUDA context.
     torch.cuda.set_device(device)
     stream = _decoding_stream(device)
     with torch.cuda.stream(stream):
-        return make_pixels(crops, channels, device), stream.record_event()
+        pixels = make_pixels(crops, channels, device)
+    # Without `blocking`, this thread would spin on a core while it waits.
+    done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+    done.record(stream)
+    done.synchronize()
+    return pixels
 
 
 @cache
