@@ -1,8 +1,9 @@
 """What evenfeed asks of CUDA, checked without a GPU."""
 
-import gc
+import io
 import threading
 import time
+import unittest
 from collections import UserDict
 from collections.abc import MutableMapping
 
@@ -10,20 +11,12 @@ import numpy as np
 import pytest
 import torch
 
-from evenfeed import ConfigError, EvenfeedWarning, Stream
-from evenfeed.torch import DataLoader, device
+from evenfeed import ConfigError, EvenfeedWarning, SampleError, Stream
+from evenfeed.torch import DataLoader
+from tests.gpu.test_delivery import Checks
 from tests.support import Calls, flat, lists
-from tests.torch.simulated_cuda import SimulatedCuda
 
 THREADS = {"num_workers": 4, "worker_type": "thread"}
-
-
-@pytest.fixture
-def cuda(monkeypatch):
-    yield SimulatedCuda(monkeypatch)
-    # Memory must be unlocked by the runtime that locked it.
-    gc.collect()
-    device.side_stream.cache_clear()
 
 
 def test_all_epochs_and_loaders_share_one_side_stream(cuda):
@@ -95,3 +88,50 @@ def test_pin_memory_copies_off_the_training_thread(cuda, data):
 def test_torch_xla_is_refused_with_the_way_round():
     with pytest.raises(ConfigError, match="MpDeviceLoader"):
         DataLoader(range(4), 2, device="xla")
+
+
+def on_device(batch):
+    return next(iter(DataLoader(range(1), 1, collate_fn=lambda _: batch, device="cuda")))
+
+
+def test_small_tensors_travel_together_and_stay_independent(cuda):
+    ids = torch.arange(7)
+    batch = {
+        "ids": ids,
+        "labels": ids,
+        "more": [torch.tensor([True, False, True]), torch.tensor(0.5, dtype=torch.bfloat16)],
+        "x": torch.rand(3, 5),
+        "y": torch.rand(9)[2:],
+    }
+    moved = on_device(batch)
+    assert cuda.transfers == 1
+    torch.testing.assert_close(moved, batch, rtol=0, atol=0, check_stride=True)
+    torch.save(moved, io.BytesIO())
+
+    loss = (torch.rand(5, requires_grad=True) * moved["x"]).sum()
+    moved["y"].zero_()
+    moved["labels"].fill_(-100)
+    loss.backward()
+    assert moved["ids"].equal(ids)
+    assert moved["x"].equal(batch["x"])
+
+
+def test_large_and_unusual_tensors_travel_alone(cuda):
+    unusual = [torch.rand(4, 3).T, torch.rand(3, dtype=torch.cfloat).conj(), torch.zeros(0, 2)]
+    batch = [torch.arange(3), torch.rand(100_000), *unusual, torch.arange(4)]
+    torch.testing.assert_close(on_device(batch), batch, rtol=0, atol=0, check_stride=True)
+    assert cuda.transfers == 5
+
+
+def test_a_forked_worker_that_uses_cuda_is_told_to_spawn():
+    def read(_):
+        raise RuntimeError("CUDA error: initialization error\nCUDA kernel errors might be late.")
+
+    with pytest.raises(SampleError, match='multiprocessing_context="spawn"') as caught:
+        list(DataLoader(Calls(4, read), 2, num_workers=1))
+    assert "skip" not in str(caught.value)
+
+
+@pytest.mark.usefixtures("cuda")
+class TestWhatRunsOnADevice(Checks, unittest.TestCase):
+    side = 8

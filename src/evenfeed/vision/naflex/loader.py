@@ -14,12 +14,13 @@ from evenfeed.distributed.ranks import RankResolver
 from evenfeed.errors import ConfigError
 from evenfeed.handle import Handle
 from evenfeed.step import Step
-from evenfeed.torch import DataLoader
 from evenfeed.torch.mesh import data_parallel_ranks
+from evenfeed.torch.transforming import chain
 from evenfeed.util import checks
 from evenfeed.vision import arguments
 from evenfeed.vision.cropping import Augment, Cropper, Interpolation
 from evenfeed.vision.erasing import Erasing, Mode
+from evenfeed.vision.gpu.choosing import Decode, DecodingLoader, choose_decoding
 from evenfeed.vision.mixing import Mixing
 from evenfeed.vision.naflex.budget import Budget, PatchSize
 from evenfeed.vision.naflex.fitting import Fit
@@ -35,7 +36,7 @@ _SIZE_REMEDIES = dict.fromkeys(
 )
 
 
-class NaFlexLoader(DataLoader[Any]):
+class NaFlexLoader(DecodingLoader):
     """The `DataLoader` that `naflex_loader` returns. It normalises each batch on its device."""
 
     def __init__(self, dataset: Any, budget: Budget, finish: FinishPatches, **rest: Any) -> None:
@@ -45,7 +46,8 @@ class NaFlexLoader(DataLoader[Any]):
         own = handle.config.batch_transform
         wrapped = None if own is None else partial(transform_batch, own)
         # `finish` adds the mask to the inputs, so the workers must not.
-        handle.configure(finish=finish, mask_key=None, batch_transform=wrapped)
+        on_device = chain(finish, handle.config.device_transform)
+        handle.configure(device_transform=on_device, mask_key=None, batch_transform=wrapped)
 
     def loss_factor(self, step: Step, mode: Literal["linear", "sqrt", "none"] = "linear") -> float:
         """What to multiply the step's mean loss by, so that larger steps count for more.
@@ -106,6 +108,7 @@ def naflex_loader(
     image_key: str | None = None,
     target_key: str | None = None,
     partial_decode: bool | None = None,
+    decode: Decode = "cpu",
     **loader_options: Any,
 ) -> NaFlexLoader:
     """Normalised `(inputs, targets)` for timm's `NaFlexVit`. `image_loader` explains the rest.
@@ -130,6 +133,9 @@ def naflex_loader(
         re_prob: The probability of erasing from 1 to `re_count` rectangles of an image's patches.
     """
     arguments.refuse_foreign("naflex_loader", loader_options, **_SIZE_REMEDIES)
+    last = loader_options.get("batch_transform")
+    decoding = choose_decoding(decode, channels, augment=augment, batch_transform=last)
+    on_gpu = decoding.on_gpu
     lengths = _check_lengths(seq_lens)
     one_size = {_check_patch_size("patch_size", patch_size): 1.0}
     choices = _patch_size_probs(patch_size_choices, patch_size_choice_probs)
@@ -155,7 +161,7 @@ def naflex_loader(
         off_epoch=mixup_off_epoch,
         label_smoothing=label_smoothing,
     ).checked()
-    mixup = choose_mixup(mixing, mixup_fn)
+    mixup = choose_mixup(mixing, mixup_fn, on_gpu=on_gpu)
     erasing = Erasing(re_prob, re_mode, re_count, shares_area=False)
     if not checks.flag("training", training):
         lengths = [max(lengths)]
@@ -180,15 +186,15 @@ def naflex_loader(
 
     first = checks.function("transform", loader_options.get("transform"))
     classes = None if mixup is None or mixup.multi_label else mixup.num_classes
-    loader_options["transform"] = Fit(first, cropper, training, erasing, classes)
+    loader_options["transform"] = Fit(first, cropper, training, erasing, classes, on_gpu)
     loader_options["collate_fn"] = Patchify(not choices, channels_last, mixup)
     if not arguments.has_order(loader_options):
         loader_options["shuffle"] = training
     normalizer = Normalizer(mean, std, channels, img_dtype)
     mask_key = _check_mask_key(loader_options.get("mask_key"))
-    finish = FinishPatches(normalizer, channels_last, erasing, mask_key)
+    finish = FinishPatches(normalizer, channels_last, erasing, mask_key, not choices, on_gpu)
     dataset = leave_encoded(dataset) if first is None else dataset
-    return NaFlexLoader(dataset, budget, finish, **loader_options)
+    return NaFlexLoader(dataset, budget, finish, decoding=decoding, **loader_options)
 
 
 def _count_batches_of_step(options: dict[str, Any]) -> int:
