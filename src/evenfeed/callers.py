@@ -77,7 +77,7 @@ def is_called_by_counting_loader() -> bool:
 
 
 def is_called_by_lightning() -> bool:
-    return not LIGHTNING.isdisjoint(sys.modules) and _package_of(_caller()) in LIGHTNING
+    return not sys.modules.keys().isdisjoint(LIGHTNING) and _package_of(_caller()) in LIGHTNING
 
 
 def is_called_by_lightnings_trainer() -> bool:

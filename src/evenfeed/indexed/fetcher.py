@@ -208,8 +208,9 @@ class Fetcher(BaseFetcher):
                 raise
         else:
             self.add_mask(batch, step)
-            notes = BatchNotes(None, self._watch.seen, reader.trail)
-            return Made(batch, notes if any(notes) else None)
+            if not (self._watch.seen or reader.trail):
+                return Made(batch)
+            return Made(batch, BatchNotes(None, self._watch.seen, reader.trail))
         return self._seeding.run(lambda: self._make_skipping(job, reader, rows))
 
     def _step(self, job: Job, skipped: Skipped | None = None) -> Step:

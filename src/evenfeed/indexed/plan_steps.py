@@ -38,6 +38,7 @@ class PlanSteps(EpochSteps):
         self.batches = plan.batches_in(plan.origin.epoch)
         self.crosses_epochs = config.persistent_workers and not plan.order.is_costly
         self._guide = guide
+        self._sends = plan.order.is_costly or guide is not None
         self._seed = config.augmentation_seed
         self._opening: tuple[Source, Backend] = (source, config.backend.on_host())
 
@@ -64,8 +65,7 @@ class PlanSteps(EpochSteps):
         return epoch + 1, 0
 
     def for_process(self, job: Job) -> Job:
-        sent = self._sent_with(job)
-        return (*job, sent) if any(sent) else job
+        return (*job, self._sent_with(job)) if self._sends else job
 
     def _sent_with(self, job: Job) -> _Sent:
         if len(job) > 2:
@@ -92,6 +92,8 @@ class PlanSteps(EpochSteps):
         return record
 
     def rows(self, job: Job, reader: Reader) -> tuple[Reader, Ids, Ids]:
+        if not self._sends:
+            return reader, *self.plan.ids_and_draws(*job)
         rows, trail = self._sent_with(job)
         ids, draws = rows or self.plan.ids_and_draws(*job[:2])
         return reader if trail is None else reader.with_trail(trail), ids, draws

@@ -172,7 +172,7 @@ class Plan:
         return self.steps
 
     def batches_in(self, epoch: int) -> int:
-        return self.index_of(epoch, self.steps_in(epoch))
+        return self.steps * self.split.micro_batches
 
     def index_of(self, epoch: int, step: int) -> int:
         """Return the index of a step's first batch."""

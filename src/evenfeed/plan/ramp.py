@@ -67,6 +67,9 @@ class RampPlan(Plan):
     def steps_in(self, epoch: int) -> int:
         return self.update(epoch + 1, 0) - self.update(epoch, 0)
 
+    def batches_in(self, epoch: int) -> int:
+        return self.index_of(epoch, self.steps_in(epoch))
+
     def index_of(self, epoch: int, step: int) -> int:
         first_update = self.update(epoch, 0)
         return self._batches_before(first_update + step) - self._batches_before(first_update)

@@ -3,6 +3,7 @@
 evenfeed's order follows from the epoch and one draw, so such a run would get its first epoch again.
 """
 
+import numpy as np
 import torch
 
 from evenfeed.errors import warn
@@ -31,7 +32,8 @@ def watch(at: Place) -> None:
 def _mark_end_of_epoch() -> None:
     """Draw from the generator, as PyTorch's loader does. A second call draws nothing."""
     global _latest_mark
-    while not (found := (_next_numbers(_RARITY) == 0).nonzero()).numel():
+    # NumPy searches, since waking PyTorch's threads for that takes milliseconds.
+    while not len(found := np.flatnonzero(_next_numbers(_RARITY).numpy() == 0)):
         _draw(_RARITY, torch.default_generator)
     _draw(int(found[0]), torch.default_generator)
     _latest_mark = torch.get_rng_state()
