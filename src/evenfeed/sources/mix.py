@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -94,14 +94,17 @@ class Mix(Source, Combination):
         bounds = [min(start, len(self)) for start, _ in self._schedule] + [len(self)]
         epochs: dict[Name, float | None] = {}
         for name, dataset in self.sources.items():
-            stages = zip(np.diff(bounds).tolist(), self._shares_of(name), strict=True)
+            stages = zip(np.diff(bounds).tolist(), self._stage_shares[name], strict=True)
             drawn = sum(length * share for length, share in stages)
             source = as_source(dataset)
             epochs[name] = None if source.is_endless else drawn / len(source)
         return epochs
 
-    def _shares_of(self, name: Name) -> list[float]:
-        return [float(weights[name] / sum(weights.values())) for _, weights in self._schedule]
+    @cached_property
+    def _stage_shares(self) -> dict[Name, list[float]]:
+        """Each source's share in each stage."""
+        stages = [(weights, sum(weights.values())) for _, weights in self._schedule]
+        return {name: [float(w[name] / total) for w, total in stages] for name in self.sources}
 
     def data_length(self) -> int:
         return sum(self._current_lengths())
@@ -151,7 +154,7 @@ class Mix(Source, Combination):
         history = request.history.inner.get(name) if request.history else None
         # Any rank may get any sample, so each source is laid out as for one rank.
         alone = request._replace(split=Split(), step_sizes=(1,), drops_last=False)
-        share = request.share * max(self._shares_of(name))
+        share = request.share * max(self._stage_shares[name])
         alone = alone._replace(seed=seed, history=history, share=share, settled=settled)
         return as_source(self.sources[name]).layout(alone)
 

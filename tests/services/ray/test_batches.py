@@ -14,7 +14,17 @@ import pytest
 import torch
 
 import evenfeed
-from evenfeed import Loader, Mix, Packed, Partitioned, SharedList, Stream, TokenBudget, Weighted
+from evenfeed import (
+    Loader,
+    Mix,
+    Packed,
+    Partitioned,
+    Scan,
+    SharedList,
+    Stream,
+    TokenBudget,
+    Weighted,
+)
 from evenfeed.lerobot import episodes
 from evenfeed.torch import DataLoader
 from evenfeed.vision import image_loader
@@ -98,10 +108,13 @@ def test_files_are_read_by_the_workers_without_the_trainers_caches(tmp_path, mon
     monkeypatch.chdir(tmp_path)
     folders = {kind: write_corpus(Path(kind), kind, files=2, rows=40) for kind in FORMATS}
     sources = [open_corpus(folders[kind], kind, cache_dir="cache") for kind in FORMATS]
+    # This indexes the files, in the cache that is then removed.
+    assert all(map(len, sources))
+    sources.append(Scan(open_corpus(folders["parquet"], "parquet", cache_dir="cache")))
 
     def build(**workers):
         shutil.rmtree("cache")
-        return Loader(Mix(sources, [1] * 5, 400), 16, shuffle=True, collate_fn=list, **workers)
+        return Loader(Mix(sources, [1] * 6, 400), 16, shuffle=True, collate_fn=list, **workers)
 
     assert_same(build)
 
