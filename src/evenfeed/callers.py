@@ -92,7 +92,7 @@ def is_checked_by_fabric() -> bool:
 
 def running_in_lightning(*classes: str) -> Any:
     """The innermost object of these classes of Lightning's that has a method running, or None."""
-    if LIGHTNING.isdisjoint(sys.modules):
+    if sys.modules.keys().isdisjoint(LIGHTNING):
         return None
     for frame in _stack():
         owner, _, _ = frame.f_code.co_qualname.partition(".")

@@ -144,6 +144,10 @@ class MixOrder(Order):
         return {"sources": sources} if sources else {}
 
     @cached_property
+    def has_scans(self) -> bool:
+        return any(part.order.has_scans for part in self.parts)
+
+    @cached_property
     def _has_lanes(self) -> bool:
         first = np.zeros(1, np.int64)
         return any(part.order.places_across(0, first) is not None for part in self.parts)
@@ -247,7 +251,7 @@ class MixOrder(Order):
 
         names = {part.name for part in self.parts}
         absent = [r._replace(weight=0.0) for r in at_save if r.name not in names and r.drawn]
-        _refuse_nesting(self.parts, at_save)
+        _refuse_nesting(self.parts, at_save, absent)
         shift = saved.total - place
         latest_fresh = [fresh for fresh in self._fresh_stages if fresh.start <= place][-1]
         is_as_fresh = stage == latest_fresh and not (absent or shift or inner)
@@ -306,11 +310,10 @@ def _require_unchanged(part: Part, record: Record, position: int) -> None:
         )
 
 
-def _refuse_nesting(parts: tuple[Part, ...], records: list[Record]) -> None:
+def _refuse_nesting(parts: tuple[Part, ...], records: list[Record], absent: list[Record]) -> None:
     """A source that has moved into a new inner mixture would begin again there."""
     known = {record.name for record in records}
-    names = {part.name for part in parts}
-    gone = {(r.name, r.identity) for r in records if r.drawn and r.name not in names}
+    gone = {(record.name, record.identity) for record in absent}
     for part in parts:
         inner = part.order.parts if isinstance(part.order, MixOrder) else ()
         moved = [each.name for each in inner if (each.name, each.identity) in gone]

@@ -88,7 +88,7 @@ class Order(ABC):
 
     @cached_property
     def has_scans(self) -> bool:
-        return any(leaf.order.is_endless for leaf in self.leaves(0, 0))
+        return self.is_endless
 
     @property
     def settled(self) -> Settled:

@@ -22,7 +22,6 @@ from evenfeed.plan.mixture_state import Name
 from evenfeed.plan.plan import Layout
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.sharding import Split
-from evenfeed.plan.turns import Weights
 from evenfeed.sources.base import LayoutRequest, Source, as_source, is_endless
 from evenfeed.sources.presplit import Presplit
 from evenfeed.util import checks
@@ -123,7 +122,10 @@ class Mix(Source, Combination):
             Part(name, layout.order, layout.samples, first_ids[name], layout.contents)
             for name, layout in zip(names, layouts, strict=True)
         )
-        schedule = tuple((start, _shares(weights, names)) for start, weights in self._schedule)
+        schedule = tuple(
+            (start, tuple(_rounded(self._stage_shares[name][stage]) for name in names))
+            for stage, (start, _) in enumerate(self._schedule)
+        )
         order = MixOrder(
             len(self),
             request.seed,
@@ -249,9 +251,8 @@ def _count(parts: tuple[Part, ...], counters: list[Any], ids: Ids) -> Ids:
     return tokens
 
 
-def _shares(weights: dict[Name, Fraction], names: list[Name]) -> Weights:
-    total = sum(weights.values())
-    return tuple(float(f"{float(weights[name] / total):.{_DIGITS}g}") for name in names)
+def _rounded(share: float) -> float:
+    return float(f"{share:.{_DIGITS}g}")
 
 
 # Checking the arguments

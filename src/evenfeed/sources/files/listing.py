@@ -39,7 +39,7 @@ def list_files(
         return choice
 
     stores: dict[Url, tuple[Store, str]] = {}
-    resolved = [_resolve(Url.parse(text), filesystem, stores) for text in _as_texts(paths)]
+    resolved = [_resolve(Url.parse(text), filesystem, stores) for text in as_texts(paths)]
     patterns = [(store, each) for store, path in resolved for each in expand_braces(store, path)]
     with ThreadPoolExecutor(THREADS) as threads:
         choices = list(threads.map(list_one, patterns))
@@ -73,7 +73,7 @@ def relative_names(files: Iterable[File]) -> list[str]:
     return [posixpath.normpath(f"{below[folder]}/{name}") for folder, name in paths]
 
 
-def _as_texts(paths: Any) -> list[str]:
+def as_texts(paths: Any) -> list[str]:
     is_one = isinstance(paths, str | os.PathLike) or not isinstance(paths, Iterable)
     listed = [paths] if is_one else list(paths)
     if not listed or not all(isinstance(path, str | os.PathLike) and path for path in listed):

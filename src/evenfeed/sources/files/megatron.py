@@ -14,7 +14,7 @@ from evenfeed.errors import FileError
 from evenfeed.sources.files import megatron_index
 from evenfeed.sources.files.base import Block, FileDataset, FileIndex, Lanes, OpenBlock
 from evenfeed.sources.files.identity import entry_key
-from evenfeed.sources.files.listing import _as_texts, list_files
+from evenfeed.sources.files.listing import as_texts, list_files
 from evenfeed.sources.files.megatron_index import Header
 from evenfeed.sources.files.patterns import THREADS
 from evenfeed.sources.files.records import copy_range
@@ -150,7 +150,7 @@ def _index_of(file: File) -> File:
 
 
 def _name_bin_files(paths: Any, filesystem: Any) -> list[str]:
-    texts = _as_texts(paths)
+    texts = as_texts(paths)
     # A list of a folder's files names each pair twice.
     implied = {text.removesuffix(".bin") + ".idx" for text in texts if text.endswith(".bin")}
     texts = [text for text in texts if text not in implied]

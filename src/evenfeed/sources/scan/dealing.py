@@ -41,8 +41,8 @@ class Dealing:
         """Return a row for each of a lane's files: its number, and the lane's bytes of it."""
         sizes = self._sizes
         if self._lane_of_each is not None:
-            table = np.column_stack([self._line, np.zeros_like(sizes), sizes])
-            return np.asarray(table[self._lane_of_each == lane])
+            own = np.flatnonzero(self._lane_of_each == lane)
+            return np.column_stack([self._line[own], np.zeros_like(own), sizes[own]])
 
         total = int(sizes.sum())
         low = total * lane // self._lanes
