@@ -67,7 +67,7 @@ test-gpu:
 
 # Each environment lacks some libraries, and skips the tests that need those.
 COMPAT = -m pytest --numprocesses 2 --dist loadgroup -p tests.without $(ARGS) --without
-ONLY_IN_DEV := albumentations griffe lhotse mkdocs monai torch_geometric torchcodec webdataset
+ONLY_IN_DEV := albumentations griffe h5py lhotse mkdocs monai torch_geometric torchcodec webdataset zarr
 OF_VISION := PIL av cv2 matplotlib numba simplejpeg skimage sklearn timm torchvision
 OF_FRAMEWORKS := accelerate jax lightning pytorch_lightning sentence_transformers transformers trl
 
