@@ -21,10 +21,10 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/has-examples
 	$(BIN)/python examples/resume_on_other_ranks.py $(ARGS)
 
-# To read the site with its search, run `.venv/bin/mkdocs serve`.
+# To read the site with its search, then run `.venv/bin/zensical serve`.
 docs: .venv/has-docs
 	$(BIN)/python tools/reference.py
-	$(BIN)/mkdocs build
+	$(BIN)/python tools/manual.py
 
 # make test ARGS="-k position"
 test: lint
@@ -67,7 +67,7 @@ test-gpu:
 
 # Each environment lacks some libraries, and skips the tests that need those.
 COMPAT = -m pytest --numprocesses 2 --dist loadgroup -p tests.without $(ARGS) --without
-ONLY_IN_DEV := albumentations griffe h5py lhotse mkdocs monai torch_geometric torchcodec webdataset zarr
+ONLY_IN_DEV := albumentations griffe h5py lhotse monai torch_geometric torchcodec webdataset zarr zensical
 OF_VISION := PIL av cv2 matplotlib numba simplejpeg skimage sklearn timm torchvision
 OF_FRAMEWORKS := accelerate jax lightning pytorch_lightning sentence_transformers transformers trl
 

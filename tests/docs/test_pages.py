@@ -2,15 +2,15 @@
 
 import importlib
 import re
+import shutil
+import subprocess
+import tomllib
 
 import pytest
-from mkdocs.commands.build import build
-from mkdocs.config import load_config
-from mkdocs.exceptions import Abort
 
 from benchmarks.headlines import headlines
 from tests.support import ROOT
-from tools import reference
+from tools import manual, reference
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -27,18 +27,28 @@ def test_links_work_in_plain_markdown(page):
 
 @pytest.mark.parametrize("link", ["missing.md", "index.md#missing", "../examples/missing.py"])
 def test_a_broken_link_fails_the_site(link, tmp_path):
-    docs = tmp_path / "docs"
-    docs.mkdir()
-    options = {"docs_dir": str(docs), "site_dir": str(tmp_path / "site"), "nav": ["index.md"]}
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    shutil.copy(ROOT / "zensical.toml", tmp_path)
+    page = tmp_path / "docs/index.md"
+    page.parent.mkdir()
 
-    start = "# Start\n\n[A page](index.md#start) and [a program](../examples/elastic.py)\n"
-    (docs / "index.md").write_text(start)
-    build(load_config(str(ROOT / "mkdocs.yml"), **options))
+    start = (
+        "# Start\n\n[A page](index.md#start) and [a program](../examples/elastic.py) on zebras\n"
+    )
+    page.write_text(start)
+    manual.build(tmp_path)
     assert (tmp_path / "site/examples/elastic.html").exists()
+    assert "zebras" in (tmp_path / "site/search.json").read_text()
 
-    (docs / "index.md").write_text(f"{start}[A broken link]({link})")
-    with pytest.raises(Abort, match="1 warnings"):
-        build(load_config(str(ROOT / "mkdocs.yml"), **options))
+    page.write_text(f"{start}[A broken link]({link})")
+    with pytest.raises(subprocess.CalledProcessError):
+        manual.build(tmp_path)
+
+
+def test_the_site_lists_every_page():
+    parts = tomllib.loads((ROOT / "zensical.toml").read_text())["project"]["nav"]
+    listed = [page for part in parts for pages in part.values() for page in pages]
+    assert sorted(listed) == [page.name for page in PAGES[1:]]
 
 
 def test_the_reference_is_up_to_date():
