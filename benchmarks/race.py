@@ -55,11 +55,11 @@ def measure(setting: Setting, work: Work) -> Run:
         rates, cpus, sizes = zip(*(results.get(timeout=120) for _ in copies), strict=True)
     finally:
         for copy in copies:
-            _end(copy)
+            end_family(copy)
     return Run(sum(rates), median(cpus), max(sizes) - before)
 
 
-def _end(process: Any) -> None:
+def end_family(process: Any) -> None:
     """Not every loader can be stopped in mid-epoch without waiting for ever."""
     root = psutil.Process(process.pid)
     for member in [*root.children(recursive=True), root]:

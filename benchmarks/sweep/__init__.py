@@ -1,0 +1,1 @@
+"""Every source and batching through every interface, beside what a user would otherwise pick."""
