@@ -11,6 +11,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from evenfeed import Buckets, ConfigError, Loader, Schedule, TokenBudget
+from evenfeed.sources.base import as_source
 from tests.sources.kinds import KINDS, LEFT_OUT, Kind, Place, share_sizes
 from tests.sources.stored import SCANS, id_in
 from tests.support import flat, on_ranks, through_json, updates, with_masks
@@ -18,18 +19,43 @@ from tests.support import flat, on_ranks, through_json, updates, with_masks
 BATCHINGS = {
     "fixed": lambda length, sizes, rng: None,
     "Schedule": lambda length, sizes, rng: Schedule(sizes, rng.random(len(sizes))),
-    "Buckets": lambda length, sizes, rng: Buckets(
+    "buckets": lambda length, sizes, rng: KEYED[rng.integers(len(KEYED))](length, sizes, rng),
+}
+KEYED = [
+    lambda length, sizes, rng: Buckets(
         [list(sizes)[i] for i in rng.integers(len(sizes), size=length)], sizes
     ),
-    "TokenBudget": lambda length, sizes, rng: TokenBudget(
+    lambda length, sizes, rng: TokenBudget(
         rng.integers(60, size=length), 800, num_buckets=4, rows_multiple_of=12
     ),
-}
-PAIRS = [(source, batching) for source in KINDS for batching in BATCHINGS]
-REFUSED = [(s, b) for s, b in PAIRS if b in ("Buckets", "TokenBudget") and not KINDS[s].buckets]
-every_pair = pytest.mark.parametrize(
-    ("source", "batching"), [pair for pair in PAIRS if pair not in REFUSED]
-)
+    lambda length, sizes, rng: TokenBudget(
+        rng.random(length) * 6, 80.5, num_buckets=4, rows_multiple_of=12
+    ),
+]
+WITH_BUCKETS = [source for source in KINDS if not KINDS[source].shares]
+PAIRS = [(source, batching) for source in KINDS for batching in ("fixed", "Schedule")]
+PAIRS += [(source, "buckets") for source in WITH_BUCKETS]
+
+
+def for_every_pair(examples):
+    """Sources that are alike share the code for buckets, so each has fewer examples of those."""
+
+    def decorate(test):
+        @pytest.mark.parametrize(("source", "batching"), PAIRS)
+        def run(source, batching):
+            is_shared = batching == "buckets" and source not in ("plain", "Partitioned", "Mix")
+
+            @settings(max_examples=examples // 5 if is_shared else examples)
+            @given(data=st.data())
+            def check(data):
+                test(source, batching, data)
+
+            check()
+
+        return run
+
+    return decorate
+
 
 splits = st.tuples(st.integers(1, 5), st.integers(1, 3))
 sizes_by_spec = st.dictionaries(
@@ -39,7 +65,7 @@ sizes_by_spec = st.dictionaries(
 
 def splits_for(batching):
     """A TokenBudget refuses ranks that do not divide its rows_multiple_of."""
-    return splits.filter(lambda split: batching != "TokenBudget" or 12 % np.prod(split) == 0)
+    return splits.filter(lambda split: batching != "buckets" or 12 % np.prod(split) == 0)
 
 
 class Case(NamedTuple):
@@ -78,7 +104,8 @@ def cases(draw, source, batching, longest=150):
     sizes = draw(sizes_by_spec)
     if kind.shares:
         sizes = {spec: (1 + size % 5) * split[0] * split[1] for spec, size in sizes.items()}
-    made = BATCHINGS[batching](length, sizes, np.random.default_rng(draw(st.integers(0, 99))))
+    ids = length if kind.shares else as_source(kind.build(Place(length, int, 0, 1))).count_ids()
+    made = BATCHINGS[batching](ids, sizes, np.random.default_rng(draw(st.integers(0, 99))))
     options = {
         "batching": made,
         "global_batch_size": None if made else max(sizes.values()),
@@ -91,9 +118,7 @@ def cases(draw, source, batching, longest=150):
     return case
 
 
-@every_pair
-@settings(max_examples=30)
-@given(data=st.data())
+@for_every_pair(30)
 def test_every_sample_comes_once_an_epoch(source, batching, data):
     case = data.draw(cases(source, batching))
     loaders = case.build()
@@ -111,16 +136,15 @@ def test_every_sample_comes_once_an_epoch(source, batching, data):
         assert steps == [loaders[-1].ids_at(update).tolist() for update in range(len(steps))]
 
 
-@every_pair
-@settings(max_examples=30)
-@given(data=st.data())
+@for_every_pair(30)
 def test_ranks_are_in_step_and_weights_sum_to_one(source, batching, data):
     case = data.draw(cases(source, batching))
     loaders = case.build()
     world_size, micro_batches = case.split
     for epoch in range(2):
+        [promised] = {len(loader) for loader in loaders}
         passes = [with_masks(loader) for loader in loaders]
-        assert {len(batches) for batches in passes} == {len(loader) for loader in loaders}
+        assert {len(batches) for batches in passes} == {promised}
         for first in range(0, len(passes[0]), micro_batches):
             update = flat(batches[first : first + micro_batches] for batches in passes)
             [(rows, _, size)] = {(len(b), step.spec, step.global_size) for b, step in update}
@@ -152,10 +176,9 @@ def add_column(batch, step):
     return np.hstack([batch, step.random(1, key="noise")])
 
 
-@every_pair
-@settings(max_examples=10)
-@given(data=st.data(), num_workers=st.sampled_from([0, 0, 0, 1, 2]))
-def test_steps_are_the_same_on_any_hardware(source, batching, data, num_workers):
+@for_every_pair(10)
+def test_steps_are_the_same_on_any_hardware(source, batching, data):
+    num_workers = data.draw(st.sampled_from([0, 0, 0, 1, 2]))
     case = data.draw(cases(source, batching, longest=60))
     recipe = {"sample": noisy, "transform": augment, "batch_transform": add_column}
     alone = updates(case.build((1, 1), **recipe), epochs=2)
@@ -164,9 +187,7 @@ def test_steps_are_the_same_on_any_hardware(source, batching, data, num_workers)
     assert len({tuple(row[1:]) for row in flat(alone)}) == 2 * case.kept
 
 
-@every_pair
-@settings(max_examples=25)
-@given(data=st.data())
+@for_every_pair(25)
 def test_a_state_resumes_on_any_world_size(source, batching, data):
     case = data.draw(cases(source, batching))
     whole = updates(case.build((1, 1)), epochs=2)
@@ -194,10 +215,33 @@ def test_a_state_resumes_on_any_world_size(source, batching, data):
     assert arrange(reads) == arrange(handed_out)
 
 
-@pytest.mark.parametrize(("source", "batching"), REFUSED)
+@pytest.mark.parametrize("source", WITH_BUCKETS)
+@settings(max_examples=3)
+@given(data=st.data())
+def test_a_step_has_one_key_and_dropping_leaves_only_full_steps(source, data):
+    case = data.draw(cases(source, "buckets"))
+    ids = as_source(case.kind.build(Place(case.length, int, 0, 1))).count_ids()
+    keys = np.random.default_rng(0).integers(2, size=ids)
+    sizes = {0: 2, 1: 3}
+    assume(case.length > 3)
+    steps = {}
+    for last in ("short", "drop"):
+        options = case.options | {"batching": Buckets(keys, sizes), "last_batch": last}
+        loaders = case._replace(options=options).build()
+        count = len(loaders[0]) // case.split[1]
+        steps[last] = [loaders[0].ids_at(update) for update in range(count)]
+        assert updates(loaders) == [step.tolist() for step in steps[last]]
+        assert all(len(set(keys[step])) == 1 for step in steps[last])
+    full = [step for step in steps["short"] if len(step) == sizes[keys[step[0]]]]
+    assert len(steps["short"]) - len(full) <= len(sizes)
+    assert sorted(map(len, steps["drop"])) == sorted(map(len, full))
+
+
+@pytest.mark.parametrize("source", [source for source in KINDS if source not in WITH_BUCKETS])
+@pytest.mark.parametrize("batching", KEYED)
 def test_a_pair_that_cannot_keep_the_promises_names_one_that_can(source, batching):
-    made = BATCHINGS[batching](24, {"only": 4}, np.random.default_rng(0))
-    for shuffle in (True,) if KINDS[source].blocks else (False, True):
+    made = batching(24, {"only": 4}, np.random.default_rng(0))
+    for shuffle in (False, True):
         with pytest.raises(ConfigError, match="Use a Schedule or global_batch_size"):
             Case(KINDS[source], 24, (2, 1), {"batching": made, "shuffle": shuffle}).build()
 

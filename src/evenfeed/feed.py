@@ -129,6 +129,11 @@ class Feed(ABC):
         """Whether some of its data is a scan, which a framework's counts must not move."""
         return False
 
+    @property
+    def epochs_differ(self) -> bool:
+        """Whether its epochs are planned with different numbers of batches."""
+        return self.config.ramp is not None
+
     def scanned(self) -> dict[str, float]:
         """Return how often each of its scans has been gone through."""
         return {}

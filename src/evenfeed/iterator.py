@@ -74,8 +74,8 @@ class PassIterator:
         """The batches in as many whole epochs, for progress bars."""
         if self._request.epochs is None:
             raise TypeError("an endless iterator has no length")
-        if self._request.epochs > 1 and self._position.supply.config.ramp:
-            raise TypeError("under a ramp, only an iterator of one epoch has a length")
+        if self._request.epochs > 1 and self._position.supply.feed.epochs_differ:
+            raise TypeError("these epochs differ, so only an iterator of one has a length")
         if self._pass is None:
             self._follow_caller()
         return self._request.epochs * count_batches(self._position)
@@ -218,7 +218,7 @@ def count_batches(position: Position) -> int:
     """If the data has changed since a pass was left, these are the batches of the next."""
     own = position.refresh()
     feed = position.supply.feed
-    if own.feed is not feed and feed.config.ramp:
+    if own.feed is not feed and feed.epochs_differ:
         return feed.count_batches(position.start_of_next_epoch(own).cursor)
     at = own.cursor if own.feed is feed else Cursor()
     return feed.count_batches_before(at) if own.is_at_last_batch else feed.count_batches(at)

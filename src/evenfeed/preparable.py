@@ -66,6 +66,7 @@ def follow_lightning(handle: Handle) -> None:
         return
     config = handle.config
     _check_ramp(config, runner, is_endless=handle.position.supply.feed.is_endless)
+    _check_buckets(handle, runner)
     given = getattr(runner.strategy, "distributed_sampler_kwargs", None) or {}
     everyone = process_ranks()
     ranks = Ranks(given.get("rank", everyone.rank), given.get("num_replicas", everyone.world_size))
@@ -136,6 +137,19 @@ def _check_ramp(config: Config, runner: Any, *, is_endless: bool) -> None:
             config.refuse_ramp(cause, "Pass max_epochs=1, with a Mix of enough num_samples")
     elif getattr(runner.strategy, "config", None):
         config.refuse_ramped_accumulation("DeepSpeed")
+
+
+def _check_buckets(handle: Handle, runner: Any) -> None:
+    is_trainer = hasattr(runner, "accumulate_grad_batches")
+    if not is_trainer or runner.state.fn != "fit" or handle.config.batching is None:
+        return
+    asks_again = runner.reload_dataloaders_every_n_epochs == 1
+    if runner.max_epochs != 1 and not asks_again and handle.position.supply.feed.epochs_differ:
+        raise ConfigError(
+            "Each epoch draws other samples into the buckets, and so has another length, but "
+            "Lightning's Trainer takes the first epoch's for that of all. Give it "
+            "reload_dataloaders_every_n_epochs=1, or max_epochs=1 with enough num_samples."
+        )
 
 
 def _loss_divisor(runner: Any, micro_batches: int) -> int | None:

@@ -99,6 +99,11 @@ def read_state(
             "A Partitioned cannot change its global_batch_size in the middle of an epoch. Pass "
             f"global_batch_size={fields['global_batch_size']}, which works on any number of ranks."
         )
+    if "length" in changed and "filled" in read_notes(state):
+        raise StateError(
+            f"This state is from an epoch of {fields['length']:,} samples, some of which wait in "
+            "its buckets. Finish the epoch with that many, and change their number afterwards."
+        )
     if changed and not resize:
         raise _does_not_fit(changed, fields, mine)
     saved_contents = read_notes(state).get("contents", "")

@@ -80,8 +80,8 @@ class Step:
         return self._record.global_size
 
     @property
-    def global_tokens(self) -> int | None:
-        """The real tokens of the whole update.
+    def global_tokens(self) -> float | None:
+        """The real tokens of the whole update: an integer, unless the lengths are floats.
 
         It is None except under a `TokenBudget`, or for `Packed`, `Tokens` or a `Mix` of those.
         """

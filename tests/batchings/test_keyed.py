@@ -156,7 +156,10 @@ def test_other_lengths_do_not_fit_a_state():
         (lambda: Buckets([1, 2], {1: 4}), "Sample 1 has the key 2"),
         (lambda: Buckets(np.array([1, np.nan]), 4), "Sample 1 has the key nan"),
         (lambda: Loader(range(3), batching=Buckets([1, 2], 2)), "2 keys for 3 samples"),
-        (lambda: Loader(range(2), batching=Buckets([1, 2], 2), last_batch="drop"), "drop_last"),
+        (
+            lambda: Loader(range(2), batching=Buckets([1, 2], 2), last_batch="drop"),
+            "leaves nothing",
+        ),
     ],
 )
 def test_bad_arguments(build, match):

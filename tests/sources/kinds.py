@@ -113,14 +113,12 @@ class Kind(NamedTuple):
     repeats: bool = False  # An id may come twice in an epoch.
     lanes: bool = False  # Every step has its full shape, and filler may be on any rank.
     shares: bool = False  # The steps depend on the ranks, which must divide them.
-    buckets: bool = False  # TokenBudget and Buckets work.
-    blocks: bool = False  # Unshuffled, it takes TokenBudget and Buckets as plain data does.
     by_source: bool = False  # A batch is read one source after another.
 
 
 KINDS = {
-    "plain": Kind(plain, buckets=True),
-    "Ranges": Kind(ranges(plain), buckets=True),
+    "plain": Kind(plain),
+    "Ranges": Kind(ranges(plain)),
     "Partitioned": Kind(partitioned, lanes=True),
     "Ranges(Partitioned)": Kind(ranges(partitioned), lanes=True),
     "Ranges(Ranges(Partitioned))": Kind(ranges(ranges(partitioned)), lanes=True),
@@ -134,13 +132,14 @@ KINDS = {
     "Presplit": Kind(presplit(plain), shares=True),
     "Presplit(Ranges)": Kind(presplit(ranges(plain)), shares=True),
     "Presplit(Weighted)": Kind(presplit_weighted, draws=True, repeats=True, shares=True),
-    "Parquet": Kind(stored.parquet, blocks=True),
-    "Ranges(JsonLines)": Kind(ranges(stored.json_lines), blocks=True),
-    "Tar": Kind(stored.tar, blocks=True),
-    "Tokens": Kind(stored.tokens, blocks=True),
-    "Megatron": Kind(stored.megatron, blocks=True),
-    "Tokens without lanes": Kind(partial(stored.tokens, lanes=None), buckets=True),
-    "Subset(Ranges(Ranges(Tokens)))": Kind(subset(ranges(ranges(stored.tokens))), blocks=True),
+    "Parquet": Kind(stored.parquet),
+    "Ranges(JsonLines)": Kind(ranges(stored.json_lines)),
+    "Tar": Kind(stored.tar),
+    "Tokens": Kind(stored.tokens),
+    "Megatron": Kind(stored.megatron),
+    "Tokens without lanes": Kind(partial(stored.tokens, lanes=None)),
+    "Subset(Ranges(Ranges(Tokens)))": Kind(subset(ranges(ranges(stored.tokens)))),
+    "Mix(files)": Kind(mix(stored.parquet, stored.tar), by_source=True),
     "Mix": Kind(mix(plain, partitioned, ranges(plain)), by_source=True),
     "Mix(Packed(files))": Kind(mix(stored.packed, stored.packed), by_source=True),
     "Mix(Packed(files, concat))": Kind(

@@ -9,12 +9,18 @@ from typing import Any
 import numpy as np
 
 from evenfeed.errors import ConfigError
-from evenfeed.plan.batching import Bucket, BucketBatches, LastBatch
-from evenfeed.plan.order import Order
+from evenfeed.plan.batching import Batching, Bucket, BucketBatches, LastBatch
+from evenfeed.plan.blocks import LaneSharding
+from evenfeed.plan.bucket_lanes import BucketLanes, in_buckets
+from evenfeed.plan.filling import FilledBatches, ListedSharding
+from evenfeed.plan.lanes import LaneOrder
+from evenfeed.plan.order import BucketOrder
+from evenfeed.plan.plan import Layout
 from evenfeed.plan.seeds import derive_key, digest
-from evenfeed.plan.sharding import Split
+from evenfeed.plan.sharding import Sharding, Split
 from evenfeed.util import checks
-from evenfeed.util.arrays import Array, Ids, index_type, pieces, starts_of
+from evenfeed.util.arrays import Array, Ids, histogram, index_type, pieces, starts_of
+from evenfeed.util.recent import Recent
 
 
 class VariableBatching(ABC):
@@ -27,8 +33,8 @@ class VariableBatching(ABC):
         return tuple(self._sizes.values())
 
     @abstractmethod
-    def lay_out(self, order: Order, samples: int, last: LastBatch) -> tuple[Order, BucketBatches]:
-        """Buckets for the first `samples` positions, and the order in which they lie."""
+    def lay_out(self, layout: Layout, samples: int, last: LastBatch) -> tuple[Layout, Batching]:
+        """Steps for the first `samples` positions, and the layout in which they lie."""
 
     def with_columns(self, column: Callable[[str], Array]) -> "VariableBatching":
         """Return this batching for data that has these columns."""
@@ -72,7 +78,8 @@ class Keyed(VariableBatching):
         assigned = assigned.astype(bucket_type(len(sizes)), copy=False)
         self._sizes = dict(sizes)
         self._counts = histogram(assigned, len(sizes))
-        self._members = _sort_by_bucket(assigned, self._counts)
+        self._assigned = assigned
+        self._sorted: Recent[Array] = Recent(1)
         table = (part for spec, size in sizes.items() for part in (stable_repr(spec), size))
         self._label = label
         self._key = derive_key(digest(assigned), *table)
@@ -80,41 +87,53 @@ class Keyed(VariableBatching):
     def __repr__(self) -> str:
         if self._column is not None:
             return f"<{type(self).__name__} by the column {self._column!r}>"
-        return f"<{self._label} for {len(self._members):,} samples>"
+        return f"<{self._label} for {len(self._assigned):,} samples>"
 
-    def lay_out(self, order: Order, samples: int, last: LastBatch) -> tuple[Order, BucketBatches]:
-        kind = type(self).__name__
-        order = order.by_bucket(self._members, self._counts)
-        if len(self._members) != order.length:
+    def require_length(self, ids: int) -> None:
+        if len(self._assigned) != ids:
             raise ConfigError(
-                f"{kind} has {len(self._members)} {self._given} for {order.length} samples. Give "
-                "one for each sample, taken after any filter or split."
+                f"{type(self).__name__} has {len(self._assigned)} {self._given} for {ids} samples. "
+                "Give one for each sample, taken after any filter or split. Under Weighted those "
+                "are its dataset's, and under a Mix those of its sources, end to end."
             )
-        if last == "drop" or samples < order.length:
-            raise ConfigError(
-                f"Under {kind} every bucket ends in a partial step, so dropping those could lose "
-                'most of a small dataset. Remove drop_last, or pass last_batch="pad" for one '
-                "shape a bucket."
-            )
+
+    def lay_out(self, layout: Layout, samples: int, last: LastBatch) -> tuple[Layout, Batching]:
+        order = layout.order
         buckets = [
             Bucket(count, size, spec)
             for count, (spec, size) in zip(self._counts.tolist(), self._sizes.items(), strict=True)
         ]
-        name = f"{self._label} ({self._key:016x})"
-        return order, BucketBatches(name, buckets, order, last, lengths=self._lengths)
+        # Without the partial steps, the others have other numbers.
+        name = f"{self._label} ({self._key:016x}){', full steps only' * (last == 'drop')}"
+        if order.is_plain:
+            members = self._members()
+            order = BucketOrder(
+                samples, order.seed, order.shuffle, members, self._counts, order.name
+            )
+        elif isinstance(order, LaneOrder):
+            order = in_buckets(order, buckets, self._members(), drops=last == "drop")
+            buckets = order.buckets
+            layout = layout._replace(sharding=BucketLanes(order))
+        elif type(layout.sharding) in (Sharding, LaneSharding):
+            facts: dict[str, Any] = {"assigned": self._assigned, "lengths": self._lengths}
+            filled = FilledBatches(name, buckets, order, last, samples=samples, **facts)
+            return layout._replace(sharding=ListedSharding(order)), filled
+        else:
+            raise ConfigError(
+                f"This source ({order.name}) deals its samples to the ranks by itself, which "
+                f"{type(self).__name__} cannot follow. Use a Schedule or global_batch_size."
+            )
+        batching = BucketBatches(name, buckets, order, last, lengths=self._lengths)
+        return layout._replace(order=order), batching
+
+    def _members(self) -> Array:
+        """The ids, bucket by bucket."""
+        return self._sorted.recall(None, lambda: _sort_by_bucket(self._assigned, self._counts))
 
 
 def bucket_type(buckets: int) -> np.dtype[Any]:
     """A state's name for the batching is a hash of bucket numbers in this type."""
     return np.min_scalar_type(buckets)
-
-
-def histogram(values: Array, length: int) -> Ids:
-    counts = np.zeros(length, np.int64)
-    for piece in pieces(len(values)):
-        found = np.bincount(values[piece].astype(np.int64))
-        counts[: len(found)] += found
-    return counts
 
 
 def _sort_by_bucket(assigned: Array, counts: Ids) -> Array:

@@ -8,8 +8,8 @@ from typing import Any
 
 from evenfeed.batchings.base import VariableBatching, check_sizes, stable_repr
 from evenfeed.errors import ConfigError
-from evenfeed.plan.batching import Bucket, BucketBatches, LastBatch
-from evenfeed.plan.order import Order
+from evenfeed.plan.batching import Batching, Bucket, BucketBatches, LastBatch
+from evenfeed.plan.plan import Layout
 from evenfeed.plan.seeds import derive_key
 
 
@@ -41,12 +41,12 @@ class Schedule(VariableBatching):
     def __repr__(self) -> str:
         return f"<Schedule of {self._sizes}>"
 
-    def lay_out(self, order: Order, samples: int, last: LastBatch) -> tuple[Order, BucketBatches]:
+    def lay_out(self, layout: Layout, samples: int, last: LastBatch) -> tuple[Layout, Batching]:
         buckets = self._apportion(samples)
         key = derive_key(*(stable_repr(bucket) for bucket in buckets))
         name = f"Schedule of {len(self._sizes)} specs ({key:016x})"
         partial = buckets[-1].samples < buckets[-1].global_size
-        return order, BucketBatches(name, buckets, order, last, keeps_last=partial)
+        return layout, BucketBatches(name, buckets, layout.order, last, keeps_last=partial)
 
     def _apportion(self, samples: int) -> list[Bucket]:
         """Whole steps for each spec, within one of its share, and then what is left over."""

@@ -42,7 +42,7 @@ def as_state_of_mixture(state: Any, mix: Mix, request: LayoutRequest, plan: Plan
 
     drawn = fields["epoch"] * part.samples + fields["offset"]
     record = part.record._replace(weight=1.0, drawn=drawn, contents=notes.pop("contents", ""))
-    notes["order"] = Saved(drawn, 0, [record])._asdict()
+    notes["order"] = Saved(drawn, 0, [record]).as_fields()
     notes["settled"] = {"sources": {str(part.name): settled}}
     epoch, offset = divmod(drawn, len(mix))
     changes = {"source": MixOrder.name, "length": len(mix), "epoch": epoch, "offset": offset}

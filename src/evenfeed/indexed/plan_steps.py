@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from evenfeed.batchings.base import Keyed
 from evenfeed.config import Config
 from evenfeed.cursor import Cursor
 from evenfeed.engine.base import Job
@@ -12,8 +13,8 @@ from evenfeed.fetch.reader import Reader
 from evenfeed.indexed.fetcher import Steps
 from evenfeed.indexed.guide import Guide
 from evenfeed.indexed.run import EpochSteps
-from evenfeed.plan.order import BucketOrder
 from evenfeed.plan.plan import BatchRecord, Plan, constant
+from evenfeed.plan.varying import VaryingPlan
 from evenfeed.sources.base import Source
 from evenfeed.sources.scan.anchors import Trail
 from evenfeed.util.arrays import Ids
@@ -35,7 +36,9 @@ class PlanSteps(EpochSteps):
     def __init__(self, plan: Plan, source: Source, config: Config, guide: Guide | None) -> None:
         assert config.augmentation_seed is not None
         self.plan = plan
-        self.batches = plan.batches_in(plan.origin.epoch)
+        if not isinstance(plan, VaryingPlan):
+            self.batches = plan.batches_in(plan.origin.epoch)
+        self._is_bucketed = isinstance(config.batching, Keyed)
         self.crosses_epochs = config.persistent_workers and not plan.order.is_costly
         self._guide = guide
         self._sends = plan.order.is_costly or guide is not None
@@ -60,7 +63,7 @@ class PlanSteps(EpochSteps):
 
     def after(self, job: Job) -> tuple[int, int]:
         epoch, index = job
-        if index + 1 < self.plan.batches_in(epoch):
+        if self.plan.has_batch(epoch, index + 1):
             return epoch, index + 1
         return epoch + 1, 0
 
@@ -102,16 +105,17 @@ class PlanSteps(EpochSteps):
         """These can be read by this rank, and are of the batch's bucket."""
         epoch, index = job[:2]
         step, _ = self.plan.step_of(epoch, index)
-        spec = self.plan.span(epoch, step).spec
-        is_bucketed = isinstance(self.plan.order, BucketOrder)
-        if is_bucketed:
-            yield from ((id, id) for id in self.plan.step_ids(epoch, step).tolist())
+        span = self.plan.span(epoch, step)
+        sharding = self.plan.sharding
+        if self._is_bucketed and not sharding.fixes_step_size:
+            ids, draws = self.plan.order.ids_and_draws(epoch, sharding.step_positions(span))
+            yield from zip(ids.tolist(), draws.tolist(), strict=True)
         whole = self.plan.from_start()
         batches = whole.batches_in(epoch)
 
         def of_earlier_batch(back: int) -> list[tuple[int, int]]:
             record = whole.record(epoch, (index - back) % batches)
-            if is_bucketed and record.spec != spec:
+            if self._is_bucketed and record.spec != span.spec:
                 return []
             ids, draws = record.ids_and_draws()
             return list(zip(ids.tolist(), draws.tolist(), strict=True))

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
+from evenfeed.batchings.base import Keyed
 from evenfeed.config import Config
 from evenfeed.cursor import Cursor, EpochEnded
 from evenfeed.distributed.ranks import Ranks
@@ -16,6 +17,7 @@ from evenfeed.indexed.plan_steps import PlanSteps
 from evenfeed.indexed.planning import build_plan
 from evenfeed.indexed.run import IndexedFeed
 from evenfeed.plan.batching import FIXED
+from evenfeed.plan.filling import FilledBatches
 from evenfeed.plan.mixture_state import with_known_sources
 from evenfeed.plan.plan import Plan, PlanPosition
 from evenfeed.sources.base import LayoutRequest, Source, as_source
@@ -79,20 +81,24 @@ class PlannedFeed(IndexedFeed):
         sizes = config.step_sizes(self.split)
         drops = config.last_batch == "drop"
         request = LayoutRequest(self.seed, config.shuffle, self.split, sizes, drops, history)
-        return request._replace(global_size=max(sizes), settled=config.settled)
+        is_keyed = isinstance(config.batching, Keyed)
+        return request._replace(global_size=max(sizes), settled=config.settled, is_keyed=is_keyed)
 
     def plan(self, at: Cursor) -> Plan:
         if self._resumed is not None and self._resumed[:2] == (at.origin, at.extra):
             return self._resumed[2]
         plan = self._plan
-        if plan is None or at.extra is not None:
+        if at.extra is not None and self._resumed is not None and self._resumed[1] == at.extra:
+            # This keeps what the plan has worked out.
+            plan = self._resumed[2].from_start()
+        elif plan is None or at.extra is not None:
             plan = self._build_plan(at.extra)
         plan = plan.resume(at.origin)
         self._resumed = (at.origin, at.extra, plan)
         return plan
 
     def steps_at(self, at: Cursor) -> PlanSteps:
-        if self._plan is None:
+        if self._plan is None or not self.plan(at).has_step(at.epoch, 0):
             raise EpochEnded(Cursor(at.epoch + 1))
         plan = self.plan(at)
         return PlanSteps(plan, self.data, self.seeded_config, self._guide(plan))
@@ -108,6 +114,12 @@ class PlannedFeed(IndexedFeed):
     def has_scans(self) -> bool:
         return self._plan is not None and self._plan.order.has_scans
 
+    @property
+    def epochs_differ(self) -> bool:
+        if isinstance(self.config.batching, Keyed):
+            return self._plan is not None and self._plan.epochs_differ
+        return super().epochs_differ
+
     def scanned(self) -> dict[str, float]:
         guide = self._guide(self.__dict__.get("_plan"))
         return {} if guide is None else guide.laps()
@@ -121,9 +133,14 @@ class PlannedFeed(IndexedFeed):
     def count_batches(self, at: Cursor) -> int:
         if self.is_endless:
             return len(self.data)
-        if self.config.ramp:
+        if self.epochs_differ:
             return self.plan(at).batches_in(at.epoch)
         return 0 if self._plan is None else self._plan.batches
+
+    def count_batches_before(self, at: Cursor) -> int:
+        if self.epochs_differ and not self.config.ramp:
+            return self.plan(at).batches_in(at.epoch - 1)
+        return self.count_batches(at)
 
     def ends_with_filler_alone(self) -> bool:
         plan = self._plan
@@ -144,6 +161,10 @@ class PlannedFeed(IndexedFeed):
             return f"{'a share of ' * self.data.splits_ranks}{len(self.data):,} samples"
         if self.config.ramp:
             return f"{plan.order.length:,} samples, global batch {self.config.ramp}"
+        if plan.epochs_differ:
+            return (
+                f"{plan.layout.samples:,} samples, global batch up to {plan.batching.global_size}"
+            )
         most = "" if plan.batching.name == FIXED else "up to "
         return (
             f"{plan.order.length:,} samples in {plan.batches:,} batches, "
@@ -184,9 +205,12 @@ class PlannedFeed(IndexedFeed):
         return at if self.is_endless and epoch else super().counted_to(epoch, index, at)
 
     def find(self, update: int, at: Cursor) -> Cursor:
-        plan = self.plan(at)
+        plan = self.plan(at).reaching(update)
         found = _cursor_at(plan, update, at.extra)
         samples = plan.samples_before(plan.position_of(found.epoch, found.index))
+        if isinstance(plan.batching, FilledBatches):
+            # What is in the buckets depends on the whole epoch so far.
+            samples = 0
         if not plan.order.knows(found.epoch, samples):
             raise ConfigError(
                 f"Update {update} lies before the mixture's weights last changed, before an epoch "
@@ -253,8 +277,12 @@ class PlannedFeed(IndexedFeed):
         position = plan.position_of(at.epoch, at.index)
         samples = plan.samples_before(position)
         guide = self._guide(plan)
+        filled = None
+        if isinstance(plan.batching, FilledBatches) and position.offset:
+            filled = plan.batching.save(at.epoch, position.offset)
         of_the_order = {
-            "order": plan.order.save(at.epoch, samples),
+            "order": plan.order.save(at.epoch, samples, samples if filled else 0),
+            "filled": filled,
             "settled": plan.order.settled,
             "anchors": guide and guide.save(at.epoch, samples),
         }
@@ -293,11 +321,14 @@ class PlannedFeed(IndexedFeed):
 
         feed = feed.with_seeds(seed, notes)
         history = None
+        filled = notes.get("filled")
         if "order" in notes:
             plan = feed.plan(Cursor())
-            samples = plan.samples_before(position)
+            samples = filled["drawn"] if filled else plan.samples_before(position)
             history = plan.order.restore(notes["order"], position.epoch, samples)
         plan = feed.plan(Cursor(extra=history)).resume(position)
+        if filled and isinstance(plan.batching, FilledBatches):
+            plan.batching.restore(filled, position.epoch)
         self._restore_epochs(notes, position.epoch)
         return feed, _cursor_at(plan, position.update, history)
 

@@ -1,13 +1,16 @@
 """Builds the plan for a source and a `Config`."""
 
+from evenfeed.batchings.base import Keyed
 from evenfeed.config import Config
 from evenfeed.errors import ConfigError, EmptyError
 from evenfeed.plan.balance import BalancedSharding
 from evenfeed.plan.batching import Batching, FixedBatches
+from evenfeed.plan.filling import FilledBatches
 from evenfeed.plan.plan import Layout, Plan
 from evenfeed.plan.ramp import RampPlan
 from evenfeed.plan.repeats import RepeatedOrder, RepeatedSharding
 from evenfeed.plan.sharding import SamplerSharding, Sharding
+from evenfeed.plan.varying import VaryingPlan
 from evenfeed.sources.base import LayoutRequest, Source
 
 
@@ -22,6 +25,9 @@ def build_plan(source: Source, config: Config, request: LayoutRequest) -> Plan:
         raise EmptyError("The dataset is empty. Check its path, split or filter.")
     if layout.order.has_scans:
         _refuse_what_a_scan_lacks(layout, config)
+    if isinstance(config.batching, Keyed):
+        _refuse_what_buckets_lack(layout, config, split.world_size)
+        config.batching.require_length(source.count_ids())
     rules = config.sampler_rules
     if rules is not None and rules.equal_shares:
         layout = layout._replace(samples=layout.samples - layout.samples % split.world_size)
@@ -34,23 +40,42 @@ def build_plan(source: Source, config: Config, request: LayoutRequest) -> Plan:
 
     config.check_split(split)
     positions = layout.sharding.positions_to_cut(layout.samples, drops=drops)
-    order = layout.order
     batching: Batching = FixedBatches(positions, max(sizes), config.last_batch)
     if config.batching is not None and positions:
-        order, batching = config.batching.lay_out(order, positions, config.last_batch)
-    if not batching.steps_after(0):
-        raise EmptyError(
-            f"Dropping the last batch leaves nothing: there are {source.data_length()} sample(s) "
-            f"here and a step takes {batching.global_size}. Keep the last batch, or use a smaller "
-            "one."
-        )
+        layout, batching = config.batching.lay_out(layout, positions, config.last_batch)
+    order = layout.order
     if config.balance is not None:
         config.balance.require_length(source.count_ids())
         layout = layout._replace(sharding=BalancedSharding(layout.sharding, order, config.balance))
-    layout = layout._replace(order=order)
+
+    plan = Plan(layout, batching, split)
+    if isinstance(batching, FilledBatches) and not order.has_each_id_once:
+        plan = VaryingPlan(layout, batching, split)
+    if not plan.has_step(0, 0):
+        raise EmptyError(
+            f"Dropping the last batch leaves nothing: there are {source.data_length()} sample(s) "
+            f"here and a step takes {max(sizes)}. Keep the last batch, or use a smaller "
+            "one."
+        )
     if config.ramp:
         return RampPlan(layout, batching, split, config.ramp, config.micro_batches_by_stage(split))
-    return Plan(layout, batching, split)
+    return plan
+
+
+def _refuse_what_buckets_lack(layout: Layout, config: Config, ranks: int) -> None:
+    config.refuse_repeats("TokenBudget and Buckets fill each step with other samples")
+    if layout.order.has_scans:
+        raise ConfigError(
+            "TokenBudget and Buckets must know each sample ahead, and a Scan does not. Use a "
+            "Schedule or global_batch_size, or mix the files without the Scan."
+        )
+    rules = config.sampler_rules
+    if rules is not None and rules.equal_shares and layout.samples % ranks:
+        raise ConfigError(
+            "The sampler's drop_last cuts the data to a multiple of the ranks, which TokenBudget "
+            'and Buckets do not need. Remove it. The loader\'s last_batch="drop" leaves out the '
+            "partial steps."
+        )
 
 
 def _refuse_what_a_scan_lacks(layout: Layout, config: Config) -> None:

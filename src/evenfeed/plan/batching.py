@@ -29,6 +29,8 @@ class Span(NamedTuple):
     padded: bool
     epoch: int
     spec: Any = None
+    # A step may list its positions instead. `start` is then how far the order was drawn for it.
+    listed: Ids | None = None
 
 
 class Batching(Protocol):
@@ -102,7 +104,7 @@ class BucketBatches:
         self.last_batch = last_batch
         self.lengths = lengths
         self.samples = sum(bucket.samples for bucket in buckets)
-        self.global_size = max(bucket.global_size for bucket in buckets)
+        self.global_size = max((bucket.global_size for bucket in buckets), default=1)
 
         steps = [_count_steps(bucket.samples, bucket.global_size, last_batch) for bucket in buckets]
         shuffled = steps[:-1] if keeps_last else steps

@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed.errors import ConfigError
 from evenfeed.plan.batching import Span
-from evenfeed.plan.order import BucketOrder, Order, Settled
+from evenfeed.plan.order import Order, Settled
 from evenfeed.plan.permutation import permute, permute_ragged
 from evenfeed.plan.seeds import Label, derive_key, hash_counters
 from evenfeed.plan.sharding import Sharding, Split
@@ -65,9 +64,11 @@ class BlockOrder(Order):
     """Every id once."""
 
     blocks: Blocks
+    is_keyed: bool = False  # A batching knows something of each id, so no id may change its sample.
     _lines: Recent[tuple[Ids, Ids]] = field(default_factory=lambda: Recent(2), init=False)
 
     names_its_data = True
+    has_each_id_once = True
 
     @property
     def lanes(self) -> int | None:
@@ -83,6 +84,10 @@ class BlockOrder(Order):
     @property
     def is_sequential(self) -> bool:
         return self.lanes is not None
+
+    @property
+    def is_plain(self) -> bool:
+        return self.lanes is None
 
     def ids(self, epoch: int, positions: Ids) -> Ids:
         if not self.shuffle:
@@ -114,15 +119,6 @@ class BlockOrder(Order):
         if self.lanes and self.blocks.run > 1:
             chosen["runs"] = True
         return chosen
-
-    def by_bucket(self, members: Ids, counts: Ids) -> Order:
-        if self.lanes is not None:
-            raise ConfigError(
-                "TokenBudget and Buckets take samples from anywhere, and these files are read a "
-                "block at a time. Use a Schedule or global_batch_size, or Packed. If the files are "
-                "fast to read at random, open them with lanes=None."
-            )
-        return BucketOrder(self.length, self.seed, self.shuffle, members, counts, self.name)
 
     def blocks_in(self, epoch: int, lanes: list[int]) -> Ids:
         """The blocks that these lanes go through."""

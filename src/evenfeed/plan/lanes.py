@@ -29,6 +29,7 @@ class Lanes(Sharding):
     def __init__(self, length: int, step_sizes: tuple[int, ...], split: Split) -> None:
         """`length` is how many positions the lanes have between them."""
         self.length = length
+        self.split = split
         # With this many lanes, a full step of any size takes equally many rows from each.
         self.count = math.gcd(*step_sizes)
         touched = []

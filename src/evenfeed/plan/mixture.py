@@ -70,11 +70,12 @@ class History(NamedTuple):
     """What a mixture that was resumed at `place` knows of its past."""
 
     place: int
-    stage: Stage  # A state keeps no earlier one.
+    stage: Stage
     absent: list[Record]  # These sources have left, and may come back.
     # After the length of an epoch has changed, the samples drawn so far exceed the place by this.
     shift: int
     inner: dict[Name, Any]  # These are the histories of the sources that have one.
+    earlier: list[Stage]  # A state keeps these only for samples that wait in buckets.
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,11 +120,20 @@ class MixOrder(Order):
         places = np.empty(len(positions))
         bands = bands_of(self._stage_at(epoch * self.length + int(positions[0])).weights)
         for rows, number, own_epoch, own_positions in self._by_source(epoch, positions):
-            own = _places_in_source(self.parts[number].order, own_epoch, own_positions)
+            own = _spread_places(self.parts[number].order, own_epoch, own_positions)
             if own is None:
-                places[rows] = (own_positions % _EVEN_LANES + 0.5) / _EVEN_LANES
+                places[rows] = _even_places(own_positions)
             else:
                 places[rows] = bands[number].start + own * bands[number].width
+        return places
+
+    def places_in_source(self, epoch: int, positions: Ids) -> Array | None:
+        if not self._has_lanes:
+            return None
+        places = np.empty(len(positions))
+        for rows, number, own_epoch, own_positions in self._by_source(epoch, positions):
+            own = self.parts[number].order.places_in_source(own_epoch, own_positions)
+            places[rows] = _even_places(own_positions) if own is None else own
         return places
 
     def leaves(self, epoch: int, position: int) -> list[Leaf]:
@@ -159,7 +169,7 @@ class MixOrder(Order):
             part = self.parts[number]
             rows = np.flatnonzero(sources == number)
             epochs, own_positions = np.divmod(counts[rows], part.samples)
-            for own_epoch in sorted(set(epochs.tolist())):
+            for own_epoch in np.unique(epochs).tolist():
                 chosen = epochs == own_epoch
                 yield rows[chosen], number, own_epoch, own_positions[chosen]
 
@@ -186,10 +196,11 @@ class MixOrder(Order):
     def _stages(self) -> list[Stage]:
         if self.history is None:
             return self._fresh_stages
-        place, stage, _, shift, _ = self.history
+        place, stage, _, shift, _, earlier = self.history
+        known = earlier + self._stages_from(stage, place, shift)
         # Filler may be sought anywhere in an epoch, so the forgotten places must give samples too.
-        forgotten = [fresh for fresh in self._fresh_stages if fresh.start < stage.start]
-        return forgotten + self._stages_from(stage, place, shift)
+        forgotten = [fresh for fresh in self._fresh_stages if fresh.start < known[0].start]
+        return forgotten + known
 
     @cached_property
     def _fresh_stages(self) -> list[Stage]:
@@ -211,7 +222,7 @@ class MixOrder(Order):
         place = epoch * self.length + position
         if self.history is None:
             return True
-        if place < self.history.stage.start:
+        if place < [*self.history.earlier, self.history.stage][0].start:
             return False
         # An earlier epoch may have been left unfinished, and then its places have moved.
         if self.has_scans and self.history.shift and epoch < self.history.place // self.length:
@@ -219,18 +230,35 @@ class MixOrder(Order):
         pairs = zip(self.parts, self._stage_at(place).counts_at(place), strict=True)
         return all(part.order.knows(*divmod(count, part.samples)) for part, count in pairs)
 
-    def save(self, epoch: int, position: int) -> Any:
+    def save(self, epoch: int, position: int, back: int = 0) -> Any:
         place = epoch * self.length + position
         stage = self._stage_at(place)
+        first = self._stage_at(place - back)
         records = []
-        for part, weight, drawn, owed, count in zip(
-            self.parts, stage.weights, stage.counts, stage.owed, stage.counts_at(place), strict=True
+        for part, record, count, first_count in zip(
+            self.parts,
+            self._records_of(stage),
+            stage.counts_at(place),
+            first.counts_at(place - back),
+            strict=True,
         ):
-            inner = part.order.save(*divmod(count, part.samples))
-            records.append(part.record._replace(weight=weight, drawn=drawn, owed=owed, inner=inner))
+            inner = part.order.save(*divmod(count, part.samples), count - first_count)
+            records.append(record._replace(inner=inner))
         absent = self.history.absent if self.history else []
         total = place + (self.history.shift if self.history else 0)
-        return Saved(total, place - stage.start, records + absent)._asdict()
+        saved = Saved(total, place - stage.start, records + absent)
+        if back:
+            kept = [each for each in self._stages if first.start <= each.start < stage.start]
+            earlier = [(place - each.start, self._records_of(each)) for each in kept]
+            saved = saved._replace(earlier=earlier)
+        return saved.as_fields()
+
+    def _records_of(self, stage: Stage) -> list[Record]:
+        columns = zip(self.parts, stage.weights, stage.counts, stage.owed, strict=True)
+        return [
+            part.record._replace(weight=weight, drawn=drawn, owed=owed)
+            for part, weight, drawn, owed in columns
+        ]
 
     def restore(self, saved: Any, epoch: int, position: int) -> History | None:
         return self.go_on_from(read_saved(saved), epoch * self.length + min(position, self.length))
@@ -254,8 +282,28 @@ class MixOrder(Order):
         _refuse_nesting(self.parts, at_save, absent)
         shift = saved.total - place
         latest_fresh = [fresh for fresh in self._fresh_stages if fresh.start <= place][-1]
-        is_as_fresh = stage == latest_fresh and not (absent or shift or inner)
-        return None if is_as_fresh else History(place, stage, absent, shift, inner)
+        earlier = [each for each in self._kept_stages(saved, place) if each.start < stage.start]
+        is_as_fresh = stage == latest_fresh and all(each in self._fresh_stages for each in earlier)
+        if is_as_fresh and not (absent or shift or inner):
+            return None
+        return History(place, stage, absent, shift, inner, earlier)
+
+    def _kept_stages(self, saved: Saved, place: int) -> list[Stage]:
+        """Those that lead up to the saved place, if the state has kept them."""
+        if saved.earlier is None:
+            return []
+        stages = []
+        for ago, records in [*saved.earlier, (saved.in_stage, saved.records)]:
+            shares = {(r.name, r.identity): r.weight for r in records if r.weight}
+            weights = tuple(shares.pop((part.name, part.identity), 0.0) for part in self.parts)
+            if shares:
+                raise StateError(
+                    f"The sources {[name for name, _ in shares]} have changed or gone, and their "
+                    "samples may wait in the buckets of this state. Keep them until the epoch "
+                    "ends, with the weight 0 to pause them."
+                )
+            stages.append(self._stage_of(records, place - ago, weights))
+        return stages
 
     def _restore_sources(self, records: list[Record]) -> dict[Name, Any]:
         """Check that each source can go on, and return the histories of those that have one."""
@@ -287,7 +335,11 @@ class MixOrder(Order):
         return Stage(start, weights, tuple(counts), tuple(owed))
 
 
-def _places_in_source(order: Order, epoch: int, positions: Ids) -> Array | None:
+def _even_places(positions: Ids) -> Array:
+    return (positions % _EVEN_LANES + 0.5) / _EVEN_LANES
+
+
+def _spread_places(order: Order, epoch: int, positions: Ids) -> Array | None:
     lanes = order.count_lanes()
     if lanes is None:
         return order.places_across(epoch, positions)

@@ -31,6 +31,12 @@ class Saved(NamedTuple):
     total: int  # This counts the samples that have been drawn since the start of training.
     in_stage: int
     records: list[Record]
+    # If earlier places must stay as they were, these are their stages: how long ago each began,
+    # and its records.
+    earlier: list[tuple[int, list[Record]]] | None = None
+
+    def as_fields(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if value is not None}
 
     def records_now(self) -> list[Record]:
         """The records as they are at the saved place."""
@@ -49,7 +55,11 @@ def read_saved(fields: dict[str, Any]) -> Saved:
     in_stage = fields["in_stage"]
     if "sources" in fields:
         return _from_release(Saved(total, in_stage, [Record(*each) for each in fields["sources"]]))
-    return Saved(total, in_stage, [Record(*each) for each in fields["records"]])
+    saved = Saved(total, in_stage, [Record(*each) for each in fields["records"]])
+    if "earlier" not in fields:
+        return saved
+    earlier = [(ago, [Record(*each) for each in records]) for ago, records in fields["earlier"]]
+    return saved._replace(earlier=earlier)
 
 
 def with_known_sources(settled: dict[str, Any], fields: dict[str, Any] | None) -> dict[str, Any]:

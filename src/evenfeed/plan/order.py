@@ -7,7 +7,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from evenfeed.errors import ConfigError
 from evenfeed.plan.permutation import permute, permute_within
 from evenfeed.plan.seeds import Label, derive_key, digest, hash_counters, to_uniform
 from evenfeed.plan.weights import CumulativeShares, rank_by_weight
@@ -42,6 +41,8 @@ class Order(ABC):
     names_its_data: ClassVar[bool] = False
     # With this, its one epoch never ends, and a position is reached by reading on from another.
     is_endless: ClassVar[bool] = False
+    # With this, every epoch has the same samples.
+    has_each_id_once: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -74,10 +75,19 @@ class Order(ABC):
         """Whether the steps must take its positions from first to last."""
         return False
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a uniform shuffle or none, so that its samples may be sorted ahead."""
+        return False
+
     def places_across(self, epoch: int, positions: Ids) -> Array | None:
         """If the order has lanes, where each position's lane lies among them, from 0 to 1."""
         lanes = self.count_lanes()
         return None if lanes is None else (positions % lanes + 0.5) / lanes
+
+    def places_in_source(self, epoch: int, positions: Ids) -> Array | None:
+        """As `places_across`, but each source of a mixture spans the whole range, lane by lane."""
+        return self.places_across(epoch, positions)
 
     def count_lanes(self) -> int | None:
         """If this is not None, position p is in the lane `p % count`."""
@@ -102,8 +112,11 @@ class Order(ABC):
         """What the ranks must agree on, though a resume may change it."""
         return {}
 
-    def save(self, epoch: int, position: int) -> Any:
-        """What a state needs beyond the position, as JSON values, if anything."""
+    def save(self, epoch: int, position: int, back: int = 0) -> Any:
+        """What a state needs beyond the position, as JSON values, if anything.
+
+        The `back` positions before that one must stay as they are after a resume.
+        """
         return None
 
     def restore(self, saved: Any, epoch: int, position: int) -> Any:
@@ -113,14 +126,6 @@ class Order(ABC):
     def knows(self, epoch: int, position: int) -> bool:
         """Whether the history reaches back to this position."""
         return True
-
-    def by_bucket(self, members: Ids, counts: Ids) -> "Order":
-        """This order with its samples sorted into buckets, if the source allows that."""
-        raise ConfigError(
-            "TokenBudget and Buckets sort all samples ahead, so every rank must be able to read "
-            f"each of them once an epoch. This source ({self.name}) has its own order. Use a "
-            "Schedule or global_batch_size, or give every rank the whole dataset, unwrapped."
-        )
 
 
 def contents_differ(saved: str, present: str) -> bool:
@@ -132,14 +137,13 @@ class IndexOrder(Order):
     """Every id once, in a uniform shuffle or in the dataset's own order."""
 
     name = "indexed"
+    is_plain = True
+    has_each_id_once = True
 
     def ids(self, epoch: int, positions: Ids) -> Ids:
         if not self.shuffle:
             return positions
         return permute(positions, self.length, derive_key(self.seed, epoch, Label.ORDER))
-
-    def by_bucket(self, members: Ids, counts: Ids) -> Order:
-        return BucketOrder(self.length, self.seed, self.shuffle, members, counts, self.name)
 
 
 @dataclass(frozen=True, eq=False)

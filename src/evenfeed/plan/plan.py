@@ -20,6 +20,7 @@ import numpy as np
 from evenfeed.errors import ConfigError
 from evenfeed.plan.balance import BalancedSharding
 from evenfeed.plan.batching import FIXED, Batching, FixedBatches, Ramp, Span
+from evenfeed.plan.filling import FilledBatches
 from evenfeed.plan.order import Order
 from evenfeed.plan.seeds import Label, derive_key, hash_counters, to_uniform
 from evenfeed.plan.sharding import SamplerSharding, Sharding, Split
@@ -75,7 +76,7 @@ class BatchRecord(NamedTuple):
     split: Split
     # Most callers never ask for these two, so they are computed on demand.
     ids_and_draws: Callable[[], tuple[Ids, Ids]]
-    count_tokens: Callable[[], int] | None
+    count_tokens: Callable[[], float] | None
     bookmark: Any  # The feed finds the state after this batch from it.
     gaps: tuple[int, ...] = ()  # These rows, of skipped samples, are filler among the real ones.
     count_labels: Callable[[], int] | None = None
@@ -122,6 +123,8 @@ class Plan:
     size or the dataset's length last changed.
     """
 
+    epochs_differ = False
+
     def __init__(
         self, layout: Layout, batching: Batching, split: Split, origin: PlanPosition | None = None
     ) -> None:
@@ -133,18 +136,19 @@ class Plan:
         self.origin = origin or PlanPosition()
         # A plan without a ramp has one stage.
         self.ramp: Ramp = [(0, batching.global_size)]
-        steps = batching.steps_after(0)
         self.full_rows = split.count_held(split.batch_rows(batching.global_size), 0)[0]
 
         # The rest of a resized epoch is numbered so that it ends where every epoch ends.
-        self.first_step = steps - batching.steps_after(self.origin.offset)
+        self.first_step = 0
+        if self.origin.offset:
+            self.first_step = batching.steps_after(0) - batching.steps_after(self.origin.offset)
         # In the commonest plan, all steps but the last are full and alike, which is much quicker.
         is_regular = (
             batching.name == FIXED
             and type(self.sharding) in (Sharding, SamplerSharding)
             and batching.global_size % split.divisor == 0
         )
-        self._regular_steps = steps - 1 if is_regular else 0
+        self._regular_steps = batching.steps_after(0) - 1 if is_regular else 0
         lengths = batching.lengths
         self._tokens_of = layout.tokens_of or (None if lengths is None else lengths.take)
         rank_rows = self.full_rows * split.micro_batches
@@ -161,7 +165,7 @@ class Plan:
 
     @cached_property
     def steps(self) -> int:
-        """Those of every epoch. Code that may meet a ramp must use `steps_in`."""
+        """Those of every epoch. Where `epochs_differ`, use `steps_in`."""
         return self.batching.steps_after(0)
 
     @property
@@ -172,7 +176,14 @@ class Plan:
         return self.steps
 
     def batches_in(self, epoch: int) -> int:
-        return self.steps * self.split.micro_batches
+        return self.index_of(epoch, self.steps_in(epoch))
+
+    def has_step(self, epoch: int, step: int) -> bool:
+        """A plan may know this long before it knows how many steps the epoch has."""
+        return step < self.steps_in(epoch)
+
+    def has_batch(self, epoch: int, index: int) -> bool:
+        return self.has_step(epoch, self.step_of(epoch, index)[0])
 
     def index_of(self, epoch: int, step: int) -> int:
         """Return the index of a step's first batch."""
@@ -199,7 +210,7 @@ class Plan:
             rows, real = split.count_held(per_batch, clamp(rank_real - part * per_batch, per_batch))
             rows = split.rows_kept(rows, real)
             spec = span.spec
-            is_last = index + 1 == self.batches_in(epoch)
+            is_last = not self.has_batch(epoch, index + 1)
         return BatchRecord(
             epoch,
             index,
@@ -240,7 +251,7 @@ class Plan:
         steps = self.layout.lookahead // self._batching_at(self.update(epoch, step)).global_size
         steps = min(max(steps, _STEPS_AHEAD[0]), _STEPS_AHEAD[-1])
         later = index + steps * self._split_in(epoch, step).micro_batches
-        return self.ids_and_draws(epoch, later)[0] if later < self.batches_in(epoch) else None
+        return self.ids_and_draws(epoch, later)[0] if self.has_batch(epoch, later) else None
 
     def span(self, epoch: int, step: int) -> Span:
         return self.batching.span(epoch, self._offset(epoch, step))
@@ -249,8 +260,8 @@ class Plan:
         """The real ids of all ranks."""
         return self.order.ids(epoch, self.sharding.step_positions(self.span(epoch, step)))
 
-    def _count(self, count_each: Callable[[Ids], Ids], epoch: int, step: int) -> int:
-        return int(count_each(self.step_ids(epoch, step)).sum())
+    def _count(self, count_each: Callable[[Ids], Array], epoch: int, step: int) -> Any:
+        return count_each(self.step_ids(epoch, step)).sum().item()
 
     def _chunk_with(self, epoch: int, step: int) -> tuple[_Chunk, int]:
         """The chunk that has this step, and the step's place in it."""
@@ -266,7 +277,9 @@ class Plan:
         return chunk, within
 
     def _compute_chunk(self, epoch: int, first: int) -> _Chunk:
-        steps = range(first, min(first + self._chunk_steps, self.steps_in(epoch)))
+        steps = range(first, first + self._chunk_steps)
+        if not self.has_step(epoch, steps[-1]):
+            steps = range(first, self.steps_in(epoch))
         if steps.stop <= self._regular_steps:
             starts = self.batching.stride * np.arange(len(steps), dtype=np.int64)
             table = starts[:, None] + self._positions(epoch, steps[:1])[0]
@@ -302,13 +315,21 @@ class Plan:
 
     def find(self, update: int) -> tuple[int, int]:
         """The epoch and step of an update."""
+        self._require_reached(update)
+        epochs, step = divmod(update - self.origin.update + self.first_step, self.steps)
+        return self.origin.epoch + epochs, step
+
+    def reaching(self, update: int) -> "Plan":
+        """This plan, or one with the same updates whose origin is not after that one."""
+        return self
+
+    def _require_reached(self, update: int) -> None:
         if update < self.origin.update:
             raise ConfigError(
                 f"Update {update} lies before update {self.origin.update}, when the batch size or "
-                "the dataset's length was another. Ask a loader that has the earlier settings."
+                "the dataset's length or weights were other ones. Ask a loader that has the "
+                "earlier settings."
             )
-        epochs, step = divmod(update - self.origin.update + self.first_step, self.steps)
-        return self.origin.epoch + epochs, step
 
     def position_of(self, epoch: int, index: int) -> PlanPosition:
         """The start of the update that a batch belongs to."""
@@ -319,6 +340,8 @@ class Plan:
         """How many positions of its epoch's order lie before it, if that order is sequential."""
         if self.batching.name == FIXED or not position.offset:
             return position.offset
+        if isinstance(self.batching, FilledBatches):
+            return self.batching.drawn_before(position.epoch, position.offset)
         return self.batching.span(position.epoch, position.offset).start
 
     def resume(self, position: PlanPosition) -> "Plan":

@@ -32,6 +32,8 @@ class RampPlan(Plan):
     `batching` is that of the largest stage, and `parts` has the micro-batches of each stage.
     """
 
+    epochs_differ = True
+
     def __init__(
         self,
         layout: Layout,
@@ -66,9 +68,6 @@ class RampPlan(Plan):
 
     def steps_in(self, epoch: int) -> int:
         return self.update(epoch + 1, 0) - self.update(epoch, 0)
-
-    def batches_in(self, epoch: int) -> int:
-        return self.index_of(epoch, self.steps_in(epoch))
 
     def index_of(self, epoch: int, step: int) -> int:
         first_update = self.update(epoch, 0)

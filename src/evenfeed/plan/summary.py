@@ -50,7 +50,10 @@ def count_tokens(plan: Plan, lengths: Ids) -> tuple[int, int]:
     """
     if isinstance(plan.batching, BucketBatches):
         padded = sum((each.samples + each.filler) * each.spec for each in summarise(plan))
-        return int(lengths.sum()), padded
+        if plan.batching.last_batch != "drop":
+            return int(lengths.sum()), padded
+        kept = (lengths[plan.step_ids(0, step)].sum() for step in range(plan.steps))
+        return int(sum(kept)), padded
 
     batches = plan.split.batches
     size = plan.batching.global_size

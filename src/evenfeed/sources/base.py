@@ -28,6 +28,7 @@ class LayoutRequest(NamedTuple):
     global_size: int = 1
     share: float = 1.0
     settled: Settled | None = None  # This is None unless a state has been loaded.
+    is_keyed: bool = False  # The batching has a length or a key for each id.
 
 
 class Source(ABC):
@@ -132,8 +133,8 @@ class Wrapper:
 
 def has_no_columns(name: str) -> ConfigError:
     return ConfigError(
-        f"{name!r} is taken for the name of a column, which only a file source has, or a Ranges "
-        "or Subset of one. Pass the values themselves, one for each sample."
+        f"{name!r} is taken for the name of a column, which only a file source has, or a "
+        "Ranges, Subset, Weighted or Mix of such. Pass the values themselves, one for each sample."
     )
 
 

@@ -133,7 +133,7 @@ class Blocked(Indexed):
     def layout(self, request: LayoutRequest) -> Layout:
         rows = request.global_size * request.share
         blocks = self.selection.blocks.for_updates_of(rows, request.settled)
-        order = BlockOrder(len(self), request.seed, request.shuffle, blocks)
+        order = BlockOrder(len(self), request.seed, request.shuffle, blocks, request.is_keyed)
         # Each lane's next block is begun when the lane is about half way through its current one.
         lookahead = 1 + (order.lanes or 1) * len(self) // max(len(blocks.sizes), 1) // 2
         return self._layout(order, sharding_for(order), len(self), lookahead)
@@ -157,7 +157,7 @@ class Blocked(Indexed):
     def open(self, order: Order, backend: Backend) -> Reader:
         # Packed rows trade documents between epochs. Under a selection, that would bring in those
         # of the rows that are held out, and a weight or a key would no longer fit its row.
-        reads_all = isinstance(order, BlockOrder) and not self._views
+        reads_all = isinstance(order, BlockOrder) and not (self._views or order.is_keyed)
         if isinstance(order, BlockOrder) and order.lanes:
             self.stored.expect_lanes(order.lanes)
         return BlockReader(self, backend, follows_epochs=order.shuffle and reads_all)

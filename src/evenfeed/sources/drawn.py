@@ -14,7 +14,7 @@ from evenfeed.plan.plan import Layout
 from evenfeed.plan.seeds import Label, derive_key, digest, hash_counters
 from evenfeed.plan.sharding import Sharding
 from evenfeed.sources.base import LayoutRequest, Source, Wrapper, as_source
-from evenfeed.util.arrays import Ids
+from evenfeed.util.arrays import Array, Ids
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +35,9 @@ class Drawn(Source, Wrapper):
 
     def count_ids(self) -> int:
         return len(as_source(self.dataset))
+
+    def column(self, name: str) -> Array:
+        return as_source(self.dataset).column(name)
 
     def layout(self, request: LayoutRequest) -> Layout:
         return Layout(DrawnOrder(self.length, request.seed, True, self), Sharding(), self.count)

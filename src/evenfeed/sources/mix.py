@@ -25,7 +25,7 @@ from evenfeed.plan.sharding import Split
 from evenfeed.sources.base import LayoutRequest, Source, as_source, is_endless
 from evenfeed.sources.presplit import Presplit
 from evenfeed.util import checks
-from evenfeed.util.arrays import Ids, segment_of, starts_of
+from evenfeed.util.arrays import Array, Ids, segment_of, starts_of
 
 # Weights are rounded to this many digits, so that 8 and 2 mix exactly as 0.8 and 0.2 do.
 _DIGITS = 12
@@ -107,6 +107,9 @@ class Mix(Source, Combination):
 
     def data_length(self) -> int:
         return sum(self._current_lengths())
+
+    def column(self, name: str) -> Array:
+        return np.concatenate([as_source(dataset).column(name) for dataset in self.datasets])
 
     def layout(self, request: LayoutRequest) -> Layout:
         if self._current_lengths() != self._lengths:

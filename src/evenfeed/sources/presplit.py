@@ -17,6 +17,7 @@ from evenfeed.plan.sharding import Split
 from evenfeed.plan.shares import NestedShareOrder, ShareOrder, ShareSharding
 from evenfeed.sources.base import Indexed, LayoutRequest, Source, Wrapper, as_source
 from evenfeed.util import checks
+from evenfeed.util.arrays import Array
 
 _exchanges = itertools.count()
 
@@ -70,7 +71,12 @@ class Presplit(Source, Wrapper):
         self._offer_share(ranks)
         return are_given and self.sizes is not None
 
+    def column(self, name: str) -> Array:
+        raise _has_no_buckets()
+
     def layout(self, request: LayoutRequest) -> Layout:
+        if request.is_keyed:
+            raise _has_no_buckets()
         split = request.split
         ranks = Ranks(split.rank, split.world_size)
         told, contents = self._exchange_shares(ranks) if self.sizes is None else (self.sizes, "")
@@ -147,3 +153,11 @@ class Presplit(Source, Wrapper):
 
     def _peers(self, ranks: Ranks) -> Peers:
         return Peers("presplit", ranks.world_size, number=self._exchange)
+
+
+def _has_no_buckets() -> ConfigError:
+    return ConfigError(
+        "Under TokenBudget and Buckets all ranks take the same bucket at each step, and a rank "
+        "knows only its own share of a Presplit. Use a Schedule or global_batch_size, or give "
+        "every rank the whole data, as files or as a Partitioned."
+    )

@@ -12,6 +12,7 @@ from evenfeed.plan.order import Order, WeightedOrder
 from evenfeed.plan.plan import Layout
 from evenfeed.sources.base import LayoutRequest, Source, Wrapper, as_source
 from evenfeed.util import checks
+from evenfeed.util.arrays import Array
 
 
 class Weighted(Source, Wrapper):
@@ -79,6 +80,9 @@ class Weighted(Source, Wrapper):
 
     def data_length(self) -> int:
         return len(as_source(self.dataset))
+
+    def column(self, name: str) -> Array:
+        return as_source(self.dataset).column(name)
 
     def layout(self, request: LayoutRequest) -> Layout:
         length = self.data_length()

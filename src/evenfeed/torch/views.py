@@ -185,7 +185,9 @@ def _batches(handle: Handle, epoch: int, *, keeps_last: bool = False) -> Iterato
     plan = handle.plan().from_start()
     if keeps_last and handle.config.last_batch == "drop" and handle.config.batching is None:
         plan = plan.keeping_last()
-    return (plan.ids_and_draws(epoch, index)[0].tolist() for index in range(plan.batches))
+    # A ramp's plan refuses to give one number for all epochs, and so to be listed.
+    batches = plan.batches if handle.config.ramp else plan.batches_in(epoch)
+    return (plan.ids_and_draws(epoch, index)[0].tolist() for index in range(batches))
 
 
 @cache

@@ -166,10 +166,16 @@ def training_loader(
     elif is_endless(dataset):
         own["shuffle"] = sampling.shuffles_scan(args)
     loader = _build(trainer, request, own | options, is_training=True)
-    config = Handle(loader.loader).config
-    if config.ramp and not is_endless(dataset) and _count_epochs(args, loader) > 1:
+    handle = Handle(loader.loader)
+    epochs_differ = handle.position.supply.feed.epochs_differ and not is_endless(dataset)
+    if epochs_differ and _count_epochs(args, loader) > 1:
         cause = "the Trainer takes the first epoch's length for that of all"
-        config.refuse_ramp(cause, "Train for at most one epoch, of a Mix of enough num_samples")
+        remedy = "Train for at most one epoch, of a Mix of enough num_samples"
+        handle.config.refuse_ramp(cause, remedy)
+        raise ConfigError(
+            "Each epoch draws other samples into the buckets, and so has another length, but "
+            f"{cause}. {remedy}."
+        )
     return loader
 
 

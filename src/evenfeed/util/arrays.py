@@ -30,6 +30,14 @@ def pieces(length: int, width: int = 1) -> Iterator[slice]:
     return (slice(start, min(start + size, length)) for start in range(0, length, size))
 
 
+def histogram(values: Array, length: int) -> Ids:
+    counts = np.zeros(length, np.int64)
+    for piece in pieces(len(values)):
+        found = np.bincount(values[piece].astype(np.int64))
+        counts[: len(found)] += found
+    return counts
+
+
 def index_type(length: int) -> type[np.signedinteger[Any]]:
     """The smaller of the usual types that can index an array of this length."""
     return np.int32 if length <= np.iinfo(np.int32).max else np.int64

@@ -1,0 +1,279 @@
+"""Buckets over any order: a sample waits in its bucket, and a step comes when that is full.
+
+An epoch is planned a **stretch** of positions at a time. What a bucket has left at the end of one
+waits for the next, and in the last it makes a partial step. A **mark** counts each bucket's
+samples before a stretch. The steps before it and the samples that wait follow from those counts,
+so planning can go on from any mark.
+"""
+
+import bisect
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from evenfeed.plan.batching import Bucket, LastBatch, Span
+from evenfeed.plan.blocks import LaneSharding, power_of_two_below
+from evenfeed.plan.order import Order
+from evenfeed.util.arrays import Array, Ids, histogram, pieces
+from evenfeed.util.recent import Recent
+
+# Saved states rely on this. A longer stretch keeps the ranks closer to their lanes.
+STRETCH = 1 << 18
+_KEPT_EPOCHS = 4
+
+
+class _Mark(NamedTuple):
+    step: int
+    start: int
+    counts: tuple[int, ...]
+
+
+class _Stretch(NamedTuple):
+    """The steps that come in one stretch, and the positions that wait at its end."""
+
+    spans: list[Span]
+    waiting: Ids
+
+
+class FilledBatches:
+    """Steps of varying size, each of which lists its positions. An offset counts steps."""
+
+    stride = 1
+
+    def __init__(
+        self,
+        name: str,
+        buckets: Sequence[Bucket],
+        order: Order,
+        last_batch: LastBatch,
+        *,
+        samples: int,
+        assigned: Array,
+        lengths: Array | None,
+    ) -> None:
+        """`assigned` is the bucket of each id."""
+        self.name = name
+        self.last_batch = last_batch
+        self.samples = samples
+        self.lengths = lengths
+        self.global_size = max(bucket.global_size for bucket in buckets)
+        self._buckets = buckets
+        self._order = order
+        self._assigned = assigned
+        self._sizes = np.array([bucket.global_size for bucket in buckets], np.int64)
+        self._has_lanes = order.places_across(0, np.zeros(1, np.int64)) is not None
+        # A worker gets a copy of these two, and so need not count again what the trainer has.
+        self._marks: dict[int, list[_Mark]] = {}
+        self._steps: dict[int, int] = {}
+        self._drawn: Recent[Array] = Recent(2)
+        self._planned: dict[tuple[int, int], _Stretch] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_planned": {}}
+
+    def steps_after(self, offset: int) -> int:
+        return max(self.steps_in(0) - offset, 0)
+
+    def steps_in(self, epoch: int) -> int:
+        if epoch not in self._steps:
+            self._steps[epoch] = self._count_steps(self._count_epoch(epoch), self.samples)
+        return self._steps[epoch]
+
+    def has_step(self, epoch: int, step: int) -> bool:
+        """Unlike `steps_in`, this looks no further into the epoch than to that step."""
+        return self._mark_before(epoch, step) is not None
+
+    def span(self, epoch: int, offset: int) -> Span:
+        mark = self._mark_before(epoch, offset)
+        assert mark is not None
+        key = (epoch, mark.start)
+        planned = self._planned
+        stretch = planned.get(key)
+        if stretch is None:
+            stretch = self._plan(epoch, mark)
+            # Threads share this cache. Replacing the dict needs no lock, unlike editing it.
+            self._planned = dict([*planned.items(), (key, stretch)][-2:])
+        return stretch.spans[offset - mark.step]
+
+    # States
+
+    def drawn_before(self, epoch: int, step: int) -> int:
+        """The steps before this one depend on so many positions, and the later ones may change."""
+        return self.span(epoch, step - 1).start if step else 0
+
+    def save(self, epoch: int, step: int) -> dict[str, Any]:
+        mark = self._mark_before(epoch, step - 1)
+        assert mark is not None
+        saved: dict[str, Any] = {"drawn": self.drawn_before(epoch, step)}
+        if mark.start:
+            saved |= {"start": mark.start, "counts": mark.counts}
+        return saved
+
+    def restore(self, saved: dict[str, Any], epoch: int) -> None:
+        """This changes no step. It only saves counting the epoch from its start."""
+        if "start" in saved:
+            self._add_mark(epoch, saved["start"], np.array(saved["counts"]))
+
+    # Counting
+
+    def _mark_before(self, epoch: int, step: int) -> _Mark | None:
+        """That of the stretch which has the step. It is None if the epoch has no such step."""
+        marks = self._marks_of(epoch)
+        while True:
+            place = bisect.bisect_left(marks, (step + 1,))
+            mark = marks[place - 1]
+            if mark.start == self.samples:
+                self._steps[epoch] = mark.step
+                return None
+            stop = min(mark.start + STRETCH, self.samples)
+            if any(later.start == stop and later.step > step for later in marks[place : place + 1]):
+                return mark
+            self._add_mark(epoch, stop, self._count(self._draw(epoch, mark.start)) + mark.counts)
+            marks = self._marks_of(epoch)
+
+    def _marks_of(self, epoch: int) -> list[_Mark]:
+        return self._marks.get(epoch) or [_Mark(0, 0, (0,) * len(self._sizes))]
+
+    def _add_mark(self, epoch: int, start: int, counts: Ids) -> None:
+        mark = _Mark(self._count_steps(counts, start), start, tuple(counts.tolist()))
+        marks = list(self._marks_of(epoch))
+        bisect.insort(marks, mark)
+        others = [(other, known) for other, known in self._marks.items() if other != epoch]
+        self._marks = dict([*others, (epoch, marks)][-_KEPT_EPOCHS:])
+
+    def _count_steps(self, counts: Ids, stop: int) -> int:
+        full, left = np.divmod(counts, self._sizes)
+        has_partial_steps = stop == self.samples and self.last_batch != "drop"
+        return int(full.sum() + np.count_nonzero(left) * has_partial_steps)
+
+    def _count_epoch(self, epoch: int) -> Ids:
+        """Each bucket's samples. A whole round through a source is counted without its order."""
+        firsts = self._order.leaves(epoch, 0)
+        if not all(leaf.order.has_each_id_once for leaf in firsts):
+            return self._count_range(self._order, 0, epoch, range(self.samples))
+        counts = np.zeros_like(self._sizes)
+        for first, last in zip(firsts, self._order.leaves(epoch, self.samples), strict=True):
+            order = first.order
+            first_round, start = divmod(first.drawn, order.length)
+            last_round, stop = divmod(last.drawn, order.length)
+            count = partial(self._count_range, order, first.first_id)
+            if first_round == last_round:
+                counts += count(first_round, range(start, stop))
+                continue
+            whole = self._count(self._assigned[first.first_id :][: order.length])
+            counts += whole * (last_round - first_round)
+            counts += count(last_round, range(stop)) - count(first_round, range(start))
+        return counts
+
+    def _count_range(self, order: Order, first_id: int, epoch: int, positions: range) -> Ids:
+        counts = np.zeros_like(self._sizes)
+        for piece in pieces(len(positions)):
+            ids = order.ids(epoch, positions.start + np.arange(piece.start, piece.stop))
+            counts += self._count(self._assigned[first_id + ids])
+        return counts
+
+    def _count(self, buckets: Array) -> Ids:
+        return histogram(buckets, len(self._sizes))
+
+    # Planning
+
+    def _draw(self, epoch: int, start: int) -> Array:
+        """The bucket at each position of a stretch."""
+        return self._drawn.recall(
+            (epoch, start), lambda: self._buckets_at(epoch, self._positions_from(start))
+        )
+
+    def _positions_from(self, start: int) -> Ids:
+        return np.arange(start, min(start + STRETCH, self.samples))
+
+    def _buckets_at(self, epoch: int, positions: Ids) -> Array:
+        buckets = np.empty(len(positions), self._assigned.dtype)
+        for piece in pieces(len(positions)):
+            buckets[piece] = self._assigned[self._order.ids(epoch, positions[piece])]
+        return buckets
+
+    def _waiting_at(self, epoch: int, mark: _Mark) -> Ids:
+        """The positions that wait, ascending. They are the latest of each bucket before a mark."""
+        missing = np.array(mark.counts) % self._sizes
+        found = [np.zeros(0, np.int64)]
+        for start in reversed(range(0, mark.start, STRETCH)):
+            if not missing.any():
+                break
+            if not found[1:] and (before := self._planned.get((epoch, start))):
+                return before.waiting
+            for bucket, rows in enumerate(self._by_bucket(self._draw(epoch, start))):
+                latest = rows[::-1][: missing[bucket]]
+                missing[bucket] -= len(latest)
+                found.append(start + latest)
+        return np.sort(np.concatenate(found))
+
+    def _by_bucket(self, buckets: Array) -> list[Ids]:
+        return np.split(buckets.argsort(kind="stable"), self._count(buckets).cumsum()[:-1])
+
+    def _plan(self, epoch: int, mark: _Mark) -> _Stretch:
+        waiting = self._waiting_at(epoch, mark)
+        positions = np.concatenate([waiting, self._positions_from(mark.start)])
+        buckets = np.concatenate([self._buckets_at(epoch, waiting), self._draw(epoch, mark.start)])
+        places = self._places_of(epoch, positions)
+        lanes = len(np.unique(places))
+        stop = min(mark.start + STRETCH, self.samples)
+        is_padded = self.last_batch == "pad"
+
+        steps = []
+        left = []
+        for (_, size, spec), rows in zip(self._buckets, self._by_bucket(buckets), strict=True):
+            fills = positions[rows[size - 1 :: size]].tolist()
+            dealt = len(rows) if stop == self.samples else len(fills) * size
+            left.append(positions[rows[dealt:]])
+            table, rest = _deal(rows[:dealt], size, places, lanes)
+            listed = list(positions[table])
+            if len(rest) and self.last_batch != "drop":
+                fills.append(stop - 1)
+                listed.append(positions[rest])
+            for fill, own in zip(fills, listed, strict=True):
+                drawn = stop if self._has_lanes else fill + 1
+                span = Span(drawn, len(own), size, is_padded, epoch, spec, own)
+                steps.append(((span.size < size, fill), span))
+        steps.sort(key=lambda step: step[0])
+        return _Stretch([span for _, span in steps], np.sort(np.concatenate(left)))
+
+    def _places_of(self, epoch: int, positions: Ids) -> Array:
+        places = np.zeros(len(positions))
+        if self._has_lanes:
+            for piece in pieces(len(positions)):
+                places[piece] = self._order.places_in_source(epoch, positions[piece])
+        return places
+
+
+def _deal(rows: Ids, size: int, places: Array, lanes: int) -> tuple[Ids, Ids]:
+    """Return a table of one bucket's full steps, and the rows that are left over.
+
+    In a single step the lanes have very unequal shares, and ranks with equally many rows would
+    read each other's blocks. Over all the steps of a stretch, the shares are nearly equal. So the
+    rows are cut by lane into equal parts, and each step takes the next ones of every part.
+    """
+    steps, left = divmod(len(rows), size)
+    parts = math.gcd(size, power_of_two_below(lanes))
+    by_lane = rows[places[rows].argsort(kind="stable")]
+    # All parts leave equally many of their latest rows, so a partial step keeps to the lanes too.
+    lefts = np.diff(np.arange(parts + 1) * left // parts)
+    dealt = steps * size // parts
+    by_part = [np.sort(part) for part in np.split(by_lane, np.cumsum(dealt + lefts)[:-1])]
+    table = np.hstack([part[:dealt].reshape(steps, size // parts) for part in by_part])
+    rest = np.concatenate([part[dealt:] for part in by_part])
+    return _sort_by_lane(table, places), _sort_by_lane(rest, places)
+
+
+def _sort_by_lane(rows: Ids, places: Array) -> Ids:
+    return np.take_along_axis(rows, places[rows].argsort(kind="stable"), axis=-1)
+
+
+class ListedSharding(LaneSharding):
+    """Cuts the positions that a step lists among the ranks. They are sorted by lane already."""
+
+    def step_positions(self, span: Span) -> Ids:
+        assert span.listed is not None
+        return span.listed
