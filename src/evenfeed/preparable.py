@@ -143,12 +143,11 @@ def _check_buckets(handle: Handle, runner: Any) -> None:
     is_trainer = hasattr(runner, "accumulate_grad_batches")
     if not is_trainer or runner.state.fn != "fit" or handle.config.batching is None:
         return
-    asks_again = runner.reload_dataloaders_every_n_epochs == 1
-    if runner.max_epochs != 1 and not asks_again and handle.position.supply.feed.epochs_differ:
+    if runner.max_epochs != 1 and handle.position.supply.feed.epochs_differ:
         raise ConfigError(
             "Each epoch draws other samples into the buckets, and so has another length, but "
-            "Lightning's Trainer takes the first epoch's for that of all. Give it "
-            "reload_dataloaders_every_n_epochs=1, or max_epochs=1 with enough num_samples."
+            "Lightning's Trainer takes the first epoch's for that of all. Pass max_epochs=1, and "
+            "give the Mix or Weighted enough num_samples for the whole run."
         )
 
 

@@ -66,9 +66,12 @@ def _as_argument(ramp: Ramp) -> int | Ramp:
 
 
 def read_state(
-    state: object, plan: Plan, *, resize: bool, any_seed: bool
+    state: object, plan: Plan, *, resize: bool, any_seed: bool, advice: str = ""
 ) -> tuple[PlanPosition, int]:
-    """The position and seed in `state`, if it is whole and `plan` can go on from it."""
+    """The position and seed in `state`, if it is whole and `plan` can go on from it.
+
+    `advice` says how the batching can have the steps of a state, if that is not plain.
+    """
     mine: dict[str, Any] = identity(plan)
     free: tuple[str, ...] = (*_RESIZABLE, "seed") if any_seed else _RESIZABLE
     if plan.order.is_resizable:
@@ -93,6 +96,7 @@ def read_state(
             f"{mine['batching']!r}. That cannot change in the middle of an epoch. Build the "
             "batching from the same data and arguments, in the same order; that works on other "
             "numbers of ranks too. Between epochs, load_state_dict(resize=True) takes any batching."
+            f"{advice}"
         )
     if position.offset and "global_batch_size" in changed and plan.sharding.fixes_step_size:
         raise StateError(

@@ -148,7 +148,7 @@ def test_other_lengths_do_not_fit_a_state():
     [
         (lambda: TokenBudget([], 64), "lengths is empty"),
         (lambda: TokenBudget([3, -1], 64), r"lengths\[1\] is -1"),
-        (lambda: TokenBudget([3.5], 64), "must be an integer"),
+        (lambda: TokenBudget([3], "64"), "must be a number above 0"),
         (lambda: TokenBudget([3], 64, num_buckets=0), "num_buckets"),
         (lambda: Buckets(b"ab", 2), "one key for each sample"),
         (lambda: Loader(range(2), batching=Buckets("ab", 2)), "column.* one for each sample"),

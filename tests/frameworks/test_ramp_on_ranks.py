@@ -14,7 +14,7 @@ from evenfeed.distributed import consistency
 from evenfeed.torch import DataLoader
 from evenfeed.transformers import Trainer
 from tests.distributed.launch import error_of, launch_forked, run_scenarios, shared_folder
-from tests.frameworks import lightning_scenarios
+from tests.frameworks import lightning_scenarios, test_buckets
 from tests.frameworks.trainer_scenarios import Regression, arguments, outcome, point, sized
 from tests.support import Calls, flat, lists
 
@@ -86,6 +86,7 @@ def scenarios(world_size):
         prepared_with_batch_size,
         mean_losses,
         trained_and_saved,
+        test_buckets.buckets_prepared_and_resumed,
         ramps_differ,
     ]
 
@@ -106,6 +107,15 @@ def test_accelerate_follows_a_ramp_and_resumes_it(ranks):
         assert list(map(len, updates)) == [4, 4, 4, 8, 8, 1, 8, 12, 9]
         assert flat(updates) == [*range(29)] * 2
         assert resumed == updates[4:]
+
+
+def test_accelerate_follows_buckets_whose_epochs_differ_too(ranks):
+    epochs = test_buckets.expected()
+    assert len(set(map(len, epochs))) > 1
+    for lengths, updates, resumed in ranks["buckets_prepared_and_resumed"]:
+        assert lengths == list(map(len, epochs))
+        assert updates == flat(epochs)
+        assert resumed == updates[lengths[0] + 2 :]
 
 
 def test_accelerate_refuses_accumulation_that_changes(ranks):

@@ -11,7 +11,7 @@ from accelerate import Accelerator
 from timm.data import FastCollateMixup, NaFlexMixup, create_dataset
 
 import evenfeed.accelerate
-from evenfeed import ConfigError, vision
+from evenfeed import ConfigError, StateError, vision
 from evenfeed.vision import naflex_loader
 from tests.support import on_ranks
 from tests.vision.images import RAW, cat, cats, distance, encoded, picture
@@ -306,6 +306,17 @@ def test_batch_size_is_for_one_rank_and_micro_batch():
     naflex_loader(cats(7) * 99, **options | {"micro_batches": 8}, batch_size=12).load_state_dict(
         ours.state_dict()
     )
+
+
+def test_a_state_of_two_ranks_names_the_arguments_that_resume_it_on_one():
+    options = {"seq_lens": (4, 9, 16), "seed": 0, "patch_size": 2}
+    two, _ = on_ranks(cats(7) * 99, 2, naflex_loader, **options, batch_size=8)
+    two.seek(2)
+    with pytest.raises(StateError, match=r"batch_divisor .* double micro_batches\. Doubling both"):
+        naflex_loader(cats(7) * 99, **options, batch_size=16).load_state_dict(two.state_dict())
+    one = naflex_loader(cats(7) * 99, **options, batch_size=16, batch_divisor=16)
+    one.load_state_dict(two.state_dict())
+    assert one.ids_at(2).tolist() == two.ids_at(2).tolist()
 
 
 def test_a_square_pair_is_its_side():

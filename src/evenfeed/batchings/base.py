@@ -27,6 +27,8 @@ class VariableBatching(ABC):
     """What a loader takes as `batching=`: a batch size for each spec, and a way to cut buckets."""
 
     _sizes: dict[Any, int]
+    # This ends the error for a state that has other steps.
+    resuming_advice = ""
 
     @property
     def step_sizes(self) -> tuple[int, ...]:

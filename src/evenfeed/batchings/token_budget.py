@@ -113,7 +113,9 @@ class TokenBudget(Keyed):
 
 def _positive(name: str, value: Any) -> float:
     """A whole number becomes an integer, so that 600 and 600.0 give the same states."""
-    if isinstance(value, bool) or not (isinstance(value, numbers.Real) and 0 < value < math.inf):
+    if isinstance(value, bool) or not (
+        isinstance(value, numbers.Real) and 0 < float(value) < math.inf
+    ):
         raise ConfigError(f"{name} must be a number above 0, not {value!r}.")
     return _plain(_exact(value))
 

@@ -1,4 +1,4 @@
-"""The feed for data whose order is a plan. A cursor's `extra` is its order's history, if any."""
+"""The feed for data whose order is a plan. A cursor's `extra` is a history or a `Cut`, if any."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -15,8 +15,10 @@ from evenfeed.indexed.gaining import as_state_of_mixture
 from evenfeed.indexed.guide import Guide, read_anchors
 from evenfeed.indexed.plan_steps import PlanSteps
 from evenfeed.indexed.planning import build_plan
+from evenfeed.indexed.refilling import buckets_of, for_whole_epoch, refill
 from evenfeed.indexed.run import IndexedFeed
 from evenfeed.plan.batching import FIXED
+from evenfeed.plan.cut import Cut
 from evenfeed.plan.filling import FilledBatches
 from evenfeed.plan.mixture_state import with_known_sources
 from evenfeed.plan.plan import Plan, PlanPosition
@@ -74,7 +76,11 @@ class PlannedFeed(IndexedFeed):
             raise
 
     def _build_plan(self, history: Any) -> Plan:
-        return build_plan(self.data, self.config, self._request(history))
+        if not isinstance(history, Cut):
+            return build_plan(self.data, self.config, self._request(history))
+        plan = self._build_plan(history.history)
+        buckets_of(plan).begin_at(history)
+        return plan
 
     def _request(self, history: Any) -> LayoutRequest:
         config = self.config
@@ -186,6 +192,7 @@ class PlannedFeed(IndexedFeed):
             return at
         if at.index and epoch == at.epoch + 1 and self.plan(at).order.has_scans:
             return self._going_on_in(epoch, at)
+        at = at._replace(extra=for_whole_epoch(at.extra, epoch))
         # The epoch must be whole, even if a resize or new weights came within or after it.
         if at.extra is not None and not self.plan(at).order.knows(epoch, 0):
             return Cursor(epoch)
@@ -211,7 +218,9 @@ class PlannedFeed(IndexedFeed):
         if isinstance(plan.batching, FilledBatches):
             # What is in the buckets depends on the whole epoch so far.
             samples = 0
-        if not plan.order.knows(found.epoch, samples):
+        cut = at.extra if isinstance(at.extra, Cut) else None
+        is_cut_off = cut is not None and plan.find(update) < (cut.epoch, cut.step)
+        if is_cut_off or not plan.order.knows(found.epoch, samples):
             raise ConfigError(
                 f"Update {update} lies before the mixture's weights last changed, before an epoch "
                 "with a Scan was left unfinished, or before a resume from version 0.2.0, and a "
@@ -246,7 +255,7 @@ class PlannedFeed(IndexedFeed):
                     "The global batch has changed, so this loader's Scan loses its place and "
                     "repeats its samples. Load the state after the loader has been prepared."
                 )
-            return Cursor(at.epoch, extra=at.extra)
+            return Cursor(at.epoch, extra=for_whole_epoch(at.extra, at.epoch))
         if self.config.ramps_accumulation and at.index and old.split != self.split:
             # Other ranks take the same updates in another number of batches.
             update = old.plan(at).position_of(at.epoch, at.index).update
@@ -317,18 +326,20 @@ class PlannedFeed(IndexedFeed):
             self._restore_dataset(notes)
             feed = type(self)(self.data, self.config, self.ranks, self.ledger)
         any_seed = self.config.seed_from != "caller"
-        position, seed = read_state(state, feed.plan(Cursor()), resize=resize, any_seed=any_seed)
+        advice = "" if self.config.batching is None else self.config.batching.resuming_advice
+        position, seed = read_state(
+            state, feed.plan(Cursor()), resize=resize, any_seed=any_seed, advice=advice
+        )
 
         feed = feed.with_seeds(seed, notes)
         history = None
-        filled = notes.get("filled")
-        if "order" in notes:
+        if "filled" in notes:
+            history = refill(feed.plan, notes, position)
+        elif "order" in notes:
             plan = feed.plan(Cursor())
-            samples = filled["drawn"] if filled else plan.samples_before(position)
+            samples = plan.samples_before(position)
             history = plan.order.restore(notes["order"], position.epoch, samples)
         plan = feed.plan(Cursor(extra=history)).resume(position)
-        if filled and isinstance(plan.batching, FilledBatches):
-            plan.batching.restore(filled, position.epoch)
         self._restore_epochs(notes, position.epoch)
         return feed, _cursor_at(plan, position.update, history)
 

@@ -29,7 +29,7 @@ class Span(NamedTuple):
     padded: bool
     epoch: int
     spec: Any = None
-    # A step may list its positions instead. `start` is then how far the order was drawn for it.
+    # A step may list its positions instead. They are then all before `start`.
     listed: Ids | None = None
 
 

@@ -7,6 +7,7 @@ and a rank has about the same part of the line in every bucket.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -60,7 +61,7 @@ class BucketLanes(Sharding):
     def __init__(self, order: BucketLaneOrder) -> None:
         specs = [bucket.spec for bucket in order.buckets]
         lanes = [own.lanes for own in order.orders]
-        self._by_spec = dict(
+        self._by_spec: dict[Any, tuple[Lanes, int]] = dict(
             zip(specs, zip(lanes, order.starts.tolist(), strict=True), strict=True)
         )
 

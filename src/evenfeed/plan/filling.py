@@ -8,7 +8,7 @@ so planning can go on from any mark.
 
 import bisect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ import numpy as np
 
 from evenfeed.plan.batching import Bucket, LastBatch, Span
 from evenfeed.plan.blocks import LaneSharding, power_of_two_below
+from evenfeed.plan.cut import Cut, as_text
 from evenfeed.plan.order import Order
 from evenfeed.util.arrays import Array, Ids, histogram, pieces
 from evenfeed.util.recent import Recent
@@ -68,6 +69,7 @@ class FilledBatches:
         # A worker gets a copy of these two, and so need not count again what the trainer has.
         self._marks: dict[int, list[_Mark]] = {}
         self._steps: dict[int, int] = {}
+        self._cut: Cut | None = None
         self._drawn: Recent[Array] = Recent(2)
         self._planned: dict[tuple[int, int], _Stretch] = {}
 
@@ -79,7 +81,7 @@ class FilledBatches:
 
     def steps_in(self, epoch: int) -> int:
         if epoch not in self._steps:
-            self._steps[epoch] = self._count_steps(self._count_epoch(epoch), self.samples)
+            self._steps[epoch] = self._mark_at(epoch, self.samples, self._count_epoch(epoch)).step
         return self._steps[epoch]
 
     def has_step(self, epoch: int, step: int) -> bool:
@@ -96,20 +98,25 @@ class FilledBatches:
             stretch = self._plan(epoch, mark)
             # Threads share this cache. Replacing the dict needs no lock, unlike editing it.
             self._planned = dict([*planned.items(), (key, stretch)][-2:])
-        return stretch.spans[offset - mark.step]
+        # The steps before a cut are unknown, and are asked for only along with their neighbours.
+        return stretch.spans[max(offset - mark.step, 0)]
 
     # States
 
     def drawn_before(self, epoch: int, step: int) -> int:
         """The steps before this one depend on so many positions, and the later ones may change."""
-        return self.span(epoch, step - 1).start if step else 0
+        if not (step and self._has_lanes):
+            return self._taken_before(epoch, step)
+        return self._stop_of(self._last_mark(epoch, step))
 
     def save(self, epoch: int, step: int) -> dict[str, Any]:
-        mark = self._mark_before(epoch, step - 1)
-        assert mark is not None
+        first = self._first_mark(epoch)
+        mark = self._last_mark(epoch, step)
         saved: dict[str, Any] = {"drawn": self.drawn_before(epoch, step)}
-        if mark.start:
+        if mark != first:
             saved |= {"start": mark.start, "counts": mark.counts}
+        if self._cut is not None and self._cut.epoch == epoch:
+            saved["cut"] = [self._cut.step, self._cut.start, self._cut.waiting]
         return saved
 
     def restore(self, saved: dict[str, Any], epoch: int) -> None:
@@ -117,44 +124,84 @@ class FilledBatches:
         if "start" in saved:
             self._add_mark(epoch, saved["start"], np.array(saved["counts"]))
 
+    def cut_before(self, epoch: int, step: int) -> Cut:
+        mark = self._last_mark(epoch, step)
+        start = self._taken_before(epoch, step)
+        drawn = np.concatenate([self._waiting_at(epoch, mark), np.arange(mark.start, start)])
+        taken: list[Any] = [self.span(epoch, each).listed for each in range(mark.step, step)]
+        waiting = np.setdiff1d(drawn, np.concatenate([drawn[:0], *taken]))
+        return Cut(epoch, step, start, as_text(waiting))
+
+    def begin_at(self, cut: Cut) -> None:
+        """This is for a plan that has just been built."""
+        self._cut = cut
+        self._marks = {}
+        self._steps = {}
+        self._planned = {}
+
+    def _taken_before(self, epoch: int, step: int) -> int:
+        """No earlier step has this position or a later one."""
+        first = self._first_mark(epoch)
+        return self.span(epoch, step - 1).start if step > first.step else first.start
+
+    def _last_mark(self, epoch: int, step: int) -> _Mark:
+        mark = self._mark_before(epoch, step - 1)
+        assert mark is not None
+        return mark
+
     # Counting
 
     def _mark_before(self, epoch: int, step: int) -> _Mark | None:
         """That of the stretch which has the step. It is None if the epoch has no such step."""
         marks = self._marks_of(epoch)
         while True:
-            place = bisect.bisect_left(marks, (step + 1,))
+            place = max(bisect.bisect_left(marks, (step + 1,)), 1)
             mark = marks[place - 1]
             if mark.start == self.samples:
                 self._steps[epoch] = mark.step
                 return None
-            stop = min(mark.start + STRETCH, self.samples)
+            stop = self._stop_of(mark)
             if any(later.start == stop and later.step > step for later in marks[place : place + 1]):
                 return mark
             self._add_mark(epoch, stop, self._count(self._draw(epoch, mark.start)) + mark.counts)
             marks = self._marks_of(epoch)
 
+    def _stop_of(self, mark: _Mark) -> int:
+        return min(mark.start + STRETCH, self.samples)
+
     def _marks_of(self, epoch: int) -> list[_Mark]:
-        return self._marks.get(epoch) or [_Mark(0, 0, (0,) * len(self._sizes))]
+        return self._marks.get(epoch) or [self._make_first_mark(epoch)]
+
+    def _first_mark(self, epoch: int) -> _Mark:
+        return self._marks_of(epoch)[0]
+
+    def _make_first_mark(self, epoch: int) -> _Mark:
+        cut = self._cut
+        if cut is None or cut.epoch != epoch:
+            return _Mark(0, 0, (0,) * len(self._sizes))
+        counts = self._count(self._buckets_at(epoch, cut.waiting_positions()))
+        return _Mark(cut.step, cut.start, tuple(counts.tolist()))
 
     def _add_mark(self, epoch: int, start: int, counts: Ids) -> None:
-        mark = _Mark(self._count_steps(counts, start), start, tuple(counts.tolist()))
         marks = list(self._marks_of(epoch))
-        bisect.insort(marks, mark)
+        bisect.insort(marks, self._mark_at(epoch, start, counts))
         others = [(other, known) for other, known in self._marks.items() if other != epoch]
         self._marks = dict([*others, (epoch, marks)][-_KEPT_EPOCHS:])
 
-    def _count_steps(self, counts: Ids, stop: int) -> int:
+    def _mark_at(self, epoch: int, start: int, counts: Ids) -> _Mark:
         full, left = np.divmod(counts, self._sizes)
-        has_partial_steps = stop == self.samples and self.last_batch != "drop"
-        return int(full.sum() + np.count_nonzero(left) * has_partial_steps)
+        has_partial_steps = start == self.samples and self.last_batch != "drop"
+        steps = int(full.sum() + np.count_nonzero(left) * has_partial_steps)
+        return _Mark(self._first_mark(epoch).step + steps, start, tuple(counts.tolist()))
 
     def _count_epoch(self, epoch: int) -> Ids:
         """Each bucket's samples. A whole round through a source is counted without its order."""
-        firsts = self._order.leaves(epoch, 0)
+        mark = self._first_mark(epoch)
+        counts = np.array(mark.counts)
+        firsts = self._order.leaves(epoch, mark.start)
         if not all(leaf.order.has_each_id_once for leaf in firsts):
-            return self._count_range(self._order, 0, epoch, range(self.samples))
-        counts = np.zeros_like(self._sizes)
+            counts += self._count_range(self._order, 0, epoch, range(mark.start, self.samples))
+            return counts
         for first, last in zip(firsts, self._order.leaves(epoch, self.samples), strict=True):
             order = first.order
             first_round, start = divmod(first.drawn, order.length)
@@ -197,18 +244,31 @@ class FilledBatches:
 
     def _waiting_at(self, epoch: int, mark: _Mark) -> Ids:
         """The positions that wait, ascending. They are the latest of each bucket before a mark."""
+        if mark == self._first_mark(epoch):
+            return self._first_waiting(epoch)
+        if before := self._planned.get((epoch, mark.start - STRETCH)):
+            return before.waiting
         missing = np.array(mark.counts) % self._sizes
-        found = [np.zeros(0, np.int64)]
-        for start in reversed(range(0, mark.start, STRETCH)):
-            if not missing.any():
-                break
-            if not found[1:] and (before := self._planned.get((epoch, start))):
-                return before.waiting
-            for bucket, rows in enumerate(self._by_bucket(self._draw(epoch, start))):
+        found = []
+        for positions, buckets in self._drawn_back_from(epoch, mark):
+            for bucket, rows in enumerate(self._by_bucket(buckets)):
                 latest = rows[::-1][: missing[bucket]]
                 missing[bucket] -= len(latest)
-                found.append(start + latest)
+                found.append(positions[latest])
+            if not missing.any():
+                break
         return np.sort(np.concatenate(found))
+
+    def _drawn_back_from(self, epoch: int, mark: _Mark) -> Iterator[tuple[Ids, Array]]:
+        for start in reversed(range(self._first_mark(epoch).start, mark.start, STRETCH)):
+            yield self._positions_from(start), self._draw(epoch, start)
+        waiting = self._first_waiting(epoch)
+        yield waiting, self._buckets_at(epoch, waiting)
+
+    def _first_waiting(self, epoch: int) -> Ids:
+        if self._cut is None or self._cut.epoch != epoch:
+            return np.zeros(0, np.int64)
+        return self._cut.waiting_positions()
 
     def _by_bucket(self, buckets: Array) -> list[Ids]:
         return np.split(buckets.argsort(kind="stable"), self._count(buckets).cumsum()[:-1])
@@ -219,26 +279,25 @@ class FilledBatches:
         buckets = np.concatenate([self._buckets_at(epoch, waiting), self._draw(epoch, mark.start)])
         places = self._places_of(epoch, positions)
         lanes = len(np.unique(places))
-        stop = min(mark.start + STRETCH, self.samples)
+        stop = self._stop_of(mark)
         is_padded = self.last_batch == "pad"
 
-        steps = []
+        steps: list[Span] = []
         left = []
         for (_, size, spec), rows in zip(self._buckets, self._by_bucket(buckets), strict=True):
-            fills = positions[rows[size - 1 :: size]].tolist()
-            dealt = len(rows) if stop == self.samples else len(fills) * size
+            dealt = len(rows) if stop == self.samples else len(rows) // size * size
             left.append(positions[rows[dealt:]])
             table, rest = _deal(rows[:dealt], size, places, lanes)
-            listed = list(positions[table])
+            steps += [
+                Span(max(fill + 1, mark.start), size, size, is_padded, epoch, spec, listed)
+                for fill, listed in zip(
+                    positions[table.max(axis=1)].tolist(), positions[table], strict=True
+                )
+            ]
             if len(rest) and self.last_batch != "drop":
-                fills.append(stop - 1)
-                listed.append(positions[rest])
-            for fill, own in zip(fills, listed, strict=True):
-                drawn = stop if self._has_lanes else fill + 1
-                span = Span(drawn, len(own), size, is_padded, epoch, spec, own)
-                steps.append(((span.size < size, fill), span))
-        steps.sort(key=lambda step: step[0])
-        return _Stretch([span for _, span in steps], np.sort(np.concatenate(left)))
+                steps.append(Span(stop, len(rest), size, is_padded, epoch, spec, positions[rest]))
+        steps.sort(key=lambda span: (span.size < span.full_size, span.start))
+        return _Stretch(steps, np.sort(np.concatenate(left)))
 
     def _places_of(self, epoch: int, positions: Ids) -> Array:
         places = np.zeros(len(positions))

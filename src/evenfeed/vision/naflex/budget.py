@@ -37,6 +37,12 @@ class Budget(Schedule):
     ) -> None:
         """If the budget came from a `batch_size`, `batches` is how many of those make a step."""
         self._batches = batches
+        if batches is not None:
+            self.resuming_advice = (
+                " Here batch_size and batch_divisor are those of one batch, so on half the ranks, "
+                "keep both and double micro_batches. Doubling both works too, unless batch_size "
+                "is the smaller."
+            )
         self._tokens = tokens
         self._divisor = divisor
         self._longest = max(seq_lens)
