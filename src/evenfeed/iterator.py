@@ -75,7 +75,7 @@ class PassIterator:
         if self._request.epochs is None:
             raise TypeError("an endless iterator has no length")
         if self._request.epochs > 1 and self._position.supply.feed.epochs_differ:
-            raise TypeError("these epochs differ, so only an iterator of one has a length")
+            raise TypeError("epochs differ under a ramp or these buckets, so only one has a length")
         if self._pass is None:
             self._follow_caller()
         return self._request.epochs * count_batches(self._position)

@@ -146,6 +146,15 @@ def test_new_weights_begin_at_once(files, has_lanes):
     assert len(flat(take(after))) == 4000
 
 
+@pytest.mark.slow
+def test_an_epoch_that_fills_no_bucket_is_passed_over():
+    draws = Weighted(range(300), np.ones(300), 10)
+    with bucketed(draws, last_batch="drop", num_workers=1, persistent_workers=True) as loader:
+        steps = [step for _, step in loader.steps(12)]
+    assert [step.update for step in steps] == list(range(len(steps)))
+    assert 1 < len({step.epoch for step in steps}) < 12
+
+
 def test_what_would_lose_waiting_samples_is_refused():
     loader = bucketed(Mix({"a": range(200), "b": range(100)}, [1, 1], 400))
     take(loader, 5)

@@ -64,6 +64,13 @@ class Keyed(VariableBatching):
         else:
             self._sort(values)
 
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """A pickle of version 0.2.0 lists each bucket's members in place of each id's bucket."""
+        self.__dict__ = {**fields, "_sorted": Recent(1)}
+        if "_members" in fields:
+            numbers = np.arange(len(self._counts), dtype=bucket_type(len(self._counts)))
+            self._assigned = numbers.repeat(self._counts)[self.__dict__.pop("_members").argsort()]
+
     def with_columns(self, column: Callable[[str], Array]) -> "Keyed":
         if self._column is None:
             return self

@@ -36,10 +36,13 @@ class PlanSteps(EpochSteps):
     def __init__(self, plan: Plan, source: Source, config: Config, guide: Guide | None) -> None:
         assert config.augmentation_seed is not None
         self.plan = plan
-        if not isinstance(plan, VaryingPlan):
-            self.batches = plan.batches_in(plan.origin.epoch)
         self._is_bucketed = isinstance(config.batching, Keyed)
         self.crosses_epochs = config.persistent_workers and not plan.order.is_costly
+        if not isinstance(plan, VaryingPlan):
+            self.batches = plan.batches_in(plan.origin.epoch)
+        elif config.last_batch == "drop":
+            # The next epoch may fill no bucket, and so have no first job.
+            self.crosses_epochs = False
         self._guide = guide
         self._sends = plan.order.is_costly or guide is not None
         self._seed = config.augmentation_seed

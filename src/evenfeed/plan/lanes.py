@@ -82,6 +82,8 @@ class LaneOrder(Order):
     group_sizes: Ids
     lanes: Lanes
 
+    has_each_id_once = True
+
     @cached_property
     def name(self) -> str:
         return _describe_groups(self.group_sizes)
@@ -130,6 +132,8 @@ class WeightedLaneOrder(LaneOrder):
     """
 
     weighted: WeightedOrder
+
+    has_each_id_once = False
 
     @cached_property
     def name(self) -> str:
