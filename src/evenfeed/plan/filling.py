@@ -278,7 +278,8 @@ class FilledBatches:
         positions = np.concatenate([waiting, self._positions_from(mark.start)])
         buckets = np.concatenate([self._buckets_at(epoch, waiting), self._draw(epoch, mark.start)])
         places = self._places_of(epoch, positions)
-        lanes = len(np.unique(places))
+        # Ranks divide all sizes. More parts than ranks would only drift further apart in time.
+        parts = math.gcd(*self._sizes.tolist(), power_of_two_below(len(np.unique(places))))
         stop = self._stop_of(mark)
         is_padded = self.last_batch == "pad"
 
@@ -287,7 +288,7 @@ class FilledBatches:
         for (_, size, spec), rows in zip(self._buckets, self._by_bucket(buckets), strict=True):
             dealt = len(rows) if stop == self.samples else len(rows) // size * size
             left.append(positions[rows[dealt:]])
-            table, rest = _deal(rows[:dealt], size, places, lanes)
+            table, rest = _deal(rows[:dealt], size, places, parts)
             steps += [
                 Span(max(fill + 1, mark.start), size, size, is_padded, epoch, spec, listed)
                 for fill, listed in zip(
@@ -307,7 +308,7 @@ class FilledBatches:
         return places
 
 
-def _deal(rows: Ids, size: int, places: Array, lanes: int) -> tuple[Ids, Ids]:
+def _deal(rows: Ids, size: int, places: Array, parts: int) -> tuple[Ids, Ids]:
     """Return a table of one bucket's full steps, and the rows that are left over.
 
     In a single step the lanes have very unequal shares, and ranks with equally many rows would
@@ -315,7 +316,6 @@ def _deal(rows: Ids, size: int, places: Array, lanes: int) -> tuple[Ids, Ids]:
     rows are cut by lane into equal parts, and each step takes the next ones of every part.
     """
     steps, left = divmod(len(rows), size)
-    parts = math.gcd(size, power_of_two_below(lanes))
     by_lane = rows[places[rows].argsort(kind="stable")]
     # All parts leave equally many of their latest rows, so a partial step keeps to the lanes too.
     lefts = np.diff(np.arange(parts + 1) * left // parts)
