@@ -30,7 +30,10 @@ from evenfeed.stats import Stats
 from evenfeed.step import Step
 
 if TYPE_CHECKING:
+    from evenfeed.sources.files.base import Files
+    from evenfeed.sources.files.format import Format
     from evenfeed.sources.files.json_lines import JsonLines
+    from evenfeed.sources.files.mds import Mds
     from evenfeed.sources.files.megatron import Megatron
     from evenfeed.sources.files.parquet import Parquet
     from evenfeed.sources.files.tar import Tar
@@ -48,9 +51,12 @@ __all__ = [
     "EvenfeedError",
     "EvenfeedWarning",
     "FileError",
+    "Files",
     "Flatten",
+    "Format",
     "JsonLines",
     "Loader",
+    "Mds",
     "Megatron",
     "Mix",
     "Packed",
@@ -77,7 +83,10 @@ __all__ = [
 
 # These are imported on first use, to keep `import evenfeed` quick.
 _MODULES = {
+    "Files": "sources.files.base",
+    "Format": "sources.files.format",
     "JsonLines": "sources.files.json_lines",
+    "Mds": "sources.files.mds",
     "Megatron": "sources.files.megatron",
     "Packed": "sources.packed",
     "Parquet": "sources.files.parquet",

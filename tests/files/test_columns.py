@@ -6,8 +6,8 @@ import pytest
 from pyarrow import parquet
 
 from evenfeed import FileError, JsonLines, Loader, Parquet, SampleError
-from evenfeed.sources.files import base
-from evenfeed.sources.files import parquet as parquet_source
+from evenfeed.sources.files import index
+from evenfeed.sources.files.parquet import ParquetFormat
 from evenfeed.sources.files.portions import Portion
 from tests.files.writing import (
     counting_filesystem,
@@ -116,10 +116,10 @@ class TestColumn:
             kind(tmp_path / "part").column(name)
         assert str(tmp_path / "part") in str(raised.value)
 
-    @pytest.mark.parametrize("suffix", ["tar", "npy"])
-    def test_formats_without_numbers_refuse(self, corpus, suffix):
-        with pytest.raises(FileError, match="column 'id'"):
-            open_corpus(corpus(suffix), suffix).column("id")
+    @pytest.mark.parametrize(("suffix", "name"), [("tar", "__key__"), ("npy", "id")])
+    def test_what_is_no_number_is_refused(self, corpus, suffix, name):
+        with pytest.raises(FileError, match=f"column '{name}'"):
+            open_corpus(corpus(suffix), suffix).column(name)
 
     def test_a_bad_line_is_named(self, tmp_path):
         (tmp_path / "a.jsonl").write_text('{"n": 1}\n{oh\n')
@@ -150,12 +150,13 @@ class TestMostLanes:
         path = self.write(tmp_path, 800)
         if is_index_older:
             with monkeypatch.context() as older:
-                index_of = parquet_source.FileIndex
-                older.setattr(
-                    parquet_source,
-                    "FileIndex",
-                    lambda facts, table: index_of({"names": facts["names"]}, table),
-                )
+                index_of = ParquetFormat.index
+
+                def without_bytes(self, file):
+                    found = index_of(self, file)
+                    return found._replace(facts={"names": found.facts["names"]})
+
+                older.setattr(ParquetFormat, "index", without_bytes)
                 len(Parquet(path, lanes=32))
-        monkeypatch.setattr(base, "_MOST_BYTES_IN_LANES", fitting * 8000)
+        monkeypatch.setattr(index, "_MOST_BYTES_IN_LANES", fitting * 8000)
         assert Parquet(path).blocks.most_lanes == most

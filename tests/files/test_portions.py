@@ -91,7 +91,7 @@ class TestListing:
         before = tracemalloc.get_traced_memory()[0]
         assert source.listed[2999] is source.listed[2999]
         assert source.listed[2999].path.endswith("02999.jsonl")
-        del source.listed
+        del source
         kept = before - tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
         assert 0 < kept < 3000 * 50

@@ -88,6 +88,21 @@ def write_megatron(path, documents, dtype="int32"):
     path.with_suffix(".idx").write_bytes(header + b"".join(map(bytes, (lengths, offsets, marks))))
 
 
+def write_mds(folder, shards):
+    """Each shard is a list of ids."""
+    columns = {"column_encodings": ["int"], "column_names": ["id"], "column_sizes": [8]}
+    settings = {**columns, "compression": None, "format": "mds", "version": 2}
+    text = json.dumps(settings).encode()
+    described = []
+    for number, ids in enumerate(shards):
+        offsets = 4 * (len(ids) + 2) + len(text) + 8 * np.arange(len(ids) + 1)
+        data = np.array([len(ids), *offsets], "<u4").tobytes() + text + bytes(np.array(ids, "<i8"))
+        (folder / f"{number}.mds").write_bytes(data)
+        raw = {"basename": f"{number}.mds", "bytes": len(data)}
+        described.append({**settings, "samples": len(ids), "raw_data": raw})
+    (folder / "index.json").write_text(json.dumps({"shards": described}))
+
+
 def counting_filesystem():
     """The local disk as a remote one. It notes each range that is read, and can be made to fail."""
     from fsspec.implementations.local import LocalFileSystem

@@ -3,7 +3,8 @@ import shutil
 
 import pytest
 
-from evenfeed import JsonLines, Parquet
+from evenfeed.sources.files.json_lines import JsonLinesFormat
+from evenfeed.sources.files.parquet import ParquetFormat
 from tests.files.conftest import default_caches_are_scratch  # noqa: F401
 from tests.released import files
 from tests.support import flat, take
@@ -18,8 +19,8 @@ def test_states_continue_with_the_same_samples_and_draws(name, has_index, tmp_pa
     if has_index:
         shutil.copytree(fixture / "indexes", tmp_path / "indexes")
         # Tar files and tokens without a header are scanned again, for faults that were missed.
-        for kind in (JsonLines, Parquet):
-            monkeypatch.setattr(kind, "_scan", None)
+        for kind in (JsonLinesFormat, ParquetFormat):
+            monkeypatch.setattr(kind, "index", None)
     sources = files.sources(files.filesystem_of(fixture), tmp_path)
     for kind, saved in json.loads((fixture / "states.json").read_text()).items():
         loader = files.loader_of(sources[kind])

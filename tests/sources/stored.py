@@ -6,13 +6,14 @@ import os
 import shutil
 import tempfile
 import warnings
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
 import evenfeed
-from tests.files.writing import write_megatron, write_parquet, write_tar
+from tests.files.writing import write_mds, write_megatron, write_parquet, write_tar
+from tests.sources.outside import Text
 
 
 @cache
@@ -31,11 +32,18 @@ def _write_documents(path, ids):
     path.write_text("".join(json.dumps({"input_ids": [1] * n}) + "\n" for _ in ids for n in (3, 5)))
 
 
+def _write_mds(folder, ids):
+    folder.mkdir()
+    write_mds(folder, [ids[:7], ids[7:]])
+
+
 _WRITERS = {
     "parquet": lambda path, ids: write_parquet(path, [{"id": id} for id in ids], row_group_size=11),
     "jsonl": _write_json_lines,
     "ndjson": _write_documents,
     "tar": lambda path, ids: write_tar(path, [(f"{n}.id", b"%d" % id) for n, id in enumerate(ids)]),
+    "txt": lambda path, ids: path.write_text("".join(f"{id}\n" for id in ids)),
+    "mds": _write_mds,
     "npy": lambda path, ids: np.save(path, np.array(ids, np.int32)),
     "bin": lambda path, ids: write_megatron(path, [[[id], [0] * (id % 3)] for id in ids]),
 }
@@ -92,6 +100,15 @@ def megatron(place, ids=None):
     return _open(kind, "bin", place, ids)
 
 
+def mds(place, ids=None):
+    return _open(_giving(evenfeed.Mds, place, lambda row: row["id"]), "mds", place, ids)
+
+
+def text(place, ids=None):
+    kind = _giving(evenfeed.Files, place, lambda row: row["text"])
+    return _open(kind, "txt", place, ids, Text(block_bytes=20))
+
+
 def packed(place, ids, strategy="best_fit"):
     segments = {"best_fit": [1] * 5 + [2] * 3, "concat": [1] * 3 + [2] * 5}[strategy]
 
@@ -104,18 +121,25 @@ def packed(place, ids, strategy="best_fit"):
     return Rows(_open(evenfeed.JsonLines, "ndjson", place, range(len(ids))), 8, strategy=strategy)
 
 
+_SCANNED = {
+    "parquet": evenfeed.Parquet,
+    "jsonl": evenfeed.JsonLines,
+    "mds": evenfeed.Mds,
+    "txt": partial(evenfeed.Files, format=Text(block_bytes=20)),
+}
+
+
 def _scan(suffix, ids, lanes):
     """It leaves out the id -1, which is in the middle of the files."""
     ids = (*ids[:5], -1, *ids[5:])
-    kind = evenfeed.Parquet if suffix == "parquet" else evenfeed.JsonLines
-    files = kind(_folder(suffix, ids), cache_dir=_root() / "cache")
-    return evenfeed.Scan(files, where=lambda row: row["id"] >= 0, lanes=lanes)
+    files = _SCANNED[suffix](_folder(suffix, ids), cache_dir=_root() / "cache")
+    return evenfeed.Scan(files, where=lambda row: id_in(row) >= 0, lanes=lanes)
 
 
 def _packed_scan(suffix, strategy, ids, lanes):
     """Each document fills a row."""
     scan = _scan(suffix, ids, lanes)
-    return evenfeed.Packed(scan, 3, tokens=lambda row: [row["id"]] * 3, strategy=strategy)
+    return evenfeed.Packed(scan, 3, tokens=lambda row: [id_in(row)] * 3, strategy=strategy)
 
 
 def _mix_of_scans(length, lanes):
@@ -125,6 +149,8 @@ def _mix_of_scans(length, lanes):
 
 
 def id_in(sample):
+    if "text" in sample:
+        return int(sample["text"])
     return sample["id"] if "id" in sample else sample["input_ids"][0]
 
 
@@ -133,6 +159,10 @@ SCANS = {
     "concat(Scan)": lambda length, lanes: _packed_scan("jsonl", "concat", range(length), lanes),
     "best_fit(Scan)": lambda length, lanes: _packed_scan(
         "parquet", "best_fit", range(length), lanes
+    ),
+    "Scan(Mds)": lambda length, lanes: _scan("mds", range(length), lanes),
+    "concat(Scan(Files))": lambda length, lanes: _packed_scan(
+        "txt", "concat", range(length), lanes
     ),
     "Mix(Packed(Scan))": _mix_of_scans,
 }

@@ -15,14 +15,13 @@ import inspect
 import pickle
 import sys
 import sysconfig
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
-
-from evenfeed.sources.files.base import FileDataset
 
 _PLAIN = {type(None), bool, int, float, str, bytes, tuple}
 _CACHED_FUNCTION = type(functools.cache(len))
@@ -48,6 +47,14 @@ class Unknowable(Exception):
     """The message goes on from "it"."""
 
 
+class Versioned(ABC):
+    """A file source, which can name its samples without reading them."""
+
+    @abstractmethod
+    def samples_by_file(self) -> list[tuple[str, int]]:
+        """For each file in order, a name that changes whenever its samples do, and their count."""
+
+
 def fingerprint(value: Any) -> str:
     """A text that changes whenever `value` does, or any code or data that it uses."""
     digest = hashlib.blake2b(digest_size=16)
@@ -60,7 +67,7 @@ def fingerprint(value: Any) -> str:
     return digest.hexdigest()
 
 
-def additions_to(files: FileDataset) -> list[Any]:
+def additions_to(files: Versioned) -> list[Any]:
     """What a subclass of a file source adds: its code, and the attributes which that names."""
     members = _own_members(type(files))
     functions = [inspect.unwrap(_function_of(member)) for _, member in members]
@@ -119,7 +126,7 @@ def _stand_in_for(value: Any) -> list[Any] | None:
             bases = [base for base in value.__mro__ if _is_installed(base.__module__)]
             installed = [(_installed_name(base.__module__), base.__qualname__) for base in bases]
             return [value.__name__, *installed, *_own_members(value)]
-        case FileDataset():
+        case Versioned():
             return [*additions_to(value), value.samples_by_file()]
         case np.ndarray() if value.nbytes > _MOST_ARRAY_BYTES:
             raise Unknowable(f"holds an array of {value.nbytes:,} bytes")

@@ -46,7 +46,7 @@ def choose(covered: Covered, suffixes: Suffixes) -> Choice:
     notes = [entry.path for entry in covered.matched if _is_note(entry)]
     if notes and covered.seen and any(name.endswith(endings) for name in names):
         raise FileError(
-            f"{covered} matches notes or indexes as well as data: {_some(sorted(notes))}. Pass "
+            f"{covered} matches notes or indexes as well as data: {some(sorted(notes))}. Pass "
             "the folder instead, or a pattern that matches only the data."
         )
     data = list(covered.matched)
@@ -81,7 +81,7 @@ def check_choices(choices: list[Choice], files: list[File]) -> None:
     remarks = [*_check_left_out(choices, files), *_check_repeats(files)]
     if empty := [str(file) for file in files if not file.size]:
         remarks.append(
-            f"{_some(empty)} are empty, and give no samples. If a copy failed, make it again. "
+            f"{some(empty)} are empty, and give no samples. If a copy failed, make it again. "
             "Otherwise remove them."
         )
     if timeless := [file for file in files if not file.has_version]:
@@ -110,8 +110,8 @@ def _check_left_out(choices: list[Choice], files: list[File]) -> Iterator[str]:
         f"without this message, pass a pattern such as folder/**/*{_endings_in(choice)}."
     )
     if likely:
-        raise FileError(f"{_some(likely)} may be data too, but have other endings. {remedy}")
-    yield f"{_some(names)} are left out, for their endings or a leading _. {remedy}"
+        raise FileError(f"{some(likely)} may be data too, but have other endings. {remedy}")
+    yield f"{some(names)} are left out, for their endings or a leading _. {remedy}"
 
 
 def _is_more_of_the_same(choice: Choice, entry: Entry) -> bool:
@@ -182,6 +182,6 @@ def _target_of(file: File) -> tuple[str, str]:
     return target, ""
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     more = ", ..." if len(names) > _NAMES_SHOWN else ""
     return f"{len(names):,} file(s) ({', '.join(names[:_NAMES_SHOWN])}{more})"

@@ -1,11 +1,13 @@
 """One number for each sample of a source, kept in the cache and mapped from there."""
 
-from collections.abc import Callable
+import contextlib
+import json
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from evenfeed.errors import FileError
+from evenfeed.errors import ConfigError, FileError
 from evenfeed.sources.files.cache import Cache, name_of, read_table, write_heading, write_table
 from evenfeed.sources.files.parallel import for_each_file
 from evenfeed.sources.files.store import File
@@ -44,12 +46,41 @@ def map_column(
 def number_in(sample: Any, name: str, file: File, row: int) -> int | float:
     if isinstance(sample, Exception):
         raise FileError(f"The column {name!r} cannot be read: {sample}") from sample
-    if not isinstance(sample, dict) or name not in sample:
-        raise FileError(f"{file}, row {row}, has no column {name!r}. Check the name.")
-    value = sample[name]
+    try:
+        value = _look_up(sample, name)
+    except _Missing as missing:
+        raise FileError(
+            f"{file}, row {row}, has no column {name!r}: {missing}. Check the name. A dot leads "
+            'into a dict or a JSON member, as in "json.duration".'
+        ) from None
+    if isinstance(value, np.number):
+        value = value.item()
     if type(value) is float or (type(value) is int and abs(value) < 2**63):
         return value
     raise not_a_number(file, name, f"{value!r:.40} in row {row}")
+
+
+class _Missing(Exception):
+    """The message says what is there instead."""
+
+
+def _look_up(holder: Any, name: str) -> Any:
+    """A key may have dots of its own, so the longest one that begins `name` is taken."""
+    if not isinstance(holder, Mapping):
+        raise _Missing(f"{holder!r:.40} has no keys")
+    key = name
+    while key not in holder:
+        key, dot, _ = key.rpartition(".")
+        if not dot:
+            raise _Missing(f"the keys are {list(holder)!r:.200}")
+    value = holder[key]
+    # A member of a tar file is bytes, and a number by itself is JSON too.
+    if isinstance(value, bytes):
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if key == name:
+        return value
+    return _look_up(value, name.removeprefix(f"{key}."))
 
 
 def not_a_number(file: File, name: str, found: str) -> FileError:
@@ -57,3 +88,13 @@ def not_a_number(file: File, name: str, found: str) -> FileError:
         f"The column {name!r} of {file} holds {found}, and must have one number for each sample. "
         "Name another column, or write the files with such a one."
     )
+
+
+def check_columns(columns: Any) -> list[str] | None:
+    if columns is None:
+        return None
+    names = [columns] if isinstance(columns, str) or not isinstance(columns, Iterable) else columns
+    listed = list(names)
+    if not listed or not all(isinstance(name, str) for name in listed):
+        raise ConfigError(f"columns must list one or more names, or be None, not {columns!r:.100}.")
+    return list(dict.fromkeys(listed))

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from evenfeed.sources.files import lines
-from evenfeed.sources.files.base import Block, FileIndex, Lanes
+from evenfeed.sources.files.base import Files, Lanes
 from evenfeed.sources.files.cache import name_of
 from evenfeed.sources.files.compression import compression_of
+from evenfeed.sources.files.decoder import OpenBlock
+from evenfeed.sources.files.format import Block, FileIndex, Identity
 from evenfeed.sources.files.kinds import HEAD_BYTES
 from evenfeed.sources.files.line_blocks import (
     BLOCK_BYTES,
@@ -21,9 +23,9 @@ from evenfeed.sources.files.line_blocks import (
     rows_before,
 )
 from evenfeed.sources.files.line_streams import LineStreams
-from evenfeed.sources.files.listing import COMPRESSED_SUFFIXES
-from evenfeed.sources.files.portions import OpenBlock, Portion, ScannedBlock
-from evenfeed.sources.files.records import CHUNK_BYTES, RecordFiles, decompressed
+from evenfeed.sources.files.listing import COMPRESSED_SUFFIXES, list_files
+from evenfeed.sources.files.portions import Portion, ScannedBlock
+from evenfeed.sources.files.records import CHUNK_BYTES, RecordFormat, decompressed
 from evenfeed.sources.files.store import File
 from evenfeed.util import checks
 from evenfeed.util.arrays import Ids, ceil_div
@@ -34,7 +36,7 @@ _STARTS_KEPT = 1024
 _STREAMS_PER_LANE = 2
 
 
-class JsonLines(RecordFiles):
+class JsonLines(Files):
     """A sample is the value on one line. Text is UTF-8, and blank lines are not samples.
 
     Args:
@@ -53,8 +55,6 @@ class JsonLines(RecordFiles):
         {'text': 'Hello'}
     """
 
-    format = "JSON Lines"
-    _options_are_limits = True
     suffixes = tuple(
         tuple(name + compressed for name in names for compressed in COMPRESSED_SUFFIXES)
         for names in (lines.SUFFIXES, (".json",))
@@ -71,21 +71,29 @@ class JsonLines(RecordFiles):
         filesystem: Any = None,
     ) -> None:
         self._longest = checks.integer("max_line_bytes", max_line_bytes, 1)
-        super().__init__(paths, (self._longest,), lanes, cache_dir, cache_bytes, filesystem)
+        format = JsonLinesFormat(self._longest)
+        super().__init__(
+            paths,
+            format,
+            lanes=lanes,
+            cache_dir=cache_dir,
+            cache_bytes=cache_bytes,
+            filesystem=filesystem,
+        )
         self._compressions: Recent[str] = Recent(_STARTS_KEPT)
         self._streams = LineStreams(self.block_cache)
 
-    # Reading without the index
+    # Lines can be found from any byte, so a scan needs no index even of one file.
 
     def count_blocks(self, portion: Portion) -> int | None:
-        if self._compression_of(self._enter(portion), retries=True):
+        if self._compression_of(self._portions.enter(portion), retries=True):
             return None
         return _count_ranges(portion)
 
     def open_scanned(
         self, portion: Portion, number: int, *, retries: bool = True
     ) -> ScannedBlock | None:
-        file = self._enter(portion)
+        file = self._portions.enter(portion)
         if compression := self._compression_of(file, retries=retries):
             return self._open_streamed(portion, number, compression, retries=retries)
         count = _count_ranges(portion)
@@ -95,7 +103,7 @@ class JsonLines(RecordFiles):
         length = portion.stop - portion.start
         start = portion.start + length * number // count
         stop = portion.start + length * (number + 1) // count
-        name = name_of(self._name_by_version(file), "range", start, stop)
+        name = name_of(self._decoder.name_by_version(file), "range", start, stop)
         rules = self._rules_for(file)
         read = partial(read_range, rules, start, stop, retries=retries)
         if file.store.is_local:
@@ -109,7 +117,7 @@ class JsonLines(RecordFiles):
         self, portion: Portion, number: int, compression: str, *, retries: bool
     ) -> ScannedBlock | None:
         file = self.listed[portion.file]
-        name = self._name_by_version(file)
+        name = self._decoder.name_by_version(file)
         rules = self._rules_for(file)
         most = _STREAMS_PER_LANE * self._lanes_in_use()
         found = self._streams.block(rules, compression, name, number, most=most, retries=retries)
@@ -122,11 +130,12 @@ class JsonLines(RecordFiles):
     def _scanned(
         self, name: str, file: File, found: Lines, share: range, row_in_file: Callable[[int], int]
     ) -> ScannedBlock:
+        opened = OpenBlock(found)
         if found.is_only_line:
-            _look_for_a_table(file, found, is_only_sample=len(self.listed) == 1)
+            _look_for_a_table(file, opened, is_only_sample=len(self.listed) == 1)
         nbytes = int(found.bounds[share.stop] - found.bounds[share.start])
         place = found.place_of
-        return ScannedBlock(name, nbytes, file, found, share, row_in_file, place, found.stored)
+        return ScannedBlock(name, nbytes, file, opened, share, row_in_file, place, found.stored)
 
     def _rules_for(self, file: File) -> LineRules:
         return LineRules(file, self._longest)
@@ -143,7 +152,7 @@ class JsonLines(RecordFiles):
                 else:
                     reader.check_start()
 
-        name = name_of(self._name_by_version(file), "compression")
+        name = name_of(self._decoder.name_by_version(file), "compression")
         return self._compressions.recall(
             name, lambda: str(self.block_cache.get(name, look), "ascii")
         )
@@ -152,17 +161,29 @@ class JsonLines(RecordFiles):
 
     def _inspect(self, first: Block, rows_by_file: Ids) -> None:
         if rows_by_file.max() == 1:
-            opened = self._load_block(first, self._name_of_file(first.file))
+            opened = self._decoder.open(first, self._decoder.name_of_file(first.file))
             _look_for_a_table(first.file, opened, is_only_sample=rows_by_file.sum() == 1)
 
-    def _trusts_released(self, index: FileIndex) -> bool:
+    def describe_sample(self, id: int) -> str:
+        return f"{super().describe_sample(id)} (line {_line_number(*self._index.find(id))})"
+
+
+class JsonLinesFormat(RecordFormat):
+    def __init__(self, longest: int) -> None:
+        self._longest = longest
+
+    def identify(self) -> Identity:
+        options = ("JSON Lines", self._longest)
+        return Identity("JSON Lines file(s)", options, are_options_in_state=False)
+
+    def list_files(self, paths: Any, filesystem: Any) -> list[File]:
+        return list_files(paths, filesystem, JsonLines.suffixes)
+
+    def trusts_released(self, index: FileIndex) -> bool:
         # Their later streams may have been passed over.
         return index.facts["compression"] not in ("bzip2", "xz")
 
-    def describe_sample(self, id: int) -> str:
-        return f"{super().describe_sample(id)} (line {_line_number(*self._find(id))})"
-
-    def _parse(self, data: bytes, block: Block, row: int) -> Any:
+    def parse(self, data: bytes, block: Block, row: int) -> Any:
         try:
             return lines.parse(data)
         except lines.BadLine as bad:
@@ -170,8 +191,8 @@ class JsonLines(RecordFiles):
             place = f"{block.file}, line {_line_number(block, row)}"
             raise bad.at(place, may_be_cut=is_last and data[-1] not in b"\r\n") from None
 
-    def _find_records(self, file: File, stream: Any, tick: Callable[[], None]) -> FileIndex:
-        reader = LineReader(self._rules_for(file), stream.read)
+    def find_records(self, file: File, stream: Any, tick: Callable[[], None]) -> FileIndex:
+        reader = LineReader(LineRules(file, self._longest), stream.read)
         reader.check_start()
         found = []
         while reader.peek(1):
@@ -186,7 +207,7 @@ def _count_ranges(portion: Portion) -> int:
 
 
 def _look_for_a_table(file: File, opened: OpenBlock, *, is_only_sample: bool) -> None:
-    [value] = opened.samples([0])
+    [value] = opened.try_each([0])
     # The loader reports a bad line, and can skip it.
     if not isinstance(value, Exception):
         lines.look_for_a_table(file, value, is_only_sample=is_only_sample)
@@ -195,12 +216,12 @@ def _look_for_a_table(file: File, opened: OpenBlock, *, is_only_sample: bool) ->
 def _line_number(block: Block, row: int) -> int:
     """Counted from 1, as editors do."""
     row += block.first_row
-    if block.file_index.facts["is_dense"]:
+    if block.facts["is_dense"]:
         return row + 1
     left = int(block.file_index.table[row])
     number = 1
     last = b""
-    with decompressed(block.file) as (stream, _, _):
+    with decompressed(block.file) as stream:
         while chunk := stream.read(min(left, CHUNK_BYTES)):
             pairs = chunk.count(b"\r\n") + (last + chunk[:1] == b"\r\n")
             number += chunk.count(b"\n") + chunk.count(b"\r") - pairs

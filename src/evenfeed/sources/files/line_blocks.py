@@ -10,8 +10,8 @@ import numpy as np
 from evenfeed.errors import UnreadableError
 from evenfeed.sources.files import lines
 from evenfeed.sources.files.cache import read_table, write_table
+from evenfeed.sources.files.format import Samples
 from evenfeed.sources.files.kinds import HEAD_BYTES
-from evenfeed.sources.files.portions import OpenBlock
 from evenfeed.sources.files.records import CHUNK_BYTES
 from evenfeed.sources.files.store import File
 from evenfeed.util.arrays import Ids
@@ -32,7 +32,7 @@ class LineRules(NamedTuple):
 
 
 @dataclass(eq=False)
-class Lines(OpenBlock):
+class Lines(Samples):
     """Whole lines of the file `source`, from byte `offset` of its text."""
 
     source: File
@@ -44,9 +44,8 @@ class Lines(OpenBlock):
     # In a compressed file, these are about its own bytes from which the text begins and ends.
     stored: Sequence[int] = (0, 0)
 
-    @property
-    def rows(self) -> int:
-        return len(self.bounds) - 1
+    def __post_init__(self) -> None:
+        super().__init__(len(self.bounds) - 1)
 
     def write(self, sink: Any) -> None:
         facts = {
@@ -61,7 +60,7 @@ class Lines(OpenBlock):
         bounds, text = np.split(table, [facts["cut"]])
         return cls(file, text.data, bounds.view(np.int64), *facts["rest"])
 
-    def sample(self, row: int) -> Any:
+    def __getitem__(self, row: int) -> Any:
         bounds = self.bounds.data
         data = self.text[bounds[row] : bounds[row + 1]].tobytes()
         try:

@@ -9,8 +9,8 @@ from typing import Any
 from evenfeed.errors import UnreadableError
 from evenfeed.sources.files.cache import Cache, name_of
 from evenfeed.sources.files.compression import Decompressed
+from evenfeed.sources.files.format import copy_range
 from evenfeed.sources.files.line_blocks import BLOCK_BYTES, LineReader, LineRules, Lines
-from evenfeed.sources.files.records import copy_range
 from evenfeed.sources.files.store import File
 from evenfeed.util.recent import Recent
 
@@ -130,7 +130,7 @@ class LineStreams:
     def _advance(self, stream: _Stream, name: str, number: int, most: int) -> memoryview | None:
         """If the store fails meanwhile, the stream is in no known state, and so is not kept."""
         entry = None
-        while stream.number <= number and (taken := stream.take()):
+        while stream.number <= number and (taken := stream.take()) is not None:
             if stream.number > number - _PASSED_BLOCKS_KEPT:
                 entry = self._cache.get(
                     name_of(name, stream.number - 1), taken.write, is_quick=True

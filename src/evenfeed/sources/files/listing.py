@@ -38,17 +38,21 @@ def list_files(
             _find_sidecars(choice, *sidecar)
         return choice
 
-    stores: dict[Url, tuple[Store, str]] = {}
-    resolved = [_resolve(Url.parse(text), filesystem, stores) for text in as_texts(paths)]
-    patterns = [(store, each) for store, path in resolved for each in expand_braces(store, path)]
     with ThreadPoolExecutor(THREADS) as threads:
-        choices = list(threads.map(list_one, patterns))
+        choices = list(threads.map(list_one, patterns_in(paths, filesystem)))
     files = [file for choice in choices for file in choice.files]
     if warns:
         if ".parquet" in suffixes[0]:
             refuse_tables(choices)
         check_choices(choices, files)
     return files
+
+
+def patterns_in(paths: Any, filesystem: Any) -> list[tuple[Store, str]]:
+    """Return each path with its store, after braces are expanded."""
+    stores: dict[Url, tuple[Store, str]] = {}
+    resolved = [_resolve(Url.parse(text), filesystem, stores) for text in as_texts(paths)]
+    return [(store, each) for store, path in resolved for each in expand_braces(store, path)]
 
 
 def _find_sidecars(choice: Choice, ending: str, sidecar_ending: str) -> None:

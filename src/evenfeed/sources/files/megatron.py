@@ -12,20 +12,28 @@ import numpy as np
 
 from evenfeed.errors import FileError
 from evenfeed.sources.files import megatron_index
-from evenfeed.sources.files.base import Block, FileDataset, FileIndex, Lanes, OpenBlock
+from evenfeed.sources.files.base import Files, Lanes
+from evenfeed.sources.files.format import (
+    Block,
+    FileIndex,
+    Format,
+    Identity,
+    Samples,
+    copy_range,
+    equal_blocks,
+)
 from evenfeed.sources.files.identity import entry_key
 from evenfeed.sources.files.listing import as_texts, list_files
 from evenfeed.sources.files.megatron_index import Header
 from evenfeed.sources.files.patterns import THREADS
-from evenfeed.sources.files.records import copy_range
-from evenfeed.sources.files.store import File
+from evenfeed.sources.files.store import File, OpenFile
 from evenfeed.sources.files.tokens import count_tokens
 from evenfeed.util.arrays import Array, Ids
 
 _DOCUMENTS_AT_ONCE = 1 << 20
 
 
-class Megatron(FileDataset):
+class Megatron(Files):
     """A sample is `{"input_ids": int64[n]}`: a document, with all of its sequences joined.
 
     `column("length")` gives each document's count of tokens, from the `.idx` files alone.
@@ -51,9 +59,7 @@ class Megatron(FileDataset):
         ({'input_ids': array([2, 3, 4])}, array([2, 3]))
     """
 
-    format = "Megatron"
     suffixes = ((".bin",),)
-    sidecar = (".bin", ".idx")
     lengths_column = "length"
 
     def __init__(
@@ -65,25 +71,40 @@ class Megatron(FileDataset):
         cache_bytes: int | None = None,
         filesystem: Any = None,
     ) -> None:
+        super().__init__(
+            paths,
+            MegatronFormat(),
+            lanes=lanes,
+            cache_dir=cache_dir,
+            cache_bytes=cache_bytes,
+            filesystem=filesystem,
+        )
+
+
+class MegatronFormat(Format):
+    def identify(self) -> Identity:
+        return Identity("Megatron file(s)", ("Megatron",))
+
+    def list_files(self, paths: Any, filesystem: Any) -> list[File]:
         paths = _name_bin_files(paths, filesystem)
-        super().__init__(paths, (), lanes, cache_dir, cache_bytes, filesystem)
+        files = list_files(paths, filesystem, Megatron.suffixes, sidecar=(".bin", ".idx"))
+        for file in files:
+            file.surroundings = entry_key(_index_of(file))
+        return files
 
-    def _look_around(self, files: list[File]) -> dict[File, Any]:
-        return {file: entry_key(_index_of(file)) for file in files}
-
-    def _scan(self, file: File, report: Callable[[int], None]) -> FileIndex:
+    def index(self, file: OpenFile) -> FileIndex:
         # The tables stay in the .idx file, and each block reads its own part of them.
-        index = _index_of(file)
+        index = _index_of(file.listed)
         with index.open(buffered=False) as stream:
             header = megatron_index.read_header(index, stream)
             if header is None:
                 raise FileError(f"{index} is not Megatron's index. For flat tokens, use Tokens.")
             megatron_index.require_plain_documents(index, stream, header)
-        count_tokens(file, 0, np.dtype(header.dtype), header.tokens)
+        count_tokens(file.listed, 0, np.dtype(header.dtype), header.tokens)
         return FileIndex(header._asdict(), np.zeros(0))
 
-    def _read_column(self, file: File, index: FileIndex, name: str) -> Array:
-        if name != self.lengths_column:
+    def read_column(self, file: File, index: FileIndex, name: str) -> Array:
+        if name != Megatron.lengths_column:
             raise FileError(f'{file} has no column {name!r}. Its only one is "length".')
         header = Header(**index.facts)
         lengths = np.empty(header.documents, np.int64)
@@ -93,43 +114,46 @@ class Megatron(FileDataset):
             lengths[first:stop] = np.diff(bounds) // np.dtype(header.dtype).itemsize
         return lengths
 
-    def _block_sizes(self, file: File, index: FileIndex) -> list[int]:
+    def block_sizes(self, file: File, index: FileIndex, usual_bytes: int) -> list[int]:
         documents = Header(**index.facts).documents
         # A file of no bytes may still have documents, all empty, and each has a length.
         if documents and not file.size:
             return [documents]
-        return self._equal_blocks(file, documents)
+        return equal_blocks(file, documents, usual_bytes)
 
-    def _uses_cache(self, file: File, index: FileIndex) -> bool:
-        return not file.store.is_local
+    def span_of(self, block: Block) -> tuple[int, int]:
+        # Only the .idx file has the bounds, and a block that is in the cache need not read it.
+        return 0, block.file.size
 
-    def _write_block(self, block: Block, sink: Any, *, retries: bool) -> None:
+    def fetch(self, block: Block, sink: Any, *, retries: bool) -> None:
         bounds = _bounds_of(block, retries=retries)
         # The entry holds the bounds, counted from its own start, and then the tokens.
         sink.write((bounds - bounds[0] + bounds.nbytes).tobytes())
         copy_range(block.file, int(bounds[0]), int(bounds[-1]), sink, retries=retries)
 
-    def _open_block(self, block: Block, cached: memoryview | None) -> OpenBlock:
-        dtype = block.file_index.facts["dtype"]
+    def decode(self, block: Block) -> Samples:
+        dtype = block.facts["dtype"]
+        cached = block.cached
         if cached is not None:
             bounds = np.frombuffer(cached, np.int64, block.rows + 1)
             return _Documents(bounds, dtype, lambda start, stop: cached[start:stop])
         return _Documents(_bounds_of(block), dtype, block.file.read)
 
 
-class _Documents(OpenBlock):
+class _Documents(Samples):
     def __init__(self, bounds: Ids, dtype: str, read: Callable[[int, int], Any]) -> None:
+        super().__init__(len(bounds) - 1)
         self._bounds = bounds
         self._dtype = np.dtype(dtype)
         self._read = read
 
-    def sample(self, row: int) -> Any:
+    def __getitem__(self, row: int) -> Any:
         data = self._read(*self._bounds[row : row + 2].tolist())
         return {"input_ids": np.frombuffer(data, self._dtype).astype(np.int64)}
 
 
 def _bounds_of(block: Block, *, retries: bool = True) -> Ids:
-    header = Header(**block.file_index.facts)
+    header = Header(**block.facts)
     stop = block.first_row + block.rows
     return _read_bounds(block.file, header, block.first_row, stop, retries=retries)
 

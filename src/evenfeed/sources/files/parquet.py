@@ -5,28 +5,31 @@ import copy
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
 
-from evenfeed.errors import ConfigError, DamagedError, FileError, UnreadableError
-from evenfeed.sources.files.base import Block, FileDataset, FileIndex, Lanes, OpenBlock
+from evenfeed.errors import DamagedError, FileError, UnreadableError
+from evenfeed.sources.files.base import Files, Lanes
 from evenfeed.sources.files.clients import import_pyarrow
-from evenfeed.sources.files.columns import not_a_number, number_in
+from evenfeed.sources.files.columns import check_columns, not_a_number, number_in
+from evenfeed.sources.files.decoder import OpenBlock
+from evenfeed.sources.files.format import Block, FileIndex, Format, Identity, Samples
 from evenfeed.sources.files.hive import partitions_of
 from evenfeed.sources.files.kinds import HEAD_BYTES, PARQUET, refuse_other_kinds
 from evenfeed.sources.files.limits import ROWS
+from evenfeed.sources.files.listing import list_files
 from evenfeed.sources.files.parquet_values import RowGroup, numbers_of
+from evenfeed.sources.files.portions import PortionReader
 from evenfeed.sources.files.row_groups import decode, leaves_by_name, open_parquet
-from evenfeed.sources.files.store import File
+from evenfeed.sources.files.store import File, OpenFile
 from evenfeed.util.arrays import Array, Ids
 from evenfeed.util.recent import Recent
 
 _FOOTERS_KEPT = 64
 _SMALL_FOOTER_BYTES = 32 << 10
 _SMALL_GROUP_BYTES = 4 << 20
-_ARRAYS = ("arrays",)
 _MAGIC = b"PAR1"
 _ENCRYPTED_MAGIC = b"PARE"
 # A file ends with its footer's length and the magic, and the next one begins with the magic.
@@ -37,7 +40,7 @@ _BYTES_OF_NUMBERS = {"INT32": 4, "INT64": 8, "FLOAT": 4, "DOUBLE": 8}
 _NOT_DAMAGE = re.compile(r"(?i)not (yet )?(implemented|supported|built)|unsupported|crypt")
 
 
-class Parquet(FileDataset):
+class Parquet(Files):
     """A sample is a dict of one row's columns, as Python values.
 
     Folders with names such as `lang=en` give columns too, unless a file has that column itself.
@@ -60,7 +63,6 @@ class Parquet(FileDataset):
         {'text': 'Hello'}
     """
 
-    format = "Parquet"
     suffixes = ((".parquet", ".parq", ".pq"),)
 
     def __init__(
@@ -74,48 +76,68 @@ class Parquet(FileDataset):
         cache_bytes: int | None = None,
         filesystem: Any = None,
     ) -> None:
-        self._columns = _check_columns(columns)
-        self._conversions = _ARRAYS if arrays else ()
-        self._footers: Recent[Any] = Recent(_FOOTERS_KEPT)
-        super().__init__(paths, (self._columns,), lanes, cache_dir, cache_bytes, filesystem)
+        self._columns = check_columns(columns)
+        format = ParquetFormat(self._columns, arrays=arrays)
+        super().__init__(
+            paths,
+            format,
+            lanes=lanes,
+            cache_dir=cache_dir,
+            cache_bytes=cache_bytes,
+            filesystem=filesystem,
+        )
         # Files may have their columns in different orders, and samples should not.
         self._names = self._columns or []
 
     def with_arrays(self) -> Self:
         """A copy with `arrays=True`, which takes the same states and shares the cache."""
         other = copy.copy(self)
-        other._conversions = _ARRAYS  # noqa: SLF001
+        decoder = self._decoder.for_format(ParquetFormat(self._columns, arrays=True))
+        other._decoder = decoder  # noqa: SLF001
+        other._portions = PortionReader(self.listed, decoder)  # noqa: SLF001
         return other
 
     def _inspect(self, first: Block, rows_by_file: Ids) -> None:
-        self._names = self._columns or first.file_index.facts["names"]
+        self._names = self._columns or first.facts["names"]
 
     def _open(self, number: int) -> OpenBlock:
         opened = super()._open(number)
         # A scan must not depend on another file, so only reading by id follows the first one.
-        if isinstance(opened, RowGroup):
-            opened.order_keys(self._names)
+        if isinstance(opened.samples, RowGroup):
+            opened.samples.order_keys(self._names)
         return opened
 
-    def _look_around(self, files: list[File]) -> dict[File, Any]:
-        found = {}
+
+class ParquetFormat(Format):
+    def __init__(self, columns: list[str] | None, *, arrays: bool) -> None:
+        self._columns = columns
+        self._arrays = arrays
+        self._footers: Recent[Any] = Recent(_FOOTERS_KEPT)
+
+    def identify(self) -> Identity:
+        conversions = ("arrays",) if self._arrays else ()
+        return Identity("Parquet file(s)", ("Parquet", self._columns), conversions)
+
+    def list_files(self, paths: Any, filesystem: Any) -> list[File]:
+        files = list_files(paths, filesystem, Parquet.suffixes)
         partitions = partitions_of(files, self._columns or ())
         for file, partition in zip(files, partitions, strict=True):
             wanted = [key for key in partition if self._columns is None or key in self._columns]
             if wanted:
-                found[file] = {key: partition[key] for key in wanted}
-        return found
+                file.surroundings = {key: partition[key] for key in wanted}
+        return files
 
-    def _trusts_released(self, index: FileIndex) -> bool:
+    def trusts_released(self, index: FileIndex) -> bool:
         # A name that only begins those of flat columns was taken for a nested one.
         return set(self._columns or ()) <= set(index.facts.get("names", ()))
 
-    def _scan(self, file: File, report: Callable[[int], None]) -> FileIndex:
+    def index(self, stream: OpenFile) -> FileIndex:
+        file = stream.listed
         if not file.size:
             return FileIndex({}, np.zeros(0, np.int64))
         # A footer's own schema is not asked for. The two would then wait for the garbage collector.
-        with _reading(file, "in its footer", retries=True) as stream:
-            parquet = _open_whole(file, stream)
+        with _as_file_errors(file, "in its footer"):
+            parquet = _open_whole(file, stream.sparing)
             footer = parquet.metadata
             names = parquet.schema_arrow.names
             leaves = leaves_by_name(parquet)
@@ -137,20 +159,27 @@ class Parquet(FileDataset):
         facts = {"names": names, "bytes": _bytes_by_group(footer, chosen)}
         return FileIndex(facts, np.array(rows, np.int64))
 
-    def _block_sizes(self, file: File, index: FileIndex) -> list[int]:
+    def block_sizes(self, file: File, index: FileIndex, usual_bytes: int) -> list[int]:
         return [rows for rows in index.table.tolist() if rows]
 
-    def _uncompressed_bytes(self, file: File, index: FileIndex, sizes: Ids) -> Ids:
+    def decoded_bytes(self, file: File, index: FileIndex, sizes: Ids) -> Ids:
         if not len(sizes):
             return sizes
         # An index of an earlier version lacks them, and must not lead to another count of lanes.
-        facts = index.facts if "bytes" in index.facts else self._scan(file, lambda _: None).facts
+        facts = index.facts
+        if "bytes" not in facts:
+            with file.open() as stream:
+                facts = self.index(stream).facts
         return np.array(facts["bytes"], np.int64)[index.table > 0]
 
-    def _uses_cache(self, file: File, index: FileIndex) -> bool:
+    def span_of(self, block: Block) -> tuple[int, int]:
+        # Its columns lie apart, and `fetch` finds them by the footer.
+        return 0, block.file.size
+
+    def uses_cache(self, file: File, index: FileIndex) -> bool:
         return True
 
-    def _write_block(self, block: Block, sink: Any, *, retries: bool) -> None:
+    def fetch(self, block: Block, sink: Any, *, retries: bool) -> None:
         group = int(np.flatnonzero(block.file_index.table)[block.number])
         file = block.file
         with _reading(file, f"in row group {group}", retries=retries) as stream:
@@ -170,15 +199,15 @@ class Parquet(FileDataset):
         if decoded > _SMALL_GROUP_BYTES:
             import_pyarrow().default_memory_pool().release_unused()
 
-    def _open_block(self, block: Block, cached: memoryview | None) -> OpenBlock:
+    def decode(self, block: Block) -> Samples:
         pyarrow = import_pyarrow()
-        table = pyarrow.ipc.open_stream(pyarrow.py_buffer(cached)).read_all()
+        table = pyarrow.ipc.open_stream(pyarrow.py_buffer(block.map())).read_all()
         partition = block.file.surroundings or {}
-        opened = RowGroup(table, partition, arrays=self._conversions == _ARRAYS)
+        opened = RowGroup(table, partition, arrays=self._arrays)
         opened.order_keys(self._columns or [])
         return opened
 
-    def _read_column(self, file: File, index: FileIndex, name: str) -> Array:
+    def read_column(self, file: File, index: FileIndex, name: str) -> Array:
         groups = np.flatnonzero(index.table).tolist()
         if not groups:
             return np.zeros(0, np.int64)
@@ -203,23 +232,28 @@ class Parquet(FileDataset):
 
 @contextlib.contextmanager
 def _reading(file: File, place: str, *, retries: bool) -> Iterator[Any]:
-    """A stream of the file. What pyarrow raises meanwhile becomes a `FileError`."""
+    with file.open(buffered=False, retries=retries) as stream, _as_file_errors(file, place):
+        yield stream
+
+
+@contextlib.contextmanager
+def _as_file_errors(file: File, place: str) -> Iterator[None]:
+    """What pyarrow raises meanwhile becomes a `FileError`."""
     pyarrow = import_pyarrow()
-    with file.open(buffered=False, retries=retries) as stream:
-        try:
-            yield stream
-        except (FileError, MemoryError):
-            raise
-        except (OSError, ValueError, StopIteration, pyarrow.ArrowException) as error:
-            is_beyond = isinstance(error, NotImplementedError | pyarrow.ArrowCapacityError)
-            if is_beyond or _NOT_DAMAGE.search(str(error)):
-                raise UnreadableError(
-                    f"pyarrow cannot read what {file} has {place}: {error}\nUpgrade pyarrow, or "
-                    "write the file again with the usual options."
-                ) from error
-            raise DamagedError(
-                f"{file} is cut short or damaged {place}: {error}\nCopy it again."
+    try:
+        yield
+    except (FileError, MemoryError):
+        raise
+    except (OSError, ValueError, StopIteration, pyarrow.ArrowException) as error:
+        is_beyond = isinstance(error, NotImplementedError | pyarrow.ArrowCapacityError)
+        if is_beyond or _NOT_DAMAGE.search(str(error)):
+            raise UnreadableError(
+                f"pyarrow cannot read what {file} has {place}: {error}\nUpgrade pyarrow, or "
+                "write the file again with the usual options."
             ) from error
+        raise DamagedError(
+            f"{file} is cut short or damaged {place}: {error}\nCopy it again."
+        ) from error
 
 
 def _open_whole(file: File, stream: Any) -> Any:
@@ -271,13 +305,3 @@ def _end_of_data(footer: Any) -> int:
             start = chunk.dictionary_page_offset or chunk.data_page_offset
             end = max(end, start + chunk.total_compressed_size)
     return end
-
-
-def _check_columns(columns: Any) -> list[str] | None:
-    if columns is None:
-        return None
-    names = [columns] if isinstance(columns, str) or not isinstance(columns, Iterable) else columns
-    listed = list(names)
-    if not listed or not all(isinstance(name, str) for name in listed):
-        raise ConfigError(f"columns must list one or more names, or be None, not {columns!r:.100}.")
-    return list(dict.fromkeys(listed))

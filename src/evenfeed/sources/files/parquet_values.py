@@ -8,8 +8,8 @@ import numpy as np
 
 from evenfeed.sources.files.clients import import_pyarrow
 from evenfeed.sources.files.columns import not_a_number
+from evenfeed.sources.files.format import Samples
 from evenfeed.sources.files.hive import Partition
-from evenfeed.sources.files.portions import OpenBlock
 from evenfeed.sources.files.store import File
 from evenfeed.util.arrays import Array
 
@@ -18,8 +18,9 @@ _Convert = Callable[[Any], Any]
 _AS_PYTHON: _Convert = methodcaller("as_py")
 
 
-class RowGroup(OpenBlock):
+class RowGroup(Samples):
     def __init__(self, table: Any, partition: Partition, *, arrays: bool) -> None:
+        super().__init__(table.num_rows)
         self._columns = [
             (name, column, _with_arrays(column.type, name) if arrays else _AS_PYTHON)
             for name, column in zip(table.column_names, table.columns, strict=True)
@@ -32,7 +33,7 @@ class RowGroup(OpenBlock):
         keys = sorted(self._blank, key=lambda name: places.get(name, len(places)))
         self._blank = {key: self._blank[key] for key in keys}
 
-    def sample(self, row: int) -> Any:
+    def __getitem__(self, row: int) -> Any:
         sample = self._blank.copy()
         for name, column, convert in self._columns:
             sample[name] = convert(column[row])

@@ -1,12 +1,21 @@
 """The shares and blocks in which `Scan` reads files, with no index of them all."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
-from evenfeed.fetch.reader import is_samples_fault
+import numpy as np
+
+from evenfeed.sources.files.cache import name_of
+from evenfeed.sources.files.decoder import Decoder, OpenBlock, Outline
+from evenfeed.sources.files.identity import needs_fingerprint
+from evenfeed.sources.files.listed import Listed
 from evenfeed.sources.files.store import File
+from evenfeed.util.arrays import segment_of
+from evenfeed.util.recent import Recent
+
+_OUTLINES_KEPT = 256
 
 
 class Portion(NamedTuple):
@@ -21,27 +30,6 @@ class Portion(NamedTuple):
         if not size:
             return range(0)
         return range(self.start * rows // size, self.stop * rows // size)
-
-
-class OpenBlock(ABC):
-    # This is the file that samples are read straight from, if the block is not in the cache.
-    file: File | None = None
-
-    @abstractmethod
-    def sample(self, row: int) -> Any:
-        """`row` counts from the start of the block."""
-
-    def samples(self, rows: Iterable[int]) -> list[Any]:
-        """A sample that fails by its own fault has the exception in its place."""
-        samples = []
-        for row in rows:
-            try:
-                samples.append(self.sample(row))
-            except Exception as error:
-                if isinstance(error, MemoryError) or not is_samples_fault(error):
-                    raise
-                samples.append(error)
-        return samples
 
 
 @dataclass(frozen=True)
@@ -65,10 +53,7 @@ class ScannedBlock:
 
     def samples(self, rows: list[int]) -> list[Any]:
         """A sample that fails by its own fault has the exception in its place."""
-        # A changed file would give wrong samples, and a shorter one would crash its mapping.
-        if self.opened.file is not None:
-            self.opened.file.require_unchanged_while_open()
-        return self.opened.samples([self.share[row] for row in rows])
+        return self.opened.try_each([self.share[row] for row in rows])
 
     def describe(self, row: int) -> str:
         return f"{self.file}, {self.place_in_file(self.share[row])}"
@@ -76,3 +61,54 @@ class ScannedBlock:
     def locate(self, row: int) -> tuple[str, int]:
         """The file, and the row there as the indexed source counts it. This may be slow."""
         return str(self.file), self.row_in_file(self.share[row])
+
+
+class PortionReader:
+    """Finds a portion's blocks through the index of its own file."""
+
+    def __init__(self, listed: Listed, decoder: Decoder) -> None:
+        self._listed = listed
+        self._decoder = decoder
+        self._outlines: Recent[Outline] = Recent(_OUTLINES_KEPT)
+
+    def enter(self, portion: Portion) -> File:
+        """Return a portion's file, made ready to be named and to be checked for changes."""
+        file = self._listed[portion.file]
+        if file.fingerprint is None and needs_fingerprint(file):
+            file.fingerprint = file.read_fingerprint()
+        elif file.store.is_local:
+            file.require_unchanged()
+        return file
+
+    def count_blocks(self, portion: Portion) -> int:
+        return len(self._parts_of(portion)[1])
+
+    def open(self, portion: Portion, number: int, *, retries: bool) -> ScannedBlock | None:
+        outline, parts = self._parts_of(portion)
+        if number >= len(parts):
+            return None
+        block = outline.block(parts[number])
+        first_row = block.first_row
+        wanted = portion.share_of(int(outline.sizes.sum()), block.file.size)
+        share = range(max(wanted.start - first_row, 0), min(wanted.stop - first_row, block.rows))
+        decoder = self._decoder
+        name = decoder.name_by_version(block.file)
+        return ScannedBlock(
+            name=name_of(name, decoder.identity.conversions, first_row + share.start, len(share)),
+            nbytes=int(outline.nbytes[block.number]) * len(share) // block.rows,
+            file=block.file,
+            opened=decoder.open(block, name, retries=retries),
+            share=share,
+            row_in_file=lambda row: first_row + row,
+            place_in_file=lambda row: f"row {first_row + row}",
+        )
+
+    def _parts_of(self, portion: Portion) -> tuple[Outline, range]:
+        """The outline of a portion's file, and the numbers of the blocks that it has rows of."""
+        file = self.enter(portion)
+        outline = self._outlines.recall(portion.file, partial(self._decoder.load_outline, file))
+        rows = portion.share_of(int(outline.sizes.sum()), file.size)
+        if not rows:
+            return outline, range(0)
+        first, last = segment_of(outline.starts, np.array([rows[0], rows[-1]])).tolist()
+        return outline, range(first, last + 1)

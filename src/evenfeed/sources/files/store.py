@@ -317,16 +317,15 @@ class File:
 
     def _stream(self, seconds: float, *, buffered: bool) -> Any:
         if self.store.is_local:
-            return io.BufferedReader(
-                self.store.retrying(lambda: LocalStream(self.path), self.path, 0)
-            )
+            local = self.store.retrying(lambda: LocalStream(self.path), self.path, 0)
+            return OpenFile(self, local, io.DEFAULT_BUFFER_SIZE)
         stream = RemoteStream(
             str(self),
             self.size,
             connect=lambda: self.store.backend.reader(self.path),
             retrying=lambda request: self.store.retrying(request, self.path, seconds),
         )
-        return io.BufferedReader(stream, _REMOTE_READ_BYTES) if buffered else stream
+        return OpenFile(self, stream, _REMOTE_READ_BYTES) if buffered else stream
 
     def _open_descriptor(self) -> _Descriptor:
         number = self.store.retrying(lambda: os.open(self.path, os.O_RDONLY), self.path, 0)
@@ -339,6 +338,22 @@ class File:
             if oldest is not None:
                 oldest._descriptor = None  # noqa: SLF001
         return descriptor
+
+
+class OpenFile(io.BufferedReader):
+    """The binary file object of a `File`."""
+
+    def __init__(self, listed: File, raw: io.RawIOBase, buffer_bytes: int) -> None:
+        super().__init__(raw, buffer_bytes)
+        self.listed = listed
+        self.size = listed.size
+        # A long pass tells this how many bytes it has read. It raises if the pass should stop.
+        self.report: Callable[[int], None] = lambda _: None
+
+    @property
+    def sparing(self) -> Any:
+        """A stream that fetches no more than it is asked for. Use only one of the two."""
+        return self if self.listed.store.is_local else self.raw
 
 
 def _fingerprint_of(stream: Any, size: int) -> str:

@@ -38,7 +38,7 @@ class RemoteStream(io.RawIOBase):
         connect: Callable[[], ReadRange],
         retrying: Callable[[Callable[[], bytes]], bytes],
     ) -> None:
-        self._name = name
+        self.name = name
         self._size = size
         self._connect = connect
         self._retrying = retrying
@@ -63,11 +63,15 @@ class RemoteStream(io.RawIOBase):
         data = self._retrying(lambda: self._request(count))
         if len(data) != count:
             raise FileError(
-                f"{self._name} gave {len(data):,} bytes where {count:,} were asked for, at byte "
+                f"{self.name} gave {len(data):,} bytes where {count:,} were asked for, at byte "
                 f"{self._position:,}. Check that its server can send ranges of a file."
             )
         self._position += count
         return data
+
+    def readall(self) -> bytes:
+        # The base class would make a request for each 8 KiB.
+        return self.read()
 
     def readinto(self, buffer: Any) -> int:
         data = self.read(len(buffer))

@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from evenfeed.errors import UnreadableError, printable
-from evenfeed.sources.files.base import Block, FileIndex, Lanes
+from evenfeed.sources.files.base import Files, Lanes
+from evenfeed.sources.files.format import Block, FileIndex, Identity
 from evenfeed.sources.files.listing import COMPRESSED_SUFFIXES
-from evenfeed.sources.files.records import CHUNK_BYTES, RecordFiles
+from evenfeed.sources.files.records import CHUNK_BYTES, RecordFormat
 from evenfeed.sources.files.store import File
 from evenfeed.sources.files.tar_headers import BLOCK, SPARSE, Scanner, read_member
 from evenfeed.util import checks
 
+_SUFFIXES = (*(".tar" + compressed for compressed in COMPRESSED_SUFFIXES), ".tgz")
 _FILES = b"0\x007"
 _LINKS = b"12"
 _FIELDS = _FILES + _LINKS + bytes([SPARSE])
@@ -26,11 +28,12 @@ _MOST_OTHER_NOTES = 8
 _DOTS = "A key ends at the first dot, so rename members whose keys have one."
 
 
-class Tar(RecordFiles):
+class Tar(Files):
     """A sample is neighbouring members whose names are equal up to the first dot of the last part.
 
     `a/b.jpg` and `a/b.cls` give `{"__key__": "a/b", "jpg": bytes, "cls": bytes}`. Folders, hidden
-    files and a few names without a dot, such as README, are passed over.
+    files and a few names without a dot, such as README, are passed over. `column("json.duration")`
+    gives a number from within each sample's `.json` member.
 
     Args:
         paths: A file, folder, pattern or URL, or a list of them. Files may be compressed.
@@ -49,9 +52,7 @@ class Tar(RecordFiles):
         {'__key__': 'cat', 'txt': b''}
     """
 
-    format = "tar"
-    _options_are_limits = True
-    suffixes = ((*(".tar" + compressed for compressed in COMPRESSED_SUFFIXES), ".tgz"),)
+    suffixes = (_SUFFIXES,)
 
     def __init__(
         self,
@@ -63,14 +64,31 @@ class Tar(RecordFiles):
         cache_bytes: int | None = None,
         filesystem: Any = None,
     ) -> None:
-        self._largest = checks.integer("max_member_bytes", max_member_bytes, 1)
-        super().__init__(paths, (self._largest,), lanes, cache_dir, cache_bytes, filesystem)
+        format = TarFormat(checks.integer("max_member_bytes", max_member_bytes, 1))
+        super().__init__(
+            paths,
+            format,
+            lanes=lanes,
+            cache_dir=cache_dir,
+            cache_bytes=cache_bytes,
+            filesystem=filesystem,
+        )
 
-    def _trusts_released(self, index: FileIndex) -> bool:
+
+class TarFormat(RecordFormat):
+    suffixes = _SUFFIXES
+
+    def __init__(self, largest: int) -> None:
+        self._largest = largest
+
+    def identify(self) -> Identity:
+        return Identity("tar file(s)", ("tar", self._largest), are_options_in_state=False)
+
+    def trusts_released(self, index: FileIndex) -> bool:
         # Any stretch of zeros was passed over, and an index does not show where.
         return False
 
-    def _parse(self, data: bytes, block: Block, row: int) -> Any:
+    def parse(self, data: bytes, block: Block, row: int) -> Any:
         def read(start: int, size: int) -> bytes:
             return data[start : start + size]
 
@@ -108,7 +126,7 @@ class Tar(RecordFiles):
         # A dot in a key puts one into every field.
         return _Dotted(sample) if has_only_dotted_fields else sample
 
-    def _find_records(self, file: File, stream: Any, tick: Callable[[], None]) -> FileIndex:
+    def find_records(self, file: File, stream: Any, tick: Callable[[], None]) -> FileIndex:
         starts = array.array("q")
         # These are the suffixes of each key so far, by which a sample that is torn apart shows.
         suffixes: dict[str, set[str]] = {}

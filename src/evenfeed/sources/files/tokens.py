@@ -5,19 +5,18 @@ import os
 import re
 import struct
 import tokenize
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from evenfeed.errors import ConfigError, DamagedError, FileError
-from evenfeed.sources.files.base import Block, FileDataset, FileIndex, Lanes, OpenBlock
+from evenfeed.sources.files.base import Files, Lanes
+from evenfeed.sources.files.format import Block, FileIndex, Format, Identity, Samples, equal_blocks
 from evenfeed.sources.files.identity import entry_key
 from evenfeed.sources.files.kinds import HEAD_BYTES, JSON, NUMPY, WEB_PAGE, refuse_other_kinds
-from evenfeed.sources.files.listing import COMPRESSED_SUFFIXES
+from evenfeed.sources.files.listing import COMPRESSED_SUFFIXES, list_files
 from evenfeed.sources.files.megatron_index import read_header
-from evenfeed.sources.files.records import copy_range
-from evenfeed.sources.files.store import File
+from evenfeed.sources.files.store import File, OpenFile
 from evenfeed.sources.rows import RowForm
 from evenfeed.sources.tokenizing import Document
 from evenfeed.util import checks
@@ -29,7 +28,7 @@ _LLM_C_TYPES: dict[int, np.dtype[Any]] = {20240520: np.dtype("<u2"), 20240801: n
 _LLM_C_HEADER_BYTES = 1024
 
 
-class Tokens(FileDataset):
+class Tokens(Files):
     """A sample is `{"input_ids": int64[length]}`, a window of one file.
 
     No window spans two files, so the tokens after a file's last whole window are not read.
@@ -57,9 +56,7 @@ class Tokens(FileDataset):
         ([0, 1, 0, 1], [-100, 5, -100, 7])
     """
 
-    format = "token"
     suffixes = ((".bin", ".npy"),)
-    sidecar = (".bin", ".idx")
     gathers = True
     counts_tokens = True
 
@@ -78,16 +75,18 @@ class Tokens(FileDataset):
     ) -> None:
         self.length = checks.integer("length", length, 1)
         self.stride = self.length if stride is None else checks.integer("stride", stride, 1)
-        self._dtype = _check_dtype(dtype)
         self.eos_id = None if eos_id is None else checks.integer("eos_id", eos_id, 0)
         if self.eos_id is not None:
             self.gathers = False
-            self._conversions = (self.eos_id,)
-        options = (self.length, self.stride, str(self._dtype))
-        super().__init__(paths, options, lanes, cache_dir, cache_bytes, filesystem)
-
-    def describe_format(self) -> str:
-        return f"token file(s) in windows of {self.length} every {self.stride}"
+        format = TokensFormat(self.length, self.stride, _check_dtype(dtype), self.eos_id)
+        super().__init__(
+            paths,
+            format,
+            lanes=lanes,
+            cache_dir=cache_dir,
+            cache_bytes=cache_bytes,
+            filesystem=filesystem,
+        )
 
     def describe_sample(self, id: int) -> str:
         first = self.locate(id)[1] * self.stride
@@ -99,30 +98,49 @@ class Tokens(FileDataset):
     def gather(self, ids: Ids, allocate: Allocate) -> dict[str, Array]:
         blocks, rows = self._open_blocks_of(ids)
         batch = allocate((len(ids), self.length), _INT64)
-        windows = [block.windows[row] for block, row in zip(blocks, rows, strict=True)]
+        windows = [block.samples.windows[row] for block, row in zip(blocks, rows, strict=True)]
         np.concatenate(windows, out=batch.reshape(-1), casting="unsafe")
         return {"input_ids": batch}
 
-    def _look_around(self, files: list[File]) -> dict[File, Any]:
-        return {file: entry_key(file.sidecar) for file in files if file.sidecar}
-
-    def _trusts_released(self, index: FileIndex) -> bool:
-        # A header that was not known has been taken for tokens.
-        return bool(index.facts["start"])
-
     def _inspect(self, first: Block, rows_by_file: Ids) -> None:
-        dtype = np.dtype(first.file_index.facts["dtype"])
+        dtype = np.dtype(first.facts["dtype"])
         if self.eos_id is not None and self.eos_id > np.iinfo(dtype).max:
             raise ConfigError(
                 f"{first.file} holds {dtype}, so none of its tokens can be eos_id={self.eos_id}. "
                 "Pass that of the tokenizer which wrote the file, and check dtype."
             )
 
-    def _scan(self, file: File, report: Callable[[int], None]) -> FileIndex:
+
+class TokensFormat(Format):
+    def __init__(
+        self, length: int, stride: int, dtype: np.dtype[Any] | None, eos_id: int | None
+    ) -> None:
+        self.length = length
+        self.stride = stride
+        self._dtype = dtype
+        self._eos_id = eos_id
+
+    def identify(self) -> Identity:
+        label = f"token file(s) in windows of {self.length} every {self.stride}"
+        options = ("token", self.length, self.stride, str(self._dtype))
+        return Identity(label, options, () if self._eos_id is None else (self._eos_id,))
+
+    def list_files(self, paths: Any, filesystem: Any) -> list[File]:
+        files = list_files(paths, filesystem, Tokens.suffixes, sidecar=(".bin", ".idx"))
+        for file in files:
+            if file.sidecar:
+                file.surroundings = entry_key(file.sidecar)
+        return files
+
+    def trusts_released(self, index: FileIndex) -> bool:
+        # A header that was not known has been taken for tokens.
+        return bool(index.facts["start"])
+
+    def index(self, stream: OpenFile) -> FileIndex:
+        file = stream.listed
         if file.path.lower().endswith(COMPRESSED_SUFFIXES[1:]):
             raise FileError(f"{file} is compressed, and Tokens reads plain files. Decompress it.")
-        with file.open(buffered=False) as stream:
-            head = stream.read(HEAD_BYTES)
+        head = stream.sparing.read(HEAD_BYTES)
         start, dtype, promised = self._read_header(file, head)
         if self._dtype is not None and dtype != self._dtype:
             raise FileError(f"{file} holds {dtype}, and dtype is {self._dtype}. Leave dtype out.")
@@ -171,37 +189,31 @@ class Tokens(FileDataset):
             )
         return stream.tell(), dtype, int(np.prod(shape))
 
-    def _block_sizes(self, file: File, index: FileIndex) -> list[int]:
+    def block_sizes(self, file: File, index: FileIndex, usual_bytes: int) -> list[int]:
         windows = (index.facts["tokens"] - self.length) // self.stride + 1
-        return self._equal_blocks(file, max(windows, 0))
+        return equal_blocks(file, max(windows, 0), usual_bytes)
 
-    def _uses_cache(self, file: File, index: FileIndex) -> bool:
-        return not file.store.is_local
-
-    def _write_block(self, block: Block, sink: Any, *, retries: bool) -> None:
-        copy_range(block.file, *self._bytes_of(block), sink, retries=retries)
-
-    def _open_block(self, block: Block, cached: memoryview | None) -> OpenBlock:
-        data = block.file.map(*self._bytes_of(block)) if cached is None else cached
-        dtype = np.dtype(block.file_index.facts["dtype"])
+    def decode(self, block: Block) -> Samples:
+        dtype = np.dtype(block.facts["dtype"])
         strides = self.stride * dtype.itemsize, dtype.itemsize
-        windows = np.ndarray((block.rows, self.length), dtype, data, 0, strides)
-        return _Windows(windows, self.eos_id)
+        windows = np.ndarray((block.rows, self.length), dtype, block.map(), 0, strides)
+        return _Windows(windows, self._eos_id)
 
-    def _bytes_of(self, block: Block) -> tuple[int, int]:
-        facts = block.file_index.facts
+    def span_of(self, block: Block) -> tuple[int, int]:
+        facts = block.facts
         first = block.first_row * self.stride
         stop = first + (block.rows - 1) * self.stride + self.length
         itemsize = np.dtype(facts["dtype"]).itemsize
         return facts["start"] + first * itemsize, facts["start"] + stop * itemsize
 
 
-class _Windows(OpenBlock):
+class _Windows(Samples):
     def __init__(self, windows: Array, eos_id: int | None) -> None:
+        super().__init__(len(windows))
         self.windows = windows
         self._eos_id = eos_id
 
-    def sample(self, row: int) -> Any:
+    def __getitem__(self, row: int) -> Any:
         tokens = self.windows[row].astype(_INT64)
         if self._eos_id is None:
             return {"input_ids": tokens}
