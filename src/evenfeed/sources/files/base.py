@@ -229,8 +229,8 @@ class Files(BlockDataset, Versioned):
     # Reading by id
 
     def read(self, ids: Ids, epochs: Ids | int = 0) -> Iterator[Any]:
-        for block, row in zip(*self._open_blocks_of(ids), strict=True):
-            yield block.samples[row]
+        for samples, row in zip(*self._open_blocks_of(ids), strict=True):
+            yield samples[row]
 
     def read_ahead(self, ids: Ids) -> None:
         # In a cache that is too small, these blocks would only push out those that are in use.
@@ -250,7 +250,7 @@ class Files(BlockDataset, Versioned):
         self._blocks_per_lane = max(count, self._blocks_per_lane)
 
     def _open_blocks_of(self, ids: Ids) -> tuple[list[Any], list[int]]:
-        """Each id's open block, and its row there."""
+        """The samples of each id's block, and its row there."""
         numbers = segment_of(self._index.starts, ids)
         rows = (ids - self._index.starts[numbers]).tolist()
         self._note_read(len(ids))
@@ -270,7 +270,8 @@ class Files(BlockDataset, Versioned):
         for file in {recent[number].file for number in needed}:
             if file is not None:
                 file.require_unchanged_while_open()
-        return [recent[number] for number in listed], rows
+        samples = {number: recent[number].samples for number in needed}
+        return [samples[number] for number in listed], rows
 
     def _open(self, number: int) -> OpenBlock:
         block = self._index.block(number)

@@ -1,12 +1,11 @@
 """Runs a format on one file at a time, caches its work, and holds it to its contract."""
 
-import contextlib
 import copy
 import functools
 import logging
 import pickle
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,6 +25,9 @@ from evenfeed.util.arrays import Array, Ids, starts_of
 _BLOCKS_WANTED = 512
 _LEAST_BLOCK_BYTES = 64 << 10
 _MOST_BLOCK_BYTES = 16 << 20
+
+# A store's faults are `FileError`s already, so any other error of a format is of the file's bytes.
+_NOT_OF_THE_BYTES = (EvenfeedError, MemoryError, ImportError)
 
 _log = logging.getLogger("evenfeed")
 
@@ -127,15 +129,22 @@ class Decoder:
         return Outline(file, index, sizes, starts_of(sizes), nbytes)
 
     def _make_index(self, file: File, report: Callable[[int], None]) -> FileIndex:
-        with file.open() as stream, _blaming(self.format.index, format(file)):
+        with file.open() as stream:
             stream.report = report
-            found = self.format.index(stream)
-            if isinstance(found, FileIndex):
+            try:
+                return self._as_index(self.format.index(stream), stream)
+            except _NOT_OF_THE_BYTES:
+                raise
+            except Exception as error:
+                raise _failure(self.format.index, format(file), error) from error
+
+    def _as_index(self, found: Iterable[Any], stream: OpenFile) -> FileIndex:
+        match found:
+            case FileIndex():
                 return found
-            match found:
-                case (dict(facts), blocks):
-                    return FileIndex(facts, self._table_of(blocks, stream))
-            return FileIndex({}, self._table_of(found, stream))
+            case (dict(facts), blocks):
+                return FileIndex(facts, self._table_of(blocks, stream))
+        return FileIndex({}, self._table_of(found, stream))
 
     def _table_of(self, blocks: Iterable[Any], stream: OpenFile) -> Ids:
         table = []
@@ -202,9 +211,14 @@ class Decoder:
         return name, partial(self.format.fetch, block, retries=retries)
 
     def _decode(self, block: Block) -> Samples:
-        place = f"{block.file}, rows {block.first_row}:{block.first_row + block.rows}"
-        with _blaming(self.format.decode, place):
+        try:
             decoded = self.format.decode(block)
+        except _NOT_OF_THE_BYTES:
+            raise
+        except Exception as error:
+            raise _failure(self.format.decode, _place_of(block), error) from error
+        if isinstance(decoded, Samples) and decoded.rows == block.rows:
+            return decoded
         method = self.format.decode.__qualname__
         # A dict of columns or a text has a length and indexes too, and they are not of samples.
         is_sequence = hasattr(decoded, "__len__") and hasattr(decoded, "__getitem__")
@@ -212,11 +226,9 @@ class Decoder:
             raise FileError(f"{method} gave a {type(decoded).__name__}. Return a list of samples.")
         if len(decoded) != block.rows:
             raise FileError(
-                f"{method} gave {len(decoded):,} sample(s) for {place}, where its index has "
-                f"{block.rows:,}. Make the two count alike."
+                f"{method} gave {len(decoded):,} sample(s) for {_place_of(block)}, where its "
+                f"index has {block.rows:,}. Make the two count alike."
             )
-        if isinstance(decoded, Samples):
-            return decoded
         return _Copies(decoded)
 
 
@@ -239,17 +251,14 @@ def _is_block(block: Any, size: int) -> bool:
     return False
 
 
-@contextlib.contextmanager
-def _blaming(method: Callable[..., Any], place: str) -> Iterator[None]:
-    """The store's faults are `FileError`s already, so any other is of these bytes."""
-    try:
-        yield
-    except (EvenfeedError, MemoryError, ImportError):
-        raise
-    except Exception as error:
-        raise UnreadableError(
-            f"{method.__qualname__} failed on {place}: {type(error).__name__}: {error}"
-        ) from error
+def _place_of(block: Block) -> str:
+    return f"{block.file}, rows {block.first_row}:{block.first_row + block.rows}"
+
+
+def _failure(method: Callable[..., Any], place: str, error: Exception) -> UnreadableError:
+    return UnreadableError(
+        f"{method.__qualname__} failed on {place}: {type(error).__name__}: {error}"
+    )
 
 
 @functools.cache

@@ -98,7 +98,7 @@ class Tokens(Files):
     def gather(self, ids: Ids, allocate: Allocate) -> dict[str, Array]:
         blocks, rows = self._open_blocks_of(ids)
         batch = allocate((len(ids), self.length), _INT64)
-        windows = [block.samples.windows[row] for block, row in zip(blocks, rows, strict=True)]
+        windows = [block.windows[row] for block, row in zip(blocks, rows, strict=True)]
         np.concatenate(windows, out=batch.reshape(-1), casting="unsafe")
         return {"input_ids": batch}
 
