@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 import evenfeed
 from benchmarks.harness import isolated, print_header, print_row, spread
 
-ROUNDS = 5
+ROUNDS = 3
 BATCH = 64
 SHARD_BYTES = 8 << 20
 Sample = dict[str, Any]
@@ -102,3 +102,7 @@ def main() -> None:
             ]
             own = f"{median(each[0] for each in rounds):,.0f}/s"
             print_row(f"{name}, {compression or 'plain'}", own, *[*ratios, "cannot"][:2])
+
+
+if __name__ == "__main__":
+    main()

@@ -83,7 +83,8 @@ def main():
             dataset = StreamingDataset(local=copy, batch_size=1)
             return [described(dataset[id]) for id in range(dataset.num_samples)]
 
-    shutil.rmtree(FOLDER, ignore_errors=True)
+    for name in ("encodings", "merged", "pickled"):
+        shutil.rmtree(FOLDER / name, ignore_errors=True)
     samples = [_of_every_encoding(n) for n in range(3)]
     write("encodings", {name: name for name in samples[0]}, samples)
     columns = {"id": "int", "text": "str", "seconds": "float32"}

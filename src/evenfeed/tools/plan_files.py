@@ -10,7 +10,7 @@ import numpy as np
 from evenfeed.errors import ConfigError
 from evenfeed.plan.blocks import BlockOrder
 from evenfeed.plan.plan import Plan
-from evenfeed.sources.files.base import FileDataset, Lanes
+from evenfeed.sources.files.base import Files, Lanes
 from evenfeed.sources.files.json_lines import JsonLines
 from evenfeed.sources.files.listing import list_files
 from evenfeed.sources.files.parquet import Parquet
@@ -40,7 +40,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--cache-dir", metavar="FOLDER")
 
 
-def open_files(args: argparse.Namespace) -> FileDataset | None:
+def open_files(args: argparse.Namespace) -> Files | None:
     """None if the arguments name a size or a file of lengths instead."""
     paths = [args.samples, *args.more_files]
     if not (args.format or args.length or len(paths) > 1 or _is_data(paths[0])):
@@ -53,7 +53,7 @@ def open_files(args: argparse.Namespace) -> FileDataset | None:
         options |= {"length": args.length, "stride": args.stride, "dtype": args.dtype}
     elif args.length or args.stride or args.dtype:
         raise ConfigError("--length, --stride and --dtype are for token files. Remove them.")
-    files: FileDataset = kind(paths, **options)
+    files: Files = kind(paths, **options)
     return files
 
 
@@ -89,7 +89,7 @@ def _parse_lanes(text: str) -> Lanes:
     return None if text.lower() == "none" else int(text)
 
 
-def describe_reads(plan: Plan, files: FileDataset) -> str:
+def describe_reads(plan: Plan, files: Files) -> str:
     """The files, and each rank's part of them in the first epoch."""
     order = plan.order
     assert isinstance(order, BlockOrder)

@@ -61,6 +61,7 @@ class Files(BlockDataset, Versioned):
         >>> class Octets(evenfeed.Format):
         ...     def index(self, file):
         ...         yield file.size, 0, file.size
+        ...
         ...     def decode(self, block):
         ...         return list(block.read())
         >>> _ = pathlib.Path("a.u8").write_bytes(bytes([7, 8, 9]))
@@ -173,6 +174,8 @@ class Files(BlockDataset, Versioned):
     @cached_property
     def listing_version(self) -> str | None:
         """This changes whenever any sample may. It is None if only reading could tell that."""
+        if not self._decoder.notices_edits:
+            return None
         identity = self._decoder.identity
         hashed = hashlib.blake2b(ascii((identity.options, identity.conversions)).encode())
         for file in self.listed:
@@ -317,6 +320,7 @@ class Files(BlockDataset, Versioned):
             )
 
 
+# `Packed` imports it by this name.
 FileDataset = Files
 
 

@@ -74,6 +74,7 @@ class Decoder:
     def __init__(self, format: Format, caches: tuple[Cache, Cache], total_bytes: int) -> None:
         self.format = format
         self.index_cache, self.block_cache = caches
+        self.notices_edits = True
         try:
             self.identity = format.identify()
         except Unknowable as reason:
@@ -81,6 +82,7 @@ class Decoder:
             # Only this source and its workers have this name, and its entries are evicted in time.
             self.identity = format.identity_by(secrets.token_hex())
             self.index_cache = self.block_cache
+            self.notices_edits = False
         # Little data gets small blocks, to have enough of them.
         wanted = total_bytes // _BLOCKS_WANTED
         self._usual_bytes = min(max(wanted, _LEAST_BLOCK_BYTES), _MOST_BLOCK_BYTES)

@@ -107,8 +107,10 @@ class Format(ABC):
         >>> import evenfeed, pathlib
         >>> class Whole(evenfeed.Format):
         ...     suffixes = (".txt",)
+        ...
         ...     def index(self, file):
         ...         yield 1, 0, file.size
+        ...
         ...     def decode(self, block):
         ...         return [block.read().decode()]
         >>> _ = pathlib.Path("a.txt").write_text("Hello")

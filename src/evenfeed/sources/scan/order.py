@@ -12,7 +12,7 @@ from evenfeed.plan.bands import spread_out
 from evenfeed.plan.order import Order, Settled
 from evenfeed.plan.permutation import permute
 from evenfeed.plan.seeds import Label, derive_key
-from evenfeed.sources.files.base import FileDataset
+from evenfeed.sources.files.base import Files
 from evenfeed.sources.files.cache import name_of
 from evenfeed.sources.recipes import Unknowable, additions_to, fingerprint
 from evenfeed.sources.scan.cutters import Cutter
@@ -24,7 +24,7 @@ from evenfeed.util.arrays import Ids
 class Scanning(NamedTuple):
     """The arguments of a `Scan`, and of the `Packed` around it."""
 
-    files: FileDataset
+    files: Files
     where: Callable[[Any], object] | None
     cutter: Cutter
     tokens_version: str | None = None

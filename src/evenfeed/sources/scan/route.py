@@ -10,7 +10,7 @@ from evenfeed.errors import UnreadableError
 from evenfeed.plan.permutation import permute
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.sources.files.background import in_background
-from evenfeed.sources.files.base import FileDataset
+from evenfeed.sources.files.base import Files
 from evenfeed.sources.files.portions import Portion, ScannedBlock
 from evenfeed.sources.scan.anchors import Place
 from evenfeed.util.arrays import Ids, ceil_div, starts_of
@@ -63,7 +63,7 @@ class Route:
     """Each lap shuffles the lane's portions, the blocks of each, and the rows of each block."""
 
     def __init__(
-        self, files: FileDataset, portions: Ids, key: int | None, budget: Budget, phase: float
+        self, files: Files, portions: Ids, key: int | None, budget: Budget, phase: float
     ) -> None:
         """Without a `key`, all is read as it is stored. The first chunk has `phase` of its size."""
         self._files = files

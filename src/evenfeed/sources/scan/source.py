@@ -12,7 +12,7 @@ from evenfeed.fetch.reader import Reader
 from evenfeed.plan.blocks import LaneSharding
 from evenfeed.plan.plan import Layout
 from evenfeed.sources.base import LayoutRequest, Source
-from evenfeed.sources.files.base import FileDataset
+from evenfeed.sources.files.base import Files
 from evenfeed.sources.rows import RowForm
 from evenfeed.sources.scan.cutters import Rows, Samples
 from evenfeed.sources.scan.dealing import choose_lanes
@@ -89,18 +89,18 @@ class Scan(Scanned):
 
     def __init__(
         self,
-        files: FileDataset,
+        files: Files,
         *,
         where: Callable[[Any], object] | None = None,
         lanes: int | Literal["auto"] = "auto",
     ) -> None:
-        if not isinstance(files, FileDataset):
+        if not isinstance(files, Files):
             raise ConfigError(
                 "Scan takes a file source, as in Scan(evenfeed.Parquet(paths)), not a "
                 f"{type(files).__name__}. Put Packed and Mix around the Scan, and select samples "
                 "with where=."
             )
-        if type(files).__getitem__ is not FileDataset.__getitem__:
+        if type(files).__getitem__ is not Files.__getitem__:
             raise ConfigError(
                 f"A Scan's samples have no index, so it cannot call {type(files).__name__}."
                 "__getitem__. Do that work in where=, tokens= or the loader's transform=."
