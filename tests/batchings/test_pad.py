@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -116,12 +117,13 @@ def test_audio_frames_and_videos_get_a_mask_whatever_their_lengths(item):
     assert mask([1], to=2).tolist() == [[1, 0]]
 
 
-@pytest.mark.parametrize("shapes", [[(2, 3), (2, 4)], [(1, 2, 2), (3, 2, 2)]])
-def test_a_mask_whose_axis_is_unclear_is_refused_and_can_be_declined(shapes):
-    rows = [{"x": np.ones(shape)} for shape in shapes]
-    with pytest.raises(SampleError, match="cannot tell which axis of 'x'"):
-        Pad()(rows)
-    assert list(Pad(values={"attention_mask": None})(rows)) == ["x"]
+@pytest.mark.parametrize("shapes", [[(2, 3), (2, 4)], [(2, 3), (3, 2)], [(1, 2, 2), (3, 2, 2)]])
+def test_arrays_whose_axis_of_length_is_unclear_are_padded_and_get_no_mask(shapes):
+    batch = Pad()([{"x": np.ones(shape)} for shape in shapes])
+    assert list(batch) == ["x"]
+    assert batch["x"].shape == (2, *map(max, *shapes))
+    for padded, shape in zip(batch["x"], shapes, strict=True):
+        assert padded.sum() == padded[tuple(map(slice, shape))].sum() == np.prod(shape)
 
 
 @pytest.mark.parametrize("lengths", [(5, 6), (6, 6), (6,)])
@@ -159,13 +161,94 @@ def test_a_later_axis_with_an_item_for_each_token_follows_the_tokens():
     assert batch["position_ids"].tolist() == [[[0, 0, 0, 1]] * 2, [[0, 1, 1, 1]] * 2]
 
 
+@pytest.mark.parametrize("lengths", [(1, 3), (3, 3), (3,), (2, 3)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_spectrogram_is_padded_along_its_time_in_every_batch(lengths, axis):
+    rows = [{"x": np.ones((n, 5)).swapaxes(0, axis), "labels": [1] * 7} for n in lengths]
+    mask = [[1] * n + [0] * (4 - n) for n in lengths]
+    for batch in (
+        Loader(rows, batching=budget(*lengths), collate_fn=Pad()).peek(),
+        Pad(to=4, axis=axis)(rows),
+        Pad(to=4, axis=axis - 2)(rows),
+    ):
+        assert (
+            batch["x"].swapaxes(1, axis + 1).tolist()
+            == np.repeat(np.array(mask)[..., None], 5, 2).tolist()
+        )
+        assert batch["attention_mask"].tolist() == mask
+        assert batch["labels"].shape == (len(lengths), 7)
+
+
 def test_a_spectrogram_is_not_padded_to_a_length_along_its_channels():
     rows = [{"x": np.ones((2, n))} for n in (3, 4)]
-    with pytest.raises(SampleError, match=r'other axes differ.*to="longest"'):
-        Loader(rows, batching=budget(3, 4), collate_fn=Pad()).peek()
-    pad = Pad(to="longest", values={"attention_mask": None})
-    batch = Loader(rows, batching=budget(3, 4), collate_fn=pad).peek()
-    assert {key: value.shape for key, value in batch.items()} == {"x": (2, 2, 4)}
+    with pytest.raises(SampleError, match=r'other axes differ.*axis=-1.*to="longest"'):
+        Pad(to=8)(rows)
+
+
+ONES = {
+    "bfloat16": [torch.ones(3, 2).bfloat16(), np.ones((3, 2), ml_dtypes.bfloat16)],
+    "float8_e5m2": [torch.ones(3, 2).to(torch.float8_e5m2), np.ones((3, 2), ml_dtypes.float8_e5m2)],
+    "float16": [torch.ones(3, 2).half()],
+    "bool": [torch.ones(3, 2).bool(), np.ones((3, 2), bool)],
+    "complex64": [torch.ones(3, 2).cfloat(), np.ones((3, 2), np.complex64)],
+}
+
+
+@pytest.mark.parametrize("kind", [Loader, DataLoader])
+@pytest.mark.parametrize("name", ONES)
+def test_any_dtype_is_padded_stacked_and_joined_as_it_is(kind, name):
+    value = 0 if name == "bool" else -2
+    pad = Pad(value, values={"fixed": None}, concat=["joined"])
+    for ones in ONES[name]:
+        rows = [{"x": ones[:n], "fixed": ones, "joined": ones[:n]} for n in (1, 2)]
+        batch = kind(rows, 2, collate_fn=pad).peek()
+        assert batch.pop("attention_mask").tolist() == [[1, 0], [1, 1]]
+        expected = f"torch.{name}" if kind is DataLoader else name
+        assert {str(each.dtype) for each in batch.values()} == {expected}
+        assert batch["x"].tolist() == [[[1, 1], [value] * 2], [[1, 1], [1, 1]]]
+        assert batch["joined"].tolist() == batch["fixed"][1].tolist() == [[1, 1]] * 3
+
+
+def test_bfloat16_beside_float32_rounds_nothing():
+    rows = [torch.ones(1).bfloat16(), torch.full((2,), 1.001)]
+    for kind in (Loader, DataLoader):
+        assert kind(rows, 2, collate_fn=Pad()).peek()[1].tolist() == rows[1].tolist()
+
+
+def test_named_keys_are_joined_and_a_row_may_lack_them():
+    rows = [
+        {"input_ids": [1]},
+        {"input_ids": [1, 2], "pixels": np.full((2, 1), 5), "grid": [[1, 2]]},
+        {"input_ids": [1], "pixels": None, "grid": []},
+        {"input_ids": [1], "pixels": torch.full((1, 2), 6), "grid": [[3, 4]]},
+    ]
+    pad = Pad(to=3, values={"pixels": -1}, concat=["pixels", "grid", "sound"])
+    batch = DataLoader(rows, 4, collate_fn=pad).peek()
+    assert list(batch) == ["input_ids", "pixels", "grid", "attention_mask"]
+    assert batch["pixels"].tolist() == [[5, -1], [5, -1], [6, 6]]
+    assert batch["grid"].tolist() == [[1, 2], [3, 4]]
+    assert list(pad(rows[::2])) == ["input_ids", "attention_mask"]
+    assert Pad(concat=[0])([([1, 2], "a"), (None, "b"), ([3], "c")])[0].tolist() == [1, 2, 3]
+
+
+def test_filler_brings_its_own_joined_values():
+    rows = [{"input_ids": [n] * n, "pixels": np.full(n, n)} for n in (1, 2)]
+    batch = Loader(rows, 3, last_batch="pad", collate_fn=Pad(concat=["pixels"])).peek()
+    assert batch["pixels"].tolist() == batch["input_ids"][batch["attention_mask"] == 1].tolist()
+    assert len(batch["input_ids"]) == 3
+
+
+def test_what_cannot_be_joined_is_named():
+    with pytest.raises(ConfigError, match="concat must be a list of keys"):
+        Pad(concat="pixels")
+    for second, match in ((np.ones(2), "cannot be joined"), ("a.png", "not an array of numbers")):
+        with pytest.raises(SampleError, match=rf"sample\['pixels'\].*{match}"):
+            Pad(concat=["pixels"])([{"pixels": np.ones((1, 2))}, {"pixels": second}])
+
+
+def test_berts_segments_are_not_taken_for_a_packed_row():
+    rows = [{"input_ids": [1] * n, "position_ids": [0] * n, "segment_ids": [0] * n} for n in (1, 2)]
+    assert Pad()(rows)["attention_mask"].tolist() == [[1, 0], [1, 1]]
 
 
 def test_rows_without_boxes_keep_the_shape_and_dtype_of_boxes():

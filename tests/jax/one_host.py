@@ -118,6 +118,29 @@ def check_costs_are_balanced_among_the_devices():
     assert [float(shard.data.sum()) for shard in batch.addressable_shards] == [62] * 8
 
 
+def check_spectrograms_have_their_buckets_shape_and_joined_values_need_no_rows():
+    rows = [
+        {"x": np.ones((5, n), jax.numpy.bfloat16), "boxes": np.ones((n, 4))} for n in (1, 2)
+    ] * 4
+    budget = TokenBudget([1, 2] * 4, 32, length_multiple_of=4)
+    options = {"batching": budget, "collate_fn": Pad(concat=["boxes"])}
+    layout = {"x": sharded("data"), "attention_mask": sharded("data"), "boxes": sharded()}
+    batch = DataLoader(rows, sharding=layout, **options).peek()
+    assert (batch["x"].dtype, batch["x"].shape) == (jax.numpy.bfloat16, (8, 5, 4))
+    assert batch["boxes"].shape == (12, 4)
+
+
+def check_pmap_refuses_joined_values_which_it_would_deal_to_the_wrong_devices():
+    rows = [{"input_ids": [1], "boxes": np.ones((n, 4))} for n in (1, 3)] * 4
+    for dataset, collate_fn in (
+        (rows, Pad(concat=["boxes"])),
+        (Packed(rows, 1, carry=["boxes"]), None),
+    ):
+        with pytest.raises(ConfigError, match=r"batch\['boxes'\] is joined"):
+            DataLoader(dataset, 8, layout="pmap", collate_fn=collate_fn).peek()
+        assert DataLoader(dataset, 8, collate_fn=collate_fn).peek()["boxes"].shape == (16, 4)
+
+
 def check_jit_and_pmap_layouts_hold_the_same_rows():
     options = {"global_batch_size": 128, "shuffle": True}
     for_jit, for_pmap = (DataLoader(data(256), layout=x, **options) for x in ("jit", "pmap"))

@@ -9,6 +9,7 @@ from evenfeed.batchings.padding import IGNORED_LABEL
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.context import batch_context
 from evenfeed.fetch.fields import is_array, map_fields
+from evenfeed.fetch.joining import Joined
 from evenfeed.util.arrays import Array, Ids, starts_of
 
 
@@ -18,7 +19,7 @@ class Flatten:
     It adds what variable-length attention takes: `cu_seq_lens_q` and `cu_seq_lens_k`, the int32
     bounds of the sequences, and the integers `max_length_q` and `max_length_k`. A row's padding
     stays, as a sequence of its own, and `segment_ids` count on from row to row. Values that do not
-    have an item for each token are collated as usual.
+    have an item for each token are collated as usual, so those that `Packed` carries are joined.
 
     Filler rows get the label -100 and the segment 0, so the loss needs no `step.mask`.
 
@@ -37,7 +38,7 @@ class Flatten:
         joined = {
             key: np.concatenate(column)
             for key, column in columns.items()
-            if _follows_tokens(column, lengths)
+            if type(key) is not Joined and _follows_tokens(column, lengths)
         }
 
         if "segment_ids" in joined:
@@ -53,12 +54,14 @@ class Flatten:
             if key in joined:
                 batch[key] = backend.adopt(joined[key][None])
             else:
-                batch[key] = backend.collate(column, allocate)
+                # The key says whether the values are stacked or joined.
+                batch |= backend.collate([{key: value} for value in column], allocate)
         bounds = np.append(np.flatnonzero(joined["position_ids"] == 0), lengths.sum())
         for side in "qk":
             batch[f"cu_seq_lens_{side}"] = backend.adopt(bounds.astype(np.int32))
             batch[f"max_length_{side}"] = int(np.diff(bounds).max())
-        return batch
+        finished: dict[str, Any] = backend.adopt(batch)
+        return finished
 
 
 def _count_tokens(row: Any) -> int:

@@ -9,7 +9,9 @@ from evenfeed.errors import ConfigError, EvenfeedError, SampleError, of_its_caus
 from evenfeed.fetch.collate import as_exact_array
 from evenfeed.fetch.context import batch_context
 from evenfeed.fetch.fields import explain, has_one_type, holds_numbers, map_fields, require_alike
-from evenfeed.util import checks, tree
+from evenfeed.fetch.joining import Joined, as_tensors, is_lacking, join
+from evenfeed.step import record_of
+from evenfeed.util import checks, small_floats, tree
 from evenfeed.util.arrays import Array
 
 # PyTorch's cross-entropy leaves out the tokens that have this label.
@@ -23,6 +25,9 @@ _NO_TOKENS = "Pad found no sequence of numbers in the samples. Tokenise them fir
 # Whisper's features have their channels first, and are padded already.
 _WHISPERS_SHAPES = ((80, 3000), (128, 3000))
 _MOST_CHANNELS = 4
+_NUMPYS_NUMBERS = {
+    np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]
+}
 
 
 class _Tokens(NamedTuple):
@@ -31,6 +36,7 @@ class _Tokens(NamedTuple):
     key: Any
     lengths: list[int]
     length: int
+    axis: int = 0  # This is 0, or counts from the end.
 
 
 class Pad:
@@ -39,7 +45,8 @@ class Pad:
     A sample is a sequence of numbers, or a dict or tuple that holds some. Its tokens are its
     `input_ids`, or else its first sequence. Sequences with an item for each token are padded
     alike, and any other axis that differs to its longest. A dict with tokens gains an
-    `attention_mask` if it has none. Labels, images and Whisper's features do not give it one.
+    `attention_mask` if it has none. Labels, images, packed rows and Whisper's features do not give
+    it one.
 
     Args:
         value: Pads the tokens.
@@ -47,6 +54,10 @@ class Pad:
             None stacks one as it is, and for `attention_mask` adds none.
         side: Where the padding goes.
         to: A length of its own, or `"longest"`, in place of the spec.
+        axis: The tokens' axis of length, such as -1 for a spectrogram with time last. None takes
+            the one that has the lengths which a `TokenBudget` was given, and else the first.
+        concat: Keys or places whose values are joined along their first axis, with the later
+            axes padded. A sample may lack them. Those that `Packed` carries need not be named.
 
     Examples:
         >>> import evenfeed
@@ -54,7 +65,14 @@ class Pad:
         >>> (batch,) = evenfeed.Loader(samples, batch_size=2, collate_fn=evenfeed.Pad())
         >>> batch["input_ids"].tolist(), batch["attention_mask"].tolist()
         ([[5, 6, 7], [8, 0, 0]], [[1, 1, 1], [1, 0, 0]])
+        >>> samples[0]["boxes"] = [[0, 0, 2, 2], [1, 1, 3, 3]]
+        >>> evenfeed.Pad(concat=["boxes"])(samples)["boxes"].shape
+        (2, 4)
     """
+
+    # An older pickle lacks these.
+    _axis: int | None = None
+    _concat: tuple[Any, ...] = ()
 
     def __init__(
         self,
@@ -63,6 +81,8 @@ class Pad:
         values: Mapping[Any, float | None] | None = None,
         side: Literal["right", "left"] = "right",
         to: Literal["spec", "longest"] | int = "spec",
+        axis: int | None = None,
+        concat: Sequence[str | int] | None = None,
     ) -> None:
         is_number = isinstance(value, int | float | np.number)
         if not (is_number and isinstance(values or {}, Mapping)):
@@ -74,6 +94,8 @@ class Pad:
         self._values = {**_VALUES, **(values or {})}
         self._left = checks.one_of("side", side, ("right", "left")) == "left"
         self._to = to if to in ("spec", "longest") else checks.integer("to, if no name,", to, 1)
+        self._axis = None if axis is None else checks.integer("axis", axis)
+        self._concat = checks.keys("concat", concat)
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         try:
@@ -90,13 +112,17 @@ class Pad:
         if not (is_tuple or isinstance(first, Mapping)):
             rows = _as_arrays(samples)
             return self._pad(_TOKENS, rows, self._find_tokens({_TOKENS: rows}))
+        if self._concat and not is_tuple:
+            samples = list(map(self._with_joined_keys, samples))
         if not has_one_type(samples):
             require_alike(samples)
-        sequences = map_fields(samples, _sequences_in)
+        sequences = map_fields(samples, self._sequences_to_pad)
         tokens = self._find_tokens(sequences)
         _, backend, allocate, _ = batch_context.get()
 
         def collate_field(key: Any, column: Sequence[Any]) -> Any:
+            if self._joins(key):
+                return backend.adopt(join(column, allocate, self._values.get(key, 0)))
             if self._pads(key, sequences[key]):
                 return self._pad(key, sequences[key], tokens)
             if not sequences[key] and any(isinstance(value, list) for value in column):
@@ -106,18 +132,33 @@ class Pad:
         batch = map_fields(samples, collate_field)
         if is_tuple:
             return tree.like(first, list(batch.values()))
-        if _MASK not in batch and self._needs_mask(tokens.key, sequences.get(tokens.key, [])):
+        if _MASK not in batch and self._needs_mask(tokens, sequences):
             places = np.arange(tokens.length)[:: -1 if self._left else 1]
             mask = places < np.array(tokens.lengths)[:, None]
             batch[_MASK] = backend.adopt(mask.astype(np.int64))
-        return batch
+        return backend.adopt(batch)
+
+    def _with_joined_keys(self, sample: Mapping[Any, Any]) -> dict[Any, Any]:
+        marked = {}
+        for key, value in sample.items():
+            if key not in self._concat:
+                marked[key] = value
+            elif not is_lacking(value):
+                marked[Joined(key) if isinstance(key, str) else key] = value
+        return marked
+
+    def _joins(self, key: Any) -> bool:
+        return type(key) is Joined or key in self._concat
+
+    def _sequences_to_pad(self, key: Any, column: Sequence[Any]) -> list[Array]:
+        return [] if self._joins(key) else _sequences_in(key, column)
 
     def _pads(self, key: Any, rows: list[Array]) -> bool:
         is_fixed = all(row.shape in _WHISPERS_SHAPES for row in rows)
         return not is_fixed and self._values.get(key, 0) is not None
 
     def _find_tokens(self, sequences: dict[Any, list[Array]]) -> _Tokens:
-        if not any(sequences.values()):
+        if not (any(sequences.values()) or self._concat):
             raise ValueError(_NO_TOKENS)
         keys = [key for key, rows in sequences.items() if self._pads(key, rows)]
         if not keys:
@@ -129,16 +170,17 @@ class Pad:
                 f"The tokens have shape {rows[0].shape}, as return_tensors gives. Take their row 0"
             )
 
-        lengths = list(map(len, rows))
+        axis = self._find_axis(rows)
+        # An empty list cannot show how many axes it has.
+        lengths = [row.shape[axis if len(row) else 0] for row in rows]
         longest = max(lengths)
         length = self._given_length()
         if length is None:
-            return _Tokens(key, lengths, longest)
-        if _later_axes_differ(rows):
+            return _Tokens(key, lengths, longest, axis)
+        if self._axis is None and not axis and _later_axes_differ(rows):
             raise ValueError(
                 f"Pad would pad the first axis of {key!r} to {length}, but its other axes differ "
-                'too. Put the axis of its length first, or pass Pad(to="longest", '
-                f"values={{{_MASK!r}: None}})"
+                'too. Name the axis of its length, as in Pad(axis=-1), or pass Pad(to="longest")'
             )
         if longest > length:
             id = _ids_of(lengths)[lengths.index(longest)]
@@ -149,7 +191,20 @@ class Pad:
                 f"Pad(values={{{key!r}: None}}).",
                 (id,),
             )
-        return _Tokens(key, lengths, length)
+        return _Tokens(key, lengths, length, axis)
+
+    def _find_axis(self, rows: list[Array]) -> int:
+        """The axis that differs cannot decide, since in some batches none does."""
+        if self._axis is not None:
+            return self._axis - max(row.ndim for row in rows) if self._axis > 0 else self._axis
+        step = batch_context.get().step
+        if step is None or rows[0].ndim == 1:
+            return 0
+        planned = record_of(step).lengths()
+        axes = [list(sizes) for sizes in zip(*(row.shape for row in rows), strict=False)]
+        if planned in axes[1:] and planned != axes[0]:
+            return axes.index(planned) - len(axes)
+        return 0
 
     def _given_length(self) -> int | None:
         length: Any = self._to
@@ -159,21 +214,18 @@ class Pad:
         is_integer = isinstance(length, int | np.integer) and not isinstance(length, bool)
         return int(length) if is_integer else None
 
-    def _needs_mask(self, key: Any, rows: list[Array]) -> bool:
-        """The answer must not depend on the rows' lengths, or batches would differ in keys."""
+    def _needs_mask(self, tokens: _Tokens, sequences: dict[Any, list[Array]]) -> bool:
+        key = tokens.key
+        rows = sequences.get(key)
         if not rows or self._values[_MASK] is None or _is_target(key) or _is_not_tokens(key):
             return False
+        # With a mask, transformers would let the documents of a packed row see each other.
+        if _are_packed(sequences):
+            return False
+        if self._axis is not None or tokens.axis:
+            return True
         is_image = max(row.ndim for row in rows) == 3 and self._given_length() is None
-        is_unclear = _later_axes_differ(rows)
-        if is_image:
-            # Images differ in any axis, but if only the first does, it may be a length.
-            is_unclear = len(set(map(len, rows))) > 1 and not is_unclear
-        if is_unclear:
-            raise ValueError(
-                f"Pad cannot tell which axis of {key!r} an {_MASK} would be for. Give each sample "
-                f"its own, or pass Pad(values={{{_MASK!r}: None}}) to have none"
-            )
-        return not is_image
+        return not (is_image or _later_axes_differ(rows))
 
     def _pad(self, key: Any, rows: list[Array], tokens: _Tokens) -> Any:
         _, backend, allocate, _ = batch_context.get()
@@ -187,19 +239,27 @@ class Pad:
         from_left = []
         for axis, sizes in enumerate(map(list, zip(*shapes, strict=True))):
             may_be_channels = axes == 3 and max(sizes) <= _MOST_CHANNELS and key != tokens.key
-            is_length = axis == 0 and not may_be_channels
+            is_length = axis == tokens.axis % axes and not may_be_channels
             # If all rows have one length, an axis such as an image's may have it by chance.
             follows_tokens = sizes == tokens.lengths and (is_length or len(set(sizes)) > 1)
             widths.append(tokens.length if follows_tokens else max(sizes))
             from_left.append(self._left and (follows_tokens or not is_image))
 
-        dtype = _common_type(rows, value)
         shape = (len(rows), *widths)
-        padded = np.empty(shape, dtype) if dtype.hasobject else allocate(shape, dtype)
-        padded.fill(value)
-        for out, row in zip(padded, rows, strict=True):
-            if row.size:
-                out[tuple(map(_place, row.shape, widths, from_left))] = row
+        if all(type(row) is np.ndarray for row in rows):
+            dtype = _common_type(rows, value)
+            padded = np.empty(shape, dtype) if dtype.hasobject else allocate(shape, dtype)
+            padded.fill(value)
+        else:
+            tensors = as_tensors(rows)
+            padded = tensors[0].new_full(shape, value)
+            rows = tensors
+        is_plain = axes == 1 and not self._left
+        for number, row in enumerate(rows):
+            if is_plain:
+                padded[number, : len(row)] = row
+            elif len(row):
+                padded[number][tuple(map(_place, row.shape, widths, from_left))] = row
         return backend.adopt(padded)
 
 
@@ -212,6 +272,14 @@ def _is_target(key: Any) -> bool:
 
 def _is_not_tokens(key: Any) -> bool:
     return key == _MASK or str(key).startswith("pixel_")
+
+
+def _are_packed(sequences: dict[Any, list[Array]]) -> bool:
+    """BERT's samples may have these keys too, but their first segment is 0."""
+    segments = sequences.get("segment_ids")
+    if not segments or "position_ids" not in sequences:
+        return False
+    return all(row[:1].tolist() == [1] for row in segments)
 
 
 def _is_batch_of_one(row: Array) -> bool:
@@ -237,16 +305,27 @@ def _as_arrays(column: Sequence[Any]) -> list[Array]:
     rows = []
     for value in column:
         if not isinstance(value, list | tuple):
-            row = np.asarray(value)
+            row = small_floats.as_array(value)
         elif value:
             row = as_exact_array(value)
         else:
             row = np.empty(0, np.int64)
-        is_huge = row.dtype.hasobject and all(isinstance(item, int) for item in row.flat)
-        if not row.ndim or not (row.dtype.kind in "biufc" or is_huge):
+        if not row.ndim:
             raise ValueError(_NO_TOKENS)
+        if type(row) is not np.ndarray or row.dtype.type not in _NUMPYS_NUMBERS:
+            row = _as_numbers(row)
         rows.append(row)
     return rows
+
+
+def _as_numbers(row: Any) -> Any:
+    """For a dtype that is none of NumPy's numbers. Small floats become the loader's own kind."""
+    if small_floats.is_small_tensor(row) or small_floats.is_small_array(row):
+        return batch_context.get().backend.adopt(row)
+    is_huge = row.dtype.hasobject and all(isinstance(item, int) for item in row.flat)
+    if not is_huge:
+        raise ValueError(_NO_TOKENS)
+    return row
 
 
 def _place(size: int, width: int, from_left: bool) -> slice:

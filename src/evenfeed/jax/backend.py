@@ -11,6 +11,7 @@ from evenfeed.engine.buffers import is_lent
 from evenfeed.engine.transfer import Transfer
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.backend import Backend
+from evenfeed.fetch.joining import Joined, with_plain_keys
 from evenfeed.jax.rows import Rows, of_rows
 from evenfeed.util import tree
 from evenfeed.util.arrays import Array
@@ -47,7 +48,13 @@ class Jax(Backend, Transfer):
 
     def _walk(self, value: Any, sharding: Any, path: str) -> Any:
         def walk(item: Any, key: Any) -> Any:
-            return self._walk(item, _part(sharding, key), f"{path}[{key!r}]")
+            part = _part(sharding, key)
+            if self._pmap and type(key) is Joined and part is not None:
+                raise ConfigError(
+                    f"{path}[{key!r}] is joined over all rows, so pmap would give a device the "
+                    'values of other rows than its own. Use layout="jit", or pad it in each row.'
+                )
+            return self._walk(item, part, f"{path}[{key!r}]")
 
         if sharding is None or isinstance(value, str | bytes):
             return value
@@ -65,7 +72,9 @@ class Jax(Backend, Transfer):
         if parts is not None:
             placed = {key: walk(item, key) for key, item in parts.items()}
             # jit takes a dict, but not every other mapping.
-            return placed if isinstance(value, Mapping) else tree.rebuild(value, placed)
+            if isinstance(value, Mapping):
+                return with_plain_keys(placed)
+            return tree.rebuild(value, placed)
 
         # What is left may be of a class that is registered with JAX.
         leaves, structure = jax.tree.flatten(value)

@@ -68,6 +68,8 @@ class Documents:
         """It is None unless a function makes them, since stored tokens are quick to read again."""
         if self.files is None or not callable(self.tokenizing.tokens):
             return None
+        if self.tokenizing.carry:
+            return None  # An entry has no place for the types of tokens.
         return self.files.block_cache
 
     @property

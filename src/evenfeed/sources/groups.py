@@ -143,10 +143,8 @@ class Groups:
         lengths = self._documents.tokenizing.with_end(own)
         # A document that cannot be read gets a row of its own, so that skipping it loses no other.
         lengths[own == FAILED] = 0 if self._joins else row_length
-        if self._form.overflow == "truncate":
-            lengths[lengths > row_length] = row_length
-        elif self._form.overflow == "drop":
-            lengths[lengths > row_length] = 0
+        if self._form.kept_of_long is not None:
+            lengths[lengths > row_length] = self._form.kept_of_long
         return lengths
 
 

@@ -8,7 +8,7 @@ A **table** joins those of one corpus or selection, so that a later start maps o
 import copy
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from evenfeed.sources.documents import Documents
 from evenfeed.sources.files.base import FileDataset
 from evenfeed.sources.files.cache import name_of, read_table, write_table
 from evenfeed.sources.measuring import (
+    CARRYING,
     FAILED,
     LENGTH,
     MASKED,
@@ -41,9 +42,10 @@ _log = logging.getLogger("evenfeed")
 
 class _Facts(NamedTuple):
     digest: str
-    longest_masked: list[int]  # These are its length and its place.
-    failed: int
+    longest_masked: Sequence[int] = (0, 0)  # These are its length and its place.
+    failed: int = 0
     error: str = ""
+    longest_carrying: Sequence[int] = (0, 0)
 
 
 class Lengths(MachineBound):
@@ -70,9 +72,10 @@ class Lengths(MachineBound):
         else:
             _require_some_tokens(documents)
             measured, error = measure(documents, range(documents.count))
-            facts, self._values = _to_lengths(measured, [0, 0], error)
+            facts, self._values = _to_lengths(measured, _Facts("", error=error))
         self.digest = facts.digest
         self.longest_masked = facts.longest_masked
+        self.longest_carrying = facts.longest_carrying
         self.failed = facts.failed
         if self.are_given:
             # Only a format that knows its lengths is known to hold nothing but tokens.
@@ -140,7 +143,7 @@ def _by_place(documents: Documents, name: str, lengths: Any) -> Array:
 
 def _keep(documents: Documents, given: Array) -> tuple[_Facts, Array, str | None]:
     """Those of files go into the cache, where all ranks and workers of a node map one copy."""
-    facts = _Facts(digest(given), [0, 0], 0)
+    facts = _Facts(digest(given))
     if documents.files is None:
         return facts, given.copy(), None
     table = name_of("given lengths", facts.digest)
@@ -155,7 +158,7 @@ def _load_column(documents: Documents, name: str) -> tuple[_Facts, Array, str]:
 
     def make(sink: Any) -> None:
         lengths = _by_place(documents, name, documents.column(name))
-        _write(sink, _Facts(digest(lengths), [0, 0], 0), lengths)
+        _write(sink, _Facts(digest(lengths)), lengths)
 
     table = name_of("column", name, documents.files.samples_by_file(), documents.blocks.name)
     return *_read(documents.cache.get(table, make)), table
@@ -166,7 +169,7 @@ def _find_recipe(documents: Documents, version: str | None) -> str | None:
     if documents.files is None:
         return None
     if version is not None:
-        return name_of("named", version)
+        return name_of("named", version, *documents.tokenizing.carry)
     dataset = documents.whole.dataset
     try:
         additions = additions_to(dataset) if isinstance(dataset, FileDataset) else dataset
@@ -195,20 +198,22 @@ def _require_some_tokens(documents: Documents) -> None:
     raise ConfigError(f"Most documents give no tokens. {error}") from error
 
 
-def _to_lengths(
-    measured: Array, longest_masked: list[int], error: str = ""
-) -> tuple[_Facts, Array]:
-    """This works in place, since there may be billions."""
+def _to_lengths(measured: Array, known: _Facts) -> tuple[_Facts, Array]:
+    """This works in place, since there may be billions. It adds to what is `known`."""
     failed = 0
+    longest = {MASKED: list(known.longest_masked), CARRYING: list(known.longest_carrying)}
     for piece in pieces(len(measured)):
         some = measured[piece]
-        failed += int((some == FAILED).sum())
-        is_masked = (some >= MASKED) & (some != FAILED)
-        some[is_masked] -= MASKED
-        if is_masked.any():
-            longest = int(np.argmax(some * is_masked))
-            longest_masked = max(longest_masked, [int(some[longest]), piece.start + longest])
-    return _Facts(digest(measured), longest_masked, failed, error), measured
+        is_read = some != FAILED
+        failed += len(some) - int(is_read.sum())
+        marked = {mark: is_read & (some & mark > 0) for mark in longest}
+        some[is_read & (some >= CARRYING)] %= CARRYING
+        for mark, is_marked in marked.items():
+            if is_marked.any():
+                place = int(np.argmax(some * is_marked))
+                longest[mark] = max(longest[mark], [int(some[place]), piece.start + place])
+    facts = _Facts(digest(measured), longest[MASKED], failed, known.error, longest[CARRYING])
+    return facts, measured
 
 
 def _load(documents: Documents, recipe: str) -> tuple[_Facts, Array, str]:
@@ -219,7 +224,7 @@ def _load(documents: Documents, recipe: str) -> tuple[_Facts, Array, str]:
     entry = cache.find(table)
     if entry is None:
         # No lock is held meanwhile, so that ranks which start together share the parts.
-        found = _to_lengths(_join_parts(documents, recipe, stretches), [0, 0])
+        found = _to_lengths(_join_parts(documents, recipe, stretches), _Facts(""))
         entry = cache.get(table, lambda sink: _write(sink, *found))
     facts, lengths = _read(entry)
     if not facts.failed:
@@ -230,7 +235,7 @@ def _load(documents: Documents, recipe: str) -> tuple[_Facts, Array, str]:
     if (measured != FAILED).any():
         lengths = lengths.copy()
         lengths[places] = measured
-        facts, lengths = _to_lengths(lengths, facts.longest_masked)
+        facts, lengths = _to_lengths(lengths, facts)
         table = name_of(table, facts)
         lengths = _read(cache.get(table, lambda sink: _write(sink, facts, lengths)))[1]
     return facts._replace(error=error), lengths, table

@@ -8,6 +8,7 @@ import numpy as np
 
 from evenfeed.sources.files.cache import Cache, name_of, read_table, write_table
 from evenfeed.sources.tokenizing import Document
+from evenfeed.util.arrays import narrowed
 
 _TOKENS_IN_MEMORY = 1 << 22
 # Fewer tokens are made about as quickly as a file is.
@@ -46,10 +47,9 @@ class LongDocuments:
 
     def _share(self, cache: Cache, place: int, read: Callable[[], Document]) -> Document:
         def make(sink: Any) -> None:
-            tokens, labels = read()
+            tokens, labels, _ = read()
             table = np.array([tokens] if labels is tokens else [tokens, labels], np.int64)
-            narrow = table.astype(np.int32)
-            write_table(sink, {}, narrow if np.array_equal(narrow, table) else table)
+            write_table(sink, {}, narrowed(table))
 
         table = list(read_table(cache.get(name_of("document", self._owner, place), make))[1])
         return Document(table[0], table[-1])

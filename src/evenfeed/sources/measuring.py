@@ -20,11 +20,14 @@ from evenfeed.util.progress import QUIET_SECONDS, Bar
 LENGTH = np.dtype(np.uint32)
 # This is the length of a document that could not be read.
 FAILED = np.iinfo(LENGTH).max
-# A measurement is a length, to which this is added if the document has a loss mask.
+# A measurement is a length, to which these are added for a loss mask and for carried values.
 MASKED = 1 << 31
+CARRYING = 1 << 30
 PART_DOCUMENTS = 4096
 
 _READ_AT_ONCE = 256
+# A document's pixels may take many megabytes.
+_CARRYING_READ_AT_ONCE = 4
 _SECONDS_WORTH_WORKERS = 3.0
 
 
@@ -117,10 +120,13 @@ class _Measuring(Producer):
 def _measure(documents: Documents, places: range | Ids) -> tuple[Array, str]:
     measured = []
     error = ""
-    for start in range(0, len(places), _READ_AT_ONCE):
-        for result in documents.try_each(np.array(places[start : start + _READ_AT_ONCE])):
+    at_once = _CARRYING_READ_AT_ONCE if documents.tokenizing.carry else _READ_AT_ONCE
+    for start in range(0, len(places), at_once):
+        for result in documents.try_each(np.array(places[start : start + at_once])):
             if isinstance(result, Document):
                 length = documents.tokenizing.own_length(result)
+                if result.carried and result.has_joined_values:
+                    length += CARRYING
                 measured.append(length + MASKED * result.has_loss_mask)
             else:
                 measured.append(FAILED)

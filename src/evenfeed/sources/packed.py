@@ -1,7 +1,7 @@
 """Documents of any length, packed into rows of one length."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from evenfeed.plan.packing import Piece
 from evenfeed.plan.seeds import derive_key
 from evenfeed.sources.base import MayHaveSource
 from evenfeed.sources.blocked import BlockDataset
+from evenfeed.sources.carrying import keys_to_carry
 from evenfeed.sources.documents import Documents
 from evenfeed.sources.groups import Groups
 from evenfeed.sources.lengths import Lengths
@@ -40,7 +41,7 @@ class Packed(MayHaveSource, BlockDataset):
 
     A sample has `input_ids`, `labels`, `position_ids` and `segment_ids`, each `int64[row_length]`.
     The labels are not shifted, and are -100 at the start of each document and in the padding.
-    Images, audio and other arrays are refused, unless `tokens` returns a dict without them.
+    Images, audio and other arrays are refused, unless `carry` names them or `tokens` omits them.
 
     Args:
         dataset: A `Scan`, or a dataset or a file source, or a `Ranges` or `Subset` of one.
@@ -58,6 +59,10 @@ class Packed(MayHaveSource, BlockDataset):
         eos_id: A token to append to each document that has any.
         overflow: `"split"`, `"truncate"` or `"drop"`, for a document that is longer than a row.
             None splits plain text, and refuses a document that has a loss mask.
+        carry: Keys, such as `pixel_values`, of the dict that `tokens` gives or else of the sample.
+            A row has the values of its documents, joined along their first axis, and a batch has
+            those of its rows. A document that has any is never cut. With these, `token_type_ids`
+            and `mm_token_type_ids` are packed like the tokens.
         batched: Whether `tokens` takes many samples, as in `datasets.map(batched=True)`. It then
             gets a dict of lists, and returns a list, or a dict of lists, with an item for each.
         tokens_version: A name for what `tokens` gives. Lengths are then cached under this name,
@@ -89,6 +94,7 @@ class Packed(MayHaveSource, BlockDataset):
         overflow: Overflow = None,
         batched: bool = False,
         tokens_version: str | None = None,
+        carry: Sequence[str] | None = None,
     ) -> None:
         self.dataset = dataset
         self.row_length = checks.integer("row_length", row_length, 1)
@@ -99,8 +105,19 @@ class Packed(MayHaveSource, BlockDataset):
         strategy = checks.one_of("strategy", strategy, ("best_fit", "concat"))
         self._form = RowForm(self.row_length, self.pad_id, strategy, self.overflow)
         eos_id = None if eos_id is None else checks.integer("eos_id", eos_id, 0)
-        tokenizing = Tokenizing(tokens, checks.flag("batched", batched), eos_id)
+        self.carry = keys_to_carry(carry)
+        tokenizing = Tokenizing(tokens, checks.flag("batched", batched), eos_id, self.carry)
+        if self.carry and strategy == "concat":
+            raise ConfigError(
+                'carry= cannot go with strategy="concat", which cuts documents where rows end, and '
+                'so would part images from their tokens. Use strategy="best_fit".'
+            )
         if isinstance(dataset, Scan):
+            if self.carry:
+                raise ConfigError(
+                    "carry= cannot go with a Scan, which makes its rows ahead and keeps only their "
+                    "tokens. Pack the files themselves, with lengths= if you have them."
+                )
             if lengths is not None:
                 raise ConfigError("A Scan finds each length as it reads. Remove lengths=.")
             if type(self).__getitem__ is not Packed.__getitem__:
@@ -115,7 +132,7 @@ class Packed(MayHaveSource, BlockDataset):
             raise ConfigError("There are no documents to pack. Check the path, split or filter.")
         self._lengths = Lengths(documents, lengths, tokens_version)
         self._long = LongDocuments(documents.cache_for_tokens)
-        self._check_masks()
+        self._check_long_documents()
         # A mask that would make the count wrong is refused when its document is read.
         is_plain = self._lengths.rule_out_masks or self._form.refuses_masks
         self.counts_labels = is_plain and not self._lengths.failed
@@ -150,12 +167,17 @@ class Packed(MayHaveSource, BlockDataset):
 
     # Planning
 
-    def _check_masks(self) -> None:
-        """Given lengths say nothing of masks, so a few documents are tried, and the rest later."""
-        length, place = self._lengths.longest_masked
-        if length:
-            self._refuse_cut(int(self._documents.tokenizing.with_end(np.array(length))), place)
-        if not self._lengths.are_given or self._lengths.rule_out_masks or self.overflow:
+    def _check_long_documents(self) -> None:
+        """Given lengths say nothing of masks or images, so a few are tried, and the rest later."""
+        for (length, place), refuse in (
+            (self._lengths.longest_carrying, self._form.refuse_parting),
+            (self._lengths.longest_masked, self._form.refuse_cut),
+        ):
+            if length:
+                with_end = self._documents.tokenizing.with_end(np.array(length))
+                refuse(self._id_at(place), int(with_end))
+        is_decided = self.overflow == "drop" or (self.overflow and not self.carry)
+        if not self._lengths.are_given or self._lengths.rule_out_masks or is_decided:
             return
         lengths = self._lengths.values
         too_long = (
@@ -175,10 +197,8 @@ class Packed(MayHaveSource, BlockDataset):
             if self._is_long(len(result.tokens)):
                 self._long.recall(place, len(result.tokens), lambda: result)
 
-    def _refuse_cut(self, length: int, place: int) -> None:
-        """For a document with a loss mask."""
-        [id] = self._documents.ids(np.array([place]))
-        self._form.refuse_cut(id, length)
+    def _id_at(self, place: int) -> int:
+        return int(self._documents.ids(np.array([place]))[0])
 
     def _plan_rows(self) -> None:
         documents = self._documents
@@ -217,8 +237,8 @@ class Packed(MayHaveSource, BlockDataset):
     def _name_rows(self) -> str:
         """States hold this name, so an option is in it only if it is not the default."""
         choices = [self._lengths.digest]
-        if self.overflow in ("truncate", "drop"):
-            choices.append(self.overflow)
+        if self._form.kept_of_long is not None:
+            choices.append(str(self.overflow))
         if self._form.strategy != "best_fit":
             choices.append(self._form.strategy)
         if (eos_id := self._documents.tokenizing.eos_id) is not None:
@@ -270,7 +290,10 @@ class Packed(MayHaveSource, BlockDataset):
         for place, start, stop, length in pieces:
             document = found[place] if place in found else self._read_long(place, length)
             segments.append(document.part(start, stop))
-        return self._form.build(segments)
+        row = self._form.build(segments)
+        if self.carry:
+            row |= self._form.carry(self.carry, segments)
+        return row
 
     def _is_long(self, length: int) -> bool:
         return length >= _LONG_ROWS * self.row_length
@@ -285,10 +308,12 @@ class Packed(MayHaveSource, BlockDataset):
         return documents
 
     def _check(self, place: int, document: Document) -> None:
+        if document.carried and document.has_joined_values:
+            self._form.refuse_parting(self._id_at(place), len(document.tokens))
         if document.has_loss_mask:
-            self._refuse_cut(len(document.tokens), place)
+            id = self._id_at(place)
+            self._form.refuse_cut(id, len(document.tokens))
             if self._lengths.rule_out_masks:
-                [id] = self._documents.ids(np.array([place]))
                 raise Refusal(
                     f"Document {id} has a loss mask, and none had one when they were measured, so "
                     "step.global_labels would be wrong. Pass a new tokens_version= to measure "
@@ -312,8 +337,7 @@ class Packed(MayHaveSource, BlockDataset):
         fits = len(document.tokens) <= self.row_length or self.overflow == "truncate"
         if found == planned or (planned == FAILED and fits):
             return
-        [id] = self._documents.ids(np.array([place]))
-        fault = f"Document {id} has {found:,} tokens"
+        fault = f"Document {self._id_at(place)} has {found:,} tokens"
         if planned == FAILED:
             raise ValueError(f"{fault}, but one row, as it failed when measured. Start afresh.")
         if self._lengths.are_given:

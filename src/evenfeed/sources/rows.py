@@ -1,14 +1,14 @@
 """What a packed row holds, and the arguments of `Packed` that decide it."""
 
-from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from evenfeed.batchings.padding import IGNORED_LABEL
+from evenfeed.fetch.joining import Carried, JoinError, PerToken, join
 from evenfeed.fetch.reader import Refusal
 from evenfeed.sources.tokenizing import Document
-from evenfeed.util.arrays import Array
 
 Strategy = Literal["best_fit", "concat"]
 Overflow = Literal["split", "truncate", "drop"] | None
@@ -25,7 +25,12 @@ class RowForm(NamedTuple):
         """Whether a document that has a loss mask is refused, whatever its length."""
         return self.strategy == "concat" and self.overflow != "split"
 
-    def build(self, segments: Iterable[Document]) -> dict[str, Array]:
+    @property
+    def kept_of_long(self) -> int | None:
+        """How many tokens stay of a document that is longer than a row. None means all."""
+        return {"truncate": self.length, "drop": 0}.get(self.overflow or "split")
+
+    def build(self, segments: Sequence[Document]) -> dict[str, Any]:
         """Return a row of these documents, or parts of documents, and padding after them."""
         tokens = np.full(self.length, self.pad_id, np.int64)
         labels = np.full(self.length, IGNORED_LABEL, np.int64)
@@ -48,6 +53,43 @@ class RowForm(NamedTuple):
             "position_ids": positions,
             "segment_ids": numbers,
         }
+
+    def carry(self, keys: Sequence[Carried], segments: Sequence[Document]) -> dict[str, Any]:
+        """Return the rest of that row: those of the `keys` which any of its documents has."""
+        values: dict[str, Any] = {}
+        for key in keys:
+            column = [segment.carried.get(key) for segment in segments]
+            if all(value is None for value in column):
+                continue
+            if isinstance(key, PerToken):
+                values[key] = self._lay_along(segments, column)
+                continue
+            try:
+                values[key] = join(column)
+            except JoinError as error:
+                raise Refusal(
+                    f"A row's documents differ in {key!r}: {error}. Make tokens= give it a first "
+                    "axis that counts its items, and pad those to one size."
+                ) from error
+        return values
+
+    def _lay_along(self, segments: Sequence[Document], column: list[Any]) -> Any:
+        laid = np.zeros(self.length, np.int64)
+        start = 0
+        for segment, values in zip(segments, column, strict=True):
+            if values is not None:
+                laid[start : start + len(values)] = values
+            start += len(segment.tokens)
+        return laid
+
+    def refuse_parting(self, name: object, length: int) -> None:
+        """Raise if a document that carries values and has `length` tokens would be cut."""
+        if length > self.length and self.overflow != "drop":
+            raise Refusal(
+                f"Document {name} has carried values and {length:,} tokens, and a row has "
+                f"{self.length:,}. It cannot be cut, since nothing says which tokens those values "
+                'belong to. Raise row_length, shorten it in tokens=, or pass overflow="drop".'
+            )
 
     def refuse_cut(self, name: object, length: int) -> None:
         """Raise if a document that has a loss mask and `length` tokens may be cut unasked."""

@@ -16,11 +16,14 @@ import numpy as np
 
 from evenfeed.batchings.padding import IGNORED_LABEL
 from evenfeed.errors import ConfigError
+from evenfeed.fetch.joining import Carried, Joined, PerToken
 from evenfeed.fetch.reader import Refusal, is_samples_fault
+from evenfeed.sources.carrying import find_carried
 from evenfeed.util.arrays import Array
 
 _LOSS_MASKS = ("completion_mask", "assistant_masks")
 _PACKED_KEYS = ("input_ids", "labels", "attention_mask", *_LOSS_MASKS)
+_LABELS_AND_MASKS = frozenset(_PACKED_KEYS[1:])
 # Tokenizers add these, and they say nothing that a row lacks.
 _BYPRODUCTS = ("token_type_ids", "special_tokens_mask", "offset_mapping")
 _SCALARS = (str, float, int, NoneType, np.generic, Number, date, time, timedelta, UUID, os.PathLike)
@@ -31,6 +34,12 @@ _INPUT_KEY = re.compile("mask|image|pixel|audio|video")
 class Document(NamedTuple):
     tokens: Array
     labels: Array
+    carried: Mapping[Carried, Any] = {}
+
+    @property
+    def has_joined_values(self) -> bool:
+        """Such a document is never cut."""
+        return Joined in map(type, self.carried)
 
     @property
     def has_loss_mask(self) -> bool:
@@ -39,7 +48,15 @@ class Document(NamedTuple):
 
     def part(self, start: int, stop: int) -> "Document":
         tokens = self.tokens[start:stop]
-        return Document(tokens, tokens if self.labels is self.tokens else self.labels[start:stop])
+        labels = tokens if self.labels is self.tokens else self.labels[start:stop]
+        if not self.carried:
+            return Document(tokens, labels)
+        return Document(tokens, labels, _of_tokens(self.carried, slice(start, stop)))
+
+
+def _of_tokens(carried: Mapping[Carried, Any], which: Any) -> dict[Carried, Any]:
+    """Select among the values that have an item for each token, and keep the others whole."""
+    return {key: each[which] if type(key) is PerToken else each for key, each in carried.items()}
 
 
 @dataclass(frozen=True)
@@ -49,6 +66,7 @@ class Tokenizing:
     tokens: str | int | Callable[[Any], Any]
     batched: bool = False
     eos_id: int | None = None
+    carry: tuple[Carried, ...] = ()
 
     def __post_init__(self) -> None:
         if not (callable(self.tokens) or isinstance(self.tokens, str | int)):
@@ -57,6 +75,11 @@ class Tokenizing:
             )
         if self.batched and not callable(self.tokens):
             raise ConfigError("batched=True needs a function as tokens=. Pass one, or remove it.")
+        if self.batched and self.carry:
+            raise ConfigError(
+                "carry= cannot go with batched=True: a processor joins the images of all samples "
+                "that it gets, and nothing says whose each is. Remove batched=True."
+            )
 
     def own_length(self, document: Document) -> int:
         """Lengths, given or measured, do not count the end that is added to a document."""
@@ -89,13 +112,20 @@ class Tokenizing:
                 tokens, columns = found["input_ids"], found
             else:
                 tokens, columns = found, _as_columns(sample)
-            document = _labelled(_as_tokens(tokens), columns)
+            ids = _as_tokens(tokens)
+            carried = {}
+            if self.carry and len(ids):
+                # A function that only tokenizes must not lose the sample's images.
+                carried = find_carried(
+                    name, self.carry, {**_as_columns(sample), **columns}, len(ids)
+                )
+            document = _labelled(ids, columns, carried)
         except Exception as error:
             return document_failure(name, error)
         # A document without tokens has been left out on purpose.
         if not len(document.tokens):
             return document
-        _refuse_losses(name, tokens, columns)
+        _refuse_losses(name, tokens, columns, self.carry)
         return document if self.eos_id is None else _ended_with(document, self.eos_id)
 
     def _call_on_one(self, sample: Any) -> Any:
@@ -135,9 +165,10 @@ def _ended_with(document: Document, eos_id: int) -> Document:
     """The end is learned only if the token before it is."""
     tokens = np.append(document.tokens, eos_id)
     if document.labels is document.tokens:
-        return Document(tokens, tokens)
+        return Document(tokens, tokens, document.carried)
     is_ignored = document.labels[-1] == IGNORED_LABEL
-    return Document(tokens, np.append(document.labels, IGNORED_LABEL if is_ignored else eos_id))
+    labels = np.append(document.labels, IGNORED_LABEL if is_ignored else eos_id)
+    return Document(tokens, labels, document.carried)
 
 
 def _as_columns(sample: Any) -> Mapping[Any, Any]:
@@ -149,8 +180,10 @@ def _as_columns(sample: Any) -> Mapping[Any, Any]:
     return {}
 
 
-def _labelled(tokens: Array, columns: Mapping[Any, Any]) -> Document:
+def _labelled(tokens: Array, columns: Mapping[Any, Any], carried: dict[Carried, Any]) -> Document:
     """Applies the labels and masks that tokenizers and TRL keep beside the tokens."""
+    if _LABELS_AND_MASKS.isdisjoint(columns):
+        return Document(tokens, tokens, carried)
 
     def for_each_token(key: str) -> Array | None:
         if key not in columns:
@@ -173,8 +206,8 @@ def _labelled(tokens: Array, columns: Mapping[Any, Any]) -> Document:
         if (mask := for_each_token(key)) is not None:
             labels = np.where(mask, labels.astype(np.int64), IGNORED_LABEL)
     if (mask := for_each_token("attention_mask")) is not None:
-        return Document(tokens[mask != 0], labels[mask != 0])
-    return Document(tokens, labels)
+        return Document(tokens[mask != 0], labels[mask != 0], _of_tokens(carried, mask != 0))
+    return Document(tokens, labels, carried)
 
 
 def _as_tokens(values: Any) -> Array:
@@ -209,18 +242,24 @@ def document_failure(name: object, cause: BaseException) -> ValueError:
     return error
 
 
-def _refuse_losses(name: object, tokens: Any, columns: Mapping[Any, Any]) -> None:
+def _refuse_losses(
+    name: object, tokens: Any, columns: Mapping[Any, Any], carry: tuple[Carried, ...]
+) -> None:
     lost = [
         key
         for key, value in columns.items()
-        if value is not tokens and key not in _PACKED_KEYS and not _is_metadata(key, value)
+        if value is not tokens
+        and key not in _PACKED_KEYS
+        and key not in carry
+        and not _is_metadata(key, value)
     ]
     if lost:
-        kept = ["input_ids", *(key for key in _PACKED_KEYS[1:] if key in columns)]
+        kept = ["input_ids", *(key for key in (*_PACKED_KEYS[1:], *carry) if key in columns)]
         raise Refusal(
             f"Document {name} has {' and '.join(map(repr, lost))}, which a packed row has no place "
-            "for. To train on that, batch the documents with Pad instead. To leave it out, make "
-            f"tokens= a function that returns a dict with only {', '.join(map(repr, kept))}."
+            "for. To train on that, name it in carry=, or batch the documents with Pad instead. To "
+            "leave it out, make tokens= a function that returns a dict with only "
+            f"{', '.join(map(repr, kept))}."
         )
 
 

@@ -15,6 +15,7 @@ from evenfeed.engine.base import Lender, MemoryHook
 from evenfeed.engine.transfer import Transfer
 from evenfeed.fetch.backend import Backend, Worker, set_torch_worker_info
 from evenfeed.fetch.collate import LARGE
+from evenfeed.fetch.joining import with_plain_keys
 from evenfeed.torch import driver
 from evenfeed.torch.collate import RULES, collate, empty, stack_privately
 from evenfeed.torch.device import (
@@ -25,6 +26,7 @@ from evenfeed.torch.device import (
     refuse_xla,
 )
 from evenfeed.torch.locking import PageLocker, SlotLender
+from evenfeed.util import small_floats
 from evenfeed.util.arrays import Allocate, Array, Ids
 
 
@@ -47,7 +49,9 @@ class Torch(Backend):
     # Collation
 
     def adopt(self, column: Any) -> Any:
-        return torch.from_numpy(column) if isinstance(column, np.ndarray) else column
+        if type(column) is dict:
+            return with_plain_keys(column)
+        return small_floats.for_torch(column)
 
     def collate(self, samples: Sequence[Any], allocate: Allocate) -> Any:
         return collate(samples, allocate)

@@ -8,6 +8,7 @@ import copy
 import math
 import threading
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,8 +28,9 @@ from evenfeed.fetch.collate import (
 )
 from evenfeed.fetch.copying import stack_past_cache
 from evenfeed.fetch.fields import Unstacked, is_array, is_record, map_fields
+from evenfeed.fetch.joining import Joined, join, with_plain_keys
 from evenfeed.torch.device import is_plain
-from evenfeed.util import tree
+from evenfeed.util import small_floats, tree
 from evenfeed.util.arrays import SMALL, Allocate, Array
 
 RULES: dict[Any, Callable[..., Any]] = torch_collate.default_collate_fn_map
@@ -58,8 +60,14 @@ def collate(samples: Sequence[Any], allocate: Allocate) -> Any:
         # PyTorch lists None after text, and a field must not fail for the order of its rows.
         return list(samples)
     if isinstance(first, dict | tuple | Mapping | Sequence) or is_record(first):
-        return _rebuild(first, map_fields(samples, lambda _, column: collate(column, allocate)))
+        return _rebuild(first, map_fields(samples, partial(_collate_field, allocate)))
     raise TypeError(torch_collate.default_collate_err_msg_format.format(type(first)))
+
+
+def _collate_field(allocate: Allocate, key: Any, column: Sequence[Any]) -> Any:
+    if type(key) is Joined:
+        return small_floats.for_torch(join(column, allocate))
+    return collate(column, allocate)
 
 
 def _rule_for(value: Any) -> Callable[..., Any] | None:
@@ -72,7 +80,7 @@ def _rule_for(value: Any) -> Callable[..., Any] | None:
 def _rebuild(model: Any, parts: dict[Any, Any]) -> Any:
     """A container for `parts`, of the type that PyTorch gives for samples like `model`."""
     if type(model) is dict:
-        return parts
+        return with_plain_keys(parts)
     if tree.is_named_tuple(model) or not isinstance(model, Mapping | Sequence):
         return tree.rebuild(model, parts)
     plain = parts if isinstance(model, Mapping) else list(parts.values())

@@ -35,6 +35,12 @@ def index_type(length: int) -> type[np.signedinteger[Any]]:
     return np.int32 if length <= np.iinfo(np.int32).max else np.int64
 
 
+def narrowed(table: Array) -> Array:
+    """Return integers as little-endian int32, if they all fit that."""
+    fits = np.abs(table).max(initial=0) <= np.iinfo(np.int32).max
+    return table.astype("<i4") if fits else table
+
+
 def starts_of(sizes: Ids) -> Ids:
     """Where each segment begins, when segments of these sizes lie end to end."""
     return np.cumsum(sizes) - sizes

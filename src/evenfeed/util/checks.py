@@ -84,3 +84,15 @@ def function(name: str, value: Any) -> Any:
     if value is not None and not callable(value):
         raise ConfigError(f"{name} must be a function or None, not {value!r}.")
     return value
+
+
+def keys(name: str, value: Any) -> tuple[Any, ...]:
+    """Return the distinct keys of a list, in order. None has none."""
+    if value is None:
+        return ()
+    if isinstance(value, list | tuple | set | frozenset):
+        # A set has another order in each process.
+        ordered = value if isinstance(value, list | tuple) else sorted(value, key=repr)
+        if all(isinstance(key, str | int) for key in ordered):
+            return tuple(dict.fromkeys(ordered))
+    raise ConfigError(f'{name} must be a list of keys, as in ["pixel_values"], not {value!r:.60}.')

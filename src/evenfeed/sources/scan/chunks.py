@@ -16,6 +16,7 @@ from evenfeed.sources.scan.cutters import Pieces
 from evenfeed.sources.scan.order import ScanOrder
 from evenfeed.sources.scan.route import Origin, Stretch
 from evenfeed.sources.tokenizing import document_failure
+from evenfeed.util.arrays import narrowed
 from evenfeed.util.recent import Recent
 
 _KEPT_OPEN = 2
@@ -99,9 +100,7 @@ class Chunks:
         cut = self._order.scanning.cutter.cut(kept, origins, key if self._order.shuffle else None)
         errors = dict(sorted((errors | cut.errors).items()))
 
-        table = np.concatenate(cut.pieces)
-        if np.abs(table).max(initial=0) <= np.iinfo(np.int32).max:
-            table = table.astype("<i4")
+        table = narrowed(np.concatenate(cut.pieces))
         causes = [error.__cause__ for error in errors.values()][:1]
         facts = {
             "sizes": [len(each) for each in cut.pieces],

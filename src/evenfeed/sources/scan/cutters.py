@@ -116,7 +116,7 @@ class Rows(Cutter):
     def name(self) -> str:
         form = self.form
         choices = f"{form.strategy}, eos_id={self.tokenizing.eos_id}"
-        if form.overflow in ("truncate", "drop"):
+        if form.kept_of_long is not None:
             choices += f", {form.overflow}"
         return f"rows of {form.length} tokens ({choices}) from "
 
@@ -151,10 +151,8 @@ class Rows(Cutter):
         length = len(document.tokens)
         if document.has_loss_mask:
             self.form.refuse_cut(name, length)
-        if length > self.form.length and self.form.overflow == "truncate":
-            return document.part(0, self.form.length)
-        if length > self.form.length and self.form.overflow == "drop":
-            return document.part(0, 0)
+        if length > self.form.length and self.form.kept_of_long is not None:
+            return document.part(0, self.form.kept_of_long)
         return document
 
     def take(self, pieces: Pieces, origins: Sequence[Origin], start: int, stop: int) -> list[Any]:
