@@ -6,7 +6,8 @@ a model is found by trying it.
 """
 
 import contextlib
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -18,11 +19,13 @@ from evenfeed.batchings.flattening import Flatten
 from evenfeed.batchings.padding import Pad
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.context import Context
+from evenfeed.fetch.joining import Carried, Joined, PerToken
 from evenfeed.fetch.wrappers import parts_of
 from evenfeed.handle import Handle
 from evenfeed.loader import Loader
 from evenfeed.sources.base import unwrap
 from evenfeed.sources.packed import Packed
+from evenfeed.torch.collate import collate
 from evenfeed.transformers.trial import try_model
 
 Collator = Callable[[Any], Any]
@@ -31,10 +34,16 @@ _ACCEPT = "or give the Trainer keep_documents_apart=False"
 
 
 def is_packed(dataset: Any) -> bool:
+    return any(True for _ in _packed_in(dataset))
+
+
+def _packed_in(dataset: Any) -> Iterator[Packed]:
     dataset = unwrap(dataset)
     # A dataset of the caller's own may hold the rows in any attribute.
     held = (dataset, *getattr(dataset, "__dict__", {}).values())
-    return any(isinstance(each, Packed) for each in held) or any(map(is_packed, parts_of(dataset)))
+    yield from (each for each in held if isinstance(each, Packed))
+    for part in parts_of(dataset):
+        yield from _packed_in(part)
 
 
 def collator_for_packed_rows(
@@ -50,19 +59,35 @@ def collator_for_packed_rows(
         if _uses_flash_attention(trainer.model):
             collator = flattening()
         elif _is_trls_padding(collator):
-            return _stack_for_trl
+            return partial(_with_carried, _stack_for_trl)
         else:
-            collator = transformers.default_data_collator
+            return without_unused(partial(_with_carried, transformers.default_data_collator))
     if isinstance(collator, flattening) or getattr(collator, "padding_free", False):
         # The trainer may count `position_ids` among the unused columns.
-        return partial(_collate_documents, collator)
+        return partial(_with_carried, partial(_collate_documents, collator))
     return without_unused(collator)
+
+
+def _with_carried(collator: Collator, rows: list[Any]) -> Any:
+    """The collators of transformers and TRL would stack the images, or leave them out."""
+    own = [{key: row[key] for key in row if not isinstance(key, Carried)} for row in rows]
+    carried = [{key: row[key] for key in row if isinstance(key, Carried)} for row in rows]
+    batch = collator(own)
+    per_token = {key for row in carried for key in row if isinstance(key, PerToken)}
+    for key, values in collate(carried, np.empty).items():
+        batch[key] = values.reshape(batch["input_ids"].shape) if key in per_token else values
+    return batch
 
 
 def _configs(model: Any) -> list[Any]:
     """Each part of a model reads its own config, which may be nested in that of the whole."""
     found = (getattr(module, "config", None) for module in model.modules())
     return [config for config in found if isinstance(config, transformers.PretrainedConfig)]
+
+
+def _takes(model: Any, name: str) -> bool:
+    parts = (each for each in model.modules() if isinstance(each, transformers.PreTrainedModel))
+    return any(name in inspect.signature(part.forward).parameters for part in parts)
 
 
 def _uses_flash_attention(model: Any) -> bool:
@@ -120,6 +145,7 @@ class Separation:
     def __init__(self, trainer: Any, loader: Loader) -> None:
         self._trainer = trainer
         self._config = Handle(loader).config
+        self._carried = {key for rows in _packed_in(loader.dataset) for key in rows.carry}
         self._arrange: Callable[[Any], Any] | None = None
 
     def __call__(self, model: Any, batch: Any) -> Any:
@@ -133,7 +159,11 @@ class Separation:
                 config.use_cache = False
 
         name = type(self._trainer.model).__name__
-        trial = partial(try_model, self._trainer, model, self._collate, batch)
+        images = {key for key in self._carried if isinstance(key, Joined)}
+        text = {key: value for key, value in batch.items() if key not in images}
+        # The first batch may lack types of tokens that a later one has.
+        types = [key for key in self._carried - images if _takes(model, key)]
+        trial = partial(try_model, self._trainer, model, self._collate, text, types)
         try:
             fault, compared = trial(_as_it_is)
         except Exception as error:
@@ -142,14 +172,18 @@ class Separation:
                 f"other: it raised {type(error).__name__}: {error}. Make it take such a row, use "
                 f"documents that are not packed, {_ACCEPT}."
             ) from error
-        if self._holds_on_all_ranks(fault is None):
+        # A trial has no images, so it cannot show that a model numbers theirs in its own way.
+        number_images = _find_rope_index(model) if images else None
+        if self._holds_on_all_ranks(fault is None) and number_images is None:
             return _as_it_is
 
         with contextlib.suppress(Exception):
             other_fault, count = trial(_with_four_axes)
             # A model that only broadcasts these positions gives tensors that cannot be watched.
             if self._holds_on_all_ranks(other_fault is None and count >= compared):
-                return _with_four_axes
+                return partial(_with_images, number_images) if number_images else _with_four_axes
+        if fault is None and number_images:
+            fault = "it did not take the positions of four axes that its images need"
         raise ConfigError(
             f"The documents of a packed row would see each other in {name}. In a trial, "
             f"{fault or 'that was so on another rank'}. {_advice(model, batch)}, {_ACCEPT}."
@@ -174,6 +208,25 @@ def _as_it_is(batch: Any) -> Any:
 def _with_four_axes(batch: Mapping[str, Any]) -> dict[str, Any]:
     """Qwen2-VL and its kin look for documents only in positions of text, time, height and width."""
     return {**batch, "position_ids": batch["position_ids"].expand(4, -1, -1).contiguous()}
+
+
+def _find_rope_index(model: Any) -> Callable[..., Any] | None:
+    owners = (module for module in model.modules() if hasattr(type(module), "get_rope_index"))
+    return next((owner.get_rope_index for owner in owners), None)
+
+
+def _with_images(get_rope_index: Callable[..., Any], batch: Mapping[str, Any]) -> dict[str, Any]:
+    """As `_with_four_axes`, where an image's tokens count their time, height and width."""
+    wanted = inspect.signature(get_rope_index).parameters
+    inputs = {key: value for key, value in batch.items() if key in wanted}
+    if not any(key.endswith("grid_thw") for key in inputs):
+        return _with_four_axes(batch)
+    inputs["attention_mask"] = torch.ones_like(batch["input_ids"])
+    in_row, _ = get_rope_index(**inputs)
+    text = batch["position_ids"]
+    starts = torch.arange(text.shape[1], device=text.device) - text
+    in_document = in_row - in_row.gather(2, starts.expand_as(in_row))
+    return {**batch, "position_ids": torch.cat([text[None], in_document])}
 
 
 def _advice(model: Any, batch: Mapping[str, Any]) -> str:

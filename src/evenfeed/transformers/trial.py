@@ -46,9 +46,13 @@ def try_model(
     model: nn.Module,
     collate: Callable[[Any], Any],
     real: Mapping[str, Any],
+    types: Sequence[str],
     arrange: Callable[[Any], Any],
 ) -> tuple[str | None, int]:
-    """Run `arrange` of a batch like `real`. Return any fault, and how many values were compared."""
+    """Run `arrange` of a batch like `real`. Return any fault, and how many values were compared.
+
+    Under the keys in `types`, one symbol is marked as an image's, since attention may go by that.
+    """
     # These wrappers would share buffers, or split the batch between devices.
     while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         model = model.module
@@ -58,7 +62,8 @@ def try_model(
 
     def tiny_batch(*documents: Sequence[int]) -> dict[str, Any]:
         row = _row([symbols[list(document)] for document in documents])
-        return _like(real, [row, copy.deepcopy(row)][: len(real["input_ids"])], collate)
+        batch = _like(real, [row, copy.deepcopy(row)][: len(real["input_ids"])], collate)
+        return batch | {str(key): (batch["input_ids"] == int(symbols[1])).long() for key in types}
 
     def run(batch: dict[str, Any], expected: _Values, rounding: float = 0) -> _Watch:
         watch = _Watch(batch["input_ids"].cpu(), symbols[list(_WATCHED)], expected, rounding)
