@@ -16,7 +16,7 @@ from evenfeed.errors import StateError
 from evenfeed.fetch.fingerprints import describe_value, fingerprint
 from evenfeed.fetch.seeding import PrivateGenerators
 from evenfeed.fetch.snapshots import Snapshot, snapshot
-from evenfeed.indexed.samplers import ALL, Iteration, Sampled
+from evenfeed.indexed.samplers import ALL, Iteration, Sampled, refuses_state
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.util.arrays import Array
 from evenfeed.util.encoding import has_state
@@ -123,8 +123,10 @@ class Listing:
             # Some samplers have a state only once they have given an item.
             with contextlib.suppress(AttributeError):
                 self.note_state()
-        except RuntimeError:
-            # Others refuse to give one, as most of Lhotse's do, so a resume iterates them again.
+        except RuntimeError as error:
+            if not refuses_state(error):
+                raise
+            # Others refuse to give one, so a resume iterates them again.
             self.is_stateful = False
 
     def __getstate__(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from evenfeed.errors import StateError, warn
 from evenfeed.indexed.listing import ITEMS_IN_DIGEST, Listing
-from evenfeed.indexed.samplers import ALL, Iteration, Sampled
+from evenfeed.indexed.samplers import ALL, Iteration, Sampled, refuses_state
 from evenfeed.state import Notes
 from evenfeed.util.encoding import from_text, has_state, to_text
 
@@ -51,9 +51,13 @@ def save_idle(sampled: Sampled) -> Notes:
     """Return the state of a sampler that is between two iterations."""
     states = []
     if has_state(sampled.sampler):
-        # Some samplers have a state only once they have been iterated, and others refuse.
-        with contextlib.suppress(AttributeError, RuntimeError):
-            states = [sampled.sampler.state_dict(), None]
+        try:
+            # Some samplers have a state only once they have been iterated.
+            with contextlib.suppress(AttributeError):
+                states = [sampled.sampler.state_dict(), None]
+        except RuntimeError as error:
+            if not refuses_state(error):
+                raise
     return {"sampler": to_text(states, "sampler")} if states else {}
 
 

@@ -79,6 +79,14 @@ class SamplerEpochs:
         return [snapshot(sampler) for sampler in self._samplers]
 
 
+def refuses_state(error: RuntimeError) -> bool:
+    """Whether an error from `state_dict` says that there is none, and not that something is wrong.
+
+    Most of Lhotse's samplers say so with a plain `RuntimeError`, unless their data is indexed.
+    """
+    return isinstance(error, NotImplementedError) or "cannot be checkpointed" in str(error)
+
+
 class Iteration(NamedTuple):
     """One that a sampler has had. `drawn` counts its items, or is `ALL` if it came to its end."""
 
