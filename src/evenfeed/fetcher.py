@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 from evenfeed.config import Config
 from evenfeed.engine.base import Producer
 from evenfeed.engine.progress import Progress, Stage
-from evenfeed.errors import ConfigError, EvenfeedError, SampleError, WorkerError
+from evenfeed.errors import ConfigError, SampleError, WorkerError
 from evenfeed.fetch import copying
 from evenfeed.fetch.backend import Worker
 from evenfeed.fetch.collate import Staging
 from evenfeed.fetch.context import BatchContext, Context, batch_context
 from evenfeed.fetch.culprits import spare
 from evenfeed.fetch.fields import explain
-from evenfeed.fetch.reader import failure, is_sample_list, is_samples_fault
+from evenfeed.fetch.reader import call_on_batch, failure, is_sample_list, is_samples_fault
 from evenfeed.fetch.seeding import NoSeeding, Reseed, Seeding, seed_all
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.sharding import Split
@@ -132,13 +132,7 @@ class BaseFetcher(Producer):
     def _call(self, name: str, function: Callable[..., Any], rows: Rows, *arguments: Any) -> Any:
         outer = batch_context.set(BatchContext(rows.step, self._backend, rows.allocate, rows.ids))
         try:
-            return function(*arguments)
-        except EvenfeedError:
-            # evenfeed's own functions have named the cause already.
-            raise
-        except Exception as error:
-            distinct = list(dict.fromkeys(rows.ids.tolist()))
-            raise failure(f"{name} on", distinct, error) from error
+            return call_on_batch(name, lambda: function(*arguments), lambda: rows.ids)
         finally:
             batch_context.reset(outer)
 

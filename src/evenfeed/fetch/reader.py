@@ -10,6 +10,7 @@ import numpy as np
 from evenfeed.engine.progress import Progress, Stage
 from evenfeed.errors import (
     ConfigError,
+    EvenfeedError,
     FileError,
     SampleError,
     UnreadableError,
@@ -249,6 +250,18 @@ def failure(
     elif can_skip and len(ids) == 1:
         message += ' on_error="skip" would leave the sample out.'
     return SampleError(message, tuple(ids))
+
+
+def call_on_batch(name: str, call: Callable[[], Any], ids: Callable[[], Ids]) -> Any:
+    """Run one of the caller's functions, and name it and the batch's samples if it fails."""
+    try:
+        return call()
+    except EvenfeedError:
+        # evenfeed's own functions have named the cause already.
+        raise
+    except Exception as error:
+        distinct = list(dict.fromkeys(ids().tolist()))
+        raise failure(f"{name} on", distinct, error) from error
 
 
 def read_row(columns: Any, index: int) -> Any:

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from evenfeed.errors import EvenfeedError
-from evenfeed.fetch.reader import failure
+from evenfeed.fetch.reader import call_on_batch
 from evenfeed.fetch.seeding import Seeding
 from evenfeed.fetch.threads import is_background
 from evenfeed.plan.seeds import Label, derive_key
@@ -39,20 +38,12 @@ class SeededTransform:
         record = record_of(step)
         place = (record.epoch, record.update, record.batch_index, record.split.rank)
         seed = derive_key(record.seed, Label.DEVICE_TRANSFORM, *place)
-        work = partial(self._call, batch, step)
+        call = partial(self._function, batch, step)
+        work = partial(call_on_batch, "device_transform", call, lambda: record.ids_and_draws()[0])
         # In a background thread, seeding would race with the model's own draws.
         if torch.cuda.is_initialized() and not is_background():  # type: ignore[no-untyped-call]
             work = partial(_run_with_device_seed, work, seed)
         return self._seeding.run_seeded(work, seed, owned=True)
-
-    def _call(self, batch: Any, step: Step) -> Any:
-        try:
-            return self._function(batch, step)
-        except EvenfeedError:
-            raise
-        except Exception as error:
-            ids = record_of(step).ids_and_draws()[0].tolist()
-            raise failure("device_transform on", list(dict.fromkeys(ids)), error) from error
 
 
 def _run_with_device_seed(work: Callable[[], Any], seed: int) -> Any:
