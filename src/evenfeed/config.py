@@ -53,7 +53,7 @@ class Config:
     worker_options: Mapping[str, Any] | None = None
     persistent_workers: bool = True
     calls_set_epoch: bool | None = None
-    on_error: Literal["raise", "skip"] = "raise"
+    on_error: Literal["raise", "skip", "replace"] = "raise"
     max_skipped: float = 0.5
     prefetch_bytes: int | None = None
     timeout: float | None = None
@@ -118,7 +118,7 @@ class Config:
             batch_transform=checks.function("batch_transform", self.batch_transform),
             mask_key=_check_mask_key(self.mask_key),
             calls_set_epoch=_check_calls_set_epoch(self.calls_set_epoch),
-            on_error=checks.one_of("on_error", self.on_error, ("raise", "skip")),
+            on_error=checks.one_of("on_error", self.on_error, ("raise", "skip", "replace")),
             max_skipped=_check_max_skipped(self.max_skipped),
         )
 
@@ -165,7 +165,12 @@ class Config:
 
     @property
     def skips(self) -> bool:
-        return self.on_error == "skip"
+        """Whether a sample that fails is left out, for filler or for another sample."""
+        return self.on_error != "raise"
+
+    @property
+    def replaces(self) -> bool:
+        return self.on_error == "replace"
 
     @property
     def has_functions(self) -> bool:
@@ -265,6 +270,13 @@ class Config:
             raise ConfigError(
                 f"repeats={self.repeats} copies some samples of each step in place of the others, "
                 f"but {cause}. Remove repeats, or shuffle a dataset that every rank reads by id."
+            )
+
+    def refuse_replacing(self, cause: str, remedy: str) -> None:
+        if self.replaces:
+            raise ConfigError(
+                f'on_error="replace" takes a sample that no rank has in the step, but {cause}. '
+                f'Pass on_error="skip" and leave out the rows that step.mask hides, or {remedy}.'
             )
 
     def loss_scale(self, split: Split) -> int:

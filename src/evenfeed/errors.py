@@ -78,7 +78,7 @@ class FileError(ConfigError):
 class UnreadableError(FileError):
     """The store gave a file's bytes, and they cannot be decoded, so trying again cannot help.
 
-    This is the only `FileError` that `on_error="skip"` skips.
+    This is the only `FileError` that `on_error` skips or replaces.
     """
 
 

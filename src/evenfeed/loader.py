@@ -63,8 +63,9 @@ class Loader(Preparable):
         calls_set_epoch: Whether the loader calls the `set_epoch` of the dataset and the sampler.
             With False, that is left to the script. None means True, except in a pass of one epoch
             over the PyTorch loader, where the script calls the dataset's.
-        on_error: What a failing sample does: `"raise"`, or `"skip"`, which makes it filler.
-        max_skipped: The share of recent samples, or the count of samples, that may be skipped.
+        on_error: What a failing sample does: `"raise"`; `"skip"`, which makes it filler; or
+            `"replace"`, which gives its row to a sample that is not in the step.
+        max_skipped: The share of recent samples, or the count of samples, that may fail.
         prefetch_bytes: The most shared and page-locked memory for batches that are made ahead.
         timeout: Seconds to wait for a worker's batch, before the worker counts as hung.
         distributed: True to split among the ranks found, False to read everything here.
@@ -101,7 +102,7 @@ class Loader(Preparable):
         worker_options: Mapping[str, Any] | None = None,
         persistent_workers: bool = True,
         calls_set_epoch: bool | None = None,
-        on_error: Literal["raise", "skip"] = "raise",
+        on_error: Literal["raise", "skip", "replace"] = "raise",
         max_skipped: float = 0.5,
         prefetch_bytes: int | None = None,
         timeout: float | None = None,

@@ -34,7 +34,8 @@ class Stats:
         transfer: The time for a batch's way from its worker, and for starting its copy to a device.
         slowest: The longest times to read or to transform one sample, by id. Samples that are read
             in one call are not timed singly.
-        skipped: The error of each skipped sample, by id, or by its file and row under a `Scan`.
+        skipped: The error of each sample that was skipped or replaced, by id, or by its file and
+            row under a `Scan`.
         workers: How many workers there are.
         replaced_workers: How many have died or hung, and were replaced.
         persistent_workers: Whether the workers are kept between epochs.

@@ -66,7 +66,10 @@ class Step:
 
     @property
     def ids(self) -> Any:
-        """The sample id of each row, as int64. Filler repeats real ids."""
+        """The sample id of each row, as int64. Filler repeats real ids.
+
+        A row whose sample was replaced has the id of the replacement.
+        """
         return self._convert(self._record.ids_and_draws()[0])
 
     @property
@@ -83,7 +86,8 @@ class Step:
     def global_tokens(self) -> int | None:
         """The real tokens of the whole update.
 
-        It is None except under a `TokenBudget`, or for `Packed`, `Tokens` or a `Mix` of those.
+        It is None except under a `TokenBudget`, or for `Packed`, `Tokens` or a `Mix` of those. It
+        counts the samples that were planned, whatever `on_error` has done about them.
         """
         count = self._record.count_tokens
         return None if count is None else count()

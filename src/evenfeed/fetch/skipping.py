@@ -1,4 +1,4 @@
-"""`on_error="skip"`: samples that fail become filler, unless there are too many of them."""
+"""`on_error`: samples that fail give way to others or to filler, unless there are too many."""
 
 import itertools
 import logging
@@ -27,6 +27,7 @@ class Skipped(NamedTuple):
     real: int
     errors: dict[int, str]
     gaps: tuple[int, ...] = ()  # The rows of the samples that failed, if filler is to take them.
+    replaced: int = 0  # This many of the real rows hold a replacement.
 
     def with_filler(self, count: int) -> tuple["Skipped", Ids]:
         """`count` rows, and the place of each in a list of the good rows and then the filler."""
@@ -45,10 +46,12 @@ def try_each(
     rows: Iterable[tuple[int, int]],
     substitutes: Iterable[tuple[int, int]],
     read: Callable[[Ids, Ids], Any],
+    replacements: Callable[[int, int], Iterable[int]] | None = None,
 ) -> tuple[Skipped, list[Any]]:
     """Read (id, draw) pairs one at a time. If all fail, read substitutes until one does not.
 
-    Returns the rows that worked, and what `read` gave for each.
+    A row that fails first tries its `replacements`. Returns the rows that worked, and what `read`
+    gave for each.
     """
     good: list[tuple[int, int, Any]] = []
     errors: list[tuple[int, SampleError]] = []
@@ -61,16 +64,32 @@ def try_each(
             return False
         return True
 
-    gaps = tuple(row for row, pair in enumerate(rows) if not works(*pair))
+    gaps = []
+    replaced = 0
+    # A replacement that fails is not listed here. It counts when its own turn comes.
+    skipped = {}
+    for row, (id, draw) in enumerate(rows):
+        if works(id, draw):
+            continue
+        skipped[id] = first_line(errors[-1][1])
+        if replacements is None:
+            gaps.append(row)
+        # The row keeps its draw, so that the replacement is not augmented as in its own turn.
+        elif any(works(other, draw) for other in replacements(id, draw)):
+            replaced += 1
+        else:
+            gaps.append(row)
+            skipped[id] += " (No sample was left to replace it, so its row is filler.)"
     real = len(good)
-    skipped = {id: first_line(error) for id, error in errors}
     for id, draw in itertools.islice(substitutes, MOST_SUBSTITUTES_TRIED):
         if good or (id not in skipped and works(id, draw)):
             break
     if not good:
         raise none_to_fill_with([error for _, error in errors], tuple(skipped))
     ids, draws, samples = zip(*good, strict=True)
-    return Skipped(np.array(ids), np.array(draws), real, skipped, gaps), list(samples)
+    return Skipped(np.array(ids), np.array(draws), real, skipped, tuple(gaps), replaced), list(
+        samples
+    )
 
 
 def none_to_fill_with(errors: list[SampleError], ids: tuple[int, ...] = ()) -> SampleError:

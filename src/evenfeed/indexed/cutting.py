@@ -75,6 +75,10 @@ def check_options(sampled: Sampled, config: Config) -> None:
         )
     config.refuse_ramp("this sampler's keys are not known ahead")
     config.refuse_repeats("this sampler decides the samples itself")
+    config.refuse_replacing(
+        "only this sampler knows which samples may come",
+        "choose them with shuffle, Ranges, Weighted or a batching",
+    )
     if sampled.own_ranks or sampled.yields_batches:
         config.refuse_balance("this sampler decides those itself")
     if config.balance is not None and isinstance(sampled.dataset, Sized):

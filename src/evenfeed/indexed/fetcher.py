@@ -5,7 +5,7 @@ The same code runs in the trainer, in a thread and in a worker process.
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
@@ -67,6 +67,10 @@ class Steps(ABC):
     @abstractmethod
     def substitutes(self, job: Job, reader: Reader) -> Iterator[tuple[int, int]]:
         """Yield ids and draws to make filler from, if all of the batch's own samples fail."""
+
+    def replacements(self, job: Job) -> Callable[[int, int], Iterator[int]] | None:
+        """Under `on_error="replace"`, this gives the ids to try for a row's id and draw."""
+        return None
 
     def for_process(self, job: Job) -> Job:
         return job
@@ -276,7 +280,7 @@ class Fetcher(BaseFetcher):
     # Skipping
 
     def _make_skipping(self, job: Job, reader: Reader, rows: Rows) -> Made:
-        """Leave out the samples that cannot be read, and then those that spoil the batch."""
+        """Do without the samples that cannot be read, and then those that spoil the batch."""
         culprits: dict[int, SampleError] = {}
         good, results = self._try_each(job, reader, rows, culprits)
         errors = []
@@ -338,7 +342,8 @@ class Fetcher(BaseFetcher):
 
         real = self.steps.record(job).real
         pairs = zip(rows.ids[:real].tolist(), rows.draws[:real].tolist(), strict=True)
-        return try_each(pairs, self.steps.substitutes(job, self._reader), read)
+        substitutes = self.steps.substitutes(job, self._reader)
+        return try_each(pairs, substitutes, read, self.steps.replacements(job))
 
 
 def _name_if_started_pool(name: str, value: Any) -> str | None:

@@ -1,8 +1,9 @@
 """Makes jobs of a plan's batches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from evenfeed.batchings.base import Keyed
 from evenfeed.config import Config
 from evenfeed.cursor import Cursor
 from evenfeed.engine.base import Job
@@ -14,6 +15,7 @@ from evenfeed.indexed.guide import Guide
 from evenfeed.indexed.run import EpochSteps
 from evenfeed.plan.order import BucketOrder
 from evenfeed.plan.plan import BatchRecord, Plan, constant
+from evenfeed.plan.replacements import Replacements
 from evenfeed.sources.base import Source
 from evenfeed.sources.scan.anchors import Trail
 from evenfeed.util.arrays import Ids
@@ -40,6 +42,10 @@ class PlanSteps(EpochSteps):
         self._guide = guide
         self._sends = plan.order.is_costly or guide is not None
         self._seed = config.augmentation_seed
+        self._replacements = None
+        if config.replaces:
+            buckets_of = config.batching.buckets_of if isinstance(config.batching, Keyed) else None
+            self._replacements = Replacements(plan, buckets_of)
         self._opening: tuple[Source, Backend] = (source, config.backend.on_host())
 
     def __getstate__(self) -> dict[str, Any]:
@@ -97,6 +103,12 @@ class PlanSteps(EpochSteps):
         rows, trail = self._sent_with(job)
         ids, draws = rows or self.plan.ids_and_draws(*job[:2])
         return reader if trail is None else reader.with_trail(trail), ids, draws
+
+    def replacements(self, job: Job) -> Callable[[int, int], Iterator[int]] | None:
+        if self._replacements is None:
+            return None
+        step, _ = self.plan.step_of(*job[:2])
+        return self._replacements.in_step(job[0], step)
 
     def substitutes(self, job: Job, reader: Reader) -> Iterator[tuple[int, int]]:
         """These can be read by this rank, and are of the batch's bucket."""

@@ -4,10 +4,12 @@ from evenfeed.config import Config
 from evenfeed.errors import ConfigError, EmptyError
 from evenfeed.plan.balance import BalancedSharding
 from evenfeed.plan.batching import Batching, FixedBatches
+from evenfeed.plan.lanes import LaneOrder
 from evenfeed.plan.plan import Layout, Plan
 from evenfeed.plan.ramp import RampPlan
 from evenfeed.plan.repeats import RepeatedOrder, RepeatedSharding
 from evenfeed.plan.sharding import SamplerSharding, Sharding
+from evenfeed.plan.shares import ShareOrder
 from evenfeed.sources.base import LayoutRequest, Source
 
 
@@ -18,10 +20,14 @@ def build_plan(source: Source, config: Config, request: LayoutRequest) -> Plan:
     if source.splits_ranks:
         config.refuse_ramp("each rank can read only its own share of a Partitioned or a Presplit")
     layout = source.layout(request)
+    layout = layout._replace(source_order=layout.order)
     if layout.samples == 0:
         raise EmptyError("The dataset is empty. Check its path, split or filter.")
     if layout.order.has_scans:
         _refuse_what_a_scan_lacks(layout, config)
+    if source.splits_ranks and not isinstance(layout.order, LaneOrder | ShareOrder):
+        cause = f"only this {type(source).__name__} knows which samples each rank can read"
+        config.refuse_replacing(cause, "make it a Partitioned or a Presplit")
     rules = config.sampler_rules
     if rules is not None and rules.equal_shares:
         layout = layout._replace(samples=layout.samples - layout.samples % split.world_size)
@@ -56,6 +62,7 @@ def build_plan(source: Source, config: Config, request: LayoutRequest) -> Plan:
 def _refuse_what_a_scan_lacks(layout: Layout, config: Config) -> None:
     config.refuse_balance("a Scan's samples are not known ahead")
     config.refuse_repeats("a Scan is read in sequence")
+    config.refuse_replacing("a Scan is read in sequence", "read the files without Scan")
     if layout.order.is_endless and config.batching is not None:
         raise ConfigError(
             "A batching plans a whole epoch, and a Scan has no end. Use global_batch_size, which "

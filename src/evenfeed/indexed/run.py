@@ -155,6 +155,7 @@ class IndexedRun(Run):
         good = record.real
         errors: dict[int | str, str] = {}
         if notes.skipped is not None:
+            good -= notes.skipped.replaced
             errors.update(notes.skipped.errors.items())
         if notes.trail is not None:
             good = max(good, notes.trail.documents)
@@ -280,7 +281,7 @@ class IndexedRun(Run):
 
 
 def _without_skipped(record: BatchRecord, notes: BatchNotes) -> BatchRecord:
-    if notes.skipped is None:
+    left = notes.skipped
+    if left is None:
         return record
-    ids, draws, real, _, gaps = notes.skipped
-    return record.with_rows(ids, draws, real, gaps)
+    return record.with_rows(left.ids, left.draws, left.real, left.gaps)

@@ -30,6 +30,7 @@ def refuse_what_needs_a_plan(config: Config) -> None:
         )
     config.refuse_balance("a Stream does not know its samples ahead")
     config.refuse_repeats("a Stream does not know its samples ahead")
+    config.refuse_replacing("a Stream has no samples by id", "use a file source such as Tar")
 
 
 class _Summary(NamedTuple):

@@ -130,7 +130,7 @@ class DataLoader(FrameworkHooks, data.DataLoader[T_co]):
         worker_type: WorkerType = "process",
         worker_options: Mapping[str, Any] | None = None,
         calls_set_epoch: bool | None = None,
-        on_error: Literal["raise", "skip"] = "raise",
+        on_error: Literal["raise", "skip", "replace"] = "raise",
         max_skipped: float = 0.5,
         prefetch_bytes: int | None = None,
         distributed: bool | None = None,
