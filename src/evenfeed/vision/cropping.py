@@ -15,7 +15,7 @@ from evenfeed.vision import arguments, boxes
 from evenfeed.vision.boxes import Box, Range, Size, Span
 from evenfeed.vision.decoding import Picture
 from evenfeed.vision.resizing import Filter, Pixels, stop_opencv_threads
-from evenfeed.vision.samples import image_and_target
+from evenfeed.vision.samples import has_target, image_and_target, map_image
 
 Interpolation = Literal["bicubic", "bilinear", "random"]
 CropMode = Literal["center", "squash"]
@@ -66,9 +66,12 @@ class Cropper:
 
     def open(self, sample: Any) -> tuple[Picture, Any]:
         """The sample's picture and its target."""
-        stop_opencv_threads()  # A spawned worker starts with the threads enabled.
         image, target = image_and_target(sample, self.image_key, self.target_key)
-        return Picture(image, self.channels, partial_decode=self.partial_decode), target
+        return self.picture(image), target
+
+    def picture(self, image: Any) -> Picture:
+        stop_opencv_threads()  # A spawned worker starts with the threads enabled.
+        return Picture(image, self.channels, partial_decode=self.partial_decode)
 
     def plain(self, rows: Span, columns: Span, size: Size) -> Cut:
         filter = "bilinear" if self.interpolation == "random" else self.interpolation
@@ -105,7 +108,10 @@ def _apply_augment(augment: Augment, pixels: Pixels) -> Pixels:
 
 
 class ResizedCrop:
-    """A `transform` that makes `(pixels, target)` of a sample, with ImageNet's usual crops.
+    """A `transform` that decodes a sample's image, with ImageNet's usual crops.
+
+    A pair, or a dict with a target, gives `(pixels, target)`. Any other dict gives a dict with the
+    pixels in place of the image, and a bare image gives the pixels.
 
     The pixels are uint8, of shape `[height, width, channels]`. It needs neither PyTorch nor timm.
 
@@ -124,7 +130,7 @@ class ResizedCrop:
         augment: Takes a PIL image after resizing, and returns one of that size, as
             `timm.data.rand_augment_transform("rand-m9", {})` does.
         image_key: Where a sample that is a dict has its image, if not under a usual name.
-        target_key: The same for its target.
+        target_key: The same for its target, whose usual names are label, labels, target and cls.
         partial_decode: Stop decoding below the crop in a JPEG that has been decoded whole before.
             The pixels and the errors are the same. False is slower, and keeps no record of files.
 
@@ -173,10 +179,21 @@ class ResizedCrop:
             partial_decode=partial_decode,
         )
 
-    def __call__(self, sample: Any, context: Context) -> tuple[Pixels, Any]:
+    def __call__(self, sample: Any, context: Context) -> Any:
+        cropper = self._cropper
+        if has_target(sample, cropper.target_key):
+            return self._with_target(sample, context)
+        return map_image(
+            lambda image: self._crop(cropper.picture(image), context), sample, cropper.image_key
+        )
+
+    def _with_target(self, sample: Any, context: Context) -> tuple[Any, Any]:
         picture, target = self._cropper.open(sample)
+        return self._crop(picture, context), target
+
+    def _crop(self, picture: Picture, context: Context) -> Any:
         cut = self._choose(picture, context)
-        return self._cropper.pixels(picture, cut, training=self._training), target
+        return self._cropper.pixels(picture, cut, training=self._training)
 
     def _choose(self, picture: Picture, context: Context) -> Cut:
         cropper = self._cropper

@@ -184,7 +184,7 @@ class MakeImage:
     def __call__(self, sample: Any, context: Context) -> tuple[Any, Any]:
         if self.first is not None:
             sample = transformed(self.first, sample, context)
-        pixels, target = self.crop(sample, context)
+        pixels, target = self.crop._with_target(sample, context)  # noqa: SLF001
         if self.mixing is not None:
             check_target(target, self.mixing.num_classes)
         return pixels if isinstance(pixels, Crop) else to_planes(pixels), target

@@ -30,9 +30,22 @@ def image_and_target(sample: Any, image_key: str | None, target_key: str | None)
             f"A sample must be a pair (image, target) or a dict, not this {type(sample).__name__}. "
             "Pass transform=lambda sample, context: (image, target) to make it one."
         )
-    if isinstance(image, Mapping) and image.keys() == {"bytes", "path"}:
-        image = _from_record(image)
-    return image, target
+    return _unwrapped(image), target
+
+
+def has_target(sample: Any, target_key: str | None) -> bool:
+    """Whether the sample is meant as an image and a target, though it may be a wrong one."""
+    if not isinstance(sample, Mapping):
+        return isinstance(sample, tuple | list)
+    return target_key is not None or any(str(key).lower() in _TARGET_KEYS for key in sample)
+
+
+def map_image(function: Callable[[Any], Any], sample: Any, image_key: str | None) -> Any:
+    """Apply `function` to a bare image, or to that of a dict, whose other fields stay."""
+    if _is_record(sample) or not isinstance(sample, Mapping):
+        return function(_unwrapped(sample))
+    key = _find(sample, "image_key", image_key, _IMAGE_KEYS)
+    return {**sample, key: function(_unwrapped(sample[key]))}
 
 
 def transformed(transform: Callable[[Any, Context], Any], sample: Any, context: Context) -> Any:
@@ -61,8 +74,16 @@ def _parsed(target: Any, key: str) -> Any:
     return target
 
 
-def _from_record(record: Mapping[str, Any]) -> Any:
+def _is_record(image: Any) -> bool:
     """Hugging Face stores an image as a record, which has either its bytes or its path."""
+    return isinstance(image, Mapping) and image.keys() == {"bytes", "path"}
+
+
+def _unwrapped(image: Any) -> Any:
+    return _from_record(image) if _is_record(image) else image
+
+
+def _from_record(record: Mapping[str, Any]) -> Any:
     if record["bytes"] is not None:
         return record["bytes"]
     if "://" in record["path"] and "datasets" in sys.modules:

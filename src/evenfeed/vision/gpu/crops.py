@@ -41,9 +41,8 @@ def defer(picture: Picture, cut: Cut) -> Crop:
 class DeferredCrop(ResizedCrop):
     """Chooses the same boxes and flips, and gives a `Crop` in place of the pixels."""
 
-    def __call__(self, sample: Any, context: Context) -> tuple[Any, Any]:
-        picture, target = self._cropper.open(sample)
-        return defer(picture, self._choose(picture, context)), target
+    def _crop(self, picture: Picture, context: Context) -> Crop:
+        return defer(picture, self._choose(picture, context))
 
 
 class Crops:
