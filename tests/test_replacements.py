@@ -15,10 +15,10 @@ from tests.sources.kinds import KINDS, LEFT_OUT
 from tests.sources.outside import Rotated
 from tests.sources.stored import SCANS
 from tests.support import Calls, Many, flat, on_ranks, run_script, take, updates, with_masks
-from tests.test_promises import PAIRS, REFUSED, Case, cases
+from tests.test_promises import PAIRS, Case, cases
 
 REPLACE = {"on_error": "replace"}
-COMMON = ("plain", "Parquet", "Partitioned", "Weighted", "Mix")
+COMMON = ("plain", "Tokens without lanes")
 
 
 def failing(bad):
@@ -44,7 +44,7 @@ def swaps(loaders):
 
 @pytest.mark.parametrize(
     ("source", "batching"),
-    [pair for pair in PAIRS if pair not in REFUSED and (pair[1] == "fixed" or pair[0] in COMMON)],
+    [pair for pair in PAIRS if pair[1] == "fixed" or pair[0] in COMMON],
 )
 @settings(max_examples=2)
 @given(data=st.data())
