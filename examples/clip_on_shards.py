@@ -116,7 +116,7 @@ def train(folder: Path, epochs: int) -> None:
         total = gather(torch.stack(losses)).sum()
         if not dist.is_initialized() or dist.get_rank() == 0:
             print(f"epoch {epoch}: loss {total / len(losses):.4f}")
-    print(f"{len(loader.stats().skipped)} broken samples were replaced")
+    print(f"{len(loader.stats().skipped)} broken samples were replaced on this rank")
 
 
 def write_shards(folder: Path, shards: int = 3, samples: int = 67) -> None:
