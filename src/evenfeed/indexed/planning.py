@@ -6,10 +6,12 @@ from evenfeed.errors import ConfigError, EmptyError
 from evenfeed.plan.balance import BalancedSharding
 from evenfeed.plan.batching import Batching, FixedBatches
 from evenfeed.plan.filling import FilledBatches
+from evenfeed.plan.lanes import LaneOrder
 from evenfeed.plan.plan import Layout, Plan
 from evenfeed.plan.ramp import RampPlan
 from evenfeed.plan.repeats import RepeatedOrder, RepeatedSharding
 from evenfeed.plan.sharding import SamplerSharding, Sharding
+from evenfeed.plan.shares import ShareOrder
 from evenfeed.plan.varying import VaryingPlan
 from evenfeed.sources.base import LayoutRequest, Source
 
@@ -28,6 +30,9 @@ def build_plan(source: Source, config: Config, request: LayoutRequest) -> Plan:
     if isinstance(config.batching, Keyed):
         _refuse_what_buckets_lack(layout, config, split.world_size)
         config.batching.require_length(source.count_ids())
+    if source.splits_ranks and not isinstance(layout.order, LaneOrder | ShareOrder):
+        cause = f"only this {type(source).__name__} knows which samples each rank can read"
+        config.refuse_replacing(cause, "make it a Partitioned or a Presplit")
     rules = config.sampler_rules
     if rules is not None and rules.equal_shares:
         layout = layout._replace(samples=layout.samples - layout.samples % split.world_size)
@@ -81,6 +86,7 @@ def _refuse_what_buckets_lack(layout: Layout, config: Config, ranks: int) -> Non
 def _refuse_what_a_scan_lacks(layout: Layout, config: Config) -> None:
     config.refuse_balance("a Scan's samples are not known ahead")
     config.refuse_repeats("a Scan is read in sequence")
+    config.refuse_replacing("a Scan is read in sequence", "read the files without Scan")
     if layout.order.is_endless and config.batching is not None:
         raise ConfigError(
             "A batching plans a whole epoch, and a Scan has no end. Use global_batch_size, which "
