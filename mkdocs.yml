@@ -14,6 +14,7 @@ nav:
       - jax.md
   - Guides:
       - data.md
+      - formats.md
       - batching.md
       - resuming.md
       - performance.md

@@ -18,7 +18,7 @@ from tests.support import Calls, Many, flat, on_ranks, run_script, take, updates
 from tests.test_promises import PAIRS, Case, cases
 
 REPLACE = {"on_error": "replace"}
-COMMON = ("plain", "Tokens without lanes")
+COMMON = ("plain", "Parquet", "Partitioned", "Weighted", "Weighted(Partitioned)", "Mix")
 
 
 def failing(bad):
@@ -198,7 +198,7 @@ def test_it_is_of_the_steps_bucket_and_still_of_its_block(shards, kind):
     )
     bad = set(range(0, 400, 20))
     options = {"batching": batching, "shuffle": True, "transform": reading(bad), **REPLACE}
-    found = swaps([Loader(shards(lanes=None), **options)])
+    found = swaps([Loader(shards(), **options)])
     assert len(found) == len(bad)
     assert all(lengths[old] == lengths[new] and old // 50 == new // 50 for old, new in found)
 

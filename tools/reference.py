@@ -30,9 +30,12 @@ SECTIONS = {
     "Sources": {
         "Parquet": "files locate column with_arrays",
         "JsonLines": "files locate column",
-        "Tar": "files locate",
+        "Tar": "files locate column",
+        "Mds": "files locate column",
         "Tokens": "files locate",
         "Megatron": "files locate column",
+        "Files": "files locate column",
+        "Format": "index decode",
         "Stream": "unsplit",
         "Partitioned": "groups",
         "Presplit": "",
@@ -77,7 +80,7 @@ SECTIONS = {
     },
 }
 # Users get instances of these, but never build one.
-NOT_CALLED = {"Step", "Context", "Stats", "lerobot.Episodes", *SECTIONS["Errors"]}
+NOT_CALLED = {"Step", "Context", "Stats", "Format", "lerobot.Episodes", *SECTIONS["Errors"]}
 SPECIAL_MEMBERS = {"__iter__": "iter(loader)", "__len__": "len(loader)"}
 # A default that is a name in the source would tell a reader nothing.
 DEFAULTS = {

@@ -246,3 +246,6 @@ class TestEnds:
     def test_an_end_that_the_type_cannot_hold_is_refused(self, path):
         with pytest.raises(ConfigError, match="none of its tokens can be eos_id=128001"):
             len(Tokens(path, 4, dtype="uint16", eos_id=128001))
+        scan = Scan(Tokens(path, 4, dtype="uint16", eos_id=128001))
+        with pytest.raises(ConfigError, match="none of its tokens can be eos_id=128001"):
+            Loader(scan, 2, on_error="skip").peek()

@@ -137,6 +137,8 @@ KINDS = {
     "Tar": Kind(stored.tar),
     "Tokens": Kind(stored.tokens),
     "Megatron": Kind(stored.megatron),
+    "Mds": Kind(stored.mds),
+    "Files": Kind(stored.text),
     "Tokens without lanes": Kind(partial(stored.tokens, lanes=None)),
     "Subset(Ranges(Ranges(Tokens)))": Kind(subset(ranges(ranges(stored.tokens)))),
     "Mix(files)": Kind(mix(stored.parquet, stored.tar), by_source=True),

@@ -98,6 +98,9 @@ class Keyed(VariableBatching):
             return f"<{type(self).__name__} by the column {self._column!r}>"
         return f"<{self._label} for {len(self._assigned):,} samples>"
 
+    def buckets_of(self, ids: Ids) -> Array:
+        return self._assigned.take(ids)
+
     def require_length(self, ids: int) -> None:
         if len(self._assigned) != ids:
             raise ConfigError(

@@ -12,7 +12,7 @@ from evenfeed.distributed.group import Group, TorchGroup
 from evenfeed.engine.base import Lender, MemoryHook
 from evenfeed.engine.transfer import Transfer
 from evenfeed.fetch.collate import LARGE, collate
-from evenfeed.util import private
+from evenfeed.util import private, small_floats
 from evenfeed.util.arrays import Allocate, Array, Ids
 
 PLAIN_ARRAYS = (np.ndarray, np.memmap)
@@ -42,8 +42,8 @@ class Backend:
         return collate(samples, allocate)
 
     def adopt(self, column: Any) -> Any:
-        """A batch's array or list, as the caller wants it, without a copy."""
-        return column
+        """A batch's array, list or dict, as the caller wants it, without a copy."""
+        return small_floats.for_numpy(column)
 
     def empty_batch(self, value: Any, rows: int, allocate: Allocate) -> Any:
         """Room to stack `rows` values like this one, if it is a large array; else None."""

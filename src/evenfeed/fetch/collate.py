@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from evenfeed.errors import WorkerError
 from evenfeed.fetch import fields
 from evenfeed.fetch.copying import stack_past_cache
 from evenfeed.fetch.fields import WHOLE, FieldError, is_array, is_record, map_fields
-from evenfeed.util import tree
+from evenfeed.fetch.joining import Joined, has_carried, join
+from evenfeed.util import small_floats, tree
 from evenfeed.util.arrays import Allocate, Array
 
 # For arrays below this many bytes, staging costs more than it saves.
@@ -40,13 +42,19 @@ def collate(samples: Sequence[Any], allocate: Allocate) -> Any:
     if isinstance(first, WHOLE):
         return list(samples)
     if isinstance(first, dict | tuple | list | Mapping) or is_record(first):
-        parts = map_fields(samples, lambda _, column: collate(column, allocate))
+        parts = map_fields(samples, partial(_collate_field, allocate))
         return parts if isinstance(first, dict | Mapping) else tree.rebuild(first, parts)
     if isinstance(first, int | float | complex | np.generic):
         return np.array(samples)
     if is_array(first):
         return _stack([np.asarray(sample) for sample in samples], allocate)
     return list(samples)
+
+
+def _collate_field(allocate: Allocate, key: Any, column: Sequence[Any]) -> Any:
+    if type(key) is Joined:
+        return small_floats.for_numpy(join(column, allocate))
+    return collate(column, allocate)
 
 
 def stack_integers(values: Sequence[int]) -> Array:
@@ -178,6 +186,8 @@ class Staging:
 
     def _walk(self, value: Any, path: tuple[Any, ...]) -> Any:
         kind = type(value)
+        if kind is dict and has_carried(value):
+            return value  # Its large arrays are not stacked.
         if kind is dict:
             return {key: self._walk(item, (*path, key)) for key, item in value.items()}
         if kind in (tuple, list) and len(value) <= _LONGEST_LIST_STAGED:

@@ -6,14 +6,15 @@ Every collation goes by this, so that none takes its first row's word for the ot
 import contextlib
 import dataclasses
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import countOf
 from typing import Any
 
 import numpy as np
 
 from evenfeed.errors import EvenfeedError, SampleError, shown_ids
-from evenfeed.util import tree
+from evenfeed.fetch.joining import JoinError, column_of, has_carried
+from evenfeed.util import small_floats, tree
 
 
 class Unstacked(list[Any]):
@@ -60,14 +61,14 @@ def _split(rows: Sequence[Any]) -> dict[Any, Sequence[Any]]:
     """The columns of mappings, sequences or dataclasses that are all of one kind."""
     first = rows[0]
     if type(first) is dict or isinstance(first, Mapping):
-        keys: Iterable[Any] = first
         if type(first) is not dict:
             # A `defaultdict` would make up a value for a key that it lacks.
             require_alike(rows)
-        elif sum(map(len, rows)) != len(first) * len(rows):
-            # Looking up a key that a row lacks raises, as it does in PyTorch.
+        elif sum(map(len, rows)) != len(first) * len(rows) or has_carried(first):
+            # Looking up a key that a row lacks raises, as it does in PyTorch, unless it is carried.
             keys = dict.fromkeys(key for row in rows for key in row)
-        return {key: [row[key] for row in rows] for key in keys}
+            return {key: column_of(rows, key) for key in keys}
+        return {key: [row[key] for row in rows] for key in first}
     if isinstance(first, Sequence):
         require_equal_lengths(rows)
         return dict(enumerate(zip(*rows, strict=True)))
@@ -111,7 +112,7 @@ def holds_numbers(value: Any) -> bool:
             return None not in value
         value = value[0]
     if isinstance(value, np.ndarray):
-        return value.ndim > 0 and value.dtype.kind in "biufc"
+        return value.ndim > 0 and small_floats.holds_plain_numbers(value)
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
@@ -179,7 +180,7 @@ def explain(
     elif pads_field and padded and not isinstance(error.cause, UnlikeError):
         forms = _forms_for_pad(column)
 
-    if len(set(forms)) == 1:
+    if len(set(forms)) == 1 or isinstance(error.cause, JoinError):
         shown = shown_ids(ids)
         explained = SampleError(
             f"Collating {field} of samples {shown} raised {type(error.cause).__name__}: "

@@ -23,6 +23,7 @@ def build_plan(source: Source, config: Config, request: LayoutRequest) -> Plan:
     if source.splits_ranks:
         config.refuse_ramp("each rank can read only its own share of a Partitioned or a Presplit")
     layout = source.layout(request)
+    layout = layout._replace(source_order=layout.order)
     if layout.samples == 0:
         raise EmptyError("The dataset is empty. Check its path, split or filter.")
     if layout.order.has_scans:

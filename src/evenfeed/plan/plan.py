@@ -50,6 +50,8 @@ class Layout(NamedTuple):
     contents: str = ""
     # If the source knows them, this gives how many labels of these ids count in a loss.
     labels_of: Callable[[Ids], Ids] | None = None
+    # In a plan, this is the order that the source gave, which a batching may have sorted anew.
+    source_order: Order | None = None
 
 
 class PlanPosition(NamedTuple):
@@ -82,6 +84,7 @@ class BatchRecord(NamedTuple):
     count_labels: Callable[[], int] | None = None
     # A ramp may have changed the micro-batches, so its batches count their parts from this index.
     counted_from: int = 0
+    tokens_of: Callable[[Ids], Ids] | None = None
 
     @property
     def ends_update(self) -> bool:
@@ -90,6 +93,10 @@ class BatchRecord(NamedTuple):
     def with_rows(self, ids: Ids, draws: Ids, real: int, gaps: tuple[int, ...]) -> "BatchRecord":
         rows = constant(ids, draws)
         return self._replace(rows=len(ids), real=real, ids_and_draws=rows, gaps=gaps)
+
+    def lengths(self) -> list[int] | None:
+        """Return the length that each row was planned with, if that is known."""
+        return self.tokens_of(self.ids_and_draws()[0]).tolist() if self.tokens_of else None
 
     def mask(self) -> Array:
         mask = np.arange(self.rows) < self.real + len(self.gaps)
@@ -229,6 +236,7 @@ class Plan:
             (),
             self.layout.labels_of and partial(self._count, self.layout.labels_of, epoch, step),
             index - part,
+            self._tokens_of,
         )
 
     def ids_and_draws(self, epoch: int, index: int) -> tuple[Ids, Ids]:

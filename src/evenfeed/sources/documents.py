@@ -12,7 +12,7 @@ from evenfeed.plan.blocks import Blocks
 from evenfeed.plan.order import IndexOrder
 from evenfeed.sources.base import Indexed, as_source
 from evenfeed.sources.blocked import Blocked
-from evenfeed.sources.files.base import FileDataset
+from evenfeed.sources.files.base import Files
 from evenfeed.sources.files.cache import Cache, name_of
 from evenfeed.sources.tokenizing import Document, Tokenizing, document_failure
 from evenfeed.util.arrays import Array, Ids
@@ -28,7 +28,7 @@ class Documents:
         # This column has the documents' lengths, if their format knows those.
         self.lengths_column = None
         if isinstance(source, Blocked) and _has_stored_tokens(source, tokenizing):
-            assert isinstance(source.stored, FileDataset)
+            assert isinstance(source.stored, Files)
             if tokenizing.tokens == "input_ids":
                 self.lengths_column = source.stored.lengths_column
             source = source.over(source.stored.with_arrays())
@@ -39,11 +39,11 @@ class Documents:
         self._source = source
         self._reader = source.open(IndexOrder(self.count, 0, False), Backend())
         self.blocks = Blocks("a dataset", np.array([self.count]), None)
-        self.files: FileDataset | None = None
+        self.files: Files | None = None
         self._selected_from = None
         if isinstance(source, Blocked):
             self.blocks = source.selection.blocks
-            if isinstance(source.stored, FileDataset):
+            if isinstance(source.stored, Files):
                 self.files = source.stored
                 if dataset is not self.files and source.only_selects:
                     self._selected_from = Documents(self.files, tokenizing)
@@ -91,7 +91,7 @@ class Documents:
         if self.dataset is not self.files:
             # A subclass of a view may make a sample of anything in the files.
             return [(name_of(by_file, self.blocks.name), self.count)]
-        if type(self.files).__getitem__ is FileDataset.__getitem__:
+        if type(self.files).__getitem__ is Files.__getitem__:
             return by_file
         # A subclass's sample may depend on its id.
         stops = np.cumsum([count for _, count in by_file]).tolist()
@@ -128,4 +128,4 @@ def _has_stored_tokens(source: Blocked, tokenizing: Tokenizing) -> bool:
     """Whether they come from files past all code of the caller's, which may expect lists."""
     files = source.stored
     is_ours = type(files).__module__.startswith("evenfeed.") and source.is_as_stored
-    return is_ours and isinstance(files, FileDataset) and not callable(tokenizing.tokens)
+    return is_ours and isinstance(files, Files) and not callable(tokenizing.tokens)

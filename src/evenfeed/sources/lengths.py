@@ -18,7 +18,7 @@ from evenfeed.errors import ConfigError, printable
 from evenfeed.plan.seeds import digest
 from evenfeed.sources.base import has_no_columns
 from evenfeed.sources.documents import Documents
-from evenfeed.sources.files.base import FileDataset
+from evenfeed.sources.files.base import Files
 from evenfeed.sources.files.cache import name_of, read_table, write_table
 from evenfeed.sources.measuring import (
     CARRYING,
@@ -172,7 +172,7 @@ def _find_recipe(documents: Documents, version: str | None) -> str | None:
         return name_of("named", version, *documents.tokenizing.carry)
     dataset = documents.whole.dataset
     try:
-        additions = additions_to(dataset) if isinstance(dataset, FileDataset) else dataset
+        additions = additions_to(dataset) if isinstance(dataset, Files) else dataset
         return fingerprint([documents.tokenizing, additions])
     except Unknowable as reason:
         _say_once(

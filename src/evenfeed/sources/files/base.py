@@ -320,10 +320,6 @@ class Files(BlockDataset, Versioned):
             )
 
 
-# `Packed` imports it by this name.
-FileDataset = Files
-
-
 class _Failed(Samples):
     """Each sample fails by itself, so that it can be skipped, with no second try at the block."""
 

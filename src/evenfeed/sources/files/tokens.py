@@ -103,12 +103,7 @@ class Tokens(Files):
         return {"input_ids": batch}
 
     def _inspect(self, first: Block, rows_by_file: Ids) -> None:
-        dtype = np.dtype(first.facts["dtype"])
-        if self.eos_id is not None and self.eos_id > np.iinfo(dtype).max:
-            raise ConfigError(
-                f"{first.file} holds {dtype}, so none of its tokens can be eos_id={self.eos_id}. "
-                "Pass that of the tokenizer which wrote the file, and check dtype."
-            )
+        _check_eos_id(first, self.eos_id)
 
 
 class TokensFormat(Format):
@@ -194,6 +189,8 @@ class TokensFormat(Format):
         return equal_blocks(file, max(windows, 0), usual_bytes)
 
     def decode(self, block: Block) -> Samples:
+        # A scan inspects nothing, and a later file may have another type than the first.
+        _check_eos_id(block, self._eos_id)
         dtype = np.dtype(block.facts["dtype"])
         strides = self.stride * dtype.itemsize, dtype.itemsize
         windows = np.ndarray((block.rows, self.length), dtype, block.map(), 0, strides)
@@ -205,6 +202,15 @@ class TokensFormat(Format):
         stop = first + (block.rows - 1) * self.stride + self.length
         itemsize = np.dtype(facts["dtype"]).itemsize
         return facts["start"] + first * itemsize, facts["start"] + stop * itemsize
+
+
+def _check_eos_id(block: Block, eos_id: int | None) -> None:
+    dtype = np.dtype(block.facts["dtype"])
+    if eos_id is not None and eos_id > np.iinfo(dtype).max:
+        raise ConfigError(
+            f"{block.file} holds {dtype}, so none of its tokens can be eos_id={eos_id}. "
+            "Pass that of the tokenizer which wrote the file, and check dtype."
+        )
 
 
 class _Windows(Samples):
