@@ -25,6 +25,8 @@ BENCHMARKS = {
     "shuffling": "files:shuffling",
     "corpus": "corpus:main",
     "packing": "packing:main",
+    "duration-reads": "durations:reads",
+    "durations": "durations:beside_lhotse",
     "raw-text": "raw_text:speed",
     "raw-rows": "raw_text:quality",
     "bare-scan": "files:scanning",

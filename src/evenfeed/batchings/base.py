@@ -99,7 +99,8 @@ class Keyed(VariableBatching):
         return f"<{self._label} for {len(self._assigned):,} samples>"
 
     def buckets_of(self, ids: Ids) -> Array:
-        return self._assigned.take(ids)
+        buckets: Array = self._assigned.take(ids)
+        return buckets
 
     def require_length(self, ids: int) -> None:
         if len(self._assigned) != ids:
