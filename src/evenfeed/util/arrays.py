@@ -1,5 +1,6 @@
 """Array types and index arithmetic that every layer uses."""
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,10 @@ Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 # Below this many bytes, malloc reuses memory well and a copy costs next to nothing.
 SMALL = 16 << 10
 _PIECE = 1 << 16
+
+
+def is_zarr(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("zarr"), "Array", ()))
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

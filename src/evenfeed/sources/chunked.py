@@ -1,0 +1,233 @@
+"""Arrays and datasets that are stored in chunks, as by HDF5 and Zarr."""
+
+import os
+import pickle
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from evenfeed.engine.progress import Progress
+from evenfeed.errors import ConfigError
+from evenfeed.fetch.backend import Backend
+from evenfeed.fetch.collate import Staging
+from evenfeed.fetch.reader import Reader, count_rows, failure, is_samples_fault, read_row
+from evenfeed.fetch.seeding import Reseed
+from evenfeed.fetch.wrappers import Combination
+from evenfeed.plan.blocks import USUAL_LANES, BlockOrder, Blocks, power_of_two_below
+from evenfeed.plan.order import IndexOrder, Order
+from evenfeed.sources.base import Indexed, Source, as_source
+from evenfeed.sources.blocked import BlockDataset, Blocked, BlockReader
+from evenfeed.sources.chunk_shelves import ArrayShelf, SampleShelf, row_bytes
+from evenfeed.util import checks
+from evenfeed.util.arrays import Allocate, Ids, ceil_div
+
+# These two decide the lanes and so the order, which saved states rely on. Never change them.
+_LEAST_CHUNKS_PER_LANE = 8
+_MOST_BYTES_IN_LANES = 4 << 30
+# A lane has the chunk that it is in, the next one, and the first, where the lane before it ends.
+_SLOTS_PER_LANE = 3
+# Small chunks pass so quickly that each worker may be in other ones.
+_ROOM_FOR_SMALL_CHUNKS = 64 << 20
+_MOST_SMALL_CHUNKS = 512
+
+
+class Chunked(BlockDataset, Combination):
+    """Data that is stored in chunks, shuffled as files are, so that each chunk is read once.
+
+    A rank and its workers share the decoded chunks, in a temporary file. It holds at most three for
+    each lane, or 64 MiB if that is more.
+
+    Args:
+        dataset: An array such as h5py's or Zarr's, a dict or tuple of arrays, or any dataset that
+            is quick to read in order.
+        chunk_size: The samples in a chunk: `array.chunks[0]`, or a multiple of that.
+        lanes: How many chunks are read side by side, as for files.
+
+    Examples:
+        >>> import numpy as np
+        >>> import evenfeed
+        >>> data = evenfeed.Chunked(np.arange(1000), chunk_size=100, lanes=2)
+        >>> batch = evenfeed.Loader(data, batch_size=10, shuffle=True).peek()
+        >>> len(set(batch // 100))
+        2
+    """
+
+    def __init__(
+        self, dataset: Any, chunk_size: int, *, lanes: int | Literal["auto"] = "auto"
+    ) -> None:
+        if os.name != "posix":
+            raise ConfigError("Chunked needs Linux or macOS. Give the loader the dataset itself.")
+        self.dataset = dataset
+        self.datasets = [dataset]
+        self._has_columns = _has_columns(dataset)
+        self._length = count_rows(dataset) if self._has_columns else _length_of(dataset)
+        chunk_size = checks.integer("chunk_size", chunk_size, 1)
+        self.chunk_size = min(chunk_size, max(self._length, 1))
+        self._numbers = _columns_of_numbers(dataset) if self._has_columns else []
+        # This is 0 where only reading could tell.
+        self._chunk_bytes = self.chunk_size * sum(map(row_bytes, self._numbers))
+
+        firsts = np.arange(ceil_div(self._length, self.chunk_size)) * self.chunk_size
+        sizes = np.diff(firsts, append=self._length)
+        blocks = Blocks(f"chunks of {chunk_size}", sizes, USUAL_LANES)
+        if not (isinstance(lanes, str) and lanes == "auto"):
+            blocks = blocks._replace(lanes=checks.integer('lanes, if not "auto",', lanes, 1))
+        elif self._chunk_bytes:
+            blocks = _with_lanes_that_fit(blocks, self._chunk_bytes)
+        self.blocks = blocks
+
+    def __repr__(self) -> str:
+        return f"<Chunked: {self._length:,} samples in chunks of {self.chunk_size:,}>"
+
+    def read(self, ids: Ids, epochs: Ids | int = 0) -> Iterator[Any]:
+        return map(self._sample, ids.tolist())
+
+    def _sample(self, index: int) -> Any:
+        return read_row(self.dataset, index) if self._has_columns else self.dataset[index]
+
+    def _in_order(self, rows: range) -> Iterator[Callable[[], Any]]:
+        """For each row, a function that returns its sample."""
+        if not self._has_columns:
+            return (partial(self._sample, row) for row in rows)
+        chunk = _like(self.dataset, lambda column: column[rows.start : rows.stop])
+        return (partial(read_row, chunk, row) for row in range(len(rows)))
+
+    def open_shelf(self, lanes: int) -> ArrayShelf | SampleShelf:
+        slots = _SLOTS_PER_LANE * lanes
+        shelf: ArrayShelf | SampleShelf
+        if self._chunk_bytes:
+            slots = max(slots, min(_ROOM_FOR_SMALL_CHUNKS // self._chunk_bytes, _MOST_SMALL_CHUNKS))
+            shelf = ArrayShelf(self._numbers, self._length, self.chunk_size, slots)
+        else:
+            shelf = SampleShelf(self._in_order, self._length, self.chunk_size, slots)
+        shelf.open()
+        return shelf
+
+    def source_for(self, views: list[Any]) -> Source:
+        source = super().source_for(views)
+        return _ChunkedSource(self, views) if isinstance(source, Blocked) else source
+
+
+class _ChunkedSource(Blocked):
+    stored: Chunked
+
+    def open(self, order: Order, backend: Backend) -> Reader:
+        # Weighted draws take one row of a chunk at a time, so keeping the chunk would not pay.
+        keeps_to_chunks = isinstance(order, BlockOrder | IndexOrder)
+        is_unchanged = self.is_as_stored and type(self.stored).read is Chunked.read
+        if not (keeps_to_chunks and is_unchanged):
+            return super().open(order, backend)
+        lanes = order.count_lanes() or self.stored.blocks.lanes or USUAL_LANES
+        return _ChunkReader(self, backend, self.stored.open_shelf(lanes))
+
+
+class _ChunkReader(BlockReader):
+    _stored: Chunked
+
+    def __init__(
+        self, source: _ChunkedSource, backend: Backend, shelf: ArrayShelf | SampleShelf
+    ) -> None:
+        super().__init__(source, backend, follows_epochs=False)
+        self._shelf = shelf
+        self.shelves = (shelf,)
+        self.gathers = isinstance(shelf, ArrayShelf)
+
+    def gather(self, ids: Ids, allocate: Allocate) -> Any:
+        assert isinstance(self._shelf, ArrayShelf)
+        indices = self._stored_ids(ids)
+        batch = self._shelf.empty_batch(len(ids), allocate)
+        for place in self._shelf.fill(batch, indices).tolist():
+            [sample] = self._stored.read(indices[place : place + 1])
+            for column, value in zip(batch, _columns_in(sample), strict=True):
+                column[place] = value
+        columns = map(self._backend.adopt, batch)
+        if isinstance(self._stored.dataset, tuple):
+            return list(columns)
+        return _like(self._stored.dataset, lambda _: next(columns))
+
+    def read(
+        self,
+        ids: Ids,
+        progress: Progress,
+        reseed: Reseed | None = None,
+        staging: Staging | None = None,
+    ) -> Any:
+        indices = self._stored_ids(ids)
+        shelved = self._from_shelf(indices)
+        samples: list[Any] = []
+        try:
+            for row in progress.follow(ids):
+                if row in shelved:
+                    samples.append(shelved[row])
+                    continue
+                if reseed is not None:
+                    reseed(row)
+                samples.extend(self._stored.read(indices[row : row + 1]))
+        except Exception as error:
+            if not is_samples_fault(error):
+                raise
+            raise failure("Reading", [int(ids[len(samples)])], error, can_skip=True) from error
+        return samples
+
+    def _from_shelf(self, indices: Ids) -> dict[int, Any]:
+        """The samples that it can give, by their row in the batch."""
+        shelf = self._shelf
+        if isinstance(shelf, SampleShelf):
+            pickles = [b""] * len(indices)
+            shelf.fill(pickles, indices)
+            return {row: pickle.loads(each) for row, each in enumerate(pickles) if each}
+        batch = shelf.empty_batch(len(indices), np.empty)
+        rows = set(range(len(indices))).difference(shelf.fill(batch, indices).tolist())
+        columns = iter(batch)
+        shaped = _like(self._stored.dataset, lambda _: next(columns))
+        return {row: read_row(shaped, row) for row in rows}
+
+
+def _has_columns(dataset: Any) -> bool:
+    if isinstance(dataset, tuple):
+        return bool(dataset) and all(getattr(column, "ndim", 0) for column in dataset)
+    is_array = isinstance(getattr(dataset, "dtype", None), np.dtype) and hasattr(dataset, "ndim")
+    return is_array or Backend().columns(dataset) is not None
+
+
+def _length_of(dataset: Any) -> int:
+    source = as_source(dataset)
+    if type(source) is not Indexed:
+        raise ConfigError(
+            f"Chunked cannot wrap a {type(dataset).__name__}, which has an order of its own. Put "
+            "Chunked directly around the arrays or the dataset, and any other source outside it."
+        )
+    return len(source)
+
+
+def _columns_of_numbers(dataset: Any) -> list[Any]:
+    """All of its columns, if they hold only numbers; else none."""
+    columns = _columns_in(dataset)
+    dtypes = [getattr(column, "dtype", None) for column in columns]
+    are_numbers = all(isinstance(each, np.dtype) and each.kind in "biufc" for each in dtypes)
+    return columns if are_numbers else []
+
+
+def _with_lanes_that_fit(blocks: Blocks, chunk_bytes: int) -> Blocks:
+    fitting = _MOST_BYTES_IN_LANES // chunk_bytes
+    if fitting < USUAL_LANES:
+        return blocks._replace(lanes=power_of_two_below(fitting))
+    most = min(len(blocks.sizes) // _LEAST_CHUNKS_PER_LANE, fitting)
+    return blocks._replace(most_lanes=max(most, USUAL_LANES))
+
+
+def _like(columns: Any, function: Callable[[Any], Any]) -> Any:
+    """The same dicts and tuples, with what `function` makes of each column."""
+    if isinstance(columns, dict):
+        return {key: _like(column, function) for key, column in columns.items()}
+    if isinstance(columns, tuple):
+        return tuple(map(function, columns))
+    return function(columns)
+
+
+def _columns_in(columns: Any) -> list[Any]:
+    found: list[Any] = []
+    _like(columns, found.append)
+    return found
