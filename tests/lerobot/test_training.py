@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -170,6 +171,29 @@ def test_the_two_functions_give_the_samples_of_lerobots(options, most_to_evaluat
     for key, stats in their_dataset.meta.stats.items():
         for name, values in stats.items():
             assert our_dataset.meta.stats[key][name].tolist() == values.tolist()
+
+
+def test_a_rank_asks_lerobot_only_for_its_own_missing_files(tmp_path, monkeypatch):
+    from evenfeed.lerobot import training
+
+    root = copy_of("v3.0", tmp_path)
+    for path in root.glob("videos/*/*/file-002.mp4"):
+        path.unlink()
+    asked = []
+    monkeypatch.setattr(training, "LeRobotDataset", lambda _, root, rows, **hub: asked.append(rows))
+    cfg = config(root)
+    lacking = []
+    for rank in range(4):
+        datasets = training.make_train_eval_datasets(copy.deepcopy(cfg), by_file=True)
+        dims = SimpleNamespace(dp_world_size=4, dp_rank=rank, device_type="cpu")
+        loader, _ = training.make_dataloaders(cfg, *datasets, 0, dims)
+        own = datasets[0].episodes_for(loader)
+        if 3 in own:
+            lacking.append(own)
+        else:
+            assert set(loader.peek()["episode_index"].tolist()) <= set(own)
+    assert asked == lacking
+    assert 0 < len(lacking) < 4
 
 
 def test_streaming_is_refused():

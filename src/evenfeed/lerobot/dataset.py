@@ -11,6 +11,7 @@ import numpy as np
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.backend import Backend
 from evenfeed.fetch.reader import BatchDataset, Reader
+from evenfeed.handle import Handle
 from evenfeed.lerobot import pictures
 from evenfeed.lerobot.folder import Folder, Stats
 from evenfeed.lerobot.frames import Frames, JoinedFrames, TransformedFrames
@@ -26,6 +27,7 @@ from evenfeed.lerobot.selection import (
     weights_by_row,
 )
 from evenfeed.lerobot.video import Decoders
+from evenfeed.plan.lanes import LaneOrder
 from evenfeed.plan.order import WeightedOrder
 from evenfeed.plan.plan import Layout
 from evenfeed.sources.base import LayoutRequest, Source
@@ -72,6 +74,7 @@ class Episodes(Partitioned):
         weights: Array | None = None,
         *,
         is_joined: bool = False,
+        by_file: bool = True,
     ) -> None:
         """`rows` are among the episodes of `meta`, ascending, and `weights` has one for each."""
         lengths = meta.lengths[rows]
@@ -83,6 +86,10 @@ class Episodes(Partitioned):
         if weights is not None and not weights[sizes > 0].any():
             raise ConfigError("No episode with frames has a weight above 0. Give one a weight.")
         super().__init__(partial(_open, meta, rows, selection, is_joined), sizes)
+        files = meta.picture_files()[rows]
+        # Where no file has two episodes, as in v2.1, any order keeps to the files.
+        if by_file and any(len(np.unique(numbers)) < len(rows) for numbers in files.T):
+            self.group_files = files
         self._rows = rows
         self._selection = selection
         self._weights = weights
@@ -125,6 +132,28 @@ class Episodes(Partitioned):
     def absolute_to_relative_idx(self) -> Mapping[int, int] | None:
         """The place of a frame among those of the chosen episodes, or None if all are chosen."""
         return None if self.episodes is None else _FramePlaces(self.meta.lengths, self._rows)
+
+    def episodes_for(self, loader: Any) -> list[int]:
+        """The rows of `meta.episodes` that this loader's rank opens. It reads no frame."""
+        order = Handle(loader).plan().order.as_laid_out
+        if not isinstance(order, LaneOrder) or order.group_sizes is not self.group_sizes:
+            raise ConfigError(
+                "This loader does not read this dataset, or has it inside a Ranges or a Mix. Pass "
+                "one that was given the dataset itself, or a Weighted of it."
+            )
+        return list(self._rows[order.groups].tolist())
+
+    def files_for(self, loader: Any) -> list[Path]:
+        """The files that this loader's rank needs besides `meta/`. They need not be there yet."""
+        meta = self.meta
+        rows = np.array(self.episodes_for(loader), np.int64)
+        numbers = segment_of(meta.first_rows, rows)
+        paths = set()
+        for number, row in zip(numbers, rows - meta.first_rows[numbers], strict=True):
+            folder = meta.folders[number]
+            videos = [key for key in self._selection.keys if key in folder.videos]
+            paths |= {folder.data_file(row), *(folder.video(row, key).path for key in videos)}
+        return sorted(paths)
 
     def reader_of(self, dataset: Any, backend: Backend) -> Reader:
         if self.image_transforms is not None:
@@ -191,6 +220,7 @@ def episodes(
     depth_output_unit: Literal["mm", "m"] = "mm",
     image_transforms: Callable[[Any], Any] | None = None,
     episode_weights: Any = None,
+    by_file: bool = True,
     cache_dir: Root | None = None,
 ) -> Episodes:
     """A LeRobot v3.0, v2.1 or v2.0 folder as a `Partitioned`, whose samples are `LeRobotDataset`'s.
@@ -215,6 +245,8 @@ def episodes(
             is a number for each chosen episode in the order that you list them, or a dict by
             episode index, in which the rest have 1. For one of several folders it may also be a
             single number.
+        by_file: Keep a file's episodes together, so that a rank needs about its share of the files.
+            Otherwise each rank has episodes of all files.
         cache_dir: Where the videos' indexes and each rank's temporary file go.
     """
     is_joined = not isinstance(root, str | os.PathLike)
@@ -224,6 +256,7 @@ def episodes(
     unit = checks.one_of("depth_output_unit", depth_output_unit, list(pictures.MILLIMETRES))
     tolerance = checks.seconds("tolerance_s", tolerance_s)
     as_uint8 = checks.flag("return_uint8", return_uint8)
+    by_file = checks.flag("by_file", by_file)
     meta = Metadata([Folder(_absolute(each)) for each in roots], unit)
 
     may_resize = checks.function("image_transforms", image_transforms) is not None
@@ -257,7 +290,7 @@ def episodes(
             given = for_each_root("episode_weights", episode_weights, roots)
         by_folder = [weights_by_row(*each) for each in zip(meta.folders, asked, given, strict=True)]
         weights = np.concatenate(by_folder)[rows]
-    return Episodes(meta, rows, selection, weights, is_joined=is_joined)
+    return Episodes(meta, rows, selection, weights, is_joined=is_joined, by_file=by_file)
 
 
 def _absolute(path: Root) -> Path:

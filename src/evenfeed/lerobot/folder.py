@@ -144,6 +144,23 @@ class Folder:
             )
         return Video(path, start)
 
+    def picture_files(self) -> list[Ids]:
+        """For each kind of file that holds pictures, the number of each episode's file.
+
+        Beside videos, the tables are so small that it is not worth keeping to their files too.
+        """
+        prefixes = [f"videos/{key}" for key in sorted(self.videos)]
+        if not prefixes or any(each["dtype"] == "image" for each in self.features.values()):
+            prefixes.append("data")
+        numbers = []
+        for prefix in prefixes:
+            names = [f"{prefix}/chunk_index", f"{prefix}/file_index"]
+            if not all(name in self._table for name in names):
+                names = ["episode_index"]
+            places = np.stack([self._table[name] for name in names], axis=1)
+            numbers.append(np.unique(places, axis=0, return_inverse=True)[1].ravel())
+        return numbers
+
     def _locate(self, name: str, row: int, prefix: str, **fields: object) -> tuple[Path, bool]:
         """A file, and whether its name says that it holds only this episode."""
         template = self._templates[name]

@@ -111,6 +111,16 @@ class Metadata:
         texts = [text for folder in self.folders for text in folder.tasks.values()]
         return pandas.DataFrame({"task_index": numbers}, pandas.Index(texts, name="task"))
 
+    def picture_files(self) -> Ids:
+        """A row of file numbers for each episode. A folder with fewer cameras repeats its own."""
+        by_folder = [folder.picture_files() for folder in self.folders]
+        columns = np.arange(max(map(len, by_folder)))
+        parts = [
+            first + np.stack(numbers, axis=1)[:, columns % len(numbers)]
+            for first, numbers in zip(self.first_rows, by_folder, strict=True)
+        ]
+        return np.concatenate(parts).astype(np.int64)
+
     def _keys_of(self, *dtypes: str) -> list[str]:
         return [key for key, feature in self.features.items() if feature["dtype"] in dtypes]
 

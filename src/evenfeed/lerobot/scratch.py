@@ -6,9 +6,7 @@ import mmap
 import os
 import pickle
 import tempfile
-import weakref
 from collections.abc import Iterator
-from multiprocessing.reduction import DupFd
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +14,7 @@ import numpy as np
 from evenfeed.engine.base import MachineBound
 from evenfeed.errors import ConfigError
 from evenfeed.util.arrays import Array, Ids, starts_of
+from evenfeed.util.nameless import NamelessFile
 
 _ALIGNMENT = 64
 
@@ -27,7 +26,7 @@ class _Place(NamedTuple):
 
 
 class ScratchFile(MachineBound):
-    """A file without a name, which the system frees however the processes end."""
+    """It is written by one process, before any other reads it."""
 
     def __init__(self, folder: str | None) -> None:
         self._folder = folder or tempfile.gettempdir()
@@ -35,15 +34,10 @@ class ScratchFile(MachineBound):
         self._mapping: mmap.mmap | None = None
         with self._writing():
             os.makedirs(self._folder, exist_ok=True)
-            with tempfile.TemporaryFile(dir=self._folder, prefix="evenfeed-") as file:
-                self._own(os.dup(file.fileno()))
+            self._file = NamelessFile(self._folder)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_descriptor": DupFd(self._descriptor), "_mapping": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._own(state["_descriptor"].detach())
+        return {**vars(self), "_mapping": None}
 
     def for_other_machine(self) -> "_Contents":
         return _Contents(self.view(_Place(0, (self._end,), np.dtype(np.uint8))))
@@ -55,25 +49,19 @@ class ScratchFile(MachineBound):
         return start
 
     def write(self, start: int, data: bytes) -> None:
-        written = 0
         with self._writing():
-            while written < len(data):
-                written += os.pwrite(self._descriptor, memoryview(data)[written:], start + written)
+            self._file.write(start, data)
 
     def read(self, start: int, size: int) -> bytes:
         """Unlike a mapping, a read leaves no page of a large image in this process."""
-        return os.pread(self._descriptor, size, start)
+        return self._file.read(start, size)
 
     def view(self, place: _Place) -> Array:
         """A read-only array. All share one mapping, because each mapping takes a descriptor."""
         if self._mapping is None or len(self._mapping) < self._end:
-            os.ftruncate(self._descriptor, self._end)
-            self._mapping = mmap.mmap(self._descriptor, self._end, access=mmap.ACCESS_READ)
+            os.ftruncate(self._file.descriptor, self._end)
+            self._mapping = mmap.mmap(self._file.descriptor, self._end, access=mmap.ACCESS_READ)
         return np.ndarray(place.shape, place.dtype, self._mapping, place.start)
-
-    def _own(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -27,8 +27,14 @@ from evenfeed.step import Step
 from evenfeed.torch import DataLoader
 
 
-def make_train_eval_datasets(cfg: Any) -> tuple[Episodes, Episodes | None]:
-    """The datasets of a `TrainPipelineConfig`. The second holds the episodes that are held out."""
+def make_train_eval_datasets(
+    cfg: Any, *, by_file: bool = False
+) -> tuple[Episodes, Episodes | None]:
+    """The datasets of a `TrainPipelineConfig`. The second holds the episodes that are held out.
+
+    `by_file` is that of `episodes`. LeRobot's checkpoints do not hold the order, so a script must
+    resume with the value that it began with.
+    """
     options = cfg.dataset
     if options.streaming or options.repo_type != "dataset" or "://" in str(options.root):
         raise ConfigError(
@@ -42,9 +48,9 @@ def make_train_eval_datasets(cfg: Any) -> tuple[Episodes, Episodes | None]:
     )
     if chosen is None:
         chosen = list(range(meta.total_episodes))
-    if meta.folders[0].version == "v3.0" and not _has_files(meta, chosen):
-        # LeRobot downloads what is missing. Only the first rank to come here needs to.
-        LeRobotDataset(options.repo_id, options.root, chosen, **_hub_options(options))
+    if not by_file:
+        # Every rank needs all files, and only the first to come here has to fetch them.
+        _download_missing(options, meta, chosen)
 
     def open_episodes(indices: list[int], image_transforms: Any) -> Episodes:
         dataset = episodes(
@@ -55,6 +61,7 @@ def make_train_eval_datasets(cfg: Any) -> tuple[Episodes, Episodes | None]:
             return_uint8=True,
             depth_output_unit=options.depth_output_unit,
             image_transforms=image_transforms,
+            by_file=by_file,
             **_dropped_frames(cfg),
         )
         dataset.meta.repo_id = options.repo_id
@@ -70,6 +77,7 @@ def make_train_eval_datasets(cfg: Any) -> tuple[Episodes, Episodes | None]:
     if not options.eval_split:
         return open_episodes(chosen, augment), None
     kept, held_out = _hold_out(meta, chosen, options.eval_split)
+    _download_missing(options, meta, held_out)
     return open_episodes(kept, augment), open_episodes(held_out, None)
 
 
@@ -97,6 +105,7 @@ def make_dataloaders(
     if world_size == 1:
         options["batch_transform"] = _without_filler
     loader: DataLoader[Any] = DataLoader(dataset, shuffle=True, **options)
+    _download_missing(cfg.dataset, dataset.meta, dataset.episodes_for(loader))
     if eval_dataset is None:
         return loader, None
     if cfg.max_eval_samples > 0:
@@ -123,11 +132,14 @@ def _find_folder(options: Any) -> tuple[Path, str | None]:
     return meta.root, meta.revision
 
 
-def _has_files(meta: Metadata, rows: list[int]) -> bool:
+def _download_missing(options: Any, meta: Metadata, rows: list[int]) -> None:
     folder = meta.folders[0]
+    if folder.version != "v3.0":
+        return
     paths = {folder.data_file(row) for row in rows}
     paths |= {folder.video(row, key).path for row in rows for key in folder.videos}
-    return all(path.exists() for path in paths)
+    if not all(path.exists() for path in paths):
+        LeRobotDataset(options.repo_id, options.root, rows, **_hub_options(options))
 
 
 def _use_imagenet_stats(meta: Metadata) -> None:
