@@ -10,6 +10,7 @@ from typing import Any
 
 import h5py
 import numpy as np
+import psutil
 import zarr
 
 from benchmarks.harness import isolated, print_header, print_row, spread
@@ -17,14 +18,12 @@ from evenfeed import Chunked, Loader
 
 ROUNDS = 3
 BATCH = 256
-# Each has the shape of its array and the rows of a chunk. Both take 768 MiB, in 1,024 chunks.
+# Each has the shape of its array and the rows of a chunk. Both take 384 MiB, in 512 chunks.
 DATA = {
-    "12 kB images": ((65536, 3, 64, 64), np.uint8, 64),
-    "1.5 kB vectors": ((524288, 384), np.float32, 512),
+    "12 kB images": ((32768, 3, 64, 64), np.uint8, 64),
+    "1.5 kB vectors": ((262144, 384), np.float32, 512),
 }
 FORMATS = {"HDF5, gzip": ".h5", "Zarr, zstd": ".zarr"}
-# These are the workers of each rank, and the ranks.
-SETTINGS = {"No workers": (0, 1), "2 workers": (2, 1), "4 ranks together": (0, 4)}
 
 
 def write(path: str, shape: tuple[int, ...], dtype: Any, rows: int) -> None:
@@ -42,11 +41,12 @@ def open_array(path: str) -> Any:
 
 
 def cpu_seconds(work: Callable[[], object]) -> float:
-    """They include those of threads, and of workers that have ended."""
+    """They include those of threads and of workers."""
 
     def used() -> float:
         usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-        return sum(usage.ru_utime + usage.ru_stime for usage in usages)
+        living = sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
+        return living + sum(usage.ru_utime + usage.ru_stime for usage in usages)
 
     before = used()
     work()
@@ -78,10 +78,28 @@ def shuffled(path: str, workers: int, ranks: int) -> float:
     return cpu_seconds(epoch)
 
 
+def in_later_epoch(path: str) -> float:
+    """Persistent workers, which are the default, have by then started and mapped their memory."""
+    array = open_array(path)
+    loader = Loader(Chunked(array, array.chunks[0]), BATCH, shuffle=True, num_workers=2)
+    sum(map(len, loader))
+    seconds = cpu_seconds(lambda: sum(map(len, loader)))
+    loader.close()
+    return seconds
+
+
 def without_chunked(path: str) -> float:
     """One batch stands for the epoch."""
     loader = Loader(open_array(path), BATCH, shuffle=True)
     return cpu_seconds(loader.peek) * len(loader)
+
+
+SETTINGS = {
+    "No workers": partial(shuffled, workers=0, ranks=1),
+    "2 workers, with their start": partial(shuffled, workers=2, ranks=1),
+    "2 workers, a later epoch": in_later_epoch,
+    "4 ranks together": partial(shuffled, workers=0, ranks=4),
+}
 
 
 def main() -> None:
@@ -91,11 +109,8 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 path = os.path.join(folder, f"x{suffix}")
                 isolated(write, path, *arguments)
-                measure = partial(isolated, shuffled, path)
-                rounds = [
-                    [isolated(in_sequence, path), *(measure(*each) for each in SETTINGS.values())]
-                    for _ in range(ROUNDS)
-                ]
+                measures = [in_sequence, *SETTINGS.values()]
+                rounds = [[isolated(each, path) for each in measures] for _ in range(ROUNDS)]
                 plain = isolated(without_chunked, path)
             reads, *epochs = np.array(rounds).T
             ratios = [spread(list(seconds / reads)) for seconds in epochs]

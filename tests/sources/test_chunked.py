@@ -160,6 +160,17 @@ def test_each_chunk_is_read_once_by_all_workers_together(tmp_path, kind, stride,
     assert dataset.reads() == Counter(range(0, 1003, stride))
 
 
+@pytest.mark.parametrize("worker_type", ["process", "thread"])
+def test_workers_that_push_out_each_others_chunks_get_the_right_rows(worker_type):
+    texts = [str(row) * (row % 50) for row in range(1500)]
+    # No chunk is ever finished, and there are three slots.
+    data = Subset(Chunked(texts, 6, lanes=1), range(0, 1500, 2))
+    for batch, step in Loader(
+        data, 7, shuffle=True, num_workers=4, worker_type=worker_type
+    ).steps():
+        assert batch == [texts[2 * id] for id in step.ids]
+
+
 def test_ranks_share_only_the_chunks_between_them(tmp_path):
     dataset = LoggedArray(tmp_path / "log", 5003)
     options = {"global_batch_size": 64, "shuffle": True, "world_size": 4, "last_batch": "drop"}

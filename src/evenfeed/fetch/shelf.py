@@ -10,6 +10,7 @@ import mmap
 import os
 import tempfile
 import threading
+import time
 from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any
@@ -23,10 +24,53 @@ from evenfeed.util.nameless import NamelessFile
 
 # A slot has the key of its chunk, or `~key` until that has been decoded, or this.
 _FREE = np.iinfo(np.int64).min
-_SLOT = np.dtype([(name, np.int64) for name in ("key", "rows_left", "used", "start", "room")])
-_HEAD = np.dtype([(name, np.int64) for name in ("clock", "clearings", "end")])
-# The first lock guards the table and the slots. The decoding of a chunk takes one of the others.
-_LOCKS = 257
+# The table begins with two counters, which these index, and has five numbers for each slot.
+_CLEARINGS, _END = range(2)
+_COLUMNS = 5
+_CHUNK_LOCKS = 256
+# Each process makes these for itself.
+_ATTACHED = {
+    *("_head", "_keys", "_rows_left", "_used", "_room_starts", "_room_sizes", "_fixed"),
+    *("_table_lock", "_chunk_locks"),
+}
+
+
+class _Lock:
+    """A lock on a byte of a file is held by a whole process, so its threads need one too."""
+
+    def __init__(self, file: NamelessFile, byte: int) -> None:
+        import fcntl
+
+        self._fcntl = fcntl
+        self._file = file
+        self._byte = byte
+        self._among_threads = threading.Lock()
+
+    def acquire(self, *, waits: bool) -> bool:
+        if not self._among_threads.acquire(waits):
+            return False
+        fcntl = self._fcntl
+        how = fcntl.LOCK_EX if waits else fcntl.LOCK_EX | fcntl.LOCK_NB
+        try:
+            fcntl.lockf(self._file.descriptor, how, 1, self._byte)
+        except BaseException as error:
+            self.release()
+            if waits or not isinstance(error, BlockingIOError | PermissionError):
+                raise
+            return False
+        return True
+
+    def release(self) -> None:
+        try:
+            self._fcntl.lockf(self._file.descriptor, self._fcntl.LOCK_UN, 1, self._byte)
+        finally:
+            self._among_threads.release()
+
+    def __enter__(self) -> None:
+        self.acquire(waits=True)
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
 
 
 class Shelf(MachineBound):
@@ -63,23 +107,22 @@ class Shelf(MachineBound):
             file.write(0, bytes(table))
             os.ftruncate(file.descriptor, table + self._fixed_bytes())
         self._attach(file)
-        self._head["end"] = table + self._fixed_bytes()
+        self._head[_END] = table + self._fixed_bytes()
         self.clear()
 
     def _attach(self, file: NamelessFile) -> None:
         self._file = file
         table = _table_bytes(self.slots)
         memory = mmap.mmap(file.descriptor, table + self._fixed_bytes())
-        self._head = np.ndarray((), _HEAD, memory)
-        self._table = np.ndarray(self.slots, _SLOT, memory, _HEAD.itemsize)
-        self._keys = self._table["key"]
+        self._head = np.ndarray(2, np.int64, memory)
+        columns = np.ndarray((_COLUMNS, self.slots), np.int64, memory, self._head.nbytes)
+        self._keys, self._rows_left, self._used, self._room_starts, self._room_sizes = columns
         self._fixed: Array = np.frombuffer(memory, np.uint8)[table:]
-        # A lock on a file is held by a whole process, so its threads need locks of their own.
-        self._thread_locks = [threading.Lock() for _ in range(_LOCKS)]
+        self._table_lock = _Lock(file, 0)
+        self._chunk_locks = [_Lock(file, 1 + number) for number in range(_CHUNK_LOCKS)]
 
     def __getstate__(self) -> dict[str, Any]:
-        attached = ("_head", "_table", "_keys", "_fixed", "_thread_locks")
-        return {name: value for name, value in vars(self).items() if name not in attached}
+        return {name: value for name, value in vars(self).items() if name not in _ATTACHED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -97,45 +140,53 @@ class Shelf(MachineBound):
         return unopened
 
     def clear(self) -> None:
-        with self._locked(0):
+        with self._table_lock:
             self._keys[:] = _FREE
-            self._head["clearings"] += 1
+            self._head[_CLEARINGS] += 1
 
     def fill(self, batch: Any, indices: Ids) -> Ids:
         """Copy the rows into the batch. Return the places of those that must be read one by one."""
         chunks, rows = np.divmod(indices, self.chunk_size)
         keys = chunks + self.epoch * self._chunks
-        with self._locked(0):
-            is_missing = self._hand_out(keys, rows, batch, np.arange(len(keys)))
-        if not is_missing.any():
-            return keys[:0]
+        with self._table_lock:
+            by_key = self._keys.argsort()
+            slots = by_key.take(self._keys.searchsorted(keys, sorter=by_key), mode="clip")
+            is_missing = self._keys[slots] != keys
+            if not is_missing.any():
+                self._hand_out(slots, rows, batch, None)
+                return keys[:0]
+            places = np.flatnonzero(~is_missing)
+            self._hand_out(slots[places], rows[places], batch, places)
 
         # A chunk that another worker is decoding is left for last, so that they share the work.
         missing = np.unique(keys[is_missing]).tolist()
         for waits in (False, True):
             busy = []
             for key in missing:
-                places = np.flatnonzero(keys == key)
-                with self._locked(1 + key % (_LOCKS - 1), waits=waits) as is_mine:
-                    if is_mine:
-                        is_missing[places] = self._fetch(keys[places], rows[places], batch, places)
-                    else:
-                        busy.append(key)
+                lock = self._chunk_locks[key % _CHUNK_LOCKS]
+                if not lock.acquire(waits=waits):
+                    busy.append(key)
+                    continue
+                try:
+                    places = np.flatnonzero(keys == key)
+                    is_missing[places] = self._fetch(key, rows[places], batch, places)
+                finally:
+                    lock.release()
             missing = busy
         return np.flatnonzero(is_missing)
 
-    def _fetch(self, keys: Ids, rows: Ids, batch: Any, places: Ids) -> bool:
+    def _fetch(self, key: int, rows: Ids, batch: Any, places: Ids) -> bool:
         """Hand out some rows of one chunk, whose lock is held. Return whether they are missing."""
-        key = int(keys[0])
-        with self._locked(0):
-            if key in self._keys:
-                self._hand_out(keys, rows, batch, places, is_part=True)
+        with self._table_lock:
+            keys = self._keys.tolist()
+            if key in keys:
+                self._hand_out(np.full(len(rows), keys.index(key)), rows, batch, places)
                 return False
-            if ~key in self._keys:
+            if ~key in keys:
                 # Whoever began this chunk gave up or died, and so would the next.
                 return True
             self._claim(key)
-            clearings = int(self._head["clearings"])
+            clearings = int(self._head[_CLEARINGS])
 
         first = key % self._chunks * self.chunk_size
         wanted = range(first, min(first + self.chunk_size, self.length))
@@ -143,46 +194,36 @@ class Shelf(MachineBound):
         if chunk is None:
             return True
 
-        with self._locked(0):
-            if self._head["clearings"] != clearings:
+        with self._table_lock:
+            if self._head[_CLEARINGS] != clearings:
                 return True
             slot = self._claim(key)
             with self._writing():
                 self._put(slot, chunk)
-            self._table["rows_left"][slot] = len(wanted)
+            self._rows_left[slot] = len(wanted)
             self._keys[slot] = key
-            self._hand_out(keys, rows, batch, places, is_part=True)
+            self._hand_out(np.full(len(rows), slot), rows, batch, places)
         return False
 
     def _claim(self, key: int) -> int:
         """The first free slot comes before the others, which then never take any memory."""
-        slot = int(self._table["used"].argmin())
-        for wanted in (_FREE, ~key):
-            if wanted in self._keys:
-                slot = int(np.argmax(self._keys == wanted))
+        keys = self._keys.tolist()
+        slot: int
+        if ~key in keys:
+            slot = keys.index(~key)
+        elif _FREE in keys:
+            slot = keys.index(_FREE)
+        else:
+            slot = int(self._used.argmin())
         self._keys[slot] = ~key
-        self._table["used"][slot] = self._head["clock"]
+        self._used[slot] = time.monotonic_ns()
         return slot
 
-    def _hand_out(
-        self, keys: Ids, rows: Ids, batch: Any, places: Ids, *, is_part: bool = False
-    ) -> Array:
-        """Take the rows whose chunks are here, and return which are missing."""
-        by_key = self._keys.argsort()
-        slots = by_key.take(self._keys.searchsorted(keys, sorter=by_key), mode="clip")
-        is_missing: Array = self._keys[slots] != keys
-        if is_part or is_missing.any():
-            slots = slots[~is_missing]
-            self._take(slots, rows[~is_missing], batch, places[~is_missing])
-        else:
-            self._take(slots, rows, batch, None)
-
-        self._head["clock"] += 1
-        self._table["used"][slots] = self._head["clock"]
-        rows_left = self._table["rows_left"]
-        rows_left -= np.bincount(slots, minlength=self.slots)
-        self._keys[slots[rows_left[slots] <= 0]] = _FREE
-        return is_missing
+    def _hand_out(self, slots: Ids, rows: Ids, batch: Any, places: Ids | None) -> None:
+        self._take(slots, rows, batch, places)
+        self._used[slots] = time.monotonic_ns()
+        self._rows_left -= np.bincount(slots, minlength=self.slots)
+        self._keys[slots[self._rows_left[slots] <= 0]] = _FREE
 
     # For subclasses, under the lock
 
@@ -197,33 +238,12 @@ class Shelf(MachineBound):
 
     def _room_in(self, slot: int, size: int) -> int:
         """Return where the slot may write that many bytes. It moves only if they do not fit."""
-        row = self._table[slot]
-        if row["room"] < size:
-            start = int(self._head["end"])
-            self._head["end"] = start + 2 * size
-            row["start"] = start
-            row["room"] = 2 * size
-        return int(row["start"])
-
-    @contextlib.contextmanager
-    def _locked(self, number: int, *, waits: bool = True) -> Iterator[bool]:
-        import fcntl
-
-        lock = self._thread_locks[number]
-        if not lock.acquire(waits):
-            yield False
-            return
-        descriptor = self.file.descriptor
-        try:
-            try:
-                fcntl.lockf(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB), 1, number)
-                is_mine = True
-            except (BlockingIOError, PermissionError):
-                is_mine = False
-            yield is_mine
-        finally:
-            fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, number)
-            lock.release()
+        if self._room_sizes[slot] < size:
+            start = int(self._head[_END])
+            self._head[_END] = start + 2 * size
+            self._room_starts[slot] = start
+            self._room_sizes[slot] = 2 * size
+        return int(self._room_starts[slot])
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -237,5 +257,5 @@ class Shelf(MachineBound):
 
 
 def _table_bytes(slots: int) -> int:
-    size = _HEAD.itemsize + slots * _SLOT.itemsize
+    size = 8 * (2 + _COLUMNS * slots)
     return ceil_div(size, mmap.PAGESIZE) * mmap.PAGESIZE
