@@ -33,6 +33,7 @@ BENCHMARKS = {
     "scan-start": "scans:main",
     "scan-mixture": "nodes:main",
     "arrays": "arrays:main",
+    "chunks": "chunks:main",
     "cifar": "cifar:main",
     "imagenet": "imagenet:main",
     "naflex": "naflex:main",

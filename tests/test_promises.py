@@ -211,6 +211,9 @@ def test_a_state_resumes_on_any_world_size(source, batching, data):
     for loader in second:
         loader.load_state_dict(through_json(state))
     assert updates(second, epochs=2 - second[0].epoch) == whole[done:]
+    if case.kind.by_chunk:
+        assert set(reads) >= set(handed_out)
+        return
     arrange = sorted if case.kind.by_source else list
     assert arrange(reads) == arrange(handed_out)
 

@@ -36,6 +36,7 @@ SECTIONS = {
         "Megatron": "files locate column",
         "Files": "files locate column",
         "Format": "index decode",
+        "Chunked": "",
         "Stream": "unsplit",
         "Partitioned": "groups",
         "Presplit": "",
@@ -64,7 +65,7 @@ SECTIONS = {
     },
     "Robots": {
         "lerobot.episodes": "",
-        "lerobot.Episodes": "stats episodes absolute_to_relative_idx",
+        "lerobot.Episodes": "stats episodes absolute_to_relative_idx files_for episodes_for",
         "lerobot.training.make_train_eval_datasets": "",
         "lerobot.training.make_dataloaders": "",
     },

@@ -30,6 +30,7 @@ from evenfeed.stats import Stats
 from evenfeed.step import Step
 
 if TYPE_CHECKING:
+    from evenfeed.sources.chunked import Chunked
     from evenfeed.sources.files.base import Files
     from evenfeed.sources.files.format import Format
     from evenfeed.sources.files.json_lines import JsonLines
@@ -46,6 +47,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Buckets",
+    "Chunked",
     "ConfigError",
     "Context",
     "EvenfeedError",
@@ -83,6 +85,7 @@ __all__ = [
 
 # These are imported on first use, to keep `import evenfeed` quick.
 _MODULES = {
+    "Chunked": "sources.chunked",
     "Files": "sources.files.base",
     "Format": "sources.files.format",
     "JsonLines": "sources.files.json_lines",

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evenfeed import Mix, Partitioned, Presplit, Ranges, Weighted
+from evenfeed import Chunked, Mix, Partitioned, Presplit, Ranges, Weighted
 from tests.sources import stored
 from tests.sources.outside import Rotated
 from tests.support import Calls
@@ -64,6 +64,10 @@ def weighted(inner, **options):
     return build
 
 
+def chunked(place, ids=None):
+    return Chunked(plain(place, ids), 1 + place.length % 9, lanes=1 + place.length % 7)
+
+
 def share_sizes(place):
     return 1 + place.cut(place.length - place.world_size, place.world_size)
 
@@ -114,6 +118,7 @@ class Kind(NamedTuple):
     lanes: bool = False  # Every step has its full shape, and filler may be on any rank.
     shares: bool = False  # The steps depend on the ranks, which must divide them.
     by_source: bool = False  # A batch is read one source after another.
+    by_chunk: bool = False  # A sample is read along with the rest of its chunk.
 
 
 KINDS = {
@@ -142,6 +147,7 @@ KINDS = {
     "Tokens without lanes": Kind(partial(stored.tokens, lanes=None)),
     "Subset(Ranges(Ranges(Tokens)))": Kind(subset(ranges(ranges(stored.tokens)))),
     "Mix(files)": Kind(mix(stored.parquet, stored.tar), by_source=True),
+    "Chunked": Kind(chunked, by_chunk=True),
     "Mix": Kind(mix(plain, partitioned, ranges(plain)), by_source=True),
     "Mix(Packed(files))": Kind(mix(stored.packed, stored.packed), by_source=True),
     "Mix(Packed(files, concat))": Kind(

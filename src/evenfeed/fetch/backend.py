@@ -13,7 +13,7 @@ from evenfeed.engine.base import Lender, MemoryHook
 from evenfeed.engine.transfer import Transfer
 from evenfeed.fetch.collate import LARGE, collate
 from evenfeed.util import private, small_floats
-from evenfeed.util.arrays import Allocate, Array, Ids
+from evenfeed.util.arrays import Allocate, Array, Ids, is_zarr
 
 PLAIN_ARRAYS = (np.ndarray, np.memmap)
 # Up to here malloc reuses its memory, and checking the indices would cost more than a copy.
@@ -61,10 +61,16 @@ class Backend:
         if isinstance(dataset, dict) and all(isinstance(key, str) for key in dataset):
             # A subclass with a length of its own is an ordinary dataset that happens to be a dict.
             return dataset if type(dataset).__len__ is dict.__len__ else None
-        return dataset if type(dataset) in PLAIN_ARRAYS else None
+        return dataset if type(dataset) in PLAIN_ARRAYS or is_zarr(dataset) else None
 
     def gather(self, column: Any, indices: Ids, allocate: Allocate) -> Any:
         """These rows of one column, collated."""
+        if is_zarr(column):
+            # One call decodes each chunk once, however many of its rows are asked for.
+            rows = column.oindex[indices]
+            if rows.dtype.kind not in "biufc":
+                return self.collate(list(rows), allocate)
+            return rows
         if type(column) is np.memmap:
             column = np.asarray(column)
         if type(column) is not np.ndarray or column.dtype.hasobject:
@@ -116,6 +122,9 @@ class Backend:
 
 
 def cell(column: Any, index: int) -> Any:
+    if is_zarr(column):
+        # A plain index would give an array of no dimensions in place of a number or a string.
+        return column[index : index + 1 or None][0]
     # Without iloc, pandas would look up a label.
     return getattr(column, "iloc", column)[index]
 

@@ -20,8 +20,9 @@ from evenfeed.errors import (
 from evenfeed.fetch.backend import Backend, cell
 from evenfeed.fetch.collate import Staging
 from evenfeed.fetch.seeding import Reseed
+from evenfeed.fetch.shelf import Shelf
 from evenfeed.fetch.wrappers import builds_batches
-from evenfeed.util.arrays import Allocate, Array, Ids
+from evenfeed.util.arrays import Allocate, Array, Ids, is_zarr
 
 # PyTorch raises the first if it notices the fork, and passes the second on from CUDA if not.
 _SIGNS_OF_CUDA_IN_A_FORK = ("CUDA in forked subprocess", "CUDA error: initialization error")
@@ -61,9 +62,11 @@ class Reader:
 
     # The reader of a scan needs the `Trail` of the batch that it reads.
     trail: Any = None
+    # These hold data that was read for earlier batches.
+    shelves: tuple[Shelf, ...] = ()
 
     def __init__(self, dataset: Any, backend: Backend, *, needs_length: bool = True) -> None:
-        has_length = hasattr(dataset, "__len__") or not needs_length
+        has_length = hasattr(dataset, "__len__") or is_zarr(dataset) or not needs_length
         is_indexable = has_length and hasattr(dataset, "__getitem__")
         if not is_indexable or isinstance(dataset, str | bytes | type):
             raise ConfigError(
@@ -83,7 +86,7 @@ class Reader:
 
     def __len__(self) -> int:
         if self.has_columns:
-            return _count_rows(self._backend.columns(self.dataset))
+            return count_rows(self._backend.columns(self.dataset))
         return len(self.dataset)
 
     def length(self) -> int | None:
@@ -302,7 +305,7 @@ def _map_columns(function: Callable[[Any], Any], columns: Any) -> Any:
     return function(columns)
 
 
-def _count_rows(columns: Any) -> int:
+def count_rows(columns: Any) -> int:
     lengths = dict(_column_lengths(columns, "dataset"))
     if len(set(lengths.values())) > 1:
         listed = ", ".join(f"{path} has {length}" for path, length in lengths.items())
@@ -320,8 +323,11 @@ def _column_lengths(columns: Any, path: str) -> Iterator[tuple[str, int]]:
     elif isinstance(columns, tuple) and path == "dataset":
         for i, item in enumerate(columns):
             yield from _column_lengths(item, f"{path}[{i}]")
-    elif is_list or getattr(columns, "ndim", 0) > 0:
+    elif is_list:
         yield path, len(columns)
+    elif getattr(columns, "ndim", 0) > 0:
+        # A Zarr array has no length.
+        yield path, columns.shape[0]
     else:
         raise ConfigError(
             f"{path} is a {type(columns).__name__}, not an array or list with one row per sample. "

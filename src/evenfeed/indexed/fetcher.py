@@ -153,6 +153,8 @@ class Fetcher(BaseFetcher):
         epoch = job[0]
         if epoch == self._dataset_epoch:
             return
+        for shelf in self._reader.shelves:
+            shelf.epoch = epoch
         if self.followers:
             # Each worker has seeded these for other samples, and `set_epoch` may draw from them.
             for generator, state in self._owned_states or ():
@@ -178,6 +180,11 @@ class Fetcher(BaseFetcher):
                 )
             if progress is not None:
                 progress.note_replay()
+
+    def forget_data(self) -> None:
+        """What any worker has kept of the data is read again."""
+        for shelf in self._reader.shelves:
+            shelf.clear()
 
     def forget_epoch(self) -> None:
         """The dataset is looked at again before the next batch."""

@@ -134,6 +134,7 @@ class IndexedRun(Run):
         if self._workers is None:
             return
         fetcher = self._workers.fetcher
+        fetcher.forget_data()
         # Copies of the dataset would not have the script's calls, and threads may have read ahead.
         is_up_to_script = fetcher.has_epochs and not wants.sets_epoch
         if bool(fetcher.followers) != (fetcher.has_epochs and wants.sets_epoch) or (

@@ -7,13 +7,14 @@ on any number of ranks.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from evenfeed.plan.batching import Span
-from evenfeed.plan.order import Order, WeightedOrder
+from evenfeed.plan.filing import sorted_by_file
+from evenfeed.plan.order import Order, Settled, WeightedOrder
 from evenfeed.plan.permutation import permute, permute_each
 from evenfeed.plan.seeds import Label, derive_key, digest, hash_counters
 from evenfeed.plan.sharding import RankRows, Sharding, Split
@@ -81,12 +82,18 @@ class LaneOrder(Order):
 
     group_sizes: Ids
     lanes: Lanes
+    # If groups share files, this has a row of file numbers for each, and the line keeps to those.
+    files: Ids | None = field(default=None, kw_only=True)
 
     has_each_id_once = True
 
     @cached_property
     def name(self) -> str:
-        return _describe_groups(self.group_sizes)
+        return _describe_groups(self.group_sizes, self.files)
+
+    @property
+    def settled(self) -> Settled:
+        return {} if self.files is None else {"by_file": True}
 
     @cached_property
     def groups(self) -> Ids:
@@ -115,7 +122,8 @@ class LaneOrder(Order):
         groups = np.arange(len(self.group_sizes))
         if not self.shuffle:
             return groups
-        return permute(groups, len(groups), derive_key(self.seed, Label.LINE))
+        line = permute(groups, len(groups), derive_key(self.seed, Label.LINE))
+        return line if self.files is None else sorted_by_file(line, self.files)
 
     @cached_property
     def _line_to_ids(self) -> SegmentMap:
@@ -137,7 +145,7 @@ class WeightedLaneOrder(LaneOrder):
 
     @cached_property
     def name(self) -> str:
-        return f"{self.weighted.name}, {_describe_groups(self.group_sizes)}"
+        return f"{self.weighted.name}, {_describe_groups(self.group_sizes, self.files)}"
 
     def ids(self, epoch: int, positions: Ids) -> Ids:
         lanes = positions % self.lanes.count
@@ -168,5 +176,6 @@ class WeightedLaneOrder(LaneOrder):
         return CumulativeShares(self.weighted.weights, self._line_to_ids)
 
 
-def _describe_groups(sizes: Ids) -> str:
-    return f"partitioned in {len(sizes)} groups ({digest(sizes)})"
+def _describe_groups(sizes: Ids, files: Ids | None) -> str:
+    by_file = "" if files is None else f" by file ({digest(files.ravel())})"
+    return f"partitioned in {len(sizes)} groups ({digest(sizes)}){by_file}"

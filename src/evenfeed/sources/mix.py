@@ -182,6 +182,7 @@ class _MixReader(Reader):
             for part, reader in zip(parts, readers, strict=True)
         ]
         self._draws = np.zeros(0, np.int64)
+        self.shelves = tuple(shelf for reader in readers for shelf in reader.shelves)
 
     def for_rows(self, epochs: Ids | int, draws: Ids) -> Reader:
         return self._with(_draws=draws)

@@ -27,6 +27,8 @@ class Grouped(Source):
     wrapping_advice = "It splits itself among the ranks, so give it to the loader as it is."
 
     group_sizes: Ids
+    # If groups share files, this has a row of file numbers for each.
+    group_files: Ids | None = None
     _opened: tuple[list[int], _Loaded] | None = None
 
     @abstractmethod
@@ -42,7 +44,10 @@ class Grouped(Source):
     def layout(self, request: LayoutRequest) -> Layout:
         length = len(self)
         lanes = Lanes(length, request.step_sizes, request.split)
-        order = LaneOrder(length, request.seed, request.shuffle, self.group_sizes, lanes)
+        files = self._files_under(request) if request.shuffle else None
+        order = LaneOrder(
+            length, request.seed, request.shuffle, self.group_sizes, lanes, files=files
+        )
         return Layout(order, lanes, length)
 
     def weighted_layout(self, draws: WeightedOrder, request: LayoutRequest) -> Layout:
@@ -58,8 +63,16 @@ class Grouped(Source):
             lanes = Lanes(
                 draws.count - draws.count % lanes.count, request.step_sizes, request.split
             )
-        order = WeightedLaneOrder(len(self), request.seed, True, self.group_sizes, lanes, draws)
+        files = self._files_under(request)
+        order = WeightedLaneOrder(
+            len(self), request.seed, True, self.group_sizes, lanes, draws, files=files
+        )
         return Layout(order, lanes, draws.count)
+
+    def _files_under(self, request: LayoutRequest) -> Ids | None:
+        """A state whose groups were not kept by file goes on in its own order."""
+        is_by_file = request.settled is None or "by_file" in request.settled
+        return self.group_files if is_by_file else None
 
     def select(self, starts: Ids, stops: Ids) -> Source:
         return _Selection(self, starts, stops)
@@ -139,6 +152,8 @@ class _Selection(Grouped):
         self._whole = whole
         self._to_whole = SegmentMap(starts_of(stops - starts), starts)
         self._whole_groups, self.group_sizes = cut_ranges(starts, stops, whole.group_sizes)
+        if whole.group_files is not None:
+            self.group_files = whole.group_files[self._whole_groups]
 
     def _load(self, groups: list[int]) -> _Loaded:
         dataset, maps = self._whole.load(np.unique(self._whole_groups[groups]).tolist())

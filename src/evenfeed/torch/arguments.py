@@ -19,6 +19,7 @@ from evenfeed.torch.backend import Torch
 from evenfeed.torch.samplers import Sampling
 from evenfeed.torch.views import BatchView, real_sampler
 from evenfeed.util import checks
+from evenfeed.util.arrays import is_zarr
 
 # A sampler without a length may follow the training, so it is not drawn far ahead.
 _PREFETCH_OF_PYTORCH = 2
@@ -118,7 +119,10 @@ def stand_in_for(dataset: Any) -> Any:
         return dataset
     if isinstance(dataset, Stream) or is_endless(dataset):
         return range(1)
-    is_columns = isinstance(dataset, dict) and Torch().columns(dataset) is not None
+    # A dict's length is not that of its columns, and a Zarr array has none.
+    is_columns = is_zarr(dataset) or (
+        isinstance(dataset, dict) and Torch().columns(dataset) is not None
+    )
     return as_source(dataset) if is_columns or has_own_order(dataset) else dataset
 
 

@@ -48,7 +48,7 @@ class Serializer(pickle.Pickler):
             dtype = value.dtype.str if value.dtype.kind in "biufc" else value.dtype
             return np.ndarray, (value.shape, dtype, _PLACEHOLDER)
         if issubclass(kind, self._tensor):
-            return _reduce_tensor(value)
+            return reduce_tensor(value)
         if isinstance(value, type | types.FunctionType) and not self.found_by_name(value):
             return self.reduce_code(value)
         return NotImplemented
@@ -97,7 +97,7 @@ def _is_in_band(buffer: pickle.PickleBuffer) -> bool:
     return buffer is not _PLACEHOLDER
 
 
-def _reduce_tensor(tensor: Any) -> Any:
+def reduce_tensor(tensor: Any) -> Any:
     """Has a dense CPU tensor travel as an array. PyTorch would send all of the storage it views."""
     torch = sys.modules["torch"]
     kind = type(tensor)

@@ -1,7 +1,9 @@
 """Hands the dataset to workers that are not forked, with its arrays shared by all of them."""
 
+import importlib
 import io
 import mmap
+import os
 import pickle
 import sys
 from multiprocessing.reduction import ForkingPickler
@@ -76,6 +78,8 @@ class ByValueSerializer(Serializer, cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) in (np.memmap, np.ndarray) and (mapped := _reduce_mapped(value)):
             return mapped
+        if isinstance(value, getattr(sys.modules.get("h5py"), "HLObject", ())):
+            return _reduce_hdf5(value)
         return super().reducer_override(value)
 
     def reduce_code(self, value: Any) -> Any:
@@ -126,6 +130,29 @@ def _reduce_mapped(array: Array) -> tuple[Any, ...] | None:
     offset = root.offset + array.ctypes.data - root.ctypes.data
     mode = "r" if root.mode == "r" else "r+"
     return _map_again, (root.filename, mode, array.shape, array.dtype, offset, array.strides)
+
+
+def _reduce_hdf5(handle: Any) -> tuple[Any, ...]:
+    """h5py pickles no file, group or dataset, so the worker opens the same one again."""
+    file = handle.file
+    if file.mode != "r" or file.driver != "sec2" or handle.name is None:
+        raise TypeError(
+            f"{handle!r} can be opened in another process only if it is in a file that was opened "
+            'by its path, as h5py.File(path, "r")'
+        )
+    is_file = isinstance(handle, type(file))
+    # The script may have changed its folder, or replaced the file, since it opened that.
+    path = os.path.abspath(file.filename)
+    if not os.path.samestat(os.fstat(file.id.get_vfd_handle()), os.stat(path)):
+        raise TypeError(f"{path} is no longer the file that h5py has open. Open it again")
+    _, slots, cache_bytes, _ = file.id.get_access_plist().get_cache()
+    options = {"swmr": file.swmr_mode, "rdcc_nslots": slots, "rdcc_nbytes": cache_bytes}
+    return _open_hdf5, (path, options, None if is_file else handle.name)
+
+
+def _open_hdf5(path: str, options: dict[str, Any], name: str | None) -> Any:
+    file = importlib.import_module("h5py").File(path, "r", **options)
+    return file if name is None else file[name]
 
 
 def _map_again(
