@@ -22,6 +22,7 @@ nav:
   - Recipes:
       - language-models.md
       - images.md
+      - multimodal.md
       - robots.md
   - Look up:
       - reference.md
