@@ -30,9 +30,13 @@ SECTIONS = {
     "Sources": {
         "Parquet": "files locate column with_arrays",
         "JsonLines": "files locate column",
-        "Tar": "files locate",
+        "Tar": "files locate column",
+        "Mds": "files locate column",
         "Tokens": "files locate",
         "Megatron": "files locate column",
+        "Files": "files locate column",
+        "Format": "index decode",
+        "Chunked": "",
         "Stream": "unsplit",
         "Partitioned": "groups",
         "Presplit": "",
@@ -61,7 +65,7 @@ SECTIONS = {
     },
     "Robots": {
         "lerobot.episodes": "",
-        "lerobot.Episodes": "stats episodes absolute_to_relative_idx",
+        "lerobot.Episodes": "stats episodes absolute_to_relative_idx files_for episodes_for",
         "lerobot.training.make_train_eval_datasets": "",
         "lerobot.training.make_dataloaders": "",
     },
@@ -77,7 +81,7 @@ SECTIONS = {
     },
 }
 # Users get instances of these, but never build one.
-NOT_CALLED = {"Step", "Context", "Stats", "lerobot.Episodes", *SECTIONS["Errors"]}
+NOT_CALLED = {"Step", "Context", "Stats", "Format", "lerobot.Episodes", *SECTIONS["Errors"]}
 SPECIAL_MEMBERS = {"__iter__": "iter(loader)", "__len__": "len(loader)"}
 # A default that is a name in the source would tell a reader nothing.
 DEFAULTS = {

@@ -66,9 +66,12 @@ def _as_argument(ramp: Ramp) -> int | Ramp:
 
 
 def read_state(
-    state: object, plan: Plan, *, resize: bool, any_seed: bool
+    state: object, plan: Plan, *, resize: bool, any_seed: bool, advice: str = ""
 ) -> tuple[PlanPosition, int]:
-    """The position and seed in `state`, if it is whole and `plan` can go on from it."""
+    """The position and seed in `state`, if it is whole and `plan` can go on from it.
+
+    `advice` says how the batching can have the steps of a state, if that is not plain.
+    """
     mine: dict[str, Any] = identity(plan)
     free: tuple[str, ...] = (*_RESIZABLE, "seed") if any_seed else _RESIZABLE
     if plan.order.is_resizable:
@@ -93,11 +96,17 @@ def read_state(
             f"{mine['batching']!r}. That cannot change in the middle of an epoch. Build the "
             "batching from the same data and arguments, in the same order; that works on other "
             "numbers of ranks too. Between epochs, load_state_dict(resize=True) takes any batching."
+            f"{advice}"
         )
     if position.offset and "global_batch_size" in changed and plan.sharding.fixes_step_size:
         raise StateError(
             "A Partitioned cannot change its global_batch_size in the middle of an epoch. Pass "
             f"global_batch_size={fields['global_batch_size']}, which works on any number of ranks."
+        )
+    if "length" in changed and "filled" in read_notes(state):
+        raise StateError(
+            f"This state is from an epoch of {fields['length']:,} samples, some of which wait in "
+            "its buckets. Finish the epoch with that many, and change their number afterwards."
         )
     if changed and not resize:
         raise _does_not_fit(changed, fields, mine)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evenfeed import Mix, Partitioned, Presplit, Ranges, Weighted
+from evenfeed import Chunked, Mix, Partitioned, Presplit, Ranges, Weighted
 from tests.sources import stored
 from tests.sources.outside import Rotated
 from tests.support import Calls
@@ -64,6 +64,10 @@ def weighted(inner, **options):
     return build
 
 
+def chunked(place, ids=None):
+    return Chunked(plain(place, ids), 1 + place.length % 9, lanes=1 + place.length % 7)
+
+
 def share_sizes(place):
     return 1 + place.cut(place.length - place.world_size, place.world_size)
 
@@ -113,14 +117,13 @@ class Kind(NamedTuple):
     repeats: bool = False  # An id may come twice in an epoch.
     lanes: bool = False  # Every step has its full shape, and filler may be on any rank.
     shares: bool = False  # The steps depend on the ranks, which must divide them.
-    buckets: bool = False  # TokenBudget and Buckets work.
-    blocks: bool = False  # Unshuffled, it takes TokenBudget and Buckets as plain data does.
     by_source: bool = False  # A batch is read one source after another.
+    by_chunk: bool = False  # A sample is read along with the rest of its chunk.
 
 
 KINDS = {
-    "plain": Kind(plain, buckets=True),
-    "Ranges": Kind(ranges(plain), buckets=True),
+    "plain": Kind(plain),
+    "Ranges": Kind(ranges(plain)),
     "Partitioned": Kind(partitioned, lanes=True),
     "Ranges(Partitioned)": Kind(ranges(partitioned), lanes=True),
     "Ranges(Ranges(Partitioned))": Kind(ranges(ranges(partitioned)), lanes=True),
@@ -134,13 +137,17 @@ KINDS = {
     "Presplit": Kind(presplit(plain), shares=True),
     "Presplit(Ranges)": Kind(presplit(ranges(plain)), shares=True),
     "Presplit(Weighted)": Kind(presplit_weighted, draws=True, repeats=True, shares=True),
-    "Parquet": Kind(stored.parquet, blocks=True),
-    "Ranges(JsonLines)": Kind(ranges(stored.json_lines), blocks=True),
-    "Tar": Kind(stored.tar, blocks=True),
-    "Tokens": Kind(stored.tokens, blocks=True),
-    "Megatron": Kind(stored.megatron, blocks=True),
-    "Tokens without lanes": Kind(partial(stored.tokens, lanes=None), buckets=True),
-    "Subset(Ranges(Ranges(Tokens)))": Kind(subset(ranges(ranges(stored.tokens))), blocks=True),
+    "Parquet": Kind(stored.parquet),
+    "Ranges(JsonLines)": Kind(ranges(stored.json_lines)),
+    "Tar": Kind(stored.tar),
+    "Tokens": Kind(stored.tokens),
+    "Megatron": Kind(stored.megatron),
+    "Mds": Kind(stored.mds),
+    "Files": Kind(stored.text),
+    "Tokens without lanes": Kind(partial(stored.tokens, lanes=None)),
+    "Subset(Ranges(Ranges(Tokens)))": Kind(subset(ranges(ranges(stored.tokens)))),
+    "Mix(files)": Kind(mix(stored.parquet, stored.tar), by_source=True),
+    "Chunked": Kind(chunked, by_chunk=True),
     "Mix": Kind(mix(plain, partitioned, ranges(plain)), by_source=True),
     "Mix(Packed(files))": Kind(mix(stored.packed, stored.packed), by_source=True),
     "Mix(Packed(files, concat))": Kind(

@@ -1,8 +1,9 @@
 """Makes jobs of a plan's batches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from evenfeed.batchings.base import Keyed
 from evenfeed.config import Config
 from evenfeed.cursor import Cursor
 from evenfeed.engine.base import Job
@@ -12,8 +13,9 @@ from evenfeed.fetch.reader import Reader
 from evenfeed.indexed.fetcher import Steps
 from evenfeed.indexed.guide import Guide
 from evenfeed.indexed.run import EpochSteps
-from evenfeed.plan.order import BucketOrder
 from evenfeed.plan.plan import BatchRecord, Plan, constant
+from evenfeed.plan.replacements import Replacements
+from evenfeed.plan.varying import VaryingPlan
 from evenfeed.sources.base import Source
 from evenfeed.sources.scan.anchors import Trail
 from evenfeed.util.arrays import Ids
@@ -35,11 +37,20 @@ class PlanSteps(EpochSteps):
     def __init__(self, plan: Plan, source: Source, config: Config, guide: Guide | None) -> None:
         assert config.augmentation_seed is not None
         self.plan = plan
-        self.batches = plan.batches_in(plan.origin.epoch)
+        self._is_bucketed = isinstance(config.batching, Keyed)
         self.crosses_epochs = config.persistent_workers and not plan.order.is_costly
+        if not isinstance(plan, VaryingPlan):
+            self.batches = plan.batches_in(plan.origin.epoch)
+        elif config.last_batch == "drop":
+            # The next epoch may fill no bucket, and so have no first job.
+            self.crosses_epochs = False
         self._guide = guide
         self._sends = plan.order.is_costly or guide is not None
         self._seed = config.augmentation_seed
+        self._replacements = None
+        if config.replaces:
+            buckets_of = config.batching.buckets_of if isinstance(config.batching, Keyed) else None
+            self._replacements = Replacements(plan, buckets_of)
         self._opening: tuple[Source, Backend] = (source, config.backend.on_host())
 
     def __getstate__(self) -> dict[str, Any]:
@@ -60,7 +71,7 @@ class PlanSteps(EpochSteps):
 
     def after(self, job: Job) -> tuple[int, int]:
         epoch, index = job
-        if index + 1 < self.plan.batches_in(epoch):
+        if self.plan.has_batch(epoch, index + 1):
             return epoch, index + 1
         return epoch + 1, 0
 
@@ -98,20 +109,27 @@ class PlanSteps(EpochSteps):
         ids, draws = rows or self.plan.ids_and_draws(*job[:2])
         return reader if trail is None else reader.with_trail(trail), ids, draws
 
+    def replacements(self, job: Job) -> Callable[[int, int], Iterator[int]] | None:
+        if self._replacements is None:
+            return None
+        step, _ = self.plan.step_of(*job[:2])
+        return self._replacements.in_step(job[0], step)
+
     def substitutes(self, job: Job, reader: Reader) -> Iterator[tuple[int, int]]:
         """These can be read by this rank, and are of the batch's bucket."""
         epoch, index = job[:2]
         step, _ = self.plan.step_of(epoch, index)
-        spec = self.plan.span(epoch, step).spec
-        is_bucketed = isinstance(self.plan.order, BucketOrder)
-        if is_bucketed:
-            yield from ((id, id) for id in self.plan.step_ids(epoch, step).tolist())
+        span = self.plan.span(epoch, step)
+        sharding = self.plan.sharding
+        if self._is_bucketed and not sharding.fixes_step_size:
+            ids, draws = self.plan.order.ids_and_draws(epoch, sharding.step_positions(span))
+            yield from zip(ids.tolist(), draws.tolist(), strict=True)
         whole = self.plan.from_start()
         batches = whole.batches_in(epoch)
 
         def of_earlier_batch(back: int) -> list[tuple[int, int]]:
             record = whole.record(epoch, (index - back) % batches)
-            if is_bucketed and record.spec != spec:
+            if self._is_bucketed and record.spec != span.spec:
                 return []
             ids, draws = record.ids_and_draws()
             return list(zip(ids.tolist(), draws.tolist(), strict=True))

@@ -1,5 +1,6 @@
 """Array types and index arithmetic that every layer uses."""
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,10 @@ SMALL = 16 << 10
 _PIECE = 1 << 16
 
 
+def is_zarr(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("zarr"), "Array", ()))
+
+
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
@@ -30,9 +35,23 @@ def pieces(length: int, width: int = 1) -> Iterator[slice]:
     return (slice(start, min(start + size, length)) for start in range(0, length, size))
 
 
+def histogram(values: Array, length: int) -> Ids:
+    counts = np.zeros(length, np.int64)
+    for piece in pieces(len(values)):
+        found = np.bincount(values[piece].astype(np.int64))
+        counts[: len(found)] += found
+    return counts
+
+
 def index_type(length: int) -> type[np.signedinteger[Any]]:
     """The smaller of the usual types that can index an array of this length."""
     return np.int32 if length <= np.iinfo(np.int32).max else np.int64
+
+
+def narrowed(table: Array) -> Array:
+    """Return integers as little-endian int32, if they all fit that."""
+    fits = np.abs(table).max(initial=0) <= np.iinfo(np.int32).max
+    return table.astype("<i4") if fits else table
 
 
 def starts_of(sizes: Ids) -> Ids:
