@@ -87,9 +87,8 @@ def try_each(
     if not good:
         raise none_to_fill_with([error for _, error in errors], tuple(skipped))
     ids, draws, samples = zip(*good, strict=True)
-    return Skipped(np.array(ids), np.array(draws), real, skipped, tuple(gaps), replaced), list(
-        samples
-    )
+    worked = Skipped(np.array(ids), np.array(draws), real, skipped, tuple(gaps), replaced)
+    return worked, list(samples)
 
 
 def none_to_fill_with(errors: list[SampleError], ids: tuple[int, ...] = ()) -> SampleError:
