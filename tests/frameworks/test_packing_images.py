@@ -132,6 +132,21 @@ def test_a_model_that_takes_a_neighbours_image_for_its_own_is_refused(tmp_path):
         Trainer(model, arguments(tmp_path), train_dataset=rows).train()
 
 
+@pytest.mark.parametrize(
+    ("name", "options"), [("qwen2_vl", {}), ("gemma3", {"layer_types": ["sliding_attention"] * 2})]
+)
+def test_images_keep_their_places_if_documents_may_see_each_other(name, options, tmp_path):
+    model = make_model(name, use_cache=False, **options)
+    rows = Packed(make_documents(name), 30, carry=CARRY)
+    batch = DataLoader(rows, 8).peek()
+    del batch["position_ids"]
+    whole = summed_loss(model, batch) / int((batch["labels"] != -100).sum())
+    args = arguments(tmp_path, max_steps=1)
+    trainer = Trainer(model, args, train_dataset=rows, keep_documents_apart=False)
+    assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(whole, abs=2e-5)
+    assert trainer.train().training_loss == pytest.approx(whole, abs=2e-5)
+
+
 def test_the_trainer_numbers_images_although_its_first_batch_has_none(tmp_path):
     model = make_model("qwen2_vl")
     pictured, text = make_documents("qwen2_vl")[:2]

@@ -29,6 +29,8 @@ from evenfeed.torch.collate import collate
 from evenfeed.transformers.trial import try_model
 
 Collator = Callable[[Any], Any]
+# Given the model and a batch, this returns the batch that the model is to get.
+Arrangement = Callable[[Any, Any], Any]
 
 _ACCEPT = "or give the Trainer keep_documents_apart=False"
 
@@ -135,6 +137,24 @@ def refuse_context_parallelism(trainer: Any) -> None:
         )
 
 
+def arrangement_for(trainer: Any, loader: Loader, *, keeps_apart: bool) -> Arrangement | None:
+    """Return None if the loader's batches are right as they are."""
+    if keeps_apart and is_packed(loader.dataset):
+        return Separation(trainer, loader)
+    return _as_whole_rows if _carried_in(loader.dataset) else None
+
+
+def _carried_in(dataset: Any) -> set[Carried]:
+    return {key for rows in _packed_in(dataset) for key in rows.carry}
+
+
+def _as_whole_rows(_: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
+    """A model that is given positions may misplace its images, and no trial says that it won't."""
+    rest = {key: value for key, value in batch.items() if key != "position_ids"}
+    # TRL counts tokens by the one or the other.
+    return {"attention_mask": torch.ones_like(batch["input_ids"]), **rest}
+
+
 class Separation:
     """Gives the batches of one loop a form in which the model keeps their documents apart.
 
@@ -145,7 +165,7 @@ class Separation:
     def __init__(self, trainer: Any, loader: Loader) -> None:
         self._trainer = trainer
         self._config = Handle(loader).config
-        self._carried = {key for rows in _packed_in(loader.dataset) for key in rows.carry}
+        self._carried = _carried_in(loader.dataset)
         self._arrange: Callable[[Any], Any] | None = None
 
     def __call__(self, model: Any, batch: Any) -> Any:

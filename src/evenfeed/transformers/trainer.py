@@ -19,7 +19,12 @@ from evenfeed.sources.base import Wrapper, rewrap, unwrap
 from evenfeed.step import record_of
 from evenfeed.transformers import loaders, older
 from evenfeed.transformers.loaders import Request
-from evenfeed.transformers.packing import Separation, is_packed, refuse_context_parallelism
+from evenfeed.transformers.packing import (
+    Arrangement,
+    arrangement_for,
+    is_packed,
+    refuse_context_parallelism,
+)
 from evenfeed.transformers.resuming import Checkpoint, Position
 from evenfeed.transformers.stock_order import StockOrder, is_sentence_trainer
 from evenfeed.transformers.updates import Update, gathering_real_rows
@@ -85,7 +90,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._train_loader: Prepared | None = None
         self._position: Position | None = None
         self._update: Update | None = None
-        self._separation: Separation | None = None
+        self._arrangement: Arrangement | None = None
 
         # TRL's trainers have their arguments in other places than the stock one.
         positional = (each for each in args if isinstance(each, transformers.TrainingArguments))
@@ -204,10 +209,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if self._keeps_documents_apart and is_packed(request.dataset):
             refuse_context_parallelism(self)
 
-    def _separation_for(self, loader: Any) -> Separation | None:
-        if not (self._keeps_documents_apart and isinstance(loader, Prepared)):
+    def _arrangement_for(self, loader: Any) -> Arrangement | None:
+        if not isinstance(loader, Prepared):
             return None
-        return Separation(self, loader.loader) if is_packed(loader.loader.dataset) else None
+        return arrangement_for(self, loader.loader, keeps_apart=self._keeps_documents_apart)
 
     # Position
 
@@ -243,7 +248,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         """The first that the Trainer does with the loader that it is going to train on."""
         self._train_loader = dataloader if isinstance(dataloader, Prepared) else None
         self._position = self._update = None
-        self._separation = self._separation_for(dataloader)
+        self._arrangement = self._arrangement_for(dataloader)
         if self._train_loader is None:
             warn(
                 f"{type(self).__name__} builds its own training loader, so evenfeed neither splits "
@@ -298,8 +303,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _train_on(
         self, training_step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._separation is not None:
-            inputs = self._separation(model, inputs)
+        if self._arrangement is not None:
+            inputs = self._arrangement(model, inputs)
         step = partial(training_step, model, inputs, *args, **kwargs)
         if self._update is None:
             return step()
@@ -324,8 +329,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         data_parallel = handle.current.feed.split.world_size == self.args.world_size
         across = self.args.average_tokens_across_devices and not data_parallel
         predict = partial(self._predict_on, handle, self.prediction_step)
-        if separation := self._separation_for(dataloader):
-            predict = partial(_separating, separation, predict)
+        if arrangement := self._arrangement_for(dataloader):
+            predict = partial(_arranging, arrangement, predict)
         with (
             replaced(self.args, "average_tokens_across_devices", across),
             replaced(self, "prediction_step", predict),
@@ -342,10 +347,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             return prediction_step(*args, **kwargs)
 
 
-def _separating(
-    separation: Separation, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any
+def _arranging(
+    arrangement: Arrangement, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    return step(model, separation(model, inputs), *args, **kwargs)
+    return step(model, arrangement(model, inputs), *args, **kwargs)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
