@@ -33,6 +33,14 @@ class TestArrays:
         source[50]["ids"][:] = 0
         np.testing.assert_array_equal([sample["ids"] for sample in source], rows, strict=True)
 
+    @pytest.mark.parametrize("dtype", ["int8", "uint64", "float16", "float64"])
+    def test_lists_of_any_length_are_found_in_each_part_of_a_group(self, tmp_path, dtype):
+        # The first part has only empty lists, and so no numbers at all.
+        rows = [np.arange(id, id + id // 20 % 4).astype(dtype) for id in range(2500)]
+        parquet.write_table(pa.table({"ids": rows}), tmp_path / "a.parquet")
+        for sample, row in zip(Parquet(tmp_path / "a.parquet", arrays=True), rows, strict=True):
+            np.testing.assert_array_equal(sample["ids"], row, strict=True)
+
     def test_nested_lists_are_arrays_and_all_else_is_as_before(self, tmp_path):
         path = saved(
             tmp_path,

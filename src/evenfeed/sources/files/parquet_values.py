@@ -1,5 +1,7 @@
 """Takes samples and numbers from the Arrow data that Parquet is decoded into."""
 
+import bisect
+import itertools
 from collections.abc import Callable
 from operator import methodcaller
 from typing import Any
@@ -22,7 +24,7 @@ class RowGroup(Samples):
     def __init__(self, table: Any, partition: Partition, *, arrays: bool) -> None:
         super().__init__(table.num_rows)
         self._columns = [
-            (name, column, _with_arrays(column.type, name) if arrays else _AS_PYTHON)
+            (name, *_converting(column, name)) if arrays else (name, column, _AS_PYTHON)
             for name, column in zip(table.column_names, table.columns, strict=True)
         ]
         # Each sample begins as a copy of this, which has its keys in order.
@@ -38,6 +40,46 @@ class RowGroup(Samples):
         for name, column, convert in self._columns:
             sample[name] = convert(column[row])
         return sample
+
+
+class _NumberLists:
+    """Gives views of a column's lists, for a fifth of what Arrow's scalars would cost."""
+
+    def __init__(self, column: Any) -> None:
+        self._chunks = column.chunks
+        self._starts = [0, *itertools.accumulate(map(len, self._chunks))]
+        self._views: dict[int, tuple[Array, Array]] = {}
+
+    def __getitem__(self, row: int) -> Array:
+        number = bisect.bisect(self._starts, row) - 1
+        if number not in self._views:
+            chunk = self._chunks[number]
+            self._views[number] = _view_of(chunk.offsets), _view_of(chunk.values)
+        offsets, numbers = self._views[number]
+        row -= self._starts[number]
+        return numbers[offsets[row] : offsets[row + 1]]
+
+
+def _converting(column: Any, name: str) -> tuple[Any, _Convert]:
+    """Return what to index by row under `arrays=True`, and what turns that into the value."""
+    types = import_pyarrow().types
+    kind = column.type
+    has_offsets = types.is_list(kind) or types.is_large_list(kind)
+    if has_offsets and _is_number(kind.value_type):
+        has_nulls = column.null_count or any(chunk.values.null_count for chunk in column.chunks)
+        if not has_nulls:
+            return _NumberLists(column), np.ndarray.copy
+    return column, _with_arrays(kind, name)
+
+
+def _view_of(numbers: Any) -> Array:
+    """Arrow's own `to_numpy` would import pandas, which takes a third of a second."""
+    types = import_pyarrow().types
+    kind = numbers.type
+    letter = "u" if types.is_unsigned_integer(kind) else "i"
+    dtype = np.dtype(f"{'f' if types.is_floating(kind) else letter}{kind.bit_width // 8}")
+    stored = numbers.buffers()[1] or b""
+    return np.frombuffer(stored, dtype, len(numbers), numbers.offset * dtype.itemsize)
 
 
 def _with_arrays(kind: Any, name: str) -> _Convert:
