@@ -23,6 +23,9 @@ class Unstacked(list[Any]):
 
 # These are sequences, but a batch lists them whole.
 WHOLE = (str, bytes, bytearray, Unstacked)
+# A union would be built anew for each field of each batch. Abstract classes are slow, so come last.
+MAPPINGS = (dict, Mapping)
+CONTAINERS = (dict, tuple, list, Mapping)
 
 
 class UnlikeError(ValueError, TypeError, RuntimeError):

@@ -38,6 +38,8 @@ class Documents:
         self.count = len(source)
         self._source = source
         self._reader = source.open(IndexOrder(self.count, 0, False), Backend())
+        # Nothing reads this. A new one would take each document for one of the slowest.
+        self._progress = Progress(Costs())
         self.blocks = Blocks("a dataset", np.array([self.count]), None)
         self.files: Files | None = None
         self._selected_from = None
@@ -114,7 +116,7 @@ class Documents:
         """Each document, or else its own fault. One of the machine or the store is raised."""
         ids = self.ids(places)
         try:
-            samples = self._reader.read(ids, Progress(Costs()))
+            samples = self._reader.read(ids, self._progress)
         except SampleError as error:
             if len(ids) == 1:
                 return [document_failure(int(ids[0]), error.__cause__ or error)]

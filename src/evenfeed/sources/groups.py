@@ -82,14 +82,15 @@ class Groups:
         group, rows, row = self._locate(id)
         key = derive_key(Label.PACKING, epoch, group) if epoch else None
         first = int(self.bounds[group])
-        return [Piece(first + each, *rest) for each, *rest in rows.pieces(row, key)]
+        found = rows.pieces(row, key)
+        return [Piece(first + each, start, stop, length) for each, start, stop, length in found]
 
     def empty_documents(self, id: int) -> Ids:
         group, rows, row = self._locate(id)
         return int(self.bounds[group]) + rows.empty_documents(row)
 
     def _locate(self, id: int) -> tuple[int, _Rows, int]:
-        group = int(self.groups_of(np.array(id)))
+        group = int(self._first_rows.searchsorted(id, "right")) - 1
         rows = self._only or self._plans.recall(
             group, lambda: self._plan(self.bounds[group:], int(self._taken[group]))
         )

@@ -35,7 +35,8 @@ class RowForm(NamedTuple):
         tokens = np.full(self.length, self.pad_id, np.int64)
         labels = np.full(self.length, IGNORED_LABEL, np.int64)
         # The padding counts its positions too, which makes it one more sequence to attention.
-        positions = np.arange(self.length, dtype=np.int64)
+        counting = np.arange(self.length, dtype=np.int64)
+        positions = np.empty_like(counting)
         numbers = np.zeros(self.length, np.int64)
         start = 0
         for number, segment in enumerate(segments, 1):
@@ -43,10 +44,10 @@ class RowForm(NamedTuple):
             tokens[start:stop] = segment.tokens
             # Models shift the labels, so a first label would be predicted from another document.
             labels[start + 1 : stop] = segment.labels[1:]
-            positions[start:stop] -= start
+            positions[start:stop] = counting[: stop - start]
             numbers[start:stop] = number
             start = stop
-        positions[start:] -= start
+        positions[start:] = counting[: self.length - start]
         return {
             "input_ids": tokens,
             "labels": labels,

@@ -16,6 +16,7 @@ import numpy as np
 
 from evenfeed.batchings.padding import IGNORED_LABEL
 from evenfeed.errors import ConfigError
+from evenfeed.fetch.fields import MAPPINGS
 from evenfeed.fetch.joining import Carried, Joined, PerToken
 from evenfeed.fetch.reader import Refusal, is_samples_fault
 from evenfeed.sources.carrying import find_carried
@@ -47,6 +48,8 @@ class Document(NamedTuple):
         return self.labels is not self.tokens and bool((self.labels[1:] == IGNORED_LABEL).any())
 
     def part(self, start: int, stop: int) -> "Document":
+        if start == 0 and stop == len(self.tokens):
+            return self
         tokens = self.tokens[start:stop]
         labels = tokens if self.labels is self.tokens else self.labels[start:stop]
         if not self.carried:
@@ -108,7 +111,7 @@ class Tokenizing:
         try:
             if found is None:
                 found = self._call_on_one(sample)
-            if isinstance(found, Mapping):
+            if type(found) is not np.ndarray and isinstance(found, MAPPINGS):
                 tokens, columns = found["input_ids"], found
             else:
                 tokens, columns = found, _as_columns(sample)
@@ -172,7 +175,7 @@ def _ended_with(document: Document, eos_id: int) -> Document:
 
 
 def _as_columns(sample: Any) -> Mapping[Any, Any]:
-    if isinstance(sample, Mapping):
+    if isinstance(sample, MAPPINGS):
         return sample
     # A list of integers is the tokens themselves, and too long to look at one by one.
     if isinstance(sample, list | tuple) and set(map(type, sample)) != {int}:
