@@ -7,6 +7,7 @@ import torch
 from evenfeed import EvenfeedWarning, Loader, Ranges, SampleError, StateError
 from evenfeed.fetch.generators import checked, global_generators
 from evenfeed.torch import DataLoader
+from tests import support
 from tests.fetch.test_collate import Many
 from tests.support import (
     Calls,
@@ -103,8 +104,9 @@ def test_a_dataset_is_read_once_whether_or_not_it_draws():
     assert dataset.reads == list(range(200))
 
 
-def test_a_first_draw_that_comes_late_is_repeatable_too():
-    dataset = Calls(400, lambda id: random.random() if id > 300 else 0.0)
+@pytest.mark.parametrize("kind", [Calls, support.Many])
+def test_a_first_draw_that_comes_late_is_repeatable_too(kind):
+    dataset = kind(400, lambda id: random.random() if id > 300 else 0.0)
     late = Loader(dataset, 8)
     late.seek(40)
     assert lists(Loader(dataset, 8))[40:] == lists(late)

@@ -112,8 +112,15 @@ def _numpy() -> RandomGenerator:
         # The RandomState caches a normal, which a draw can consume without moving the bits.
         return struct.raw, struct_of(module.get_bit_generator()).raw
 
+    def set_state(state: Any) -> None:
+        if state["bit_generator"] == "MT19937":
+            # NumPy reads the key an item at a time, which takes five times as long from an array.
+            twister = state["state"]
+            state = state | {"state": twister | {"key": twister["key"].tolist()}}
+        module.set_state(state)
+
     get_state = partial(module.get_state, legacy=False)
-    fast = RandomGenerator(Label.NUMPY, fingerprint, get_state, module.set_state, module.seed)
+    fast = RandomGenerator(Label.NUMPY, fingerprint, get_state, set_state, module.seed)
     return checked(fast, module.standard_normal)
 
 

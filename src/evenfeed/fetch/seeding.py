@@ -1,7 +1,7 @@
 """Makes draws from random generators repeatable, at a cost only to code that draws."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, TypeVar
@@ -43,8 +43,8 @@ class NoSeeding:
     def find_owned(self, owners: dict[str, Any]) -> tuple[RandomGenerator, ...]:
         return ()
 
-    def begin(self, stage: str, epoch: int, draws: Ids) -> Reseed | None:
-        """Start a stage. Returns what to call before each row, if anything."""
+    def begin(self, stage: str, epoch: int, draws: Ids, rows_each: int = 1) -> Reseed | None:
+        """Start a stage. Returns what to call before each `rows_each` rows, if anything."""
         return None
 
     def end(self, stage: str) -> None:
@@ -158,13 +158,14 @@ class Seeding(NoSeeding):
             self._find_moved()
             self._restore()
 
-    def begin(self, stage: str, epoch: int, draws: Ids) -> Reseed | None:
+    def begin(self, stage: str, epoch: int, draws: Ids, rows_each: int = 1) -> Reseed | None:
         known = self._stages[stage]
         # With other numbers, a second try may take another branch and reach another generator.
         if known.rows_to_watch > 0 or self._is_second_try:
             generators = self._generators()
             self._seeded = [generator.name for generator in generators]
-            return self._watching(known, _reseeder(generators, draws, self._seed, epoch, stage))
+            reseed = _reseeder(generators, draws, self._seed, epoch, stage)
+            return self._watching(known, reseed, rows_each)
         self._seeded = known.drawn
         if not known.drawn:
             return None
@@ -176,13 +177,13 @@ class Seeding(NoSeeding):
             self._missed_a_draw |= not set(moved).issubset(self._seeded)
             self._stages[stage].drawn.update(moved)
 
-    def _watching(self, known: _Stage, reseed: Reseed) -> Reseed:
+    def _watching(self, known: _Stage, reseed: Reseed, rows_each: int) -> Reseed:
         last_row_began = None
 
         def watch(row: int) -> None:
             nonlocal last_row_began
             if last_row_began is None or perf_counter() - last_row_began < _SLOW_ROW_SECONDS:
-                known.rows_to_watch -= 1
+                known.rows_to_watch -= rows_each
             else:
                 known.rows_to_watch = _ROWS_TO_WATCH
             moved = self._find_moved()
@@ -317,19 +318,18 @@ def seed_all(*purpose: int | str) -> None:
     _seed(global_generators(), *purpose)
 
 
-def _seed(generators: Iterable[RandomGenerator], *purpose: int | str) -> None:
+def _seed(generators: Sequence[RandomGenerator], *purpose: int | str) -> None:
     _reseeder(generators, np.zeros(1, np.int64), *purpose)(0)
 
 
-def _reseeder(generators: Iterable[RandomGenerator], draws: Ids, *purpose: int | str) -> Reseed:
+def _reseeder(generators: Sequence[RandomGenerator], draws: Ids, *purpose: int | str) -> Reseed:
     # The global generators are all Mersenne Twisters, so equal seeds would give equal numbers.
-    seeds = []
-    for generator in generators:
-        key = derive_key(*purpose, generator.twin or generator.name)
-        seeds.append((generator.seed, (hash_counters(key, draws) >> np.uint64(32)).tolist()))
+    keys = [derive_key(*purpose, generator.twin or generator.name) for generator in generators]
+    words = hash_counters(np.array(keys, np.uint64)[:, None], draws)
+    seeds = list(zip(generators, (words >> np.uint64(32)).tolist(), strict=True))
 
     def reseed(row: int) -> None:
-        for seed, values in seeds:
-            seed(values[row])
+        for generator, values in seeds:
+            generator.seed(values[row])
 
     return reseed

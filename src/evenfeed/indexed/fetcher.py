@@ -261,11 +261,12 @@ class Fetcher(BaseFetcher):
         transforms = config.transform is not None
         rows.progress.enter(Stage.READING)
         reader = reader.for_rows(rows.epoch, rows.draws)
-        reseed = self._seeding.begin(Label.READ, rows.epoch, rows.draws)
         # One sample is read in the usual way, which notes its id in case it kills the worker.
         if reader.builds_batches and len(rows.ids) > 1:
+            reseed = self._seeding.begin(Label.READ, rows.epoch, rows.draws, len(rows.ids))
             samples = reader.read_whole(rows.ids, reseed)
         else:
+            reseed = self._seeding.begin(Label.READ, rows.epoch, rows.draws)
             samples = reader.read(rows.ids, rows.progress, reseed, None if transforms else staging)
         self._seeding.end(Label.READ)
         if transforms:
