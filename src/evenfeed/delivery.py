@@ -1,7 +1,8 @@
 """The last stage of a batch: its way to the device, and the `device_transform` there."""
 
+from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 from evenfeed.engine.progress import Stage
 from evenfeed.engine.transfer import Transfer
@@ -9,7 +10,8 @@ from evenfeed.feed import Feed
 from evenfeed.plan.plan import BatchRecord
 
 
-class Started(NamedTuple):
+@dataclass(slots=True)
+class Started:
     """A batch on its way. If its transform has been started too, that was given `record`."""
 
     batch: Any

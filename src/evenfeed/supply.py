@@ -75,7 +75,7 @@ class Supply:
         """This is quick enough to be asked before every batch."""
         if self.config is not feed.config:
             return True
-        return self._resolver.group_appeared and not self.config.reads_all
+        return not self.config.reads_all and self._resolver.group_appeared
 
     # Ranks
 

@@ -65,16 +65,10 @@ class Backend:
 
     def gather(self, column: Any, indices: Ids, allocate: Allocate) -> Any:
         """These rows of one column, collated."""
-        if is_zarr(column):
-            # One call decodes each chunk once, however many of its rows are asked for.
-            rows = column.oindex[indices]
-            if rows.dtype.kind not in "biufc":
-                return self.collate(list(rows), allocate)
-            return rows
         if type(column) is np.memmap:
             column = np.asarray(column)
         if type(column) is not np.ndarray or column.dtype.hasobject:
-            return self.collate([cell(column, index) for index in indices.tolist()], allocate)
+            return self._gather_other(column, indices, allocate)
         flags = column.flags
         if not (flags.c_contiguous and flags.aligned):
             # np.take would first copy the whole column.
@@ -87,6 +81,13 @@ class Backend:
         out = allocate((len(indices), *column.shape[1:]), column.dtype)
         # The default mode checks the indices too, but goes through a buffer.
         return column.take(indices, axis=0, out=out, mode="clip")
+
+    def _gather_other(self, column: Any, indices: Ids, allocate: Allocate) -> Any:
+        if not is_zarr(column):
+            return self.collate([cell(column, index) for index in indices.tolist()], allocate)
+        # One call decodes each chunk once, however many of its rows are asked for.
+        rows = column.oindex[indices]
+        return rows if rows.dtype.kind in "biufc" else self.collate(list(rows), allocate)
 
     # Workers
 

@@ -1,7 +1,7 @@
 """Default collation into NumPy arrays, written straight into memory that the engine supplies."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -41,9 +41,9 @@ def collate(samples: Sequence[Any], allocate: Allocate) -> Any:
         return stack_integers(samples)
     if isinstance(first, WHOLE):
         return list(samples)
-    if isinstance(first, dict | tuple | list | Mapping) or is_record(first):
+    if isinstance(first, fields.CONTAINERS) or is_record(first):
         parts = map_fields(samples, partial(_collate_field, allocate))
-        return parts if isinstance(first, dict | Mapping) else tree.rebuild(first, parts)
+        return parts if isinstance(first, fields.MAPPINGS) else tree.rebuild(first, parts)
     if isinstance(first, int | float | complex | np.generic):
         return np.array(samples)
     if is_array(first):

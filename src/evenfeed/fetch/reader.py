@@ -232,7 +232,7 @@ def length_of(sized: Any) -> int | None:
 
 def is_sample_list(samples: Any, rows: int) -> bool:
     """Whether `__getitems__` returned one sample per id rather than a finished batch."""
-    return isinstance(samples, list | tuple) and len(samples) == rows
+    return isinstance(samples, (list, tuple)) and len(samples) == rows
 
 
 def failure(

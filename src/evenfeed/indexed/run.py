@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 from abc import abstractmethod
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from evenfeed.cursor import Cursor
@@ -110,7 +110,8 @@ class _Workers(NamedTuple):
     pid: int
 
 
-class _Moving(NamedTuple):
+@dataclass(slots=True)
+class _Moving:
     """A batch that has left its engine."""
 
     job: Job
@@ -146,10 +147,11 @@ class IndexedRun(Run):
             fetcher.forget_epoch()
 
     def get(self, at: Cursor, wants: Wants) -> tuple[Any, Step, Cursor]:
-        batch, record, after, notes = self._make(at, wants)
+        steps = self._steps_at(at)
+        batch, record, after, notes = self._make(steps, at, wants)
         if self.feed.config.skips:
             self._count_skipped(record, notes)
-        self._steps_at(at).note_handed_out()
+        steps.note_handed_out()
         return batch, self.feed.step(record, after), after
 
     def _count_skipped(self, record: BatchRecord, notes: BatchNotes) -> None:
@@ -164,7 +166,7 @@ class IndexedRun(Run):
         self.feed.ledger.skip_limit.note(good, errors)
 
     def peek(self, at: Cursor, wants: Wants) -> Any:
-        return self._make(at, wants)[0]
+        return self._make(self._steps_at(at), at, wants)[0]
 
     def skip(self, at: Cursor) -> Cursor:
         wants = Wants(sets_epoch=False, next_epoch=False, is_last=False)
@@ -186,8 +188,9 @@ class IndexedRun(Run):
             self._place = place
         return self._steps
 
-    def _make(self, at: Cursor, wants: Wants) -> tuple[Any, BatchRecord, Cursor, BatchNotes]:
-        steps = self._steps_at(at)
+    def _make(
+        self, steps: EpochSteps, at: Cursor, wants: Wants
+    ) -> tuple[Any, BatchRecord, Cursor, BatchNotes]:
         job, record, after = steps.job(at, wants)
         workers = self._workers_for(steps, at.epoch, wants)
         fetcher = workers.fetcher

@@ -59,7 +59,7 @@ def collate(samples: Sequence[Any], allocate: Allocate) -> Any:
     if first is None or isinstance(first, Unstacked):
         # PyTorch lists None after text, and a field must not fail for the order of its rows.
         return list(samples)
-    if isinstance(first, dict | tuple | Mapping | Sequence) or is_record(first):
+    if isinstance(first, (fields.CONTAINERS, Sequence)) or is_record(first):
         return _rebuild(first, map_fields(samples, partial(_collate_field, allocate)))
     raise TypeError(torch_collate.default_collate_err_msg_format.format(type(first)))
 
@@ -167,6 +167,10 @@ def _stack_integers(values: Sequence[Any], _: Allocate) -> torch.Tensor:
     return torch.from_numpy(stack_integers(values))
 
 
+def _stack_floats(values: Sequence[Any], _: Allocate) -> torch.Tensor:
+    return torch.from_numpy(np.array(values, np.float64))
+
+
 def _stack_arrays(arrays: Sequence[Array], allocate: Allocate) -> torch.Tensor:
     first = arrays[0]
     if type(first) in PLAIN_ARRAYS and first.dtype.kind in "biufc":
@@ -208,6 +212,6 @@ _STACKING: dict[Any, Callable[[Sequence[Any], Allocate], torch.Tensor]] = {
     stack_privately: _stack_tensors,
     torch_collate.collate_numpy_array_fn: _stack_arrays,
     torch_collate.collate_int_fn: _stack_integers,
-    torch_collate.collate_float_fn: lambda values, _: torch_collate.collate_float_fn(values),
+    torch_collate.collate_float_fn: _stack_floats,
     torch_collate.collate_numpy_scalar_fn: lambda values, _: torch.as_tensor(values),
 }

@@ -48,7 +48,8 @@ def for_torch(array: Any) -> Any:
     if not isinstance(array, np.ndarray):
         return array
     torch = sys.modules["torch"]
-    if not is_small_array(array):
+    # Only a type that has been added to NumPy needs the slower look at its module.
+    if array.dtype.isbuiltin == 1 or not is_small_array(array):
         return torch.from_numpy(array)
     bits = np.require(array, requirements=["C", "W"]).view(f"i{array.itemsize}")
     return torch.from_numpy(bits).view(getattr(torch, array.dtype.name))
