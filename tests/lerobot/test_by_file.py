@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from evenfeed import ConfigError, Loader, Ranges, StateError, Weighted
+from evenfeed import Buckets, ConfigError, Loader, Ranges, StateError, Weighted
 from evenfeed.lerobot import episodes
 from tests.lerobot.filed import video_path, write_folder, write_video
 from tests.lerobot.support import FIXTURES
@@ -70,6 +70,15 @@ def test_selections_weights_and_several_folders_keep_to_files_too(tmp_path):
             assert len(set(file_of[first_id:][ids])) <= 16
     with pytest.raises(ConfigError, match="inside a Ranges"):
         whole.files_for(loader)
+
+
+def test_under_buckets_it_lists_the_files_that_a_rank_reads(tmp_path):
+    dataset = episodes(write_folder(tmp_path, LENGTHS, {}, EPISODES // 6))
+    buckets = Buckets(np.arange(len(dataset)) % 2, 16)
+    loader = Loader(dataset, batching=buckets, shuffle=True, rank=3, world_size=8)
+    read = set((EPISODES // 6).repeat(LENGTHS)[flat(steps_of([loader]))].tolist())
+    assert {int(path.stem[-3:]) for path in dataset.files_for(loader)} == read
+    assert len(read) <= 16
 
 
 def test_a_rank_runs_with_only_its_own_files(tmp_path):

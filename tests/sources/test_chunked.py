@@ -8,6 +8,7 @@ import runpy
 import signal
 import sys
 import tempfile
+import threading
 from collections import Counter
 
 import h5py
@@ -18,6 +19,7 @@ import zarr
 from torch.utils.data import Subset
 
 from evenfeed import (
+    Buckets,
     Chunked,
     ConfigError,
     EvenfeedError,
@@ -28,8 +30,11 @@ from evenfeed import (
     Ranges,
     SampleError,
     StateError,
+    TokenBudget,
     Weighted,
 )
+from evenfeed.sources import chunked
+from evenfeed.sources.chunk_shelves import Room
 from evenfeed.torch import DataLoader
 from tests.support import ROOT, flat
 
@@ -79,8 +84,9 @@ class Logged:
         return len(self.values)
 
     def __getitem__(self, key):
-        with self.log.open("a") as file:
-            print(getattr(key, "start", key), file=file)
+        if self.values[key].size:
+            with self.log.open("a") as file:
+                print(getattr(key, "start", key), file=file)
         return self.values[key]
 
     def reads(self):
@@ -161,7 +167,8 @@ def test_each_chunk_is_read_once_by_all_workers_together(tmp_path, kind, stride,
 
 
 @pytest.mark.parametrize("worker_type", ["process", "thread"])
-def test_workers_that_push_out_each_others_chunks_get_the_right_rows(worker_type):
+def test_workers_that_push_out_each_others_chunks_get_the_right_rows(worker_type, monkeypatch):
+    monkeypatch.setattr(chunked, "_ROOM_FOR_LANES", (0, 0))
     texts = [str(row) * (row % 50) for row in range(1500)]
     # No chunk is ever finished, and there are three slots.
     data = Subset(Chunked(texts, 6, lanes=1), range(0, 1500, 2))
@@ -169,6 +176,70 @@ def test_workers_that_push_out_each_others_chunks_get_the_right_rows(worker_type
         data, 7, shuffle=True, num_workers=4, worker_type=worker_type
     ).steps():
         assert batch == [texts[2 * id] for id in step.ids]
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+@pytest.mark.parametrize(("kind", "stride"), [(LoggedArray, 10), (Logged, 1)])
+def test_each_chunk_is_read_once_though_its_rows_wait_in_buckets(tmp_path, kind, stride, shuffle):
+    lengths = np.random.default_rng(0).integers(1, 100, 600)
+    for number, batching in enumerate([TokenBudget(lengths, 1024), Buckets(lengths % 5, 16)]):
+        dataset = kind(tmp_path / f"log{number}", 600)
+        loader = Loader(Chunked(dataset, 10, lanes=2), batching=batching, shuffle=shuffle)
+        assert sorted(rows_of(loader)) == list(range(600))
+        assert dataset.reads() == Counter(range(0, 600, stride))
+
+
+def test_each_document_is_read_once_by_packed(tmp_path):
+    dataset = Logged(tmp_path / "log", 600)
+    documents = Chunked(dataset, 10, lanes=2)
+    packed = Packed(documents, 16, lengths=[2] * 600, tokens=lambda row: [row, row])
+    before = dataset.reads().total()
+    assert sum(len(batch["input_ids"]) for batch in Loader(packed, 4, shuffle=True)) == 75
+    assert dataset.reads().total() - before <= 600 + 10
+
+
+def test_a_shelf_of_samples_keeps_to_its_bytes(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(chunked, "_ROOM_FOR_LANES", (512, 1 << 20))
+    # No chunk is ever finished, and together they have 10 MB.
+    data = Subset(Chunked([bytes(50_000)] * 200, 2, lanes=1), range(0, 200, 2))
+    most = max(bytes_in_files_without_name(tmp_path) for _ in Loader(data, 4, shuffle=True))
+    assert 400_000 < most < 1 << 20
+
+
+def test_a_worker_that_is_forked_while_a_thread_decodes_does_not_wait_for_ever():
+    began, may_end = threading.Event(), threading.Event()
+
+    class Slow(list):
+        def __getitem__(self, index):
+            if not began.is_set():
+                began.set()
+                may_end.wait(20)
+            return {"input_ids": [index + 1]}
+
+    # The two loaders share the chunks of one `Packed`.
+    packed = Packed(Chunked(Slow(range(8)), 8), 2, lengths=[1] * 8)
+    thread = threading.Thread(target=list, args=[Loader(packed, 4)])
+    thread.start()
+    assert began.wait(20)
+    threading.Timer(0.5, may_end.set).start()
+    [batch] = Loader(packed, 4, num_workers=1, timeout=5, persistent_workers=False)
+    thread.join()
+    assert sorted(batch["input_ids"].ravel()) == list(range(1, 9))
+
+
+def test_numbers_are_not_cast_to_the_dtype_that_they_were_packed_in():
+    class Scaled:
+        """A variable of netCDF4 with a `scale_factor` is like this."""
+
+        dtype = np.dtype(np.int16)
+        ndim = 2
+        shape = VALUES.shape
+
+        def __getitem__(self, key):
+            return VALUES[key] / 8
+
+    assert np.array_equal(Loader(Chunked(Scaled(), 16), 8).peek(), VALUES[:8] / 8)
 
 
 def test_ranks_share_only_the_chunks_between_them(tmp_path):
@@ -269,7 +340,7 @@ def test_it_holds_three_chunks_a_lane_and_leaves_nothing(tmp_path, monkeypatch):
 
 def test_a_worker_on_another_machine_gets_chunks_of_its_own(tmp_path):
     dataset = LoggedArray(tmp_path / "log", 100)
-    here = Chunked(dataset, 10).open_shelf(1)
+    here = Chunked(dataset, 10).open_shelf(Room(3, 0, 0))
     there = pickle.loads(pickle.dumps(here.for_other_machine()))
     for shelf in (here, there, here, there):
         batch = shelf.empty_batch(2, np.empty)

@@ -12,6 +12,7 @@ import tempfile
 import threading
 import time
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,10 +45,11 @@ class _Lock:
         self._fcntl = fcntl
         self._file = file
         self._byte = byte
-        self._among_threads = threading.Lock()
+        # Each process has its own, since another loader may fork while a thread here holds one.
+        self._among_threads: dict[int, threading.Lock] = defaultdict(threading.Lock)
 
     def acquire(self, *, waits: bool) -> bool:
-        if not self._among_threads.acquire(waits):
+        if not self._among_threads[os.getpid()].acquire(waits):
             return False
         fcntl = self._fcntl
         how = fcntl.LOCK_EX if waits else fcntl.LOCK_EX | fcntl.LOCK_NB
@@ -64,7 +66,7 @@ class _Lock:
         try:
             self._fcntl.lockf(self._file.descriptor, self._fcntl.LOCK_UN, 1, self._byte)
         finally:
-            self._among_threads.release()
+            self._among_threads[os.getpid()].release()
 
     def __enter__(self) -> None:
         self.acquire(waits=True)
@@ -80,8 +82,9 @@ class Shelf(MachineBound):
         self.epoch = 0  # Each process sets its own.
         self.length = length
         self.chunk_size = chunk_size
-        self.slots = slots
         self._chunks = ceil_div(length, chunk_size)
+        # Workers are in at most two epochs at a time.
+        self.slots = min(slots, 2 * self._chunks + 1)
         self._file: NamelessFile | None = None
 
     @abstractmethod
@@ -98,6 +101,9 @@ class Shelf(MachineBound):
     def _fixed_bytes(self) -> int:
         """This much room follows the table, as `_fixed`. A slot may ask for more by `_room_in`."""
         return 0
+
+    def _usable_slots(self) -> int:
+        return self.slots
 
     def open(self) -> None:
         """This comes before the workers start."""
@@ -178,11 +184,10 @@ class Shelf(MachineBound):
     def _fetch(self, key: int, rows: Ids, batch: Any, places: Ids) -> bool:
         """Hand out some rows of one chunk, whose lock is held. Return whether they are missing."""
         with self._table_lock:
-            keys = self._keys.tolist()
-            if key in keys:
-                self._hand_out(np.full(len(rows), keys.index(key)), rows, batch, places)
+            if len(found := np.flatnonzero(self._keys == key)):
+                self._hand_out(found.repeat(len(rows)), rows, batch, places)
                 return False
-            if ~key in keys:
+            if ~key in self._keys:
                 # Whoever began this chunk gave up or died, and so would the next.
                 return True
             self._claim(key)
@@ -207,14 +212,11 @@ class Shelf(MachineBound):
 
     def _claim(self, key: int) -> int:
         """The first free slot comes before the others, which then never take any memory."""
-        keys = self._keys.tolist()
-        slot: int
-        if ~key in keys:
-            slot = keys.index(~key)
-        elif _FREE in keys:
-            slot = keys.index(_FREE)
+        if ~key in self._keys:
+            slot = int((self._keys == ~key).argmax())
         else:
-            slot = int(self._used.argmin())
+            last_used = np.where(self._keys == _FREE, 0, self._used)
+            slot = int(last_used[: self._usable_slots()].argmin())
         self._keys[slot] = ~key
         self._used[slot] = time.monotonic_ns()
         return slot

@@ -27,6 +27,7 @@ from evenfeed.lerobot.selection import (
     weights_by_row,
 )
 from evenfeed.lerobot.video import Decoders
+from evenfeed.plan.bucket_lanes import BucketLaneOrder
 from evenfeed.plan.lanes import LaneOrder
 from evenfeed.plan.order import WeightedOrder
 from evenfeed.plan.plan import Layout
@@ -136,11 +137,13 @@ class Episodes(Partitioned):
     def episodes_for(self, loader: Any) -> list[int]:
         """The rows of `meta.episodes` that this loader's rank opens. It reads no frame."""
         order = Handle(loader).plan().order.as_laid_out
-        if not isinstance(order, LaneOrder) or order.group_sizes is not self.group_sizes:
+        whole = order.whole if isinstance(order, BucketLaneOrder) else order
+        if not isinstance(whole, LaneOrder) or whole.group_sizes is not self.group_sizes:
             raise ConfigError(
                 "This loader does not read this dataset, or has it inside a Ranges or a Mix. Pass "
                 "one that was given the dataset itself, or a Weighted of it."
             )
+        assert isinstance(order, LaneOrder | BucketLaneOrder)
         return list(self._rows[order.groups].tolist())
 
     def files_for(self, loader: Any) -> list[Path]:

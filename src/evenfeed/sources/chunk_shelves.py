@@ -7,7 +7,7 @@ import math
 import pickle
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,17 @@ _ALIGNMENT = 64
 _log = logging.getLogger("evenfeed")
 
 
+class Room(NamedTuple):
+    """A shelf has its least slots whatever they take, and more while the chunks are small."""
+
+    least_slots: int
+    most_slots: int
+    most_bytes: int
+
+    def slots_for(self, chunk_bytes: int) -> int:
+        return max(self.least_slots, min(self.most_bytes // max(chunk_bytes, 1), self.most_slots))
+
+
 class ArrayShelf(Shelf):
     """The slots of a column lie end to end, so one `take` gives a batch's rows of it."""
 
@@ -32,8 +43,8 @@ class ArrayShelf(Shelf):
         # HDF5 may store big-endian numbers, which no framework takes.
         self._dtypes = [column.dtype.newbyteorder("=") for column in columns]
         self._slot_bytes = [chunk_size * row_bytes(column) for column in columns]
-        room = [ceil_div(slots * size, _ALIGNMENT) * _ALIGNMENT for size in self._slot_bytes]
-        self._starts = np.cumsum([0, *room]).tolist()
+        sizes = [ceil_div(self.slots * size, _ALIGNMENT) * _ALIGNMENT for size in self._slot_bytes]
+        self._starts = np.cumsum([0, *sizes]).tolist()
 
     def empty_batch(self, rows: int, allocate: Allocate) -> list[Array]:
         kinds = zip(self._shapes, self._dtypes, strict=True)
@@ -76,16 +87,21 @@ class SampleShelf(Shelf):
     """A batch is a list of pickles. An empty one stands for a sample that must be read alone."""
 
     def __init__(
-        self, read: Callable[[range], Iterator[Any]], length: int, chunk_size: int, slots: int
+        self, read: Callable[[range], Iterator[Any]], length: int, chunk_size: int, room: Room
     ) -> None:
         """`read` gives, for each row in turn, a function that returns its sample."""
-        super().__init__(length, chunk_size, slots)
+        super().__init__(length, chunk_size, room.slots_for(0))
+        self._room = room
         self._read = read
         self._has_warned = False
 
     def _fixed_bytes(self) -> int:
         """Each row has the start and the size of its pickle here."""
         return self.slots * self.chunk_size * 16
+
+    def _usable_slots(self) -> int:
+        """Only decoding tells how large a chunk is."""
+        return self._room.slots_for(int(self._room_sizes.max()))
 
     def _decode(self, rows: range) -> list[bytes] | None:
         # In a background thread, the trainer's own draws would be taken for the dataset's.

@@ -16,10 +16,10 @@ from evenfeed.fetch.reader import Reader, count_rows, failure, is_samples_fault,
 from evenfeed.fetch.seeding import Reseed
 from evenfeed.fetch.wrappers import Combination
 from evenfeed.plan.blocks import USUAL_LANES, BlockOrder, Blocks, power_of_two_below
-from evenfeed.plan.order import IndexOrder, Order
+from evenfeed.plan.order import BucketOrder, IndexOrder, Order
 from evenfeed.sources.base import Indexed, Source, as_source
 from evenfeed.sources.blocked import BlockDataset, Blocked, BlockReader
-from evenfeed.sources.chunk_shelves import ArrayShelf, SampleShelf, row_bytes
+from evenfeed.sources.chunk_shelves import ArrayShelf, Room, SampleShelf, row_bytes
 from evenfeed.util import checks
 from evenfeed.util.arrays import Allocate, Ids, ceil_div
 
@@ -29,15 +29,16 @@ _MOST_BYTES_IN_LANES = 4 << 30
 # A lane has the chunk that it is in, the next one, and the first, where the lane before it ends.
 _SLOTS_PER_LANE = 3
 # Small chunks pass so quickly that each worker may be in other ones.
-_ROOM_FOR_SMALL_CHUNKS = 64 << 20
-_MOST_SMALL_CHUNKS = 512
+_ROOM_FOR_LANES = (512, 64 << 20)
+# Buckets and packing take a chunk's rows far apart in time, so many chunks are begun at once.
+_ROOM_FOR_SCATTERED_ROWS = (4096, 1 << 30)
 
 
 class Chunked(BlockDataset, Combination):
     """Data that is stored in chunks, shuffled as files are, so that each chunk is read once.
 
     A rank and its workers share the decoded chunks, in a temporary file. It holds at most three for
-    each lane, or 64 MiB if that is more.
+    each lane, or 64 MiB if that is more, or 1 GiB under buckets and `Packed`.
 
     Args:
         dataset: An array such as h5py's or Zarr's, a dict or tuple of arrays, or any dataset that
@@ -94,14 +95,13 @@ class Chunked(BlockDataset, Combination):
         chunk = _like(self.dataset, lambda column: column[rows.start : rows.stop])
         return (partial(read_row, chunk, row) for row in range(len(rows)))
 
-    def open_shelf(self, lanes: int) -> ArrayShelf | SampleShelf:
-        slots = _SLOTS_PER_LANE * lanes
+    def open_shelf(self, room: Room) -> ArrayShelf | SampleShelf:
         shelf: ArrayShelf | SampleShelf
         if self._chunk_bytes:
-            slots = max(slots, min(_ROOM_FOR_SMALL_CHUNKS // self._chunk_bytes, _MOST_SMALL_CHUNKS))
+            slots = room.slots_for(self._chunk_bytes)
             shelf = ArrayShelf(self._numbers, self._length, self.chunk_size, slots)
         else:
-            shelf = SampleShelf(self._in_order, self._length, self.chunk_size, slots)
+            shelf = SampleShelf(self._in_order, self._length, self.chunk_size, room)
         shelf.open()
         return shelf
 
@@ -115,12 +115,15 @@ class _ChunkedSource(Blocked):
 
     def open(self, order: Order, backend: Backend) -> Reader:
         # Weighted draws take one row of a chunk at a time, so keeping the chunk would not pay.
-        keeps_to_chunks = isinstance(order, BlockOrder | IndexOrder)
+        keeps_to_chunks = isinstance(order, BlockOrder | BucketOrder | IndexOrder)
         is_unchanged = self.is_as_stored and type(self.stored).read is Chunked.read
         if not (keeps_to_chunks and is_unchanged):
             return super().open(order, backend)
         lanes = order.count_lanes() or self.stored.blocks.lanes or USUAL_LANES
-        return _ChunkReader(self, backend, self.stored.open_shelf(lanes))
+        is_by_lane = isinstance(order, BlockOrder) and not order.is_keyed
+        most = _ROOM_FOR_LANES if is_by_lane else _ROOM_FOR_SCATTERED_ROWS
+        shelf = self.stored.open_shelf(Room(_SLOTS_PER_LANE * lanes, *most))
+        return _ChunkReader(self, backend, shelf)
 
 
 class _ChunkReader(BlockReader):
@@ -205,9 +208,16 @@ def _length_of(dataset: Any) -> int:
 def _columns_of_numbers(dataset: Any) -> list[Any]:
     """All of its columns, if they hold only numbers; else none."""
     columns = _columns_in(dataset)
-    dtypes = [getattr(column, "dtype", None) for column in columns]
-    are_numbers = all(isinstance(each, np.dtype) and each.kind in "biufc" for each in dtypes)
-    return columns if are_numbers else []
+    return columns if all(map(_gives_plain_numbers, columns)) else []
+
+
+def _gives_plain_numbers(column: Any) -> bool:
+    """NetCDF gives masks, and floats where its dtype is the integer that they were packed in."""
+    dtype = getattr(column, "dtype", None)
+    if not (isinstance(dtype, np.dtype) and dtype.kind in "biufc"):
+        return False
+    given = np.asanyarray(column[0:0])
+    return np.can_cast(given.dtype, dtype, "equiv") and not np.ma.isMaskedArray(given)
 
 
 def _with_lanes_that_fit(blocks: Blocks, chunk_bytes: int) -> Blocks:
