@@ -81,6 +81,15 @@ def test_under_buckets_it_lists_the_files_that_a_rank_reads(tmp_path):
     assert len(read) <= 16
 
 
+def test_under_buckets_a_state_goes_on_in_its_own_order(tmp_path):
+    write_folder(tmp_path, LENGTHS, {}, EPISODES // 6)
+    options = {"batching": Buckets(np.arange(LENGTHS.sum()) % 2, 16), "shuffle": True}
+    dealt, filed = (Loader(episodes(tmp_path, by_file=each), **options) for each in (False, True))
+    steps_of([dealt], 3)
+    filed.load_state_dict(dealt.state_dict())
+    assert filed.peek()["index"].tolist() == dealt.peek()["index"].tolist()
+
+
 def test_a_rank_runs_with_only_its_own_files(tmp_path):
     cameras = {"top": EPISODES[:200] // 2, "wrist": (EPISODES[:200] + 1) // 3}
     root = write_folder(tmp_path / "all", [2] * 200, cameras, EPISODES[:200] // 50)

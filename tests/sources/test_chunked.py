@@ -242,6 +242,22 @@ def test_numbers_are_not_cast_to_the_dtype_that_they_were_packed_in():
     assert np.array_equal(Loader(Chunked(Scaled(), 16), 8).peek(), VALUES[:8] / 8)
 
 
+def test_a_mask_is_kept_and_big_endian_rows_beside_text_become_tensors(stored):
+    masked = np.ma.masked_equal(VALUES, 1)
+    assert Loader(Chunked(masked, 16), 2).peek().tolist() == masked[:2].tolist()
+    data = Chunked({"x": VALUES.astype(">f4"), "name": stored["names"]}, 16)
+    assert DataLoader(data, 2).peek()["x"].tolist() == VALUES[:2].tolist()
+
+
+def test_packed_keeps_nothing_from_an_earlier_pass():
+    documents = [{"input_ids": [1]} for _ in range(40)]
+    loader = Loader(Packed(Chunked(documents, 40), 2, lengths=[1] * 40), 4)
+    next(iter(loader))
+    documents[:] = [{"input_ids": [2]}] * 40
+    loader.set_epoch(0)
+    assert all((batch["input_ids"] == 2).all() for batch in loader)
+
+
 def test_ranks_share_only_the_chunks_between_them(tmp_path):
     dataset = LoggedArray(tmp_path / "log", 5003)
     options = {"global_batch_size": 64, "shuffle": True, "world_size": 4, "last_batch": "drop"}

@@ -273,7 +273,9 @@ def read_row(columns: Any, index: int) -> Any:
     def read(column: Any) -> Any:
         value = cell(column, index)
         if isinstance(value, np.ndarray):
-            return np.array(value)
+            # HDF5 may store big-endian numbers, which no framework takes.
+            native = value.dtype if value.dtype.isnative else value.dtype.newbyteorder("=")
+            return np.array(value, native, subok=np.ma.isMaskedArray(value))
         return value.clone() if hasattr(value, "clone") else value
 
     row = _map_columns(read, columns)

@@ -13,7 +13,7 @@ import numpy as np
 
 from evenfeed.plan.batching import Bucket, Span
 from evenfeed.plan.lanes import LaneOrder, Lanes, WeightedLaneOrder
-from evenfeed.plan.order import Order
+from evenfeed.plan.order import Order, Settled
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.sharding import RankRows, Sharding, Split
 from evenfeed.util.arrays import Array, Ids, segment_of, starts_of
@@ -31,6 +31,10 @@ class BucketLaneOrder(Order):
     @property
     def name(self) -> str:
         return self.whole.name
+
+    @property
+    def settled(self) -> Settled:
+        return self.whole.settled
 
     @cached_property
     def groups(self) -> Ids:

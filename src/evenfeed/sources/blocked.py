@@ -14,6 +14,7 @@ from evenfeed.fetch.backend import Backend
 from evenfeed.fetch.collate import Staging
 from evenfeed.fetch.reader import Reader, failure, is_samples_fault
 from evenfeed.fetch.seeding import Reseed
+from evenfeed.fetch.shelf import Shelf
 from evenfeed.plan.blocks import BlockOrder, Blocks, sharding_for
 from evenfeed.plan.order import Order, WeightedOrder
 from evenfeed.plan.plan import Layout
@@ -48,6 +49,8 @@ class BlockDataset(HasSource):
     counts_labels = False
     # If a sample is only tokens, and the format knows how many, this column has their count.
     lengths_column: str | None = None
+    # These hold what it has decoded, and a loader empties them for each pass.
+    shelves: tuple[Shelf, ...] = ()
 
     def __len__(self) -> int:
         return self._length
@@ -211,6 +214,7 @@ class BlockReader(Reader):
         self._is_as_stored = source.is_as_stored
         self._follows_epochs = follows_epochs
         self._epochs: Ids | int = 0
+        self.shelves = source.stored.shelves
         self.gathers = source.stored.gathers and self._is_as_stored
 
     def for_rows(self, epochs: Ids | int, draws: Ids) -> Reader:

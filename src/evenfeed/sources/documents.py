@@ -38,6 +38,7 @@ class Documents:
         self.count = len(source)
         self._source = source
         self._reader = source.open(IndexOrder(self.count, 0, False), Backend())
+        self.shelves = self._reader.shelves
         self.blocks = Blocks("a dataset", np.array([self.count]), None)
         self.files: Files | None = None
         self._selected_from = None

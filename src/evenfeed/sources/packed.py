@@ -128,6 +128,7 @@ class Packed(MayHaveSource, BlockDataset):
             self.source = packed(dataset, tokenizing, self._form, tokens_version)
             return
         self._documents = documents = Documents(dataset, tokenizing)
+        self.shelves = documents.shelves
         if not documents.count:
             raise ConfigError("There are no documents to pack. Check the path, split or filter.")
         self._lengths = Lengths(documents, lengths, tokens_version)
