@@ -357,12 +357,19 @@ def test_it_holds_three_chunks_a_lane_and_leaves_nothing(tmp_path, monkeypatch):
 def test_a_worker_on_another_machine_gets_chunks_of_its_own(tmp_path):
     dataset = LoggedArray(tmp_path / "log", 100)
     here = Chunked(dataset, 10).open_shelf(Room(3, 0, 0))
-    there = pickle.loads(pickle.dumps(here.for_other_machine()))
+    there = pickle.loads(pickle.dumps(here))
     for shelf in (here, there, here, there):
         batch = shelf.empty_batch(2, np.empty)
         assert not len(shelf.fill(batch, np.array([37, 31])))
         assert batch[0].tolist() == [37, 31]
     assert dataset.reads() == {30: 2}
+
+
+def test_a_pickle_of_packed_chunks_loads_more_than_once():
+    packed = Packed(Chunked({"input_ids": np.arange(200).reshape(40, 5)}, 16), 20)
+    first = packed[0]["input_ids"].tolist()
+    pickled = pickle.dumps(packed)
+    assert [pickle.loads(pickled)[0]["input_ids"].tolist() for _ in range(2)] == [first] * 2
 
 
 def test_a_folder_that_cannot_be_written_is_named(tmp_path, monkeypatch):

@@ -11,14 +11,14 @@ import os
 import tempfile
 import threading
 import time
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import numpy as np
 
-from evenfeed.engine.base import MachineBound
 from evenfeed.errors import FileError
 from evenfeed.util.arrays import Array, Ids, ceil_div
 from evenfeed.util.nameless import NamelessFile
@@ -75,7 +75,7 @@ class _Lock:
         self.release()
 
 
-class Shelf(MachineBound):
+class Shelf(ABC):
     """A subclass says how a chunk is decoded, how it is put into a slot, and how rows are taken."""
 
     def __init__(self, length: int, chunk_size: int, slots: int) -> None:
@@ -128,7 +128,11 @@ class Shelf(MachineBound):
         self._chunk_locks = [_Lock(file, 1 + number) for number in range(_CHUNK_LOCKS)]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in _ATTACHED}
+        state = {name: value for name, value in vars(self).items() if name not in _ATTACHED}
+        if get_spawning_popen() is None:
+            # Only a worker that is being started shares the file. Any other copy opens its own.
+            state["_file"] = None
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -136,14 +140,6 @@ class Shelf(MachineBound):
             self.open()
         else:
             self._attach(self._file)
-
-    def for_other_machine(self) -> "Shelf":
-        """A worker there opens a shelf of its own."""
-        if self._file is None:
-            return self
-        unopened = object.__new__(type(self))
-        vars(unopened).update(self.__getstate__(), _file=None)
-        return unopened
 
     def clear(self) -> None:
         with self._table_lock:
