@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import threading
 
 import pytest
 
@@ -183,6 +184,25 @@ class TestEdits:
         assert [length("7", version="1"), length("17", version="1")] == [20, 20]
         assert length("17", version="2") == 2
 
+    def test_a_version_does_not_hide_a_setting(self, folder):
+        def count_blocks(block_bytes):
+            format = edited("line", "line", version="1")(block_bytes)
+            format.lock = threading.Lock()
+            return len(Files(folder, format).blocks.sizes)
+
+        assert count_blocks(10_000) == 2
+        assert count_blocks(100) > 10
+
+    def test_of_a_global_before_the_first_use(self, folder):
+        kind = edited("line.strip()", "line.endswith(ENDING)")
+        names = kind.lines_in.__globals__
+        names["ENDING"] = "7"
+        early = Files(folder, kind())
+        names["ENDING"] = "17"
+        assert len(early) == 2
+        names["ENDING"] = "7"
+        assert len(Files(folder, kind())) == 20
+
 
 class TestFaults:
     @pytest.mark.parametrize("wrap", [lambda data: data, Scan])
@@ -218,6 +238,29 @@ class TestFaults:
         (folder / "c.txt").write_text("line", "utf-16")
         with pytest.raises(FileError, match=r"Text.index failed on .*c.txt: UnicodeDecodeError"):
             len(Files(folder, Text()))
+
+    def test_a_header_that_is_kept_on_the_format(self, folder):
+        kind = edited("start = 0", "start = 0; self.header = file.readline()")
+        with pytest.raises(ConfigError, match=r"Text.index sets self.header.*block.facts"):
+            len(Files(folder, kind()))
+
+    def test_facts_that_are_not_json(self, folder):
+        class Headed(Text):
+            def index(self, file):
+                return {"header": file.readline()}, []
+
+        with pytest.raises(ConfigError, match=r"Headed.index gave facts.*bytes"):
+            len(Files(folder, Headed()))
+
+    def test_a_table_whose_indexes_are_columns(self, folder):
+        import pyarrow
+
+        class Tabled(Text):
+            def decode(self, block):
+                return pyarrow.Table.from_pylist(super().decode(block))
+
+        with pytest.raises(FileError, match="gave a Table"):
+            Files(folder, Tabled())[0]
 
     def test_the_class_in_place_of_an_instance(self, folder):
         with pytest.raises(ConfigError, match=r"MyFormat\(\)"):

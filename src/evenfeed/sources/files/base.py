@@ -15,7 +15,7 @@ from evenfeed.plan.blocks import USUAL_LANES, Blocks
 from evenfeed.plan.seeds import derive_key, digest
 from evenfeed.sources.blocked import BlockDataset
 from evenfeed.sources.files.background import in_background
-from evenfeed.sources.files.cache import caches_in, name_of
+from evenfeed.sources.files.cache import Cache, caches_in, name_of
 from evenfeed.sources.files.columns import map_column
 from evenfeed.sources.files.decoder import Decoder, OpenBlock
 from evenfeed.sources.files.format import Block, Format, Samples
@@ -69,6 +69,8 @@ class Files(BlockDataset, Versioned):
         [7, 8, 9]
     """
 
+    _expected_lanes = 0
+
     def __init__(
         self,
         paths: Any,
@@ -98,16 +100,26 @@ class Files(BlockDataset, Versioned):
         own_format = copy.copy(format)
         total_bytes = int(self.listed.sizes.sum())
         self._decoder = Decoder(own_format, caches_in(cache_dir, limit), total_bytes)
-        self.index_cache = self._decoder.index_cache
         self.block_cache = self._decoder.block_cache
         self._portions = PortionReader(self.listed, self._decoder)
-        self._expected_lanes = 0
         self._blocks_per_lane = 1
         # The open blocks are in two generations, of which the older is closed every now and then.
         self._recent: dict[int, OpenBlock] = {}
         self._older: dict[int, OpenBlock] = {}
         self._announced: Recent[None] = Recent(_ANNOUNCED_KEPT)
         self._reads = self._rows = self._rows_in_all = self._opened = 0
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        """Only a source that was pickled by version 0.2.0 has none of its own."""
+        raise ConfigError(
+            f"This {type(self).__name__} was pickled by evenfeed 0.2.0, and cannot be read. Build "
+            "it again with the same arguments. A loader's saved state then still loads."
+        )
+
+    @property
+    def index_cache(self) -> Cache:
+        return self._decoder.index_cache
 
     @property
     def files(self) -> list[str]:

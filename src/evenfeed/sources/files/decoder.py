@@ -2,20 +2,21 @@
 
 import copy
 import functools
+import json
 import logging
 import pickle
 import secrets
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed.errors import EvenfeedError, FileError, UnreadableError, printable
+from evenfeed.errors import ConfigError, EvenfeedError, FileError, UnreadableError, printable
 from evenfeed.fetch.reader import is_samples_fault
 from evenfeed.sources.files.cache import Cache, Maker, name_of, read_table, write_table
 from evenfeed.sources.files.columns import number_in
-from evenfeed.sources.files.format import Block, Decoded, FileIndex, Format, Samples
+from evenfeed.sources.files.format import Block, Decoded, FileIndex, Format, Identity, Samples
 from evenfeed.sources.files.identity import entry_key, needs_fingerprint
 from evenfeed.sources.files.store import File, OpenFile
 from evenfeed.sources.recipes import Unknowable
@@ -73,20 +74,31 @@ class Decoder:
 
     def __init__(self, format: Format, caches: tuple[Cache, Cache], total_bytes: int) -> None:
         self.format = format
-        self.index_cache, self.block_cache = caches
-        self.notices_edits = True
-        try:
-            self.identity = format.identify()
-        except Unknowable as reason:
-            _say_that_nothing_is_kept(type(format).__name__, str(reason))
-            # Only this source and its workers have this name, and its entries are evicted in time.
-            self.identity = format.identity_by(secrets.token_hex())
-            self.index_cache = self.block_cache
-            self.notices_edits = False
+        self._lasting_cache, self.block_cache = caches
+        # Only this source and its workers have this name.
+        self._passing_identity = format.identity_by(secrets.token_hex())
         # Little data gets small blocks, to have enough of them.
         wanted = total_bytes // _BLOCKS_WANTED
         self._usual_bytes = min(max(wanted, _LEAST_BLOCK_BYTES), _MOST_BLOCK_BYTES)
         self.latest_block_bytes = 0
+
+    @cached_property
+    def identity(self) -> Identity:
+        """This waits for the first use, by when a global that the format reads may have changed."""
+        try:
+            return self.format.identify()
+        except Unknowable as reason:
+            _say_that_nothing_is_kept(type(self.format).__name__, str(reason))
+            return self._passing_identity
+
+    @property
+    def notices_edits(self) -> bool:
+        return self.identity != self._passing_identity
+
+    @property
+    def index_cache(self) -> Cache:
+        """What no later start can use goes where it is evicted in time."""
+        return self._lasting_cache if self.notices_edits else self.block_cache
 
     def for_format(self, format: Format) -> "Decoder":
         """Return a copy for a format that differs only in its conversions."""
@@ -131,20 +143,25 @@ class Decoder:
         return Outline(file, index, sizes, starts_of(sizes), nbytes)
 
     def _make_index(self, file: File, report: Callable[[int], None]) -> FileIndex:
+        own = copy.copy(self.format)
+        before = dict(vars(own))
         with file.open() as stream:
             stream.report = report
             try:
-                return self._as_index(self.format.index(stream), stream)
+                index = self._as_index(own.index(stream), stream)
             except _NOT_OF_THE_BYTES:
                 raise
             except Exception as error:
                 raise _failure(self.format.index, format(file), error) from error
+        _require_nothing_set(own, before)
+        return index
 
     def _as_index(self, found: Iterable[Any], stream: OpenFile) -> FileIndex:
         match found:
             case FileIndex():
                 return found
             case (dict(facts), blocks):
+                _require_json(self.format, facts)
                 return FileIndex(facts, self._table_of(blocks, stream))
         return FileIndex({}, self._table_of(found, stream))
 
@@ -222,9 +239,10 @@ class Decoder:
         if isinstance(decoded, Samples) and decoded.rows == block.rows:
             return decoded
         method = self.format.decode.__qualname__
-        # A dict of columns or a text has a length and indexes too, and they are not of samples.
+        # A table of columns or a text has a length and indexes too, and they are not of samples.
+        is_table = isinstance(decoded, Mapping) or hasattr(decoded, "__dataframe__")
         is_sequence = hasattr(decoded, "__len__") and hasattr(decoded, "__getitem__")
-        if not is_sequence or isinstance(decoded, dict | str | bytes):
+        if not is_sequence or is_table or isinstance(decoded, str | bytes):
             raise FileError(f"{method} gave a {type(decoded).__name__}. Return a list of samples.")
         if len(decoded) != block.rows:
             raise FileError(
@@ -244,6 +262,27 @@ class _Copies(Samples):
     def __getitem__(self, row: int) -> Any:
         # This is many times quicker than a deep copy. Protocol 5 would keep arrays read-only.
         return pickle.loads(pickle.dumps(self._decoded[row], 4))
+
+
+def _require_nothing_set(format: Format, before: dict[str, Any]) -> None:
+    """`decode` would find another file's value there, or none if the index was in the cache."""
+    for name, value in vars(format).items():
+        is_kept = name in before and before[name] is value
+        if not is_kept and not isinstance(getattr(type(format), name, None), cached_property):
+            raise ConfigError(
+                f"{format.index.__qualname__} sets self.{name}, which decode would not see. Use a "
+                "local variable, and return (facts, blocks) to pass a value on as block.facts."
+            )
+
+
+def _require_json(format: Format, facts: dict[str, Any]) -> None:
+    try:
+        json.dumps(facts)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(
+            f"{format.index.__qualname__} gave facts that cannot be kept: {error}. Give only "
+            "texts, Python's numbers, and lists and dicts of those."
+        ) from error
 
 
 def _is_block(block: Any, size: int) -> bool:
@@ -267,7 +306,7 @@ def _failure(method: Callable[..., Any], place: str, error: Exception) -> Unread
 def _say_that_nothing_is_kept(name: str, reason: str) -> None:
     message = (
         f"evenfeed cannot tell whether the format {name} has changed, because it {reason}. So its "
-        'files are indexed at each start. To cache the index, give the class version = "1", and '
-        "change that whenever its code changes."
+        'files are indexed at each start. To cache the index, give the class version = "1", change '
+        "that whenever its code changes, and keep only plain values in its attributes."
     )
     _log.warning("%s", printable(message))

@@ -1,6 +1,5 @@
 """The contract of a file format: where a file's blocks are, and how one is decoded."""
 
-import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
@@ -147,10 +146,7 @@ class Format(ABC):
         except Unknowable:
             if self.version is None:
                 raise
-        settings = None
-        with contextlib.suppress(Unknowable):
-            settings = fingerprint(vars(self))
-        return self.identity_by(self.version, settings)
+        return self.identity_by(self.version, fingerprint(vars(self)))
 
     def identity_by(self, *options: object) -> Identity:
         name = type(self).__name__
