@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import pickle
 import threading
 
 import pytest
@@ -132,6 +133,14 @@ def test_reads_keep_to_their_block_and_take_few_requests(tmp_path, is_remote):
     assert len(filesystem.ranges) < 10
 
 
+ENDING = "7"
+
+
+class Ending(Text):
+    def lines_in(self, data):
+        return [line for line in super().lines_in(data) if line.endswith(ENDING)]
+
+
 class TestEdits:
     @staticmethod
     def first_tokens(data):
@@ -192,6 +201,14 @@ class TestEdits:
 
         assert count_blocks(10_000) == 2
         assert count_blocks(100) > 10
+
+    def test_of_a_global_that_a_spawned_worker_lacks(self, folder, monkeypatch):
+        data = Files(folder, Ending())
+        assert data.listing_name
+        with monkeypatch.context() as worker:
+            worker.setitem(globals(), "ENDING", "17")
+            assert len(pickle.loads(pickle.dumps(data))) == 2
+        assert len(data) == 20
 
     def test_of_a_global_before_the_first_use(self, folder):
         kind = edited("line.strip()", "line.endswith(ENDING)")

@@ -82,6 +82,10 @@ class Decoder:
         self._usual_bytes = min(max(wanted, _LEAST_BLOCK_BYTES), _MOST_BLOCK_BYTES)
         self.latest_block_bytes = 0
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker may see other globals, and must not cache its work under this name."""
+        return {name: value for name, value in vars(self).items() if name != "identity"}
+
     @cached_property
     def identity(self) -> Identity:
         """This waits for the first use, by when a global that the format reads may have changed."""
@@ -104,7 +108,6 @@ class Decoder:
         """Return a copy for a format that differs only in its conversions."""
         other = copy.copy(self)
         other.format = format
-        other.identity = format.identify()
         return other
 
     def name_of_file(self, file: File) -> str:
