@@ -194,7 +194,8 @@ def test_a_huge_mixture_is_planned_and_resumed_a_stretch_at_a_time(monkeypatch):
     assert sum(drawn) < 10_000
 
 
-def test_four_ranks_read_about_their_share_of_files_and_of_a_mixture(tmp_path):
+@pytest.mark.parametrize("last_batch", ["short", "pad"])
+def test_four_ranks_read_about_their_share_of_files_and_of_a_mixture(tmp_path, last_batch):
     rng = np.random.default_rng(0)
     sources = {
         name: parquet(tmp_path, name, 100, 32, seconds=rng.uniform(1, longest, 8000))
@@ -202,9 +203,25 @@ def test_four_ranks_read_about_their_share_of_files_and_of_a_mixture(tmp_path):
     }
     budget = TokenBudget("seconds", 640, num_buckets=6)
     for data, blocks in ((sources["en"], 80), (Mix(sources, [1, 1], 16_000), 160)):
-        loaders = on_ranks(data, 4, batching=budget, shuffle=True, collate_fn=len)
-        read = sum(len(set(np.array(flat(take(loader))) // 100)) for loader in loaders)
-        assert read <= 1.25 * blocks
+        options = {"batching": budget, "shuffle": True, "last_batch": last_batch}
+        loaders = on_ranks(data, 4, collate_fn=len, **options)
+        steps = [[step for _, step in loader.steps() if len(step.mask)] for loader in loaders]
+        ids = [np.concatenate([step.ids for step in own]) for own in steps]
+        assert sum(len(set(own // 100)) for own in ids) <= 1.25 * blocks
+
+
+@pytest.mark.parametrize(("cache_bytes", "warnings"), [(100_000, 1), (1_500_000, 0)])
+def test_a_cache_too_small_for_the_waiting_samples_warns(tmp_path, caplog, cache_bytes, warnings):
+    seconds = np.random.default_rng(0).uniform(1, 20, 1500)
+    table = pa.table({"seconds": seconds, "audio": [bytes(1000)] * 1500})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=50)
+    cache = {"cache_dir": tmp_path / "cache", "cache_bytes": cache_bytes}
+    data = evenfeed.Parquet(tmp_path / "a.parquet", lanes=1, **cache)
+    budget = TokenBudget("seconds", 160, num_buckets=48)
+    loader = Loader(data, batching=budget, shuffle=True, seed=0, collate_fn=len)
+    # No epoch fits either cache, so each fetches some blocks once more.
+    assert len(flat(take(loader, epochs=2))) == 3000
+    assert caplog.text.count("again and again") == warnings
 
 
 def test_a_rank_opens_about_its_share_of_a_partitioned_and_has_little_filler():
