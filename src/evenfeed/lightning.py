@@ -79,6 +79,9 @@ class LoaderCheckpoint(*_CALLBACKS):  # type: ignore[misc]
             )
         for loader, state in zip(self._loaders, states, strict=True):
             _load(Handle(loader), state)
+        # The loaders may be in their next epoch, while Lightning has yet to end the last one.
+        progress = trainer.fit_loop.epoch_loop.batch_progress
+        self._tell_lengths(trainer, progress.current.ready if progress.is_last_batch else 0)
         fetcher = trainer.fit_loop._data_fetcher  # noqa: SLF001
         if fetcher.length is None:
             # Lightning has read a batch ahead already, from before the state was loaded.
@@ -91,11 +94,15 @@ class LoaderCheckpoint(*_CALLBACKS):  # type: ignore[misc]
         for before, loader in zip(old, self._loaders, strict=False):
             if loader is not before:
                 Handle(loader).set_epoch(Handle(before).current.cursor.epoch)
+        self._tell_lengths(trainer)
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         self._batch_index = batch_idx
+        if batch_idx == 0:
+            # A resume can skip the epoch's hook.
+            self._tell_lengths(trainer)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -108,6 +115,25 @@ class LoaderCheckpoint(*_CALLBACKS):  # type: ignore[misc]
                 _, last = handle.position.steps
                 if last is not None:
                     handle.move_to(last.epoch + 1)
+
+    def _tell_lengths(self, trainer: Any, ended_after: int = 0) -> None:
+        """Lightning counts the batches once, though the epochs of a Mix in buckets differ."""
+        bucketed = [each for each in self._loaders if Handle(each).config.batching is not None]
+        differing = [each for each in bucketed if Handle(each).current.feed.epochs_differ]
+        if not differing or trainer.num_training_batches == float("inf"):
+            return
+        loop = trainer.fit_loop
+        combined = loop._combined_loader  # noqa: SLF001
+        limit = trainer.limit_train_batches
+        for place, loader in enumerate(combined.flattened):
+            if any(loader is each for each in differing):
+                most = limit if isinstance(limit, int) else int(len(loader) * limit)
+                combined.limits[place] = min(len(loader), most)
+        loop._data_fetcher.length = len(combined)  # noqa: SLF001
+        loop.max_batches = ended_after or len(combined)
+        interval = trainer.val_check_interval
+        if isinstance(interval, float):
+            trainer.val_check_batch = max(int(loop.max_batches * interval), 1)
 
     def _state_of(self, handle: Handle) -> dict[str, Any]:
         state = {"state": handle.state(), "index": handle.current.cursor.index}

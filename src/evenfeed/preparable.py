@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 from typing import Any
 
 from evenfeed import callers
@@ -143,11 +144,14 @@ def _check_buckets(handle: Handle, runner: Any) -> None:
     is_trainer = hasattr(runner, "accumulate_grad_batches")
     if not is_trainer or runner.state.fn != "fit" or handle.config.batching is None:
         return
-    if runner.max_epochs != 1 and handle.position.supply.feed.epochs_differ:
+    kind = getattr(sys.modules.get("evenfeed.lightning"), "LoaderCheckpoint", ())
+    # Even a single epoch needs this, since a resume with new weights changes its length.
+    is_told = any(isinstance(callback, kind) for callback in runner.callbacks)
+    if handle.position.supply.feed.epochs_differ and not is_told:
         raise ConfigError(
             "Each epoch draws other samples into the buckets, and so has another length, but "
-            "Lightning's Trainer takes the first epoch's for that of all. Pass max_epochs=1, and "
-            "give the Mix or Weighted enough num_samples for the whole run."
+            "Lightning's Trainer takes the first epoch's for that of all. Give it the callback "
+            "evenfeed.lightning.LoaderCheckpoint(), which tells it each epoch's."
         )
 
 

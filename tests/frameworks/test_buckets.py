@@ -43,33 +43,62 @@ def buckets_prepared_and_resumed():
     return lengths, updates, resumed
 
 
-def test_lightning_takes_one_epoch_and_resumes_it(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("every", "limit"), [("step", 1.0), ("epoch", 1.0), ("step", 0.9)])
+def test_lightning_takes_epochs_that_differ_and_resumes_them(tmp_path, monkeypatch, every, limit):
     def build(module):
         return DataLoader(DRAWS, **OPTIONS)
 
     monkeypatch.setattr(lightning_scenarios.Records, "train_dataloader", build)
-    whole, resumes = lightning_scenarios.with_every_resume(tmp_path, every="step", max_epochs=1)
-    assert [whole["trained"]] == expected(epochs=1)
-    assert len(resumes) == len(whole["trained"]) - 1
+    epochs = expected(epochs=4)
+    assert set(np.sign(np.diff([len(steps) for steps in epochs]))) >= {-1, 1}
+    epochs = [steps[: int(len(steps) * limit)] for steps in epochs]
+    options = {"every": every, "max_epochs": 4, "limit_train_batches": limit}
+    whole, resumes = lightning_scenarios.with_every_resume(tmp_path, **options)
+    assert whole["trained"] == flat(epochs)
+    assert whole["validated"] == list(range(12)) * 4
+    assert len(resumes) >= 3
     for update, resumed in resumes.items():
-        assert resumed["trained"] == whole["trained"][update:]
-    with pytest.raises(ConfigError, match=r"another length.* max_epochs=1"):
-        lightning_scenarios.fit(tmp_path)
+        assert resumed["trained"] == whole["trained"][update:], update
+        # Lightning leaves out the validation of an epoch that a step's checkpoint ends.
+        later = sum(end > update for end in np.cumsum([len(each) for each in epochs]))
+        assert len(resumed["validated"]) == 12 * later
+    with pytest.raises(ConfigError, match=r"another length.*LoaderCheckpoint"):
+        lightning_scenarios.fit(tmp_path, callback=False)
 
 
-def test_the_trainer_takes_one_epoch_and_resumes_it(tmp_path):
-    mix = Mix([Calls(30, point)], [1], 70)
+def trainer_over(data, folder, **options):
+    args = arguments(folder, **sized(4, 1), **options)
+    return Trainer(Regression(), args, train_dataset=data, loader_options=OPTIONS)
 
-    def trainer(epochs, **options):
-        args = arguments(tmp_path, **sized(4, 1), num_train_epochs=epochs, **options)
-        return Trainer(Regression(), args, train_dataset=mix, loader_options=OPTIONS)
 
-    [steps] = expected(mix, 1)
-    whole = trainer(1, save_strategy="steps", save_steps=4)
+@pytest.mark.parametrize("length", [{"num_train_epochs": 3.5}, {"max_steps": 21}])
+def test_the_trainer_takes_epochs_that_differ_and_resumes_them(tmp_path, length):
+    mix = Mix([Calls(30, point)], [1], 20)
+    epochs = expected(mix, 4)
+    assert len({len(steps) for steps in epochs}) > 1
+    count = length.get("max_steps", len(flat(epochs)) - len(epochs[3]) // 2)
+    steps = flat(epochs)[:count]
+    whole = trainer_over(mix, tmp_path, save_strategy="steps", save_steps=1, **length)
     weights = outcome(whole)["weights"]
-    assert whole.model.trained_on == flat(steps)
-    resumed = trainer(1)
-    assert outcome(resumed, resume_from_checkpoint=tmp_path / "checkpoint-4")["weights"] == weights
-    assert resumed.model.trained_on == flat(steps[4:])
-    with pytest.raises(ConfigError, match=r"another length.* at most one epoch"):
-        trainer(2).train()
+    assert (whole.model.trained_on, whole.state.global_step) == (flat(steps), count)
+    for done in (4, len(flat(epochs[:2])), count - 2):
+        resumed = trainer_over(mix, tmp_path, **length)
+        checkpoint = tmp_path / f"checkpoint-{done}"
+        assert outcome(resumed, resume_from_checkpoint=checkpoint)["weights"] == weights
+        assert resumed.model.trained_on == flat(steps[done:])
+
+
+@pytest.mark.parametrize("weights", [([1, 9], [9, 1]), ([9, 1], [1, 9])])
+def test_the_trainer_ends_an_epoch_whose_length_new_weights_have_changed(tmp_path, weights):
+    def trainer(shares, **options):
+        mix = Mix({"a": Calls(10, point), "b": Calls(10, point)}, shares, 80)
+        args = arguments(tmp_path, **sized(4, 1), num_train_epochs=1, **options)
+        batching = Buckets([0] * 10 + [1] * 10, {0: 2, 1: 8})
+        return Trainer(Regression(), args, train_dataset=mix, loader_options={"batching": batching})
+
+    first = trainer(weights[0], save_strategy="steps", save_steps=3)
+    first.train()
+    resumed = trainer(weights[1])
+    resumed.train(tmp_path / "checkpoint-3")
+    before = sum(len(first.get_train_dataloader().ids_at(update)) for update in range(3))
+    assert before + len(resumed.model.trained_on) == 80

@@ -1,12 +1,14 @@
 """Builds evenfeed's loader in place of each that a trainer would build for PyTorch."""
 
 import copy
+import math
 import sys
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import transformers
 from torch.utils import data
 
 from evenfeed.accelerate.parallelism import data_parallel_ranks, refuse_regrouping
@@ -168,15 +170,30 @@ def training_loader(
     loader = _build(trainer, request, own | options, is_training=True)
     handle = Handle(loader.loader)
     epochs_differ = handle.position.supply.feed.epochs_differ and not is_endless(dataset)
-    if epochs_differ and _count_epochs(args, loader) > 1:
+    if epochs_differ and not follows_epochs(loader) and _count_epochs(args, loader) > 1:
         cause = "the Trainer takes the first epoch's length for that of all"
         remedy = "Train for at most one epoch, of a Mix of enough num_samples"
         handle.config.refuse_ramp(cause, remedy)
         raise ConfigError(
             "Each epoch draws other samples into the buckets, and so has another length, but "
-            f"{cause}. {remedy}."
+            f"{cause}. {remedy}, or upgrade transformers."
         )
     return loader
+
+
+def follows_epochs(loader: Prepared) -> bool:
+    """Whether the epochs differ under buckets, and the trainer can be told the length of each."""
+    handle = Handle(loader.loader)
+    if handle.config.batching is None or not hasattr(transformers.Trainer, "_run_epoch"):
+        return False
+    return handle.position.supply.feed.epochs_differ
+
+
+def count_updates(loader: Prepared, epochs: float) -> int:
+    """Those of so many epochs, of which the last may be a fraction."""
+    plan = Handle(loader.loader).plan()
+    last = max(math.ceil(epochs) - 1, 0)
+    return plan.update(last, math.ceil((epochs - last) * plan.steps_in(last)))
 
 
 def _count_epochs(args: Any, loader: Sized) -> float:
