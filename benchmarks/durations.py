@@ -19,6 +19,7 @@ SECONDS_OF_A_RANK = 600
 BUCKETS = 30
 GROUP_ROWS = 500
 CLIPS = 1_000_000
+FEW_CLIPS = 20_000
 CLIPS_BESIDE_LHOTSE = 100_000
 # These are each language's share of the clips, and their median seconds.
 LANGUAGES = {"en": (0.6, 8.0), "de": (0.3, 6.0), "sw": (0.1, 4.0)}
@@ -70,7 +71,7 @@ def padding(batches: list[np.ndarray], seconds: np.ndarray) -> float:
 
 def reads() -> None:
     print_header("Source", "Clips", f"Read by {RANKS} ranks, in times the data")
-    for clips in (CLIPS_BESIDE_LHOTSE, CLIPS):
+    for clips in (FEW_CLIPS, CLIPS_BESIDE_LHOTSE, CLIPS):
         with tempfile.TemporaryDirectory() as folder:
             for name, data in write_corpus(Path(folder), clips).items():
                 sizes = data.column("seconds").reshape(-1, GROUP_ROWS).sum(axis=1)
