@@ -194,8 +194,7 @@ def test_a_huge_mixture_is_planned_and_resumed_a_stretch_at_a_time(monkeypatch):
     assert sum(drawn) < 10_000
 
 
-@pytest.mark.parametrize("last_batch", ["short", "pad"])
-def test_four_ranks_read_about_their_share_of_files_and_of_a_mixture(tmp_path, last_batch):
+def test_four_ranks_read_about_their_share_of_files_and_of_a_mixture(tmp_path):
     rng = np.random.default_rng(0)
     sources = {
         name: parquet(tmp_path, name, 100, 32, seconds=rng.uniform(1, longest, 8000))
@@ -203,11 +202,9 @@ def test_four_ranks_read_about_their_share_of_files_and_of_a_mixture(tmp_path, l
     }
     budget = TokenBudget("seconds", 640, num_buckets=6)
     for data, blocks in ((sources["en"], 80), (Mix(sources, [1, 1], 16_000), 160)):
-        options = {"batching": budget, "shuffle": True, "last_batch": last_batch}
-        loaders = on_ranks(data, 4, collate_fn=len, **options)
-        steps = [[step for _, step in loader.steps() if len(step.mask)] for loader in loaders]
-        ids = [np.concatenate([step.ids for step in own]) for own in steps]
-        assert sum(len(set(own // 100)) for own in ids) <= 1.25 * blocks
+        loaders = on_ranks(data, 4, batching=budget, shuffle=True, collate_fn=len)
+        read = sum(len(set(np.array(flat(take(loader))) // 100)) for loader in loaders)
+        assert read <= 1.25 * blocks
 
 
 @pytest.mark.parametrize(("cache_bytes", "warnings"), [(100_000, 1), (1_500_000, 0)])

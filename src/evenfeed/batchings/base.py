@@ -130,7 +130,7 @@ class Keyed(VariableBatching):
         elif type(layout.sharding) in (Sharding, LaneSharding):
             facts: dict[str, Any] = {"assigned": self._assigned, "lengths": self._lengths}
             filled = FilledBatches(name, buckets, order, last, samples=samples, **facts)
-            return layout._replace(sharding=ListedSharding()), filled
+            return layout._replace(sharding=ListedSharding(order)), filled
         else:
             raise ConfigError(
                 f"This source ({order.name}) deals its samples to the ranks by itself, which "

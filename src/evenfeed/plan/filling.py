@@ -15,10 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from evenfeed.plan.batching import Bucket, LastBatch, Span
-from evenfeed.plan.blocks import power_of_two_below
+from evenfeed.plan.blocks import LaneSharding, power_of_two_below
 from evenfeed.plan.cut import Cut, as_text
 from evenfeed.plan.order import Order
-from evenfeed.plan.sharding import RankRows, Sharding, Split
 from evenfeed.util.arrays import Array, Ids, histogram, pieces
 from evenfeed.util.recent import Recent
 
@@ -331,21 +330,8 @@ def _sort_by_lane(rows: Ids, places: Array) -> Ids:
     return np.take_along_axis(rows, places[rows].argsort(kind="stable"), axis=-1)
 
 
-class ListedSharding(Sharding):
-    """Cuts the positions that a step lists among the ranks. They are sorted by lane already.
-
-    A padded step is cut as a short one is, or else its first ranks would read all lanes.
-    """
-
-    def rows(self, span: Span, split: Split) -> RankRows:
-        short = super().rows(span._replace(padded=False), split)
-        return super().rows(span, split)._replace(real=short.real)
-
-    def positions(self, span: Span, split: Split, per_batch: int, rows: Ids) -> Ids:
-        # Filler repeats the rank's own rows, or else the end of the step, which is near them.
-        share = split.batch_rows(span.size) * split.micro_batches
-        own = self.step_positions(span)[min(split.rank * share, span.size - 1) :][:share]
-        return own[rows % len(own)]
+class ListedSharding(LaneSharding):
+    """Cuts the positions that a step lists among the ranks. They are sorted by lane already."""
 
     def step_positions(self, span: Span) -> Ids:
         assert span.listed is not None
