@@ -207,6 +207,20 @@ def test_four_ranks_read_about_their_share_of_files_and_of_a_mixture(tmp_path):
         assert read <= 1.25 * blocks
 
 
+@pytest.mark.parametrize(("cache_bytes", "warnings"), [(100_000, 1), (1_500_000, 0)])
+def test_a_cache_too_small_for_the_waiting_samples_warns(tmp_path, caplog, cache_bytes, warnings):
+    seconds = np.random.default_rng(0).uniform(1, 20, 1500)
+    table = pa.table({"seconds": seconds, "audio": [bytes(1000)] * 1500})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=50)
+    cache = {"cache_dir": tmp_path / "cache", "cache_bytes": cache_bytes}
+    data = evenfeed.Parquet(tmp_path / "a.parquet", lanes=1, **cache)
+    budget = TokenBudget("seconds", 160, num_buckets=48)
+    loader = Loader(data, batching=budget, shuffle=True, seed=0, collate_fn=len)
+    # No epoch fits either cache, so each fetches some blocks once more.
+    assert len(flat(take(loader, epochs=2))) == 3000
+    assert caplog.text.count("again and again") == warnings
+
+
 def test_a_rank_opens_about_its_share_of_a_partitioned_and_has_little_filler():
     keys = np.random.default_rng(0).integers(2, size=4000)
     opened = 0
