@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -258,15 +259,33 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         else:
             resumes = self._checkpoint is not None
             older.start_without_hook(self._train_loader, self._start, resumes=resumes)
-        return super().set_initial_training_values(args, dataloader, *rest)
+        values = super().set_initial_training_values(args, dataloader, *rest)
+        if self._train_loader is None or not loaders.follows_epochs(dataloader):
+            return values
+        if args.max_steps > 0:
+            # As over a stream, the epochs go on for as long as those steps take.
+            return sys.maxsize, *values[1:]
+        return *values[:-1], loaders.count_updates(dataloader, args.num_train_epochs)
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
         start = super()._init_training_state(*args, **kwargs)
         if self._train_loader is None:
             return start
         self._start(start[0])
+        if self.args.max_steps <= 0 and loaders.follows_epochs(self._train_loader):
+            # A mixture's new weights change the number of steps that its epochs have.
+            epochs = self.args.num_train_epochs
+            self.state.max_steps = loaders.count_updates(self._train_loader, epochs)
         # The Trainer would derive these from global_step, which a stream's epochs do not follow.
         return self._train_loader.epoch, self._train_loader.index
+
+    def _run_epoch(self, *args: Any, **options: Any) -> Any:
+        loader = self._train_loader
+        if loader is not None and loaders.follows_epochs(loader):
+            plan = Handle(loader.loader).plan()
+            options["steps_in_epoch"] = plan.batches_in(options["epoch"])
+            options["num_update_steps_per_epoch"] = plan.steps_in(options["epoch"])
+        return super()._run_epoch(*args, **options)
 
     def _start(self, epoch: int) -> None:
         assert self._train_loader is not None

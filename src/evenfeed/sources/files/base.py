@@ -36,6 +36,8 @@ _IDLE_READS = 4
 _IDLE_ROWS = 8
 # After opening this many blocks, a source looks whether it is being read at random.
 _BLOCKS_TO_JUDGE = 1000
+# Each epoch may fetch a block again, and a resume needs only the rest of its first blocks.
+_FETCHES_TOLERATED = 3
 
 _log = logging.getLogger("evenfeed")
 
@@ -108,6 +110,7 @@ class Files(BlockDataset, Versioned):
         self._older: dict[int, OpenBlock] = {}
         self._announced: Recent[None] = Recent(_ANNOUNCED_KEPT)
         self._reads = self._rows = self._rows_in_all = self._opened = 0
+        self._has_warned = False
 
     @cached_property
     def _decoder(self) -> Decoder:
@@ -320,6 +323,17 @@ class Files(BlockDataset, Versioned):
 
     def _note_opened(self, block: Block) -> None:
         self._opened += 1
+        again = self._decoder.rows_fetched_again
+        is_wasteful = again > _FETCHES_TOLERATED * max(self._rows_in_all, block.rows)
+        if is_wasteful and not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "%r fetches its blocks again and again, because its cache of %s bytes cannot hold "
+                "those in use. Raise cache_bytes, with a cache_dir on a larger disk if need be. "
+                "Fewer lanes need less, and so does a lower num_buckets under a TokenBudget.",
+                self,
+                f"{self.block_cache.limit or 0:,}",
+            )
         is_at_random = self._rows_in_all < 2 * self._opened and block.rows > 100
         all_bytes = len(self._index.starts) * self._decoder.latest_block_bytes
         fits = all_bytes < (self.block_cache.limit or 0)

@@ -2,12 +2,20 @@
 
 import copy
 import functools
+<<<<<<< ours
 import json
 import logging
 import pickle
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
+=======
+import itertools
+import logging
+import pickle
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+>>>>>>> theirs
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,11 +29,14 @@ from evenfeed.sources.files.identity import entry_key, needs_fingerprint
 from evenfeed.sources.files.store import File, OpenFile
 from evenfeed.sources.recipes import Unknowable
 from evenfeed.util.arrays import Array, Ids, starts_of
+from evenfeed.util.recent import Recent
 
 # These decide the blocks and so the order, which saved states rely on. Never change them.
 _BLOCKS_WANTED = 512
 _LEAST_BLOCK_BYTES = 64 << 10
 _MOST_BLOCK_BYTES = 16 << 20
+
+_FETCHES_KEPT = 4096
 
 # A store's faults are `FileError`s already, so any other error of a format is of the file's bytes.
 _NOT_OF_THE_BYTES = (EvenfeedError, MemoryError, ImportError)
@@ -81,6 +92,8 @@ class Decoder:
         wanted = total_bytes // _BLOCKS_WANTED
         self._usual_bytes = min(max(wanted, _LEAST_BLOCK_BYTES), _MOST_BLOCK_BYTES)
         self.latest_block_bytes = 0
+        self._fetched: Recent[Iterator[int]] = Recent(_FETCHES_KEPT)
+        self.rows_fetched_again = 0
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker may see other globals, and must not cache its work under this name."""
@@ -230,7 +243,13 @@ class Decoder:
 
     def _entry_of(self, block: Block, file_name: str, *, retries: bool) -> tuple[str, Maker]:
         name = name_of(file_name, block.first_row, block.rows)
-        return name, partial(self.format.fetch, block, retries=retries)
+
+        def fetch(sink: Any) -> None:
+            self.format.fetch(block, sink, retries=retries)
+            if next(self._fetched.recall(name, itertools.count)):
+                self.rows_fetched_again += block.rows
+
+        return name, fetch
 
     def _decode(self, block: Block) -> Samples:
         try:
