@@ -11,13 +11,14 @@ import os
 import tempfile
 import threading
 import time
-from abc import abstractmethod
+from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import numpy as np
 
-from evenfeed.engine.base import MachineBound
 from evenfeed.errors import FileError
 from evenfeed.util.arrays import Array, Ids, ceil_div
 from evenfeed.util.nameless import NamelessFile
@@ -44,10 +45,11 @@ class _Lock:
         self._fcntl = fcntl
         self._file = file
         self._byte = byte
-        self._among_threads = threading.Lock()
+        # Each process has its own, since another loader may fork while a thread here holds one.
+        self._among_threads: dict[int, threading.Lock] = defaultdict(threading.Lock)
 
     def acquire(self, *, waits: bool) -> bool:
-        if not self._among_threads.acquire(waits):
+        if not self._among_threads[os.getpid()].acquire(waits):
             return False
         fcntl = self._fcntl
         how = fcntl.LOCK_EX if waits else fcntl.LOCK_EX | fcntl.LOCK_NB
@@ -64,7 +66,7 @@ class _Lock:
         try:
             self._fcntl.lockf(self._file.descriptor, self._fcntl.LOCK_UN, 1, self._byte)
         finally:
-            self._among_threads.release()
+            self._among_threads[os.getpid()].release()
 
     def __enter__(self) -> None:
         self.acquire(waits=True)
@@ -73,15 +75,16 @@ class _Lock:
         self.release()
 
 
-class Shelf(MachineBound):
+class Shelf(ABC):
     """A subclass says how a chunk is decoded, how it is put into a slot, and how rows are taken."""
 
     def __init__(self, length: int, chunk_size: int, slots: int) -> None:
         self.epoch = 0  # Each process sets its own.
         self.length = length
         self.chunk_size = chunk_size
-        self.slots = slots
         self._chunks = ceil_div(length, chunk_size)
+        # Workers are in at most two epochs at a time.
+        self.slots = min(slots, 2 * self._chunks + 1)
         self._file: NamelessFile | None = None
 
     @abstractmethod
@@ -98,6 +101,9 @@ class Shelf(MachineBound):
     def _fixed_bytes(self) -> int:
         """This much room follows the table, as `_fixed`. A slot may ask for more by `_room_in`."""
         return 0
+
+    def _usable_slots(self) -> int:
+        return self.slots
 
     def open(self) -> None:
         """This comes before the workers start."""
@@ -122,7 +128,11 @@ class Shelf(MachineBound):
         self._chunk_locks = [_Lock(file, 1 + number) for number in range(_CHUNK_LOCKS)]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in _ATTACHED}
+        state = {name: value for name, value in vars(self).items() if name not in _ATTACHED}
+        if get_spawning_popen() is None:
+            # Only a worker that is being started shares the file. Any other copy opens its own.
+            state["_file"] = None
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -130,14 +140,6 @@ class Shelf(MachineBound):
             self.open()
         else:
             self._attach(self._file)
-
-    def for_other_machine(self) -> "Shelf":
-        """A worker there opens a shelf of its own."""
-        if self._file is None:
-            return self
-        unopened = object.__new__(type(self))
-        vars(unopened).update(self.__getstate__(), _file=None)
-        return unopened
 
     def clear(self) -> None:
         with self._table_lock:
@@ -178,11 +180,10 @@ class Shelf(MachineBound):
     def _fetch(self, key: int, rows: Ids, batch: Any, places: Ids) -> bool:
         """Hand out some rows of one chunk, whose lock is held. Return whether they are missing."""
         with self._table_lock:
-            keys = self._keys.tolist()
-            if key in keys:
-                self._hand_out(np.full(len(rows), keys.index(key)), rows, batch, places)
+            if len(found := np.flatnonzero(self._keys == key)):
+                self._hand_out(found.repeat(len(rows)), rows, batch, places)
                 return False
-            if ~key in keys:
+            if ~key in self._keys:
                 # Whoever began this chunk gave up or died, and so would the next.
                 return True
             self._claim(key)
@@ -207,14 +208,11 @@ class Shelf(MachineBound):
 
     def _claim(self, key: int) -> int:
         """The first free slot comes before the others, which then never take any memory."""
-        keys = self._keys.tolist()
-        slot: int
-        if ~key in keys:
-            slot = keys.index(~key)
-        elif _FREE in keys:
-            slot = keys.index(_FREE)
+        if ~key in self._keys:
+            slot = int((self._keys == ~key).argmax())
         else:
-            slot = int(self._used.argmin())
+            last_used = np.where(self._keys == _FREE, 0, self._used)
+            slot = int(last_used[: self._usable_slots()].argmin())
         self._keys[slot] = ~key
         self._used[slot] = time.monotonic_ns()
         return slot
