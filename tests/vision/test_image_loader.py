@@ -380,7 +380,7 @@ def test_the_manuals_port_of_the_imagenet_example_reads_each_image_once(tmp_path
         script["train_sampler"] = DistributedSampler(script["train_dataset"], 2, rank)
         script["val_sampler"] = DistributedSampler(script["val_dataset"], 2, rank, False, 0, True)
         exec("\n".join(loaders), script)
-        script["train_sampler"].set_epoch(3)
+        script["train_loader"].set_epoch(3)
         trained += [targets for _, targets in script["train_loader"]]
         validated += [targets for _, targets in script["val_loader"]]
     # The example validates by itself what its sampler has dropped.
