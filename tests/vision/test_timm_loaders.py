@@ -1,5 +1,6 @@
 """timm's two loader functions, called as its train.py calls them, beside the originals."""
 
+import inspect
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import timm.data
 import torch
 from accelerate import Accelerator
 from timm.data import FastCollateMixup, NaFlexMixup, create_dataset
+from torch.distributed import HashStore
 
 import evenfeed.accelerate
 from evenfeed import ConfigError, StateError, vision
@@ -174,6 +176,34 @@ def test_colours_change_only_when_timm_would_change_them(root):
     assert colours(auto_augment=None) == 8
     assert colours(color_jitter=None) > 1
     assert colours(auto_augment=None, color_jitter=None) == colours(no_aug=True) == 1
+
+
+@pytest.mark.skipif(
+    "sampler_seed" not in inspect.signature(timm.data.create_loader).parameters,
+    reason="This timm has no sampler_seed.",
+)
+@pytest.mark.parametrize("distributed", [False, True])
+def test_the_samplers_seed_decides_the_order_unless_a_state_has_another(root, distributed):
+    def build(seed):
+        options = COMMON | TRAINING | {"distributed": distributed, "sampler_seed": seed}
+        return vision.create_loader(create_dataset("", root), input_size=16, **options)
+
+    def ids(loader, epoch):
+        if distributed:
+            loader.sampler.set_epoch(epoch)
+        return [step.ids.tolist() for _, step in loader.steps()]
+
+    if distributed:
+        torch.distributed.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+    try:
+        assert ids(build(1), 0) == ids(build(1), 0) != ids(build(2), 0)
+        unseeded, resumed = build(None), build(2)
+        unseeded.seek(1)
+        resumed.load_state_dict(unseeded.state_dict())
+        assert [ids(resumed, epoch) for epoch in (0, 1)] == [ids(unseeded, n) for n in (0, 1)]
+    finally:
+        if distributed:
+            torch.distributed.destroy_process_group()
 
 
 def test_repeats_and_the_runs_seed(root):

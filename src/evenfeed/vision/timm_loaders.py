@@ -89,12 +89,18 @@ def create_loader(*positional: Any, **named: Any) -> ImageLoader:
     dataset = _untransformed(given.dataset, options["channels"])
     if isinstance(dataset, timm.data.IterableImageDataset):
         dataset.set_loader_cfg(num_workers=given.num_workers)
+    # Older versions of timm lack this argument.
+    seed = getattr(given, "sampler_seed", None)
     # As in timm, an iterable dataset shuffles and splits itself.
     if not is_iterable(dataset) and given.distributed:
-        options["sampler"] = DistributedSampler(dataset, shuffle=given.is_training)
+        options["sampler"] = DistributedSampler(dataset, shuffle=given.is_training, seed=seed or 0)
     elif not is_iterable(dataset):
         options["shuffle"] = given.is_training
     loader = image_loader(dataset, **options | passed_on)
+    if seed is not None and not is_iterable(dataset) and not {"seed", "sampler"} & set(passed_on):
+        Handle(loader).configure(seed=seed)
+        # This is the run's own seed, so a loaded state keeps the order that it began with.
+        Handle(loader).configure(seed_from="run")
     # timm's scripts for validation and inference match rows with file names by position.
     Handle(loader).configure(keeps_rows=not given.is_training)
     if isinstance(given.collate_fn, timm.data.FastCollateMixup):
