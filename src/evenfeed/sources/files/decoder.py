@@ -2,20 +2,13 @@
 
 import copy
 import functools
-<<<<<<< ours
+import itertools
 import json
 import logging
 import pickle
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, partial
-=======
-import itertools
-import logging
-import pickle
-import secrets
-from collections.abc import Callable, Iterable, Iterator
->>>>>>> theirs
 from typing import Any, NamedTuple
 
 import numpy as np
