@@ -17,6 +17,8 @@ from benchmarks.headlines import headlines
 PAGE = Path(__file__).parent.parent / "docs/benchmarks.md"
 README = Path(__file__).parent.parent / "README.md"
 BENCHMARKS = {
+    "sweep": "sweep.__main__:ratios",
+    "sweep-costs": "sweep.__main__:costs",
     "small": "samples:small",
     "large": "samples:large",
     "decoding": "samples:decoding",

@@ -1,1 +1,1 @@
-"""Every source and batching through every interface, beside what a user would otherwise pick."""
+"""The main sources and batchings through every interface, beside what users would else pick."""
