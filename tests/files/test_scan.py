@@ -402,6 +402,29 @@ def test_another_filter_or_tokenizer_does_not_fit_a_state(texts, tmp_path, chang
         changed.peek()
 
 
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_state_fits_a_copy_of_the_files_and_not_other_contents_of_their_size(tmp_path, is_remote):
+    def build(name, first_token, is_remote):
+        (tmp_path / name).mkdir()
+        tokens = np.arange(first_token, first_token + 400_000, dtype=np.uint32)
+        for number, shard in enumerate(np.split(tokens, 4)):
+            shard.tofile(tmp_path / name / f"{number}.bin")
+        filesystem = counting_filesystem() if is_remote else None
+        files = evenfeed.Tokens(str(tmp_path / name), 100, dtype="uint32", filesystem=filesystem)
+        return Loader(Scan(files, lanes=2), 8, shuffle=True, on_error="skip")
+
+    first = build("first", 0, False)
+    take(first, 30)
+    state = through_json(first.state_dict())
+    copied = build("copied", 0, is_remote)
+    copied.load_state_dict(state)
+    assert input_ids(copied, 30) == input_ids(first, 30)
+    other = build("other", 1, is_remote)
+    other.load_state_dict(state)
+    with pytest.raises(StateError, match="other rows than when it was read before"):
+        other.peek()
+
+
 def test_the_files_and_rows_of_an_update_are_found(texts, tmp_path):
     plain = Packed([{"input_ids": [1] * ROW}], ROW)
     sources = {"a": rows_of(texts, tmp_path), "b": rows_of(texts, tmp_path, strategy="best_fit")}

@@ -4,7 +4,6 @@ A **fingerprint** is a hash of a file's start, middle and end. It is the same wh
 copied, so a state can hold it. It is taken again whenever the store reports any change.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from evenfeed.sources.files.cache import Cache, name_of
@@ -12,20 +11,20 @@ from evenfeed.sources.files.parallel import for_each_file
 from evenfeed.sources.files.store import File
 
 
+def fingerprint_of(file: File, cache: Cache) -> str:
+    """Of those who share the cache, one reads the file."""
+    if file.fingerprint:
+        return file.fingerprint
+    entry = cache.get(
+        name_of("fingerprint", file.key),
+        lambda sink: _write(sink, [file.read_fingerprint()]),
+        is_quick=file.store.is_local,
+    )
+    return str(entry, "ascii")
+
+
 def take_fingerprints(files: list[File], cache: Cache) -> None:
     """Give each file its fingerprint."""
-
-    def find(number: int, report: Callable[[int], None]) -> str:
-        file = files[number]
-        if file.fingerprint:
-            return file.fingerprint
-        entry = cache.get(
-            name_of("fingerprint", file.key),
-            lambda sink: _write(sink, [file.read_fingerprint()]),
-            is_quick=file.store.is_local,
-        )
-        return str(entry, "ascii")
-
     # Nothing else shows whether a file of a store without times is still the same.
     if timeless := [file for file in files if not file.has_version]:
         found = for_each_file("Checking", timeless, lambda at, _: timeless[at].read_fingerprint())
@@ -37,7 +36,7 @@ def take_fingerprints(files: list[File], cache: Cache) -> None:
     entry = cache.find(name)
     if entry is None:
         # No lock is held meanwhile, so that ranks which start together share the files.
-        found = for_each_file("Checking", files, find)
+        found = for_each_file("Checking", files, lambda at, _: fingerprint_of(files[at], cache))
         entry = cache.get(name, lambda sink: _write(sink, found))
     for file, fingerprint in zip(files, str(entry, "ascii").split(), strict=True):
         file.fingerprint = fingerprint

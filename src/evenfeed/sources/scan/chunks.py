@@ -11,6 +11,7 @@ import numpy as np
 from evenfeed.fetch.seeding import run_with_seeds
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.sources.files.cache import name_of, read_table, write_table
+from evenfeed.sources.files.identity import fingerprint_of
 from evenfeed.sources.scan.anchors import Place
 from evenfeed.sources.scan.cutters import Pieces
 from evenfeed.sources.scan.order import ScanOrder
@@ -106,7 +107,7 @@ class Chunks:
             "sizes": [len(each) for each in cut.pieces],
             "run": self._order.run,
             "units": cut.units,
-            "check": zlib.crc32(table.data),
+            "check": zlib.crc32(table.data, self._check_contents(stretch)),
             "documents": len(origins) - len(errors),
             "faults": {str(origins[number]): str(error) for number, error in errors.items()},
             "first_traceback": "".join(
@@ -114,6 +115,13 @@ class Chunks:
             ),
         }
         write_table(sink, facts, table)
+
+    def _check_contents(self, stretch: Stretch) -> int:
+        """A chunk that only numbers its samples would be the same for other data of that size."""
+        if self._order.scanning.cutter.stores_rows:
+            return 0
+        fingerprints = [fingerprint_of(block.file, self._cache) for block, _ in stretch.slices]
+        return zlib.crc32(" ".join(fingerprints).encode())
 
     def _read(
         self, stretch: Stretch, origins: list[Origin]
