@@ -4,15 +4,17 @@ import gzip
 import json
 import lzma
 import math
+import random
+import sys
 
 import pyarrow
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from evenfeed import EvenfeedWarning, FileError, JsonLines, Loader, SampleError
+from evenfeed import ConfigError, EvenfeedWarning, FileError, JsonLines, Loader, SampleError
 from evenfeed.errors import DamagedError
-from evenfeed.sources.files import json_lines
+from evenfeed.sources.files import json_lines, lines
 from tests.support import real_rows
 
 ROWS = [{"n": 0, "text": "café \u2028 \x85 \U0001f600"}, {"n": 1, "text": "a\nb"}, {"n": 2**70}]
@@ -215,3 +217,57 @@ def test_a_compressed_copy_is_pointed_out(tmp_path):
         table.to_json(tmp_path / "both" / name, orient="records", lines=True)
     with pytest.raises(FileError, match=r"a\.jsonl is listed 2 times"):
         JsonLines(tmp_path / "both")
+
+
+ODD_VALUES = ["NaN", "Infinity", "-Infinity", "1e999", "-1e-999", "-0", "-0.0", "null", "true"]
+ODD_TEXTS = ["a", "é", "語", "\U0001f600", "\x7f", r"\n", r"\/", r"\u0000", r"\ud83d", r"\ude00"]
+
+
+def random_json(rng, depth=3):
+    def digits():
+        return str(rng.randrange(10 ** rng.choice([1, 5, 17, 19, 20, 21, 40])))
+
+    def text():
+        return '"' + "".join(rng.choices(ODD_TEXTS, k=rng.randrange(3))) + '"'
+
+    def some():
+        return [random_json(rng, depth - 1) for _ in range(rng.randrange(4))]
+
+    sign = rng.choice(["", "-"])
+    makers = [
+        lambda: rng.choice(ODD_VALUES),
+        lambda: sign + digits(),
+        lambda: sign + str(rng.choice([2**53, 2**63, 2**64, 10**19]) + rng.randrange(-2, 3)),
+        lambda: f"{sign}{digits()}.{digits()}",
+        lambda: f"{sign}{digits()}{rng.choice(['e', '.5E'])}{rng.randrange(-350, 320)}",
+        text,
+        lambda: "[" + ", ".join(some()) + "]",
+        # There are so few texts that keys repeat.
+        lambda: "{" + ",".join(f"{text()}:{value}" for value in some()) + "}",
+    ]
+    return rng.choice(makers if depth else makers[:-2])()
+
+
+def test_any_line_has_the_value_or_the_fault_that_json_finds():
+    rng = random.Random(0)
+    for _ in range(20_000):
+        line = bytearray(random_json(rng).encode())
+        if rng.random() < 0.3:
+            at = rng.randrange(len(line) + 1)
+            line[at : at + rng.randrange(2)] = [rng.choice(b'\0\t\f "\\,.0e+-]}\xed\xff')]
+        line = rng.choice([b"", b" ", codecs.BOM_UTF8]) + line + rng.choice([b"", b"\r\n"])
+        try:
+            expected = json.loads(line.strip(lines.BLANK).decode())
+        except ValueError:
+            with pytest.raises(lines.BadLine, match=r"is not (JSON|UTF-8)"):
+                lines.parse(line)
+        else:
+            # Unlike equality, a text tells 1 from 1.0 and the order of keys.
+            assert ascii(lines.parse(line)) == ascii(expected), line
+
+
+def test_a_missing_parser_is_named_at_once(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "msgspec", None)
+    lines.strict_parser.cache_clear()
+    with pytest.raises(ConfigError, match=r"needs msgspec.*files extra"):
+        saved(tmp_path, PLAIN)

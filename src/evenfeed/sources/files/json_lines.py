@@ -70,6 +70,8 @@ class JsonLines(Files):
         cache_bytes: int | None = None,
         filesystem: Any = None,
     ) -> None:
+        # A library that is missing must not pass for a bad line, which could be skipped.
+        lines.strict_parser()
         self._longest = checks.integer("max_line_bytes", max_line_bytes, 1)
         format = JsonLinesFormat(self._longest)
         super().__init__(

@@ -3,11 +3,13 @@
 import codecs
 import json
 import re
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from evenfeed.errors import DamagedError, UnreadableError, warn
+from evenfeed.errors import ConfigError, DamagedError, UnreadableError, warn
 from evenfeed.sources.files.kinds import JSON, refuse_other_kinds
 from evenfeed.sources.files.limits import ROWS
 from evenfeed.sources.files.records import CHUNK_BYTES
@@ -27,7 +29,6 @@ _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 _HOLE = bytes(8)
 # A JSON document that is spread over lines begins with a bracket alone, or has a comma after each.
 _DOCUMENT = re.compile(rb"[\[{][ \t]*[\r\n]|\[\s*\{[^\r\n]*,[ \t]*[\r\n]")
-_decode_start = json.JSONDecoder().raw_decode
 
 
 class BadLine(ValueError):
@@ -39,12 +40,24 @@ class BadLine(ValueError):
         return ValueError(f"{place}, {fault}.{hint} {remedy}.")
 
 
+@cache
+def strict_parser() -> Callable[[bytes], Any]:
+    """It gives the values that `json` does. orjson would make floats of large integers."""
+    try:
+        import msgspec
+    except ImportError as error:
+        raise ConfigError(f"JsonLines needs msgspec: {error}. Install the files extra.") from error
+    return msgspec.json.Decoder().decode
+
+
 def parse(data: bytes) -> Any:
     try:
-        text = data.strip(BLANK).decode()
-        # This saves json.loads its search for blanks. It is called only to name what follows.
-        value, end = _decode_start(text)
-        return value if end == len(text) else json.loads(text)
+        return strict_parser()(data)
+    except Exception:
+        # `json` has the last word. It also reads NaN, infinities and lone surrogates.
+        pass
+    try:
+        return json.loads(data.strip(BLANK).decode())
     except UnicodeDecodeError as error:
         fault = f"is not UTF-8 ({error.reason}, at byte {error.start + 1})"
         raise BadLine(fault, "Save it as UTF-8") from None
