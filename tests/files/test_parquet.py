@@ -175,3 +175,40 @@ def test_a_row_group_that_would_fill_the_cache_is_refused_and_can_be_skipped(tmp
     second.load_state_dict(first.state_dict())
     assert real_rows(second, "n") == []
     assert real_rows(second, "n") == list(range(2000))
+
+
+def test_values_are_those_of_pyarrow_with_and_without_nulls(tmp_path):
+    rng = np.random.default_rng(0)
+
+    def sometimes(make, share):
+        return [None if rng.random() < share else make() for _ in range(1100)]
+
+    def numbers(kind):
+        size = np.dtype(kind).itemsize
+        return lambda count: np.frombuffer(rng.bytes(count * size), kind).tolist()
+
+    columns = {}
+    for share in (0, 0.3):
+        for name in ("i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4", "f8"):
+            kind, draw = pyarrow.from_numpy_dtype(name), numbers(name)
+            values = sometimes(lambda draw=draw: draw(1)[0], share)
+            columns[f"{name} {share}"] = pyarrow.array(values, kind)
+            lists = sometimes(lambda draw=draw: draw(rng.integers(3)), share)
+            columns[f"list of {name} {share}"] = pyarrow.array(lists, pyarrow.list_(kind))
+        columns[f"large list {share}"] = pyarrow.array(lists, pyarrow.large_list(kind))
+        texts = sometimes(lambda: "a\0é語\U0001f600"[: rng.integers(6)], share)
+        columns[f"text {share}"] = pyarrow.array(texts)
+        columns[f"large text {share}"] = pyarrow.array(texts, pyarrow.large_string())
+        inner = [{"text": text, "flag": text == ""} if text != "a" else None for text in texts]
+        rows = [{"inner": each, "list": lists[0]} if each else None for each in inner[::-1]]
+        columns[f"struct {share}"] = pyarrow.array(rows)
+    columns["empty texts"] = pyarrow.array([""] * 1100)
+    columns["empty lists"] = pyarrow.array([[]] * 1100, pyarrow.list_(pyarrow.int32()))
+    columns["lists with nulls"] = pyarrow.array([[1, None], [2]] * 550)
+    parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet")
+
+    expected = parquet.read_table(tmp_path / "a.parquet").to_pylist()
+    found = Parquet(tmp_path / "a.parquet").read(np.arange(1100))
+    # Unlike equality, a text tells 1 from 1.0, and takes NaN for itself.
+    for row, wanted in zip(found, expected, strict=True):
+        assert repr(row) == repr(wanted)

@@ -1,5 +1,7 @@
 """Takes samples and numbers from the Arrow data that Parquet is decoded into."""
 
+import bisect
+import itertools
 from collections.abc import Callable
 from operator import methodcaller
 from typing import Any
@@ -16,15 +18,17 @@ from evenfeed.util.arrays import Array
 # This turns one of Arrow's scalars into a sample's value.
 _Convert = Callable[[Any], Any]
 _AS_PYTHON: _Convert = methodcaller("as_py")
+# This gives a column's value in one row.
+_Take = Callable[[int], Any]
 
 
 class RowGroup(Samples):
     def __init__(self, table: Any, partition: Partition, *, arrays: bool) -> None:
         super().__init__(table.num_rows)
-        self._columns = [
-            (name, column, _with_arrays(column.type, name) if arrays else _AS_PYTHON)
-            for name, column in zip(table.column_names, table.columns, strict=True)
-        ]
+        self._arrays = arrays
+        self._parts = table.to_batches()
+        self._starts = [0, *itertools.accumulate(map(len, self._parts))]
+        self._columns_by_part: dict[int, list[tuple[str, _Take]]] = {}
         # Each sample begins as a copy of this, which has its keys in order.
         self._blank = {**dict.fromkeys(table.column_names), **partition}
 
@@ -34,10 +38,81 @@ class RowGroup(Samples):
         self._blank = {key: self._blank[key] for key in keys}
 
     def __getitem__(self, row: int) -> Any:
+        part = bisect.bisect(self._starts, row) - 1
+        row -= self._starts[part]
         sample = self._blank.copy()
-        for name, column, convert in self._columns:
-            sample[name] = convert(column[row])
+        for name, take in self._columns_by_part.get(part) or self._open_part(part):
+            sample[name] = take(row)
         return sample
+
+    def _open_part(self, number: int) -> list[tuple[str, _Take]]:
+        part = self._parts[number]
+        columns = self._columns_by_part[number] = [
+            (name, _taker(column, name, self._arrays))
+            for name, column in zip(part.schema.names, part.columns, strict=True)
+        ]
+        return columns
+
+
+def _taker(column: Any, name: str, arrays: bool) -> _Take:
+    """The usual types are read from Arrow's buffers, for a quarter of what its scalars cost."""
+    take = _taker_from_buffers(column, name, arrays)
+    if take is None:
+        convert = _with_arrays(column.type, name) if arrays else _AS_PYTHON
+        return lambda row: convert(column[row])
+    if not column.null_count:
+        return take
+    bits = memoryview(column.buffers()[0]).cast("B")
+    first = column.offset
+    return lambda row: take(row) if bits[(first + row) // 8] >> (first + row) % 8 & 1 else None
+
+
+def _taker_from_buffers(column: Any, name: str, arrays: bool) -> _Take | None:
+    """None for any other type. What it gives for a null means nothing."""
+    types = import_pyarrow().types
+    kind = column.type
+    if _is_plain_number(kind):
+        return _numbers_in(column).__getitem__
+    if types.is_string(kind) or types.is_large_string(kind):
+        text = memoryview(column.buffers()[2] or b"")
+        ends = _offsets_in(column, is_large=types.is_large_string(kind))
+        return lambda row: str(text[ends[row] : ends[row + 1]], "utf-8")
+    if types.is_list(kind) or types.is_large_list(kind):
+        if not _is_plain_number(kind.value_type) or column.values.null_count:
+            return None
+        numbers = np.asarray(_numbers_in(column.values))
+        ends = _offsets_in(column, is_large=types.is_large_list(kind))
+        convert: _Convert = np.ndarray.copy if arrays else np.ndarray.tolist
+        return lambda row: convert(numbers[ends[row] : ends[row + 1]])
+    # Arrow's scalar refuses fields of one name, of which a dict would lose all but one.
+    if types.is_struct(kind) and len({field.name for field in kind}) == kind.num_fields:
+        fields = [(each.name, _taker(column.field(each.name), name, arrays)) for each in kind]
+        return lambda row: {key: take(row) for key, take in fields}
+    return None
+
+
+def _is_plain_number(kind: Any) -> bool:
+    """Python has no type for a half float."""
+    return _is_number(kind) and not import_pyarrow().types.is_float16(kind)
+
+
+def _numbers_in(column: Any) -> memoryview:
+    """Arrow's own `to_numpy` would import pandas, which takes a third of a second."""
+    types = import_pyarrow().types
+    kind = column.type
+    letter = "u" if types.is_unsigned_integer(kind) else "i"
+    if types.is_floating(kind):
+        letter = "f"
+    return _view_of(column, np.dtype(f"{letter}{kind.bit_width // 8}"), len(column))
+
+
+def _offsets_in(column: Any, *, is_large: bool) -> memoryview:
+    return _view_of(column, np.dtype(np.int64 if is_large else np.int32), len(column) + 1)
+
+
+def _view_of(column: Any, dtype: np.dtype[Any], count: int) -> memoryview:
+    stored = column.buffers()[1] or b""
+    return np.frombuffer(stored, dtype, count, column.offset * dtype.itemsize).data
 
 
 def _with_arrays(kind: Any, name: str) -> _Convert:
