@@ -53,7 +53,7 @@ class ScannedBlock:
 
     def samples(self, rows: list[int]) -> list[Any]:
         """A sample that fails by its own fault has the exception in its place."""
-        return self.opened.try_each([self.share[row] for row in rows])
+        return self.opened.try_each(map(self.share.__getitem__, rows))
 
     def describe(self, row: int) -> str:
         return f"{self.file}, {self.place_in_file(self.share[row])}"

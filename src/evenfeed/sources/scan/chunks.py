@@ -15,7 +15,7 @@ from evenfeed.sources.files.identity import fingerprint_of
 from evenfeed.sources.scan.anchors import Place
 from evenfeed.sources.scan.cutters import Pieces
 from evenfeed.sources.scan.order import ScanOrder
-from evenfeed.sources.scan.route import Origin, Stretch
+from evenfeed.sources.scan.route import Origins, Stretch
 from evenfeed.sources.tokenizing import document_failure
 from evenfeed.util.arrays import narrowed
 from evenfeed.util.recent import Recent
@@ -34,7 +34,7 @@ class Chunk(NamedTuple):
     first_traceback: str
     following: Place
     laps: float
-    origins: list[Origin]
+    origins: Origins
 
 
 class Chunks:
@@ -79,7 +79,7 @@ class Chunks:
         del facts["run"]
         pieces = Pieces(*np.split(table, np.cumsum(facts.pop("sizes"))[:-1]))
         facts["faults"] |= stretch.faults
-        origins = [] if self._order.scanning.cutter.stores_rows else list(stretch.origins())
+        origins = Origins([] if self._order.scanning.cutter.stores_rows else stretch.slices)
         return Chunk(
             pieces, following=stretch.following, laps=stretch.laps, origins=origins, **facts
         )
@@ -96,7 +96,7 @@ class Chunks:
         run_with_seeds(partial(self._make, stretch, key, sink), key, is_first=False)
 
     def _make(self, stretch: Stretch, key: int, sink: Any) -> None:
-        origins = list(stretch.origins())
+        origins = Origins(stretch.slices)
         kept, errors = self._read(stretch, origins)
         cut = self._order.scanning.cutter.cut(kept, origins, key if self._order.shuffle else None)
         errors = dict(sorted((errors | cut.errors).items()))
@@ -108,7 +108,7 @@ class Chunks:
             "run": self._order.run,
             "units": cut.units,
             "check": zlib.crc32(table.data, self._check_contents(stretch)),
-            "documents": len(origins) - len(errors),
+            "documents": len(origins.rows) - len(errors),
             "faults": {str(origins[number]): str(error) for number, error in errors.items()},
             "first_traceback": "".join(
                 line for e in causes for line in traceback.format_exception(e)
@@ -124,7 +124,7 @@ class Chunks:
         return zlib.crc32(" ".join(fingerprints).encode())
 
     def _read(
-        self, stretch: Stretch, origins: list[Origin]
+        self, stretch: Stretch, origins: Origins
     ) -> tuple[dict[int, Any], dict[int, ValueError]]:
         """Return the samples that are kept and the errors, each by its number in `origins`."""
         where = self._order.scanning.where

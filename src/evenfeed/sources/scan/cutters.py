@@ -1,7 +1,6 @@
 """What a scan makes of a chunk's samples: the samples themselves, or rows of their tokens."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import numpy as np
 from evenfeed.plan.packing import Packing
 from evenfeed.plan.permutation import permute
 from evenfeed.sources.rows import RowForm
-from evenfeed.sources.scan.route import Budget, Origin
+from evenfeed.sources.scan.route import Budget, Origin, Origins
 from evenfeed.sources.tokenizing import Document, Tokenizing
 from evenfeed.util.arrays import Array, Ids
 
@@ -64,11 +63,11 @@ class Cutter(ABC):
     def row_units(self) -> int: ...
 
     @abstractmethod
-    def cut(self, samples: dict[int, Any], origins: Sequence[Origin], key: int | None) -> Cut:
+    def cut(self, samples: dict[int, Any], origins: Origins, key: int | None) -> Cut:
         """`samples` are those that are kept, by their number in `origins`. `key` shuffles."""
 
     @abstractmethod
-    def take(self, pieces: Pieces, origins: Sequence[Origin], start: int, stop: int) -> list[Any]:
+    def take(self, pieces: Pieces, origins: Origins, start: int, stop: int) -> list[Any]:
         """Return the parts of a row that are these units of one chunk."""
 
     @abstractmethod
@@ -84,13 +83,13 @@ class Samples(Cutter):
     budget = Budget(_SAMPLE_BYTES)
     row_units = 1
 
-    def cut(self, samples: dict[int, Any], origins: Sequence[Origin], key: int | None) -> Cut:
+    def cut(self, samples: dict[int, Any], origins: Origins, key: int | None) -> Cut:
         starts = np.arange(len(samples))
         return Cut(Pieces(np.array(list(samples), np.int64), starts, starts + 1), len(samples), {})
 
-    def take(self, pieces: Pieces, origins: Sequence[Origin], start: int, stop: int) -> list[Any]:
-        block, row = origins[int(pieces.samples[start])]
-        return block.samples([row])
+    def take(self, pieces: Pieces, origins: Origins, start: int, stop: int) -> list[Any]:
+        number = pieces.samples.item(start)
+        return origins.blocks[number].samples([origins.rows[number]])
 
     def join(self, parts: list[Any]) -> Any:
         [sample] = parts
@@ -131,7 +130,7 @@ class Rows(Cutter):
     def row_units(self) -> int:
         return self.form.length
 
-    def cut(self, samples: dict[int, Any], origins: Sequence[Origin], key: int | None) -> Cut:
+    def cut(self, samples: dict[int, Any], origins: Origins, key: int | None) -> Cut:
         names = [origins[number] for number in samples]
         results = self.tokenizing.try_each(list(samples.values()), names)
         documents = {}
@@ -155,7 +154,7 @@ class Rows(Cutter):
             return document.part(0, self.form.kept_of_long)
         return document
 
-    def take(self, pieces: Pieces, origins: Sequence[Origin], start: int, stop: int) -> list[Any]:
+    def take(self, pieces: Pieces, origins: Origins, start: int, stop: int) -> list[Any]:
         whole = Document(pieces.tokens, pieces.labels if len(pieces.labels) else pieces.tokens)
         some = pieces.within(start, stop)
         bounds = zip(pieces.starts[some].tolist(), pieces.stops[some].tolist(), strict=True)

@@ -1,6 +1,5 @@
 """The order in which a lane reads its files, and where its chunks end. No sample is read here."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -40,8 +39,19 @@ class Stretch(NamedTuple):
     following: Place
     laps: float
 
-    def origins(self) -> Iterator[Origin]:
-        return (Origin(block, row) for block, rows in self.slices for row in rows)
+
+class Origins:
+    """Those of a chunk's samples, by number. Each is made only if it is needed."""
+
+    def __init__(self, slices: list[Slice]) -> None:
+        self.blocks: list[ScannedBlock] = []
+        self.rows: list[int] = []
+        for block, rows in slices:
+            self.blocks += [block] * len(rows)
+            self.rows += rows
+
+    def __getitem__(self, number: int) -> Origin:
+        return Origin(self.blocks[number], self.rows[number])
 
 
 class Budget(NamedTuple):

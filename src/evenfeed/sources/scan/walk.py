@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from evenfeed.engine.progress import Progress
 from evenfeed.errors import ConfigError, SampleError, StateError
@@ -10,6 +10,7 @@ from evenfeed.sources.files.cache import Busy
 from evenfeed.sources.scan.anchors import BEGINNING, Anchor, Trail, followed_by, latest_before
 from evenfeed.sources.scan.chunks import Chunk, Chunks
 from evenfeed.sources.scan.order import ScanOrder
+from evenfeed.sources.scan.route import Origins
 
 _MOST_MADE_AHEAD = 32
 _CHUNKS_BEFORE_WARNING = 1000
@@ -32,11 +33,6 @@ class Lane:
         return f"Lane {self.number} of {self.order.name}"
 
 
-class Link(NamedTuple):
-    anchor: Anchor
-    chunk: Chunk
-
-
 class Walk:
     """Gathers the chunks that hold some consecutive rows of a lane."""
 
@@ -52,7 +48,7 @@ class Walk:
         given = trail.given.get(self._name, BEGINNING)
         self._next = latest_before(self._start, [given, *lane.anchors])
         self._first = self._next
-        self._links: list[Link] = []
+        self._links: list[tuple[Anchor, Chunk]] = []
         self._passed = 0
         self._faults = 0
         # This is the lap of the latest chunk that had any units.
@@ -69,7 +65,7 @@ class Walk:
                 return False
             self._pass(chunk)
             progress.note_replay()
-        anchor = self._links[-1].anchor
+        anchor, _ = self._links[-1]
         self._trail.found[self._name] = anchor
         if self._lane.anchors[:1] != [anchor]:
             self._lane.anchors = followed_by(self._lane.anchors, anchor)
@@ -86,26 +82,26 @@ class Walk:
 
     def row(self, number: int) -> Any:
         parts = []
-        for (_, chunk), start, stop in self._shares_of(number):
+        for _, chunk, start, stop in self._shares_of(number):
             parts += self._cutter.take(chunk.pieces, chunk.origins, start, stop)
         return self._cutter.join(parts)
 
     def origins(self, number: int) -> list[tuple[str, int]]:
         """Return the file and the row there of each sample in a row."""
         found = []
-        for (anchor, chunk), start, stop in self._shares_of(number):
-            origins = list(self._lane.chunks.route.stretch_at(anchor.place).origins())
+        for anchor, chunk, start, stop in self._shares_of(number):
+            origins = Origins(self._lane.chunks.route.stretch_at(anchor.place).slices)
             samples = chunk.pieces.samples[chunk.pieces.within(start, stop)].tolist()
             found += [block.locate(row) for block, row in map(origins.__getitem__, samples)]
         return found
 
-    def _shares_of(self, row: int) -> Iterator[tuple[Link, int, int]]:
+    def _shares_of(self, row: int) -> Iterator[tuple[Anchor, Chunk, int, int]]:
         """Yield each chunk that has units of this row, and those units, counted from its start."""
-        for link in self._links:
-            start = row * self._cutter.row_units - link.anchor.start
-            stop = start + self._cutter.row_units
-            if start < link.chunk.units and stop > 0:
-                yield link, max(start, 0), min(stop, link.chunk.units)
+        units = self._cutter.row_units
+        for anchor, chunk in self._links:
+            start = row * units - anchor.start
+            if -units < start < chunk.units:
+                yield anchor, chunk, max(start, 0), min(start + units, chunk.units)
 
     def _pass(self, chunk: Chunk) -> None:
         anchor = self._next
@@ -122,7 +118,7 @@ class Walk:
             self._lap_with_units = anchor.place.lap
             if anchor.start + chunk.units > self._start:
                 checked = Anchor(anchor.start, anchor.place, chunk.check, chunk.laps)
-                self._links.append(Link(checked, chunk))
+                self._links.append((checked, chunk))
         self._next = Anchor(anchor.start + chunk.units, chunk.following)
         self._passed += 1
         self._refuse_empty_lane()
