@@ -134,17 +134,18 @@ class TarFormat(RecordFormat):
         latest_key = None
         end = 0
         for count, (offset, member) in enumerate(Scanner(file, stream).members(), 1):
-            if member.size > self._largest:
+            name, kind, _, size, stop = member
+            if size > self._largest:
                 raise UnreadableError(
-                    f"{member.name} in {file} has {member.size:,} bytes, more than "
+                    f"{name} in {file} has {size:,} bytes, more than "
                     f"max_member_bytes={self._largest:,}. Check the file, or raise that limit."
                 )
-            key, suffix = _split_name(member.name)
-            if suffix and member.kind in _FIELDS:
+            key, suffix = _split_name(name)
+            if suffix and kind in _FIELDS:
                 known = suffixes.setdefault(key, set())
                 if key != latest_key and known and suffix not in known:
                     raise UnreadableError(
-                        f"{member.name} in {file} does not follow the other members of its sample. "
+                        f"{name} in {file} does not follow the other members of its sample. "
                         "Write the file with `tar --sort=name`."
                     )
                 if key != latest_key or suffix in known:
@@ -152,10 +153,10 @@ class TarFormat(RecordFormat):
                     known.clear()
                 known.add(suffix)
                 latest_key = key
-                end = member.stop
-            elif member.kind in _FILES and member.size and not _NOTE.search(member.name):
-                without_suffix.append(member.name)
-            if count % _MEMBERS_BETWEEN_TICKS == 0 or member.size > CHUNK_BYTES:
+                end = stop
+            elif kind in _FILES and size and not _NOTE.search(name):
+                without_suffix.append(name)
+            if count % _MEMBERS_BETWEEN_TICKS == 0 or size > CHUNK_BYTES:
                 tick()
         has_data = len(without_suffix) > _MOST_OTHER_NOTES or suffixes.keys() & without_suffix
         if has_data or (without_suffix and not starts):

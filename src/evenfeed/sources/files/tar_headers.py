@@ -3,6 +3,7 @@
 `tarfile` is not used, because it takes ten times as long as all else.
 """
 
+import os
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -11,7 +12,6 @@ from evenfeed.errors import DamagedError, FileError
 from evenfeed.sources.files.kinds import HEAD_BYTES, TAR, refuse_other_kinds
 from evenfeed.sources.files.records import CHUNK_BYTES
 from evenfeed.sources.files.store import File
-from evenfeed.util.arrays import ceil_div
 
 BLOCK = 512
 SPARSE = ord("S")
@@ -21,6 +21,8 @@ _LONG_NAME = ord("L")
 _PAX = b"xX"
 _EXTENSIONS = b"LKxX"
 _MOST_EXTENSION_BYTES = 16 << 20
+# One read brings the headers of many small members, and little of a large one.
+_WINDOW_BYTES = 16 << 10
 
 # An archive ends with two blocks of zeros, and then as many as fill its last record. These are the
 # blocks in a record. Go's and Rust's libraries have 1, and tar and Python 20, unless told more.
@@ -43,14 +45,16 @@ class Scanner:
     def __init__(self, file: File, stream: Any) -> None:
         self._file = file
         self._stream = stream
-        self._position = 0
+        # These are the bytes that were read last, from `_start` to the stream's position.
+        self._window = b""
+        self._start = 0
 
     def members(self) -> Iterator[tuple[int, Member]]:
         """Each member, after the byte at which its headers begin."""
         self._require_tar(self._stream.peek(HEAD_BYTES))
         offset = start = zeros = 0
         last_block = _ZEROS
-        while self._has_more(offset):
+        while self._read(offset, 1):
             member = self._member_at(offset)
             if member is None:
                 offset += BLOCK
@@ -87,10 +91,6 @@ class Scanner:
                 "zstd, bzip2 or xz do. Check the file, or leave it out."
             )
 
-    def _has_more(self, offset: int) -> bool:
-        self._skip_to(offset)
-        return bool(self._stream.peek(1))
-
     def _member_at(self, offset: int) -> Member | None:
         try:
             return read_member(self._read, offset, verifies=True)
@@ -118,19 +118,21 @@ class Scanner:
         )
 
     def _read(self, start: int, size: int) -> bytes:
-        self._skip_to(start)
-        data: bytes = self._stream.read(size)
-        self._position += len(data)
-        return data
+        """No read begins before the one that came before it."""
+        at = start - self._start
+        if at + size <= len(self._window):
+            return self._window[at : at + size]
+        self._skip(at - len(self._window))
+        self._window = self._window[at:] + self._stream.read(max(size, _WINDOW_BYTES))
+        self._start = start
+        return self._window[:size]
 
-    def _skip_to(self, offset: int) -> None:
-        if self._position < offset and self._stream.seekable():
-            self._position = self._stream.seek(offset)
-        while self._position < offset:
-            skipped = len(self._stream.read(min(offset - self._position, CHUNK_BYTES)))
-            if not skipped:
-                return
-            self._position += skipped
+    def _skip(self, count: int) -> None:
+        if count > 0 and self._stream.seekable():
+            self._stream.seek(count, os.SEEK_CUR)
+            return
+        while count > 0 and (skipped := self._stream.read(min(count, CHUNK_BYTES))):
+            count -= len(skipped)
 
 
 def _ends_joined_archive(blocks: int, zeros: int) -> bool:
@@ -175,7 +177,7 @@ def read_member(
             extended[b"path"] = read(offset, size).rstrip(b"\0")
         elif kind in _PAX:
             extended |= _pax_records(read(offset, size))
-        offset += ceil_div(size, BLOCK) * BLOCK
+        offset += size + -size % BLOCK
 
     if kind == SPARSE and header[482]:
         # GNU's map of a sparse file goes on in further blocks, and each says if another follows.
@@ -193,15 +195,15 @@ def read_member(
         if any(key.startswith(b"GNU.sparse") for key in extended):
             kind = SPARSE
             name = extended.get(b"GNU.sparse.name", name)
-    stop = offset + ceil_div(size, BLOCK) * BLOCK
+    stop = offset + size + -size % BLOCK
     return Member(name.decode(errors="surrogateescape"), kind, offset, size, stop)
 
 
 def _has_right_checksum(header: bytes) -> bool:
-    # The low half of Adler-32 is 1 plus the sum of the bytes, and exact for up to 256 of them.
-    parts = (header[:148], header[156:400], header[400:])
-    total = sum((zlib.adler32(part) & 0xFFFF) - 1 for part in parts) + 8 * ord(" ")
-    return header[148:156].strip(b" \0").lstrip(b"0") == b"%o" % total
+    # Begun at 0, the low half of Adler-32 is the sum of the bytes, and exact for up to 256 of them.
+    first = zlib.adler32(header[:148] + b"        " + header[156:256], 0) & 0xFFFF
+    second = zlib.adler32(header[256:], 0) & 0xFFFF
+    return header[148:156].strip(b" \0").lstrip(b"0") == b"%o" % (first + second)
 
 
 def _number(field: bytes) -> int:
