@@ -229,14 +229,15 @@ class Cache:
             return
         size = length + _TRAILER.size
         path = os.path.join(self.folder, _USAGE)
-        with locked(path + _LOCK), open(path, "a+b", opener=_open_privately) as file:
-            file.seek(0)
+        with locked(path + _LOCK), open(path, "r+b", opener=_open_privately) as file:
             counted = file.read()
             used = int(counted) + size if counted.isdigit() else self.limit + 1
             if used > self.limit:
                 used = self._evict(self.limit * _SHARE_KEPT - size) + size
-            file.truncate(0)
-            file.write(b"%d" % used)
+            # A file that is emptied first is written to the disk at once, while others wait.
+            file.seek(0)
+            file.write(b"%020d" % used)
+            file.truncate()
             # The entry appears under the lock, so that the next listing cannot miss it.
             yield
 
@@ -402,4 +403,4 @@ def _crc(file: Any, length: int) -> int:
 
 
 def _open_privately(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
+    return os.open(path, flags | os.O_CREAT, 0o600)
