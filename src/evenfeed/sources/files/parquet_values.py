@@ -55,7 +55,7 @@ class RowGroup(Samples):
 
 
 def _taker(column: Any, name: str, arrays: bool) -> _Take:
-    """The usual types are read from Arrow's buffers, for a quarter of what its scalars cost."""
+    """The usual types are read from Arrow's buffers, since its scalars are slow to make."""
     take = _taker_from_buffers(column, name, arrays)
     if take is None:
         convert = _with_arrays(column.type, name) if arrays else _AS_PYTHON
@@ -82,8 +82,9 @@ def _taker_from_buffers(column: Any, name: str, arrays: bool) -> _Take | None:
             return None
         numbers = np.asarray(_numbers_in(column.values))
         ends = _offsets_in(column, is_large=types.is_large_list(kind))
-        convert: _Convert = np.ndarray.copy if arrays else np.ndarray.tolist
-        return lambda row: convert(numbers[ends[row] : ends[row + 1]])
+        if arrays:
+            return lambda row: numbers[ends[row] : ends[row + 1]].copy()
+        return lambda row: numbers[ends[row] : ends[row + 1]].tolist()
     # Arrow's scalar refuses fields of one name, of which a dict would lose all but one.
     if types.is_struct(kind) and len({field.name for field in kind}) == kind.num_fields:
         fields = [(each.name, _taker(column.field(each.name), name, arrays)) for each in kind]

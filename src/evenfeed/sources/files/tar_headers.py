@@ -123,7 +123,8 @@ class Scanner:
         if at + size <= len(self._window):
             return self._window[at : at + size]
         self._skip(at - len(self._window))
-        self._window = self._window[at:] + self._stream.read(max(size, _WINDOW_BYTES))
+        more: bytes = self._stream.read(max(size, _WINDOW_BYTES))
+        self._window = self._window[at:] + more
         self._start = start
         return self._window[:size]
 
