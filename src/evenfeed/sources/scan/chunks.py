@@ -11,10 +11,11 @@ import numpy as np
 from evenfeed.fetch.seeding import run_with_seeds
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.sources.files.cache import name_of, read_table, write_table
+from evenfeed.sources.files.identity import fingerprint_of
 from evenfeed.sources.scan.anchors import Place
 from evenfeed.sources.scan.cutters import Pieces
 from evenfeed.sources.scan.order import ScanOrder
-from evenfeed.sources.scan.route import Origin, Stretch
+from evenfeed.sources.scan.route import Origins, Stretch
 from evenfeed.sources.tokenizing import document_failure
 from evenfeed.util.arrays import narrowed
 from evenfeed.util.recent import Recent
@@ -33,7 +34,7 @@ class Chunk(NamedTuple):
     first_traceback: str
     following: Place
     laps: float
-    origins: list[Origin]
+    origins: Origins
 
 
 class Chunks:
@@ -78,7 +79,7 @@ class Chunks:
         del facts["run"]
         pieces = Pieces(*np.split(table, np.cumsum(facts.pop("sizes"))[:-1]))
         facts["faults"] |= stretch.faults
-        origins = [] if self._order.scanning.cutter.stores_rows else list(stretch.origins())
+        origins = Origins([] if self._order.scanning.cutter.stores_rows else stretch.slices)
         return Chunk(
             pieces, following=stretch.following, laps=stretch.laps, origins=origins, **facts
         )
@@ -95,7 +96,7 @@ class Chunks:
         run_with_seeds(partial(self._make, stretch, key, sink), key, is_first=False)
 
     def _make(self, stretch: Stretch, key: int, sink: Any) -> None:
-        origins = list(stretch.origins())
+        origins = Origins(stretch.slices)
         kept, errors = self._read(stretch, origins)
         cut = self._order.scanning.cutter.cut(kept, origins, key if self._order.shuffle else None)
         errors = dict(sorted((errors | cut.errors).items()))
@@ -106,8 +107,8 @@ class Chunks:
             "sizes": [len(each) for each in cut.pieces],
             "run": self._order.run,
             "units": cut.units,
-            "check": zlib.crc32(table.data),
-            "documents": len(origins) - len(errors),
+            "check": zlib.crc32(table.data, self._check_contents(stretch)),
+            "documents": len(origins.rows) - len(errors),
             "faults": {str(origins[number]): str(error) for number, error in errors.items()},
             "first_traceback": "".join(
                 line for e in causes for line in traceback.format_exception(e)
@@ -115,8 +116,15 @@ class Chunks:
         }
         write_table(sink, facts, table)
 
+    def _check_contents(self, stretch: Stretch) -> int:
+        """A chunk that only numbers its samples would be the same for other data of that size."""
+        if self._order.scanning.cutter.stores_rows:
+            return 0
+        fingerprints = [fingerprint_of(block.file, self._cache) for block, _ in stretch.slices]
+        return zlib.crc32(" ".join(fingerprints).encode())
+
     def _read(
-        self, stretch: Stretch, origins: list[Origin]
+        self, stretch: Stretch, origins: Origins
     ) -> tuple[dict[int, Any], dict[int, ValueError]]:
         """Return the samples that are kept and the errors, each by its number in `origins`."""
         where = self._order.scanning.where
