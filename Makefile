@@ -128,7 +128,7 @@ $(OLDEST_FRAMEWORKS)/ready: pyproject.toml
 
 $(NEWEST)/ready: pyproject.toml
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(NEWEST) --channel conda-forge python pip
-	$(NEWEST)/bin/python $(INSTALL) $(TEST_TOOLS) --editable .
+	$(NEWEST)/bin/python $(INSTALL) $(TEST_TOOLS) msgspec --editable .
 	touch $@
 
 # Its other requirements are in .venv already.

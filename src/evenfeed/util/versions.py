@@ -10,7 +10,7 @@ OLDEST = {
     "accelerate": {"accelerate": "1.10"},
     "transformers": {"torch": "2.6", "transformers": "4.57.1"},
     "lightning": {"lightning": "2.5"},
-    "files": {"pyarrow": "16"},
+    "files": {"msgspec": "0.19", "pyarrow": "16"},
     "lerobot": {"av": "14", "pillow": "10.1", "pyarrow": "16"},
     "jax": {"jax": "0.8.1"},
     "vision": {
