@@ -40,6 +40,7 @@ class Documents:
         self._reader = source.open(IndexOrder(self.count, 0, False), Backend())
         # Nothing reads this. A new one would take each document for one of the slowest.
         self._progress = Progress(Costs())
+        self.shelves = self._reader.shelves
         self.blocks = Blocks("a dataset", np.array([self.count]), None)
         self.files: Files | None = None
         self._selected_from = None
