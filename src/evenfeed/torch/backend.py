@@ -12,7 +12,6 @@ from torch.utils.data._utils import collate as torch_collate
 
 from evenfeed.distributed.group import Group
 from evenfeed.engine.base import Lender, MemoryHook
-from evenfeed.engine.processes import pool  # noqa: F401 Nor does it wait for this.
 from evenfeed.engine.transfer import Transfer
 from evenfeed.fetch.backend import Backend, Worker, set_torch_worker_info
 from evenfeed.fetch.collate import LARGE
