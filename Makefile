@@ -7,7 +7,7 @@ OLDEST_FRAMEWORKS := .venv-oldest-frameworks
 NEWEST := .venv-newest
 SERVICES := .venv-services
 DEEPSPEED := .venv/deepspeed
-TEST_TOOLS := hypothesis pandas psutil pytest pytest-timeout pytest-xdist rich scipy
+TEST_TOOLS := hypothesis ml_dtypes pandas psutil pytest pytest-timeout pytest-xdist rich scipy
 ISOLATED := $(BIN)/python tests/services/isolated.py $(BIN)/pytest
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 

@@ -6,7 +6,7 @@ import platform
 import re
 import subprocess
 import sys
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 from pathlib import Path
 
 import psutil
@@ -65,10 +65,12 @@ def run(name: str) -> str:
 
 def describe_machine() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    installed = {distribution.name.lower() for distribution in distributions()}
+    packages = [package for package in PACKAGES.split() if package in installed]
     return (
         f"{len(os.sched_getaffinity(0))} cores ({model[1] if model else platform.machine()}), "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, Python {platform.python_version()}, "
-        + ", ".join(f"{package} {version(package)}" for package in PACKAGES.split())
+        + ", ".join(f"{package} {version(package)}" for package in packages)
         + "."
     )
 
