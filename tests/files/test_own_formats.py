@@ -269,6 +269,15 @@ class TestFaults:
         with pytest.raises(ConfigError, match=r"Headed.index gave facts.*bytes"):
             len(Files(folder, Headed()))
 
+    def test_facts_that_a_generator_returns(self, folder):
+        class Both(Text):
+            def index(self, file):
+                yield from super().index(file)
+                return {"columns": 1}
+
+        with pytest.raises(ConfigError, match=r"Both.index both yields and returns"):
+            len(Files(folder, Both()))
+
     def test_a_table_whose_indexes_are_columns(self, folder):
         import pyarrow
 

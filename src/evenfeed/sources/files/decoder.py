@@ -176,12 +176,13 @@ class Decoder:
 
     def _table_of(self, blocks: Iterable[Any], stream: OpenFile) -> Ids:
         table = []
-        for block in blocks:
+        for block in _refusing_a_result(self.format, blocks):
             if not _is_block(block, stream.size):
                 raise FileError(
                     f"{self.format.index.__qualname__} gave {block!r:.100} for {stream.listed}. "
                     "Give three integers for each block: its count of samples, its first byte, and "
-                    f"the byte after its last, which is at most {stream.size:,}."
+                    f"the byte after its last, which is at most {stream.size:,}. If they are "
+                    "what the file's header says, it has been cut short."
                 )
             if block[0]:
                 table.append(block)
@@ -298,6 +299,15 @@ def _require_json(format: Format, facts: dict[str, Any]) -> None:
             f"{format.index.__qualname__} gave facts that cannot be kept: {error}. Give only "
             "texts, Python's numbers, and lists and dicts of those."
         ) from error
+
+
+def _refusing_a_result(format: Format, blocks: Any) -> Iterator[Any]:
+    """A loop would drop what a generator returns."""
+    if (yield from blocks) is not None:
+        raise ConfigError(
+            f"{format.index.__qualname__} both yields and returns a value. To give facts, collect "
+            "the blocks in a list, and return (facts, blocks)."
+        )
 
 
 def _is_block(block: Any, size: int) -> bool:

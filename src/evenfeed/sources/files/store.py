@@ -118,7 +118,8 @@ class Store:
             return File(self, entry.path, *facts, below)
         name = self.url.hide(self.name_of(entry.path))
         if entry.kind == "missing":
-            raise FileError(f"There is no file at {name}. Check the path, and any link in it.")
+            others = "any link in it" if self.is_local else "its bucket and endpoint"
+            raise FileError(f"There is no file at {name}. Check the path, and {others}.")
         raise FileError(
             f"{name} has no size, like a pipe or a page that is made on request, so it cannot be "
             "read in ranges. Save it as a file, or read it in a Stream."
