@@ -27,6 +27,9 @@ from benchmarks import corpora
 from benchmarks.harness import isolated, print_header, print_row, spread
 from benchmarks.race import OURS, ROUNDS
 
+# It would sleep for 5 seconds at the end of a Parquet stream, which outweighs a short epoch.
+datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
+
 ROWS = 64
 SAMPLES = 200_000
 WORKERS = (0, 2)

@@ -16,6 +16,9 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 import evenfeed
 from benchmarks.sweep import inputs
 
+# It would sleep for 5 seconds at the end of a Parquet stream, which outweighs a short epoch.
+datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
+
 ROWS = 96
 SHUFFLED = {"batch_size": ROWS, "shuffle": True}
 AS_IT_COMES = {"batch_size": ROWS}
