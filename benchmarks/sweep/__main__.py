@@ -1,6 +1,8 @@
 """Runs the sweep, or the part of it that is named: python -m benchmarks.sweep --works Tar Mix"""
 
 import argparse
+import contextlib
+import gc
 import itertools
 import logging
 import multiprocessing
@@ -13,6 +15,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -28,8 +31,9 @@ from benchmarks.sweep.interfaces import INTERFACES, Program
 from benchmarks.sweep.works import WORKS, Input, Work
 from benchmarks.usage import total_pss_mib
 
-SIZES = (3_000, 120_000)
+SIZES = (3_000, 60_000)
 WORKERS = (0, 2)
+ROUNDS = 3
 # Not every loader gives the last rows of an epoch.
 _SHARE_READ = 0.9
 
@@ -39,15 +43,13 @@ class Cell(NamedTuple):
     rate: float  # rows a second, from then too
     trainer: float  # seconds of CPU a row
     workers: float
-    pss: float  # MiB
 
 
 class Meter:
     """Counts the rows of batches, and reports once there are enough."""
 
-    def __init__(self, rows: int, pss_before: float, report: Any) -> None:
+    def __init__(self, rows: int, report: Any) -> None:
         self._wanted = _SHARE_READ * rows
-        self._pss_before = pss_before
         self._report = report
         self._rows = 0
         self._first_batch = 0.0
@@ -63,21 +65,23 @@ class Meter:
         trainer = sum(resource.getrusage(resource.RUSAGE_SELF)[:2])
         workers = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
         workers += sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(True))
-        pss = total_pss_mib(os.getppid()) - self._pss_before
         cpu = trainer / self._rows, workers / self._rows
-        self._report.send(Cell(self._first_batch, rate, *cpu, pss))
+        self._report.send(Cell(self._first_batch, rate, *cpu))
         # The parent ends this process together with its workers.
         signal.pause()
 
 
-def measure(work: Work, data: Input, interface: str, workers: int, *, is_ours: bool) -> Cell:
+@contextlib.contextmanager
+def measured(
+    work: Work, data: Input, interface: str, workers: int, is_ours: bool
+) -> Iterator[Cell]:
+    """The loader and its workers live until the block ends."""
     shutil.rmtree(data.root / "cache", ignore_errors=True)
     context = multiprocessing.get_context("fork")
     results, report = context.Pipe(duplex=False)
-    pss_before = total_pss_mib()
 
     def run() -> None:
-        meter = Meter(work.rows(data), pss_before, report)
+        meter = Meter(work.rows(data), report)
         try:
             dataset, options = work.ours(data) if is_ours else work.theirs(data)
             # PyTorch may otherwise wait for seconds on a worker that has run out of data.
@@ -93,10 +97,10 @@ def measure(work: Work, data: Input, interface: str, workers: int, *, is_ours: b
     report.close()
     try:
         cell = results.recv()
+        assert isinstance(cell, Cell), f"{work.name}, {interface}, ours={is_ours}: {cell}"
+        yield cell
     finally:
         end_family(process)
-    assert isinstance(cell, Cell), f"{work.name}, {interface}, ours={is_ours}: {cell}"
-    return cell
 
 
 def _prepared(sizes: tuple[int, ...]) -> Iterator[Input]:
@@ -106,12 +110,29 @@ def _prepared(sizes: tuple[int, ...]) -> Iterator[Input]:
     for count in sizes:
         with tempfile.TemporaryDirectory() as folder:
             isolated(inputs.write, Path(folder), count)
-            yield Input.of(Path(folder), count)
+            data = Input.of(Path(folder), count)
+            # A collection in a fork would copy every page, which a program's own would not.
+            gc.freeze()
+            yield data
 
 
-def _best(work: Work, data: Input, interface: str, *, is_ours: bool) -> Cell:
-    cells = [measure(work, data, interface, count, is_ours=is_ours) for count in WORKERS]
-    return max(cells, key=lambda cell: cell.rate)
+def _ratio(work: Work, data: Input, interface: str) -> float:
+    """The first round also finds each loader's better number of workers."""
+
+    def rate(workers: int, is_ours: bool) -> float:
+        with measured(work, data, interface, workers, is_ours) as cell:
+            return cell.rate
+
+    ours, our_workers = max((rate(count, True), count) for count in WORKERS)
+    theirs, their_workers = max((rate(count, False), count) for count in WORKERS)
+    later = [rate(our_workers, True) / rate(their_workers, False) for _ in range(ROUNDS - 1)]
+    return median([ours / theirs, *later])
+
+
+def _cell_and_mib(*arguments: Any) -> tuple[Cell, float]:
+    before = total_pss_mib()
+    with measured(*arguments) as cell:
+        return cell, total_pss_mib() - before
 
 
 def ratios() -> None:
@@ -120,8 +141,7 @@ def ratios() -> None:
     for data in _prepared(SIZES):
         for work in WORKS:
             for name in INTERFACES:
-                ours, theirs = (_best(work, data, name, is_ours=own) for own in (True, False))
-                found.setdefault((work.name, name), []).append(f"{ours.rate / theirs.rate:.1f}")
+                found.setdefault((work.name, name), []).append(f"{_ratio(work, data, name):.1f}")
     print_header("Source or batching", "Peer", *INTERFACES)
     for work in WORKS:
         print_row(work.name, work.peer, *(" / ".join(found[work.name, n]) for n in INTERFACES))
@@ -138,7 +158,8 @@ def costs(
     print_header("Source or batching", "Interface, samples, workers", *columns)
     for data in _prepared(sizes):
         for work, name, count in itertools.product(works, interfaces, workers):
-            pair = [measure(work, data, name, count, is_ours=own) for own in (True, False)]
+            both = [_cell_and_mib(work, data, name, count, is_ours) for is_ours in (True, False)]
+            pair, sizes_in_mib = zip(*both, strict=True)
             print_row(
                 work.name,
                 f"{name}, {data.count:,}, {count}",
@@ -146,7 +167,7 @@ def costs(
                 " / ".join(f"{cell.rate:,.0f}" for cell in pair),
                 " / ".join(f"{cell.trainer * 1e6:,.1f}" for cell in pair),
                 " / ".join(f"{cell.workers * 1e6:,.1f}" for cell in pair),
-                " / ".join(f"{cell.pss:,.0f}" for cell in pair),
+                " / ".join(f"{mib:,.0f}" for mib in sizes_in_mib),
             )
 
 

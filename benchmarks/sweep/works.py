@@ -1,12 +1,13 @@
 """Each source and batching, as it is written for evenfeed and for PyTorch's loader."""
 
-import bisect
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import datasets
+import h5py
 import numpy as np
 import torch
 import trl
@@ -15,14 +16,16 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 
 import evenfeed
 from benchmarks.sweep import inputs
+from benchmarks.sweep.by_hand import Generated, MappedDocuments, Rows, ShuffledChunks, Windows
 
 # It would sleep for 5 seconds at the end of a Parquet stream, which outweighs a short epoch.
 datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
 
-ROWS = 96
+ROWS = 80
 SHUFFLED = {"batch_size": ROWS, "shuffle": True}
 AS_IT_COMES = {"batch_size": ROWS}
-_PACKED_LENGTH = 1024
+_SCHEDULED_ROWS = (ROWS // 2, 2 * ROWS)
+_PACKED_LENGTH = 2048
 _PACKED_ROWS = 8
 
 
@@ -66,42 +69,6 @@ class Work(NamedTuple):
     rows: Callable[[Input], int] = lambda data: data.count
 
 
-class Rows:
-    def __init__(self, features: np.ndarray) -> None:
-        self._features = features
-
-    def __len__(self) -> int:
-        return len(self._features)
-
-    def __getitem__(self, id: int) -> dict[str, Any]:
-        return {"x": self._features[id], "label": id % 7}
-
-
-class Generated(torch.utils.data.IterableDataset):
-    """It splits itself among workers, as PyTorch asks."""
-
-    def __init__(self, features: np.ndarray) -> None:
-        self._rows = Rows(features)
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        worker = torch.utils.data.get_worker_info()
-        first, step = (worker.id, worker.num_workers) if worker else (0, 1)
-        return map(self._rows.__getitem__, range(first, len(self._rows), step))
-
-
-class Windows:
-    def __init__(self, paths: list[str]) -> None:
-        self._files = [np.memmap(path, np.uint16, "r").reshape(-1, inputs.WINDOW) for path in paths]
-        self._starts = np.cumsum([0, *map(len, self._files)]).tolist()
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def __getitem__(self, id: int) -> dict[str, Any]:
-        file = bisect.bisect(self._starts, id) - 1
-        return {"input_ids": self._files[file][id - self._starts[file]].astype(np.int64)}
-
-
 def _rows(data: Input) -> Arguments:
     return Rows(data.features), SHUFFLED
 
@@ -112,6 +79,54 @@ def _table(data: Input) -> Arguments:
 
 def _arrays(data: Input) -> Arguments:
     return {"x": data.features, "label": np.arange(data.count) % 7}, SHUFFLED
+
+
+def _partitioned(data: Input) -> Arguments:
+    groups = np.split(data.features, inputs.FILES)
+
+    def open_groups(numbers: list[int]) -> Any:
+        return torch.utils.data.ConcatDataset([Rows(groups[number]) for number in numbers])
+
+    return evenfeed.Partitioned(open_groups, list(map(len, groups))), SHUFFLED
+
+
+def _concatenated(data: Input) -> Arguments:
+    groups = np.split(data.features, inputs.FILES)
+    return torch.utils.data.ConcatDataset(list(map(Rows, groups))), SHUFFLED
+
+
+def _presplit(data: Input) -> Arguments:
+    return evenfeed.Presplit(Rows(data.features), [data.count]), SHUFFLED
+
+
+def _ranges(data: Input) -> Arguments:
+    starts = np.arange(0, data.count, 100)
+    return evenfeed.Ranges(Rows(data.features), starts, starts + 50), SHUFFLED
+
+
+def _subset(data: Input) -> Arguments:
+    ids = np.flatnonzero(np.arange(data.count) % 100 < 50).tolist()
+    return torch.utils.data.Subset(Rows(data.features), ids), SHUFFLED
+
+
+def _schedule(data: Input) -> Arguments:
+    schedule = evenfeed.Schedule({size: size for size in _SCHEDULED_ROWS})
+    return Rows(data.features), {"batching": schedule, "shuffle": True}
+
+
+def _batch_sampler(data: Input) -> Arguments:
+    ids = iter(torch.randperm(data.count).tolist())
+    batches = (list(itertools.islice(ids, size)) for size in itertools.cycle(_SCHEDULED_ROWS))
+    return Rows(data.features), {"batch_sampler": list(itertools.takewhile(len, batches))}
+
+
+def _chunked(data: Input) -> Arguments:
+    array = h5py.File(data.root / "features.h5")["x"]
+    return evenfeed.Chunked({"x": array}, inputs.CHUNK_ROWS), SHUFFLED
+
+
+def _shuffled_chunks(data: Input) -> Arguments:
+    return ShuffledChunks(data.root / "features.h5"), AS_IT_COMES
 
 
 def _weights(data: Input) -> np.ndarray:
@@ -176,6 +191,14 @@ def _pad(samples: list[dict[str, Any]]) -> dict[str, Any]:
     return {"input_ids": tokens, "attention_mask": mask.long()}
 
 
+def _megatron(data: Input) -> Arguments:
+    return data.source(evenfeed.Megatron, "megatron"), {**SHUFFLED, "collate_fn": evenfeed.Pad(0)}
+
+
+def _mapped_documents(data: Input) -> Arguments:
+    return MappedDocuments(data.paths("megatron"), data.lengths), {**SHUFFLED, "collate_fn": _pad}
+
+
 def _budget(data: Input) -> Arguments:
     budget = evenfeed.TokenBudget(data.lengths, ROWS * int(data.lengths.mean()))
     return _documents(data), {"batching": budget, "shuffle": True, "collate_fn": evenfeed.Pad(0)}
@@ -223,6 +246,9 @@ WORKS = [
     Work("Arrays", "PyTorch", _arrays, _rows),
     Work("A class with `__getitem__`", "PyTorch", _rows, _rows),
     Work("`datasets.Dataset`", "PyTorch", _table, _table),
+    Work("`Partitioned`", "`ConcatDataset`", _partitioned, _concatenated),
+    Work("`Presplit`", "PyTorch", _presplit, _rows),
+    Work("`Ranges`", "`Subset`", _ranges, _subset, lambda data: data.count // 2),
     Work("`Weighted`", "`WeightedRandomSampler`", _weighted, _weighted_sampler),
     Work("`Stream`", "PyTorch", _our_stream, _stream),
     Work("`Parquet`", "`datasets`", partial(_files, evenfeed.Parquet, "parquet"), _PARQUET_STREAM),
@@ -239,9 +265,12 @@ WORKS = [
         partial(_files, _TOKENS, "tokens"),
         lambda data: (Windows(data.paths("tokens")), SHUFFLED),
     ),
+    Work("`Megatron`", "`np.memmap`", _megatron, _mapped_documents),
+    Work("`Chunked`", "h5py by chunks", _chunked, _shuffled_chunks),
     Work("`Scan`", "`datasets`", _scan, _PARQUET_STREAM),
     Work("`Mix`", "`interleave_datasets`", _mix, _interleaved),
     Work("`Packed`", "TRL's `pack_dataset`", _packed, _packed_by_trl, _full_rows),
+    Work("`Schedule`", "A `batch_sampler`", _schedule, _batch_sampler),
     Work("`TokenBudget`", "`LengthGroupedSampler`", _budget, _grouped_by_length),
     Work("`Buckets`", "`LengthGroupedSampler`", _buckets, _grouped_by_length),
 ]
