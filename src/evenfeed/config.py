@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from evenfeed.batchings.base import VariableBatching
+from evenfeed.batchings.base import Keyed, VariableBatching
 from evenfeed.distributed.ranks import ALONE, Ranks
 from evenfeed.engine.base import WorkerOptions, WorkerType
 from evenfeed.engine.resources import cores_of_rank
@@ -148,6 +148,11 @@ class Config:
     def ramps_accumulation(self) -> bool:
         """Whether the batches keep their size under a ramp, so that their number changes."""
         return self.ramp is not None and self.batch_size is not None
+
+    @property
+    def keyed(self) -> Keyed | None:
+        """The batching, if it has a length or a key for each id."""
+        return self.batching if isinstance(self.batching, Keyed) else None
 
     @property
     def description(self) -> tuple[object, ...]:

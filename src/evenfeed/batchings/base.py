@@ -98,10 +98,6 @@ class Keyed(VariableBatching):
             return f"<{type(self).__name__} by the column {self._column!r}>"
         return f"<{self._label} for {len(self._assigned):,} samples>"
 
-    def buckets_of(self, ids: Ids) -> Array:
-        buckets: Array = self._assigned.take(ids)
-        return buckets
-
     def require_length(self, ids: int) -> None:
         if len(self._assigned) != ids:
             raise ConfigError(
@@ -118,6 +114,7 @@ class Keyed(VariableBatching):
         ]
         # Without the partial steps, the others have other numbers.
         name = f"{self._label} ({self._key:016x}){', full steps only' * (last == 'drop')}"
+        of_ids: dict[str, Any] = {"assigned": self._assigned, "lengths": self._lengths}
         if order.is_plain:
             members = self._members()
             order = BucketOrder(
@@ -128,16 +125,16 @@ class Keyed(VariableBatching):
             buckets = order.buckets
             layout = layout._replace(sharding=BucketLanes(order))
         elif type(layout.sharding) in (Sharding, LaneSharding):
-            facts: dict[str, Any] = {"assigned": self._assigned, "lengths": self._lengths}
-            filled = FilledBatches(name, buckets, order, last, samples=samples, **facts)
+            filled = FilledBatches(
+                name, buckets, order, last, samples=samples, cut=layout.cut, **of_ids
+            )
             return layout._replace(sharding=ListedSharding(order)), filled
         else:
             raise ConfigError(
                 f"This source ({order.name}) deals its samples to the ranks by itself, which "
                 f"{type(self).__name__} cannot follow. Use a Schedule or global_batch_size."
             )
-        batching = BucketBatches(name, buckets, order, last, lengths=self._lengths)
-        return layout._replace(order=order), batching
+        return layout._replace(order=order), BucketBatches(name, buckets, order, last, **of_ids)
 
     def _members(self) -> Array:
         """The ids, bucket by bucket."""

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from evenfeed.batchings.base import Keyed
 from evenfeed.config import Config
 from evenfeed.cursor import Cursor
 from evenfeed.engine.base import Job
@@ -15,7 +14,6 @@ from evenfeed.indexed.guide import Guide
 from evenfeed.indexed.run import EpochSteps
 from evenfeed.plan.plan import BatchRecord, Plan, constant
 from evenfeed.plan.replacements import Replacements
-from evenfeed.plan.varying import VaryingPlan
 from evenfeed.sources.base import Source
 from evenfeed.sources.scan.anchors import Trail
 from evenfeed.util.arrays import Ids
@@ -37,9 +35,8 @@ class PlanSteps(EpochSteps):
     def __init__(self, plan: Plan, source: Source, config: Config, guide: Guide | None) -> None:
         assert config.augmentation_seed is not None
         self.plan = plan
-        self._is_bucketed = isinstance(config.batching, Keyed)
         self.crosses_epochs = config.persistent_workers and not plan.order.is_costly
-        if not isinstance(plan, VaryingPlan):
+        if not plan.batching.epochs_differ:
             self.batches = plan.batches_in(plan.origin.epoch)
         elif config.last_batch == "drop":
             # The next epoch may fill no bucket, and so have no first job.
@@ -47,10 +44,7 @@ class PlanSteps(EpochSteps):
         self._guide = guide
         self._sends = plan.order.is_costly or guide is not None
         self._seed = config.augmentation_seed
-        self._replacements = None
-        if config.replaces:
-            buckets_of = config.batching.buckets_of if isinstance(config.batching, Keyed) else None
-            self._replacements = Replacements(plan, buckets_of)
+        self._replacements = Replacements(plan) if config.replaces else None
         self._opening: tuple[Source, Backend] = (source, config.backend.on_host())
 
     def __getstate__(self) -> dict[str, Any]:
@@ -121,7 +115,8 @@ class PlanSteps(EpochSteps):
         step, _ = self.plan.step_of(epoch, index)
         span = self.plan.span(epoch, step)
         sharding = self.plan.sharding
-        if self._is_bucketed and not sharding.fixes_step_size:
+        is_bucketed = self.plan.batching.assigned is not None
+        if is_bucketed and not sharding.fixes_step_size:
             ids, draws = self.plan.order.ids_and_draws(epoch, sharding.step_positions(span))
             yield from zip(ids.tolist(), draws.tolist(), strict=True)
         whole = self.plan.from_start()
@@ -129,7 +124,7 @@ class PlanSteps(EpochSteps):
 
         def of_earlier_batch(back: int) -> list[tuple[int, int]]:
             record = whole.record(epoch, (index - back) % batches)
-            if self._is_bucketed and record.spec != span.spec:
+            if is_bucketed and record.spec != span.spec:
                 return []
             ids, draws = record.ids_and_draws()
             return list(zip(ids.tolist(), draws.tolist(), strict=True))

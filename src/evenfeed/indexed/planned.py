@@ -1,10 +1,9 @@
-"""The feed for data whose order is a plan. A cursor's `extra` is a history or a `Cut`, if any."""
+"""The feed for data whose order is a plan. A cursor's `extra` is a `Past`, or None."""
 
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
-from evenfeed.batchings.base import Keyed
 from evenfeed.config import Config
 from evenfeed.cursor import Cursor, EpochEnded
 from evenfeed.distributed.ranks import Ranks
@@ -13,13 +12,11 @@ from evenfeed.feed import Ledger
 from evenfeed.fetch.backend import Backend
 from evenfeed.indexed.gaining import as_state_of_mixture
 from evenfeed.indexed.guide import Guide, read_anchors
+from evenfeed.indexed.past import NO_PAST, Past, past_at, read_past
 from evenfeed.indexed.plan_steps import PlanSteps
 from evenfeed.indexed.planning import build_plan
-from evenfeed.indexed.refilling import buckets_of, for_whole_epoch, refill
 from evenfeed.indexed.run import IndexedFeed
 from evenfeed.plan.batching import FIXED
-from evenfeed.plan.cut import Cut
-from evenfeed.plan.filling import FilledBatches
 from evenfeed.plan.mixture_state import with_known_sources
 from evenfeed.plan.plan import Plan, PlanPosition
 from evenfeed.sources.base import LayoutRequest, Source, as_source
@@ -42,8 +39,8 @@ class PlannedFeed(IndexedFeed):
     def __init__(self, data: Source, config: Config, ranks: Ranks, ledger: Ledger) -> None:
         super().__init__(data, config, ranks, ledger)
         self._length = data.data_length()
-        # This is a cache of the plan for the latest origin and history.
-        self._resumed: tuple[PlanPosition, Any, Plan] | None = None
+        # This is a cache of the plan for the latest origin and past.
+        self._resumed: tuple[PlanPosition, Past, Plan] | None = None
 
     @classmethod
     def adapt(cls, data: Any, config: Config) -> tuple[Source, Config]:
@@ -69,38 +66,36 @@ class PlannedFeed(IndexedFeed):
     def _plan(self) -> Plan | None:
         """The plan from the start of training. It is None if an epoch may be empty, and is."""
         try:
-            return self._build_plan(None)
+            return self._build_plan(NO_PAST)
         except EmptyError:
             if self.config.may_be_empty:
                 return None
             raise
 
-    def _build_plan(self, history: Any) -> Plan:
-        if not isinstance(history, Cut):
-            return build_plan(self.data, self.config, self._request(history))
-        plan = self._build_plan(history.history)
-        buckets_of(plan).begin_at(history)
-        return plan
+    def _build_plan(self, past: Past) -> Plan:
+        return build_plan(self.data, self.config, self._request(past.history), past.cut)
 
     def _request(self, history: Any) -> LayoutRequest:
         config = self.config
         sizes = config.step_sizes(self.split)
         drops = config.last_batch == "drop"
         request = LayoutRequest(self.seed, config.shuffle, self.split, sizes, drops, history)
-        is_keyed = isinstance(config.batching, Keyed)
-        return request._replace(global_size=max(sizes), settled=config.settled, is_keyed=is_keyed)
+        return request._replace(
+            global_size=max(sizes), settled=config.settled, is_keyed=bool(config.keyed)
+        )
 
     def plan(self, at: Cursor) -> Plan:
-        if self._resumed is not None and self._resumed[:2] == (at.origin, at.extra):
+        past = past_at(at)
+        if self._resumed is not None and self._resumed[:2] == (at.origin, past):
             return self._resumed[2]
         plan = self._plan
-        if at.extra is not None and self._resumed is not None and self._resumed[1] == at.extra:
+        if past != NO_PAST and self._resumed is not None and self._resumed[1] == past:
             # This keeps what the plan has worked out.
             plan = self._resumed[2].from_start()
-        elif plan is None or at.extra is not None:
-            plan = self._build_plan(at.extra)
+        elif plan is None or past != NO_PAST:
+            plan = self._build_plan(past)
         plan = plan.resume(at.origin)
-        self._resumed = (at.origin, at.extra, plan)
+        self._resumed = (at.origin, past, plan)
         return plan
 
     def steps_at(self, at: Cursor) -> PlanSteps:
@@ -122,7 +117,7 @@ class PlannedFeed(IndexedFeed):
 
     @property
     def epochs_differ(self) -> bool:
-        if isinstance(self.config.batching, Keyed):
+        if self.config.keyed:
             return self._plan is not None and self._plan.epochs_differ
         return super().epochs_differ
 
@@ -192,9 +187,9 @@ class PlannedFeed(IndexedFeed):
             return at
         if at.index and epoch == at.epoch + 1 and self.plan(at).order.has_scans:
             return self._going_on_in(epoch, at)
-        at = at._replace(extra=for_whole_epoch(at.extra, epoch))
+        at = at._replace(extra=past_at(at).for_whole_epoch(epoch))
         # The epoch must be whole, even if a resize or new weights came within or after it.
-        if at.extra is not None and not self.plan(at).order.knows(epoch, 0):
+        if at.extra != NO_PAST and not self.plan(at).order.knows(epoch, 0):
             return Cursor(epoch)
         if (epoch, 0) < (at.origin.epoch, at.origin.offset):
             return Cursor(epoch, extra=at.extra)
@@ -205,7 +200,7 @@ class PlannedFeed(IndexedFeed):
         plan = self.plan(at)
         samples = plan.samples_before(plan.position_of(at.epoch, at.index))
         history = plan.order.restore(plan.order.save(at.epoch, samples), epoch, 0)
-        return Cursor(epoch, 0, at.origin, history)
+        return Cursor(epoch, 0, at.origin, Past(history))
 
     def counted_to(self, epoch: int, index: int, at: Cursor) -> Cursor:
         # A framework's later epochs are stretches of a scan's only one, and of no known length.
@@ -213,21 +208,14 @@ class PlannedFeed(IndexedFeed):
 
     def find(self, update: int, at: Cursor) -> Cursor:
         plan = self.plan(at).reaching(update)
-        found = _cursor_at(plan, update, at.extra)
-        samples = plan.samples_before(plan.position_of(found.epoch, found.index))
-        if isinstance(plan.batching, FilledBatches):
-            # What is in the buckets depends on the whole epoch so far.
-            samples = 0
-        cut = at.extra if isinstance(at.extra, Cut) else None
-        is_cut_off = cut is not None and plan.find(update) < (cut.epoch, cut.step)
-        if is_cut_off or not plan.order.knows(found.epoch, samples):
+        if not plan.knows(*plan.find(update)):
             raise ConfigError(
                 f"Update {update} lies before the mixture's weights last changed, before an epoch "
                 "with a Scan was left unfinished, or before a resume from version 0.2.0, and a "
                 "state keeps no earlier order. Load a state from before then, into a loader that "
                 "has the sources and weights of that time."
             )
-        return found
+        return _cursor_at(plan, update, past_at(at))
 
     def ids_at(self, update: int, at: Cursor) -> Ids:
         found = self.find(update, at)
@@ -255,11 +243,11 @@ class PlannedFeed(IndexedFeed):
                     "The global batch has changed, so this loader's Scan loses its place and "
                     "repeats its samples. Load the state after the loader has been prepared."
                 )
-            return Cursor(at.epoch, extra=for_whole_epoch(at.extra, at.epoch))
+            return Cursor(at.epoch, extra=past_at(at).for_whole_epoch(at.epoch))
         if self.config.ramps_accumulation and at.index and old.split != self.split:
             # Other ranks take the same updates in another number of batches.
             update = old.plan(at).position_of(at.epoch, at.index).update
-            return _cursor_at(self.plan(at), update, at.extra)
+            return _cursor_at(self.plan(at), update, past_at(at))
         return at
 
     def place(self, at: Cursor) -> dict[str, int]:
@@ -273,7 +261,8 @@ class PlannedFeed(IndexedFeed):
             place["epoch"] = at.epoch
         if order.has_scans:
             # Ranks that left a mixture's epoch at different batches go on from different samples.
-            place["samples left unread"] = 0 if at.extra is None else -at.extra.shift
+            history = past_at(at).history
+            place["samples left unread"] = -history.shift if history else 0
         return place
 
     # States
@@ -284,18 +273,10 @@ class PlannedFeed(IndexedFeed):
         plan = self.plan(at)
         notes = self._notes_in(at.epoch)
         position = plan.position_of(at.epoch, at.index)
-        samples = plan.samples_before(position)
-        guide = self._guide(plan)
-        filled = None
-        if isinstance(plan.batching, FilledBatches) and position.offset:
-            filled = plan.batching.save(at.epoch, position.offset)
-        of_the_order = {
-            "order": plan.order.save(at.epoch, samples, samples if filled else 0),
-            "filled": filled,
-            "settled": plan.order.settled,
-            "anchors": guide and guide.save(at.epoch, samples),
-        }
-        notes |= {name: value for name, value in of_the_order.items() if value}
+        of_the_plan = plan.save(position)
+        if guide := self._guide(plan):
+            of_the_plan["anchors"] = guide.save(at.epoch, plan.samples_before(position))
+        notes |= {name: value for name, value in of_the_plan.items() if value}
         return write_state(plan, position, notes)
 
     def load(self, state: SavedState, *, resize: bool, compare: bool) -> tuple[Self, Cursor]:
@@ -332,21 +313,15 @@ class PlannedFeed(IndexedFeed):
         )
 
         feed = feed.with_seeds(seed, notes)
-        history = None
-        if "filled" in notes:
-            history = refill(feed.plan, notes, position)
-        elif "order" in notes:
-            plan = feed.plan(Cursor())
-            samples = plan.samples_before(position)
-            history = plan.order.restore(notes["order"], position.epoch, samples)
-        plan = feed.plan(Cursor(extra=history)).resume(position)
+        past = read_past(notes, position, lambda past: feed.plan(Cursor(extra=past)))
+        plan = feed.plan(Cursor(extra=past)).resume(position)
         self._restore_epochs(notes, position.epoch)
-        return feed, _cursor_at(plan, position.update, history)
+        return feed, _cursor_at(plan, position.update, past)
 
 
-def _cursor_at(plan: Plan, update: int, history: Any) -> Cursor:
+def _cursor_at(plan: Plan, update: int, past: Past) -> Cursor:
     epoch, step = plan.find(update)
-    return Cursor(epoch, plan.index_of(epoch, step), plan.origin, history)
+    return Cursor(epoch, plan.index_of(epoch, step), plan.origin, past)
 
 
 def _sizes_of(feed: PlannedFeed) -> tuple[object, ...]:

@@ -1,11 +1,10 @@
 """Builds the plan for a source and a `Config`."""
 
-from evenfeed.batchings.base import Keyed
 from evenfeed.config import Config
 from evenfeed.errors import ConfigError, EmptyError
 from evenfeed.plan.balance import BalancedSharding
 from evenfeed.plan.batching import Batching, FixedBatches
-from evenfeed.plan.filling import FilledBatches
+from evenfeed.plan.cut import Cut
 from evenfeed.plan.lanes import LaneOrder
 from evenfeed.plan.plan import Layout, Plan
 from evenfeed.plan.ramp import RampPlan
@@ -16,21 +15,21 @@ from evenfeed.plan.varying import VaryingPlan
 from evenfeed.sources.base import LayoutRequest, Source
 
 
-def build_plan(source: Source, config: Config, request: LayoutRequest) -> Plan:
+def build_plan(source: Source, config: Config, request: LayoutRequest, cut: Cut | None) -> Plan:
     split = request.split
     sizes = request.step_sizes
     drops = request.drops_last
     if source.splits_ranks:
         config.refuse_ramp("each rank can read only its own share of a Partitioned or a Presplit")
     layout = source.layout(request)
-    layout = layout._replace(source_order=layout.order)
+    layout = layout._replace(source_order=layout.order, cut=cut)
     if layout.samples == 0:
         raise EmptyError("The dataset is empty. Check its path, split or filter.")
     if layout.order.has_scans:
         _refuse_what_a_scan_lacks(layout, config)
-    if isinstance(config.batching, Keyed):
+    if config.keyed:
         _refuse_what_buckets_lack(layout, config, split.world_size)
-        config.batching.require_length(source.count_ids())
+        config.keyed.require_length(source.count_ids())
     if source.splits_ranks and not isinstance(layout.order, LaneOrder | ShareOrder):
         cause = f"only this {type(source).__name__} knows which samples each rank can read"
         config.refuse_replacing(cause, "make it a Partitioned or a Presplit")
@@ -49,14 +48,13 @@ def build_plan(source: Source, config: Config, request: LayoutRequest) -> Plan:
     batching: Batching = FixedBatches(positions, max(sizes), config.last_batch)
     if config.batching is not None and positions:
         layout, batching = config.batching.lay_out(layout, positions, config.last_batch)
-    order = layout.order
     if config.balance is not None:
         config.balance.require_length(source.count_ids())
-        layout = layout._replace(sharding=BalancedSharding(layout.sharding, order, config.balance))
+        balanced = BalancedSharding(layout.sharding, layout.order, config.balance)
+        layout = layout._replace(sharding=balanced)
 
-    plan = Plan(layout, batching, split)
-    if isinstance(batching, FilledBatches) and not order.has_each_id_once:
-        plan = VaryingPlan(layout, batching, split)
+    plan_type = VaryingPlan if batching.epochs_differ else Plan
+    plan = plan_type(layout, batching, split)
     if not plan.has_step(0, 0):
         raise EmptyError(
             f"Dropping the last batch leaves nothing: there are {source.data_length()} sample(s) "

@@ -1,8 +1,9 @@
 """Which positions of an epoch make each step. A batching knows nothing of ranks."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from evenfeed.plan.order import Order
 from evenfeed.plan.permutation import permute
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.util.arrays import Array, Ids, ceil_div, pieces, segment_of, starts_of
+from evenfeed.util.recent import Recent
 
 LastBatch = Literal["short", "pad", "drop"]
 # Each stage is a first update and a global batch size. The first stage begins at update 0.
@@ -33,7 +35,7 @@ class Span(NamedTuple):
     listed: Ids | None = None
 
 
-class Batching(Protocol):
+class Batching(ABC):
     """Cuts `samples` positions into steps.
 
     A step is named by its offset, which is how much of the epoch is consumed when it begins.
@@ -43,26 +45,39 @@ class Batching(Protocol):
     samples: int
     global_size: int  # This is the size of the largest step.
     last_batch: LastBatch
-    stride: int  # Each step moves the offset this far.
-    lengths: Array | None  # These are the tokens of each id, if they are known.
+    stride = 1  # Each step moves the offset this far.
+    lengths: Array | None = None  # These are the tokens of each id, if they are known.
+    assigned: Array | None = None  # This is the bucket of each id, if each belongs to one.
+    epochs_differ = False  # With this, only a `VaryingPlan` can count its steps.
 
+    @abstractmethod
     def steps_after(self, offset: int) -> int: ...
 
+    @abstractmethod
     def span(self, epoch: int, offset: int) -> Span: ...
 
+    def samples_before(self, epoch: int, offset: int) -> int:
+        """How many positions of a sequential order the steps before this one depend on."""
+        return self.span(epoch, offset).start if offset else 0
 
-@dataclass
-class FixedBatches:
+    def knows(self, order: Order, epoch: int, offset: int) -> bool:
+        """Whether this step can still be worked out, after a resume with other weights."""
+        return order.knows(epoch, self.samples_before(epoch, offset))
+
+    def save(self, epoch: int, offset: int) -> dict[str, Any]:
+        """What a state needs of the samples that wait in buckets there, if any can."""
+        return {}
+
+
+class FixedBatches(Batching):
     """Steps of one size. An offset counts positions, so it outlives a change of that size."""
 
-    samples: int
-    global_size: int
-    last_batch: LastBatch
-    name: str = FIXED
-    lengths: Array | None = None
+    name = FIXED
 
-    def __post_init__(self) -> None:
-        self.stride = self.global_size
+    def __init__(self, samples: int, global_size: int, last_batch: LastBatch) -> None:
+        self.samples = samples
+        self.global_size = self.stride = global_size
+        self.last_batch = last_batch
 
     def steps_after(self, offset: int) -> int:
         return _count_steps(max(self.samples - offset, 0), self.global_size, self.last_batch)
@@ -78,15 +93,13 @@ class Bucket(NamedTuple):
     spec: Any
 
 
-class BucketBatches:
+class BucketBatches(Batching):
     """Steps of varying size. An offset counts steps.
 
     The buckets lie end to end in the order, and so do their steps. A keyed permutation shuffles
     those steps, so their number is known ahead and any of them is found at once. Under a
     sequential order only the sizes and specs are shuffled: each step begins where the last ended.
     """
-
-    stride = 1
 
     def __init__(
         self,
@@ -96,12 +109,14 @@ class BucketBatches:
         last_batch: LastBatch,
         *,
         keeps_last: bool = False,
+        assigned: Array | None = None,
         lengths: Array | None = None,
     ) -> None:
         """With `keeps_last`, the last bucket is not shuffled with the others."""
         self.name = name
         self.buckets = buckets
         self.last_batch = last_batch
+        self.assigned = assigned
         self.lengths = lengths
         self.samples = sum(bucket.samples for bucket in buckets)
         self.global_size = max((bucket.global_size for bucket in buckets), default=1)
@@ -116,7 +131,8 @@ class BucketBatches:
         self._is_sequential = order.is_sequential
         self._sizes = np.array([bucket.global_size for bucket in buckets], np.int64)
         self._samples = np.array([bucket.samples for bucket in buckets], np.int64)
-        self._chunks: dict[tuple[int, int], list[list[int]]] = {}
+        self._chunks: Recent[list[list[int]]] = Recent(_CACHED_CHUNKS)
+        # A worker gets a copy of these, and so need not add up an epoch's steps again.
         self._chunk_starts: dict[int, Ids] = {}
 
     def steps_after(self, offset: int) -> int:
@@ -125,12 +141,7 @@ class BucketBatches:
     def span(self, epoch: int, offset: int) -> Span:
         within = offset % _SPANS_AT_ONCE
         key = (epoch, offset - within)
-        chunks = self._chunks
-        chunk = chunks.get(key)
-        if chunk is None:
-            chunk = self._find_steps(*key)
-            # Threads share this cache. Replacing the dict needs no lock, unlike editing it.
-            self._chunks = dict([*chunks.items(), (key, chunk)][-_CACHED_CHUNKS:])
+        chunk = self._chunks.recall(key, partial(self._find_steps, *key))
         number, start, size = chunk[within]
         _, full_size, spec = self.buckets[number]
         return Span(start, size, full_size, self.last_batch == "pad", epoch, spec)
@@ -161,6 +172,7 @@ class BucketBatches:
             sizes = self._locate(epoch, piece)[2]
             totals.append(np.add.reduceat(sizes, np.arange(0, len(sizes), _SPANS_AT_ONCE)))
         starts = starts_of(np.concatenate(totals))
+        # Threads share this cache. Replacing the dict needs no lock, unlike editing it.
         self._chunk_starts = dict([*known.items(), (epoch, starts)][-_CACHED_CHUNKS:])
         return starts
 

@@ -185,5 +185,4 @@ class LaneSharding(Sharding):
 
 
 def sharding_for(order: Order) -> Sharding:
-    has_lanes = order.places_across(0, np.zeros(1, np.int64)) is not None
-    return LaneSharding(order) if has_lanes else Sharding()
+    return LaneSharding(order) if order.has_lanes else Sharding()

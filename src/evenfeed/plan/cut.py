@@ -2,7 +2,7 @@
 
 import base64
 import zlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,6 @@ class Cut(NamedTuple):
     step: int
     start: int
     waiting: str
-    history: Any = None  # This is the order's. A cursor has a cut in its place.
 
     def waiting_positions(self) -> Ids:
         gaps = np.frombuffer(zlib.decompress(base64.b64decode(self.waiting)), "<i8")

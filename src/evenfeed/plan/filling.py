@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed.plan.batching import Bucket, LastBatch, Span
+from evenfeed.plan.batching import Batching, Bucket, LastBatch, Span
 from evenfeed.plan.blocks import LaneSharding, power_of_two_below
 from evenfeed.plan.cut import Cut, as_text
 from evenfeed.plan.order import Order
@@ -39,10 +39,10 @@ class _Stretch(NamedTuple):
     waiting: Ids
 
 
-class FilledBatches:
+class FilledBatches(Batching):
     """Steps of varying size, each of which lists its positions. An offset counts steps."""
 
-    stride = 1
+    assigned: Array
 
     def __init__(
         self,
@@ -54,22 +54,22 @@ class FilledBatches:
         samples: int,
         assigned: Array,
         lengths: Array | None,
+        cut: Cut | None,
     ) -> None:
-        """`assigned` is the bucket of each id."""
         self.name = name
         self.last_batch = last_batch
         self.samples = samples
+        self.order = order
+        self.assigned = assigned
         self.lengths = lengths
+        self.epochs_differ = not order.has_each_id_once
         self.global_size = max(bucket.global_size for bucket in buckets)
         self._buckets = buckets
-        self._order = order
-        self._assigned = assigned
+        self._cut = cut
         self._sizes = np.array([bucket.global_size for bucket in buckets], np.int64)
-        self._has_lanes = order.places_across(0, np.zeros(1, np.int64)) is not None
         # A worker gets a copy of these two, and so need not count again what the trainer has.
         self._marks: dict[int, list[_Mark]] = {}
         self._steps: dict[int, int] = {}
-        self._cut: Cut | None = None
         self._drawn: Recent[Array] = Recent(2)
         self._planned: dict[tuple[int, int], _Stretch] = {}
 
@@ -103,20 +103,26 @@ class FilledBatches:
 
     # States
 
-    def drawn_before(self, epoch: int, step: int) -> int:
-        """The steps before this one depend on so many positions, and the later ones may change."""
-        if not (step and self._has_lanes):
-            return self._taken_before(epoch, step)
-        return self._stop_of(self._last_mark(epoch, step))
+    def samples_before(self, epoch: int, offset: int) -> int:
+        if not (offset and self.order.has_lanes):
+            return self._taken_before(epoch, offset)
+        return self._stop_of(self._last_mark(epoch, offset))
 
-    def save(self, epoch: int, step: int) -> dict[str, Any]:
-        first = self._first_mark(epoch)
-        mark = self._last_mark(epoch, step)
-        saved: dict[str, Any] = {"drawn": self.drawn_before(epoch, step)}
-        if mark != first:
+    def knows(self, order: Order, epoch: int, offset: int) -> bool:
+        if self._cut is not None and (epoch, offset) < (self._cut.epoch, self._cut.step):
+            return False
+        # What is in the buckets depends on the whole epoch so far.
+        return order.knows(epoch, 0)
+
+    def save(self, epoch: int, offset: int) -> dict[str, Any]:
+        if not offset:
+            return {}
+        mark = self._last_mark(epoch, offset)
+        saved: dict[str, Any] = {"drawn": self.samples_before(epoch, offset)}
+        if mark != self._first_mark(epoch):
             saved |= {"start": mark.start, "counts": mark.counts}
-        if self._cut is not None and self._cut.epoch == epoch:
-            saved["cut"] = [self._cut.step, self._cut.start, self._cut.waiting]
+        if cut := self._cut_in(epoch):
+            saved["cut"] = [cut.step, cut.start, cut.waiting]
         return saved
 
     def restore(self, saved: dict[str, Any], epoch: int) -> None:
@@ -132,12 +138,8 @@ class FilledBatches:
         waiting = np.setdiff1d(drawn, np.concatenate([drawn[:0], *taken]))
         return Cut(epoch, step, start, as_text(waiting))
 
-    def begin_at(self, cut: Cut) -> None:
-        """This is for a plan that has just been built."""
-        self._cut = cut
-        self._marks = {}
-        self._steps = {}
-        self._planned = {}
+    def _cut_in(self, epoch: int) -> Cut | None:
+        return self._cut if self._cut and self._cut.epoch == epoch else None
 
     def _taken_before(self, epoch: int, step: int) -> int:
         """No earlier step has this position or a later one."""
@@ -176,8 +178,8 @@ class FilledBatches:
         return self._marks_of(epoch)[0]
 
     def _make_first_mark(self, epoch: int) -> _Mark:
-        cut = self._cut
-        if cut is None or cut.epoch != epoch:
+        cut = self._cut_in(epoch)
+        if cut is None:
             return _Mark(0, 0, (0,) * len(self._sizes))
         counts = self._count(self._buckets_at(epoch, cut.waiting_positions()))
         return _Mark(cut.step, cut.start, tuple(counts.tolist()))
@@ -198,11 +200,11 @@ class FilledBatches:
         """Each bucket's samples. A whole round through a source is counted without its order."""
         mark = self._first_mark(epoch)
         counts = np.array(mark.counts)
-        firsts = self._order.leaves(epoch, mark.start)
+        firsts = self.order.leaves(epoch, mark.start)
         if not all(leaf.order.has_each_id_once for leaf in firsts):
-            counts += self._count_range(self._order, 0, epoch, range(mark.start, self.samples))
+            counts += self._count_range(self.order, 0, epoch, range(mark.start, self.samples))
             return counts
-        for first, last in zip(firsts, self._order.leaves(epoch, self.samples), strict=True):
+        for first, last in zip(firsts, self.order.leaves(epoch, self.samples), strict=True):
             order = first.order
             first_round, start = divmod(first.drawn, order.length)
             last_round, stop = divmod(last.drawn, order.length)
@@ -210,7 +212,7 @@ class FilledBatches:
             if first_round == last_round:
                 counts += count(first_round, range(start, stop))
                 continue
-            whole = self._count(self._assigned[first.first_id :][: order.length])
+            whole = self._count(self.assigned[first.first_id :][: order.length])
             counts += whole * (last_round - first_round)
             counts += count(last_round, range(stop)) - count(first_round, range(start))
         return counts
@@ -219,7 +221,7 @@ class FilledBatches:
         counts = np.zeros_like(self._sizes)
         for piece in pieces(len(positions)):
             ids = order.ids(epoch, positions.start + np.arange(piece.start, piece.stop))
-            counts += self._count(self._assigned[first_id + ids])
+            counts += self._count(self.assigned[first_id + ids])
         return counts
 
     def _count(self, buckets: Array) -> Ids:
@@ -237,9 +239,9 @@ class FilledBatches:
         return np.arange(start, min(start + STRETCH, self.samples))
 
     def _buckets_at(self, epoch: int, positions: Ids) -> Array:
-        buckets = np.empty(len(positions), self._assigned.dtype)
+        buckets = np.empty(len(positions), self.assigned.dtype)
         for piece in pieces(len(positions)):
-            buckets[piece] = self._assigned[self._order.ids(epoch, positions[piece])]
+            buckets[piece] = self.assigned[self.order.ids(epoch, positions[piece])]
         return buckets
 
     def _waiting_at(self, epoch: int, mark: _Mark) -> Ids:
@@ -266,9 +268,8 @@ class FilledBatches:
         yield waiting, self._buckets_at(epoch, waiting)
 
     def _first_waiting(self, epoch: int) -> Ids:
-        if self._cut is None or self._cut.epoch != epoch:
-            return np.zeros(0, np.int64)
-        return self._cut.waiting_positions()
+        cut = self._cut_in(epoch)
+        return cut.waiting_positions() if cut else np.zeros(0, np.int64)
 
     def _by_bucket(self, buckets: Array) -> list[Ids]:
         return np.split(buckets.argsort(kind="stable"), self._count(buckets).cumsum()[:-1])
@@ -302,9 +303,9 @@ class FilledBatches:
 
     def _places_of(self, epoch: int, positions: Ids) -> Array:
         places = np.zeros(len(positions))
-        if self._has_lanes:
+        if self.order.has_lanes:
             for piece in pieces(len(positions)):
-                places[piece] = self._order.places_in_source(epoch, positions[piece])
+                places[piece] = self.order.places_in_source(epoch, positions[piece])
         return places
 
 

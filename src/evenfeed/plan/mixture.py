@@ -115,7 +115,7 @@ class MixOrder(Order):
         return ids, draws
 
     def places_across(self, epoch: int, positions: Ids) -> Array | None:
-        if not self._has_lanes:
+        if not self.has_lanes:
             return None
         places = np.empty(len(positions))
         bands = bands_of(self._stage_at(epoch * self.length + int(positions[0])).weights)
@@ -128,7 +128,7 @@ class MixOrder(Order):
         return places
 
     def places_in_source(self, epoch: int, positions: Ids) -> Array | None:
-        if not self._has_lanes:
+        if not self.has_lanes:
             return None
         places = np.empty(len(positions))
         for rows, number, own_epoch, own_positions in self._by_source(epoch, positions):
@@ -158,9 +158,8 @@ class MixOrder(Order):
         return any(part.order.has_scans for part in self.parts)
 
     @cached_property
-    def _has_lanes(self) -> bool:
-        first = np.zeros(1, np.int64)
-        return any(part.order.places_across(0, first) is not None for part in self.parts)
+    def has_lanes(self) -> bool:
+        return any(part.order.has_lanes for part in self.parts)
 
     def _by_source(self, epoch: int, positions: Ids) -> Iterator[tuple[Ids, int, int, Ids]]:
         """For each epoch of each source, its rows in `positions` and its own positions there."""

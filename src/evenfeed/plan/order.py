@@ -80,6 +80,10 @@ class Order(ABC):
         """Whether it is a uniform shuffle or none, so that its samples may be sorted ahead."""
         return False
 
+    @cached_property
+    def has_lanes(self) -> bool:
+        return self.places_across(0, np.zeros(1, np.int64)) is not None
+
     def places_across(self, epoch: int, positions: Ids) -> Array | None:
         """If the order has lanes, where each position's lane lies among them, from 0 to 1."""
         lanes = self.count_lanes()

@@ -20,11 +20,12 @@ import numpy as np
 from evenfeed.errors import ConfigError
 from evenfeed.plan.balance import BalancedSharding
 from evenfeed.plan.batching import FIXED, Batching, FixedBatches, Ramp, Span
-from evenfeed.plan.filling import FilledBatches
+from evenfeed.plan.cut import Cut
 from evenfeed.plan.order import Order
 from evenfeed.plan.seeds import Label, derive_key, hash_counters, to_uniform
 from evenfeed.plan.sharding import SamplerSharding, Sharding, Split
 from evenfeed.util.arrays import Array, Ids, clamp
+from evenfeed.util.recent import Recent
 
 # Ids are computed for a chunk of steps at once, which spreads NumPy's cost per call.
 _CHUNK_ROWS = 16384
@@ -52,6 +53,8 @@ class Layout(NamedTuple):
     labels_of: Callable[[Ids], Ids] | None = None
     # In a plan, this is the order that the source gave, which a batching may have sorted anew.
     source_order: Order | None = None
+    # In a plan, this is where a mixture's weights changed while samples waited in buckets.
+    cut: Cut | None = None
 
 
 class PlanPosition(NamedTuple):
@@ -163,10 +166,7 @@ class Plan:
         if isinstance(self.sharding, BalancedSharding):
             # Balancing takes far longer than finding ids, so a worker does it for its steps alone.
             self._chunk_steps = 1
-        self._chunks: dict[tuple[int, int], _Chunk] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_chunks": {}}
+        self._chunks: Recent[_Chunk] = Recent(_CACHED_CHUNKS)
 
     # Counting
 
@@ -276,13 +276,7 @@ class Plan:
         first_step = self.first_step if epoch == self.origin.epoch else 0
         within = (step - first_step) % self._chunk_steps
         key = (epoch, step - within)
-        chunks = self._chunks
-        chunk = chunks.get(key)
-        if chunk is None:
-            chunk = self._compute_chunk(*key)
-            # Threads share this cache. Replacing the dict needs no lock, unlike editing it.
-            self._chunks = dict([*chunks.items(), (key, chunk)][-_CACHED_CHUNKS:])
-        return chunk, within
+        return self._chunks.recall(key, lambda: self._compute_chunk(*key)), within
 
     def _compute_chunk(self, epoch: int, first: int) -> _Chunk:
         steps = range(first, first + self._chunk_steps)
@@ -344,13 +338,20 @@ class Plan:
         step, _ = self.step_of(epoch, index)
         return PlanPosition(epoch, self._offset(epoch, step), self.update(epoch, step))
 
+    def knows(self, epoch: int, step: int) -> bool:
+        """Whether a step can still be worked out, after a resume with other weights."""
+        return self.batching.knows(self.order, epoch, self._offset(epoch, step))
+
     def samples_before(self, position: PlanPosition) -> int:
-        """How many positions of its epoch's order lie before it, if that order is sequential."""
-        if self.batching.name == FIXED or not position.offset:
-            return position.offset
-        if isinstance(self.batching, FilledBatches):
-            return self.batching.drawn_before(position.epoch, position.offset)
-        return self.batching.span(position.epoch, position.offset).start
+        return self.batching.samples_before(position.epoch, position.offset)
+
+    def save(self, position: PlanPosition) -> dict[str, Any]:
+        """The notes that a state needs for the order and the batching. Some may be empty."""
+        samples = self.samples_before(position)
+        filled = self.batching.save(position.epoch, position.offset)
+        # Any sample of the epoch so far may wait in a bucket, and so must keep its position.
+        order = self.order.save(position.epoch, samples, back=samples if filled else 0)
+        return {"order": order, "filled": filled, "settled": self.order.settled}
 
     def resume(self, position: PlanPosition) -> "Plan":
         """A plan that has an update start at `position`, whichever plan that came from."""
@@ -375,7 +376,7 @@ class Plan:
         return Plan(self.layout, batching, self.split)
 
     def _counted_from(self, origin: PlanPosition) -> "Plan":
-        return Plan(self.layout, self.batching, self.split, origin)
+        return type(self)(self.layout, self.batching, self.split, origin)
 
     def _batching_at(self, update: int) -> Batching:
         return self.batching

@@ -47,14 +47,14 @@ class _Rows(NamedTuple):
 
 
 class Replacements:
-    """Those of one plan. `buckets_of` gives the bucket of each id, if each belongs to one."""
+    """Those of one plan."""
 
-    def __init__(self, plan: Plan, buckets_of: Callable[[Ids], Array] | None) -> None:
+    def __init__(self, plan: Plan) -> None:
         order = plan.layout.source_order
         assert order is not None
         self.plan = plan
         self.order = order
-        self.buckets_of = buckets_of
+        self.assigned = plan.batching.assigned
         self._sources = sorted(order.leaves(0, 0), key=lambda leaf: leaf.first_id)
         self.first_ids = np.array([leaf.first_id for leaf in self._sources])
         self.samples = sum(leaf.order.length for leaf in self._sources)
@@ -94,7 +94,7 @@ class _Deal:
         self._step = step
         self._rows = rows
         self._key = derive_key(data.order.seed, _LABEL)
-        self._looks = 1 if data.buckets_of is None else _LOOKS_FOR_A_BUCKET
+        self._looks = 1 if data.assigned is None else _LOOKS_FOR_A_BUCKET
         self._sources = segment_of(data.first_ids, rows.ids)
         self._taken = np.sort(rows.ids)
         self._rounds: list[Ids] = []
@@ -114,7 +114,7 @@ class _Deal:
         has_block = np.isin(self._sources, list(data.neighbours))
         yield from self._deal(self._from_blocks, np.flatnonzero(has_block), rounds)
         # Under buckets, a rank has other groups open than the lanes of the source's order say.
-        if data.buckets_of is None or not isinstance(data.order, LaneOrder):
+        if data.assigned is None or not isinstance(data.order, LaneOrder):
             yield from self._deal(self._from_elsewhere, np.arange(count), _ROUNDS_ELSEWHERE)
 
     def _deal(self, offer: _Offer, served: Ids, rounds: int) -> Iterator[Ids]:
@@ -138,8 +138,8 @@ class _Deal:
 
     def _is_spare(self, ids: Ids) -> Array:
         is_spare: Array = self._taken.take(self._taken.searchsorted(ids), mode="clip") != ids
-        if (buckets_of := self._data.buckets_of) is not None:
-            is_spare &= buckets_of(ids) == buckets_of(self._rows.ids[:1])
+        if (assigned := self._data.assigned) is not None:
+            is_spare &= assigned[ids] == assigned[self._rows.ids[0]]
         return is_spare
 
     def _from_blocks(self, turn: int, waiting: Ids) -> tuple[Ids, Ids]:

@@ -1,8 +1,9 @@
 """A plan whose epochs differ in their steps, since each draws other samples into the buckets."""
 
+from functools import cached_property
+
 from evenfeed.plan.filling import FilledBatches
-from evenfeed.plan.plan import Layout, Plan, PlanPosition
-from evenfeed.plan.sharding import Split
+from evenfeed.plan.plan import Plan, PlanPosition
 
 
 class VaryingPlan(Plan):
@@ -11,15 +12,10 @@ class VaryingPlan(Plan):
     batching: FilledBatches
     epochs_differ = True
 
-    def __init__(
-        self,
-        layout: Layout,
-        batching: FilledBatches,
-        split: Split,
-        origin: PlanPosition | None = None,
-    ) -> None:
-        super().__init__(layout, batching, split, origin)
-        self._first_updates = {self.origin.epoch: self.origin.update}
+    @cached_property
+    def _first_updates(self) -> dict[int, int]:
+        """The update at which each epoch begins, as far as the epochs have been counted."""
+        return {self.origin.epoch: self.origin.update}
 
     def steps_in(self, epoch: int) -> int:
         return self.batching.steps_in(epoch)
@@ -54,6 +50,3 @@ class VaryingPlan(Plan):
         # The earlier epochs would have to be counted to see whether this plan has that update.
         origin = PlanPosition(position.epoch, 0, position.update - position.offset)
         return self if origin == self.origin else self._counted_from(origin)
-
-    def _counted_from(self, origin: PlanPosition) -> Plan:
-        return VaryingPlan(self.layout, self.batching, self.split, origin)
