@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from evenfeed.plan.batching import Span
-from evenfeed.plan.order import Order, Settled
+from evenfeed.plan.order import Order, Settled, draw_in_block
 from evenfeed.plan.permutation import permute, permute_ragged
 from evenfeed.plan.seeds import Label, derive_key, hash_counters
 from evenfeed.plan.sharding import Sharding, Split
@@ -69,6 +69,7 @@ class BlockOrder(Order):
 
     names_its_data = True
     has_each_id_once = True
+    has_neighbours = True
 
     @property
     def lanes(self) -> int | None:
@@ -107,6 +108,19 @@ class BlockOrder(Order):
         stored: Ids = self._block_starts[blocks] + rows
         to_ids = self.blocks.to_ids
         return stored if to_ids is None else to_ids(stored).astype(np.int64)
+
+    def neighbours(self, ids: Ids, words: Array) -> Ids:
+        to_ids = self.blocks.to_ids
+        if to_ids is None:
+            return draw_in_block(self._block_starts, self.blocks.sizes, ids, words)
+        stored = draw_in_block(self._block_starts, self.blocks.sizes, self._stored_at[ids], words)
+        return to_ids(stored).astype(np.int64)
+
+    @cached_property
+    def _stored_at(self) -> Ids:
+        """The inverse of the blocks' `to_ids`."""
+        assert self.blocks.to_ids is not None
+        return np.argsort(self.blocks.to_ids(np.arange(self.length)))
 
     def count_lanes(self) -> int | None:
         return self.lanes

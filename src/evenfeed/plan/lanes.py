@@ -14,7 +14,7 @@ import numpy as np
 
 from evenfeed.plan.batching import Span
 from evenfeed.plan.filing import sorted_by_file
-from evenfeed.plan.order import Order, Settled, WeightedOrder
+from evenfeed.plan.order import Order, Settled, WeightedOrder, draw_in_block
 from evenfeed.plan.permutation import permute, permute_each
 from evenfeed.plan.seeds import Label, derive_key, digest, hash_counters
 from evenfeed.plan.sharding import RankRows, Sharding, Split
@@ -86,6 +86,7 @@ class LaneOrder(Order):
     files: Ids | None = field(default=None, kw_only=True)
 
     has_each_id_once = True
+    has_neighbours = True
 
     @cached_property
     def name(self) -> str:
@@ -111,6 +112,9 @@ class LaneOrder(Order):
                 depths[chosen] = permute_each(depths[chosen], lane_size, keys[chosen])
         return self._line_to_ids(self.lanes.starts(lanes) + depths)
 
+    def neighbours(self, ids: Ids, words: Array) -> Ids:
+        return draw_in_block(self._first_ids, self.group_sizes, ids, words)
+
     def _own_ends(self) -> Ids:
         """The first and the last place on the line that this rank can reach."""
         own = self.lanes.own
@@ -126,9 +130,12 @@ class LaneOrder(Order):
         return line if self.files is None else sorted_by_file(line, self.files)
 
     @cached_property
+    def _first_ids(self) -> Ids:
+        return starts_of(self.group_sizes)
+
+    @cached_property
     def _line_to_ids(self) -> SegmentMap:
-        first_ids = starts_of(self.group_sizes)
-        return SegmentMap(starts_of(self.group_sizes[self._line]), first_ids[self._line])
+        return SegmentMap(starts_of(self.group_sizes[self._line]), self._first_ids[self._line])
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,6 +165,10 @@ class WeightedLaneOrder(LaneOrder):
 
     def draws(self, positions: Ids, ids: Ids) -> Ids:
         return positions
+
+    def neighbours(self, ids: Ids, words: Array) -> Ids:
+        others = super().neighbours(ids, words)
+        return np.where(self.weighted.weights[others] > 0, others, ids)
 
     def _own_ends(self) -> Ids:
         first, last = super()._own_ends()

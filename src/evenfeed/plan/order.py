@@ -10,7 +10,7 @@ import numpy as np
 from evenfeed.plan.permutation import permute, permute_within
 from evenfeed.plan.seeds import Label, derive_key, digest, hash_counters, to_uniform
 from evenfeed.plan.weights import CumulativeShares, rank_by_weight
-from evenfeed.util.arrays import Array, Ids
+from evenfeed.util.arrays import Array, Ids, segment_of
 from evenfeed.util.recent import Recent
 
 # These are the choices that a loaded state has made for a source, as JSON values: its "lanes", its
@@ -97,6 +97,15 @@ class Order(ABC):
         """If this is not None, position p is in the lane `p % count`."""
         return None
 
+    @property
+    def has_neighbours(self) -> bool:
+        """Whether it knows which samples are stored beside one, and may give any of them."""
+        return False
+
+    def neighbours(self, ids: Ids, words: Array) -> Ids:
+        """Given a random word for each id, return an id of its block. It may be that id."""
+        return ids
+
     def leaves(self, epoch: int, position: int) -> list[Leaf]:
         return [Leaf(self, (), 0, epoch * self.length + position)]
 
@@ -137,17 +146,28 @@ def contents_differ(saved: str, present: str) -> bool:
     return bool(saved and present) and saved != present
 
 
+def draw_in_block(starts: Ids, sizes: Ids, ids: Ids, words: Array) -> Ids:
+    """The `neighbours` of ids, in blocks that lie end to end."""
+    blocks = segment_of(starts, ids)
+    others: Ids = starts[blocks] + (words % sizes[blocks].astype(np.uint64)).astype(np.int64)
+    return others
+
+
 class IndexOrder(Order):
     """Every id once, in a uniform shuffle or in the dataset's own order."""
 
     name = "indexed"
     is_plain = True
     has_each_id_once = True
+    has_neighbours = True
 
     def ids(self, epoch: int, positions: Ids) -> Ids:
         if not self.shuffle:
             return positions
         return permute(positions, self.length, derive_key(self.seed, epoch, Label.ORDER))
+
+    def neighbours(self, ids: Ids, words: Array) -> Ids:
+        return (words % np.uint64(self.length)).astype(np.int64)
 
 
 @dataclass(frozen=True, eq=False)

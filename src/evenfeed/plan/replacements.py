@@ -10,13 +10,11 @@ positions, which is sure to be selected and to have a weight, whatever that orde
 
 import itertools
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from evenfeed.plan.lanes import LaneOrder
-from evenfeed.plan.neighbours import Neighbours, neighbours_in
 from evenfeed.plan.order import Order
 from evenfeed.plan.plan import Plan
 from evenfeed.plan.seeds import derive_key, hash_counters
@@ -55,9 +53,10 @@ class Replacements:
         self.plan = plan
         self.order = order
         self.assigned = plan.batching.assigned
-        self._sources = sorted(order.leaves(0, 0), key=lambda leaf: leaf.first_id)
-        self.first_ids = np.array([leaf.first_id for leaf in self._sources])
-        self.samples = sum(leaf.order.length for leaf in self._sources)
+        leaves = sorted(order.leaves(0, 0), key=lambda leaf: leaf.first_id)
+        self.sources = [leaf.order for leaf in leaves]
+        self.first_ids = np.array([leaf.first_id for leaf in leaves])
+        self.samples = sum(source.length for source in self.sources)
         # In this rank's part of a `Presplit`, no other rank has a say.
         self.share: range | None = None
         if isinstance(order, ShareOrder):
@@ -77,12 +76,6 @@ class Replacements:
             # A rank has only its own lanes open.
             return _Rows(ids, draws, positions % order.lanes.count)
         return _Rows(ids, draws, segment_of(self.first_ids, ids))
-
-    @cached_property
-    def neighbours(self) -> dict[int, Neighbours]:
-        """Those of each source that has some, by its number."""
-        found = (neighbours_in(leaf.order) for leaf in self._sources)
-        return {source: each for source, each in enumerate(found) if each is not None}
 
 
 class _Deal:
@@ -111,7 +104,7 @@ class _Deal:
         count = len(self._rows.ids)
         # Half of a small dataset is kept for the rows whose whole block fails.
         rounds = min(max((data.samples - count) // count // 2, 1), _ROUNDS_IN_BLOCK)
-        has_block = np.isin(self._sources, list(data.neighbours))
+        has_block = np.array([source.has_neighbours for source in data.sources])[self._sources]
         yield from self._deal(self._from_blocks, np.flatnonzero(has_block), rounds)
         # Under buckets, a rank has other groups open than the lanes of the source's order say.
         if data.assigned is None or not isinstance(data.order, LaneOrder):
@@ -151,7 +144,7 @@ class _Deal:
         for source in np.unique(self._sources[waiting]).tolist():
             its = self._sources[rows] == source
             first = self._data.first_ids[source]
-            ids[its] = first + self._data.neighbours[source](ids[its] - first, words[its])
+            ids[its] = first + self._data.sources[source].neighbours(ids[its] - first, words[its])
         is_spare = self._is_spare(ids)
         takers, firsts = np.unique(rows[is_spare], return_index=True)
         return takers, ids[is_spare][firsts]

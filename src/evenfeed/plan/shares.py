@@ -9,11 +9,11 @@ import numpy as np
 
 from evenfeed.errors import ConfigError
 from evenfeed.plan.batching import Span
-from evenfeed.plan.order import Order
+from evenfeed.plan.order import Order, draw_in_block
 from evenfeed.plan.permutation import permute_within
 from evenfeed.plan.seeds import Label, derive_key
 from evenfeed.plan.sharding import RankRows, Sharding, Split
-from evenfeed.util.arrays import Ids, starts_of
+from evenfeed.util.arrays import Array, Ids, starts_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +24,10 @@ class ShareOrder(Order):
     start: int  # This rank's share begins at this position.
 
     @property
+    def has_neighbours(self) -> bool:
+        return True
+
+    @property
     def name(self) -> str:
         return f"presplit in {len(self.sizes)} shares ({derive_key(*self.sizes.tolist()):016x})"
 
@@ -31,6 +35,9 @@ class ShareOrder(Order):
         if not self.shuffle:
             return positions
         return permute_within(positions, self.sizes, self.seed, epoch, Label.SHARE)
+
+    def neighbours(self, ids: Ids, words: Array) -> Ids:
+        return draw_in_block(starts_of(self.sizes), self.sizes, ids, words)
 
     def local_ids(self, ids: Ids) -> Ids:
         return ids - self.start
@@ -66,6 +73,13 @@ class NestedShareOrder(ShareOrder):
     def draws(self, positions: Ids, ids: Ids) -> Ids:
         local_draws = self.local.draws(positions - self.start, self.local_ids(ids))
         return local_draws * len(self.sizes) + self.rank
+
+    @property
+    def has_neighbours(self) -> bool:
+        return self.local.has_neighbours
+
+    def neighbours(self, ids: Ids, words: Array) -> Ids:
+        return self.local.neighbours(self.local_ids(ids), words) * len(self.sizes) + self.rank
 
     def local_ids(self, ids: Ids) -> Ids:
         return ids // len(self.sizes)
