@@ -10,8 +10,8 @@ import numpy as np
 from evenfeed.config import Config
 from evenfeed.cursor import Cursor, EpochEnded
 from evenfeed.engine.base import Job
-from evenfeed.errors import ConfigError, WarnOnce
-from evenfeed.feed import Wants
+from evenfeed.errors import ConfigError
+from evenfeed.feed import Feed, Wants
 from evenfeed.fetch.reader import Reader
 from evenfeed.indexed.fetcher import Steps
 from evenfeed.indexed.listing import Listing
@@ -112,20 +112,18 @@ class Cutting(NamedTuple):
 class ListedSteps(KeySteps, EpochSteps):
     """Steps are counted from `origin`: the epoch's start, or where a state was loaded."""
 
-    def __init__(
-        self, sampled: Sampled, listing: Listing, config: Config, split: Split, origin: PlanPosition
-    ) -> None:
-        self.listing = listing
-        self.origin = origin
-        self.cutting = Cutting.of(sampled, config, split)
-        self.first_step = ceil_div(origin.offset, self.cutting.items_per_step)
-        self.batches = listing.claimed_length or math.inf
+    def __init__(self, feed: Feed, cutting: Cutting, at: Cursor) -> None:
+        self.listing: Listing = at.extra
+        self.origin = at.origin
+        self.cutting = cutting
+        self.first_step = ceil_div(at.origin.offset, cutting.items_per_step)
+        self.batches = self.listing.claimed_length or math.inf
         # Ranks with samplers of their own are evened if the feed says how to learn their lengths.
         self.gather_lengths: Callable[[], list[int]] | None = None
-        self.warn_once = WarnOnce()
-        self._sampled = sampled
-        self._config = config
-        self._split = split
+        self._warn_once = feed.ledger.warn_once
+        self._sampled: Sampled = feed.data
+        self._config = feed.seeded_config
+        self._split = feed.split
         self._jobs: dict[int, KeyJob] = {}
         self._dealt: tuple[int, list[Ids]] | None = None
 
@@ -194,7 +192,7 @@ class ListedSteps(KeySteps, EpochSteps):
         if self._config.num_workers or listing.is_made or listing.count <= self.offset(step):
             return
         if listing.was_edited():
-            self.warn_once(
+            self._warn_once(
                 "The script has changed the sampler within an epoch, and the loader cannot follow "
                 "that at once, because it has drawn keys ahead. It draws a step ahead for steps() "
                 "and state_dict(), and the whole epoch to keep several ranks together."

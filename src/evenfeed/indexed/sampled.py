@@ -5,21 +5,21 @@ it is a `Loaded` until the sampler is iterated.
 """
 
 import itertools
-import logging
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from evenfeed.config import Config
 from evenfeed.cursor import Cursor
-from evenfeed.distributed.ranks import Ranks, group_ranks, process_ranks
-from evenfeed.errors import ConfigError, StateError, warn
+from evenfeed.distributed.ranks import Ranks, process_ranks
+from evenfeed.errors import ConfigError, StateError
 from evenfeed.feed import Ledger
 from evenfeed.fetch.generators import global_generators
 from evenfeed.fetch.reader import Reader, length_of
 from evenfeed.indexed import replay
 from evenfeed.indexed.cutting import Cutting, ListedSteps, check_options
 from evenfeed.indexed.listing import Listing
+from evenfeed.indexed.other_ranks import OtherRanks
 from evenfeed.indexed.run import IndexedFeed
 from evenfeed.indexed.samplers import Iteration, Sampled
 from evenfeed.plan.plan import PlanPosition
@@ -36,15 +36,11 @@ from evenfeed.state import (
 from evenfeed.util.arrays import Ids, ceil_div
 from evenfeed.util.encoding import has_state, to_text
 
-_SECONDS_TO_WAIT = 60
 # A sampler that claims more is endless in effect.
 _MOST_ITEMS_AT_ONCE = 1 << 28
-_MAY_BE_ENDLESS = -1
 # To see whether a sampler without a length ends, about as many keys are drawn as there are samples.
 _FEWEST_KEYS = 1 << 18
 _MOST_KEYS = 1 << 24
-
-_log = logging.getLogger("evenfeed")
 
 
 class Loaded(NamedTuple):
@@ -56,21 +52,14 @@ class Loaded(NamedTuple):
 
 
 class SampledFeed(IndexedFeed):
-    """The sampler's order is kept. Ranks share one listing, or each has a sampler of its own."""
+    """The sampler's order is kept."""
 
     data: Sampled
 
     def __init__(self, data: Sampled, config: Config, ranks: Ranks, ledger: Ledger) -> None:
         super().__init__(data, config, ranks, ledger)
         self.has_state_per_rank = data.own_ranks is not None
-        self._shares_listing = data.own_ranks is None and ranks.world_size > 1
-        self._has_shares = self.has_state_per_rank and ranks.world_size > 1
-        self._has_shares &= ranks == group_ranks()
-        self._evens = self._has_shares and config.evens_ranks
-        if self._has_shares:
-            ledger.peers.offer("length", data.length() or 0)
-        elif self._shares_listing and data.seeds:
-            ledger.peers.offer("seeds", data.seeds)
+        self._others = OtherRanks(data, self)
 
     @classmethod
     def adapt(cls, data: Sampled, config: Config) -> tuple[Sampled, Config]:
@@ -134,36 +123,27 @@ class SampledFeed(IndexedFeed):
 
     def steps_at(self, at: Cursor) -> ListedSteps:
         """The cursor must have been entered."""
+        others = self._others
         steps = self._cut(at)
-        listing = steps.listing
-        is_followed = not (self.config.num_workers or self._shares_listing or self._evens)
+        is_followed = not (self.config.num_workers or others.share_listing or others.are_evened)
         # A sampler's own state must stay near the batches that have been handed out.
-        if not (listing.is_stateful or is_followed):
-            self._list_ahead(listing)
-        if self._evens:
-            self._offer_length(listing)
-            steps.gather_lengths = partial(self._gather_lengths, listing.epoch)
-        elif self._shares_listing:
-            self._compare_listing(steps)
-        elif self._has_shares and not self.data.is_uneven_on_purpose:
-            self._log_uneven_shares()
+        if not (steps.listing.is_stateful or is_followed):
+            self._list_ahead(steps.listing)
+        others.begin_epoch(steps)
         return steps
 
     def _cut(self, at: Cursor) -> ListedSteps:
-        self._cutting  # noqa: B018 (this checks the sizes)
-        steps = ListedSteps(self.data, at.extra, self.seeded_config, self.split, at.origin)
-        steps.warn_once = self.ledger.warn_once
-        return steps
+        return ListedSteps(self, self._cutting, at)
 
     def _list_ahead(self, listing: Listing) -> None:
         length = listing.claimed_length
         if length is not None and length <= _MOST_ITEMS_AT_ONCE:
             listing.reach(length + 1)
-        elif self._evens and self.data.inner_share is not None:
+        elif self._others.are_evened and self.data.inner_share is not None:
             # If it repeats that share for ever, the next round must wait for the next `set_epoch`.
             keys = len(self.data.inner_share)
             listing.reach(keys, keys)
-        elif self._evens:
+        elif self._others.are_evened:
             keys = min(max((length_of(self.data.dataset) or 0) + 1, _FEWEST_KEYS), _MOST_KEYS)
             listing.reach(keys, keys)
 
@@ -177,65 +157,11 @@ class SampledFeed(IndexedFeed):
 
     def _longest(self, own: int, at: Cursor) -> int:
         """Return the most items of any rank, if this one is evened with them."""
-        if not self._evens or not own:
+        if not self._others.are_evened or not own:
             return own
         if _is_listed(at) and at.extra.lengths:
             return int(max(at.extra.lengths))
-        self.ledger.peers.offer("length", own)
-        claims = self.ledger.peers.gather("length", self.ranks.world_size, _SECONDS_TO_WAIT)
-        return int(max(claims or [own]))
-
-    def _offer_length(self, listing: Listing) -> None:
-        if listing.ended and not listing.count:
-            warn(
-                "This rank's sampler is empty, so it has nothing to make filler from, and takes no "
-                "batches. If the ranks must stay in step, give each at least one sample."
-            )
-        length = _MAY_BE_ENDLESS
-        if listing.ended or (self.data.inner_share is not None and listing.count > 0):
-            length = listing.count
-        elif listing.is_stateful and listing.claimed_length:
-            # Such a sampler is not drawn to its end ahead of time, so its claim has to do.
-            length = listing.claimed_length
-        self.ledger.peers.offer(f"length {listing.epoch}", length)
-
-    def _gather_lengths(self, epoch: int) -> list[int]:
-        """Return each rank's items in this epoch. The list is empty if they cannot be known."""
-        peers = self.ledger.peers
-        lengths = peers.gather(f"length {epoch}", self.ranks.world_size, _SECONDS_TO_WAIT)
-        if lengths is None:
-            warn(
-                f"Not every rank has begun epoch {epoch} of this loader, so this one cannot know "
-                "how many batches the others take, and goes on alone."
-            )
-            return []
-        return [] if _MAY_BE_ENDLESS in lengths else lengths
-
-    def _log_uneven_shares(self) -> None:
-        claims = self.ledger.peers.gather("length", self.ranks.world_size, 0) or []
-        counts = sorted({self._cutting.count_steps(claim) for claim in claims})
-        if len(counts) > 1 and not self.data.history[1:]:
-            _log.warning(
-                "The ranks' samplers give from %d to %d batches. If steps end in a collective, as "
-                "under DDP, the ranks will hang: pass distributed=True to even them with filler.",
-                counts[0],
-                counts[-1],
-            )
-
-    def _compare_listing(self, steps: ListedSteps) -> None:
-        listing = steps.listing
-        start = 0 if listing.ended and listing.has_kept(0) else steps.origin.offset
-        stop = listing.count if listing.ended else listing.reach(start + 1)
-        if self.config.backend.group.board(self.ranks) is None or not listing.has_kept(start):
-            return
-        own = listing.digest(start, stop)
-        name = f"listing {listing.epoch} {listing.number} {start} {listing.ended}"
-        if self.ledger.peers.earliest(name, own) != own:
-            raise ConfigError(
-                "The ranks' samplers give different keys, so splitting them would lose and repeat "
-                "samples. Seed the sampler alike on all ranks. If it gives only this rank's share "
-                "already, give it `rank` and `num_replicas` attributes, or pass distributed=False."
-            )
+        return self._others.longest_claim(own)
 
     def _seeds_at(self, at: Cursor) -> Any:
         """Return the seeds of the global generators, for the times when the sampler runs."""
@@ -243,11 +169,11 @@ class SampledFeed(IndexedFeed):
             return at.extra.seeds
         if self.data.seeds is None:
             return {generator.name: self.seed for generator in global_generators()}
-        if not self._shares_listing:
+        if not self._others.share_listing:
             return self.data.seeds
-        self.ledger.peers.offer("seeds", self.data.seeds)
-        first = self.ledger.peers.gather("seeds", 1, _SECONDS_TO_WAIT)
-        return first[0] if first else dict.fromkeys(self.data.seeds, self.seed)
+        return self._others.first_seeds(self.data.seeds) or dict.fromkeys(
+            self.data.seeds, self.seed
+        )
 
     def _owner(self) -> int | None:
         # An outer sampler may say that it is alone, and leave the split to those inside it.
@@ -331,14 +257,14 @@ class SampledFeed(IndexedFeed):
         has_same_steps = old._identity() == self._identity()
         has_same_steps &= old._cutting.items_per_step == self._cutting.items_per_step
         # Ranks that begin to share a sampler must list it with the same seeds.
-        has_same_seeds = old._shares_listing == self._shares_listing or isinstance(at.extra, Loaded)
-        if has_same_steps and has_same_seeds:
+        has_same_seeds = old._others.share_listing == self._others.share_listing
+        if has_same_steps and (has_same_seeds or isinstance(at.extra, Loaded)):
             return at
         return self.start_of(at.epoch, Cursor())
 
     def place(self, at: Cursor) -> dict[str, int]:
         # Shares that are not evened end at different times.
-        return {} if self.has_state_per_rank and not self._evens else super().place(at)
+        return {} if self.has_state_per_rank and not self._others.are_evened else super().place(at)
 
     def _first_update(self, at: Cursor) -> int:
         return at.origin.update - ceil_div(at.origin.offset, self._cutting.items_per_step)
