@@ -111,13 +111,15 @@ class Config:
             **_check_workers(self),
             shuffle=checks.flag("shuffle", self.shuffle),
             seed=checks.integer("seed", self.seed),
-            augmentation_seed=_check_augmentation_seed(self.augmentation_seed),
+            augmentation_seed=_optional(
+                checks.integer, "augmentation_seed", self.augmentation_seed
+            ),
             balance=_check_balance(self.balance),
             transform=checks.function("transform", self.transform),
             collate_fn=checks.function("collate_fn", self.collate_fn),
             batch_transform=checks.function("batch_transform", self.batch_transform),
             mask_key=_check_mask_key(self.mask_key),
-            calls_set_epoch=_check_calls_set_epoch(self.calls_set_epoch),
+            calls_set_epoch=_optional(checks.flag, "calls_set_epoch", self.calls_set_epoch),
             on_error=checks.one_of("on_error", self.on_error, ("raise", "skip", "replace")),
             max_skipped=_check_max_skipped(self.max_skipped),
         )
@@ -407,17 +409,14 @@ def _check_workers(config: Config) -> dict[str, Any]:
             'num_workers="auto" shares out the cores of this machine, not those of a cluster. '
             'With worker_type="ray", pass a number.'
         )
-    values: dict[str, Any] = {
+    return {
         "num_workers": count,
         "worker_options": _check_worker_options(config.worker_options, kind),
         "persistent_workers": checks.flag("persistent_workers", config.persistent_workers),
+        "timeout": _optional(checks.seconds, "timeout", config.timeout),
+        "prefetch_bytes": _optional(checks.integer, "prefetch_bytes", config.prefetch_bytes, 1),
+        "prefetch_factor": _optional(checks.integer, "prefetch_factor", config.prefetch_factor, 1),
     }
-    if config.timeout is not None:
-        values["timeout"] = checks.seconds("timeout", config.timeout)
-    for name in ("prefetch_bytes", "prefetch_factor"):
-        if getattr(config, name) is not None:
-            values[name] = checks.integer(name, getattr(config, name), 1)
-    return values
 
 
 def _check_worker_options(options: Any, kind: WorkerType) -> dict[str, Any] | None:
@@ -435,12 +434,8 @@ def _check_worker_options(options: Any, kind: WorkerType) -> dict[str, Any] | No
     return dict(options)
 
 
-def _check_augmentation_seed(seed: Any) -> int | None:
-    return None if seed is None else checks.integer("augmentation_seed", seed)
-
-
-def _check_calls_set_epoch(choice: Any) -> bool | None:
-    return None if choice is None else checks.flag("calls_set_epoch", choice)
+def _optional(check: Callable[..., Any], name: str, value: Any, *limits: int) -> Any:
+    return None if value is None else check(name, value, *limits)
 
 
 def _check_balance(costs: Any) -> Dealer | None:
