@@ -35,20 +35,30 @@ class Span(NamedTuple):
     listed: Ids | None = None
 
 
+class Bucket(NamedTuple):
+    samples: int
+    global_size: int
+    spec: Any
+
+
 class Batching(ABC):
     """Cuts `samples` positions into steps.
 
     A step is named by its offset, which is how much of the epoch is consumed when it begins.
     """
 
-    name: str
-    samples: int
-    global_size: int  # This is the size of the largest step.
-    last_batch: LastBatch
     stride = 1  # Each step moves the offset this far.
-    lengths: Array | None = None  # These are the tokens of each id, if they are known.
-    assigned: Array | None = None  # This is the bucket of each id, if each belongs to one.
     epochs_differ = False  # With this, only a `VaryingPlan` can count its steps.
+    # A batching that sorts the ids into buckets has each id's bucket, and may have its tokens.
+    assigned: Array | None = None
+    lengths: Array | None = None
+
+    def __init__(self, name: str, buckets: Sequence[Bucket], last_batch: LastBatch) -> None:
+        self.name = name
+        self.buckets = buckets
+        self.last_batch = last_batch
+        self.samples = sum(bucket.samples for bucket in buckets)
+        self.global_size = max((bucket.global_size for bucket in buckets), default=1)
 
     @abstractmethod
     def steps_after(self, offset: int) -> int: ...
@@ -72,12 +82,9 @@ class Batching(ABC):
 class FixedBatches(Batching):
     """Steps of one size. An offset counts positions, so it outlives a change of that size."""
 
-    name = FIXED
-
     def __init__(self, samples: int, global_size: int, last_batch: LastBatch) -> None:
-        self.samples = samples
-        self.global_size = self.stride = global_size
-        self.last_batch = last_batch
+        super().__init__(FIXED, [Bucket(samples, global_size, None)], last_batch)
+        self.stride = global_size
 
     def steps_after(self, offset: int) -> int:
         return _count_steps(max(self.samples - offset, 0), self.global_size, self.last_batch)
@@ -85,12 +92,6 @@ class FixedBatches(Batching):
     def span(self, epoch: int, offset: int) -> Span:
         size = min(self.global_size, self.samples - offset)
         return Span(offset, size, self.global_size, self.last_batch == "pad", epoch)
-
-
-class Bucket(NamedTuple):
-    samples: int
-    global_size: int
-    spec: Any
 
 
 class BucketBatches(Batching):
@@ -113,24 +114,20 @@ class BucketBatches(Batching):
         lengths: Array | None = None,
     ) -> None:
         """With `keeps_last`, the last bucket is not shuffled with the others."""
-        self.name = name
-        self.buckets = buckets
-        self.last_batch = last_batch
+        super().__init__(name, buckets, last_batch)
         self.assigned = assigned
         self.lengths = lengths
-        self.samples = sum(bucket.samples for bucket in buckets)
-        self.global_size = max((bucket.global_size for bucket in buckets), default=1)
 
         steps = [_count_steps(bucket.samples, bucket.global_size, last_batch) for bucket in buckets]
         shuffled = steps[:-1] if keeps_last else steps
         self._steps = sum(steps)
         self._shuffled_steps = sum(shuffled) if order.shuffle else 0
         self._first_steps = starts_of(np.array(steps, np.int64))
-        self._starts = starts_of(np.array([bucket.samples for bucket in buckets], np.int64))
         self._seed = order.seed
         self._is_sequential = order.is_sequential
         self._sizes = np.array([bucket.global_size for bucket in buckets], np.int64)
         self._samples = np.array([bucket.samples for bucket in buckets], np.int64)
+        self._starts = starts_of(self._samples)
         self._chunks: Recent[list[list[int]]] = Recent(_CACHED_CHUNKS)
         # A worker gets a copy of these, and so need not add up an epoch's steps again.
         self._chunk_starts: dict[int, Ids] = {}

@@ -7,7 +7,6 @@ and a rank has about the same part of the line in every bucket.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -63,11 +62,8 @@ class BucketLanes(Sharding):
     fixes_step_size = True
 
     def __init__(self, order: BucketLaneOrder) -> None:
-        specs = [bucket.spec for bucket in order.buckets]
-        lanes = [own.lanes for own in order.orders]
-        self._by_spec: dict[Any, tuple[Lanes, int]] = dict(
-            zip(specs, zip(lanes, order.starts.tolist(), strict=True), strict=True)
-        )
+        columns = zip(order.buckets, order.orders, order.starts.tolist(), strict=True)
+        self._by_spec = {bucket.spec: (own.lanes, start) for bucket, own, start in columns}
 
     def rows(self, span: Span, split: Split) -> RankRows:
         return self._by_spec[span.spec][0].rows(span, split)

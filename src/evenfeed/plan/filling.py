@@ -56,15 +56,13 @@ class FilledBatches(Batching):
         lengths: Array | None,
         cut: Cut | None,
     ) -> None:
-        self.name = name
-        self.last_batch = last_batch
+        super().__init__(name, buckets, last_batch)
+        # The buckets count the data's ids, of which an epoch may draw more or fewer.
         self.samples = samples
         self.order = order
         self.assigned = assigned
         self.lengths = lengths
         self.epochs_differ = not order.has_each_id_once
-        self.global_size = max(bucket.global_size for bucket in buckets)
-        self._buckets = buckets
         self._cut = cut
         self._sizes = np.array([bucket.global_size for bucket in buckets], np.int64)
         # A worker gets a copy of these two, and so need not count again what the trainer has.
@@ -286,7 +284,7 @@ class FilledBatches(Batching):
 
         steps: list[Span] = []
         left = []
-        for (_, size, spec), rows in zip(self._buckets, self._by_bucket(buckets), strict=True):
+        for (_, size, spec), rows in zip(self.buckets, self._by_bucket(buckets), strict=True):
             dealt = len(rows) if stop == self.samples else len(rows) // size * size
             left.append(positions[rows[dealt:]])
             table, rest = _deal(rows[:dealt], size, places, parts)

@@ -43,6 +43,8 @@ class Order(ABC):
     is_endless: ClassVar[bool] = False
     # With this, every epoch has the same samples.
     has_each_id_once: ClassVar[bool] = False
+    # With this, it knows which samples are stored beside one, and may give any of them.
+    has_neighbours: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -96,11 +98,6 @@ class Order(ABC):
     def count_lanes(self) -> int | None:
         """If this is not None, position p is in the lane `p % count`."""
         return None
-
-    @property
-    def has_neighbours(self) -> bool:
-        """Whether it knows which samples are stored beside one, and may give any of them."""
-        return False
 
     def neighbours(self, ids: Ids, words: Array) -> Ids:
         """Given a random word for each id, return an id of its block. It may be that id."""

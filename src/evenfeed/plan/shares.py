@@ -23,9 +23,7 @@ class ShareOrder(Order):
     sizes: Ids
     start: int  # This rank's share begins at this position.
 
-    @property
-    def has_neighbours(self) -> bool:
-        return True
+    has_neighbours = True
 
     @property
     def name(self) -> str:
@@ -75,7 +73,7 @@ class NestedShareOrder(ShareOrder):
         return local_draws * len(self.sizes) + self.rank
 
     @property
-    def has_neighbours(self) -> bool:
+    def has_neighbours(self) -> bool:  # type: ignore[override]
         return self.local.has_neighbours
 
     def neighbours(self, ids: Ids, words: Array) -> Ids:

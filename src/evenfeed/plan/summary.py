@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenfeed.plan.batching import Bucket, BucketBatches
+from evenfeed.plan.batching import FIXED
 from evenfeed.plan.plan import Plan
 from evenfeed.util.arrays import Ids, ceil_div
 
@@ -23,11 +23,8 @@ class SpecSummary(NamedTuple):
 def summarise(plan: Plan) -> list[SpecSummary]:
     batching = plan.batching
     batches = plan.split.batches
-    buckets = [Bucket(batching.samples, batching.global_size, None)]
-    if isinstance(batching, BucketBatches):
-        buckets = list(batching.buckets)
     by_spec: Counter[tuple[Any, int]] = Counter()
-    for bucket in buckets:
+    for bucket in batching.buckets:
         by_spec[bucket.spec, bucket.global_size] += bucket.samples
 
     summaries = []
@@ -48,7 +45,7 @@ def count_tokens(plan: Plan, lengths: Ids) -> tuple[int, int]:
 
     Batches of a fixed size are taken to be padded to their longest row.
     """
-    if isinstance(plan.batching, BucketBatches):
+    if plan.batching.name != FIXED:
         padded = sum((each.samples + each.filler) * each.spec for each in summarise(plan))
         if plan.batching.last_batch != "drop":
             return int(lengths.sum()), padded
