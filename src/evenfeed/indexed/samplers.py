@@ -1,6 +1,7 @@
 """A dataset in the order of a sampler that evenfeed does not know, and a sampler's epochs."""
 
 import contextlib
+import traceback
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -82,9 +83,11 @@ class SamplerEpochs:
 def refuses_state(error: RuntimeError) -> bool:
     """Whether an error from `state_dict` says that there is none, and not that something is wrong.
 
-    Most of Lhotse's samplers say so with a plain `RuntimeError`, unless their data is indexed.
+    Lhotse has no class for that, and raises a plain `RuntimeError` unless its data is indexed.
     """
-    return isinstance(error, NotImplementedError) or "cannot be checkpointed" in str(error)
+    *_, (raiser, _) = traceback.walk_tb(error.__traceback__)
+    is_lhotses = raiser.f_globals.get("__name__", "").startswith("lhotse.")
+    return isinstance(error, NotImplementedError) or (is_lhotses and type(error) is RuntimeError)
 
 
 class Iteration(NamedTuple):
