@@ -10,7 +10,7 @@ import numpy as np
 from evenfeed.plan.permutation import permute, permute_within
 from evenfeed.plan.seeds import Label, derive_key, digest, hash_counters, to_uniform
 from evenfeed.plan.weights import CumulativeShares, rank_by_weight
-from evenfeed.util.arrays import Array, Ids
+from evenfeed.util.arrays import Array, Ids, segment_of
 from evenfeed.util.recent import Recent
 
 # These are the choices that a loaded state has made for a source, as JSON values: its "lanes", its
@@ -43,6 +43,8 @@ class Order(ABC):
     is_endless: ClassVar[bool] = False
     # With this, every epoch has the same samples.
     has_each_id_once: ClassVar[bool] = False
+    # With this, it knows which samples are stored beside one, and may give any of them.
+    has_neighbours: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -80,6 +82,10 @@ class Order(ABC):
         """Whether it is a uniform shuffle or none, so that its samples may be sorted ahead."""
         return False
 
+    @cached_property
+    def has_lanes(self) -> bool:
+        return self.places_across(0, np.zeros(1, np.int64)) is not None
+
     def places_across(self, epoch: int, positions: Ids) -> Array | None:
         """If the order has lanes, where each position's lane lies among them, from 0 to 1."""
         lanes = self.count_lanes()
@@ -92,6 +98,10 @@ class Order(ABC):
     def count_lanes(self) -> int | None:
         """If this is not None, position p is in the lane `p % count`."""
         return None
+
+    def neighbours(self, ids: Ids, words: Array) -> Ids:
+        """Given a random word for each id, return an id of its block. It may be that id."""
+        return ids
 
     def leaves(self, epoch: int, position: int) -> list[Leaf]:
         return [Leaf(self, (), 0, epoch * self.length + position)]
@@ -133,17 +143,28 @@ def contents_differ(saved: str, present: str) -> bool:
     return bool(saved and present) and saved != present
 
 
+def draw_in_block(starts: Ids, sizes: Ids, ids: Ids, words: Array) -> Ids:
+    """The `neighbours` of ids, in blocks that lie end to end."""
+    blocks = segment_of(starts, ids)
+    others: Ids = starts[blocks] + (words % sizes[blocks].astype(np.uint64)).astype(np.int64)
+    return others
+
+
 class IndexOrder(Order):
     """Every id once, in a uniform shuffle or in the dataset's own order."""
 
     name = "indexed"
     is_plain = True
     has_each_id_once = True
+    has_neighbours = True
 
     def ids(self, epoch: int, positions: Ids) -> Ids:
         if not self.shuffle:
             return positions
         return permute(positions, self.length, derive_key(self.seed, epoch, Label.ORDER))
+
+    def neighbours(self, ids: Ids, words: Array) -> Ids:
+        return (words % np.uint64(self.length)).astype(np.int64)
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,13 +10,11 @@ positions, which is sure to be selected and to have a weight, whatever that orde
 
 import itertools
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from evenfeed.plan.lanes import LaneOrder
-from evenfeed.plan.neighbours import Neighbours, neighbours_in
 from evenfeed.plan.order import Order
 from evenfeed.plan.plan import Plan
 from evenfeed.plan.seeds import derive_key, hash_counters
@@ -47,17 +45,18 @@ class _Rows(NamedTuple):
 
 
 class Replacements:
-    """Those of one plan. `buckets_of` gives the bucket of each id, if each belongs to one."""
+    """Those of one plan."""
 
-    def __init__(self, plan: Plan, buckets_of: Callable[[Ids], Array] | None) -> None:
+    def __init__(self, plan: Plan) -> None:
         order = plan.layout.source_order
         assert order is not None
         self.plan = plan
         self.order = order
-        self.buckets_of = buckets_of
-        self._sources = sorted(order.leaves(0, 0), key=lambda leaf: leaf.first_id)
-        self.first_ids = np.array([leaf.first_id for leaf in self._sources])
-        self.samples = sum(leaf.order.length for leaf in self._sources)
+        self.assigned = plan.batching.assigned
+        leaves = sorted(order.leaves(0, 0), key=lambda leaf: leaf.first_id)
+        self.sources = [leaf.order for leaf in leaves]
+        self.first_ids = np.array([leaf.first_id for leaf in leaves])
+        self.samples = sum(source.length for source in self.sources)
         # In this rank's part of a `Presplit`, no other rank has a say.
         self.share: range | None = None
         if isinstance(order, ShareOrder):
@@ -78,12 +77,6 @@ class Replacements:
             return _Rows(ids, draws, positions % order.lanes.count)
         return _Rows(ids, draws, segment_of(self.first_ids, ids))
 
-    @cached_property
-    def neighbours(self) -> dict[int, Neighbours]:
-        """Those of each source that has some, by its number."""
-        found = (neighbours_in(leaf.order) for leaf in self._sources)
-        return {source: each for source, each in enumerate(found) if each is not None}
-
 
 class _Deal:
     """The spare samples of one step. A round is dealt only when some row has come to it."""
@@ -94,7 +87,7 @@ class _Deal:
         self._step = step
         self._rows = rows
         self._key = derive_key(data.order.seed, _LABEL)
-        self._looks = 1 if data.buckets_of is None else _LOOKS_FOR_A_BUCKET
+        self._looks = 1 if data.assigned is None else _LOOKS_FOR_A_BUCKET
         self._sources = segment_of(data.first_ids, rows.ids)
         self._taken = np.sort(rows.ids)
         self._rounds: list[Ids] = []
@@ -111,10 +104,10 @@ class _Deal:
         count = len(self._rows.ids)
         # Half of a small dataset is kept for the rows whose whole block fails.
         rounds = min(max((data.samples - count) // count // 2, 1), _ROUNDS_IN_BLOCK)
-        has_block = np.isin(self._sources, list(data.neighbours))
+        has_block = np.array([source.has_neighbours for source in data.sources])[self._sources]
         yield from self._deal(self._from_blocks, np.flatnonzero(has_block), rounds)
         # Under buckets, a rank has other groups open than the lanes of the source's order say.
-        if data.buckets_of is None or not isinstance(data.order, LaneOrder):
+        if data.assigned is None or not isinstance(data.order, LaneOrder):
             yield from self._deal(self._from_elsewhere, np.arange(count), _ROUNDS_ELSEWHERE)
 
     def _deal(self, offer: _Offer, served: Ids, rounds: int) -> Iterator[Ids]:
@@ -138,8 +131,8 @@ class _Deal:
 
     def _is_spare(self, ids: Ids) -> Array:
         is_spare: Array = self._taken.take(self._taken.searchsorted(ids), mode="clip") != ids
-        if (buckets_of := self._data.buckets_of) is not None:
-            is_spare &= buckets_of(ids) == buckets_of(self._rows.ids[:1])
+        if (assigned := self._data.assigned) is not None:
+            is_spare &= assigned[ids] == assigned[self._rows.ids[0]]
         return is_spare
 
     def _from_blocks(self, turn: int, waiting: Ids) -> tuple[Ids, Ids]:
@@ -151,7 +144,7 @@ class _Deal:
         for source in np.unique(self._sources[waiting]).tolist():
             its = self._sources[rows] == source
             first = self._data.first_ids[source]
-            ids[its] = first + self._data.neighbours[source](ids[its] - first, words[its])
+            ids[its] = first + self._data.sources[source].neighbours(ids[its] - first, words[its])
         is_spare = self._is_spare(ids)
         takers, firsts = np.unique(rows[is_spare], return_index=True)
         return takers, ids[is_spare][firsts]
