@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 import transformers
 from torch.utils import data
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
@@ -29,6 +30,7 @@ from evenfeed.transformers.packing import (
 from evenfeed.transformers.resuming import Checkpoint, Position
 from evenfeed.transformers.stock_order import StockOrder, is_sentence_trainer
 from evenfeed.transformers.updates import Update, gathering_real_rows
+from evenfeed.transformers.weighing import LossWeights
 from evenfeed.util import private
 from evenfeed.util.private import replaced
 
@@ -91,6 +93,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._train_loader: Prepared | None = None
         self._position: Position | None = None
         self._update: Update | None = None
+        self._loss_weights = LossWeights(self)
         self._arrangement: Arrangement | None = None
 
         # TRL's trainers have their arguments in other places than the stock one.
@@ -249,6 +252,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         """The first that the Trainer does with the loader that it is going to train on."""
         self._train_loader = dataloader if isinstance(dataloader, Prepared) else None
         self._position = self._update = None
+        self._loss_weights = LossWeights(self)
         self._arrangement = self._arrangement_for(dataloader)
         if self._train_loader is None:
             warn(
@@ -331,6 +335,14 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         gather = partial(gather_for_metrics, self.accelerator, scalars_of_peers=True)
         with replaced(self.accelerator, "gather_for_metrics", gather):
             return self._update.train(step)
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        compute = partial(super().compute_loss, model, inputs, *args, **kwargs)
+        # A loss of the trainer's own may have been scaled in any way.
+        if self._update is None or not (torch.is_grad_enabled() and self._is_stock("compute_loss")):
+            return compute()
+        count = args[1] if len(args) > 1 else kwargs.get("num_items_in_batch")
+        return self._loss_weights.weigh(self._update, compute, model, count)
 
     def floating_point_ops(self, inputs: Any) -> Any:
         is_filler = self._update is not None and self._update.is_at_filler

@@ -46,8 +46,15 @@ class Update:
         self._trainer = trainer
         self._loader = loader
         self.last_step: Step | None = None
-        self.is_at_filler = False
+        self.parts: list[MicroBatch] = []
+        self.current: MicroBatch | None = None
+        # This says whether the Trainer takes the model to divide by the update's labels.
+        self.is_counted = False
         self._to_train: deque[MicroBatch] = deque()
+
+    @property
+    def is_at_filler(self) -> bool:
+        return self.current is not None and not self.current.real
 
     def fetch(self, get_samples: Callable[..., Any], batches: Iterator[Any], count: int) -> Any:
         """What `get_samples(batches, count)` returns: the batches, and their tokens or None."""
@@ -63,21 +70,22 @@ class Update:
         given = (part.batch for part in itertools.chain(needed, coming))
         samples, tokens = get_samples(given, count - len(skipped))
         trained = _match(needed, samples)
+        self.is_counted = self._trainer.model_accepts_loss_kwargs and tokens is not None
         if is_partial:
             tokens = self._without_filler(tokens, trained)
-            self._weigh(trained, len(skipped), counted=tokens is not None)
+            self._weigh(trained, len(skipped))
         # The Trainer counts on a whole update, whose last micro-batch synchronises the gradients.
-        self._to_train = deque(skipped + trained)
-        return [part.batch for part in self._to_train], tokens
+        self.parts = skipped + trained
+        self._to_train = deque(self.parts)
+        return [part.batch for part in self.parts], tokens
 
     def train(self, training_step: Callable[[], Any]) -> Any:
         """Run the trainer's own step on the next micro-batch."""
         if not self._to_train:
             return training_step()
         trainer = self._trainer
-        part = self._to_train.popleft()
+        part = self.current = self._to_train.popleft()
         self._loader.attend_to(part.step)
-        self.is_at_filler = not part.real
         if not part.is_needed and self._to_train:
             return torch.zeros((), device=trainer.args.device)
         is_even = len(set(part.real_of_all)) == 1
@@ -133,12 +141,12 @@ class Update:
         )
         return tokens if of_all is None else tokens * of_real.clamp(min=1) / of_all.clamp(min=1)
 
-    def _weigh(self, parts: list[MicroBatch], skipped: int, *, counted: bool) -> None:
+    def _weigh(self, parts: list[MicroBatch], skipped: int) -> None:
         """Makes the update's loss the mean over its real samples."""
         trainer = self._trainer
         by_tokens = getattr(trainer, "loss_is_scaled_for_ga", None)
         if by_tokens is None:
-            by_tokens = (trainer.model_accepts_loss_kwargs and counted) or trainer.compute_loss_func
+            by_tokens = self.is_counted or trainer.compute_loss_func
         own = sum(part.real for part in parts)
         for part in parts:
             per_sample = record_of(part.step).split.world_size / part.step.global_size

@@ -1,0 +1,218 @@
+"""An update is that of one batch, however a model reduces its loss. Ranks run this module too."""
+
+import pytest
+import torch
+import transformers
+from torch.nn import functional
+
+from evenfeed import Pad
+from evenfeed.transformers import Trainer, TrainerMixin
+from tests.distributed.launch import launch_forked, run_scenarios, shared_folder
+from tests.frameworks.trainer_scenarios import (
+    VOCABULARY,
+    arguments,
+    language_model,
+    outcome,
+    sized,
+    text,
+    with_sampler,
+)
+
+# The last update has three samples, so that some batches are short and some are filler.
+SAMPLES = 11
+TINY = {"vocab_size": VOCABULARY, "hidden_size": 8, "intermediate_size": 8}
+TINY |= {"num_hidden_layers": 1, "num_attention_heads": 1}
+
+
+def speech(key, *shape):
+    return [{key: torch.randn(shape), "labels": text(id)["labels"]} for id in range(SAMPLES)]
+
+
+def texts():
+    return [text(id) for id in range(SAMPLES)]
+
+
+def whisper():
+    sizes = {"layers": 1, "attention_heads": 1, "ffn_dim": 8}
+    config = transformers.WhisperConfig(
+        vocab_size=VOCABULARY,
+        num_mel_bins=4,
+        d_model=8,
+        max_source_positions=4,
+        init_std=0.5,
+        **{f"{part}_{name}": sizes[name] for part in ("encoder", "decoder") for name in sizes},
+        **{f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")},
+    )
+    rows = speech("input_features", 4, 8)
+    for row in rows:
+        # Label smoothing keeps the labels from the model.
+        row["decoder_input_ids"] = [1, *row["labels"][:-1]]
+    return transformers.WhisperForConditionalGeneration(config), rows
+
+
+def wav2vec2(reduction):
+    config = transformers.Wav2Vec2Config(
+        **TINY,
+        **{f"{name}_dropout": 0.0 for name in ("hidden", "attention", "activation", "final")},
+        conv_dim=[4],
+        conv_stride=[2],
+        conv_kernel=[2],
+        num_conv_pos_embeddings=2,
+        num_conv_pos_embedding_groups=1,
+        layerdrop=0.0,
+        mask_time_prob=0.0,
+        ctc_loss_reduction=reduction,
+    )
+    return transformers.Wav2Vec2ForCTC(config), speech("input_values", 32)
+
+
+class Bigrams(torch.nn.Module):
+    """Takes any keyword, and leaves the loss to a function."""
+
+    def __init__(self, reduce):
+        super().__init__()
+        self.table = torch.nn.Embedding(VOCABULARY, VOCABULARY)
+        self.reduce = reduce
+        self.calls = 0
+
+    def forward(self, input_ids, labels, **kwargs):
+        self.calls += 1
+        logits = self.table(input_ids[:, :-1]).transpose(1, 2)
+        losses = functional.cross_entropy(logits, labels[:, 1:], reduction="none")
+        own = (labels[:, 1:] != -100).sum()
+        return {"loss": self.reduce(losses, own, kwargs.get("num_items_in_batch"))}
+
+
+def bigrams(reduce):
+    # The Trainer counts the first label of a model that it does not know.
+    rows = [row | {"labels": [-100, *row["labels"][1:]]} for row in texts()]
+    return Bigrams(reduce), rows
+
+
+def by_own_labels(losses, own, count):
+    return losses.sum() / own
+
+
+def mostly_unlabelled():
+    model, rows = whisper()
+    for row in rows[:2]:
+        row["labels"] = [-100] * len(row["labels"])
+    return model, rows
+
+
+CASES = {
+    "whisper": whisper,
+    "a batch without labels": mostly_unlabelled,
+    "ctc mean": lambda: wav2vec2("mean"),
+    "ctc sum": lambda: wav2vec2("sum"),
+    "llama": lambda: (language_model(), texts()),
+    "next labels": lambda: (Bigrams(by_own_labels), texts()),
+    "sum of rows": lambda: bigrams(lambda losses, own, count: losses.mean(0).sum() * len(losses)),
+    "mean of rows": lambda: bigrams(lambda losses, own, count: losses.sum(1).mean()),
+    "weighs its mean": lambda: bigrams(lambda losses, own, count: losses.sum() / own * own / count),
+    "reads the count": lambda: bigrams(lambda losses, own, count: losses.sum() / count.item()),
+}
+
+
+def train(case, folder, world_size, accumulate, kind=Trainer, own=None, **options):
+    torch.manual_seed(0)
+    model, rows = CASES[case]()
+    # Clipping would hide a gradient that is too large.
+    options |= {"max_grad_norm": 0, "learning_rate": 0.01, "num_train_epochs": 1}
+    args = arguments(folder, **sized(8, world_size, accumulate), **options)
+    pad = Pad(values={"input_features": None, "attention_mask": None})
+    in_order = with_sampler(torch.utils.data.SequentialSampler, kind)
+    trainer = in_order(model, args, lambda rows: tensors(pad(rows)), rows, **own or {})
+    return outcome(trainer) | {"calls": getattr(model, "calls", None)}
+
+
+def tensors(batch):
+    return {key: torch.as_tensor(value) for key, value in batch.items()}
+
+
+def assert_same_updates(result, expected):
+    assert result["losses"] == pytest.approx(expected["losses"], rel=1e-4)
+    assert result["weights"] == pytest.approx(expected["weights"], abs=1e-5)
+
+
+def trains_every_case():
+    return {case: train(case, shared_folder() / "means", 2, 2) for case in CASES}
+
+
+def trains_on_each_ranks_count():
+    options = {"average_tokens_across_devices": False}
+    return {case: train(case, shared_folder(), 2, 2, **options) for case in ("whisper", "ctc sum")}
+
+
+def scenarios(world_size):
+    return [trains_every_case, trains_on_each_ranks_count]
+
+
+def main():
+    run_scenarios(scenarios(2))
+    torch.distributed.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    return launch_forked(__name__, 2, tmp_path_factory.mktemp("means"))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_ranks_and_accumulation_give_the_update_of_one_batch(case, ranks, tmp_path):
+    expected = train(case, tmp_path, 1, 1, transformers.Trainer)
+    for of_rank in ranks["trains_every_case"]:
+        assert_same_updates(of_rank[case], expected)
+    assert_same_updates(train(case, tmp_path, 1, 4), expected)
+
+
+def test_a_loss_is_weighed_even_if_the_trainer_counts_each_rank_alone(ranks, tmp_path):
+    for case, result in ranks["trains_on_each_ranks_count"][0].items():
+        assert_same_updates(result, train(case, tmp_path, 1, 1, transformers.Trainer))
+
+
+def test_the_model_runs_once_for_each_batch(tmp_path):
+    assert train("next labels", tmp_path, 1, 2)["calls"] == 4
+
+
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        ("whisper", {"label_smoothing_factor": 0.1}),
+        ("whisper", {"gradient_checkpointing": True}),
+        ("next labels", {"torch_compile": True, "torch_compile_backend": "eager"}),
+    ],
+)
+def test_a_mean_is_found_under_these_options(case, options, tmp_path):
+    smoothing = options.get("label_smoothing_factor", 0)
+    expected = train(case, tmp_path, 1, 1, label_smoothing_factor=smoothing)
+    assert_same_updates(train(case, tmp_path, 1, 2, **options), expected)
+
+
+def test_a_subclass_that_takes_the_stock_loss_has_it_weighed(tmp_path):
+    class Logs(Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+            return (loss, outputs) if return_outputs else loss
+
+    assert_same_updates(train("whisper", tmp_path, 1, 4, Logs), train("whisper", tmp_path, 1, 1))
+
+
+def test_a_loss_that_the_caller_has_scaled_is_left_alone(tmp_path):
+    class Scales(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return model(**inputs).loss / 2
+
+    class Mixed(TrainerMixin, Scales):
+        pass
+
+    def half(outputs, labels, num_items_in_batch):
+        return outputs.logits.square().mean() / 2
+
+    # The updates are whole, since the stock Trainer has no filler.
+    options = {"max_steps": 1}
+    expected = train("llama", tmp_path, 1, 2, Scales, **options)
+    assert_same_updates(train("llama", tmp_path, 1, 2, Mixed, **options), expected)
+    options["own"] = {"compute_loss_func": half}
+    expected = train("llama", tmp_path, 1, 2, transformers.Trainer, **options)
+    assert_same_updates(train("llama", tmp_path, 1, 2, **options), expected)
