@@ -107,6 +107,7 @@ CASES = {
     "ctc sum": lambda: wav2vec2("sum"),
     "llama": lambda: (language_model(), texts()),
     "next labels": lambda: (Bigrams(by_own_labels), texts()),
+    "chosen labels": lambda: bigrams(lambda losses, own, count: losses[losses > 0].mean()),
     "sum of rows": lambda: bigrams(lambda losses, own, count: losses.mean(0).sum() * len(losses)),
     "mean of rows": lambda: bigrams(lambda losses, own, count: losses.sum(1).mean()),
     "weighs its mean": lambda: bigrams(lambda losses, own, count: losses.sum() / own * own / count),

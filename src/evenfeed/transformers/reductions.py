@@ -3,7 +3,7 @@
 Nothing is run twice and no value is changed, so generators, buffers and wrappers see no difference.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from evenfeed.util import tree
 
-_READS = ("item", "tolist", "numpy", "__int__", "__float__", "__index__")
+_READS = ("item", "tolist", "numpy", "data_ptr", "__int__", "__float__", "__index__")
 _DIVISIONS = ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__")
 _OVER_LABELS = (functional.cross_entropy, functional.nll_loss)
 
@@ -22,6 +22,7 @@ class Reductions(TorchFunctionMode):
 
     def __init__(self, count: Any) -> None:
         super().__init__()
+        self._count = count
         # Wrappers move and cast the count before the model gets it.
         self._counts = [count]
         # The use of a plain number cannot be seen.
@@ -48,8 +49,11 @@ class Reductions(TorchFunctionMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if torch.compiler.is_compiling():
+            # A part of the model that is compiled by itself may hide the rest of what it does.
+            if _is_among(self._count, _tensors_in(args)):
+                self.uses_count = True
             return result
-        given = [each for each in tree.leaves((args, kwargs), 3) if isinstance(each, torch.Tensor)]
+        given = _tensors_in(tree.leaves((args, kwargs), 3))
         self._follow_count(func, given, result)
         if isinstance(result, torch.Tensor) and result.requires_grad:
             self._follow_loss(func, args, kwargs, given, result)
@@ -86,6 +90,12 @@ class Reductions(TorchFunctionMode):
             self._has_mean = True
             if func in _OVER_LABELS:
                 self._divisors.append((args[1] != kwargs["ignore_index"]).sum())
+            else:
+                self._divisors.append(given[0].numel())
+
+
+def _tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    return [each for each in values if isinstance(each, torch.Tensor)]
 
 
 def _is_among(value: Any, others: list[Any]) -> bool:

@@ -88,7 +88,7 @@ class LossWeights:
         """It also makes up for the averaging of the ranks' gradients."""
         accelerator = self._trainer.accelerator
         if kind is Kind.SUM:
-            return torch.tensor(self._ranks())
+            return torch.tensor(self._ranks(), device=accelerator.device)
         if self._total is None or self._total[0] is not update:
             own = torch.stack([_items_in(each, kind) for each in update.parts]).sum()
             of_all = accelerator.gather(own.to(accelerator.device))
@@ -122,7 +122,7 @@ def _count_labels(labels: torch.Tensor) -> torch.Tensor:
 
 
 def _items_in(part: MicroBatch, kind: Kind) -> torch.Tensor:
-    labels = part.batch["labels"]
+    labels: torch.Tensor = part.batch["labels"]
     if kind is Kind.MEAN_OF_ROWS or not part.real:
         return labels.new_full((), part.real, dtype=torch.float32)
     if kind is Kind.MEAN_OF_NEXT_LABELS:
