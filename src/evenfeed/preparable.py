@@ -6,7 +6,6 @@ import sys
 from typing import Any
 
 from evenfeed import callers
-from evenfeed.config import Config
 from evenfeed.distributed.group import TorchGroup
 from evenfeed.distributed.ranks import Ranks, process_ranks
 from evenfeed.errors import ConfigError, StateError
@@ -66,8 +65,11 @@ def follow_lightning(handle: Handle) -> None:
     if runner is None:
         return
     config = handle.config
-    _check_ramp(config, runner, is_endless=handle.position.supply.feed.is_endless)
-    _check_buckets(handle, runner)
+    if hasattr(runner, "accumulate_grad_batches"):
+        config.refuse_ramped_accumulation("Lightning's Trainer")
+        _check_epochs(handle, runner)
+    elif getattr(runner.strategy, "config", None):
+        config.refuse_ramped_accumulation("DeepSpeed")
     given = getattr(runner.strategy, "distributed_sampler_kwargs", None) or {}
     everyone = process_ranks()
     ranks = Ranks(given.get("rank", everyone.rank), given.get("num_replicas", everyone.world_size))
@@ -130,26 +132,16 @@ def refuse_scans_that_begin_again(handle: Handle) -> None:
         )
 
 
-def _check_ramp(config: Config, runner: Any, *, is_endless: bool) -> None:
-    if hasattr(runner, "accumulate_grad_batches"):
-        config.refuse_ramped_accumulation("Lightning's Trainer")
-        if runner.max_epochs != 1 and not is_endless:
-            cause = "Lightning's Trainer takes the first epoch's length for that of all"
-            config.refuse_ramp(cause, "Pass max_epochs=1, with a Mix of enough num_samples")
-    elif getattr(runner.strategy, "config", None):
-        config.refuse_ramped_accumulation("DeepSpeed")
-
-
-def _check_buckets(handle: Handle, runner: Any) -> None:
-    is_trainer = hasattr(runner, "accumulate_grad_batches")
-    if not is_trainer or runner.state.fn != "fit" or handle.config.batching is None:
+def _check_epochs(handle: Handle, trainer: Any) -> None:
+    feed = handle.position.supply.feed
+    if trainer.state.fn != "fit" or not feed.epochs_differ or feed.is_endless:
         return
     kind = getattr(sys.modules.get("evenfeed.lightning"), "LoaderCheckpoint", ())
-    # Even a single epoch needs this, since a resume with new weights changes its length.
-    is_told = any(isinstance(callback, kind) for callback in runner.callbacks)
-    if handle.position.supply.feed.epochs_differ and not is_told:
+    is_told = any(isinstance(callback, kind) for callback in trainer.callbacks)
+    # Under buckets even one epoch needs it, since a resume with new weights changes its length.
+    if not is_told and not (handle.config.ramp and trainer.max_epochs == 1):
         raise ConfigError(
-            "Each epoch draws other samples into the buckets, and so has another length, but "
+            "Under a ramp, or buckets over a mixture, each epoch has another length, but "
             "Lightning's Trainer takes the first epoch's for that of all. Give it the callback "
             "evenfeed.lightning.LoaderCheckpoint(), which tells it each epoch's."
         )

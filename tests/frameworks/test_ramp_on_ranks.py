@@ -6,6 +6,7 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from accelerate import Accelerator
 from torch.nn.parallel import DistributedDataParallel
 
@@ -146,28 +147,43 @@ def test_the_trainer_has_a_plain_loops_weights_and_resumes_on_one_rank(ranks, tm
     assert resumed.model.trained_on == list(range(20, 61))
 
 
-@pytest.mark.parametrize("options", [{"num_train_epochs": 2}, {"max_steps": 10}])
-def test_the_trainer_refuses_a_second_epoch(tmp_path, options):
-    with pytest.raises(ConfigError, match=r"ramp .* at most one epoch"):
-        trainer(tmp_path, 1, **options).train()
+@pytest.mark.parametrize("length", [{"num_train_epochs": 3}, {"max_steps": 21}])
+def test_the_trainer_follows_a_ramp_through_epochs_and_resumes_it(tmp_path, length):
+    run = trainer(tmp_path, 1, save_strategy="steps", save_steps=3, **length)
+    if not hasattr(transformers.Trainer, "_run_epoch"):
+        with pytest.raises(ConfigError, match=r"ramp.* at most one epoch"):
+            run.train()
+        return
+    whole = outcome(run)
+    assert run.model.trained_on == [*range(61)] * 3
+    assert run.state.global_step == run.state.max_steps == 9 + 6 + 6
+    for update, done in {6: 36, 9: 61, 12: 97}.items():
+        resumed = trainer(tmp_path, 1, **length)
+        saved = str(tmp_path / f"checkpoint-{update}")
+        assert outcome(resumed, resume_from_checkpoint=saved) == whole
+        assert resumed.model.trained_on == run.model.trained_on[done:]
 
 
-def test_lightning_follows_a_ramp_for_one_epoch(tmp_path, monkeypatch):
+@pytest.mark.parametrize("every", ["step", "epoch"])
+def test_lightning_follows_a_ramp_through_epochs_and_resumes_it(tmp_path, monkeypatch, every):
     def build(module):
         return DataLoader(range(28), global_batch_size=RAMP, micro_batches=2)
 
     monkeypatch.setattr(lightning_scenarios.Records, "train_dataloader", build)
-    options = {"every": "step", "max_epochs": 1, "accumulate_grad_batches": 2}
+    options = {"every": every, "max_epochs": 3, "accumulate_grad_batches": 2}
     whole, resumes = lightning_scenarios.with_every_resume(tmp_path, **options)
-    assert list(map(len, whole["trained"])) == [2] * 6 + [4] * 4
-    assert flat(whole["trained"]) == list(range(28))
-    assert len(resumes) == 4
+    assert list(map(len, whole["trained"])) == [2] * 6 + [4] * 8 + [6] * 6 + [2] * 2
+    assert flat(whole["trained"]) == list(range(28)) * 3
+    assert whole["validated"] == list(range(12)) * 3
+    assert len(resumes) == {"step": 10, "epoch": 2}[every]
     for update, resumed in resumes.items():
         assert resumed["trained"] == whole["trained"][2 * update :]
         assert resumed["weight"] == whole["weight"]
 
-    with pytest.raises(ConfigError, match=r"ramp .* max_epochs=1"):
-        lightning_scenarios.fit(tmp_path, max_epochs=2)
+    alone = lightning_scenarios.fit(tmp_path, callback=False, max_epochs=1)
+    assert flat(alone["trained"]) == list(range(28))
+    with pytest.raises(ConfigError, match=r"ramp.*LoaderCheckpoint"):
+        lightning_scenarios.fit(tmp_path, callback=False, max_epochs=2)
     with pytest.raises(ConfigError, match="Lightning's Trainer accumulates a fixed number"):
         lightning_scenarios.trained(1, DataLoader(range(28), 2, global_batch_size=RAMP))
 

@@ -168,25 +168,23 @@ def training_loader(
     elif is_endless(dataset):
         own["shuffle"] = sampling.shuffles_scan(args)
     loader = _build(trainer, request, own | options, is_training=True)
-    handle = Handle(loader.loader)
-    epochs_differ = handle.position.supply.feed.epochs_differ and not is_endless(dataset)
-    if epochs_differ and not follows_epochs(loader) and _count_epochs(args, loader) > 1:
-        cause = "the Trainer takes the first epoch's length for that of all"
-        remedy = "Train for at most one epoch, of a Mix of enough num_samples"
-        handle.config.refuse_ramp(cause, remedy)
+    if _epochs_differ(loader) and not follows_epochs(loader) and _count_epochs(args, loader) > 1:
         raise ConfigError(
-            "Each epoch draws other samples into the buckets, and so has another length, but "
-            f"{cause}. {remedy}, or upgrade transformers."
+            "Under a ramp, or buckets over a mixture, each epoch has another length, but the "
+            "Trainer takes the first epoch's for that of all. Train for at most one epoch, of a "
+            "Mix of enough num_samples, or upgrade transformers."
         )
     return loader
 
 
 def follows_epochs(loader: Prepared) -> bool:
-    """Whether the epochs differ under buckets, and the trainer can be told the length of each."""
-    handle = Handle(loader.loader)
-    if handle.config.batching is None or not hasattr(transformers.Trainer, "_run_epoch"):
-        return False
-    return handle.position.supply.feed.epochs_differ
+    """Whether the epochs differ in length, and the trainer can be told that of each."""
+    return _epochs_differ(loader) and hasattr(transformers.Trainer, "_run_epoch")
+
+
+def _epochs_differ(loader: Prepared) -> bool:
+    feed = Handle(loader.loader).position.supply.feed
+    return feed.epochs_differ and not feed.is_endless
 
 
 def count_updates(loader: Prepared, epochs: float) -> int:
