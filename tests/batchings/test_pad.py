@@ -3,7 +3,16 @@ import numpy as np
 import pytest
 import torch
 
-from evenfeed import ConfigError, Loader, Pad, SampleError, Schedule, Stream, TokenBudget
+from evenfeed import (
+    ConfigError,
+    EvenfeedWarning,
+    Loader,
+    Pad,
+    SampleError,
+    Schedule,
+    Stream,
+    TokenBudget,
+)
 from evenfeed.torch import DataLoader
 
 TEXTS = [
@@ -112,12 +121,54 @@ def test_audio_frames_and_videos_get_a_mask_whatever_their_lengths(item):
     def mask(lengths, **options):
         return Pad(**options)([{"x": np.ones((n, *item))} for n in lengths])["attention_mask"]
 
+    told = {"axis": 0} if item else {}
     assert mask([1, 2]).tolist() == [[1, 0], [1, 1]]
-    assert mask([2, 2]).tolist() == [[1, 1], [1, 1]]
-    assert mask([1], to=2).tolist() == [[1, 0]]
+    assert mask([1, 2], to=3).tolist() == [[1, 0, 0], [1, 1, 0]]
+    assert mask([2, 2], **told).tolist() == [[1, 1], [1, 1]]
+    assert mask([1], to=2, **told).tolist() == [[1, 0]]
 
 
-@pytest.mark.parametrize("shapes", [[(2, 3), (2, 4)], [(2, 3), (3, 2)], [(1, 2, 2), (3, 2, 2)]])
+def test_a_mask_is_for_the_one_axis_in_which_rows_differ():
+    batch = Pad()([{"x": np.ones((5, n))} for n in (1, 2)])
+    assert (batch["x"].shape, batch["attention_mask"].tolist()) == ((2, 5, 2), [[1, 0], [1, 1]])
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize("rows", [1, 2])
+def test_rows_of_one_shape_get_no_mask_over_what_may_be_their_channels(rows, on_error):
+    samples = [{"x": np.ones((80, 100)), "labels": [1]}] * 2
+    with pytest.warns(EvenfeedWarning, match=r"no attention_mask.*'x'.*axis=0.*axis=-1"):
+        batch = Loader(samples, rows, collate_fn=Pad(), on_error=on_error).peek()
+    assert list(batch) == ["x", "labels"]
+    assert list(Pad(values={"attention_mask": None})(samples)) == ["x", "labels"]
+    with pytest.raises(SampleError, match=r"which axis of 'x' to pad to 128.*axis=0.*axis=-1"):
+        Loader(samples, rows, collate_fn=Pad(to=128), on_error=on_error).peek()
+
+
+@pytest.mark.parametrize("source", [list, Stream])
+def test_good_frames_are_not_skipped_for_want_of_an_axis(source):
+    rows = [{"x": np.ones((n, 5))} for n in (1, 2, 3, 3, 1, 2)]
+    with pytest.raises(SampleError, match="which axis"):
+        list(Loader(source(rows), 2, collate_fn=Pad(to=4), on_error="skip"))
+
+
+def test_frames_that_need_no_new_mask_are_padded_along_their_first_axis():
+    frames = np.ones((2, 5))
+    assert Pad(to=4)([frames]).shape == Pad(to=4)([(frames, 1)])[0].shape == (1, 4, 5)
+    assert Pad(to=4)([{"x": frames, "attention_mask": [1, 1]}])["x"].shape == (1, 4, 5)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_spectrogram_without_its_planned_length_is_skipped(axis):
+    rows = [{"x": np.ones((n, 7)).swapaxes(0, axis)} for n in (3, 4, 9, 4)]
+    loader = Loader(rows, batching=budget(3, 4, 4, 4), collate_fn=Pad(), on_error="skip")
+    batch = next(iter(loader))
+    assert batch["x"].swapaxes(1, axis + 1).shape[1:] == (4, 7)
+    assert list(loader.stats().skipped) == [2]
+
+
+@pytest.mark.filterwarnings("ignore:A batch has no attention_mask")
+@pytest.mark.parametrize("shapes", [[(2, 3), (3, 2)], [(1, 2, 2), (3, 2, 2)]])
 def test_arrays_whose_axis_of_length_is_unclear_are_padded_and_get_no_mask(shapes):
     batch = Pad()([{"x": np.ones(shape)} for shape in shapes])
     assert list(batch) == ["x"]
@@ -181,7 +232,7 @@ def test_a_spectrogram_is_padded_along_its_time_in_every_batch(lengths, axis):
 
 def test_a_spectrogram_is_not_padded_to_a_length_along_its_channels():
     rows = [{"x": np.ones((2, n))} for n in (3, 4)]
-    with pytest.raises(SampleError, match=r'other axes differ.*axis=-1.*to="longest"'):
+    with pytest.raises(SampleError, match=r'which axis.*axis=-1.*to="longest"'):
         Pad(to=8)(rows)
 
 

@@ -5,7 +5,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from evenfeed.errors import ConfigError, EvenfeedError, SampleError, of_its_causes_type
+from evenfeed.errors import (
+    ConfigError,
+    EvenfeedError,
+    EvenfeedWarning,
+    SampleError,
+    of_its_causes_type,
+    warn,
+)
 from evenfeed.fetch.collate import as_exact_array
 from evenfeed.fetch.context import batch_context
 from evenfeed.fetch.fields import explain, has_one_type, holds_numbers, map_fields, require_alike
@@ -24,6 +31,7 @@ _VALUES = {"labels": IGNORED_LABEL, _MASK: 0}
 _NO_TOKENS = "Pad found no sequence of numbers in the samples. Tokenise them first"
 # Whisper's features have their channels first, and are padded already.
 _WHISPERS_SHAPES = ((80, 3000), (128, 3000))
+_NAME_THE_AXIS = "Pass Pad(axis=0) if time comes first, or Pad(axis=-1) if it comes last."
 _MOST_CHANNELS = 4
 _NUMPYS_NUMBERS = {
     np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]
@@ -37,6 +45,7 @@ class _Tokens(NamedTuple):
     lengths: list[int]
     length: int
     axis: int = 0  # This is 0, or counts from the end.
+    has_mask: bool = False
 
 
 class Pad:
@@ -55,7 +64,8 @@ class Pad:
         side: Where the padding goes.
         to: A length of its own, or `"longest"`, in place of the spec.
         axis: The tokens' axis of length, such as -1 for a spectrogram with time last. None takes
-            the one that has the lengths which a `TokenBudget` was given, and else the first.
+            the one with a `TokenBudget`'s lengths, or else the only one in which the rows differ.
+            If there is none, the batch gets no mask, and a fixed length is an error.
         concat: Keys or places whose values are joined along their first axis, with the later
             axes padded. A sample may lack them. Those that `Packed` carries need not be named.
 
@@ -100,7 +110,7 @@ class Pad:
     def __call__(self, samples: Sequence[Any]) -> Any:
         try:
             return self._collate(samples)
-        except EvenfeedError:
+        except (EvenfeedError, EvenfeedWarning):
             raise
         except Exception as error:
             explained = explain(error, samples, _ids_of(samples), padded=True)
@@ -111,13 +121,13 @@ class Pad:
         is_tuple = isinstance(first, tuple) and any(map(holds_numbers, first))
         if not (is_tuple or isinstance(first, Mapping)):
             rows = _as_arrays(samples)
-            return self._pad(_TOKENS, rows, self._find_tokens({_TOKENS: rows}))
+            return self._pad(_TOKENS, rows, self._find_tokens({_TOKENS: rows}, lacks_mask=False))
         if self._concat and not is_tuple:
             samples = list(map(self._with_joined_keys, samples))
         if not has_one_type(samples):
             require_alike(samples)
         sequences = map_fields(samples, self._sequences_to_pad)
-        tokens = self._find_tokens(sequences)
+        tokens = self._find_tokens(sequences, lacks_mask=not (is_tuple or _MASK in sequences))
         _, backend, allocate, _ = batch_context.get()
 
         def collate_field(key: Any, column: Sequence[Any]) -> Any:
@@ -132,7 +142,7 @@ class Pad:
         batch = map_fields(samples, collate_field)
         if is_tuple:
             return tree.like(first, list(batch.values()))
-        if _MASK not in batch and self._needs_mask(tokens, sequences):
+        if tokens.has_mask:
             places = np.arange(tokens.length)[:: -1 if self._left else 1]
             mask = places < np.array(tokens.lengths)[:, None]
             batch[_MASK] = backend.adopt(mask.astype(np.int64))
@@ -157,7 +167,7 @@ class Pad:
         is_fixed = all(row.shape in _WHISPERS_SHAPES for row in rows)
         return not is_fixed and self._values.get(key, 0) is not None
 
-    def _find_tokens(self, sequences: dict[Any, list[Array]]) -> _Tokens:
+    def _find_tokens(self, sequences: dict[Any, list[Array]], *, lacks_mask: bool) -> _Tokens:
         if not (any(sequences.values()) or self._concat):
             raise ValueError(_NO_TOKENS)
         keys = [key for key, rows in sequences.items() if self._pads(key, rows)]
@@ -170,18 +180,19 @@ class Pad:
                 f"The tokens have shape {rows[0].shape}, as return_tensors gives. Take their row 0"
             )
 
-        axis = self._find_axis(rows)
+        length = self._given_length()
+        wants_mask = lacks_mask and self._wants_mask(key, sequences)
+        found = self._told_axis(rows)
+        if found is None:
+            found = _shown_axis(key, rows, length, wants_mask=wants_mask)
+        axis = found or 0
+        has_mask = wants_mask and found is not None
+
         # An empty list cannot show how many axes it has.
         lengths = [row.shape[axis if len(row) else 0] for row in rows]
         longest = max(lengths)
-        length = self._given_length()
         if length is None:
-            return _Tokens(key, lengths, longest, axis)
-        if self._axis is None and not axis and _later_axes_differ(rows):
-            raise ValueError(
-                f"Pad would pad the first axis of {key!r} to {length}, but its other axes differ "
-                'too. Name the axis of its length, as in Pad(axis=-1), or pass Pad(to="longest")'
-            )
+            return _Tokens(key, lengths, longest, axis, has_mask)
         if longest > length:
             id = _ids_of(lengths)[lengths.index(longest)]
             raise SampleError(
@@ -191,20 +202,19 @@ class Pad:
                 f"Pad(values={{{key!r}: None}}).",
                 (id,),
             )
-        return _Tokens(key, lengths, length, axis)
+        return _Tokens(key, lengths, length, axis, has_mask)
 
-    def _find_axis(self, rows: list[Array]) -> int:
-        """The axis that differs cannot decide, since in some batches none does."""
+    def _told_axis(self, rows: list[Array]) -> int | None:
         if self._axis is not None:
             return self._axis - max(row.ndim for row in rows) if self._axis > 0 else self._axis
-        step = batch_context.get().step
-        if step is None or rows[0].ndim == 1:
+        if min(row.ndim for row in rows) == 1:
             return 0
-        planned = record_of(step).lengths()
-        axes = [list(sizes) for sizes in zip(*(row.shape for row in rows), strict=False)]
-        if planned in axes[1:] and planned != axes[0]:
-            return axes.index(planned) - len(axes)
-        return 0
+        step = batch_context.get().step
+        planned = None if step is None else record_of(step).lengths()
+        axes = _sizes_by_axis(rows)
+        if planned not in axes:
+            return None
+        return 0 if planned == axes[0] else axes.index(planned) - len(axes)
 
     def _given_length(self) -> int | None:
         length: Any = self._to
@@ -214,18 +224,11 @@ class Pad:
         is_integer = isinstance(length, int | np.integer) and not isinstance(length, bool)
         return int(length) if is_integer else None
 
-    def _needs_mask(self, tokens: _Tokens, sequences: dict[Any, list[Array]]) -> bool:
-        key = tokens.key
-        rows = sequences.get(key)
-        if not rows or self._values[_MASK] is None or _is_target(key) or _is_not_tokens(key):
+    def _wants_mask(self, key: Any, sequences: dict[Any, list[Array]]) -> bool:
+        if self._values[_MASK] is None or _is_target(key) or _is_not_tokens(key):
             return False
         # With a mask, transformers would let the documents of a packed row see each other.
-        if _are_packed(sequences):
-            return False
-        if self._axis is not None or tokens.axis:
-            return True
-        is_image = max(row.ndim for row in rows) == 3 and self._given_length() is None
-        return not (is_image or _later_axes_differ(rows))
+        return not _are_packed(sequences)
 
     def _pad(self, key: Any, rows: list[Array], tokens: _Tokens) -> Any:
         _, backend, allocate, _ = batch_context.get()
@@ -286,8 +289,32 @@ def _is_batch_of_one(row: Array) -> bool:
     return row.ndim == 2 and len(row) == 1 and row.dtype.kind == "i"
 
 
-def _later_axes_differ(rows: list[Array]) -> bool:
-    return len({row.shape[1:] for row in rows if row.ndim > 1}) > 1
+def _sizes_by_axis(rows: list[Array]) -> list[list[int]]:
+    return [list(sizes) for sizes in zip(*(row.shape for row in rows), strict=False)]
+
+
+def _shown_axis(key: Any, rows: list[Array], length: int | None, *, wants_mask: bool) -> int | None:
+    """The only axis in which the rows differ. Rows of one shape do not show which is time."""
+    axes = _sizes_by_axis(rows)
+    differing = [axis for axis, sizes in enumerate(axes) if len(set(sizes)) > 1]
+    if length is None and len(axes) == 3:
+        return None  # These are images.
+    if differing == [0]:
+        return 0
+    if length is None and len(differing) == 1:
+        return differing[0] - len(axes)
+
+    if length is not None and (wants_mask or differing):
+        raise ValueError(
+            f"Pad cannot tell which axis of {key!r} to pad to {length}, since a row has shape "
+            f'{rows[0].shape}. {_NAME_THE_AXIS} If {length} is no length, pass Pad(to="longest")'
+        )
+    if wants_mask:
+        warn(
+            f"A batch has no attention_mask, since its rows do not show which axis of {key!r} is "
+            f'their length. {_NAME_THE_AXIS} For no masks, pass values={{"{_MASK}": None}}.'
+        )
+    return None
 
 
 def _sequences_in(key: Any, column: Sequence[Any]) -> list[Array]:
