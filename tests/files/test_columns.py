@@ -166,5 +166,5 @@ class TestMostLanes:
 
                 older.setattr(ParquetFormat, "index", without_bytes)
                 len(Parquet(path, lanes=32))
-        monkeypatch.setattr(index, "_MOST_BYTES_IN_LANES", fitting * 8000)
+        monkeypatch.setattr(index, "MOST_BYTES_IN_LANES", fitting * 8000)
         assert Parquet(path).blocks.most_lanes == most

@@ -15,7 +15,7 @@ from evenfeed.fetch.collate import Staging
 from evenfeed.fetch.reader import Reader, failure, is_samples_fault
 from evenfeed.fetch.seeding import Reseed
 from evenfeed.fetch.shelf import Shelf
-from evenfeed.plan.blocks import BlockOrder, Blocks, sharding_for
+from evenfeed.plan.blocks import USUAL_LANES, BlockOrder, Blocks, sharding_for
 from evenfeed.plan.order import Order, WeightedOrder
 from evenfeed.plan.plan import Layout
 from evenfeed.plan.seeds import digest
@@ -33,6 +33,21 @@ from evenfeed.util.arrays import (
     segment_of,
     starts_of,
 )
+
+# These decide the lanes and so the order, which saved states rely on. Never change them.
+_LEAST_BLOCKS_PER_LANE = 8
+MOST_BYTES_IN_LANES = 4 << 30
+
+
+def most_lanes(blocks: int, count_fitting: Callable[[], int]) -> int:
+    """Each lane needs blocks to shuffle, and a block of every lane must fit a node's cache.
+
+    `count_fitting` says how many blocks fit `MOST_BYTES_IN_LANES`, and may be slow.
+    """
+    most = blocks // _LEAST_BLOCKS_PER_LANE
+    if most <= USUAL_LANES:
+        return USUAL_LANES
+    return max(min(most, count_fitting()), USUAL_LANES)
 
 
 class BlockDataset(HasSource):
@@ -237,7 +252,7 @@ class BlockReader(Reader):
     ) -> Any:
         if not self._is_as_stored:
             return super().read(ids, progress, reseed, staging)
-        coming = self._stored.read(self._stored_ids(ids), self._epochs)
+        coming = self._samples(self._stored_ids(ids))
         samples: list[Any] = []
         try:
             for row in progress.follow(ids):
@@ -249,6 +264,9 @@ class BlockReader(Reader):
                 raise
             raise failure("Reading", [int(ids[len(samples)])], error, can_skip=True) from error
         return samples
+
+    def _samples(self, stored_ids: Ids) -> Iterator[Any]:
+        return self._stored.read(stored_ids, self._epochs)
 
     def _stored_ids(self, ids: Ids) -> Ids:
         return self._selection.to_stored(self._indices(ids))

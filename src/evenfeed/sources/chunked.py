@@ -8,24 +8,24 @@ from typing import Any, Literal
 
 import numpy as np
 
-from evenfeed.engine.progress import Progress
 from evenfeed.errors import ConfigError
 from evenfeed.fetch.backend import Backend
-from evenfeed.fetch.collate import Staging
-from evenfeed.fetch.reader import Reader, count_rows, failure, is_samples_fault, read_row
-from evenfeed.fetch.seeding import Reseed
+from evenfeed.fetch.reader import Reader, count_rows, read_row
 from evenfeed.fetch.wrappers import Combination
 from evenfeed.plan.blocks import USUAL_LANES, BlockOrder, Blocks, power_of_two_below
 from evenfeed.plan.order import BucketOrder, IndexOrder, Order
 from evenfeed.sources.base import Indexed, Source, as_source
-from evenfeed.sources.blocked import BlockDataset, Blocked, BlockReader
+from evenfeed.sources.blocked import (
+    MOST_BYTES_IN_LANES,
+    BlockDataset,
+    Blocked,
+    BlockReader,
+    most_lanes,
+)
 from evenfeed.sources.chunk_shelves import ArrayShelf, Room, SampleShelf, row_bytes
 from evenfeed.util import checks
 from evenfeed.util.arrays import Allocate, Ids, ceil_div
 
-# These two decide the lanes and so the order, which saved states rely on. Never change them.
-_LEAST_CHUNKS_PER_LANE = 8
-_MOST_BYTES_IN_LANES = 4 << 30
 # A lane has the chunk that it is in, the next one, and the first, where the lane before it ends.
 _SLOTS_PER_LANE = 3
 # Small chunks pass so quickly that each worker may be in other ones.
@@ -150,29 +150,11 @@ class _ChunkReader(BlockReader):
             return list(columns)
         return _like(self._stored.dataset, lambda _: next(columns))
 
-    def read(
-        self,
-        ids: Ids,
-        progress: Progress,
-        reseed: Reseed | None = None,
-        staging: Staging | None = None,
-    ) -> Any:
-        indices = self._stored_ids(ids)
-        shelved = self._from_shelf(indices)
-        samples: list[Any] = []
-        try:
-            for row in progress.follow(ids):
-                if row in shelved:
-                    samples.append(shelved[row])
-                    continue
-                if reseed is not None:
-                    reseed(row)
-                samples.extend(self._stored.read(indices[row : row + 1]))
-        except Exception as error:
-            if not is_samples_fault(error):
-                raise
-            raise failure("Reading", [int(ids[len(samples)])], error, can_skip=True) from error
-        return samples
+    def _samples(self, stored_ids: Ids) -> Iterator[Any]:
+        shelved = self._from_shelf(stored_ids)
+        is_missing = [row not in shelved for row in range(len(stored_ids))]
+        others = self._stored.read(stored_ids[is_missing])
+        return (next(others) if lacks else shelved[row] for row, lacks in enumerate(is_missing))
 
     def _from_shelf(self, indices: Ids) -> dict[int, Any]:
         """The samples that it can give, by their row in the batch."""
@@ -221,11 +203,10 @@ def _gives_plain_numbers(column: Any) -> bool:
 
 
 def _with_lanes_that_fit(blocks: Blocks, chunk_bytes: int) -> Blocks:
-    fitting = _MOST_BYTES_IN_LANES // chunk_bytes
+    fitting = MOST_BYTES_IN_LANES // chunk_bytes
     if fitting < USUAL_LANES:
         return blocks._replace(lanes=power_of_two_below(fitting))
-    most = min(len(blocks.sizes) // _LEAST_CHUNKS_PER_LANE, fitting)
-    return blocks._replace(most_lanes=max(most, USUAL_LANES))
+    return blocks._replace(most_lanes=most_lanes(len(blocks.sizes), lambda: fitting))
 
 
 def _like(columns: Any, function: Callable[[Any], Any]) -> Any:

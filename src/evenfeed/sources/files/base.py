@@ -13,7 +13,7 @@ import numpy as np
 from evenfeed.errors import ConfigError, UnreadableError
 from evenfeed.plan.blocks import USUAL_LANES, Blocks
 from evenfeed.plan.seeds import derive_key, digest
-from evenfeed.sources.blocked import BlockDataset
+from evenfeed.sources.blocked import BlockDataset, most_lanes
 from evenfeed.sources.files.background import in_background
 from evenfeed.sources.files.cache import Cache, caches_in, name_of
 from evenfeed.sources.files.columns import map_column
@@ -233,7 +233,7 @@ class Files(BlockDataset, Versioned):
         contents = f"{derive_key(*(str(file.fingerprint) for file in self._files)):016x}"
         blocks = Blocks(self._name_in_state(digest(sizes)), sizes, self._lanes, contents=contents)
         if self._has_auto_lanes:
-            return blocks._replace(most_lanes=self._index.most_lanes())
+            return blocks._replace(most_lanes=most_lanes(len(sizes), self._index.count_fitting))
         return blocks
 
     @cached_property

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed.plan.blocks import USUAL_LANES
+from evenfeed.sources.blocked import MOST_BYTES_IN_LANES
 from evenfeed.sources.files.cache import name_of, read_table, write_table
 from evenfeed.sources.files.decoder import Decoder
 from evenfeed.sources.files.format import Block, FileIndex
@@ -15,10 +15,6 @@ from evenfeed.sources.files.parallel import for_each_file
 from evenfeed.sources.files.store import File
 from evenfeed.util.arrays import Ids, segment_of, starts_of
 from evenfeed.util.recent import Recent
-
-# These decide the lanes and so the order. Never change them.
-_LEAST_BLOCKS_PER_LANE = 8
-_MOST_BYTES_IN_LANES = 4 << 30
 
 _INDEXES_KEPT = 256
 
@@ -63,24 +59,20 @@ class Index:
         number = int(segment_of(self.starts, np.array(id)))
         return self.block(number), int(id - self.starts[number])
 
-    def most_lanes(self) -> int:
-        """Each lane needs blocks to shuffle, and a block of every lane must fit a node's cache."""
-        most = len(self.sizes) // _LEAST_BLOCKS_PER_LANE
-        if most <= USUAL_LANES:
-            return USUAL_LANES
+    def count_fitting(self) -> int:
+        """How many of the largest blocks the lanes have room for."""
         decoder = self._decoder
 
         def measure(number: int, report: Callable[[int], None]) -> Ids:
             file = self._files[number]
             return decoder.outline_of(file, decoder.load_index(file)).nbytes
 
-        def count_fitting(sink: Any) -> None:
+        def count(sink: Any) -> None:
             nbytes = np.concatenate(for_each_file("Measuring", self._files, measure))
             totals = np.cumsum(np.sort(nbytes)[::-1])
-            sink.write(b"%d" % np.searchsorted(totals, _MOST_BYTES_IN_LANES, side="right"))
+            sink.write(b"%d" % np.searchsorted(totals, MOST_BYTES_IN_LANES, side="right"))
 
-        fitting = int(decoder.index_cache.get(name_of(self._name, "lanes"), count_fitting))
-        return max(min(most, fitting), USUAL_LANES)
+        return int(decoder.index_cache.get(name_of(self._name, "lanes"), count))
 
     def _list_blocks(self) -> tuple[dict[str, Any], Ids]:
         """One table for all files, so that a later start need not open each one's index."""
