@@ -1,6 +1,11 @@
+import contextlib
 import datetime
 import itertools
 import json
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -439,3 +444,25 @@ def test_documents_outside_a_selection_stop_nobody(tmp_path):
     assert tokens_in(Packed(Ranges(JsonLines(tmp_path), [0], [1]), 8)) == [1]
     with pytest.raises(ConfigError, match="Document 1 has 'pixel_values'"):
         Packed(JsonLines(tmp_path), 8)
+
+
+def test_threads_that_meet_slow_documents_together_do_not_fail():
+    """They shared a record of the slowest documents, and two could drop the same one from it."""
+    stored = documents([2] * 64)
+    packed = Packed(
+        Calls(64, lambda id: time.sleep(id * 2e-5) or stored[id]), 128, lengths=[2] * 64
+    )
+    barrier = threading.Barrier(2)
+
+    def pause_where_the_record_is_cut(frame, event, function):
+        if event == "c_return" and function is min and frame.f_code.co_name == "note_sample":
+            with contextlib.suppress(threading.BrokenBarrierError):
+                barrier.wait(0.2)
+
+    def read(_):
+        sys.setprofile(pause_where_the_record_is_cut)
+        return packed[0]
+
+    with ThreadPoolExecutor(2) as threads:
+        for row in threads.map(read, range(2)):
+            assert sorted(row["input_ids"]) == list(range(1, 129))

@@ -18,6 +18,16 @@ from evenfeed.sources.tokenizing import Document, Tokenizing, document_failure
 from evenfeed.util.arrays import Array, Ids
 
 
+class _NoCosts(Costs):
+    """Keeps nothing, so threads can share it. The loader notes what a whole row costs."""
+
+    def note_sample(self, id: int, seconds: float) -> None:
+        pass
+
+
+_NO_COSTS = _NoCosts()
+
+
 class Documents:
     """A dataset's samples as tokens. A **place** numbers them in the order of their blocks."""
 
@@ -38,8 +48,6 @@ class Documents:
         self.count = len(source)
         self._source = source
         self._reader = source.open(IndexOrder(self.count, 0, False), Backend())
-        # Nothing reads this. A new one would take each document for one of the slowest.
-        self._progress = Progress(Costs())
         self.shelves = self._reader.shelves
         self.blocks = Blocks("a dataset", np.array([self.count]), None)
         self.files: Files | None = None
@@ -117,7 +125,7 @@ class Documents:
         """Each document, or else its own fault. One of the machine or the store is raised."""
         ids = self.ids(places)
         try:
-            samples = self._reader.read(ids, self._progress)
+            samples = self._reader.read(ids, Progress(_NO_COSTS))
         except SampleError as error:
             if len(ids) == 1:
                 return [document_failure(int(ids[0]), error.__cause__ or error)]
