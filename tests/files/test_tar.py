@@ -1,5 +1,6 @@
 """No member of a tar file is lost or misnamed without a word."""
 
+import gc
 import io
 import subprocess
 import tarfile
@@ -8,6 +9,7 @@ import pytest
 
 from evenfeed import FileError, Loader, SampleError, Tar
 from evenfeed.errors import DamagedError
+from evenfeed.sources.files.store import OpenFile
 from tests.files.writing import write_tar
 from tests.support import real_rows
 
@@ -148,3 +150,16 @@ def test_data_without_suffixes_is_not_passed_over(tmp_path, names):
     write_tar(tmp_path / "a.tar", [(name, b"data") for name in names])
     with pytest.raises(FileError, match="have no suffix"):
         len(Tar(tmp_path))
+
+
+def test_indexing_leaves_the_garbage_collector_no_object_for_each_sample(tmp_path, monkeypatch):
+    def tell(stream):
+        gc.collect(0)
+        counts.append(len(gc.get_objects()))
+        return 0
+
+    counts = []
+    # The pass asks for its position every now and then.
+    monkeypatch.setattr(OpenFile, "tell", tell)
+    assert len(saved(tmp_path, archive(range(1024), size=1))) == 1024
+    assert counts[-1] - counts[0] < 300

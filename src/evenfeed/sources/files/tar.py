@@ -129,7 +129,9 @@ class TarFormat(RecordFormat):
     def find_records(self, file: File, stream: Any, tick: Callable[[], None]) -> FileIndex:
         starts = array.array("q")
         # These are the suffixes of each key so far, by which a sample that is torn apart shows.
-        suffixes: dict[str, set[str]] = {}
+        # A set for each would start the garbage collector, which walks all of a program's objects.
+        suffixes: dict[str | None, tuple[str, ...]] = {}
+        known: set[str] = set()
         without_suffix = []
         latest_key = None
         end = 0
@@ -142,13 +144,13 @@ class TarFormat(RecordFormat):
                 )
             key, suffix = _split_name(name)
             if suffix and kind in _FIELDS:
-                known = suffixes.setdefault(key, set())
-                if key != latest_key and known and suffix not in known:
-                    raise UnreadableError(
-                        f"{name} in {file} does not follow the other members of its sample. "
-                        "Write the file with `tar --sort=name`."
-                    )
                 if key != latest_key or suffix in known:
+                    suffixes[latest_key] = tuple(known)
+                    if key in suffixes and suffix not in suffixes[key]:
+                        raise UnreadableError(
+                            f"{name} in {file} does not follow the other members of its sample. "
+                            "Write the file with `tar --sort=name`."
+                        )
                     starts.append(offset)
                     known.clear()
                 known.add(suffix)
@@ -158,6 +160,7 @@ class TarFormat(RecordFormat):
                 without_suffix.append(name)
             if count % _MEMBERS_BETWEEN_TICKS == 0 or size > CHUNK_BYTES:
                 tick()
+        suffixes[latest_key] = tuple(known)
         has_data = len(without_suffix) > _MOST_OTHER_NOTES or suffixes.keys() & without_suffix
         if has_data or (without_suffix and not starts):
             raise UnreadableError(
