@@ -5,6 +5,7 @@ from pyarrow import fs
 
 from evenfeed import ConfigError, FileError, JsonLines
 from tests.files.writing import counting_filesystem
+from tests.support import run_script
 
 NAMES = ["a-08", "a-09", "a-10", "b [1]", "sub/c", "sub/deep/d", "sub/_day=1/e"]
 HIDDEN = ["._a-08", "_temporary/x", "sub/.ipynb_checkpoints/c"]
@@ -84,3 +85,14 @@ def test_what_is_missing_or_doubled_is_reported(folder):
     (folder / "sub/broken.jsonl").symlink_to("gone")
     with pytest.raises(FileError, match=r"broken\.jsonl"):
         JsonLines("data/sub")
+
+
+@pytest.mark.slow
+def test_a_disk_is_read_without_importing_pyarrow(folder):
+    script = """
+        import sys
+        import evenfeed
+
+        print(len(list(evenfeed.JsonLines(sys.argv[1]))), "pyarrow" in sys.modules)
+    """
+    assert run_script(folder.parent, script, str(folder)).split() == [str(len(NAMES)), "False"]

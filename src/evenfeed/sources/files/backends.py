@@ -76,6 +76,9 @@ class Backend(ABC):
 
 
 def backend_of(filesystem: Any, url: Url, *, is_from_url: bool) -> Backend:
+    """None stands for the disk, which needs no library."""
+    if filesystem is None:
+        return Disk()
     fs = import_pyarrow().fs
     if isinstance(getattr(filesystem, "handler", None), fs.FSSpecHandler):
         filesystem = filesystem.handler.fs

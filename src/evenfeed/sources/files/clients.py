@@ -31,7 +31,7 @@ def import_pyarrow() -> Any:
         import pyarrow.fs
     except ImportError as error:
         raise ConfigError(
-            f"Reading files needs pyarrow: {error}. Install the files extra."
+            f"Parquet and remote files need pyarrow: {error}. Install the files extra."
         ) from error
     return pyarrow
 

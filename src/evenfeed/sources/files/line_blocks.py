@@ -9,7 +9,7 @@ import numpy as np
 
 from evenfeed.errors import UnreadableError
 from evenfeed.sources.files import lines
-from evenfeed.sources.files.cache import read_table, write_table
+from evenfeed.sources.files.cache import read_table, write_heading
 from evenfeed.sources.files.format import Samples
 from evenfeed.sources.files.kinds import HEAD_BYTES
 from evenfeed.sources.files.records import CHUNK_BYTES
@@ -46,13 +46,17 @@ class Lines(Samples):
 
     def __post_init__(self) -> None:
         super().__init__(len(self.bounds) - 1)
+        # Indexing a memoryview gives Python's integers, several times faster than NumPy does.
+        self._bounds = self.bounds.data
 
     def write(self, sink: Any) -> None:
         facts = {
             "cut": self.bounds.nbytes,
             "rest": [self.offset, self.first_row, self.is_only_line, self.stored],
         }
-        write_table(sink, facts, np.concatenate([self.bounds.view(np.uint8), self.text]))
+        write_heading(sink, facts, np.dtype(np.uint8), (self.bounds.nbytes + len(self.text),))
+        sink.write(self.bounds.view(np.uint8))
+        sink.write(self.text)
 
     @classmethod
     def read(cls, file: File, entry: memoryview) -> "Lines":
@@ -61,8 +65,7 @@ class Lines(Samples):
         return cls(file, text.data, bounds.view(np.int64), *facts["rest"])
 
     def __getitem__(self, row: int) -> Any:
-        bounds = self.bounds.data
-        data = self.text[bounds[row] : bounds[row + 1]].tobytes()
+        data = self.text[self._bounds[row] : self._bounds[row + 1]]
         try:
             return lines.parse(data)
         except lines.BadLine as bad:

@@ -14,6 +14,7 @@ from evenfeed.sources.files.kinds import JSON, refuse_other_kinds
 from evenfeed.sources.files.limits import ROWS
 from evenfeed.sources.files.records import CHUNK_BYTES
 from evenfeed.sources.files.store import File
+from evenfeed.util import versions
 from evenfeed.util.arrays import Ids
 
 SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
@@ -41,8 +42,9 @@ class BadLine(ValueError):
 
 
 @cache
-def strict_parser() -> Callable[[bytes], Any]:
+def strict_parser() -> Callable[[bytes | memoryview], Any]:
     """It gives the values that `json` does. orjson would make floats of large integers."""
+    versions.require("files")
     try:
         import msgspec
     except ImportError as error:
@@ -50,14 +52,14 @@ def strict_parser() -> Callable[[bytes], Any]:
     return msgspec.json.Decoder().decode
 
 
-def parse(data: bytes) -> Any:
+def parse(data: bytes | memoryview) -> Any:
     try:
         return strict_parser()(data)
     except Exception:
         # `json` has the last word. It also reads NaN, infinities and lone surrogates.
         pass
     try:
-        return json.loads(data.strip(BLANK).decode())
+        return json.loads(bytes(data).strip(BLANK).decode())
     except UnicodeDecodeError as error:
         fault = f"is not UTF-8 ({error.reason}, at byte {error.start + 1})"
         raise BadLine(fault, "Save it as UTF-8") from None

@@ -9,7 +9,7 @@ from typing import Any
 from evenfeed.errors import ConfigError, FileError
 from evenfeed.sources.files.backends import Fsspec
 from evenfeed.sources.files.choosing import Choice, Suffixes, check_choices, choose
-from evenfeed.sources.files.clients import import_pyarrow, open_url
+from evenfeed.sources.files.clients import open_url
 from evenfeed.sources.files.patterns import THREADS, expand_braces, find_covered
 from evenfeed.sources.files.store import File, Store
 from evenfeed.sources.files.tables import refuse_tables
@@ -94,8 +94,9 @@ def _resolve(url: Url, filesystem: Any, stores: dict[Url, tuple[Store, str]]) ->
     `stores` has those made so far, each with what its paths have in the place of a URL's host.
     """
     if filesystem is None and url.scheme in ("", "file"):
-        url = Url(path=os.path.expanduser(url.path))
-        filesystem = import_pyarrow().fs.LocalFileSystem()
+        if Url() not in stores:
+            stores[Url()] = Store(None, Url()), ""
+        return stores[Url()][0], os.path.abspath(os.path.expanduser(url.path))
     host, _, rest = url.path.partition("/")
     place = url._replace(path=host if filesystem is None else "")
     if place not in stores:

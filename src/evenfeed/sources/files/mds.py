@@ -84,6 +84,8 @@ class Mds(Files):
         cache_bytes: int | None = None,
         filesystem: Any = None,
     ) -> None:
+        # A library that is missing must not pass for a bad shard, which could be skipped.
+        import_pyarrow()
         format = MdsFormat(check_columns(columns))
         super().__init__(
             paths,

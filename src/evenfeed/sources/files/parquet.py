@@ -76,6 +76,8 @@ class Parquet(Files):
         cache_bytes: int | None = None,
         filesystem: Any = None,
     ) -> None:
+        # A library that is missing is named now, and workers that fork have it already.
+        import_pyarrow()
         self._columns = check_columns(columns)
         format = ParquetFormat(self._columns, arrays=arrays)
         super().__init__(
