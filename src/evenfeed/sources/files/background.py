@@ -6,7 +6,10 @@ import queue
 import threading
 from collections.abc import Callable
 
-_THREADS = 8
+from evenfeed.sources.files.parallel import count_threads
+
+# Each thread that decodes Parquet keeps about 10 MiB of its own.
+_MOST_THREADS = 8
 
 
 class _Background:
@@ -15,9 +18,9 @@ class _Background:
     They are not daemons, because stopping Python in the middle of pyarrow's work can crash it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int) -> None:
         self._waiting: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._free_threads = threading.Semaphore(_THREADS)
+        self._free_threads = threading.Semaphore(threads)
 
     def submit(self, work: Callable[[], object]) -> None:
         self._waiting.put(work)
@@ -35,11 +38,11 @@ class _Background:
 
 
 # A fork has none of its parent's threads, so each process has its own.
-_by_process: dict[int, _Background] = {}
+_pools: dict[tuple[int, bool], _Background] = {}
 
 
-def in_background(work: Callable[[], object]) -> None:
-    pid = os.getpid()
-    if pid not in _by_process:
-        _by_process[pid] = _Background()
-    _by_process[pid].submit(work)
+def in_background(work: Callable[[], object], *, is_local: bool = False) -> None:
+    key = os.getpid(), is_local
+    if key not in _pools:
+        _pools[key] = _Background(min(count_threads(is_local=is_local), _MOST_THREADS))
+    _pools[key].submit(work)

@@ -277,19 +277,18 @@ class Files(BlockDataset, Versioned):
         older = self._older
         listed = numbers.tolist()
         needed = set(listed)
-        missing = needed.difference(recent)
-        closed = sorted(missing.difference(older))
-        if self.reads_ahead:
-            # This thread fetches the first, while others fetch the rest.
-            self._fill(closed[1:])
-        for number in sorted(missing):
-            recent[number] = older.get(number) or self._open(number)
+        if missing := sorted(needed.difference(recent)):
+            closed = [number for number in missing if number not in older]
+            if self.reads_ahead:
+                # This thread fetches the first, while others fetch the rest.
+                self._fill(closed[1:])
+            for number in missing:
+                recent[number] = older.get(number) or self._open(number)
         # A changed file would give wrong samples, and a shorter one would crash its mapping.
         for file in {recent[number].file for number in needed}:
             if file is not None:
                 file.require_unchanged_while_open()
-        samples = {number: recent[number].samples for number in needed}
-        return [samples[number] for number in listed], rows
+        return [recent[number].samples for number in listed], rows
 
     def _open(self, number: int) -> OpenBlock:
         block = self._index.block(number)
@@ -304,11 +303,12 @@ class Files(BlockDataset, Versioned):
     def _fill(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             if number not in self._recent and number not in self._older:
-                fill = partial(self._fill_one, number)
-                self._announced.recall(number, partial(in_background, fill))
+                self._announced.recall(number, partial(self._begin_filling, number))
 
-    def _fill_one(self, number: int) -> None:
-        self._decoder.fill(self._index.block(number))
+    def _begin_filling(self, number: int) -> None:
+        index = self._index
+        is_local = self._files[index.file_numbers[number]].store.is_local
+        in_background(lambda: self._decoder.fill(index.block(number)), is_local=is_local)
 
     def _note_read(self, rows: int) -> None:
         """Close the blocks that have been idle, which keeps memory flat."""

@@ -25,9 +25,9 @@ from typing import Any
 
 import numpy as np
 
-from evenfeed.sources.files.locks import locked
+from evenfeed.sources.files.locks import locked, touching
 from evenfeed.util.arrays import Array
-from evenfeed.util.mapping import map_file
+from evenfeed.util.mapping import map_file, map_range
 
 # A maker writes an entry's bytes to the file object that it is given.
 Maker = Callable[[Any], object]
@@ -178,7 +178,7 @@ class Cache:
                 is_of_this_run = status.st_mtime_ns > self._began
                 if trailer[0] != length or not (is_of_this_run or trailer[1] == _crc(file, length)):
                     return None
-            entry = map_file(path, 0, length)
+                entry = map_range(file.fileno(), 0, length)
         except OSError:
             return None
         # The time tells eviction and the other processes that it is in use.
@@ -229,11 +229,12 @@ class Cache:
             return
         size = length + _TRAILER.size
         path = os.path.join(self.folder, _USAGE)
-        with locked(path + _LOCK), open(path, "r+b", opener=_open_privately) as file:
+        with locked(path + _LOCK, is_brief=True), open(path, "r+b", opener=_open_privately) as file:
             counted = file.read()
             used = int(counted) + size if counted.isdigit() else self.limit + 1
             if used > self.limit:
-                used = self._evict(self.limit * _SHARE_KEPT - size) + size
+                with touching(path + _LOCK):
+                    used = self._evict(self.limit * _SHARE_KEPT - size) + size
             # A file that is emptied first is written to the disk at once, while others wait.
             file.seek(0)
             file.write(b"%020d" % used)

@@ -203,7 +203,7 @@ class Decoder:
         """`file_name` stands for the block's file in the cache."""
         block = self._with_span(block)
         if not self.format.uses_cache(block.file, block.file_index):
-            block.file.require_unchanged()
+            block.file.require_unchanged_while_open()
             return OpenBlock(self._decode(block), block.file)
         cached = self.block_cache.get(*self._entry_of(block, file_name, retries=retries))
         self.latest_block_bytes = len(cached)

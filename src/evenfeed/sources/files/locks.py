@@ -23,8 +23,11 @@ _abandoned: dict[str, int | None] = {}
 
 
 @contextlib.contextmanager
-def locked(path: str, *, waits: bool = True) -> Iterator[bool]:
-    """Gives False if another has the lock. The system frees the lock of a process that dies."""
+def locked(path: str, *, waits: bool = True, is_brief: bool = False) -> Iterator[bool]:
+    """Gives False if another has the lock. The system frees the lock of a process that dies.
+
+    A lock that `is_brief` is not worth the thread that is `touching` any other.
+    """
     descriptor = None
     is_free = True
     try:
@@ -38,7 +41,7 @@ def locked(path: str, *, waits: bool = True) -> Iterator[bool]:
         yield is_free
         return
     try:
-        with _touching(path):
+        with contextlib.nullcontext() if is_brief else touching(path):
             yield True
     finally:
         # Closing would not free a lock that a fork has inherited, but its name can go.
@@ -107,7 +110,7 @@ def _last_touch(path: str) -> int | None:
 
 
 @contextlib.contextmanager
-def _touching(path: str) -> Iterator[None]:
+def touching(path: str) -> Iterator[None]:
     is_held = threading.Lock()
 
     def touch() -> None:

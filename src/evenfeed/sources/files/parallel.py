@@ -17,7 +17,14 @@ from evenfeed.util.progress import QUIET_SECONDS, Bar
 T = TypeVar("T")
 
 _REMOTE_THREADS = 16
+# Threads take turns at the interpreter, which doubles the cost of quick work on a disk.
+_SECONDS_ALONE = 0.05
 _FAULTS_SHOWN = 10
+
+
+def count_threads(*, is_local: bool) -> int:
+    """Work on a disk needs a core, while that on a remote store mostly waits."""
+    return cores_of_rank() if is_local else _REMOTE_THREADS
 
 
 def for_each_file(
@@ -47,13 +54,15 @@ def for_each_file(
             bytes_done[number] = files[number].size
 
     is_local = all(file.store.is_local for file in files)
-    count = cores_of_rank() if is_local else _REMOTE_THREADS
+    count = count_threads(is_local=is_local)
     title = f"{action} {len(files):,} file(s)"
     total = sum(file.size for file in files)
     bar = Bar(title, total, unit="B", unit_scale=True, delay=QUIET_SECONDS)
     with bar, ThreadPoolExecutor(count) as threads:
         try:
-            running = {threads.submit(take_files) for _ in files[:count]}
+            running = {threads.submit(take_files)}
+            if not is_local or wait(running, timeout=_SECONDS_ALONE).not_done:
+                running |= {threads.submit(take_files) for _ in files[1:count]}
             while running:
                 done, running = wait(running, timeout=0.2, return_when=FIRST_EXCEPTION)
                 for future in done:
