@@ -154,12 +154,15 @@ def test_data_without_suffixes_is_not_passed_over(tmp_path, names):
 
 def test_indexing_leaves_the_garbage_collector_no_object_for_each_sample(tmp_path, monkeypatch):
     def tell(stream):
-        gc.collect(0)
-        counts.append(len(gc.get_objects()))
+        counts.append(gc.get_count()[0])
         return 0
 
     counts = []
     # The pass asks for its position every now and then.
     monkeypatch.setattr(OpenFile, "tell", tell)
-    assert len(saved(tmp_path, archive(range(1024), size=1))) == 1024
+    gc.disable()
+    try:
+        assert len(saved(tmp_path, archive(range(4096), size=1))) == 4096
+    finally:
+        gc.enable()
     assert counts[-1] - counts[0] < 300

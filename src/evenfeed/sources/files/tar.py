@@ -129,8 +129,8 @@ class TarFormat(RecordFormat):
     def find_records(self, file: File, stream: Any, tick: Callable[[], None]) -> FileIndex:
         starts = array.array("q")
         # These are the suffixes of each key so far, by which a sample that is torn apart shows.
-        # A set for each would start the garbage collector, which walks all of a program's objects.
-        suffixes: dict[str | None, tuple[str, ...]] = {}
+        # They are joined, since a set or a tuple for each would start the garbage collector.
+        suffixes: dict[str | None, str] = {}
         known: set[str] = set()
         without_suffix = []
         latest_key = None
@@ -145,8 +145,8 @@ class TarFormat(RecordFormat):
             key, suffix = _split_name(name)
             if suffix and kind in _FIELDS:
                 if key != latest_key or suffix in known:
-                    suffixes[latest_key] = tuple(known)
-                    if key in suffixes and suffix not in suffixes[key]:
+                    suffixes[latest_key] = "/".join(known)
+                    if key in suffixes and suffix not in suffixes[key].split("/"):
                         raise UnreadableError(
                             f"{name} in {file} does not follow the other members of its sample. "
                             "Write the file with `tar --sort=name`."
@@ -160,7 +160,7 @@ class TarFormat(RecordFormat):
                 without_suffix.append(name)
             if count % _MEMBERS_BETWEEN_TICKS == 0 or size > CHUNK_BYTES:
                 tick()
-        suffixes[latest_key] = tuple(known)
+        suffixes[latest_key] = "/".join(known)
         has_data = len(without_suffix) > _MOST_OTHER_NOTES or suffixes.keys() & without_suffix
         if has_data or (without_suffix and not starts):
             raise UnreadableError(
