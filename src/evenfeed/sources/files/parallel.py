@@ -17,8 +17,6 @@ from evenfeed.util.progress import QUIET_SECONDS, Bar
 T = TypeVar("T")
 
 _REMOTE_THREADS = 16
-# Threads take turns at the interpreter, which doubles the cost of quick work on a disk.
-_SECONDS_ALONE = 0.05
 _FAULTS_SHOWN = 10
 
 
@@ -60,9 +58,7 @@ def for_each_file(
     bar = Bar(title, total, unit="B", unit_scale=True, delay=QUIET_SECONDS)
     with bar, ThreadPoolExecutor(count) as threads:
         try:
-            running = {threads.submit(take_files)}
-            if not is_local or wait(running, timeout=_SECONDS_ALONE).not_done:
-                running |= {threads.submit(take_files) for _ in files[1:count]}
+            running = {threads.submit(take_files) for _ in files[:count]}
             while running:
                 done, running = wait(running, timeout=0.2, return_when=FIRST_EXCEPTION)
                 for future in done:
