@@ -20,6 +20,11 @@ _REMOTE_THREADS = 16
 _FAULTS_SHOWN = 10
 
 
+def count_threads(*, is_local: bool) -> int:
+    """Work on a disk needs a core, while that on a remote store mostly waits."""
+    return cores_of_rank() if is_local else _REMOTE_THREADS
+
+
 def for_each_file(
     action: str, files: list[File], work: Callable[[int, Callable[[int], None]], T]
 ) -> list[T]:
@@ -47,7 +52,7 @@ def for_each_file(
             bytes_done[number] = files[number].size
 
     is_local = all(file.store.is_local for file in files)
-    count = cores_of_rank() if is_local else _REMOTE_THREADS
+    count = count_threads(is_local=is_local)
     title = f"{action} {len(files):,} file(s)"
     total = sum(file.size for file in files)
     bar = Bar(title, total, unit="B", unit_scale=True, delay=QUIET_SECONDS)
