@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from evenfeed.sources.scan.source import Scan
     from evenfeed.tools.auditing.audit import audit
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Buckets",
