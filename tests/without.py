@@ -29,4 +29,8 @@ def skipped_if_left_out(report, node):
     elif report.failed and re.search(r"PyTorch 2\.5\.0\S* cannot load safely", report.longreprtext):
         report.outcome = "skipped"
         report.longrepr = (str(node.path), 0, "needs PyTorch 2.6")
+    # Decoding on the GPU is an extra that declares a later PyTorch than the others.
+    elif report.failed and "evenfeed needs torch 2.11 or later" in report.longreprtext:
+        report.outcome = "skipped"
+        report.longrepr = (str(node.path), 0, "needs PyTorch 2.11")
     return report

@@ -1,5 +1,7 @@
 """Packed rows with images have the loss of their documents, in real vision-language models."""
 
+import inspect
+
 import numpy as np
 import pytest
 import torch
@@ -78,12 +80,18 @@ def summed_loss(model, batch):
     return torch.nn.functional.cross_entropy(logits, batch["labels"][:, 1:], reduction="sum").item()
 
 
+def loss_one_by_one(model, documents):
+    """Without a processor's mask, an older Qwen3-VL takes an image's tokens for documents."""
+    masks = [{"attention_mask": torch.ones_like(each["input_ids"])} for each in documents]
+    return sum(summed_loss(model, each | mask) for each, mask in zip(documents, masks, strict=True))
+
+
 @pytest.mark.parametrize("name", ["llava", "gemma3"])
 @pytest.mark.parametrize("collate_fn", [None, Pad(), Pad(concat=CARRY), Flatten()])
 def test_a_packed_batch_has_the_loss_of_its_documents_one_by_one(name, collate_fn):
     model = make_model(name)
     documents = make_documents(name)
-    alone = sum(summed_loss(model, document) for document in documents)
+    alone = loss_one_by_one(model, documents)
     rows = Packed(documents, 30, carry=CARRY)
     assert 1 < len(rows) < len(documents) / 2
     batch = DataLoader(rows, len(rows), collate_fn=collate_fn).peek()
@@ -95,10 +103,11 @@ def test_a_packed_batch_has_the_loss_of_its_documents_one_by_one(name, collate_f
 def test_qwen_needs_the_positions_that_the_manual_gives():
     model = make_model("qwen2_vl")
     documents = make_documents("qwen2_vl")
-    alone = sum(summed_loss(model, document) for document in documents)
+    alone = loss_one_by_one(model, documents)
     batch = DataLoader(Packed(documents, 30, carry=CARRY), 8).peek()
     text = batch["position_ids"]
-    keys = ("input_ids", "mm_token_type_ids", "image_grid_thw")
+    taken = inspect.signature(model.model.get_rope_index).parameters
+    keys = {"input_ids", "mm_token_type_ids", "image_grid_thw"} & taken.keys()
     grid, _ = model.model.get_rope_index(**{key: batch.get(key) for key in keys})
     right = summed_loss(model, batch | {"position_ids": torch.cat([text[None], grid])})
     assert right == pytest.approx(alone, abs=1e-3)
@@ -114,7 +123,7 @@ def test_the_trainer_has_the_loss_of_the_documents_one_by_one(name, collator, tm
     model = make_model(name)
     documents = make_documents(name)
     labels = sum(int((document["labels"] != -100).sum()) for document in documents)
-    alone = sum(summed_loss(model, document) for document in documents) / labels
+    alone = loss_one_by_one(model, documents) / labels
     rows = Packed(documents, 30, carry=CARRY)
     trainer = Trainer(model, arguments(tmp_path, max_steps=1), collator, train_dataset=rows)
     assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(alone, abs=2e-5)
@@ -125,7 +134,7 @@ def test_a_model_that_takes_a_neighbours_image_for_its_own_is_refused(tmp_path):
     model = make_model("gemma3", layer_types=["sliding_attention"] * 2)
     documents = make_documents("gemma3")
     rows = Packed(documents, 30, carry=CARRY)
-    alone = sum(summed_loss(model, document) for document in documents)
+    alone = loss_one_by_one(model, documents)
     if summed_loss(model, DataLoader(rows, 8).peek()) == pytest.approx(alone, abs=1e-3):
         pytest.skip("This version of transformers keeps Gemma's documents apart.")
     with pytest.raises(ConfigError, match="one document changed another"):
