@@ -166,11 +166,12 @@ class Tokenizing:
 
 def _ended_with(document: Document, eos_id: int) -> Document:
     """The end is learned only if the token before it is."""
-    tokens = np.append(document.tokens, eos_id)
+    # A plain number would take the tokens' dtype in a later NumPy, and may not fit that.
+    tokens = np.append(document.tokens, np.int64(eos_id))
     if document.labels is document.tokens:
         return Document(tokens, tokens, document.carried)
     is_ignored = document.labels[-1] == IGNORED_LABEL
-    labels = np.append(document.labels, IGNORED_LABEL if is_ignored else eos_id)
+    labels = np.append(document.labels, np.int64(IGNORED_LABEL if is_ignored else eos_id))
     return Document(tokens, labels, document.carried)
 
 
