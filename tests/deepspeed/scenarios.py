@@ -115,6 +115,13 @@ def under_accelerate(stage, length):
     return weight_of(model)
 
 
+class IgnoresTheCount(Regression):
+    """Like Whisper, it takes the Trainer's count and gives its own mean."""
+
+    def forward(self, x, labels, **kwargs):
+        return super().forward(x)
+
+
 def under_the_trainer(stage, length):
     choose_deepspeed()
     arguments = transformers.TrainingArguments(
@@ -133,8 +140,8 @@ def under_the_trainer(stage, length):
         disable_tqdm=True,
         dataloader_pin_memory=False,
     )
-    model = Regression()
-    samples = [{"x": row} for row in rows(length)]
+    model = IgnoresTheCount() if length == 21 else Regression()
+    samples = [{"x": row, "labels": 0} for row in rows(length)]
     trainer = Trainer(model, arguments, train_dataset=samples, loader_options={"shuffle": False})
     trainer.train()
     assert isinstance(trainer.model_wrapped, deepspeed.DeepSpeedEngine)

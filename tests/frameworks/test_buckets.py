@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch.distributed as dist
+import transformers
 from accelerate import Accelerator
 
 from evenfeed import Buckets, ConfigError, Loader, Mix, Weighted
@@ -79,6 +80,10 @@ def test_the_trainer_takes_epochs_that_differ_and_resumes_them(tmp_path, length)
     count = length.get("max_steps", len(flat(epochs)) - len(epochs[3]) // 2)
     steps = flat(epochs)[:count]
     whole = trainer_over(mix, tmp_path, save_strategy="steps", save_steps=1, **length)
+    if not hasattr(transformers.Trainer, "_run_epoch"):
+        with pytest.raises(ConfigError, match=r"another length.*upgrade transformers"):
+            whole.train()
+        return
     weights = outcome(whole)["weights"]
     assert (whole.model.trained_on, whole.state.global_step) == (flat(steps), count)
     for done in (4, len(flat(epochs[:2])), count - 2):

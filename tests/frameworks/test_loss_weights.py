@@ -100,7 +100,33 @@ def mostly_unlabelled():
     return model, rows
 
 
+def unlabelled_at_first(reduce, rows, labels):
+    """The first batches do not show what is counted."""
+    samples = texts()
+    for row in samples[:rows]:
+        row["labels"] = [-100] * len(row["labels"][:labels]) + row["labels"][labels:]
+    return Bigrams(reduce), samples
+
+
+def by_at_least_one(losses, own, count):
+    return losses.sum() / own.clamp(min=1)
+
+
+def by_count_if_labelled(losses, own, count):
+    return losses.sum() / count if own else losses.mean()
+
+
+class MeanOfRows(Bigrams):
+    def forward(self, input_ids, labels, **kwargs):
+        logits = self.table(input_ids).transpose(1, 2)
+        return {"loss": functional.cross_entropy(logits, labels, reduction="sum") / len(labels)}
+
+
 CASES = {
+    "no first labels at first": lambda: unlabelled_at_first(by_own_labels, 8, 1),
+    "no labels at first": lambda: unlabelled_at_first(by_at_least_one, 2, 99),
+    "a branch for no labels": lambda: unlabelled_at_first(by_count_if_labelled, 4, 99),
+    "a sum divided by rows": lambda: (MeanOfRows(None), texts()),
     "whisper": whisper,
     "a batch without labels": mostly_unlabelled,
     "ctc mean": lambda: wav2vec2("mean"),
@@ -115,7 +141,7 @@ CASES = {
 }
 
 
-def train(case, folder, world_size, accumulate, kind=Trainer, own=None, **options):
+def train(case, folder, world_size, accumulate, kind=Trainer, own=None, resume=None, **options):
     torch.manual_seed(0)
     model, rows = CASES[case]()
     # Clipping would hide a gradient that is too large.
@@ -124,7 +150,8 @@ def train(case, folder, world_size, accumulate, kind=Trainer, own=None, **option
     pad = Pad(values={"input_features": None, "attention_mask": None})
     in_order = with_sampler(torch.utils.data.SequentialSampler, kind)
     trainer = in_order(model, args, lambda rows: tensors(pad(rows)), rows, **own or {})
-    return outcome(trainer) | {"calls": getattr(model, "calls", None)}
+    result = outcome(trainer, resume_from_checkpoint=resume)
+    return result | {"calls": getattr(model, "calls", None)}
 
 
 def tensors(batch):
@@ -145,8 +172,21 @@ def trains_on_each_ranks_count():
     return {case: train(case, shared_folder(), 2, 2, **options) for case in ("whisper", "ctc sum")}
 
 
+def trains_with_labels_on_one_rank():
+    class Guesses(torch.nn.Linear):
+        def forward(self, x, labels=None):
+            return {"loss": super().forward(x).square().mean()}
+
+    def collate(rows):
+        batch = {"x": torch.tensor([[float(row)] for row in rows])}
+        return batch | {"labels": torch.tensor(rows)} if 0 in rows else batch
+
+    args = arguments(shared_folder(), **sized(8, 2), remove_unused_columns=False)
+    return outcome(Trainer(Guesses(1, 1), args, collate, range(8)))
+
+
 def scenarios(world_size):
-    return [trains_every_case, trains_on_each_ranks_count]
+    return [trains_every_case, trains_on_each_ranks_count, trains_with_labels_on_one_rank]
 
 
 def main():
@@ -170,6 +210,43 @@ def test_ranks_and_accumulation_give_the_update_of_one_batch(case, ranks, tmp_pa
 def test_a_loss_is_weighed_even_if_the_trainer_counts_each_rank_alone(ranks, tmp_path):
     for case, result in ranks["trains_on_each_ranks_count"][0].items():
         assert_same_updates(result, train(case, tmp_path, 1, 1, transformers.Trainer))
+
+
+def test_ranks_stay_in_step_if_only_some_have_labels(ranks):
+    first, second = ranks["trains_with_labels_on_one_rank"]
+    assert first == second
+
+
+def test_a_mean_of_one_row_is_not_taken_for_a_sum(tmp_path):
+    case = "a sum divided by rows"
+    assert_same_updates(train(case, tmp_path, 1, 8), train(case, tmp_path, 1, 1))
+
+
+def test_a_compiled_run_resumes_bit_for_bit(tmp_path, monkeypatch):
+    def rounds_otherwise(losses, own, count):
+        return losses.sum() / own * (1.001 if torch.compiler.is_compiling() else 1)
+
+    monkeypatch.setitem(CASES, "compiled", lambda: bigrams(rounds_otherwise))
+    options = {"torch_compile": True, "torch_compile_backend": "eager"}
+    whole = train("compiled", tmp_path, 1, 2, save_strategy="steps", save_steps=1, **options)
+    assert train("compiled", tmp_path, 1, 2, resume=tmp_path / "checkpoint-1", **options) == (
+        whole | {"calls": 2}
+    )
+
+
+def test_a_resumed_run_sees_that_the_loss_has_changed(tmp_path):
+    train("ctc mean", tmp_path, 1, 2, save_strategy="steps", save_steps=1)
+    results = [train("ctc sum", tmp_path, 1, n, resume=tmp_path / "checkpoint-1") for n in (4, 1)]
+    assert_same_updates(*results)
+
+
+def test_a_loss_outside_a_training_step_is_not_weighed(tmp_path):
+    model, rows = bigrams(by_own_labels)
+    trainer = Trainer(model, arguments(tmp_path, **sized(8, 1)), lambda rows: tensors(Pad()(rows)))
+    trainer.train_dataset = rows[:8]
+    trainer.train()
+    batch = trainer.data_collator(rows)
+    assert trainer.compute_loss(model, batch) == model(**batch)["loss"]
 
 
 def test_the_model_runs_once_for_each_batch(tmp_path):

@@ -36,12 +36,14 @@ class Reductions(TorchFunctionMode):
     def has_only_means(self) -> bool:
         return self._has_mean and not self._undivided_sums
 
-    def has_mean_of(self, items: int) -> bool:
+    def has_mean_of(self, items: float) -> bool:
         return any(bool(divisor == items) for divisor in self._divisors)
 
     def is_sum(self, loss: torch.Tensor) -> bool:
         """Only a loss function's own sum is sure to be one, since others may have weights."""
-        return any(torch.equal(each.float(), loss.float()) for each in self._summed_losses)
+        is_equal = any(torch.equal(each.float(), loss.float()) for each in self._summed_losses)
+        # A mean of one item equals its sum.
+        return is_equal and bool(self._undivided_sums)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -26,6 +26,7 @@ class Checkpoint:
         self._folder = folder
         path = Path(folder, _SETTINGS_NAME)
         self._settings = read_json(path) if path.exists() else {}
+        self.loss = self._settings.get("loss")
         self._states = sorted(Path(folder).glob(f"{STATE_NAME}.*json"))
 
     def stock_order(self, trainer: Any) -> StockOrder | None:
@@ -100,7 +101,7 @@ class Position:
         kept = {done: self._last_steps[done]} if done in self._last_steps else {}
         self._last_steps = {**kept, done + 1: last}
 
-    def save(self, trainer: Any, folder: str) -> None:
+    def save(self, trainer: Any, folder: str, loss: dict[str, Any] | None) -> None:
         args = trainer.args
         # A just-in-time save comes when the next update has been fetched but not applied.
         last = self._last_steps.get(trainer.state.global_step)
@@ -109,6 +110,8 @@ class Position:
             save_state(self._loader, state, folder, STATE_NAME)
 
         settings: dict[str, Any] = {"stock_order": self._order._asdict()} if self._order else {}
+        if loss is not None:
+            settings["loss"] = loss
         if state["source"].startswith("batch sampler"):
             settings["batches"] = Handle(self._loader).current.feed.split.batches
         if loaders.generates(args):

@@ -252,7 +252,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         """The first that the Trainer does with the loader that it is going to train on."""
         self._train_loader = dataloader if isinstance(dataloader, Prepared) else None
         self._position = self._update = None
-        self._loss_weights = LossWeights(self)
+        self._loss_weights = LossWeights(self, self._checkpoint.loss if self._checkpoint else None)
         self._arrangement = self._arrangement_for(dataloader)
         if self._train_loader is None:
             warn(
@@ -309,7 +309,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         # The position is written first, before the Trainer uploads or rotates checkpoints.
         if self._position is not None:
             name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
-            self._position.save(self, os.path.join(self._get_output_dir(trial=trial), name))
+            folder = os.path.join(self._get_output_dir(trial=trial), name)
+            self._position.save(self, folder, self._loss_weights.state())
         super()._save_checkpoint(model, trial)
 
     # Filler
@@ -321,6 +322,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         result = update.fetch(lambda *given: get_samples(*given, device), batches, count)
         if update.last_step is not None:
             self._position.note_fetched(self.state.global_step, update.last_step)
+        # A loss of the trainer's own may have been scaled in any way.
+        if self._is_stock("compute_loss"):
+            self._loss_weights.count(update)
         return result
 
     def _train_on(
@@ -338,8 +342,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         compute = partial(super().compute_loss, model, inputs, *args, **kwargs)
-        # A loss of the trainer's own may have been scaled in any way.
-        if self._update is None or not (torch.is_grad_enabled() and self._is_stock("compute_loss")):
+        if self._update is None or not torch.is_grad_enabled():
             return compute()
         count = args[1] if len(args) > 1 else kwargs.get("num_items_in_batch")
         return self._loss_weights.weigh(self._update, compute, model, count)

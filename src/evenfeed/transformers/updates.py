@@ -47,14 +47,12 @@ class Update:
         self._loader = loader
         self.last_step: Step | None = None
         self.parts: list[MicroBatch] = []
-        self.current: MicroBatch | None = None
+        # This is the index of the part whose training step is running.
+        self.place: int | None = None
+        self.is_at_filler = False
         # This says whether the Trainer takes the model to divide by the update's labels.
         self.is_counted = False
         self._to_train: deque[MicroBatch] = deque()
-
-    @property
-    def is_at_filler(self) -> bool:
-        return self.current is not None and not self.current.real
 
     def fetch(self, get_samples: Callable[..., Any], batches: Iterator[Any], count: int) -> Any:
         """What `get_samples(batches, count)` returns: the batches, and their tokens or None."""
@@ -84,12 +82,15 @@ class Update:
         if not self._to_train:
             return training_step()
         trainer = self._trainer
-        part = self.current = self._to_train.popleft()
+        place = len(self.parts) - len(self._to_train)
+        part = self._to_train.popleft()
         self._loader.attend_to(part.step)
+        self.is_at_filler = not part.real
         if not part.is_needed and self._to_train:
             return torch.zeros((), device=trainer.args.device)
         is_even = len(set(part.real_of_all)) == 1
-        with contextlib.nullcontext() if is_even else gathering_real_rows(trainer, part.step):
+        gathering = contextlib.nullcontext() if is_even else gathering_real_rows(trainer, part.step)
+        with gathering, replaced(self, "place", place):
             if part.loss_factor == 1:
                 return training_step()
             return _train_scaled(trainer, training_step, part.loss_factor)
