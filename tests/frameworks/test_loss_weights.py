@@ -276,6 +276,38 @@ def test_a_subclass_that_takes_the_stock_loss_has_it_weighed(tmp_path):
     assert_same_updates(train("whisper", tmp_path, 1, 4, Logs), train("whisper", tmp_path, 1, 1))
 
 
+@pytest.mark.parametrize("method", ["training_step", "compute_loss"])
+def test_a_subclass_that_withholds_the_count_has_the_stock_update(method, tmp_path):
+    def withholding(base):
+        class InTrainingStep(base):
+            def training_step(self, model, inputs, num_items_in_batch=None):
+                return super().training_step(model, inputs)
+
+        class InComputeLoss(base):
+            def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+                return super().compute_loss(model, inputs) / 4
+
+        return InTrainingStep if method == "training_step" else InComputeLoss
+
+    own, stock = (
+        train("llama", tmp_path, 1, 4, withholding(base), max_steps=1)
+        for base in (Trainer, transformers.Trainer)
+    )
+    assert_same_updates(own, stock)
+
+
+def test_a_sum_that_is_scaled_in_place_is_not_taken_for_a_sum(tmp_path, monkeypatch):
+    class ScalesInPlace(Bigrams):
+        def forward(self, input_ids, labels):
+            logits = self.table(input_ids).transpose(1, 2)
+            loss = functional.cross_entropy(logits, labels, reduction="sum")
+            loss *= 1 / len(labels)
+            return {"loss": loss}
+
+    monkeypatch.setitem(CASES, "in place", lambda: (ScalesInPlace(None), texts()))
+    assert_same_updates(train("in place", tmp_path, 1, 4), train("in place", tmp_path, 1, 1))
+
+
 def test_a_loss_that_the_caller_has_scaled_is_left_alone(tmp_path):
     class Scales(transformers.Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):

@@ -87,7 +87,8 @@ class Reductions(TorchFunctionMode):
         if reduction == "sum":
             self._undivided_sums.append(result)
             if "reduction" in kwargs:
-                self._summed_losses.append(result)
+                # The model may go on to scale it in place.
+                self._summed_losses.append(result.detach().clone())
         elif reduction in ("mean", "batchmean"):
             self._has_mean = True
             if func in _OVER_LABELS:

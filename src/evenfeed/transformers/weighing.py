@@ -65,7 +65,9 @@ class LossWeights:
 
     def weigh(self, update: Update, compute_loss: Callable[[], Any], model: Any, count: Any) -> Any:
         """Call `compute_loss`, which has `count` as its `num_items_in_batch`."""
-        if update.place is None or self._items is None:
+        # A subclass that withholds the count may divide the loss itself, where nothing sees it.
+        is_withheld = update.is_counted and count is None
+        if update.place is None or self._items is None or is_withheld:
             return compute_loss()
         items = self._items[update.place]
         if self._is_known and _like_the_first(self._kinds, items) == self._kinds:
@@ -84,7 +86,7 @@ class LossWeights:
         part = update.parts[update.place]
         loss = _loss_in(result)
         if wanted and part.real:
-            loss = loss * (wanted / (self._stock_factor(update, count) * part.loss_factor))
+            loss = loss * (wanted / (self._stock_factor(update) * part.loss_factor))
         else:
             # A mean over no labels is NaN.
             loss = loss.nan_to_num() * 0
@@ -134,14 +136,11 @@ class LossWeights:
     def _own(self, items: torch.Tensor) -> list[float]:
         return items[self._trainer.accelerator.process_index].tolist()
 
-    def _stock_factor(self, update: Update, count: Any) -> float:
+    def _stock_factor(self, update: Update) -> float:
         """What the Trainer's `compute_loss` and `training_step` multiply the model's loss by."""
-        trainer = self._trainer
         if not update.is_counted:
             return 1 / len(update.parts)
-        if count is not None and trainer.args.average_tokens_across_devices:
-            return self._ranks()
-        return 1
+        return self._ranks() if self._trainer.args.average_tokens_across_devices else 1
 
     def _ranks(self) -> int:
         return int(self._trainer.accelerator.num_processes // self._trainer.get_tp_size())
