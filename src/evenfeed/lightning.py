@@ -118,8 +118,7 @@ class LoaderCheckpoint(*_CALLBACKS):  # type: ignore[misc]
 
     def _tell_lengths(self, trainer: Any, ended_after: int = 0) -> None:
         """Lightning counts the batches once, though epochs may differ under a ramp or buckets."""
-        feeds = [(each, Handle(each).current.feed) for each in self._loaders]
-        differing = [each for each, feed in feeds if feed.epochs_differ and not feed.is_endless]
+        differing = [each for each in self._loaders if Handle(each).current.feed.epochs_differ]
         if not differing or trainer.num_training_batches == float("inf"):
             return
         loop = trainer.fit_loop

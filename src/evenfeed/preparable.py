@@ -133,8 +133,7 @@ def refuse_scans_that_begin_again(handle: Handle) -> None:
 
 
 def _check_epochs(handle: Handle, trainer: Any) -> None:
-    feed = handle.position.supply.feed
-    if trainer.state.fn != "fit" or not feed.epochs_differ or feed.is_endless:
+    if trainer.state.fn != "fit" or not handle.position.supply.feed.epochs_differ:
         return
     kind = getattr(sys.modules.get("evenfeed.lightning"), "LoaderCheckpoint", ())
     is_told = any(isinstance(callback, kind) for callback in trainer.callbacks)

@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object, recursively_apply
 
 from evenfeed.accelerate.private import active_progress
-from evenfeed.accelerate.shard import FilledBatches
+from evenfeed.accelerate.shard import EvenBatches
 from evenfeed.config import Config
 from evenfeed.errors import warn
 from evenfeed.plan.balance import Balance
@@ -46,7 +46,7 @@ def gather_for_metrics(
     return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
 
 
-def _with_rows_of(batches: FilledBatches, record: BatchRecord) -> BatchRecord:
+def _with_rows_of(batches: EvenBatches, record: BatchRecord) -> BatchRecord:
     """To the loader, each of these batches is one sample, whose id is the batch's number."""
     [number], _ = record.ids_and_draws()
     real = record.real * batches.real_rows(int(number))

@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler
 from evenfeed.accelerate import parallelism, positions
 from evenfeed.accelerate.prepared import Prepared
 from evenfeed.accelerate.schedules import ScheduleCheck
-from evenfeed.accelerate.shard import FilledBatches
+from evenfeed.accelerate.shard import EvenBatches
 from evenfeed.accelerate.skipping import Skipping
 from evenfeed.distributed.ranks import ALONE
 from evenfeed.errors import ConfigError
@@ -127,7 +127,7 @@ def _fill_last_list_of_keys(prepared: Prepared) -> None:
         return
     # A sampler that is one rank's share already has batches as long as the others'.
     if not hasattr(batches.sampler, "num_replicas"):
-        filled = FilledBatches(batches.sampler, batches.batch_size, batches.drop_last)
+        filled = EvenBatches(batches.sampler, batches.batch_size, batches.drop_last)
         prepared.progress.filled_batches = filled
         # PyTorch refuses a plain assignment.
         vars(prepared.loader)["sampler"] = filled

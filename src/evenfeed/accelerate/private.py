@@ -7,7 +7,7 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from evenfeed.accelerate.shard import FilledBatches
+from evenfeed.accelerate.shard import EvenBatches
 from evenfeed.handle import Handle
 from evenfeed.step import Step
 from evenfeed.util.private import require
@@ -19,7 +19,7 @@ class Progress:
 
     handle: Handle
     step: Step | None = None
-    filled_batches: FilledBatches | None = None
+    filled_batches: EvenBatches | None = None
     end_of_dataloader: bool = False
     # Accelerate must trim nothing: it can only cut the end off a last batch.
     remainder: int = 0

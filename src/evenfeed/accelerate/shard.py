@@ -72,7 +72,7 @@ class AsShard:
         )
 
 
-class FilledBatches(BatchSampler):
+class EvenBatches(BatchSampler):
     """Fills a short last batch up from the first, as Accelerate does.
 
     It is for `sampler=BatchSampler(...)` with `batch_size=None`, where the loader sees a list of

@@ -186,7 +186,7 @@ def explain(
     if len(set(forms)) == 1 or isinstance(error.cause, JoinError):
         shown = shown_ids(ids)
         explained = SampleError(
-            f"Collating {field} of samples {shown} raised {type(error.cause).__name__}: "
+            f"Collating samples {shown} raised {type(error.cause).__name__} at {field}: "
             f"{error.cause}\nChange that value in the dataset or a transform, or pass a collate_fn "
             "of your own.",
             tuple(ids),

@@ -119,7 +119,7 @@ class PlannedFeed(IndexedFeed):
     def epochs_differ(self) -> bool:
         if self.config.keyed:
             return self._plan is not None and self._plan.epochs_differ
-        return super().epochs_differ
+        return super().epochs_differ and not self.is_endless
 
     def scanned(self) -> dict[str, float]:
         guide = self._guide(self.__dict__.get("_plan"))

@@ -183,8 +183,7 @@ def follows_epochs(loader: Prepared) -> bool:
 
 
 def _epochs_differ(loader: Prepared) -> bool:
-    feed = Handle(loader.loader).position.supply.feed
-    return feed.epochs_differ and not feed.is_endless
+    return Handle(loader.loader).position.supply.feed.epochs_differ
 
 
 def count_updates(loader: Prepared, epochs: float) -> int:

@@ -28,6 +28,11 @@ class Kind(enum.IntEnum):
     OTHER = 4  # The model uses the Trainer's count, or what it does could not be seen.
 
 
+# These stand for the divisors of the kinds that are no means, and equal no other's.
+_OF_A_SUM = -1.0
+_OF_OTHERS = -2.0
+
+
 class LossWeights:
     """Corrects what the stock `compute_loss` gives during one call of `train`."""
 
@@ -156,10 +161,10 @@ def _like_the_first(kinds: list[Kind], items: torch.Tensor) -> list[Kind]:
 
 
 def _items_in(part: MicroBatch) -> list[float]:
-    """For each kind. The two that are no means have numbers that nothing else has."""
+    """What each kind would divide this micro-batch by."""
     labels = part.batch.get("labels") if isinstance(part.batch, Mapping) else None
     if not (isinstance(labels, torch.Tensor) and labels.ndim > 0):
         return [math.nan] * len(Kind)
     is_label = (labels != IGNORED_LABEL) & bool(part.real)
     next_labels = is_label[..., 1:] if labels.ndim > 1 else is_label
-    return [-1.0, float(is_label.sum()), float(next_labels.sum()), part.real, -2.0]
+    return [_OF_A_SUM, float(is_label.sum()), float(next_labels.sum()), part.real, _OF_OTHERS]
