@@ -115,20 +115,22 @@ def train(args: argparse.Namespace) -> None:
         if step.update % 5 == 0:
             save()
 
-    save(score=evaluate(model, test))
+    # An older PyTorch can hang if a tensor that was just reduced is freed as the group ends.
+    score = evaluate(model, test)
+    save(score=score.tolist())
     del parallel  # It holds on to the process group.
     dist.destroy_process_group()
 
 
 @torch.no_grad()
-def evaluate(model: nn.Module, test: Samples) -> list[int]:
+def evaluate(model: nn.Module, test: Samples) -> torch.Tensor:
     """How many samples are classified correctly, and how many there are."""
     score = torch.zeros(2, dtype=torch.int64)
     for batch, step in DataLoader(test, 32, distributed=True).steps():
         correct = (model(batch["image"]).argmax(1) == batch["label"])[step.mask]
         score += torch.tensor([correct.sum(), len(correct)])
     dist.all_reduce(score)
-    return score.tolist()
+    return score
 
 
 def say(text: str) -> None:

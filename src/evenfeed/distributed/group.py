@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import weakref
+from collections import deque
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NamedTuple, Protocol
@@ -13,6 +14,9 @@ from evenfeed.distributed.store import group_store
 # Each default group gets a second one on the CPU, so that counting never waits for the GPU.
 # PyTorch alone keeps it alive, so its threads end with destroy_process_group.
 _cpu_groups: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+# A gloo thread that frees a tensor needs the GIL, which an older PyTorch holds while it ends the
+# group and waits for that thread. So each table is kept until the threads are long done with it.
+_recent_tables: deque[Any] = deque(maxlen=4)
 
 
 class KeyValues(Protocol):
@@ -85,6 +89,7 @@ class TorchGroup:
         if dist.group.WORLD not in _cpu_groups:
             timeout = _timeout_of(dist.group.WORLD)
             _cpu_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timeout)
+        _recent_tables.append(table)
         # Model-parallel processes report the same row, so a sum would count it twice.
         dist.all_reduce(table, dist.ReduceOp.MAX, _cpu_groups[dist.group.WORLD])
         return list(table.tolist())
