@@ -123,7 +123,7 @@ $(OLDEST_FRAMEWORKS)/ready: pyproject.toml
 	$(OLDEST_FRAMEWORKS)/bin/python $(INSTALL) $(call oldest,accelerate|transformers|lightning|jax) \
 		$(TEST_TOOLS) flax optax orbax-checkpoint scikit-image torchdata \
 		"datasets<5" "etils<1.15" "sentence-transformers<6" "trl<1.15" \
-		--editable ".[datasets,examples,naflex,vision]"
+		--editable ".[datasets,examples,files,naflex,vision]"
 	touch $@
 
 $(NEWEST)/ready: pyproject.toml

@@ -9,6 +9,8 @@ NEWER_NEEDED = {
     r"PyTorch 2\.5\.0\S* cannot load safely": "PyTorch 2.6",
     # Decoding on the GPU is an extra that declares a later PyTorch than the others.
     r"evenfeed needs torch 2\.11 or later": "PyTorch 2.11",
+    # Gradients are compared in float64, for which an older transformers cannot mask CLIP's text.
+    r"(?s)_make_causal_mask.*to type float without overflow": "a newer transformers",
 }
 
 
