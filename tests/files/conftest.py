@@ -1,3 +1,4 @@
+import functools
 import threading
 
 import pytest
@@ -24,9 +25,9 @@ def corpus(tmp_path_factory):
     """The folder of a corpus that no test changes, by its suffix."""
     root = tmp_path_factory.mktemp("corpora")
 
+    @functools.cache
     def folder(suffix):
-        path = root / suffix
         files, rows = (64, 62) if suffix.endswith("zst") else (8, 1000)
-        return path if path.exists() else write_corpus(path, suffix, files, rows)
+        return write_corpus(root / suffix, suffix, files, rows)
 
     return folder

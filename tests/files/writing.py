@@ -5,6 +5,7 @@ import json
 import struct
 import tarfile
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 
@@ -17,11 +18,16 @@ def write_parquet(path, rows, **options):
 
 
 def write_json_lines(path, rows):
+    lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
+    # Plain files are also tested where there is no pyarrow.
+    if str(path).endswith(".jsonl"):
+        Path(path).write_bytes(lines)
+        return
     import pyarrow
 
     # The suffix decides the compression.
     with pyarrow.output_stream(path) as file:
-        file.write("".join(json.dumps(row) + "\n" for row in rows).encode())
+        file.write(lines)
 
 
 def write_tar(path, members, mode="w", **options):
