@@ -170,16 +170,19 @@ def test_a_png_is_held_to_its_checksums():
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_every_loader_finds_damage_in_every_form(training, tmp_path):
+def test_every_loader_finds_damage_in_every_form(training, tmp_path, request):
     path = tmp_path / "cats/0.jpg"
     path.parent.mkdir()
     path.write_bytes(cut(sound()))
     folder = torchvision.datasets.ImageFolder(tmp_path)
     archive = shutil.make_archive(tmp_path / "all", "zip", tmp_path / "cats")
     urls = datasets.Dataset.from_dict({"image": [f"zip://0.jpg::{archive}"], "label": [0]})
+    # It cannot be loaded, so its file would stay open until a collection in some later test.
+    opened = Image.open(path)
+    request.addfinalizer(opened.close)
     forms = [
         [(path, 0)],
-        [(Image.open(path), 0)],
+        [(opened, 0)],
         torch.utils.data.Subset(folder + folder, [1]),
         timm.data.ImageDataset(str(tmp_path)),
         urls.cast_column("image", datasets.Image()),
