@@ -285,18 +285,20 @@ def test_a_subclass_that_withholds_the_count_has_the_stock_update(method, tmp_pa
 
         class InComputeLoss(base):
             def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-                return super().compute_loss(model, inputs) / 4
+                return super().compute_loss(model, inputs) / 8
 
         return InTrainingStep if method == "training_step" else InComputeLoss
 
+    # With one row in each batch, both trainers deal the partial update alike.
     own, stock = (
-        train("llama", tmp_path, 1, 4, withholding(base), max_steps=1)
+        train("llama", tmp_path, 1, 8, withholding(base))
         for base in (Trainer, transformers.Trainer)
     )
     assert_same_updates(own, stock)
 
 
-def test_a_sum_that_is_scaled_in_place_is_not_taken_for_a_sum(tmp_path, monkeypatch):
+@pytest.mark.parametrize("accumulate", [4, 8])
+def test_a_sum_that_is_scaled_in_place_is_not_taken_for_a_sum(accumulate, tmp_path, monkeypatch):
     class ScalesInPlace(Bigrams):
         def forward(self, input_ids, labels):
             logits = self.table(input_ids).transpose(1, 2)
@@ -305,7 +307,8 @@ def test_a_sum_that_is_scaled_in_place_is_not_taken_for_a_sum(tmp_path, monkeypa
             return {"loss": loss}
 
     monkeypatch.setitem(CASES, "in place", lambda: (ScalesInPlace(None), texts()))
-    assert_same_updates(train("in place", tmp_path, 1, 4), train("in place", tmp_path, 1, 1))
+    expected = train("in place", tmp_path, 1, 1)
+    assert_same_updates(train("in place", tmp_path, 1, accumulate), expected)
 
 
 def test_a_loss_that_the_caller_has_scaled_is_left_alone(tmp_path):

@@ -14,6 +14,7 @@ from evenfeed.util import tree
 
 _READS = ("item", "tolist", "numpy", "data_ptr", "__int__", "__float__", "__index__")
 _DIVISIONS = ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__")
+_PRODUCTS = ("mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__")
 _OVER_LABELS = (functional.cross_entropy, functional.nll_loss)
 
 
@@ -76,6 +77,9 @@ class Reductions(TorchFunctionMode):
         sums = self._undivided_sums
         self._undivided_sums = [each for each in sums if not _is_among(each, given)]
         if len(self._undivided_sums) < len(sums):
+            if func.__name__ in _PRODUCTS:
+                # A factor that is 1 for this batch may be another for the next.
+                self._summed_losses.clear()
             if func.__name__ in _DIVISIONS and result.ndim == 0:
                 self._has_mean = True
                 self._divisors += args[1:2]
@@ -87,7 +91,7 @@ class Reductions(TorchFunctionMode):
         if reduction == "sum":
             self._undivided_sums.append(result)
             if "reduction" in kwargs:
-                # The model may go on to scale it in place.
+                # The model may go on to change it in place.
                 self._summed_losses.append(result.detach().clone())
         elif reduction in ("mean", "batchmean"):
             self._has_mean = True

@@ -53,6 +53,8 @@ class Update:
         # This says whether the Trainer takes the model to divide by the update's labels.
         self.is_counted = False
         self._to_train: deque[MicroBatch] = deque()
+        # This is how many batches a training step is told that the update has.
+        self._divisor = 0
 
     def fetch(self, get_samples: Callable[..., Any], batches: Iterator[Any], count: int) -> Any:
         """What `get_samples(batches, count)` returns: the batches, and their tokens or None."""
@@ -75,6 +77,8 @@ class Update:
         # The Trainer counts on a whole update, whose last micro-batch synchronises the gradients.
         self.parts = skipped + trained
         self._to_train = deque(self.parts)
+        # No weight makes up for skipped batches if a counted loss is divided by batches after all.
+        self._divisor = len(trained if self.is_counted else self.parts)
         return [part.batch for part in self.parts], tokens
 
     def train(self, training_step: Callable[[], Any]) -> Any:
@@ -90,7 +94,8 @@ class Update:
             return torch.zeros((), device=trainer.args.device)
         is_even = len(set(part.real_of_all)) == 1
         gathering = contextlib.nullcontext() if is_even else gathering_real_rows(trainer, part.step)
-        with gathering, replaced(self, "place", place):
+        dividing = replaced(trainer, "current_gradient_accumulation_steps", self._divisor)
+        with gathering, dividing, replaced(self, "place", place):
             if part.loss_factor == 1:
                 return training_step()
             return _train_scaled(trainer, training_step, part.loss_factor)
