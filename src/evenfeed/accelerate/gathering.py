@@ -35,7 +35,7 @@ def gather_for_metrics(
         progress.handle.note_filler_handled()
         record = record_of(progress.step)
         full_rows = record.full_rows or progress.handle.current.feed.rows()
-        if (batches := progress.filled_batches) is not None:
+        if (batches := progress.even_batches) is not None:
             record = _with_rows_of(batches, record)
         gatherer = _Gatherer(accelerator, progress.handle.config, record, full_rows)
         if use_gather_object or not _is_all_tensors(input_data):

@@ -128,7 +128,7 @@ def _fill_last_list_of_keys(prepared: Prepared) -> None:
     # A sampler that is one rank's share already has batches as long as the others'.
     if not hasattr(batches.sampler, "num_replicas"):
         filled = EvenBatches(batches.sampler, batches.batch_size, batches.drop_last)
-        prepared.progress.filled_batches = filled
+        prepared.progress.even_batches = filled
         # PyTorch refuses a plain assignment.
         vars(prepared.loader)["sampler"] = filled
 

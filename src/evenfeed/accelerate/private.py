@@ -19,7 +19,7 @@ class Progress:
 
     handle: Handle
     step: Step | None = None
-    filled_batches: EvenBatches | None = None
+    even_batches: EvenBatches | None = None
     end_of_dataloader: bool = False
     # Accelerate must trim nothing: it can only cut the end off a last batch.
     remainder: int = 0
