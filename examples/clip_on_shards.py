@@ -160,6 +160,7 @@ def main(arguments: list[str] | None = None) -> None:
         write_shards(args.folder)
     train(args.folder, args.epochs)
     if dist.is_initialized():
+        dist.barrier()  # PyTorch 2.5 and 2.6 can hang if the group ends right after a gather.
         dist.destroy_process_group()
 
 

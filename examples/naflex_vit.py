@@ -94,6 +94,7 @@ def one_of_two(rank: int, args: argparse.Namespace) -> None:
     meeting = (args.folder / "rendezvous").absolute().as_uri()
     dist.init_process_group("gloo", meeting, rank=rank, world_size=2)
     train(args.folder, args.epochs, args.stop_after)
+    dist.barrier()  # PyTorch 2.5 and 2.6 can hang if the group ends right after a reduction.
     dist.destroy_process_group()
 
 

@@ -114,6 +114,7 @@ def train(args: argparse.Namespace) -> None:
     if is_first_rank:
         (args.folder / "seen.json").write_text(json.dumps(seen))
     del parallel  # It holds on to the process group.
+    dist.barrier()  # PyTorch 2.5 and 2.6 can hang if the group ends right after a reduction.
     dist.destroy_process_group()
 
 

@@ -115,22 +115,21 @@ def train(args: argparse.Namespace) -> None:
         if step.update % 5 == 0:
             save()
 
-    # An older PyTorch can hang if a tensor that was just reduced is freed as the group ends.
-    score = evaluate(model, test)
-    save(score=score.tolist())
+    save(score=evaluate(model, test))
     del parallel  # It holds on to the process group.
+    dist.barrier()  # PyTorch 2.5 and 2.6 can hang if the group ends right after a reduction.
     dist.destroy_process_group()
 
 
 @torch.no_grad()
-def evaluate(model: nn.Module, test: Samples) -> torch.Tensor:
+def evaluate(model: nn.Module, test: Samples) -> list[int]:
     """How many samples are classified correctly, and how many there are."""
     score = torch.zeros(2, dtype=torch.int64)
     for batch, step in DataLoader(test, 32, distributed=True).steps():
         correct = (model(batch["image"]).argmax(1) == batch["label"])[step.mask]
         score += torch.tensor([correct.sum(), len(correct)])
     dist.all_reduce(score)
-    return score
+    return score.tolist()
 
 
 def say(text: str) -> None:
