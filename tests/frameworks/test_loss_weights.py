@@ -297,6 +297,17 @@ def test_a_subclass_that_withholds_the_count_has_the_stock_update(method, tmp_pa
     assert_same_updates(own, stock)
 
 
+@pytest.mark.skipif(
+    not hasattr(transformers.Trainer, "loss_is_scaled_for_ga"), reason="needs a newer transformers"
+)
+def test_a_loss_that_is_said_to_be_a_mean_has_the_partial_update_of_one_batch(tmp_path):
+    class SaysSo(Trainer):
+        loss_is_scaled_for_ga = False
+
+    case = "a sum divided by rows"
+    assert_same_updates(train(case, tmp_path, 1, 8, SaysSo), train(case, tmp_path, 1, 1))
+
+
 @pytest.mark.parametrize("accumulate", [4, 8])
 def test_a_sum_that_is_scaled_in_place_is_not_taken_for_a_sum(accumulate, tmp_path, monkeypatch):
     class ScalesInPlace(Bigrams):

@@ -54,7 +54,7 @@ class Update:
         self.is_counted = False
         self._to_train: deque[MicroBatch] = deque()
         # This is how many batches a training step is told that the update has.
-        self._divisor = 0
+        self.divisor = 0
 
     def fetch(self, get_samples: Callable[..., Any], batches: Iterator[Any], count: int) -> Any:
         """What `get_samples(batches, count)` returns: the batches, and their tokens or None."""
@@ -71,14 +71,14 @@ class Update:
         samples, tokens = get_samples(given, count - len(skipped))
         trained = _match(needed, samples)
         self.is_counted = self._trainer.model_accepts_loss_kwargs and tokens is not None
+        # No weight makes up for skipped batches if a counted loss is divided by batches after all.
+        self.divisor = len(trained if self.is_counted else skipped + trained)
         if is_partial:
             tokens = self._without_filler(tokens, trained)
-            self._weigh(trained, len(skipped))
+            self._weigh(trained)
         # The Trainer counts on a whole update, whose last micro-batch synchronises the gradients.
         self.parts = skipped + trained
         self._to_train = deque(self.parts)
-        # No weight makes up for skipped batches if a counted loss is divided by batches after all.
-        self._divisor = len(trained if self.is_counted else self.parts)
         return [part.batch for part in self.parts], tokens
 
     def train(self, training_step: Callable[[], Any]) -> Any:
@@ -94,7 +94,7 @@ class Update:
             return torch.zeros((), device=trainer.args.device)
         is_even = len(set(part.real_of_all)) == 1
         gathering = contextlib.nullcontext() if is_even else gathering_real_rows(trainer, part.step)
-        dividing = replaced(trainer, "current_gradient_accumulation_steps", self._divisor)
+        dividing = replaced(trainer, "current_gradient_accumulation_steps", self.divisor)
         with gathering, dividing, replaced(self, "place", place):
             if part.loss_factor == 1:
                 return training_step()
@@ -147,7 +147,7 @@ class Update:
         )
         return tokens if of_all is None else tokens * of_real.clamp(min=1) / of_all.clamp(min=1)
 
-    def _weigh(self, parts: list[MicroBatch], skipped: int) -> None:
+    def _weigh(self, parts: list[MicroBatch]) -> None:
         """Makes the update's loss the mean over its real samples."""
         trainer = self._trainer
         by_tokens = getattr(trainer, "loss_is_scaled_for_ga", None)
@@ -160,7 +160,7 @@ class Update:
                 part.loss_factor = 0.0
             elif not by_tokens:
                 # The loss is a mean over the batch, which the Trainer averages over all batches.
-                part.loss_factor = round(part.real * (len(parts) + skipped) * per_sample, 12)
+                part.loss_factor = round(part.real * self.divisor * per_sample, 12)
             elif not trainer.args.average_tokens_across_devices:
                 # The loss is a mean over this rank's tokens, which is averaged over the ranks.
                 part.loss_factor = round(own * per_sample, 12)

@@ -144,7 +144,7 @@ class LossWeights:
     def _stock_factor(self, update: Update) -> float:
         """What the Trainer's `compute_loss` and `training_step` multiply the model's loss by."""
         if not update.is_counted:
-            return 1 / len(update.parts)
+            return 1 / update.divisor
         return self._ranks() if self._trainer.args.average_tokens_across_devices else 1
 
     def _ranks(self) -> int:
